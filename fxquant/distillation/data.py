@@ -1,0 +1,209 @@
+"""The caller's data, read once, checked, and cut into batches of a convenient size."""
+
+import inspect
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.distillation.cache import Cache, Shelf, size_in_bytes
+from fxquant.errors import DataError, summary
+from fxquant.graph.calls import BatchAxes, Call
+from fxquant.graph.module import Captured
+from fxquant.graph.state import unwrap
+from fxquant.graph.trees import describe, difference, map_tensors, tensors_in, with_tensors
+from fxquant.nn import quantizers_off
+
+MOST_BATCHES = 100_000
+MOST_BYTES = 32 << 30
+_MEMORY_BUDGET = 1 << 30
+_VALUES_PER_BATCH = 13_000_000  # of the largest activation: 16 images for a ResNet
+_FEWEST_BATCHES = 8  # so that some can be held out
+
+
+class Batches:
+    """Any iterable of batches, a one-shot generator included, made fit to be read again and again.
+
+    Passes that are given the same `Batches` share one reading of the data.
+    """
+
+    def __init__(self, data: Any) -> None:
+        if isinstance(data, (Tensor, Mapping)):
+            data = [data]
+        if isinstance(data, (str, bytes)) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+            raise DataError(f"data must be an iterable of batches, not a {type(data).__name__}")
+        self._data = data
+        self._unread: Iterator[Any] | None = None
+        self._first: list[Any] = []
+        self._shelf: Shelf | None = None
+        self._failure: DataError | None = None
+
+    @staticmethod
+    def of(data: Any) -> "Batches":
+        return data if isinstance(data, Batches) else Batches(data)
+
+    def _peek(self) -> Any:
+        if self._unread is None:
+            self._unread = iter(self._data)
+            self._first = [map_tensors(torch.clone, batch) for batch in itertools.islice(self._unread, 1)]
+        if not self._first:
+            raise DataError("the data is empty: it gave no batch. A generator that was already used up gives none")
+        return self._first[0]
+
+    def samples(self, model: nn.Module, example: Call) -> list[Call]:
+        """A little real data for capture to see, which may take branches that the example does not."""
+        names = list(inspect.signature(unwrap(model).forward).parameters)
+        call = _fit(self._peek(), example, names, 0)
+        shapes = [[x.shape[1:] for x in tensors_in(each)] for each in (call, example)]
+        return [call] if shapes[0] == shapes[1] else []
+
+    def example_for(self, graph: Captured) -> Call:
+        """The first batch, as the required arguments of a graph that has no example."""
+        batch = self._peek()
+        parameters = inspect.signature(graph.forward).parameters.values()
+        names = [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+        if isinstance(batch, Mapping):
+            return Call.of({name: batch[name] for name in names if name in batch})
+        return Call.of(batch[: len(names)] if isinstance(batch, (tuple, list)) else batch)
+
+    def calls(self, model: Captured) -> Shelf:
+        """Every batch as a call to `model`."""
+        if self._failure:  # the rest of a half-read iterator is not the data
+            raise self._failure
+        if self._shelf is None:
+            try:
+                self._shelf = self._read(model)
+            except DataError as error:
+                self._failure = error
+                raise
+        return self._shelf
+
+    def _read(self, model: Captured) -> Shelf:
+        example = model.example or self.example_for(model)
+        shelf = Shelf(Cache(_MEMORY_BUDGET))
+        with quantizers_off(model):
+            axes = _independent_axes(model, example)
+            checked = self._checked(model, example, axes)
+            if axes is None:
+                return Shelf(shelf.cache, checked)
+            samples = 0
+            for call in checked:
+                samples += call.batch_size(axes)
+                shelf.append(call)
+        sizes = (math.prod(node.meta.get("shape") or ()) for node in model.graph.nodes if node.op != "get_attr")
+        per_sample = max(1, *sizes, *(x.numel() for x in tensors_in(example))) / example.batch_size(axes)
+        size = max(1, min(int(_VALUES_PER_BATCH / per_sample), samples // _FEWEST_BATCHES, 256))
+        return Shelf(shelf.cache, _recut(shelf.drain(), axes, size))
+
+    def _checked(self, model: Captured, example: Call, axes: BatchAxes | None) -> Iterator[Call]:
+        names = list(inspect.signature(model.forward).parameters)
+        tried: set[Any] = set()
+        total = 0
+        for index, batch in enumerate(itertools.chain([self._peek()], self._unread or ())):
+            call = _fit(batch, example, names, index)
+            total += size_in_bytes(call)
+            if index >= MOST_BATCHES or total > MOST_BYTES:
+                raise DataError(
+                    f"the data has more than {MOST_BATCHES:,} batches or {MOST_BYTES >> 30} GiB, and may never end. "
+                    "A few hundred samples are enough: use itertools.islice"
+                )
+            if (
+                axes
+                and len({x.shape[axis] for x, axis in zip(tensors_in(call), axes, strict=True) if axis is not None}) > 1
+            ):
+                raise DataError(f"batch {index} does not fit the example: its tensors differ in batch size")
+            if axes and not call.batch_size(axes):
+                continue
+            trial = call.resized(axes, 1) if axes else call
+            if (shapes := tuple(x.shape for x in tensors_in(trial))) not in tried:
+                tried.add(shapes)
+                try:
+                    trial.rehearse(model)
+                except Exception as error:
+                    found = [list(x.shape) for x in tensors_in(call)]
+                    raise DataError(
+                        f"batch {index}, of shapes {found}, does not fit the model: {summary(error)}"
+                    ) from error
+            yield call
+        if not tried:
+            raise DataError("the data is empty: its batches hold no samples")
+
+
+def _fit(batch: Any, example: Call, names: list[str], index: int) -> Call:
+    """Pick the model's arguments out of a batch, and give them the example's dtype and device."""
+    wanted: dict[Any, Any] = dict(enumerate(example.args)) | example.kwargs
+    first = next(iter(wanted.values()))
+    if isinstance(batch, Mapping) and not isinstance(first, Mapping):
+        keys = {key: names[key] if isinstance(key, int) and key < len(names) else key for key in wanted}
+        given = {key: batch[name] for key, name in keys.items() if name in batch}
+    elif isinstance(batch, Mapping):
+        given = {key: batch[key] for key in wanted} if wanted.keys() <= batch.keys() else {next(iter(wanted)): batch}
+    elif isinstance(batch, (tuple, list)) and not (
+        isinstance(first, (tuple, list)) and batch and isinstance(batch[0], Tensor)
+    ):
+        given = dict(zip(wanted, batch, strict=False))
+    else:
+        given = {next(iter(wanted)): batch}
+    values = {}
+    for key, like in wanted.items():
+        if key not in given and tensors_in(like):
+            raise DataError(f"batch {index} does not fit the example: it is {describe(batch)}, with no input {key!r}")
+        values[key] = _like(given[key], like, f"input {key!r} of batch {index}") if tensors_in(like) else like
+    return Call(tuple(values[key] for key in range(len(example.args))), {key: values[key] for key in example.kwargs})
+
+
+def _like(value: Any, like: Any, name: str) -> Any:
+    if isinstance(like, Mapping) and isinstance(value, Mapping) and like.keys() <= value.keys():
+        return {key: _like(value[key], part, name) if tensors_in(part) else part for key, part in like.items()}
+    if isinstance(like, (tuple, list)) and isinstance(value, (tuple, list)) and len(like) != len(value):
+        return [_like(item, like[0], name) for item in value]  # a batch that is a list of samples
+    if describe(value) != describe(like):
+        raise DataError(f"{name} does not fit the example: it is {describe(value)}, not {describe(like)}")
+    converted = []
+    for x, model in zip(tensors_in(value), tensors_in(like), strict=True):
+        if x.is_floating_point() != model.is_floating_point():
+            raise DataError(f"{name} does not fit the example: it is {x.dtype}, not {model.dtype}")
+        x = x.detach().to(model.device, model.dtype, copy=True)
+        if x.isnan().any() or (x.isinf().any() and not model.isinf().any()):  # a mask may hold -inf
+            raise DataError(f"{name} holds NaN or Inf; the data must be finite")
+        converted.append(x)
+    return with_tensors(like, converted)
+
+
+def _independent_axes(model: Captured, example: Call) -> BatchAxes | None:
+    """The batch axes, if samples do not affect each other and may therefore be regrouped."""
+    axes = model.batch_axes
+    if axes is None:
+        return None
+    pair = example.resized(axes, 2).perturbed()
+    try:
+        alone, together = (tensors_in(call.rehearse(model)) for call in (pair.rows(axes, torch.tensor([1])), pair))
+    except Exception:
+        return None
+    return None if difference(alone, [x[1:] if x.dim() else x for x in together], 1e-2) else axes
+
+
+def _recut(calls: Iterable[Call], axes: BatchAxes, size: int) -> Iterator[Call]:
+    waiting: Call | None = None
+    for call in calls:
+        if waiting is not None:
+            if (joined := _joined(waiting, call, axes)) is None:
+                yield waiting
+            call = joined or call
+        *whole, rest = torch.arange(call.batch_size(axes)).split(size)
+        yield from (call.rows(axes, indices) for indices in whole)
+        waiting = call.rows(axes, rest)
+    if waiting is not None:
+        yield waiting
+
+
+def _joined(first: Call, second: Call, axes: BatchAxes) -> Call | None:
+    tensors = []
+    for a, b, axis in zip(tensors_in(first), tensors_in(second), axes, strict=True):
+        if not (torch.equal(a, b) if axis is None else a.select(axis, 0).shape == b.select(axis, 0).shape):
+            return None
+        tensors.append(a if axis is None else torch.cat([a, b], axis))
+    return with_tensors(first, tensors)  # type: ignore[no-any-return]

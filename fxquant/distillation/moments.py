@@ -1,0 +1,97 @@
+"""What the closed-form solver needs to know of a layer's inputs: means and covariances of their patches."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxquant.graph.layers import Geometry, widened
+
+WIDEST = 8192
+"""Past this many inputs per output, the covariance would not fit, and only its diagonal is kept."""
+_BAND = 384
+
+
+def windows(geometry: Geometry, x: Tensor) -> Tensor:
+    """A view `[*positions, *kernel, channels]` of what the layer multiplies its rows with."""
+    rank = len(geometry.kernel)
+    if not rank:
+        return x.reshape(-1, x.shape[-1])
+    x = x if x.dim() == rank + 2 else x[None]
+    stride, spans = geometry.stride, [(k - 1) * d for k, d in zip(geometry.kernel, geometry.dilation, strict=True)]
+    if geometry.output_padding is not None:  # a plain conv over the input with zeros put between its values
+        spread = x.new_zeros(*x.shape[:2], *((n - 1) * s + 1 for n, s in zip(x.shape[2:], stride, strict=True)))
+        spread[(..., *(slice(None, None, s) for s in stride))] = x
+        sides = zip(spans[::-1], geometry.padding[::2], geometry.output_padding[::-1], strict=True)
+        x, stride = F.pad(spread, [span - p + more for span, p, extra in sides for more in (0, extra)]), (1,) * rank
+    elif any(geometry.padding):
+        x = geometry.pad(x)
+    x = x.movedim(1, -1)
+    x = x.contiguous() if math.prod(geometry.kernel) > 1 else x
+    for axis in range(rank):
+        x = x.unfold(1 + axis, spans[axis] + 1, stride[axis])[..., :: geometry.dilation[axis]]
+    return x.movedim(1 + rank, -1)
+
+
+def patches(geometry: Geometry, view: Tensor, picked: Tensor) -> Tensor:
+    """`[groups, patches, K]` at the picked positions, with K in the order of the layer's rows."""
+    positions = view.shape[: view.dim() - 1 - len(geometry.kernel)]
+    found = widened(view[torch.unravel_index(picked.to(view.device), positions)])
+    found = found.reshape(len(picked), -1, geometry.groups, geometry.in_channels // geometry.groups)
+    found = found.flip(1) if geometry.is_transposed else found
+    return found.permute(2, 0, 1, 3).reshape(geometry.groups, len(picked), -1)
+
+
+class Moments:
+    """Sums over a sample of the student's patches `x`, and of the error `e` that they would cause in float."""
+
+    def __init__(self, geometry: Geometry, rows: Tensor, batches: int) -> None:
+        self.geometry = geometry
+        self.rows = rows.reshape(geometry.groups, -1, rows.shape[1])
+        groups, outputs, width = self.rows.shape
+        self.is_diagonal = width > WIDEST
+        self.count = 0
+        self._per_batch = math.ceil(max(60 * width, 20_000) / batches)
+        self._centre: Tensor | None = None  # subtracted first, or float32 sums would cancel
+        self._x, self._e = rows.new_zeros(groups, 1, width), rows.new_zeros(groups, 1, outputs)
+        self._xx = rows.new_zeros(groups, 1 if self.is_diagonal else width, width)
+        self._xe = rows.new_zeros(groups, width, outputs)
+
+    def add(self, student_input: Tensor, teacher_input: Tensor | None) -> None:
+        if not student_input.numel():
+            return
+        view = windows(self.geometry, student_input)
+        positions = math.prod(view.shape[: view.dim() - 1 - len(self.geometry.kernel)])
+        picked = torch.randperm(positions)[: self._per_batch].sort().values
+        x = patches(self.geometry, view, picked)
+        self._centre = x.mean(1, keepdim=True) if self._centre is None else self._centre
+        x = x - self._centre
+        self.count += len(picked)
+        self._x += x.sum(1, keepdim=True)
+        if self.is_diagonal:
+            self._xx += x.square().sum(1, keepdim=True)
+        for start in () if self.is_diagonal else range(0, x.shape[2], _BAND):  # the upper triangle is enough
+            self._xx[:, start : start + _BAND, start:] += x[:, :, start : start + _BAND].mT @ x[:, :, start:]
+        if teacher_input is not None and teacher_input.shape == student_input.shape:
+            e = patches(self.geometry, windows(self.geometry, teacher_input - student_input), picked) @ self.rows.mT
+            self._e += e.sum(1, keepdim=True)
+            self._xe.baddbmm_(x.mT, e)
+
+    @property
+    def input_mean(self) -> Tensor:
+        return self._x / self.count + (0 if self._centre is None else self._centre)
+
+    @property
+    def error_mean(self) -> Tensor:
+        return self._e / self.count
+
+    def variances(self) -> Tensor:
+        squares = self._xx[:, 0] if self.is_diagonal else self._xx.diagonal(dim1=1, dim2=2)
+        return (squares / self.count - (self._x[:, 0] / self.count).square()).clamp(min=0)
+
+    def covariances(self) -> tuple[Tensor, Tensor]:
+        """Of the inputs with themselves, `[groups, K, K]`, and with the errors, `[groups, K, outputs]`."""
+        mean = self._x / self.count
+        xx = self._xx.triu().add_(self._xx.triu(1).mT).div_(self.count).baddbmm_(mean.mT, mean, alpha=-1)
+        return xx, self._xe / self.count - mean.mT @ self.error_mean

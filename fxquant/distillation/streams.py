@@ -1,0 +1,78 @@
+"""Running the data through a whole model: to watch its nodes, or to record what its graphs are given."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import fx
+from tqdm import tqdm
+
+from fxquant.distillation.cache import Cache, Shelf
+from fxquant.distillation.data import Batches
+from fxquant.errors import DataError, Error, summary
+from fxquant.graph import analysis
+from fxquant.graph.calls import Call
+from fxquant.graph.module import Captured, fetch, opaque_modules, regions
+from fxquant.graph.state import preserved
+from fxquant.nn import quantizers_off
+
+Item = TypeVar("Item")
+
+
+def progress(items: Iterable[Item], title: str) -> Iterable[Item]:
+    return tqdm(items, title, leave=False, disable=None)  # None means quiet unless on a terminal
+
+
+def stateless(model: Captured) -> Any:
+    """Opaque modules run their own Python, which may count calls or keep activations."""
+    return preserved(fetch(model, path) for path in opaque_modules(model))
+
+
+@contextmanager
+def redirected(model: Captured, handler: Callable[[Captured, Call], Any]) -> Iterator[None]:
+    """Make each graph in `model` call `handler` in place of its forward."""
+    graphs = [graph for _, graph in regions(model)]
+    for graph in graphs:
+        vars(graph)["forward"] = lambda *args, _graph=graph, **kwargs: handler(_graph, Call(args, kwargs))
+    try:
+        yield
+    finally:
+        for graph in graphs:
+            vars(graph).pop("forward", None)
+
+
+def _run_float(model: Captured, data: Batches, handler: Callable[[Captured, Call], Any], title: str) -> None:
+    calls = data.calls(model)
+    with torch.no_grad(), quantizers_off(model), redirected(model, handler), stateless(model):
+        for call in progress(calls, title):
+            try:
+                call.on(model)
+            except Error:
+                raise
+            except Exception as error:
+                raise DataError(f"the model fails on the data: {summary(error)}") from error
+
+
+def observe(model: Captured, data: Batches, watchers: Mapping[fx.Node, Callable[[Any], None]], title: str) -> None:
+    """Run the model in float on all the data, and show each watcher the values of its node."""
+
+    def watch(node: fx.Node, value: Any) -> None:
+        if node in watchers:
+            watchers[node](value)
+
+    _run_float(model, data, lambda graph, call: analysis.run(graph, call, watch), title)
+
+
+def calls_by_graph(model: Captured, data: Batches, cache: Cache) -> dict[Captured, Shelf]:
+    """What each graph receives when the model runs in float. Inner graphs come before the one that calls them."""
+    shelves = {graph: Shelf(cache) for prefix, graph in regions(model)[::-1] if prefix}
+
+    def record(graph: Captured, call: Call) -> Any:
+        if graph in shelves:
+            shelves[graph].append(call.copy())
+        return analysis.run(graph, call)
+
+    if shelves:
+        _run_float(model, data, record, "recording calls")
+    return shelves if model.is_opaque else shelves | {model: data.calls(model)}

@@ -1,0 +1,39 @@
+"""Every failure fxquant raises on purpose."""
+
+
+class Error(Exception):
+    """Base class. The message names the layer or the source line, and what to do."""
+
+
+class ConfigError(Error, ValueError):
+    """An option is unknown, malformed or matches nothing."""
+
+
+class DataError(Error, ValueError):
+    """The example or the data cannot be used."""
+
+
+class ModelError(Error, ValueError):
+    """The model cannot be used: nothing to quantize, already quantized, or weights that are not finite."""
+
+
+class CaptureError(Error):
+    """No graph could be made that behaves as the model does."""
+
+
+class GuardError(Error):
+    """A captured graph was called in a way that it was not traced for."""
+
+
+class PassError(Error):
+    """A pass or a rule failed, or changed what the graph computes."""
+
+
+class ExportError(Error):
+    """The file could not be written, or would not compute what the student does."""
+
+
+def summary(error: BaseException) -> str:
+    """One line about a foreign exception, to quote in a message of ours."""
+    first_line = str(error).strip().partition("\n")[0]
+    return first_line if isinstance(error, Error) else f"{type(error).__name__}: {first_line}"

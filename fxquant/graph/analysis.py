@@ -1,0 +1,202 @@
+"""Running a graph node by node, and what that tells about each node."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxquant.graph.calls import Call
+from fxquant.graph.module import OPAQUE, fetch
+from fxquant.graph.nodes import SIDE_EFFECTS, Observer
+from fxquant.graph.trees import tensors_in
+
+Values = dict[str, Any]
+"""Node values by node name, so that copies of a graph can share them."""
+Watcher = Callable[[fx.Node, Any], None]
+
+_RANDOM = ("rand", "normal", "uniform", "bernoulli", "multinomial", "poisson", "exponential", "gumbel")
+
+
+def bind(graph: fx.GraphModule, call: Call) -> Values:
+    bound = inspect.signature(type(graph).forward).bind(graph, *call.args, **call.kwargs)
+    bound.apply_defaults()
+    return {
+        node.name: bound.arguments[str(node.target).lstrip("*")] for node in graph.graph.find_nodes(op="placeholder")
+    }
+
+
+def arguments(graph: fx.GraphModule, node: fx.Node, values: Values) -> tuple[Any, Any]:
+    def read(argument: Any) -> Any:
+        if isinstance(argument, fx.Node):
+            return fetch(graph, str(argument.target)) if argument.op == "get_attr" else values[argument.name]
+        if isinstance(argument, dict):  # fx's own containers are immutable, which the callee may not expect
+            return {key: read(item) for key, item in argument.items()}
+        if isinstance(argument, list):
+            return [read(item) for item in argument]
+        if isinstance(argument, slice):
+            return slice(*read((argument.start, argument.stop, argument.step)))
+        return tuple(map(read, argument)) if isinstance(argument, tuple) else argument
+
+    return read(node.args), read(node.kwargs)
+
+
+def evaluate(graph: fx.GraphModule, node: fx.Node, values: Values) -> Any:
+    if node.op == "placeholder":
+        return values[node.name]
+    if node.op == "get_attr":
+        return fetch(graph, str(node.target))
+    args, kwargs = arguments(graph, node, values)
+    if node.op == "output":
+        return args[0]
+    if node.op == "call_method":
+        return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+    return (node.target if callable(node.target) else fetch(graph, node.target))(*args, **kwargs)
+
+
+class Segment:
+    """Consecutive nodes. It takes the values that are alive before them to those alive after."""
+
+    def __init__(self, nodes: Iterable[fx.Node]) -> None:
+        self.nodes = list(nodes)
+        self._dying: dict[fx.Node, list[str]] = {node: [] for node in self.nodes}
+        for value in {source for node in self.nodes for source in (node, *node.all_input_nodes)}:
+            last_reader = max(value.users, default=value)
+            if last_reader in self._dying and value.op != "output":
+                self._dying[last_reader].append(value.name)
+
+    def run(self, graph: fx.GraphModule, values: Values, watch: Watcher | None = None, step: Any = evaluate) -> Values:
+        values = dict(values)
+        for node in self.nodes:
+            result = step(graph, node, values)
+            if node.op != "get_attr":
+                values[node.name] = result
+            if watch:
+                watch(node, result)
+            for name in self._dying[node]:
+                values.pop(name, None)
+        return values
+
+
+def run(graph: fx.GraphModule, call: Call, watch: Watcher | None = None, step: Any = evaluate) -> Any:
+    """What `graph.forward` returns, showing each node's value to `watch`."""
+    values = Segment(graph.graph.nodes).run(graph, bind(graph, call), watch, step)
+    return values[graph.graph.output_node().name]
+
+
+def storage_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+def annotate(graph: fx.GraphModule, example: Call) -> None:
+    """Record in each node's `meta` its `shape` and `dtype`, and the memory that it views and writes.
+
+    `bases` names the nodes that allocated the memory of the value; `writes` names those whose memory it changes.
+    """
+
+    def step(graph: fx.GraphModule, node: fx.Node, values: Values) -> Any:
+        inputs = [
+            (source, tensor, tensor._version)
+            for source in node.all_input_nodes
+            for tensor in tensors_in(
+                evaluate(graph, source, values) if source.op == "get_attr" else values[source.name]
+            )
+        ]
+        result = evaluate(graph, node, values)
+        owners = {storage_of(tensor): source.meta["bases"] for source, tensor, _ in inputs}
+        bases = [owners.get(storage_of(tensor), {node.name}) for tensor in tensors_in(result)]
+        written = [source.meta["bases"] for source, tensor, version in inputs if tensor._version != version]
+        node.meta.update(bases=frozenset().union(*bases), writes=frozenset().union(*written))
+        is_tensor = isinstance(result, Tensor)
+        node.meta.update(shape=tuple(result.shape) if is_tensor else None, dtype=result.dtype if is_tensor else None)
+        return result
+
+    example.rehearse(graph, lambda *args, **kwargs: run(graph, Call(args, kwargs), step=step))
+
+
+def target_name(node: fx.Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+
+
+def is_random(name: str) -> bool:
+    return name.startswith(_RANDOM)
+
+
+def writes_in_place(graph: fx.GraphModule, node: fx.Node) -> bool:
+    if "writes" in node.meta:
+        return bool(node.meta["writes"])
+    if node.op == "call_module":
+        return bool(getattr(fetch(graph, str(node.target)), "inplace", False))
+    name = target_name(node) if node.op in ("call_function", "call_method") else ""
+    by_name = name.endswith("_") and name not in ("and_", "or_", "is_", "not_")
+    by_operator = name in ("setitem", "iadd", "isub", "imul", "itruediv")
+    return by_name or by_operator or bool(node.kwargs.get("inplace")) or node.kwargs.get("out") is not None
+
+
+def is_impure(graph: fx.GraphModule, node: fx.Node) -> bool:
+    if node.op in ("placeholder", "output") or node.target in SIDE_EFFECTS or writes_in_place(graph, node):
+        return True
+    if node.op == "call_module":
+        module = fetch(graph, str(node.target))
+        return isinstance(module, Observer) or OPAQUE in vars(module)
+    return node.op != "get_attr" and (is_random(target_name(node)) or node.is_impure())
+
+
+def remove_dead_code(graph: fx.GraphModule) -> None:
+    for node in reversed(graph.graph.nodes):
+        if not node.users and not is_impure(graph, node):
+            graph.graph.erase_node(node)
+
+
+def reads_only_size(node: fx.Node) -> bool:
+    if node.target is getattr:
+        return node.args[1] in ("shape", "ndim", "dtype", "device")
+    return node.op == "call_method" and node.target in ("size", "dim", "numel")
+
+
+def readers(node: fx.Node) -> list[fx.Node]:
+    """The users that read a node's values, not just its size."""
+    return [user for user in node.users if not reads_only_size(user)]
+
+
+def written_bases(graph: fx.GraphModule) -> frozenset[str]:
+    return frozenset().union(*(node.meta.get("writes", ()) for node in graph.graph.nodes))
+
+
+def constant_nodes(graph: fx.GraphModule) -> set[fx.Node]:
+    """Nodes computed from parameters and buffers alone, the same on every call."""
+    written = written_bases(graph)
+    constants: set[fx.Node] = set()
+    for node in graph.graph.nodes:
+        if node.op == "get_attr":
+            is_constant = isinstance(fetch(graph, node.target), Tensor)
+        else:
+            is_operation = node.op in ("call_function", "call_method") and not is_impure(graph, node)
+            is_constant = is_operation and constants.issuperset(node.all_input_nodes)
+        if is_constant and written.isdisjoint(node.meta.get("bases", ())):
+            constants.add(node)
+    return constants
+
+
+def ancestors(node: fx.Node) -> list[fx.Node]:
+    """The node and all that it is computed from, in graph order."""
+    found, pending = {node}, [node]
+    while pending:
+        fresh = set(pending.pop().all_input_nodes) - found
+        found |= fresh
+        pending += fresh
+    return sorted(found)
+
+
+def constant_value(graph: fx.GraphModule, argument: Any) -> Any:
+    """Evaluate an argument whose nodes are all constant. A parameter comes back as itself."""
+
+    def compute(node: fx.Node) -> Any:
+        values: Values = {}
+        with torch.no_grad():
+            for source in ancestors(node):
+                values[source.name] = evaluate(graph, source, values)
+        return values[node.name]
+
+    return fx.node.map_arg(argument, compute)

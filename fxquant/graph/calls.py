@@ -1,0 +1,96 @@
+"""The arguments of one call to a model, and other calls like it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.errors import DataError
+from fxquant.graph.state import isolated, preserved
+from fxquant.graph.trees import map_tensors, tensors_in, with_tensors
+
+BatchAxes = tuple[int | None, ...]
+"""For each tensor of a call, the axis that counts samples."""
+
+
+@dataclass
+class Call:
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def of(example_inputs: Any) -> "Call":
+        """Read a tensor, a tuple of positional arguments or a dict of keyword arguments."""
+        if isinstance(example_inputs, Call):
+            return example_inputs
+        if isinstance(example_inputs, Mapping):
+            call = Call((), dict(example_inputs))
+        else:
+            call = Call(tuple(example_inputs) if isinstance(example_inputs, (tuple, list)) else (example_inputs,))
+        if not tensors_in(call):
+            raise DataError(
+                f"example_inputs holds no tensor (it is a {type(example_inputs).__name__}): "
+                "pass a tensor, a tuple of positional arguments or a dict of keyword arguments"
+            )
+        return call.copy()
+
+    def copy(self) -> "Call":
+        """Fresh tensors, since a model may write to its inputs."""
+        return map_tensors(lambda tensor: tensor.detach().clone(), self)  # type: ignore[no-any-return]
+
+    def on(self, function: Any) -> Any:
+        fresh = self.copy()
+        return function(*fresh.args, **fresh.kwargs)
+
+    def rehearse(self, module: nn.Module, function: Any = None) -> Any:
+        """Run `module`, or a `function` that uses it, with a fixed seed and without changing its state."""
+        with isolated(seed=0), preserved(module.modules()), torch.no_grad():
+            return map_tensors(torch.clone, self.on(function or module))
+
+    def batch_size(self, axes: BatchAxes) -> int:
+        sizes = (x.shape[axis] for x, axis in zip(tensors_in(self), axes, strict=True) if axis is not None)
+        return next(sizes)
+
+    def rows(self, axes: BatchAxes, indices: Tensor) -> "Call":
+        """The samples at `indices`."""
+        pairs = zip(tensors_in(self), axes, strict=True)
+        picked = [x if axis is None else x.index_select(axis, indices.to(x.device)) for x, axis in pairs]
+        return with_tensors(self, picked)  # type: ignore[no-any-return]
+
+    def resized(self, axes: BatchAxes, size: int) -> "Call":
+        return self.rows(axes, torch.arange(size) % self.batch_size(axes))
+
+    def perturbed(self, sign: float = 1.0) -> "Call":
+        """Other float values of the same magnitude."""
+
+        def perturb(x: Tensor) -> Tensor:
+            if not x.is_floating_point():
+                return x
+            return x * (torch.rand_like(x) + 0.5) * sign if x.any() else torch.rand_like(x) * sign
+
+        return map_tensors(perturb, self)  # type: ignore[no-any-return]
+
+    def is_accepted_by(self, model: nn.Module) -> bool:
+        try:
+            self.rehearse(model)
+        except Exception:
+            return False
+        return True
+
+
+def find_batch_axes(model: nn.Module, example: Call) -> BatchAxes | None:
+    """Try likely layouts at another batch size. None if the model takes only the example's."""
+    shapes = [tuple(x.shape) for x in tensors_in(example)]
+    first = next((shape for shape in shapes if shape), (0,))
+    size = first[0]
+    layouts: list[BatchAxes] = [
+        tuple(0 if shape[:1] == (size,) else None for shape in shapes),
+        tuple(shape.index(size) if size in shape else None for shape in shapes),
+        tuple(0 if shape == first else None for shape in shapes),
+    ]
+    for axes in dict.fromkeys(layouts if size else []):
+        if example.resized(axes, 2 if size == 3 else 3).is_accepted_by(model):
+            return axes
+    return None

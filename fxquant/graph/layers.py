@@ -1,0 +1,125 @@
+"""Convs of every rank, transposed convs and Linear, seen as one thing: a matrix with a row per output channel."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def widened(x: Tensor) -> Tensor:
+    """At least float32: half precision is too coarse for scales and statistics."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Everything about a layer but its weights. A Linear is a conv with no kernel dimensions."""
+
+    in_channels: int
+    out_channels: int
+    groups: int = 1
+    kernel: tuple[int, ...] = ()
+    stride: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()
+    padding: tuple[int, ...] = ()  # as F.pad takes it: before and after, last dimension first
+    padding_mode: str = "zeros"
+    output_padding: tuple[int, ...] | None = None  # None unless transposed
+
+    @staticmethod
+    def of(layer: Any) -> "Geometry":
+        if isinstance(layer, nn.Linear):
+            return Geometry(layer.weight.shape[1], layer.weight.shape[0])
+        channels = (layer.weight.shape[1] * layer.groups, layer.weight.shape[0])
+        return Geometry(
+            channels[layer.transposed],
+            channels[not layer.transposed],
+            layer.groups,
+            tuple(layer.weight.shape[2:]),
+            tuple(layer.stride),
+            tuple(layer.dilation),
+            tuple(layer._reversed_padding_repeated_twice),
+            layer.padding_mode,
+            tuple(layer.output_padding) if layer.transposed else None,
+        )
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.output_padding is not None
+
+    @property
+    def is_depthwise(self) -> bool:
+        return 1 < self.groups == self.in_channels == self.out_channels
+
+    @property
+    def channel_axis(self) -> int:
+        """Counted from the end, so that it holds with or without a batch."""
+        return -1 - len(self.kernel)
+
+    @property
+    def pads_first(self) -> bool:
+        """Whether padding is a step of its own, because it is uneven or not zeros."""
+        return any(self.padding) and (self.padding_mode != "zeros" or self.padding[::2] != self.padding[1::2])
+
+    def per_channel(self, values: Tensor) -> Tensor:
+        """Shape a vector to broadcast along the channels of an activation."""
+        return values.reshape(-1, *[1] * len(self.kernel))
+
+    def to_rows(self, weight: Tensor) -> Tensor:
+        """`[out_channels, K]`, with K ordered by kernel position and then input channel, as integer kernels read it."""
+        if self.is_transposed:
+            weight = weight.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1)
+        return weight.movedim(1, -1).flatten(1)
+
+    def to_filters(self, rows: Tensor) -> Tensor:
+        """`[out_channels, in_channels / groups, *kernel]`."""
+        filters = rows.unflatten(1, (*self.kernel, -1)).movedim(-1, 1)
+        return filters.clone(memory_format=torch.contiguous_format)  # or torch would infer channels-last outputs
+
+    def to_weight(self, filters: Tensor) -> Tensor:
+        """The layout that torch stores."""
+        return filters.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1) if self.is_transposed else filters
+
+    def scale_inputs(self, rows: Tensor, factors: Tensor) -> Tensor:
+        """Multiply each weight by the factor of the input channel that it reads."""
+        grouped = rows.reshape(self.groups, self.out_channels // self.groups, -1, self.in_channels // self.groups)
+        return (grouped * factors.reshape(self.groups, 1, 1, -1)).reshape(rows.shape)
+
+    def pad(self, x: Tensor) -> Tensor:
+        return F.pad(x, self.padding, "constant" if self.padding_mode == "zeros" else self.padding_mode)
+
+    def apply(self, x: Tensor, filters: Tensor, bias: Tensor | None) -> Tensor:
+        """Compute the layer. If it `pads_first`, `x` must be padded already."""
+        if not self.kernel:
+            return F.linear(x, filters, bias)
+        rank = len(self.kernel)
+        padding = [0] * rank if self.pads_first else self.padding[::-2]
+        if self.is_transposed:
+            transposed = getattr(F, f"conv_transpose{rank}d")
+            options = (self.stride, padding, self.output_padding, self.groups, self.dilation)
+            return transposed(x, self.to_weight(filters), bias, *options)  # type: ignore[no-any-return]
+        return getattr(F, f"conv{rank}d")(x, filters, bias, self.stride, padding, self.dilation, self.groups)  # type: ignore[no-any-return]
+
+
+def folded(layer: Any, norm: Any = None) -> tuple[Tensor, Tensor]:
+    """The rows and bias of `layer` followed by `norm` in eval mode. It never divides by gamma, which may be zero."""
+    rows = Geometry.of(layer).to_rows(widened(layer.weight))
+    bias = rows.new_zeros(len(rows)) if layer.bias is None else widened(layer.bias)
+    if norm is None:
+        return rows, bias
+    gain = torch.rsqrt(widened(norm.running_var) + norm.eps)
+    gain = gain if norm.weight is None else gain * norm.weight
+    bias = (bias - norm.running_mean) * gain
+    return rows * gain[:, None], bias if norm.bias is None else bias + norm.bias
+
+
+@torch.no_grad()
+def fold(layer: Any, norm: Any) -> nn.Module:
+    """A new layer that computes `norm(layer(x))`."""
+    geometry, (rows, bias) = Geometry.of(layer), folded(layer, norm)
+    result: nn.Module = copy.deepcopy(layer)
+    for name, value in {"weight": geometry.to_weight(geometry.to_filters(rows)), "bias": bias}.items():
+        setattr(result, name, nn.Parameter(value.to(layer.weight.dtype).contiguous(), layer.weight.requires_grad))
+    return result

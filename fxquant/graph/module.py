@@ -1,0 +1,199 @@
+"""The GraphModule that capture returns and that passes edit."""
+
+import copy
+import functools
+import pkgutil
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx, nn
+
+from fxquant.errors import Error
+from fxquant.graph.calls import BatchAxes, Call
+from fxquant.graph.state import own_attributes
+from fxquant.graph.trees import map_tensors
+
+OPAQUE = "_fxquant_opaque"
+"""The attribute of an opaque module that says why it is one."""
+ANCHOR = "_fxquant_anchor"
+"""An empty buffer that follows `.to()`. Nodes read the model's dtype and device from it."""
+
+_GRAPH_FIELDS = frozenset(vars(fx.GraphModule(nn.Module(), fx.Graph()))) - frozenset(vars(nn.Module()))
+
+
+class Scope(nn.Module):
+    """What is left of a module that was traced through: its name, children, tensors and plain attributes."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise Error("this module's code is part of the enclosing graph; call the whole model instead")
+
+    def __getitem__(self, key: int | str) -> nn.Module:
+        return self._modules[str(key)] if str(key) in self._modules else list(self)[int(key)]  # type: ignore[return-value]
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return self.children()
+
+
+def shallow_copy(module: nn.Module, cls: type[nn.Module], *, hooks: bool = False) -> nn.Module:
+    """A `cls` with the children, tensors and attributes of `module`, in containers of its own."""
+    result = object.__new__(cls)
+    nn.Module.__init__(result)
+    kept = ["training", "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"]
+    kept += [name for name in vars(result) if hooks and name.startswith("_forward")]
+    vars(result).update({name: copy.copy(vars(module)[name]) for name in kept})
+    skipped = _GRAPH_FIELDS if isinstance(module, fx.GraphModule) else ()
+    for name, value in own_attributes(module).items():
+        if name not in skipped and not (cls is Scope and callable(value)):
+            vars(result)[name] = value
+    return result
+
+
+class CapturedGraph(fx.Graph):
+    """A graph whose dead-code removal keeps in-place writes, which fx takes for pure."""
+
+    def eliminate_dead_code(self, is_impure_node: Any = None) -> bool:
+        is_impure = is_impure_node or fx.Node.is_impure
+        return bool(super().eliminate_dead_code(lambda node: bool(node.meta.get("writes")) or is_impure(node)))
+
+
+class Captured(fx.GraphModule):
+    """A `GraphModule` that keeps the model's whole module tree, and copies and pickles without tracing again.
+
+    `meta` holds a small example, its batch axes, and the class it stands in for, if any.
+    """
+
+    __deepcopy__ = None  # type: ignore[assignment]  # so that deepcopy uses __reduce__
+
+    @staticmethod
+    def around(tree: nn.Module, graph: fx.Graph, stands_for: type[nn.Module] | None = None) -> "Captured":
+        """Give `tree` a graph as its forward. With `stands_for`, the result is still an instance of that class."""
+        result = _blank(stands_for)
+        vars(result).update({name: value for name, value in vars(tree).items() if name not in _NOT_INHERITED})
+        result.graph = graph
+        return result
+
+    @property
+    def example(self) -> Call | None:
+        """The stored example, on the device and in the dtype that the module now has."""
+        example: Call | None = self.meta.get("example")
+        anchor = self._buffers.get(ANCHOR)
+        if example is None or anchor is None:
+            return example
+        device, dtype = self.meta["traced_on"]
+        return map_tensors(  # type: ignore[no-any-return]
+            lambda x: x.to(
+                anchor.device if x.device == device else x.device, anchor.dtype if x.dtype == dtype else None
+            ),
+            example,
+        )
+
+    @property
+    def batch_axes(self) -> BatchAxes | None:
+        return self.meta.get("batch_axes")
+
+    @property
+    def is_opaque(self) -> bool:
+        return OPAQUE in vars(self)
+
+    @property
+    def python_forward(self) -> Any:
+        return types.MethodType(self.meta["stands_for"].forward, self)
+
+    def set_example(self, example: Call, axes: BatchAxes | None = None) -> None:
+        floats = (x for x in (*self.parameters(), *self.buffers()) if x.is_floating_point())
+        like = next(floats, torch.empty(0))
+        self.register_buffer(ANCHOR, like.new_empty(0), persistent=False)
+        small = example.resized(axes, 2) if axes and example.batch_size(axes) > 2 else example
+        self.meta.update(example=small, batch_axes=axes, traced_on=(like.device, like.dtype))
+
+    def train(self, mode: bool = True) -> "Captured":
+        super().train(mode)
+        for path, module in self.named_modules():
+            if path in self.meta.get("stay_in_eval", ()):  # as the model's own train() left them
+                module.training = False
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        rows = [
+            (node.name, node.op, _by_name(node.target), _without_nodes((node.args, node.kwargs)), node.meta)
+            for node in self.graph.nodes
+        ]
+        state = {name: value for name, value in vars(self).items() if name == "meta" or name not in _GRAPH_FIELDS}
+        return _blank, (self.meta.get("stands_for"),), (state, rows)
+
+    def __setstate__(self, saved: Any) -> None:
+        state, rows = saved
+        vars(self).update(state)
+        graph = CapturedGraph()
+        nodes: dict[str, fx.Node] = {}
+        for name, op, target, arguments, meta in rows:
+            args, kwargs = fx.node.map_aggregate(arguments, lambda a: nodes[a.name] if isinstance(a, _Ref) else a)
+            target = pkgutil.resolve_name(target) if op == "call_function" and isinstance(target, str) else target
+            nodes[name] = graph.create_node(op, target, args, kwargs, name)
+            nodes[name].meta = dict(meta)
+        self.graph = graph
+
+
+_NOT_INHERITED = _GRAPH_FIELDS | {"forward", "graph", "code"}
+
+
+def _blank(stands_for: type[nn.Module] | None) -> Captured:
+    result = Captured(nn.Module(), fx.Graph(), class_name="Captured")
+    if stands_for is not None:
+        result.__class__ = types.new_class(stands_for.__name__, (Captured, stands_for))
+        result.meta["stands_for"] = stands_for
+    return result
+
+
+class _Ref:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+def _without_nodes(arguments: Any) -> Any:
+    return fx.node.map_arg(arguments, lambda node: _Ref(node.name))
+
+
+def _by_name(target: Any) -> Any:
+    """Some of torch's functions are closures or operator handles, which pickle cannot find for itself."""
+    if isinstance(target, str):
+        return target
+    name = f"{getattr(target, '__module__', None)}.{getattr(target, '__name__', None)}".replace("._ops.", ".ops.")
+    return name if _resolve(name) is target else target
+
+
+@functools.cache
+def _resolve(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError):
+        return None
+
+
+class Region(NamedTuple):
+    prefix: str
+    graph: Captured
+
+
+def regions(root: nn.Module) -> list[Region]:
+    """Every graph in a model: its own, and those of the children of opaque modules."""
+    return [
+        Region(path, module)
+        for path, module in root.named_modules()
+        if isinstance(module, Captured) and not module.is_opaque
+    ]
+
+
+def opaque_modules(root: nn.Module) -> dict[str, str]:
+    """The modules that run their own Python, each with the reason."""
+    return {path: vars(module)[OPAQUE] for path, module in root.named_modules() if OPAQUE in vars(module)}
+
+
+def join(*paths: str) -> str:
+    return ".".join(path for path in paths if path)
+
+
+def fetch(root: nn.Module, path: str) -> Any:
+    return functools.reduce(getattr, path.split("."), root) if path else root

@@ -1,0 +1,99 @@
+"""What a captured graph calls besides torch's own operators."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx.node import has_side_effect
+
+from fxquant.errors import GuardError
+from fxquant.graph.trees import describe, tensors_in, with_tensors
+
+
+class Leaf(nn.Module):
+    """A module that capture records as one node and never traces through."""
+
+
+def guard(holds: bool, message: str) -> None:
+    if not holds:
+        raise GuardError(message)
+
+
+def guard_eval_mode(training: bool, message: str) -> None:
+    guard(not training, message)
+
+
+def unpack(value: Any, expected: str, name: str) -> list[Tensor]:
+    """The tensors in `value`, once it is seen to have the structure, ranks and literals that were traced."""
+    found = describe(value)
+    guard(found == expected, f"{name} is {found}, but the graph was captured for {expected}; capture it again")
+    return tensors_in(value)
+
+
+def by_mode(training: bool, in_training: Any, in_eval: Any) -> Any:
+    return in_training if training else in_eval
+
+
+def when_training(training: bool, method: str, state: Tensor, *args: Any) -> None:
+    """Bookkeeping that only train mode does, such as counting batches."""
+    if training:
+        getattr(state, method)(*args)
+
+
+def run_python(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The one operation in the graph of a model that is opaque as a whole."""
+    return forward(*args, **kwargs)
+
+
+SIDE_EFFECTS = (guard, guard_eval_mode, unpack, when_training, run_python)
+for _function in SIDE_EFFECTS:
+    has_side_effect(_function)  # type: ignore[arg-type]
+
+
+class Assemble(Leaf):
+    """Puts tensors into a result of the model's own type: a named tuple, a dataclass, a `ModelOutput`."""
+
+    def __init__(self, template: Any) -> None:
+        super().__init__()
+        self.template = (template,)
+
+    def forward(self, *values: Any) -> Any:
+        return with_tensors(self.template[0], values)
+
+
+class Observer(Leaf):
+    """A forward hook that only watches. It sees what it saw in the model."""
+
+    _is_impure = True  # read by fx's dead-code removal
+
+    def __init__(self, hook: Callable[..., None], module: nn.Module) -> None:
+        super().__init__()
+        self.watch = (hook, module)  # a tuple, so that the module is not registered twice
+
+    def forward(self, *arguments: Any) -> None:
+        hook, module = self.watch
+        hook(module, *arguments)
+
+
+class FrozenBatchNorm(Leaf):
+    """BatchNorm of any rank that uses its running statistics in both modes."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+
+    def __init__(self, mean: Tensor, var: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        for name, value in {"running_mean": mean, "running_var": var, "weight": weight, "bias": bias}.items():
+            if isinstance(value, nn.Parameter):
+                self.register_parameter(name, value)
+            else:
+                self.register_buffer(name, value)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.nn.functional.batch_norm(
+            x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps
+        )

@@ -1,0 +1,120 @@
+"""Copying and running a model while leaving no trace on it or on the process."""
+
+import copy
+import random
+import types
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fxquant.errors import ModelError, summary
+from fxquant.graph.trees import tensors_in
+
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
+_MODULE_FIELDS = frozenset(vars(nn.Module()))
+
+
+@contextmanager
+def isolated(seed: int | None = None) -> Iterator[None]:
+    """Put every global random generator back afterwards, and set aside the caller's inference mode."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(gpus), torch.inference_mode(False):
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+            for gpu in gpus:
+                torch.cuda.default_generators[gpu].manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+@contextmanager
+def preserved(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Put the modules' own attributes and buffers back afterwards."""
+    modules = list(modules)
+    containers: list[Any] = [vars(module) for module in modules]
+    containers += [value for module in modules for value in vars(module).values() if isinstance(value, (list, dict))]
+    contents = [copy.copy(container) for container in containers]
+    states = [value for module in modules for value in (*module.buffers(recurse=False), *vars(module).values())]
+    values = [(state, state.detach().clone()) for state in states if isinstance(state, Tensor)]
+    try:
+        yield
+    finally:
+        for container, content in zip(containers, contents, strict=True):
+            if container or content:
+                container.clear()
+                container.extend(content) if isinstance(container, list) else container.update(content)
+        for state, value in values:
+            if not torch.equal(state, value):
+                state.data = value
+
+
+def require_module(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise ModelError("the model is TorchScript, which cannot be traced; pass the module that it was made from")
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside any DDP, DataParallel and torch.compile wrappers."""
+    if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+        return unwrap(model.module)
+    return unwrap(model._modules["_orig_mod"] or model) if "_orig_mod" in model._modules else model
+
+
+def clone(model: AnyModule) -> AnyModule:
+    """A deep copy whose hooks refer to the copy. Attributes that cannot be copied, such as locks, are shared."""
+    memo: dict[int, Any] = {}
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if name in _MODULE_FIELDS or isinstance(module, torch.jit.ScriptModule):
+                continue
+            computed = [tensor for tensor in tensors_in(value) if not tensor.is_leaf]
+            memo.update({id(tensor): tensor.detach().clone() for tensor in computed})
+            if not _is_copyable(value):
+                memo[id(value)] = value
+    try:
+        result = copy.deepcopy(model, memo)
+    except Exception as error:
+        raise ModelError(f"the model cannot be copied ({summary(error)}), and fxquant only works on a copy") from error
+    for module in result.modules():
+        for holder in (vars(module), module._forward_hooks, module._forward_pre_hooks):
+            for key, value in list(holder.items()):
+                if isinstance(value, types.FunctionType) and value.__closure__:
+                    holder[key] = _rebound(value, memo)
+    return result
+
+
+def _is_copyable(value: Any) -> bool:
+    if not isinstance(value, (Tensor, nn.Module, type, types.FunctionType)) and not hasattr(value, "__deepcopy__"):
+        try:
+            value.__reduce_ex__(4)
+        except TypeError:
+            return False
+    return True
+
+
+def _rebound(function: types.FunctionType, copies: dict[int, Any]) -> types.FunctionType:
+    """`deepcopy` shares functions, so a closure over the model would go on writing to the original."""
+    cells = function.__closure__ or ()
+    if not any(id(cell.cell_contents) in copies for cell in cells):
+        return function
+    closure = tuple(
+        types.CellType(copies[id(cell.cell_contents)]) if id(cell.cell_contents) in copies else cell for cell in cells
+    )
+    result = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, closure)
+    result.__kwdefaults__ = function.__kwdefaults__
+    return result
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """What a module holds besides the fields that every module has."""
+    return {name: value for name, value in vars(module).items() if name not in _MODULE_FIELDS}

@@ -1,0 +1,132 @@
+"""Nested arguments and results: tuples, lists, mappings, dataclasses and plain objects around tensors."""
+
+import copy
+import enum
+import math
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+LITERALS = (type(None), bool, int, float, complex, str, type(...), torch.dtype, torch.device)
+
+
+def _parts(tree: Any) -> dict[Any, Any] | None:
+    """The children of a container by key, or None for a leaf."""
+    if isinstance(tree, (Tensor, enum.Enum, ModuleType, *LITERALS)) or callable(tree):
+        return None
+    if isinstance(tree, (tuple, list)):
+        return dict(enumerate(tree))
+    if isinstance(tree, slice):
+        return dict(enumerate((tree.start, tree.stop, tree.step)))
+    if isinstance(tree, Mapping):
+        return dict(tree)
+    if hasattr(tree, "__dataclass_fields__") and not hasattr(tree, "__dict__"):
+        return {name: getattr(tree, name) for name in tree.__dataclass_fields__}
+    return getattr(tree, "__dict__", None)
+
+
+def _rebuilt(tree: Any, parts: dict[Any, Any]) -> Any:
+    if isinstance(tree, slice) or (isinstance(tree, tuple) and hasattr(tree, "_make")):
+        return type(tree)(*parts.values())
+    if isinstance(tree, (tuple, list)):
+        return type(tree)(list(parts.values()))
+    result = copy.copy(tree)
+    for key, part in parts.items():
+        if isinstance(tree, Mapping):
+            result[key] = part
+        else:
+            object.__setattr__(result, key, part)  # frozen dataclasses refuse setattr
+    return result
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any, _path: tuple[int, ...] = ()) -> Any:
+    """A copy of `tree`, with the same container types, in which `function` has replaced each leaf."""
+    parts = _parts(tree)
+    if parts is None:
+        return function(tree)
+    if id(tree) in _path:
+        return tree
+    return _rebuilt(tree, {key: map_leaves(function, part, (*_path, id(tree))) for key, part in parts.items()})
+
+
+def leaves(tree: Any, _path: tuple[int, ...] = ()) -> list[Any]:
+    parts = _parts(tree)
+    if parts is None:
+        return [tree]
+    if id(tree) in _path:
+        return []
+    return [leaf for part in parts.values() for leaf in leaves(part, (*_path, id(tree)))]
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def with_tensors(tree: Any, tensors: list[Any] | tuple[Any, ...]) -> Any:
+    """`tree` with its tensors replaced, in order."""
+    remaining = iter(tensors)
+    return map_tensors(lambda _: next(remaining), tree)
+
+
+def describe(tree: Any, _path: tuple[int, ...] = ()) -> str:
+    """What a trace relies on, as text: structure, ranks and literal values, but no sizes."""
+    parts = _parts(tree)
+    if parts is None or id(tree) in _path:
+        if isinstance(tree, Tensor):
+            return f"a {tree.dim()}-D tensor"
+        return repr(tree) if isinstance(tree, (enum.Enum, type, *LITERALS)) else f"a {type(tree).__name__}"
+    described = {key: describe(part, (*_path, id(tree))) for key, part in parts.items()}
+    if isinstance(tree, (tuple, list)):
+        return f"[{', '.join(described.values())}]"
+    return "{" + ", ".join(f"{key}: {text}" for key, text in described.items()) + "}"
+
+
+def difference(expected: Any, actual: Any, tolerance: float = 1e-4) -> str | None:
+    """Why two results differ, or None. `tolerance` is relative to each tensor's largest value."""
+    if type(expected) is not type(actual) or describe(expected) != describe(actual):
+        return (
+            f"{type(actual).__name__} ({describe(actual)}) instead of {type(expected).__name__} ({describe(expected)})"
+        )
+    for want, got in zip(tensors_in(expected), tensors_in(actual), strict=True):
+        if want.shape != got.shape or want.dtype != got.dtype:
+            return f"{got.dtype} {list(got.shape)} instead of {want.dtype} {list(want.shape)}"
+        if not want.is_floating_point() or not want.numel():
+            if not torch.equal(want, got):
+                return f"{int((want != got).sum())} of {want.numel()} values differ"
+            continue
+        largest = float(want.detach().nan_to_num(0, 0, 0).abs().max())
+        allowed = max(tolerance, 32 * torch.finfo(want.dtype).eps) * largest + 1e-7
+        if not torch.allclose(want, got, rtol=0, atol=allowed, equal_nan=True):
+            return f"an error of {float((want - got).detach().abs().max()):.3g} in values up to {largest:.3g}"
+    return None
+
+
+class Noise:
+    """Signal and noise energy, summed over the finite float values of many results."""
+
+    def __init__(self) -> None:
+        self.signal = 0.0
+        self.noise = 0.0
+
+    def add(self, expected: Any, actual: Any) -> "Noise":
+        for want, got in zip(tensors_in(expected), tensors_in(actual), strict=False):
+            if want.is_floating_point() and want.shape == got.shape:  # a detector's counts may differ
+                want, got = want.detach().float(), got.detach().float()
+                finite = want.isfinite()
+                self.signal += float(want.where(finite, 0).square().sum())
+                self.noise += float((want - got).where(finite, 0).square().sum().nan_to_num(math.inf))
+        return self
+
+    @property
+    def decibels(self) -> float:
+        """The signal-to-noise ratio; NaN when nothing was compared."""
+        if not self.noise:
+            return math.inf if self.signal else math.nan
+        return 10 * math.log10(max(self.signal / self.noise, 1e-30))

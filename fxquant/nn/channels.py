@@ -1,0 +1,39 @@
+"""Per-channel operations that channel equalization leaves in a graph."""
+
+import torch
+from torch import Tensor
+
+from fxquant.graph.nodes import Leaf
+
+
+class ChannelClip(Leaf):
+    """A clip such as ReLU6, on values that were divided by `factors`.
+
+    No factor exceeds one, so every channel passes `fx_bounds` unchanged, and a quantizer
+    whose range lies within them makes this module redundant.
+    """
+
+    fx_kind = "clamp"
+    factors: Tensor
+
+    def __init__(self, bounds: tuple[float, float], factors: Tensor) -> None:
+        super().__init__()
+        self.fx_bounds = bounds
+        self.register_buffer("factors", factors)
+
+    def forward(self, x: Tensor) -> Tensor:
+        low, high = ((bound / self.factors).to(x.dtype) for bound in self.fx_bounds)
+        return torch.minimum(torch.maximum(x, low), high)
+
+
+class ChannelScale(Leaf):
+    """Divides by `factors` where no layer comes before that could absorb them."""
+
+    factors: Tensor
+
+    def __init__(self, factors: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("factors", factors)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.factors.reciprocal().to(x.dtype)

@@ -1,0 +1,98 @@
+"""The one quantized layer: every conv rank, transposed convs and Linear."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.formats import Precision, round_through
+from fxquant.graph.layers import Geometry, folded, widened
+from fxquant.graph.nodes import Leaf
+from fxquant.nn.quantizers import ActivationQuantizer, WeightQuantizer
+
+_LARGEST_BIAS = 2.0**30  # half of int32, which leaves room for the products
+
+
+class Integers(NamedTuple):
+    """A layer as a runtime holds it. `bias` counts `bias_steps`, or is float if those are None."""
+
+    codes: Tensor
+    steps: Tensor
+    bias: Tensor
+    bias_steps: Tensor | None
+
+
+class QuantLayer(Leaf):
+    """A layer and the BatchNorm after it, if any, computed from quantized, folded weights.
+
+    The float weights stay the master copy. The norm's statistics are frozen, and its gamma and beta train.
+    Channel equalization is applied on the fly: the layer takes `x / input_factors` and gives
+    `(y + output_shift) / output_factors`.
+    """
+
+    fx_kind = "quant_layer"
+    input_factors: Tensor
+    output_factors: Tensor
+
+    def __init__(self, layer: Any, norm: nn.Module | None = None, precision: str | Precision = "w8a8") -> None:
+        super().__init__()
+        self.layer, self.norm = layer, norm
+        self.geometry = Geometry.of(layer)
+        self.is_helper = False
+        """True for a fixed layer that a target's rule added, which is no layer of the model."""
+        self.output_shift = 0.0
+        self.output_floor: float | None = None
+        """Outputs below this are all alike to what follows, so the range need not cover them."""
+        rows = folded(layer)[0].detach()
+        self.weight_quantizer = WeightQuantizer(rows, Precision.of(precision).weights)
+        self.input_grid = Precision.of(precision).activations
+        self.register_buffer("input_factors", rows.new_ones(self.geometry.in_channels))
+        self.register_buffer("output_factors", rows.new_ones(self.geometry.out_channels))
+
+    @property
+    def precision(self) -> Precision:
+        return Precision(self.weight_quantizer.grid, self.input_grid)
+
+    @precision.setter
+    def precision(self, precision: Precision) -> None:
+        self.weight_quantizer.grid, self.input_grid = precision.weights, precision.activations
+
+    def __getattr__(self, name: str) -> Any:
+        """`weight`, `out_channels` and the like are the layer's, for code that reads them from its children."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "layer":
+                raise
+            return getattr(self.layer, name)
+
+    def float_rows(self) -> tuple[Tensor, Tensor]:
+        """The weight matrix and bias before any rounding."""
+        rows, bias = folded(self.layer, self.norm)
+        rows = self.geometry.scale_inputs(rows, self.input_factors) / self.output_factors[:, None]
+        return rows, (bias + self.output_shift) / self.output_factors
+
+    def integers(self, source: ActivationQuantizer | None) -> Integers:
+        """`source` quantized the input. Its scale sets the int32 grid of the bias."""
+        rows, bias = self.float_rows()
+        bias = bias + self.weight_quantizer.bias_corrections
+        if source is None or not source.enabled:
+            return Integers(*self.weight_quantizer(rows), bias, None)
+        input_step = source.scale_and_zero_point()[0].detach()
+        codes, steps = self.weight_quantizer(rows, bias.detach().abs() / (input_step * _LARGEST_BIAS))
+        bias_steps = steps.detach() * input_step
+        return Integers(codes, steps, round_through(bias / bias_steps), bias_steps)
+
+    def forward(self, x: Tensor, source: ActivationQuantizer | None = None) -> Tensor:
+        if self.weight_quantizer.enabled:
+            codes, steps, bias, bias_steps = self.integers(source)
+            rows, bias = codes * steps[:, None], bias if bias_steps is None else bias * bias_steps
+        else:
+            rows, bias = self.float_rows()
+        x = self.geometry.pad(x) if self.geometry.pads_first else x
+        if x.element_size() < 4 and not torch.is_autocast_enabled(x.device.type):  # half precision cannot hold the grid
+            return self.geometry.apply(widened(x), self.geometry.to_filters(rows), bias).to(x.dtype)
+        return self.geometry.apply(x, self.geometry.to_filters(rows), bias)
+
+    def extra_repr(self) -> str:
+        return str(self.precision)

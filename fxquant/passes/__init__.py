@@ -1,0 +1,25 @@
+"""Steps from GraphModule to GraphModule, and pipelines of them."""
+
+from fxquant.distillation import Batches
+from fxquant.passes.base import Pass, Pipeline
+from fxquant.passes.distill import Calibrate, Distill
+from fxquant.passes.equalize import Equalize
+from fxquant.passes.insert_qat import InsertQAT
+from fxquant.passes.normalize import Normalize
+from fxquant.passes.place import FitTarget, PlaceQuantizers
+from fxquant.passes.rewrite import FoldBatchNorm, Rewrite
+
+__all__ = [
+    "Batches",
+    "Calibrate",
+    "Distill",
+    "Equalize",
+    "FitTarget",
+    "FoldBatchNorm",
+    "InsertQAT",
+    "Normalize",
+    "Pass",
+    "Pipeline",
+    "PlaceQuantizers",
+    "Rewrite",
+]

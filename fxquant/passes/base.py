@@ -1,0 +1,163 @@
+"""Passes and pipelines. Calling one never changes its argument: it edits a copy."""
+
+import copy
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import fx
+
+from fxquant.errors import ConfigError, Error, PassError, summary
+from fxquant.graph.analysis import annotate
+from fxquant.graph.calls import Call, find_batch_axes
+from fxquant.graph.module import Captured, Scope, regions, shallow_copy
+from fxquant.graph.state import clone, isolated
+from fxquant.graph.trees import difference
+from fxquant.nn import quantizers_off
+
+_TOLERANCE = 1e-3
+
+
+def adopt(graph: fx.GraphModule) -> Captured:
+    """Take over a GraphModule from elsewhere, such as `symbolic_trace`. It is not copied."""
+    if isinstance(graph, Captured):
+        return graph
+    if not isinstance(graph, fx.GraphModule):
+        raise ConfigError(f"a pass takes a GraphModule, not a {type(graph).__name__}; call fxquant.capture first")
+    return Captured.around(shallow_copy(graph, Scope), graph.graph)
+
+
+def give_example(graph: Captured, example: Call) -> None:
+    graph.set_example(example, find_batch_axes(graph, example))
+    annotate(graph, graph.meta["example"])
+
+
+class Pass:
+    """A step from graph to graph. Override `edit`, or `apply` to see the whole model at once."""
+
+    exact = True
+    """Whether the model, with its quantizers off, computes the same afterwards. Verification relies on it."""
+
+    def edit(self, graph: Captured, prefix: str) -> None:
+        """Change one graph in place: the model's own, or that of an opaque module's child at `prefix`."""
+        raise NotImplementedError
+
+    def apply(self, model: Captured) -> Captured:
+        """Change `model` in place, or build another, and return the result."""
+        for prefix, graph in regions(model):
+            self.edit(graph, prefix)
+            graph.recompile()
+        return model
+
+    def __call__(self, graph: fx.GraphModule, example_inputs: Any = None) -> Captured:
+        """Run on a copy of `graph`. Only a graph that `capture` did not make can need `example_inputs`."""
+        with isolated(seed=0):
+            model = adopt(clone(graph) if isinstance(graph, fx.GraphModule) else graph)
+            model.eval()
+            if example_inputs is not None:
+                give_example(model, Call.of(example_inputs))
+            return self.apply(model)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+
+class _Function(Pass):
+    """Any callable that edits a GraphModule or returns a new one."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        if not callable(function) or isinstance(function, type):
+            raise ConfigError(f"{function!r} is not a pass: give an instance of Pass, or a function of a GraphModule")
+        self.function = function
+        self.exact = getattr(function, "exact", True)
+
+    def apply(self, model: Captured) -> Captured:
+        result = self.function(model)
+        result = getattr(result, "graph_module", result)  # torch.fx's own passes return a PassResult
+        result = model if result is None else adopt(result)
+        if result.example is None and model.example is not None:
+            result.set_example(model.example, model.batch_axes)
+        for _, graph in regions(result):
+            graph.recompile()
+        return result
+
+    def __repr__(self) -> str:
+        return str(getattr(self.function, "__name__", self.function))
+
+
+def as_pass(step: Any) -> Pass:
+    return step if isinstance(step, Pass) else _Function(step)
+
+
+class Pipeline(Pass):
+    """Passes in order, as a pass. `passes` is a plain list, and `timings` holds the seconds of the last run.
+
+    With `verify`, each exact pass must leave the outputs on the example as they were.
+    """
+
+    def __init__(self, *passes: Pass | Callable[[Any], Any], verify: bool = False) -> None:
+        self.passes: list[Any] = [as_pass(step) for step in passes]
+        self.verify = verify
+        self.timings: list[tuple[str, float]] = []
+
+    @property
+    def exact(self) -> bool:  # type: ignore[override]
+        return all(as_pass(step).exact for step in self.passes)
+
+    def apply(self, model: Captured) -> Captured:
+        self.timings = []
+        outputs = None
+        for step in map(as_pass, self.passes):
+            done = ", ".join(name for name, _ in self.timings) or "no other pass"
+            if self.verify and step.exact and not outputs:
+                outputs = _float_outputs(model)
+            started = time.perf_counter()
+            try:
+                model = step.apply(model)
+                self.timings.append((repr(step), time.perf_counter() - started))
+                _refresh(model)
+                before, outputs = outputs, _float_outputs(model) if self.verify and step.exact else None
+            except Error:
+                raise
+            except Exception as error:
+                raise PassError(f"{step} failed, after {done}: {summary(error)}") from error
+            if self.verify and step.exact and not outputs and not model.is_opaque:
+                raise ConfigError(f"{step} cannot be verified without an example: call pipeline(graph, example_inputs)")
+            for prefix in (before or {}).keys() & (outputs or {}).keys():
+                if problem := difference(before[prefix], outputs[prefix], _TOLERANCE):  # type: ignore[index]
+                    where = f" of `{prefix}`" if prefix else ""
+                    raise PassError(f"{step} changed the output{where}, after {done}: it gives {problem}")
+        return model
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.passes)
+
+    def __len__(self) -> int:
+        return len(self.passes)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.passes[index]
+
+    def without(self, *types: type[Pass]) -> "Pipeline":
+        """A pipeline of the passes that are not of these types."""
+        result = copy.copy(self)
+        result.passes = [step for step in self.passes if not isinstance(step, types)]
+        return result
+
+    def __repr__(self) -> str:
+        lines = [*map(repr, map(as_pass, self.passes)), *(["verify=True"] if self.verify else [])]
+        return "Pipeline(\n" + "".join("    " + line.replace("\n", "\n    ") + ",\n" for line in lines) + ")"
+
+
+def _refresh(model: Captured) -> None:
+    """A pass may add nodes by hand, and the next one relies on their shapes."""
+    for _, graph in regions(model):
+        if any("bases" not in node.meta for node in graph.graph.nodes) and (example := graph.example) is not None:
+            annotate(graph, example)
+
+
+def _float_outputs(model: Captured) -> dict[str, Any]:
+    """Per graph, since what lies between graphs, such as NMS, can turn a rounding error into another result."""
+    with quantizers_off(model):
+        examples = {prefix: (graph, graph.example) for prefix, graph in regions(model)}
+        return {prefix: call.rehearse(graph, graph.forward) for prefix, (graph, call) in examples.items() if call}

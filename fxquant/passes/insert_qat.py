@@ -1,0 +1,112 @@
+"""Swaps layers for QAT nodes, and decides each one's precision."""
+
+import difflib
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import fx, nn
+
+from fxquant.errors import ConfigError, ModelError
+from fxquant.formats import Precision
+from fxquant.graph.module import Captured, opaque_modules, regions
+from fxquant.graph.ops import Op, ops
+from fxquant.graph.state import require_module
+from fxquant.nn import ActivationQuantizer, QuantLayer
+from fxquant.passes.base import Pass
+from fxquant.passes.rewrite import explain_kept_norms
+from fxquant.patterns import Replace, Skip, layer_group, refusals, residual_group, rewrite, rule, why_not_absorbable
+
+Overrides = Mapping[str | type[nn.Module], str | Precision]
+
+
+def check_quantizable(model: nn.Module) -> None:
+    require_module(model)
+    if any(isinstance(module, ActivationQuantizer) or hasattr(module, "_packed_params") for module in model.modules()):
+        raise ModelError("the model is already quantized; pass the float model, or use fxquant.distill to go on")
+    statistics = [(name, buffer) for name, buffer in model.named_buffers() if "running_" in name]
+    for name, tensor in (*model.named_parameters(), *statistics):
+        if tensor.is_meta:
+            raise ModelError(f"`{name}` is on the meta device; load the model's weights first")
+        if not nn.parameter.is_lazy(tensor) and not tensor.isfinite().all():
+            raise ModelError(f"`{name}` holds NaN or Inf; the model's weights must be finite")
+
+
+class InsertQAT(Pass):
+    """Replace each conv or Linear, with its BatchNorm, by a `QuantLayer` whose quantizer is still off.
+
+    `overrides` maps name globs or module types to a precision or to `"float"`; a later entry wins.
+    Below 8 bits, the first and last layers stay at 8 unless overridden.
+    """
+
+    def __init__(self, precision: str | Precision = "w8a8", overrides: Overrides | None = None) -> None:
+        self.precision = Precision.of(precision)
+        if not isinstance(overrides, Mapping | None):
+            raise ConfigError(f"overrides must be a dict such as {{'fc': 'float'}}, not a {type(overrides).__name__}")
+        self.overrides = {
+            key: None if text == "float" else Precision.of(text) for key, text in (overrides or {}).items()
+        }
+
+    def apply(self, model: Captured) -> Captured:
+        check_quantizable(model)
+        layers = [op for prefix, graph in regions(model) for op in ops(graph, prefix) if op.kind in ("conv", "linear")]
+        chosen = {op.name: self.precision for op in layers} | {
+            op.name: self.precision.at_least(8) for op in _ends(model)
+        }
+        precisions: dict[str, Precision | None] = dict(chosen)
+        for key, precision in self.overrides.items():
+            precisions.update(dict.fromkeys(_selected(key, layers), precision))
+        model.meta["float_layers"] = [name for name, precision in precisions.items() if precision is None]
+
+        @rule(layer_group.pattern)
+        def quantize_layer(layer: Op, norm: Op | None, act: Op | None) -> Replace | Skip:
+            if (precision := precisions[layer.name]) is None:
+                return Skip("an override keeps it float")
+            return why_not_absorbable(layer, norm) or Replace(
+                QuantLayer(layer.module, norm and norm.module, precision), [layer, norm]
+            )
+
+        for prefix, graph in regions(model):
+            rewrite(graph, [quantize_layer, residual_group], prefix)
+            explain_kept_norms(graph)
+        if not any(isinstance(module, QuantLayer) for module in model.modules()):
+            reasons = [*refusals(model), *opaque_modules(model).items()]
+            details = "".join(f"\n  `{name or 'the model'}`: {reason}" for name, reason in reasons[:5])
+            raise ModelError(
+                f"nothing to quantize: the model runs no conv or Linear layer that can be quantized{details}"
+            )
+        return model
+
+    def __repr__(self) -> str:
+        overrides = {getattr(key, "__name__", key): str(value or "float") for key, value in self.overrides.items()}
+        return f"InsertQAT('{self.precision}'" + (f", {overrides})" if overrides else ")")
+
+
+def _selected(key: Any, layers: list[Op]) -> list[str]:
+    """A name also selects what lies below it, and the layer of a module that is captured on its own."""
+    if isinstance(key, type):
+        names = [op.name for op in layers if isinstance(op.module, key)]
+    elif isinstance(key, str):
+        names = [op.name for op in layers if fnmatchcase(op.name, key) or fnmatchcase(op.name, f"{key}.*")]
+    else:
+        raise ConfigError(f"an override's key must be a name pattern or a module type, not {key!r}")
+    if not names:
+        near = difflib.get_close_matches(str(key), [op.name for op in layers], cutoff=0.0)
+        raise ConfigError(f"the override {key!r} matches no conv or Linear layer; the nearest names are {near}")
+    return names
+
+
+def _ends(model: Captured) -> list[Op]:
+    """The layers with no layer before them, and those with none after."""
+    graphs = [ops(graph, prefix) for prefix, graph in regions(model)]
+    graphs = [found for found in graphs if any(op.kind in ("conv", "linear") for op in found)]
+    ends = []
+    for found, is_forward in [(graphs[0], True), (graphs[-1 if model.is_opaque else 0][::-1], False)] if graphs else []:
+        behind_a_layer: set[fx.Node] = set()
+        for op in found:
+            is_behind = not behind_a_layer.isdisjoint(op.node.all_input_nodes if is_forward else op.node.users)
+            if op.kind in ("conv", "linear") and not is_behind:
+                ends.append(op)
+            if is_behind or op.kind in ("conv", "linear"):
+                behind_a_layer.add(op.node)
+    return ends

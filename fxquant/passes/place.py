@@ -1,0 +1,147 @@
+"""Decides which tensors are quantized."""
+
+import math
+
+from torch import fx
+
+from fxquant.formats import IntFormat
+from fxquant.graph.analysis import readers, written_bases
+from fxquant.graph.editing import Editor
+from fxquant.graph.module import Captured
+from fxquant.graph.ops import Op, ops
+from fxquant.nn import ActivationQuantizer, QuantLayer
+from fxquant.nn.equalization import spatial_mean_axes
+from fxquant.nn.grids import keeps_grid
+from fxquant.passes.base import Pass
+from fxquant.patterns import rewrite
+from fxquant.targets import Target, as_target
+
+_UNLIMITED = (-math.inf, math.inf)
+_SIGMOID_INPUT = (-7.0, 7.0)  # beyond it, an 8-bit sigmoid no longer changes
+
+
+class FitTarget(Pass):
+    """Put a graph of `QuantLayer`s in the form that the target's integer kernels run exactly."""
+
+    def __init__(self, target: str | Target = "onnxruntime") -> None:
+        self.target = as_target(target)
+
+    def edit(self, graph: Captured, prefix: str) -> None:
+        rewrite(graph, self.target.rules, prefix)
+        for layer in graph.modules():
+            if isinstance(layer, QuantLayer) and not (layer.geometry.is_depthwise or layer.geometry.is_transposed):
+                layer.weight_quantizer.pair_limit = self.target.pair_limit
+
+    def __repr__(self) -> str:
+        return f"FitTarget('{self.target.name}')"
+
+
+class PlaceQuantizers(Pass):
+    """Quantize the input of every `QuantLayer`, and whatever else keeps the target on integers between them."""
+
+    def __init__(self, target: str | Target = "onnxruntime") -> None:
+        self.target = as_target(target)
+
+    def edit(self, graph: Captured, prefix: str) -> None:
+        if not any(op.kind == "quantize" for op in ops(graph)):
+            _Placement(graph, self.target).run()
+
+    def __repr__(self) -> str:
+        return f"PlaceQuantizers('{self.target.name}')"
+
+
+class _Placement:
+    def __init__(self, graph: Captured, target: Target) -> None:
+        self.graph, self.target, self.editor = graph, target, Editor(graph)
+        self.ops = {op.node: op for op in ops(graph)}
+        self.written = written_bases(graph)
+        self.wanted: set[fx.Node] = set()
+        """Tensors that reach a layer through ops that run on integers."""
+        self.read_as: dict[fx.Node, int] = {}
+        """The widest format in which a layer reads a tensor's own values."""
+        self.on_grid: dict[fx.Node, tuple[str, IntFormat]] = {}
+        """The quantizer whose grid a tensor lies on."""
+        self.copies: dict[tuple[fx.Node, int], fx.Node] = {}
+        """Quantized copies that only some readers of a tensor see."""
+
+    def run(self) -> None:
+        for op in reversed(self.ops.values()):
+            self._look_ahead(op)
+        for op in self.ops.values():
+            if isinstance(op.module, QuantLayer):
+                self._feed_layer(op)
+                geometry = op.module.geometry
+                if self.target.quantizes_conv_outputs and geometry.kernel and not geometry.is_transposed:
+                    self._quantize_output(op, max(8, op.module.input_grid.bits))
+            elif op.node in self.on_grid:
+                continue
+            elif keeps_grid(op) and op.operands[0] in self.on_grid and self._is_stable(op.node):
+                self.on_grid[op.node] = self.on_grid[op.operands[0]]
+            elif self._is_integer_op(op) and op.node in self.wanted:
+                self._run_on_integers(op)
+        self.editor.finish()
+
+    def _is_integer_op(self, op: Op) -> bool:
+        if op.kind == "mean" and spatial_mean_axes(op) != list(range(2, len(op.at(op.operands[0]).shape or ()))):
+            return False
+        are_tensors = all(isinstance(operand, fx.Node) for operand in op.operands)
+        return op.kind in self.target.integer_ops and op.is_float and are_tensors and "alpha" not in op.node.kwargs
+
+    def _is_stable(self, node: fx.Node) -> bool:
+        """A tensor that is written in place later does not stay on a grid."""
+        return self.written.isdisjoint(node.meta.get("bases", ()))
+
+    def _look_ahead(self, op: Op) -> None:
+        if isinstance(op.module, QuantLayer):
+            bits = op.module.input_grid.bits if not op.module.is_helper else 0
+        elif op.node in self.wanted and (keeps_grid(op) or op.bounds or self._is_integer_op(op)):
+            bits = self.read_as.get(op.node, 0) if keeps_grid(op) else 0
+        else:
+            return
+        for source in op.operands:
+            self.wanted.add(source)
+            self.read_as[source] = max(bits, self.read_as.get(source, 0))
+
+    def _quantize(self, source: Op, bits: int, limits: tuple[float, float], users: list[fx.Node]) -> fx.Node:
+        grid = IntFormat(bits, signed=False)
+        device = next(self.graph.parameters()).device
+        target = self.editor.add(ActivationQuantizer(grid, limits).to(device), f"quantizers.{source.node.name}")
+        node = self.editor.insert_after(source.node, target, users)
+        self.on_grid[node] = (target, grid)
+        return node
+
+    def _quantize_output(self, op: Op, default_bits: int) -> None:
+        """A clip that follows is part of the op: the quantizer's range does its work."""
+        following = [self.ops.get(node) for node in readers(op.node)]
+        only = following[0] if len(following) == 1 else None
+        end = only if only and only.bounds else op
+        limits = end.bounds or ((0.0, 1.0) if op.kind == "sigmoid" else _UNLIMITED)
+        if only and only.kind == "sigmoid" and only.node in self.wanted and default_bits <= 8:
+            limits = _SIGMOID_INPUT
+        if readers(end.node):
+            node = self._quantize(end, self.read_as.get(end.node) or default_bits, limits, readers(end.node))
+            if not self._is_stable(end.node):
+                del self.on_grid[node]
+
+    def _run_on_integers(self, op: Op) -> None:
+        """An operand that a layer reads in 8 bits or more is good enough here too, as at the start of a skip path."""
+        copies = {source: self.copies.get((source, 16)) or self.copies.get((source, 8)) for source in op.operands}
+        operands = [source if source in self.on_grid else copies[source] for source in op.operands]
+        if all(operands) and any(source in self.on_grid for source in op.operands):
+            for source, operand in zip(op.operands, operands, strict=True):
+                op.node.replace_input_with(source, operand)  # type: ignore[arg-type]
+            op.node.meta["runs_on_integers"] = True
+            self._quantize_output(op, max(8, *(self.on_grid[operand][1].bits for operand in op.operands)))
+
+    def _feed_layer(self, layer: Op) -> None:
+        source, grid = layer.operands[0], layer.module.input_grid
+        if source not in self.on_grid or (self.on_grid[source][1] != grid and not layer.module.is_helper):
+            if (source, grid.bits) not in self.copies or not self._is_stable(source):
+                origin = self.ops.get(source) or layer.at(source)
+                self.copies[source, grid.bits] = self._quantize(
+                    origin, grid.bits, origin.bounds or _UNLIMITED, [layer.node]
+                )
+            source = self.copies[source, grid.bits] if self._is_stable(source) else self.copies.pop((source, grid.bits))
+        with self.graph.graph.inserting_before(layer.node):
+            quantizer = self.graph.graph.create_node("get_attr", self.on_grid[source][0], name="source")
+        layer.node.args, layer.node.kwargs = (source, quantizer), {}

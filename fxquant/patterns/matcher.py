@@ -1,0 +1,159 @@
+"""Finds where rules apply, without changing the graph.
+
+Second readers, shared modules, hooks and in-place writes are dealt with here, so that no rule has to.
+"""
+
+import copy
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx, nn
+
+from fxquant.errors import Error, PassError, summary
+from fxquant.graph.analysis import readers, reads_only_size, writes_in_place
+from fxquant.graph.module import Captured, regions
+from fxquant.graph.ops import Op, ops
+from fxquant.patterns.language import Found
+from fxquant.patterns.rules import Outcome, Replace, Rule, Skip, as_rules
+
+
+@dataclass
+class Match:
+    """The ops of one group in graph order. `match["name"]` is a capture, None if it was optional and absent."""
+
+    rule: Rule
+    ops: list[Op]
+    captures: dict[str, Op | None]
+    replacements: list[Replace]
+
+    def __getitem__(self, name: str) -> Op | None:
+        return self.captures[name]
+
+    @property
+    def names(self) -> list[str]:
+        return [op.name for op in self.ops]
+
+    @property
+    def kind(self) -> str:
+        return "+".join(op.kind for op in self.ops)
+
+    def __repr__(self) -> str:
+        return f"{self.kind}: {', '.join(self.names)}"
+
+
+def insertion_point(nodes: list[fx.Node]) -> fx.Node:
+    """The earliest of `nodes` at which all that flows into them has been computed."""
+    return max((node for node in nodes if set(node.all_input_nodes) - set(nodes)), default=nodes[0])
+
+
+class Matcher:
+    """Each node joins at most one match: an earlier rule wins, then a longer match."""
+
+    def __init__(self, graph: fx.GraphModule, prefix: str = "") -> None:
+        self.graph = graph
+        self.declined: dict[fx.Node, str] = {}
+        self._ops = ops(graph, prefix)
+        self._claimed: set[fx.Node] = set()
+        self._uses = Counter(op.node.target for op in self._ops if op.module is not None)
+        self._uses.update(
+            str(node.target).rpartition(".")[0]
+            for node in graph.graph.find_nodes(op="get_attr", sort=False)
+            if not str(node.target).endswith("training")
+        )
+
+    def find(self, rule: Rule, done: frozenset[fx.Node] | set[fx.Node] = frozenset()) -> list[Match]:
+        """Matches made only of nodes that are `done` are passed over."""
+        matches = []
+        for end in reversed(self._ops):
+            for found in rule.pattern.fits(end):
+                nodes = {op.node for op in found.ops}
+                if not nodes or not self._claimed.isdisjoint(nodes):
+                    continue
+                outcome = None if nodes <= done else self._try(rule, found)
+                if isinstance(outcome, Skip):
+                    for op in [outcome.culprit] if outcome.culprit else found.ops:
+                        self.declined[op.node] = outcome.reason
+                    continue
+                self._claimed |= nodes
+                matches += [outcome] if outcome else []
+                break
+        self.declined = {node: reason for node, reason in self.declined.items() if node not in self._claimed}
+        return matches[::-1]
+
+    def _try(self, rule: Rule, found: Found) -> Match | Skip:
+        # Fresh ops, with a private copy of any module that is also used elsewhere: a rule may edit what it gets.
+        own = {op.node: op.at(op.node) for op in sorted(found.ops, key=lambda op: op.node)}
+        members = list(own.values())
+        if hazard := self._hazard(members):
+            return hazard
+        for op in members:
+            if op.module is not None and self._uses[op.node.target] > 1:
+                op.module = copy.deepcopy(op.module)
+        captures = dict.fromkeys(rule.capture_names) | {
+            name: own.get(op.node, op) for name, op in found.captures.items()
+        }
+        try:
+            outcome = rule.function(**captures)
+        except Error:
+            raise
+        except Exception as error:
+            raise PassError(f"rule `{rule}` failed on {members}: {summary(error)}") from error
+        return outcome if isinstance(outcome, Skip) else Match(rule, members, captures, _replacements(rule, outcome))
+
+    def _hazard(self, members: list[Op]) -> Skip | None:
+        nodes, last = [op.node for op in members], members[-1]
+        anchor = insertion_point(nodes)
+        for op in members:
+            if op.module is not None and (op.module._forward_hooks or op.module._forward_pre_hooks):
+                return Skip(f"`{op.name}` has hooks; use fxquant.capture, which traces them", op)
+            if op is last:
+                continue
+            # A reader of the size alone can read it from the replacement.
+            outside = [
+                user
+                for user in op.node.users
+                if user not in nodes
+                and not (reads_only_size(user) and op.shape and op.shape == last.shape and user > anchor)
+            ]
+            if outside:
+                follower = next(other for other in members if other.node in op.node.users)
+                reader = "the model's output" if outside[0].op == "output" else f"`{op.at(outside[0]).name}`"
+                return Skip(f"the output of `{op.name}` also feeds {reader}", follower)
+        return self._write_hazard(members) if len(members) > 1 else None
+
+    def _write_hazard(self, members: list[Op]) -> Skip | None:
+        """A replacement reads all its inputs at one moment, and writes to none."""
+        nodes = [op.node for op in members]
+        inputs = {source for node in nodes for source in node.all_input_nodes} - set(nodes)
+        memory = frozenset().union(*(source.meta.get("bases", ()) for source in inputs))
+        node, anchor = nodes[0], insertion_point(nodes)
+        while node <= anchor:
+            if writes_in_place(self.graph, node):
+                if "writes" in node.meta:
+                    is_hit = not memory.isdisjoint(node.meta["writes"])
+                else:  # no example to tell what it writes
+                    is_hit = node not in nodes or (node.args[0] in inputs and len(readers(node.args[0])) > 1)  # type: ignore[arg-type]
+                if is_hit:
+                    return Skip(f"`{members[0].at(node).name}` writes in place to an input of the group", members[-1])
+            node = node.next
+        return None
+
+
+def _replacements(rule: Rule, outcome: Outcome) -> list[Replace]:
+    items: list[Any] = [] if outcome is None else outcome if isinstance(outcome, list) else [outcome]
+    items = [Replace(item) if isinstance(item, nn.Module) else item for item in items]
+    if not all(isinstance(item, Replace) for item in items):
+        raise PassError(f"rule `{rule}` returned {outcome!r}; it must return a module, Replace, Skip or None")
+    return items
+
+
+def find_matches(graph: fx.GraphModule, rules: Any) -> list[Match]:
+    """Where `rules` (or bare patterns) apply in `graph` and in the graphs below its opaque modules."""
+    matches = []
+
+    for prefix, region in regions(graph) if isinstance(graph, Captured) else [("", graph)]:
+        matcher = Matcher(region, prefix)
+        in_region = [match for rule in as_rules(rules) for match in matcher.find(rule)]
+        matches += sorted(in_region, key=lambda match: match.ops[0].node)
+    return matches

@@ -1,0 +1,131 @@
+"""Carries out what rules return."""
+
+from typing import Any
+
+from torch import fx, nn
+
+from fxquant.errors import PassError, summary
+from fxquant.graph.analysis import writes_in_place
+from fxquant.graph.editing import Editor
+from fxquant.graph.module import Captured, join, regions
+from fxquant.graph.nodes import Leaf
+from fxquant.graph.ops import Op, ops
+from fxquant.patterns.matcher import Match, Matcher, insertion_point
+from fxquant.patterns.rules import Replace, Rule, as_rules
+
+_SWEEPS = 32
+
+
+def rewrite(graph: Captured, rules: Any, prefix: str = "") -> None:
+    """Apply each rule in turn, in place, until it finds nothing new. A rule sees what earlier ones made."""
+    for rule in as_rules(rules):
+        done: set[fx.Node] = set()
+        for _ in range(_SWEEPS):
+            if not _sweep(graph, rule, prefix, done):
+                break
+        else:
+            raise PassError(f"rule `{rule}` still finds new matches after {_SWEEPS} sweeps")
+
+
+def _sweep(graph: Captured, rule: Rule, prefix: str, done: set[fx.Node]) -> bool:
+    matcher, editor = Matcher(graph, prefix), Editor(graph)
+    matches = matcher.find(rule, done)
+    for node, reason in matcher.declined.items():
+        node.meta["declined"] = node.meta.get("declined", {}) | {rule.name: reason}
+    targets: dict[Any, str] = {}
+    for match in matches:
+        for op in match.ops:
+            op.node.meta.setdefault("group", match.kind)
+            done.add(op.node)
+        identity = _identity(match)
+        for index, replacement in enumerate(match.replacements):
+            replaced = sorted(filter(None, replacement.ops or match.ops), key=lambda op: op.node)
+            if (identity, index) not in targets:  # calls of one module stay calls of one module
+                named = next((op for op in replaced if op.module is not None), replaced[0])
+                targets[identity, index] = editor.add(replacement.module, named.path)
+            done.update(_replace(editor, replacement, replaced, targets[identity, index]))
+    if targets:
+        editor.finish()
+    return bool(targets)
+
+
+def _identity(match: Match) -> Any:
+    """Equal for matches of the same weighted modules, used in the same way."""
+    if not any(op.module is not None and op.module.state_dict() for op in match.ops):
+        return match.ops[0].node
+    return tuple(
+        (op.node.target, repr(fx.node.map_arg((op.node.args, op.node.kwargs), _constant_name))) for op in match.ops
+    )
+
+
+def _constant_name(node: fx.Node) -> Any:
+    return node.target if node.op == "get_attr" else None
+
+
+def _replace(editor: Editor, replacement: Replace, replaced: list[Op], target: str) -> list[fx.Node]:
+    graph, nodes = editor.graph, [op.node for op in replaced]
+    inputs = tuple(dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in nodes))
+    anchor, last = insertion_point(nodes), nodes[-1]
+    if replacement.inline or type(replacement.module) is nn.Sequential:
+        result, made = _inline(editor, replacement.module, target, inputs, anchor)
+    else:
+        result = editor.call(target, inputs, like=last, before=anchor)
+        made = [result]
+    declined = {name: reason for node in nodes for name, reason in node.meta.get("declined", {}).items()}
+    for node in made:
+        node.meta.update({key: nodes[0].meta[key] for key in ("owner", "source") if key in nodes[0].meta})
+    if made:
+        made[0].meta["declined"] = declined
+        if len(made) == 1 and replacement.ops:  # the rest of the group is still there
+            made[0].meta["group"] = nodes[0].meta["group"]
+    if writes_in_place(graph, last) and last.args[0] in inputs:
+        result = _write_back(last, result)
+    for node in reversed(nodes):
+        node.replace_all_uses_with(result)
+        graph.graph.erase_node(node)
+    return made
+
+
+def _write_back(original: fx.Node, result: fx.Node) -> fx.Node:
+    """Other nodes may rely on what the replaced op did to its input."""
+    with original.graph.inserting_before(original):
+        write = original.graph.call_method("copy_", (original.args[0], result))
+    write.meta = dict(original.meta)
+    return write
+
+
+class _Inliner(fx.Tracer):
+    def is_leaf_module(self, module: nn.Module, path: str) -> bool:
+        return isinstance(module, Leaf) or super().is_leaf_module(module, path)
+
+
+def _inline(
+    editor: Editor, module: nn.Module, target: str, inputs: tuple[fx.Node, ...], anchor: fx.Node
+) -> tuple[fx.Node, list[fx.Node]]:
+    try:
+        inner = _Inliner().trace(module)
+        values = dict(zip(inner.find_nodes(op="placeholder"), inputs, strict=True))
+    except Exception as error:
+        raise PassError(
+            f"{type(module).__name__} cannot be inlined on {len(inputs)} inputs: {summary(error)}"
+        ) from error
+    for node in inner.nodes:
+        if node.op in ("call_module", "get_attr"):
+            node.target = join(target, node.target)
+    with anchor.graph.inserting_before(anchor):
+        result = anchor.graph.graph_copy(inner, values)
+    made = [node for node in values.values() if node not in inputs]
+    for node in made:
+        node.meta = {}
+    return result, made  # type: ignore[return-value]
+
+
+def refusals(graph: nn.Module) -> list[tuple[str, str]]:
+    """Each op that a rule or a pass declined, with the reason."""
+    found = (
+        (op.name, reason)
+        for prefix, region in regions(graph)
+        for op in ops(region, prefix)
+        for reason in op.node.meta.get("declined", {}).values()
+    )
+    return list(dict.fromkeys(found))

@@ -1,0 +1,86 @@
+"""A rule is a pattern and a function that says what to do with a match."""
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from fxquant.errors import ConfigError
+from fxquant.graph.ops import Op
+from fxquant.patterns.language import Pattern
+
+
+@dataclass(frozen=True)
+class Skip:
+    """Decline a match. The reason stays on the `culprit`, or on every matched op, and reaches the report."""
+
+    reason: str
+    culprit: Op | None = None
+
+
+@dataclass(frozen=True)
+class Replace:
+    """Put `module` in place of `ops`, by default the whole match. It is called with what flowed into them.
+
+    With `inline`, and for a `Sequential`, the module's forward becomes nodes that later rules can match.
+    """
+
+    module: nn.Module
+    ops: Sequence[Op | None] | None = None
+    inline: bool = False
+
+
+Outcome = Skip | Replace | list[Replace] | nn.Module | None
+
+
+@dataclass(frozen=True)
+class Rule:
+    pattern: Pattern
+    function: Callable[..., Outcome]
+    name: str
+    exact: bool = True
+
+    @property
+    def capture_names(self) -> list[str]:
+        return list(dict.fromkeys(atom.name for atom in self.pattern.atoms() if atom.name))
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def rule(pattern: Pattern, *, exact: bool = True) -> Callable[[Callable[..., Outcome]], Rule]:
+    """Make a rule of a function that takes the pattern's captures by name.
+
+    It returns a module or `Replace` to rewrite, `Skip` to decline, or None to accept the group as it is.
+    Pass `exact=False` if the rule is meant to change the numbers.
+    """
+    if not isinstance(pattern, Pattern):
+        raise ConfigError("write @rule(pattern), with a pattern such as conv('c') >> relu('act')")
+
+    def make(function: Callable[..., Outcome]) -> Rule:
+        result = Rule(pattern, function, getattr(function, "__name__", "rule"), exact)
+        try:
+            inspect.signature(function).bind(**dict.fromkeys(result.capture_names))
+        except TypeError as error:
+            raise ConfigError(f"rule `{result}` must take the captures {result.capture_names}: {error}") from None
+        return result
+
+    return make
+
+
+def as_rules(rules: Any) -> list[Rule]:
+    """Read a rule, a pattern, or any number of them. A bare pattern accepts its matches as they are."""
+    result = []
+    for item in rules if isinstance(rules, Iterable) else [rules]:
+        if not isinstance(item, (Rule, Pattern)):
+            raise ConfigError(f"{item!r} is not a rule; make one with @fxquant.patterns.rule(pattern)")
+        result.append(item if isinstance(item, Rule) else Rule(item, lambda **_: None, "pattern"))
+    return result
+
+
+def module_types(rules: Iterable[Rule]) -> list[type[nn.Module]]:
+    """The callers' own module types that these rules match, which capture must therefore keep whole."""
+    types = (cls for item in rules for atom in item.pattern.atoms() for cls in atom.module_types)
+    return [cls for cls in types if issubclass(cls, nn.Module)]

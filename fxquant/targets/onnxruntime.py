@@ -1,0 +1,69 @@
+"""ONNX Runtime on the CPU. It has no integer kernel for a gated activation, so these rules spell them out."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fxquant.graph.layers import Geometry
+from fxquant.nn import QuantLayer
+from fxquant.nn.equalization import absorbers
+from fxquant.patterns import Op, Replace, op, rule
+from fxquant.targets.target import Target
+
+_FLOORS = {"hardswish": -3.0, "silu": -8.0}
+
+
+def _is_plain_conv(found: Op) -> bool:
+    geometry: Geometry = found.module.geometry
+    return bool(geometry.kernel) and not geometry.is_transposed
+
+
+quantized_conv = op(QuantLayer).where(_is_plain_conv)
+
+
+def channel_gain(like: QuantLayer) -> QuantLayer:
+    """An identity 1x1 depthwise conv on the output of `like`: the one fast way to scale quantized channels."""
+    channels, rank = like.geometry.out_channels, len(like.geometry.kernel)
+    conv = getattr(nn, f"Conv{rank}d")(channels, channels, 1, groups=channels, bias=False, device="meta")
+    conv.weight = nn.Parameter(like.layer.weight.new_ones(conv.weight.shape), requires_grad=False)
+    gain = QuantLayer(conv, precision=f"w8a{max(8, like.input_grid.bits)}")
+    gain.is_helper = True
+    gain.weight_quantizer.requires_grad_(False)
+    return gain
+
+
+class _Gated(nn.Module):
+    """`x * squash(x)`. The `gate` undoes any equalization of x, which the product then carries on."""
+
+    def __init__(self, gate: nn.Module | None, is_hard: bool) -> None:
+        super().__init__()
+        self.gate, self.is_hard = gate, is_hard
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate = x if self.gate is None else self.gate(x)
+        return x * (F.hardsigmoid(gate) if self.is_hard else torch.sigmoid(gate))
+
+
+@rule(quantized_conv("conv") >> op(nn.SiLU, nn.Hardswish)("act"))
+def spell_out_gate(conv: Op, act: Op) -> list[Replace]:
+    is_hard = act.kind == "hardswish"
+    needs_gate = is_hard or bool(absorbers(act, conv.module.geometry.channel_axis))
+    conv.module.output_floor = _FLOORS[act.kind]
+    gated = _Gated(channel_gain(conv.module) if needs_gate else None, is_hard)
+    return [Replace(conv.module, [conv]), Replace(gated, [act], inline=True)]
+
+
+@rule(quantized_conv("conv") >> op(nn.Hardsigmoid)("act"))
+def fold_hardsigmoid(conv: Op, act: Op) -> list[Replace]:
+    conv.module.output_shift += 3
+    conv.module.output_factors *= 6
+    return [Replace(conv.module, [conv]), Replace(nn.Hardtanh(0.0, 1.0), [act])]
+
+
+ONNXRUNTIME = Target(
+    "onnxruntime",
+    rules=(spell_out_gate, fold_hardsigmoid),
+    quantizes_conv_outputs=True,
+    integer_ops=frozenset({"add", "mul", "concat", "avg_pool", "adaptive_avg_pool", "mean", "sigmoid", "leaky_relu"}),
+    pair_limit=128,
+)

@@ -1,0 +1,222 @@
+"""Trace, check against the model, make the guilty module opaque, and try again."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fxquant.errors import CaptureError, DataError, GuardError, summary
+from fxquant.graph import analysis, nodes
+from fxquant.graph.calls import Call, find_batch_axes
+from fxquant.graph.module import OPAQUE, Captured, CapturedGraph, fetch, regions
+from fxquant.graph.state import isolated, preserved
+from fxquant.graph.trees import describe, difference, tensors_in
+from fxquant.tracing import modes
+from fxquant.tracing.prepare import bake_weights, probes, stateful_modules, working_copy
+from fxquant.tracing.symbols import Untraceable
+from fxquant.tracing.tracer import Tracer, intercepted, is_leaf
+
+_CALLS_KEPT = 16
+_WEIGHTED = (nn.modules.conv._ConvNd, nn.Linear)
+
+
+def capture(
+    model: nn.Module,
+    example_inputs: Any,
+    *,
+    trainable: bool = False,
+    leaves: Iterable[type[nn.Module]] = (),
+    more_inputs: Iterable[Any] = (),
+) -> Captured:
+    """Trace a copy of `model` into a `torch.fx.GraphModule` in eval mode, checked against the model.
+
+    Args:
+        example_inputs: a tensor, a tuple of positional arguments, or a dict of keyword arguments.
+        trainable: keep modules that branch on `self.training` as Python, instead of forbidding train mode.
+        leaves: module types to record as one node.
+        more_inputs: further inputs that the graph must serve, such as another size or the other side of a branch.
+    """
+    with isolated(), _plain_attention():
+        work, example = working_copy(model), Call.of(example_inputs)
+        try:
+            example.rehearse(work)
+        except Exception as error:
+            raise DataError(f"the model does not run on example_inputs: {summary(error)}") from error
+        axes = find_batch_axes(work, example)
+        calls = [example, *probes(work, example, axes, [Call.of(inputs) for inputs in more_inputs])]
+        expected = [call.rehearse(work) for call in calls]
+        bake_weights(work)
+        capturer = _Capturer(trainable, tuple(leaves))
+        graph = capturer.capture(work, calls, is_model=True)
+        if not isinstance(graph, Captured):
+            graph = _opaque_model(graph)
+        graph.set_example(example, axes)
+        graph.meta["trainable"] = trainable
+        for call, result in zip(calls, expected, strict=True):
+            try:
+                problem = difference(result, call.rehearse(graph))
+            except Exception as error:
+                problem = summary(error)
+            if problem:
+                raise CaptureError(
+                    f"the captured graph gives {problem}, and no one module is to blame. "
+                    "The model may depend on state outside itself, or on unseeded randomness"
+                )
+        for _, region in regions(graph):
+            analysis.annotate(region, region.meta["example"])
+        return graph
+
+
+@contextmanager
+def _plain_attention() -> Iterator[None]:
+    """torch's fused transformer path returns zeros at padded positions, and hides the layers."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)
+
+
+def _opaque_model(model: nn.Module) -> Captured:
+    graph = CapturedGraph()
+    arguments = (graph.placeholder("*args"), graph.placeholder("**kwargs"))
+    graph.output(graph.call_function(nodes.run_python, (graph.create_node("get_attr", "python_forward"), *arguments)))
+    return Captured.around(model, graph, type(model))
+
+
+@dataclass
+class _Capturer:
+    trainable: bool
+    leaf_types: tuple[type, ...]
+
+    def capture(self, module: nn.Module, calls: list[Call], is_model: bool = False) -> nn.Module:
+        """A graph for `module`; or the module itself, opaque, with graphs for its children."""
+        tracer = Tracer(module, is_model, self.leaf_types)
+        stateful = [path for path in stateful_modules(module, calls[0]) if not is_leaf(fetch(module, path))]
+        tracer.opaque.update(dict.fromkeys(stateful, "it keeps state from one call to the next"))
+        while "" not in tracer.opaque:
+            try:
+                graph = self._trace_both_modes(tracer, calls[0])
+                self._check(tracer, graph, calls)
+            except Untraceable as refusal:
+                path = refusal.path
+                while path in tracer.opaque:
+                    path = path.rpartition(".")[0]
+                tracer.opaque[path] = refusal.reason
+                continue
+            if tracer.opaque:
+                for path, seen in _record_calls(tracer, calls, tracer.opaque).items():
+                    self._capture_children(fetch(graph, path), seen)
+            return graph
+        vars(module)[OPAQUE] = tracer.opaque[""]
+        self._capture_children(module, calls, is_model)
+        return module
+
+    def _capture_children(self, parent: nn.Module, calls: list[Call], is_model: bool = False) -> None:
+        called = _record_calls(Tracer(parent, is_model), calls)
+        for path, seen in called.items():
+            child = fetch(parent, path)
+            is_layer = isinstance(child, _WEIGHTED) or not is_leaf(child, self.leaf_types)
+            is_reached_into = any(other.startswith(path + ".") for other in called)
+            if is_layer and not is_reached_into and any(weight.dim() > 1 for weight in child.parameters()):
+                result = self.capture(child, seen)
+                for holder in list(parent.modules()):
+                    holder._modules.update({name: result for name, held in holder._modules.items() if held is child})
+
+    def _trace_both_modes(self, tracer: Tracer, call: Call) -> Captured:
+        graph = tracer.trace(call)
+        while True:
+            try:
+                in_training = tracer.trace(call, training=True)
+                if modes.merge(graph, in_training):
+                    graph = in_training
+                    break
+                differing = modes.differing_modules(graph, in_training)
+            except Untraceable as refusal:
+                differing = [refusal.path]
+            weightless = {path for path in differing if path and not list(fetch(tracer.root, path).parameters())}
+            if weightless - tracer.kept_whole:
+                tracer.kept_whole |= weightless
+                graph = tracer.trace(call)
+            elif self.trainable:
+                raise Untraceable(min(differing, key=len), "it takes another path in train mode")
+            else:
+                modes.forbid_training(graph, differing)
+                break
+        with preserved(tracer.root.modules()):
+            tracer.root.train()
+            graph.meta["stay_in_eval"] = {path for path, module in tracer.root.named_modules() if not module.training}
+        return graph
+
+    def _check(self, tracer: Tracer, graph: Captured, calls: list[Call]) -> None:
+        """Raise `Untraceable` for the module to blame, if the graph does not do what the module does."""
+        for call in calls:
+            expected = call.rehearse(tracer.root, None if tracer.is_model else tracer.root.forward)
+            try:
+                problem = difference(expected, call.rehearse(graph, graph.forward))
+            except Exception as error:
+                raise _blame_failure(graph, call, error) from error
+            if problem:
+                raise Untraceable(self._blame_difference(tracer, calls), f"its trace gives {problem}")
+
+    def _blame_difference(self, tracer: Tracer, calls: list[Call]) -> str:
+        """The innermost module whose trace is wrong when it is taken alone."""
+        for path, seen in _record_calls(tracer, calls).items():
+            child = fetch(tracer.root, path)
+            if is_leaf(child, self.leaf_types) or path in tracer.opaque:
+                continue
+            inside = {
+                name.removeprefix(path + "."): why for name, why in tracer.opaque.items() if name.startswith(path + ".")
+            }
+            alone = Tracer(child, False, self.leaf_types, inside)
+            try:
+                self._check(alone, alone.trace(seen[0]), seen)
+            except Untraceable as refusal:
+                return f"{path}.{refusal.path}".rstrip(".")
+        return ""
+
+
+def _blame_failure(graph: Captured, call: Call, error: Exception) -> Untraceable:
+    started: list[fx.Node] = []
+
+    def step(graph: Captured, node: fx.Node, values: analysis.Values) -> Any:
+        started.append(node)
+        return analysis.evaluate(graph, node, values)
+
+    try:
+        call.rehearse(graph, lambda *args, **kwargs: analysis.run(graph, Call(args, kwargs), step=step))
+    except Exception:
+        if started and started[-1].target is not nodes.unpack:
+            meta = started[-1].meta
+            what = "depends on a size that varies" if isinstance(error, GuardError) else f"fails ({summary(error)})"
+            return Untraceable(meta.get("owner", ""), f"its trace {what} at {meta.get('source')}")
+    owner = started[-1].meta.get("owner", "") if started else ""
+    return Untraceable(owner, "the structure of its values varies from call to call")
+
+
+def _record_calls(tracer: Tracer, calls: list[Call], only: Iterable[str] | None = None) -> dict[str, list[Call]]:
+    """The calls that the outermost submodules, or the outermost of `only`, receive."""
+    seen: dict[str, dict[Any, Call]] = {}
+    depth = 0
+
+    def record(path: str, _: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        nonlocal depth
+        if depth or (only is not None and path not in only):
+            return forward(*args, **kwargs)
+        call, kept = Call(args, kwargs), seen.setdefault(path, {})
+        if len(kept) < _CALLS_KEPT:
+            kept.setdefault((describe(call), *(x.shape for x in tensors_in(call))), call.copy())
+        depth += 1
+        result = forward(*args, **kwargs)
+        depth -= 1
+        return result
+
+    root = tracer.root
+    with intercepted(root, record):
+        for call in calls:
+            call.rehearse(root, None if tracer.is_model else root.forward)
+    return {path: list(kept.values()) for path, kept in seen.items()}

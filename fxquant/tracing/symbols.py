@@ -1,0 +1,213 @@
+"""Numbers that stand in for sizes during a trace: arithmetic on them is recorded, and decisions leave guards."""
+
+import builtins
+import enum
+import linecache
+import math
+import operator
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+
+class Depends(enum.IntEnum):
+    """The most changeable thing that a value was computed from."""
+
+    WEIGHTS = 0
+    SIZES = 1
+    VALUES = 2
+    COUNTS = 3  # even its size depends on values, as after a mask
+
+
+class Untraceable(BaseException):
+    """The module at `path` must run its own Python. Not an Exception, so that the model cannot swallow it."""
+
+    def __init__(self, path: str, reason: str) -> None:
+        super().__init__(reason)
+        self.path = path
+        self.reason = reason
+
+
+class NeedsShadow(BaseException):
+    """A source file passed a size to `len`, `int` or `float`. Trace again with that name shadowed there."""
+
+    def __init__(self, namespace: dict[str, Any], name: str) -> None:
+        self.namespace = namespace
+        self.name = name
+
+
+_LIBRARIES = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parents[1]) + "/")
+
+
+def is_users(filename: str) -> bool:
+    return not filename.replace("\\", "/").startswith(tuple(path.replace("\\", "/") for path in _LIBRARIES))
+
+
+def users_frame() -> FrameType:
+    frame = sys._getframe(1)
+    while frame.f_back and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+def source_line(filename: str, number: int | None) -> str:
+    text = linecache.getline(filename, number or 0).strip()
+    return f"{filename}:{number}" + (f" (`{text}`)" if text else "")
+
+
+def current_line() -> str:
+    frame = users_frame()
+    return source_line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def ask_for_shadow(name: str) -> None:
+    frame = users_frame()
+    if name in frame.f_code.co_names and name not in frame.f_globals:
+        raise NeedsShadow(frame.f_globals, name)
+
+
+class Recorder(Protocol):
+    def compute(self, function: Callable[..., Any], operands: tuple[Any, ...], text: str) -> Any: ...
+    def decide(self, comparison: Callable[..., Any], left: "Symbol", right: Any) -> bool: ...
+    def refuse(self, what: str) -> Untraceable: ...
+
+
+class Symbol:
+    """A number, the node that computes it, and how to say it in a guard's message."""
+
+    def __init__(self, recorder: Recorder, value: Any, source: fx.Node, depends: Depends, text: str) -> None:
+        self.recorder, self.value, self.source, self.depends = recorder, value, source, depends
+        self.text = text if len(text) < 100 else source.name
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for the model's own isinstance(size, int)
+        return type(self.value)
+
+    @property
+    def node(self) -> Any:  # what torch's C++ reads when it needs the number itself
+        raise self.recorder.refuse("passes a size to code that cannot be traced")
+
+    def pinned(self) -> Any:
+        """The plain number, under a guard that it stays so."""
+        self.recorder.decide(operator.eq, self, self.value)
+        return self.value
+
+    def __bool__(self) -> bool:
+        return self.recorder.decide(operator.ne, self, 0)
+
+    def __int__(self) -> int:
+        ask_for_shadow("int")
+        return int(self.pinned())
+
+    def __float__(self) -> float:
+        ask_for_shadow("float")
+        return float(self.pinned())
+
+    def __hash__(self) -> int:
+        return hash(self.pinned())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return self.recorder.compute(round, (self,) if digits is None else (self, digits), f"round({self.text})")
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.value, spec)
+
+    def __deepcopy__(self, memo: Any) -> "Symbol":
+        return self
+
+
+def plain(value: Any) -> Any:
+    return value.value if isinstance(value, Symbol) else value
+
+
+def text_of(value: Any) -> str:
+    return value.text if isinstance(value, Symbol) else repr(value)
+
+
+def _binary(name: str, sign: str, reflected: bool = False) -> Callable[[Symbol, Any], Any]:
+    function = getattr(operator, f"__{name}__")
+
+    def method(self: Symbol, other: Any) -> Any:
+        other = other.item() if isinstance(other, np.generic) else other
+        if name == "mul" and isinstance(other, (list, tuple, str)):
+            return other * self.pinned()
+        if not isinstance(other, (int, float)):
+            return NotImplemented
+        if function in COMPARISONS:
+            return self.recorder.decide(function, self, other)
+        left, right = (other, self) if reflected else (self, other)
+        return self.recorder.compute(function, (left, right), f"({text_of(left)} {sign} {text_of(right)})")
+
+    return method
+
+
+def _unary(function: Callable[[Any], Any]) -> Callable[[Symbol], Any]:
+    return lambda self: self.recorder.compute(function, (self,), f"{function.__name__}({self.text})")
+
+
+COMPARISONS = {
+    operator.eq: "==",
+    operator.ne: "!=",
+    operator.lt: "<",
+    operator.le: "<=",
+    operator.gt: ">",
+    operator.ge: ">=",
+}
+_ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "**"}
+_BITWISE = {"and": "&", "or": "|", "xor": "^", "lshift": "<<", "rshift": ">>"}
+
+for _name, _sign in (_ARITHMETIC | _BITWISE).items():
+    setattr(Symbol, f"__{_name}__", _binary(_name, _sign))
+    setattr(Symbol, f"__r{_name}__", _binary(_name, _sign, reflected=True))
+for _comparison, _sign in COMPARISONS.items():
+    setattr(Symbol, f"__{_comparison.__name__}__", _binary(_comparison.__name__, _sign))
+for _function in (operator.neg, operator.pos, operator.abs, math.ceil, math.floor, math.trunc):
+    setattr(Symbol, f"__{_function.__name__}__", _unary(_function))  # type: ignore[arg-type]
+
+
+class IntSymbol(Symbol, torch.SymInt):  # type: ignore[misc]
+    """torch's argument parser takes only its own symbolic types where it expects a number."""
+
+    def __index__(self) -> int:
+        return int(self.pinned())
+
+
+class FloatSymbol(Symbol, torch.SymFloat):  # type: ignore[misc]
+    pass
+
+
+def _shadow_type(builtin: type, symbolic: Callable[[Any], Any]) -> type:
+    """A twin of `int` or `float` that keeps a symbol symbolic."""
+
+    class Twin(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            if len(args) == 1 and isinstance(args[0], Symbol):
+                return _unary(symbolic)(args[0])
+            return builtin(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, builtin)
+
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is builtin
+
+        def __hash__(cls) -> int:
+            return hash(builtin)
+
+    return Twin(builtin.__name__, (builtin,), {})
+
+
+def _symbolic_len(value: Any) -> Any:
+    return value.size(0) if isinstance(value, Tensor) and value.dim() else builtins.len(value)
+
+
+SHADOWS = {"len": _symbolic_len, "int": _shadow_type(int, torch.sym_int), "float": _shadow_type(float, torch.sym_float)}

@@ -1,0 +1,169 @@
+"""The main jobs, each a short pipeline of public passes."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import fx, nn
+
+from fxquant.distillation.trainer import Loss
+from fxquant.errors import ModelError, summary
+from fxquant.formats import Precision
+from fxquant.graph.calls import Call
+from fxquant.graph.module import Captured, regions
+from fxquant.graph.state import clone, isolated
+from fxquant.graph.trees import difference
+from fxquant.nn import QuantLayer, quantizers_off
+from fxquant.passes import (
+    Batches,
+    Calibrate,
+    Distill,
+    Equalize,
+    FitTarget,
+    FoldBatchNorm,
+    InsertQAT,
+    Normalize,
+    Pipeline,
+    PlaceQuantizers,
+    Rewrite,
+)
+from fxquant.passes.distill import float_twin
+from fxquant.passes.insert_qat import Overrides, check_quantizable
+from fxquant.patterns import GROUPS, Match, Rule, find_matches
+from fxquant.patterns.rules import as_rules, module_types
+from fxquant.targets import Target
+from fxquant.tracing import capture
+
+
+def find_groups(graph: fx.GraphModule, rules: Any = GROUPS) -> list[Match]:
+    """The matches of the built-in groups, or of your own rules or patterns, as `quantize` would see them."""
+    return find_matches(Normalize()(graph), rules)
+
+
+def fold_batchnorm(model: nn.Module, example_inputs: Any, *, trainable: bool = False) -> Captured:
+    """A float GraphModule with each BatchNorm folded into the layer before it. `refusals` lists those kept."""
+    pipeline = Pipeline(Normalize(), FoldBatchNorm(), verify=True)
+    with isolated(seed=0):
+        return pipeline.apply(capture(model, example_inputs, trainable=trainable))
+
+
+def recipe(
+    data: Any,
+    precision: str | Precision = "w8a8",
+    target: str | Target = "onnxruntime",
+    effort: str = "fast",
+    overrides: Overrides | None = None,
+    rules: Iterable[Rule] = (),
+) -> Pipeline:
+    """The pipeline that `quantize` runs on the captured model, to print, edit and call."""
+    batches, rules = Batches.of(data), as_rules(rules)
+    return Pipeline(
+        Normalize(batches),
+        *([Rewrite(rules), Normalize()] if rules else []),
+        InsertQAT(precision, overrides),
+        FitTarget(target),
+        Equalize(batches),
+        PlaceQuantizers(target),
+        Calibrate(batches),
+        Distill(batches, effort),
+        verify=True,
+    )
+
+
+def quantize(
+    model: nn.Module,
+    example_inputs: Any,
+    data: Any,
+    precision: str | Precision = "w8a8",
+    target: str | Target = "onnxruntime",
+    effort: str = "fast",
+    overrides: Overrides | None = None,
+    rules: Iterable[Rule] = (),
+    *,
+    trainable: bool = False,
+) -> Captured:
+    """A quantized student, distilled from `model` on unlabelled `data`, in eval mode. `model` is left as it was.
+
+    Args:
+        example_inputs: a tensor, a tuple of positional arguments, or a dict of keyword arguments.
+        data: any iterable of batches like the example; labels after the inputs are ignored.
+        precision: `"w8a8"`, or any `w<2..8>a<4..8|16>`.
+        target: the runtime that the student simulates.
+        effort: `"fast"` is closed form; `"thorough"` adds gradient distillation.
+        overrides: name globs or module types, each with a precision or `"float"`.
+        rules: your own rules, applied before the built-in ones.
+        trainable: see `capture`.
+    """
+    batches, rules = Batches.of(data), as_rules(rules)
+    pipeline = recipe(batches, precision, target, effort, overrides, rules)
+    with isolated(seed=0):
+        check_quantizable(model)
+        samples = batches.samples(model, Call.of(example_inputs))
+        graph = capture(model, example_inputs, trainable=trainable, leaves=module_types(rules), more_inputs=samples)
+        return pipeline.apply(graph)
+
+
+def distill(
+    model: nn.Module,
+    student: fx.GraphModule,
+    data: Any,
+    effort: str | None = None,
+    *,
+    blocks: Iterable[Any] = (),
+    loss: Loss | None = None,
+    rules: Iterable[Rule] = (),
+    **options: int,
+) -> Captured:
+    """A copy of `student`, fitted to `model` again on `data`, and never the worse for it on that data.
+
+    `effort` is `"fast"` unless `blocks` or `loss` ask for training. Those and `options` are as for `Distill`.
+    A student that has since been trained needs the `rules` that it was made with.
+    """
+    step = Distill(data, effort or ("thorough" if blocks or loss else "fast"), blocks=blocks, loss=loss, **options)
+    with isolated(seed=0):
+        teacher = teacher_of(model, student, rules)
+        result = clone(student).eval()
+        return step.apply(result, teacher)  # type: ignore[arg-type]
+
+
+def require_student(student: Any) -> Captured:
+    if not isinstance(student, Captured) or not any(isinstance(module, QuantLayer) for module in student.modules()):
+        raise ModelError(f"this {type(student).__name__} is not a student; make one with fxquant.quantize")
+    return student
+
+
+def teacher_of(model: nn.Module, student: fx.GraphModule, rules: Iterable[Rule] = ()) -> Captured:
+    """`model` in the form of the student's graph, so that the two can be compared node by node."""
+    twin, rules = float_twin(require_student(student)).eval(), as_rules(rules)
+    example = twin.example or Call()
+    trainable = twin.meta.get("trainable", False)
+    graph = capture(model, example, trainable=trainable, leaves=module_types(rules))
+    if _mismatch(graph, twin) is None:
+        return twin
+    # The student has been trained since, so its master weights are no longer the model's.
+    try:
+        floats = dict.fromkeys(twin.meta.get("float_layers", ()), "float")
+        source = Pipeline(Normalize(), Rewrite(rules), Normalize(), InsertQAT(overrides=floats)).apply(clone(graph))
+        weights = {key: value for key, value in source.state_dict().items() if "weight_quantizer." not in key}
+        twin.load_state_dict(
+            {key: value for key, value in weights.items() if not key.endswith("put_factors")}, strict=False
+        )
+        problem = _mismatch(graph, twin)
+    except (RuntimeError, ValueError) as error:
+        problem = summary(error)
+    if problem:
+        raise ModelError(
+            f"the student was not made from this model: with the model's weights it gives {problem}. "
+            "If it was made with rules of your own, pass them as rules="
+        )
+    return twin
+
+
+def _mismatch(graph: Captured, twin: Captured) -> str | None:
+    theirs = dict(regions(graph))
+    with quantizers_off(graph):
+        for prefix, region in regions(twin):
+            if prefix in theirs and (example := region.example):
+                expected, actual = (example.rehearse(side, side.forward) for side in (theirs[prefix], region))
+                if problem := difference(expected, actual, 1e-3):
+                    return problem
+    return None if theirs.keys() & dict(regions(twin)).keys() else "another structure"
