@@ -121,8 +121,11 @@ def distill(
     step = Distill(data, effort or ("thorough" if blocks or loss else "fast"), blocks=blocks, loss=loss, **options)
     with isolated(seed=0):
         teacher = teacher_of(model, student, rules)
-        result = clone(student).eval()
-        return step.apply(result, teacher)  # type: ignore[arg-type]
+        given = clone(require_student(student)).eval()
+        fresh = step.apply(Calibrate(step.data).apply(clone(given)), teacher)
+        # Starting afresh suits new data, but throws away what earlier training found.
+        is_better = step.error(fresh, teacher) < step.error(given, teacher)
+        return fresh if is_better else step.apply(given, teacher)
 
 
 def require_student(student: Any) -> Captured:

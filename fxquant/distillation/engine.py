@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -48,6 +48,13 @@ def distill_in_place(
             pair = _Pair(fetch(student, paths[graph]), graph, calls, cache)
             if len(calls) and any(map(is_model_layer, ops(pair.student))):
                 pair.fast() if effort == "fast" else pair.thorough(chosen, loss, steps)
+
+
+def output_error(student: Any, teacher: Any, calls: Iterable[Call], loss: Loss | None = None) -> float:
+    results = ((call.on(student), call.on(teacher)) for call in calls)
+    return sum(
+        float(_summed(loss, ours, theirs)) if loss else Noise().add(theirs, ours).noise for ours, theirs in results
+    )
 
 
 class _Run:
@@ -97,7 +104,7 @@ class _Pair:
         modules = list(dict.fromkeys(op.module for op in ops(self.student) if op.module is not None))
 
         def end_to_end(index: int) -> Tensor:
-            return (loss or _squared_error)(self.calls[index].on(self.student.forward), outputs[index])
+            return _summed(loss or _squared_error, self.calls[index].on(self.student.forward), outputs[index])
 
         train(modules, end_to_end, training, held_out, max(steps // 4, 1), pace=0.1)
         outputs.clear()
@@ -156,16 +163,13 @@ class _Pair:
         targets = Shelf(self.cache, (_pick(run(self.teacher, theirs), names) for _, theirs in shelf))
 
         def loss_on(index: int) -> Tensor:
-            ours, theirs = tensors_in(_pick(run(self.student, shelf[index][0]), names)), tensors_in(targets[index])
-            return _summed(loss or _squared_error, ours, theirs)
+            return _summed(loss or _squared_error, _pick(run(self.student, shelf[index][0]), names), targets[index])
 
         train(list(dict.fromkeys(op.module for op in own if op.module is not None)), loss_on, training, held_out, steps)
         targets.clear()
 
     def _error(self, indices: Iterable[int], loss: Loss | None = None) -> float:
-        calls: Iterator[Call] = (self.calls[index] for index in indices)
-        results = ((call.on(self.student.forward), call.on(self.teacher.forward)) for call in calls)
-        return sum(float(loss(ours, theirs)) if loss else Noise().add(theirs, ours).noise for ours, theirs in results)
+        return output_error(self.student.forward, self.teacher.forward, (self.calls[index] for index in indices), loss)
 
     def _snapshot(self) -> list[tuple[Tensor, Tensor]]:
         quantizers = (module for module in self.student.modules() if isinstance(module, Quantizer))
@@ -180,18 +184,16 @@ def _pick(values: Values, names: list[str]) -> list[Any]:
     return [values[name] for name in names if name in values]
 
 
-def _summed(loss: Loss, ours: list[Tensor], theirs: list[Tensor]) -> Tensor:
-    pairs = zip(ours, theirs, strict=False)
+def _summed(loss: Loss, ours: Any, theirs: Any) -> Tensor:
+    pairs = zip(tensors_in(ours), tensors_in(theirs), strict=False)
     return sum((loss(a, b) for a, b in pairs if a.is_floating_point() and a.shape == b.shape), torch.zeros(()))
 
 
-def _squared_error(ours: Any, theirs: Any) -> Tensor:
-    """Relative to each tensor's own energy, so that outputs of different magnitudes all count."""
-
-    def relative(a: Tensor, b: Tensor) -> Tensor:
-        a, b = widened(a), widened(b)
-        if not b.sum().isfinite():  # a masked score
-            a, b = a.where(b.isfinite(), 0), b.where(b.isfinite(), 0)
-        return nn.functional.mse_loss(a, b, reduction="sum") / b.flatten().dot(b.flatten()).clamp(min=1e-20)
-
-    return _summed(relative, tensors_in(ours), tensors_in(theirs))
+def _squared_error(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Relative to the tensor's own energy, so that outputs of different magnitudes all count."""
+    ours, theirs = widened(ours), widened(theirs)
+    if not theirs.sum().isfinite():  # a masked score
+        ours, theirs = ours.where(theirs.isfinite(), 0), theirs.where(theirs.isfinite(), 0)
+    return nn.functional.mse_loss(ours, theirs, reduction="sum") / theirs.flatten().dot(theirs.flatten()).clamp(
+        min=1e-20
+    )

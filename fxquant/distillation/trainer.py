@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from fxquant.distillation.streams import progress
 from fxquant.nn import ActivationQuantizer, QuantLayer
 
-Loss = Callable[[Any, Any], Tensor]
-"""Takes the student's output and the teacher's."""
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""Takes one of the student's float outputs and the teacher's."""
 
 RATES = {"rounding": 2.0, "scales": 0.1, "ranges": 0.3, "bias": 0.1}
 """How far each kind of value can travel in one training, in its own units; divided by the steps, a learning rate."""

@@ -8,11 +8,13 @@ from torch import Tensor, fx
 from fxquant.errors import ExportError
 from fxquant.graph import analysis
 from fxquant.graph.editing import Editor
-from fxquant.graph.module import Captured, fetch, regions
+from fxquant.graph.layers import Geometry
+from fxquant.graph.module import Captured, regions
 from fxquant.graph.nodes import Leaf, Observer
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ActivationQuantizer, QuantLayer
 from fxquant.nn.grids import keeps_grid
+from fxquant.nn.layer import Integers
 from fxquant.passes import FoldBatchNorm
 
 
@@ -47,20 +49,17 @@ class FixedGrid(Leaf):
 
 
 class IntegerLayer(Leaf):
-    """int8 weights counted from zero, and an int32 bias. `offsets` would move them into `bits` bits."""
+    """int8 weights counted from zero, and an int32 bias."""
 
     weight: Tensor
     weight_scale: Tensor
     bias: Tensor
     bias_scale: Tensor | None
 
-    def __init__(
-        self, layer: QuantLayer, source: ActivationQuantizer | None, grid: FixedGrid | None, primitives: Primitives
-    ) -> None:
+    def __init__(self, geometry: Geometry, integers: Integers, grid: FixedGrid | None, primitives: Primitives) -> None:
         super().__init__()
-        codes, steps, bias, bias_steps = layer.integers(source)
-        self.geometry, self.input_grid, self.primitives = layer.geometry, grid, primitives
-        self.bits, self.offsets = layer.precision.weights.bits, layer.weight_quantizer.wts_offsets.round().tolist()
+        codes, steps, bias, bias_steps = integers
+        self.geometry, self.input_grid, self.primitives = geometry, grid, primitives
         self.register_buffer("weight", self.geometry.to_filters(codes).to(torch.int8))
         self.register_buffer("weight_scale", steps)
         self.register_buffer("bias", bias if bias_steps is None else bias.to(torch.int32))
@@ -125,8 +124,8 @@ def _lower_graph(graph: Captured, primitives: Primitives) -> None:
             on_grid.update({node: targets[op.module]} if is_stable else {})
             _drop_implied_clip(op, grids[op.module])
         elif isinstance(op.module, QuantLayer) and op.module.weight_quantizer.enabled:
-            source = fetch(graph, str(node.args[1].target)) if len(node.args) > 1 else None  # type: ignore[union-attr]
-            layer = IntegerLayer(op.module, source, grids.get(source), primitives)
+            source, sink = (*analysis.constant_value(graph, node.args[1:]), None, None)[:2]
+            layer = IntegerLayer(op.module.geometry, op.module.integers(source, sink), grids.get(source), primitives)
             node.target, node.args = editor.add(layer, op.path), node.args[:1]
         elif keeps_grid(op) and op.operands[0] in on_grid and is_stable and analysis.readers(node):
             # A runtime moves integers through an op only if it finds the same grid on both sides.

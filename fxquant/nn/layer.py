@@ -22,6 +22,16 @@ class Integers(NamedTuple):
     bias_steps: Tensor | None
 
 
+def _away_from_ties(multipliers: Tensor) -> Tensor:
+    """Factors within 0.1% of one that turn each multiplier into a fraction with an odd denominator.
+
+    A runtime rounds `integer sum * multiplier`. That product is then never near a half, so float error cannot
+    make the runtime round otherwise than the student, and no such flip can spread through later layers.
+    """
+    denominators = (multipliers * 1000).ceil() / multipliers
+    return denominators / ((denominators / 2).floor() * 2 + 1)
+
+
 class QuantLayer(Leaf):
     """A layer and the BatchNorm after it, if any, computed from quantized, folded weights.
 
@@ -72,20 +82,24 @@ class QuantLayer(Leaf):
         rows = self.geometry.scale_inputs(rows, self.input_factors) / self.output_factors[:, None]
         return rows, (bias + self.output_shift) / self.output_factors
 
-    def integers(self, source: ActivationQuantizer | None) -> Integers:
-        """`source` quantized the input. Its scale sets the int32 grid of the bias."""
+    def integers(self, source: ActivationQuantizer | None, sink: ActivationQuantizer | None = None) -> Integers:
+        """`source` quantized the input, and sets the int32 grid of the bias. `sink` will quantize the output."""
         rows, bias = self.float_rows()
         bias = bias + self.weight_quantizer.bias_corrections
         if source is None or not source.enabled:
             return Integers(*self.weight_quantizer(rows), bias, None)
         input_step = source.scale_and_zero_point()[0].detach()
         codes, steps = self.weight_quantizer(rows, bias.detach().abs() / (input_step * _LARGEST_BIAS))
+        if sink is not None and sink.enabled:
+            steps = steps * _away_from_ties(steps.detach() * input_step / sink.scale_and_zero_point()[0].detach())
         bias_steps = steps.detach() * input_step
         return Integers(codes, steps, round_through(bias / bias_steps), bias_steps)
 
-    def forward(self, x: Tensor, source: ActivationQuantizer | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, source: ActivationQuantizer | None = None, sink: ActivationQuantizer | None = None
+    ) -> Tensor:
         if self.weight_quantizer.enabled:
-            codes, steps, bias, bias_steps = self.integers(source)
+            codes, steps, bias, bias_steps = self.integers(source, sink)
             rows, bias = codes * steps[:, None], bias if bias_steps is None else bias * bias_steps
         else:
             rows, bias = self.float_rows()

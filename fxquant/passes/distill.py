@@ -3,9 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+
 from fxquant.distillation import EFFORTS, Batches, calibrate, distill_in_place
 from fxquant.distillation.cache import MEMORY_BUDGET
-from fxquant.distillation.engine import STEPS
+from fxquant.distillation.engine import STEPS, output_error
+from fxquant.distillation.streams import stateless
 from fxquant.distillation.trainer import Loss
 from fxquant.errors import ConfigError, PassError
 from fxquant.graph.module import Captured
@@ -31,7 +34,7 @@ class Distill(Pass):
     Args:
         effort: `"fast"` is closed form; `"thorough"` adds gradient training.
         blocks: layers to train together, each a name glob, a list of globs or a pattern. The rest is cut automatically.
-        loss: `loss(student_output, teacher_output)`, used on each block and on the whole model.
+        loss: `loss(student_output, teacher_output)`, summed over the float outputs of each block and of the model.
         steps: gradient steps per block.
         memory: bytes of cached activations to hold in memory; the rest goes to a temporary folder.
     """
@@ -62,6 +65,11 @@ class Distill(Pass):
         teacher = teacher or float_twin(model)
         distill_in_place(model, teacher, self.data, self.effort, self.blocks, self.loss, self.steps, self.memory)
         return model
+
+    def error(self, student: Captured, teacher: Captured) -> float:
+        """The loss, or the squared error, of the student's outputs on all the data."""
+        with torch.no_grad(), stateless(student), stateless(teacher):
+            return output_error(student, teacher, self.data.calls(student), self.loss)
 
     def __repr__(self) -> str:
         return f"Distill('{self.effort}')"

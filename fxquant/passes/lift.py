@@ -1,5 +1,6 @@
 """Turns functional convs, Linears and norms into module calls, so that later passes see one spelling."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, fx, nn
 from fxquant.graph import nodes
 from fxquant.graph.analysis import ancestors, constant_nodes, constant_value, readers, target_name
 from fxquant.graph.editing import Editor
-from fxquant.graph.module import fetch, join
+from fxquant.graph.module import fetch, join, shallow_copy
 from fxquant.graph.ops import Op, ops
 
 _CONV = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
@@ -27,6 +28,8 @@ class Lifter:
 
     def run(self) -> None:
         for op in ops(self.graph):
+            if op.kind == "conv" and op.module is not None and op.module.transposed:
+                self._crop_to_output_size(op)
             if op.module is not None or op.node in self.constants or op.node._erased:
                 continue
             if op.kind in ("conv", "linear"):
@@ -53,11 +56,29 @@ class Lifter:
         sources = (str(source.target) for source in ancestors(node) if source.op == "get_attr")
         return [path for path in sources if fetch(self.graph, path).numel()]
 
-    def _swap(self, op: Op, x: fx.Node, key: Any, path: str, build: Callable[[], nn.Module]) -> None:
+    def _swap(self, op: Op, x: fx.Node, key: Any, path: str, build: Callable[[], nn.Module]) -> fx.Node:
         if key not in self._targets:
             self._targets[key] = self.editor.add(build(), path)
-        op.node.replace_all_uses_with(self.editor.call(self._targets[key], (x,), like=op.node, before=op.node))
+        call = self.editor.call(self._targets[key], (x,), like=op.node, before=op.node)
+        op.node.replace_all_uses_with(call)
         self.graph.graph.erase_node(op.node)
+        return call
+
+    def _crop_to_output_size(self, op: Op) -> None:
+        """`conv(x, output_size)` picks an output padding at run time. Pad the most that it can, and crop."""
+        x, size = op.operands[0], (*op.node.args[1:], op.node.kwargs.get("output_size"))[0]
+        if size is None:
+            op.node.args, op.node.kwargs = (x,), {}
+        elif isinstance(size, (list, tuple)):
+            widest = shallow_copy(op.module, type(op.module), hooks=True)
+            widest.output_padding = tuple(stride - 1 for stride in op.module.stride)  # type: ignore[assignment]
+            crop = (..., *(slice(length) for length in size[-len(op.module.stride) :]))
+            call = self._swap(op, x, op.node.target, op.path, lambda: widest)
+            with self.graph.graph.inserting_after(call):
+                cropped = self.graph.graph.call_function(operator.getitem, (call, crop))
+            with self.graph.graph.inserting_after(cropped):
+                dense = self.graph.graph.call_method("contiguous", (cropped,))
+            call.replace_all_uses_with(dense, lambda user: user is not cropped)
 
     def _lift_layer(self, op: Op, arguments: dict[str, Any]) -> None:
         x = arguments.pop("input")

@@ -108,6 +108,9 @@ class _Placement:
         target = self.editor.add(ActivationQuantizer(grid, limits).to(device), f"quantizers.{source.node.name}")
         node = self.editor.insert_after(source.node, target, users)
         self.on_grid[node] = (target, grid)
+        producer = source.at(source.operands[0]) if source.bounds else source
+        if isinstance(producer.module, QuantLayer) and len(producer.node.args) == 2:
+            self._tell(producer.node, target)
         return node
 
     def _quantize_output(self, op: Op, default_bits: int) -> None:
@@ -142,6 +145,10 @@ class _Placement:
                     origin, grid.bits, origin.bounds or _UNLIMITED, [layer.node]
                 )
             source = self.copies[source, grid.bits] if self._is_stable(source) else self.copies.pop((source, grid.bits))
-        with self.graph.graph.inserting_before(layer.node):
-            quantizer = self.graph.graph.create_node("get_attr", self.on_grid[source][0], name="source")
-        layer.node.args, layer.node.kwargs = (source, quantizer), {}
+        layer.node.args, layer.node.kwargs = (source,), {}
+        self._tell(layer.node, self.on_grid[source][0])
+
+    def _tell(self, layer: fx.Node, quantizer: str) -> None:
+        """Pass a quantizer to a layer as one more argument: first that of its input, then that of its output."""
+        with self.graph.graph.inserting_before(layer):
+            layer.args = (*layer.args, self.graph.graph.create_node("get_attr", quantizer, name="grid"))

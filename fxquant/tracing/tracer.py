@@ -3,12 +3,14 @@
 import functools
 import inspect
 import keyword
+import random
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
@@ -115,10 +117,16 @@ class Tracer:
         return graph
 
 
+def _python_randomness() -> Any:
+    _, key, position, *_ = np.random.get_state()
+    return random.getstate(), key.tobytes(), position  # type: ignore[attr-defined]
+
+
 class _Run:
     def __init__(self, tracer: Tracer, whole: Collection[str], training: bool) -> None:
         self.tracer, self.whole, self.training = tracer, whole, training
         self.recorder = Recorder(tracer.root, training)
+        self._randomness = _python_randomness()
 
     def record(self, call: Call, shadows: list[NeedsShadow]) -> None:
         root, recorder, call = self.tracer.root, self.recorder, call.copy()
@@ -138,7 +146,7 @@ class _Run:
             self._prepare_modules()
             try:
                 with recorder:
-                    result = (root if self.tracer.is_model else root.forward)(*call.args, **call.kwargs)
+                    result = self._traced(root if self.tracer.is_model else root.forward, call.args, call.kwargs)
             except Exception as error:
                 raise Untraceable(recorder.path, f"tracing it raised {summary(error)}") from error
         if describe(call) != structure or inputs != [id(tensor) for tensor in tensors_in(call)]:
@@ -193,13 +201,19 @@ class _Run:
             raise Untraceable("", f"it returns a {type(value).__name__}, which a graph cannot rebuild")
         return self.recorder.node("call_module", self.recorder.add_extra("assemble", Assemble(template)), computed)
 
+    def _traced(self, forward: Any, args: Any, kwargs: Any) -> Any:
+        result = forward(*args, **kwargs)
+        if _python_randomness() != self._randomness:  # the number drawn would be frozen into the graph
+            raise Untraceable(self.recorder.path, "it draws random numbers in Python or NumPy")
+        return result
+
     def _call_module(self, path: str, _: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         recorder = self.recorder
         if recorder.is_paused:
             return forward(*args, **kwargs)
         if path not in self.whole:
             caller, recorder.path = recorder.path, path
-            result = forward(*args, **kwargs)
+            result = self._traced(forward, args, kwargs)
             recorder.path = caller  # not restored on failure, so that the blame stays here
             return result
         with recorder.paused():
@@ -210,6 +224,7 @@ class _Run:
             versions = [tensor._version for tensor in inputs]
             real_args, real_kwargs = map_leaves(plain, (args, kwargs))
             result = recorder.finish(node, inputs, versions, forward(*real_args, **real_kwargs), depends)
+            self._randomness = _python_randomness()
             if isinstance(result, Tensor) or result is None:
                 recorder.pair(result, node, depends)
             else:

@@ -1,0 +1,12 @@
+"""Property tests for passes and rules. Needs the `testing` extra."""
+
+import importlib.util
+
+if importlib.util.find_spec("hypothesis") is None:
+    raise ImportError("fxquant.testing needs Hypothesis: install fxquant with its `testing` extra")
+
+from fxquant.testing.checks import assert_equivalent, check_pass
+from fxquant.testing.network import Network
+from fxquant.testing.strategies import FEATURES, groups, layers, networks
+
+__all__ = ["FEATURES", "Network", "assert_equivalent", "check_pass", "groups", "layers", "networks"]

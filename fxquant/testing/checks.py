@@ -1,0 +1,136 @@
+"""Assertions about graphs and passes."""
+
+from typing import Any
+
+import torch
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+from torch import Tensor, fx, nn
+
+from fxquant.graph import analysis
+from fxquant.graph.calls import Call
+from fxquant.graph.module import Captured
+from fxquant.graph.ops import Op
+from fxquant.graph.trees import difference, leaves
+from fxquant.nn import quantizers_off
+from fxquant.passes import Normalize, Pipeline, Rewrite
+from fxquant.patterns import Rule
+from fxquant.patterns.rules import as_rules, module_types
+from fxquant.testing.network import Network
+from fxquant.testing.strategies import networks
+from fxquant.tracing import capture
+
+
+def assert_equivalent(expected: nn.Module, actual: nn.Module, inputs: Any, *, tolerance: float = 1e-4) -> None:
+    """Assert that two models or graphs give the same result, and name the first node where they part if not.
+
+    `tolerance` is relative to the largest value of each output.
+    """
+    __tracebackhide__ = True
+    call = Call.of(inputs)
+    problem = difference(call.rehearse(expected), call.rehearse(actual), tolerance)
+    if problem is None:
+        return
+    graphs = [model if isinstance(model, fx.GraphModule) else capture(model, call) for model in (expected, actual)]
+    left, right = (_values(graph, call) for graph in graphs)
+    theirs, ours = _parting(graphs[0], left, right, tolerance), _parting(graphs[1], right, left, tolerance)
+    raise AssertionError(
+        f"the graphs part at {Op(graphs[1], ours)}, node `{ours.format_node()}`; the last values that the first graph "
+        f"shares go into {Op(graphs[0], theirs)}. The output has {problem}"
+    )
+
+
+def _values(graph: fx.GraphModule, call: Call) -> dict[fx.Node, Tensor]:
+    values = {}
+
+    def keep(node: fx.Node, value: Any) -> None:
+        if isinstance(value, Tensor) and node.op not in ("get_attr", "output"):
+            values[node] = value.clone()
+
+    call.rehearse(graph, lambda *args, **kwargs: analysis.run(graph, Call(args, kwargs), keep))
+    constants = analysis.constant_nodes(graph)
+    return {node: value for node, value in values.items() if node not in constants}
+
+
+def _parting(
+    graph: fx.GraphModule, own: dict[fx.Node, Tensor], other: dict[fx.Node, Tensor], tolerance: float
+) -> fx.Node:
+    """Nodes are paired by value, since a pass renames them. A stray value that no output inherits does not count."""
+    found, pending = set(), [graph.graph.output_node()]
+    while pending:
+        node = pending.pop()
+        is_shared = node in own and any(
+            value.shape == own[node].shape and not difference(value, own[node], tolerance) for value in other.values()
+        )
+        if node not in found and not is_shared and not analysis.reads_only_size(node):
+            found.add(node)
+            pending += node.all_input_nodes
+    return min((node for node in found if node in own), default=graph.graph.output_node())
+
+
+def _fingerprint(module: nn.Module) -> Any:
+    """What the module computes and holds, whatever its nodes are called."""
+    state = {name: tensor.clone() for name, tensor in module.state_dict().items()}
+    if not isinstance(module, fx.GraphModule):
+        return state
+    numbers = {node: number for number, node in enumerate(module.graph.nodes)}
+    code = [
+        (
+            str(node.target),
+            str(Op(module, node).module),
+            str(leaves(fx.node.map_arg((node.args, node.kwargs), numbers.get))),
+        )
+        for node in numbers
+    ]
+    return code, dict(sorted(state.items()))
+
+
+def check_pass(
+    step: Any,
+    examples: st.SearchStrategy[Any] | None = None,
+    *,
+    max_examples: int = 100,
+    tolerance: float = 1e-4,
+    shrink: bool = True,
+) -> None:
+    """Assert that a pass or a rule keeps outputs, leaves its input alone, is idempotent, and ever does anything.
+
+    Args:
+        step: a `Pass`, a rule, a list of rules, or a function that returns a new GraphModule.
+        examples: a strategy of `Network`s or of `(model, inputs)` pairs; `networks()` by default.
+        shrink: False reports the first failing network as it is, which is quicker.
+    """
+    __tracebackhide__ = True
+    is_rules = isinstance(step, (Rule, list, tuple))
+    own_types = module_types(as_rules(step)) if is_rules else []
+    run = Pipeline(Rewrite(step)) if is_rules else step
+    changes = []
+
+    @settings(
+        max_examples=max_examples,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate, *([Phase.shrink] if shrink else [])],
+    )
+    @given(networks() if examples is None else examples)
+    def holds(network: Any) -> None:
+        model, inputs = (network.model, network.inputs) if isinstance(network, Network) else network
+        graph: Captured = Normalize()(capture(model, inputs, leaves=own_types))
+        before = _fingerprint(graph)
+        result = run(graph)
+        assert not difference(before, _fingerprint(graph), 0), "the pass changed the graph that it was given"
+        assert isinstance(result, fx.GraphModule), f"the pass returned {result!r}, not a GraphModule"
+        result.graph.lint()
+        after = _fingerprint(result)
+        changes.append(bool(difference(before, after, 0)))
+        with quantizers_off(result), torch.no_grad():
+            assert_equivalent(graph, result, inputs, tolerance=tolerance)
+            for batch in network.batches(1, 3) if isinstance(network, Network) else ():
+                assert_equivalent(graph, result, batch, tolerance=tolerance)
+        assert not difference(after, _fingerprint(run(result)), tolerance), "the pass is not idempotent"
+
+    holds()
+    assert any(changes), f"the pass changed none of {len(changes)} networks, so nothing was tested; give it examples="

@@ -1,0 +1,80 @@
+"""A generated network is its source code, so a failing example can be pasted into a file and run."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.graph.state import isolated
+
+_TEMPLATE = """\
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+{helpers}
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+{init}
+
+    def forward(self, x):
+{forward}
+
+
+torch.manual_seed({seed})
+model = Net().eval()
+inputs = (torch.randn{shape},)
+"""
+_TRAINED = """
+def trained(norm):
+    norm.running_mean.normal_(0.0, 0.3)
+    norm.running_var.uniform_(0.2, 0.7)
+    if norm.affine:
+        norm.weight.data.uniform_(0.7, 1.6)
+        norm.bias.data.normal_(0.1, 0.3)
+    return norm
+
+"""
+
+
+@dataclass(frozen=True)
+class Network:
+    """Source code that defines `model` and a tuple `inputs`. It is run, so it must be your own."""
+
+    source: str
+
+    @staticmethod
+    def from_lines(init: list[str], forward: list[str], shape: tuple[int, ...], seed: int = 0) -> "Network":
+        """From the statements of `__init__` and of `forward(self, x)`. `trained(norm)` gives a norm statistics."""
+        init_text, forward_text = ("\n".join(" " * 8 + line for line in lines) for lines in (init, forward))
+        helpers = _TRAINED if "trained(" in init_text else ""
+        return Network(_TEMPLATE.format(helpers=helpers, init=init_text, forward=forward_text, seed=seed, shape=shape))
+
+    @cached_property
+    def _namespace(self) -> dict[str, Any]:
+        namespace: dict[str, Any] = {"__name__": "generated_network"}
+        with isolated():
+            exec(compile(self.source, "<generated network>", "exec"), namespace)
+        return namespace
+
+    @property
+    def model(self) -> nn.Module:
+        return self._namespace["model"]  # type: ignore[no-any-return]
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self._namespace["inputs"]  # type: ignore[no-any-return]
+
+    def batches(self, count: int = 4, size: int = 8, seed: int = 1) -> list[tuple[Tensor, ...]]:
+        """Other inputs, the same on every call."""
+        generator = torch.Generator().manual_seed(seed)
+        return [tuple(torch.randn(size, *x.shape[1:], generator=generator) for x in self.inputs) for _ in range(count)]
+
+    def __repr__(self) -> str:
+        return f'Network("""\n{self.source}""")'
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:  # how Hypothesis prints an example
+        printer.text(repr(self))

@@ -1,0 +1,198 @@
+"""Hypothesis strategies for networks. Every choice shrinks toward leaving something out."""
+
+import itertools
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from hypothesis import strategies as st
+from hypothesis.errors import InvalidArgument
+
+from fxquant.testing.network import Network
+
+FEATURES = frozenset(
+    {"residuals", "branches", "concats", "pools", "shared_modules", "second_readers", "in_place", "functional"}
+    | {"transposed", "odd_gammas", "dead_channels"}
+)
+"""What a network may contain. Pass `without=` to leave some out."""
+
+# Module, function, and the in-place statement if there is one.
+_ACTIVATIONS = [
+    ("nn.ReLU({})", "{}.relu()", "{}.relu_()"),
+    ("nn.ReLU6({})", "F.relu6({})", "F.relu6({}, inplace=True)"),
+    ("nn.LeakyReLU(0.1, {})", "F.leaky_relu({}, 0.1)", "F.leaky_relu_({}, 0.1)"),
+    ("nn.SiLU({})", "F.silu({})", "F.silu({}, inplace=True)"),
+    ("nn.Hardswish({})", "F.hardswish({})", "F.hardswish({}, inplace=True)"),
+    ("nn.Hardsigmoid({})", "F.hardsigmoid({})", None),
+    ("nn.Sigmoid()", "torch.sigmoid({})", None),
+    ("nn.GELU()", "F.gelu({})", None),
+]
+
+
+class _Value(NamedTuple):
+    name: str
+    channels: int
+
+
+class _Builder:
+    """Writes a network line by line. A rank of zero means Linear layers."""
+
+    def __init__(self, draw: st.DrawFn, ranks: Sequence[int], max_channels: int, without: Collection[str]) -> None:
+        self.draw, self.features = draw, FEATURES - set(without)
+        self.channels = st.integers(1, max_channels)
+        self.rank = self.pick(*ranks)
+        self.init: list[str] = []
+        self.forward: list[str] = []
+        self.extra_outputs: list[str] = []
+        self.input = _Value("x", draw(self.channels))
+        self._numbers = itertools.count(1)
+
+    def pick(self, *choices: Any) -> Any:
+        return self.draw(st.sampled_from(choices))
+
+    def maybe(self, feature: str, one_in: int = 4) -> bool:
+        return feature in self.features and self.draw(st.integers(1, one_in)) == one_in
+
+    def module(self, stem: str, constructor: str) -> str:
+        name = f"self.{stem}{next(self._numbers)}"
+        self.init.append(f"{name} = {constructor}")
+        return name
+
+    def assign(self, expression: str, channels: int) -> _Value:
+        name = f"y{next(self._numbers)}"
+        self.forward.append(f"{name} = {expression}")
+        return _Value(name, channels)
+
+    def layer(self, x: _Value, channels: int, may_resize: bool) -> str:
+        """Declare a layer, and return its call with a `{}` for the input."""
+        options: dict[str, Any] = {}
+        kind, function, kernel = "Linear", "linear", ""
+        if self.rank:
+            is_transposed, size = self.maybe("transposed"), self.pick(1, 3)
+            kind = f"ConvTranspose{self.rank}d" if is_transposed else f"Conv{self.rank}d"
+            function = f"conv_transpose{self.rank}d" if is_transposed else f"conv{self.rank}d"
+            dilation, kernel = self.pick(1, 1, 2) if size > 1 else 1, f", {size}"
+            divisors = [n for n in range(1, channels + 1) if not channels % n and not x.channels % n]
+            options = {"stride": self.pick(1, 1, 2) if may_resize else 1, "dilation": dilation}
+            options = {key: value for key, value in (options | {"groups": self.pick(*divisors)}).items() if value > 1}
+            options |= {"padding": size // 2 * dilation} if size > 1 else {}
+        settings = "".join(f", {key}={value}" for key, value in options.items())
+        bias = self.pick("", ", bias=False")
+        name = self.module("layer", f"nn.{kind}({x.channels}, {channels}{kernel}{settings}{bias})")
+        if self.maybe("dead_channels", 6):
+            self.init.append(f"{name}.weight.data[0] = 0.0")
+        return (
+            f"F.{function}({{}}, {name}.weight, {name}.bias{settings})" if self.maybe("functional") else name + "({})"
+        )
+
+    def norm(self, x: _Value) -> _Value:
+        settings = self.pick("", ", eps=0.1", ", eps=0.01", ", affine=False")
+        name = self.module("norm", f"trained(nn.BatchNorm{max(self.rank, 1)}d({x.channels}{settings}))")
+        if "affine" not in settings and self.maybe("odd_gammas", 2):
+            self.init.append(f"{name}.weight.data[0] = {self.pick(-1.0, 0.0)}")
+        if self.maybe("functional"):
+            tensors = ", ".join(f"{name}.{part}" for part in ("running_mean", "running_var", "weight", "bias"))
+            return self.assign(f"F.batch_norm({x.name}, {tensors}, eps={name}.eps)", x.channels)
+        return self.assign(f"{name}({x.name})", x.channels)
+
+    def activation(self, x: _Value) -> _Value:
+        module, function, statement = self.pick(*_ACTIVATIONS)
+        in_place = self.maybe("in_place")
+        if not self.maybe("functional", 2):
+            name = self.module("act", module.format("inplace=True" if in_place else "").replace(", )", ")"))
+            return self.assign(f"{name}({x.name})", x.channels)
+        if in_place and statement:
+            self.forward.append(statement.format(x.name))
+            return x
+        return self.assign(function.format(x.name), x.channels)
+
+    def tail(self, y: _Value) -> _Value:
+        """An optional norm and an optional activation, whose inputs may have second readers."""
+        for stage, is_wanted in ((self.norm, self.pick(False, True, True)), (self.activation, self.pick(False, True))):
+            if is_wanted and self.maybe("second_readers", 5):
+                self.extra_outputs.append(y.name)
+            y = stage(y) if is_wanted else y
+        return y
+
+    def group(self, x: _Value, channels: int | None = None, may_resize: bool = False) -> _Value:
+        channels = channels or self.draw(self.channels)
+        call = self.layer(x, channels, may_resize)
+        if self.maybe("shared_modules", 5):
+            self.extra_outputs.append(self.tail(self.assign(call.format(f"-{x.name}"), channels)).name)
+        return self.tail(self.assign(call.format(x.name), channels))
+
+    def block(self, x: _Value) -> _Value:
+        kind = self.pick("group", "group", *sorted(self.features & {"residuals", "branches", "concats", "pools"}))
+        if kind == "group":
+            return self.group(x, may_resize=True)
+        first = self.group(x, x.channels if kind == "residuals" else None)
+        if kind == "pools":
+            pool = f"F.{self.pick('max', 'avg')}_pool{self.rank}d({first.name}, 1 + ({first.name}.shape[-1] > 1))"
+            return self.assign(pool, first.channels) if self.rank else first
+        second = x if kind == "residuals" else self.group(x, first.channels if kind == "branches" else None)
+        if kind == "concats":
+            return self.assign(f"torch.cat([{first.name}, {second.name}], 1)", first.channels + second.channels)
+        total = self.assign(f"{first.name} + {second.name}", first.channels)
+        if self.maybe("in_place"):
+            total = self.assign(f"{first.name}.clone()", first.channels)
+            self.forward.append(f"{total.name} += {second.name}")
+        return self.activation(total) if self.pick(False, True) else total
+
+    def finish(self, y: _Value) -> Network:
+        self.forward.append(f"return {', '.join([y.name, *self.extra_outputs])}")
+        shape = (2, self.input.channels, *[self.pick(3, 4, 5)] * self.rank)
+        return Network.from_lines(self.init, self.forward, shape, self.draw(st.integers(0, 99)))
+
+
+def _strategy(
+    build: Any, ranks: Sequence[int], max_channels: int, without: Collection[str]
+) -> st.SearchStrategy[Network]:
+    if not ranks or not set(ranks) <= {0, 1, 2, 3}:
+        raise InvalidArgument(f"ranks={ranks!r} must hold some of 0 (Linear), 1, 2 and 3")
+    if max_channels < 1:
+        raise InvalidArgument(f"max_channels={max_channels!r} must be at least 1")
+    if unknown := set(without) - FEATURES:
+        raise InvalidArgument(f"without={sorted(unknown)!r} is not among {sorted(FEATURES)}")
+
+    @st.composite
+    def drawn(draw: st.DrawFn) -> Network:
+        builder = _Builder(draw, ranks, max_channels, without)
+        return builder.finish(build(builder))
+
+    return drawn()
+
+
+def layers(
+    *, ranks: Sequence[int] = (2, 1, 3, 0), max_channels: int = 6, without: Collection[str] = ()
+) -> st.SearchStrategy[Network]:
+    """Networks of one conv or Linear. They shrink toward a 1x1 conv of one channel."""
+
+    def build(builder: _Builder) -> _Value:
+        channels = builder.draw(builder.channels)
+        return builder.assign(builder.layer(builder.input, channels, may_resize=True).format("x"), channels)
+
+    return _strategy(build, ranks, max_channels, without)
+
+
+def groups(
+    *, ranks: Sequence[int] = (2, 1, 3, 0), max_channels: int = 6, without: Collection[str] = ()
+) -> st.SearchStrategy[Network]:
+    """Networks of one layer with an optional BatchNorm and an optional activation. They shrink toward the layer."""
+    return _strategy(lambda builder: builder.group(builder.input, may_resize=True), ranks, max_channels, without)
+
+
+def networks(
+    *, max_blocks: int = 3, ranks: Sequence[int] = (2, 1, 3, 0), max_channels: int = 6, without: Collection[str] = ()
+) -> st.SearchStrategy[Network]:
+    """Chains of groups, residuals, branches, concats and pools. They shrink toward a single 1x1 conv."""
+    if max_blocks < 1:
+        raise InvalidArgument(f"max_blocks={max_blocks!r} must be at least 1")
+
+    def build(builder: _Builder) -> _Value:
+        y = builder.input
+        for index in range(max_blocks):
+            if index and not builder.pick(False, True, True):
+                break
+            y = builder.block(y)
+        return y
+
+    return _strategy(build, ranks, max_channels, without)

@@ -1,0 +1,15 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=30, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("deep", settings.get_profile("seeded"), max_examples=500, derandomize=False)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # the workers run side by side
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)

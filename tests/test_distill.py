@@ -1,0 +1,189 @@
+import tempfile
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Net, batches, conv, images, quantized, small_resnet, snr, unit
+from torch import nn
+
+import fxquant as fq
+from fxquant.distillation import moments
+from fxquant.distillation.blocks import chosen_blocks, find_blocks, is_model_layer
+from fxquant.distillation.ranges import Histogram
+from fxquant.graph.layers import Geometry
+from fxquant.passes import Distill, Equalize
+
+
+def calibrated(model, example, data, precision="w3a8"):
+    return fq.recipe(data, precision).without(Distill)(fq.capture(model, example))
+
+
+def unet():
+    def forward(self, x):
+        top = self.enter(x)
+        middle = self.down(F.max_pool2d(top, 2))
+        bottom = self.up(self.bottom(F.max_pool2d(middle, 2)))
+        middle = self.merge(torch.cat([bottom, middle], 1))
+        return self.head(self.leave(torch.cat([F.interpolate(middle, scale_factor=2.0), top], 1)))
+
+    parts = {"enter": unit(3, 8), "down": unit(8, 8), "bottom": unit(8, 8), "merge": unit(16, 8), "leave": unit(16, 8)}
+    return Net(forward, **parts, up=nn.ConvTranspose2d(8, 8, 2, 2), head=conv(8, 2))
+
+
+def shared_head():
+    def forward(self, x):
+        x = self.stem(x)
+        return [self.out(self.head(level)) for level in (x, F.avg_pool2d(x, 2))]
+
+    return Net(forward, stem=unit(3, 8), head=unit(8, 8), out=conv(8, 2))
+
+
+def opaque_parent():
+    return Net(lambda self, x: self.body(x) * (1 if x.isfinite().all() else 0), body=small_resnet())
+
+
+def writes_through_a_view():
+    def forward(self, x):
+        y = self.a(x)
+        half = y[:, :4]
+        z = self.b(y)
+        half.mul_(2)
+        return self.d(self.c(y) + z)
+
+    return Net(forward, a=conv(3, 8), b=unit(8, 8), c=unit(8, 8), d=conv(8, 2))
+
+
+@pytest.mark.parametrize("build", [small_resnet, unet, shared_head, opaque_parent, writes_through_a_view])
+def test_distillation_beats_calibration_on_batches_of_different_sizes(build):
+    model, data, x = build(), batches(4) + batches(4, size=12), images(32)
+    student = calibrated(model, images(), data)
+    before = snr(model, student, x)
+    assert snr(model, fq.distill(model, student, data), x) > before + 2
+    assert snr(model, student, x) == before
+    assert snr(model, fq.distill(model, student, data, "thorough", steps=5), x) > before + 2
+
+
+def test_thorough_beats_fast_at_few_bits():
+    model, data, x = small_resnet(), batches(16), images(128)
+    student = fq.quantize(model, x[:2], data, "w2a4")
+    assert snr(model, fq.distill(model, student, data, "thorough", steps=150), x) > snr(model, student, x) + 0.5
+
+
+def test_a_loss_that_misleads_cannot_make_the_student_worse_by_that_loss():
+    model, data, seen = small_resnet(), batches(), set()
+    student = quantized(model, precision="w4a8")
+
+    def wrong_way(ours, theirs):
+        seen.add(ours.dim())
+        error = F.mse_loss(ours, theirs)
+        return 2 * error.detach() - error
+
+    x = torch.cat(data)
+    assert snr(model, fq.distill(model, student, data, loss=wrong_way, steps=20), x) >= snr(model, student, x)
+    assert seen == {2, 4}
+
+
+def test_new_data_gives_new_ranges():
+    model, data = small_resnet(), [10 * x for x in batches()]
+    student = quantized(model)
+    assert snr(model, student, data[0]) < 15 < 25 < snr(model, fq.distill(model, student, data), data[0])
+
+
+def test_a_trained_student_is_compared_with_the_model_and_not_with_itself():
+    model, data = small_resnet(), batches()
+    student = quantized(model)
+    student.get_submodule("1.a.0").weight.data.normal_()
+    assert snr(model, student, data[0]) < 20
+    assert fq.report(model, student, data).output_snr_db < 20
+    assert snr(model, fq.distill(model, student, data), data[0]) > 30
+    with pytest.raises(fq.ModelError, match="not made from this model"):
+        fq.distill(small_resnet(width=4), student, data)
+    with pytest.raises(fq.ModelError, match="not a student"):
+        fq.distill(model, model, data)
+
+
+def block_names(student, blocks=()):
+    found = find_blocks(student, chosen_blocks(student, blocks))
+    return [[op.name for op in block if is_model_layer(op)] for block in found]
+
+
+def test_blocks_close_where_the_graph_does_or_where_the_caller_says():
+    student = quantized(small_resnet())
+    assert block_names(student) == [["0.0", "1.a.0", "1.b.0"], ["3.a.0", "3.b.0"], ["6"]]
+    assert block_names(student, [["1.b", "3.a.*"]]) == [["0.0", "1.a.0"], ["1.b.0", "3.a.0"], ["3.b.0", "6"]]
+    with pytest.raises(fq.ConfigError, match="'stage9'"):
+        block_names(student, ["stage9"])
+
+
+def test_each_layer_runs_a_fixed_number_of_times(monkeypatch):
+    calls = []
+    forward = fq.nn.QuantLayer.forward
+    monkeypatch.setattr(fq.nn.QuantLayer, "forward", lambda *args: calls.append(0) or forward(*args))
+    per_layer = []
+    for depth in (3, 12):
+        calls.clear()
+        quantized(nn.Sequential(*(unit(3, 3) for _ in range(depth))))
+        per_layer.append(len(calls) / depth)
+    assert per_layer[1] < 1.2 * per_layer[0]
+
+
+def test_spilling_to_disk_changes_nothing_and_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    saves, save = [], torch.save
+    monkeypatch.setattr(torch, "save", lambda *args: saves.append(args[1]) or save(*args))
+    model, data = writes_through_a_view(), batches()
+    student = calibrated(model, images(), data)
+    assert torch.equal(Distill(data, memory=0)(student)(data[0]), Distill(data)(student)(data[0]))
+    assert saves and not list(tmp_path.glob("fxquant-*"))
+
+
+def test_progress_is_quiet_when_not_on_a_terminal(capfd):
+    quantized(unit())
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("act", [nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish])
+def test_equalization_rescues_small_channels(act):
+    model, data = nn.Sequential(unit(3, 8, act), conv(8, 8, groups=8)).eval(), batches()
+    with torch.no_grad():
+        for tensor in (model[0][1].weight, model[0][1].bias):
+            tensor[1:] /= 30
+        model[0][1].weight[0] *= 3
+        model[1].weight[1:] *= 60
+    graph, x = fq.capture(model, images()), images(16)
+    assert snr(model, fq.recipe(data)(graph), x) > snr(model, fq.recipe(data).without(Equalize)(graph), x) + 6
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Linear(4, 6),
+        nn.Conv1d(4, 6, 4, padding="same", padding_mode="circular"),
+        nn.Conv2d(4, 6, (3, 2), stride=(2, 1), padding=(1, 2), dilation=(1, 2), groups=2),
+        nn.Conv3d(4, 4, 2, groups=4),
+        nn.ConvTranspose2d(4, 6, (3, 2), stride=(2, 3), padding=(1, 2), output_padding=(1, 0), groups=2),
+        nn.ConvTranspose1d(4, 6, 3, dilation=2),
+    ],
+    ids=str,
+)
+def test_patches_times_rows_is_the_layer(layer):
+    geometry = Geometry.of(layer)
+    x = torch.randn(2, 4, *[5] * len(geometry.kernel))
+    expected = layer(x).movedim(1, -1).flatten(0, -2) - layer.bias
+    found = moments.patches(geometry, moments.windows(geometry, x), torch.arange(len(expected)))
+    rows = geometry.to_rows(layer.weight).unflatten(0, (geometry.groups, -1))
+    torch.testing.assert_close((found @ rows.mT).transpose(0, 1).flatten(1), expected)
+
+
+def test_a_layer_too_wide_for_its_covariance_is_still_corrected(monkeypatch):
+    monkeypatch.setattr(moments, "WIDEST", 4)
+    model, data, x = small_resnet(), batches(), images(32)
+    assert snr(model, fq.quantize(model, x[:2], data, "w3a8"), x) > snr(model, calibrated(model, x[:2], data), x) + 2
+
+
+def test_a_streamed_range_is_near_the_known_optimum():
+    histogram = Histogram()
+    for x in torch.randn(200_000).abs().sort().values.split(20_000):  # the reach has to grow many times
+        histogram.add(torch.cat([x, -x]), -float(x.max()), float(x.max()))
+    low, high = histogram.best_range(15)
+    assert (high - low) / 15 == pytest.approx(0.335, rel=0.06)  # the best step for 16 levels on a Gaussian

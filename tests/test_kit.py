@@ -1,0 +1,132 @@
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import conv, images, small_resnet
+from hypothesis import find, settings
+from hypothesis.errors import InvalidArgument
+from torch import nn
+
+import fxquant as fq
+from fxquant import patterns as p
+from fxquant.passes import FoldBatchNorm, InsertQAT, Pipeline
+from fxquant.testing import assert_equivalent, check_pass, groups, layers, networks
+
+
+def folded_copy(layer, norm, fault=None):
+    gamma, beta = (1.0, 0.0) if norm.weight is None else (norm.weight.data, norm.bias.data)
+    gain = gamma / (norm.running_var + (1e-5 if fault == "wrong eps" else norm.eps)).sqrt()
+    gain = gain.abs() if fault == "lost sign" else gain
+    result = layer if fault == "shared conv" else copy.deepcopy(layer)
+    weight = layer.weight.data
+    if getattr(layer, "transposed", False) and fault != "transposed axis":
+        scaled = weight.unflatten(0, (layer.groups, -1)) * gain.view(layer.groups, 1, -1, *[1] * (weight.dim() - 2))
+    else:
+        scaled = weight * gain[torch.arange(len(weight)) % len(gain)].view(-1, *[1] * (weight.dim() - 1))
+    bias = 0 if layer.bias is None else layer.bias.data * (1 if fault == "bias unscaled" else gain)
+    result.weight, result.bias = (
+        nn.Parameter(scaled.view_as(weight)),
+        nn.Parameter(bias + beta - norm.running_mean * gain),
+    )
+    return result
+
+
+def fold_rule(fault=None):
+    return p.rule(p.layer("layer") >> p.batch_norm("norm"))(
+        lambda layer, norm: folded_copy(layer.module, norm.module, fault)
+    )
+
+
+def fold_by_hand(fault=None):
+    """The matcher shields a rule from sharing and second readers, so those two faults need a pass of their own."""
+
+    def fold(graph):
+        for node in list(graph.graph.nodes):
+            norm = p.Op(graph, node)
+            if norm.kind != "batch_norm" or (layer := norm.at(node.args[0])).kind not in ("conv", "linear"):
+                continue
+            if len(layer.node.users) == 1 or fault == "second reader":
+                graph.add_module(f"folded_{node.name}", folded_copy(layer.module, norm.module, fault))
+                layer.node.target = f"folded_{node.name}"
+                node.replace_all_uses_with(layer.node)
+                graph.graph.erase_node(node)
+
+    return Pipeline(fold)
+
+
+@pytest.mark.parametrize("step", [fold_rule(), fold_by_hand(), FoldBatchNorm()], ids=["rule", "by hand", "built in"])
+def test_a_right_fold_passes(step):
+    check_pass(step, max_examples=40)
+
+
+@pytest.mark.parametrize(
+    "fault", ["wrong eps", "bias unscaled", "transposed axis", "lost sign", "shared conv", "second reader"]
+)
+def test_the_default_budget_finds_each_classic_fault(fault):
+    step = fold_by_hand(fault) if fault in ("shared conv", "second reader") else fold_rule(fault)
+    with pytest.raises(AssertionError, match="the graphs part at"):
+        check_pass(step, shrink=False)
+
+
+def test_a_failure_shrinks_to_a_tiny_network_that_prints_as_runnable_source(tmp_path):
+    with pytest.raises(AssertionError) as failure:
+        check_pass(fold_rule("lost sign"), groups())
+    source = "\n".join(failure.value.__notes__).split('"""')[1]
+    source = (
+        "\n".join(line.removeprefix("    ") for line in source.splitlines()) if "\n    import" in source else source
+    )
+    assert "nn.Conv2d(1, 1, 1)" in source and "weight.data[0] = -1.0" in source and "act" not in source
+    subprocess.run([sys.executable, "-c", source + "\nmodel(*inputs)"], check=True, cwd=tmp_path)
+
+
+def test_the_other_properties_can_fail_too():
+    def edits_its_input(graph):
+        next(graph.parameters()).data.mul_(2)
+        return graph
+
+    def grows(graph):
+        output = graph.graph.output_node()
+        with graph.graph.inserting_before(output):
+            output.args = (graph.graph.call_method("clone", output.args),)
+
+    for step, cause in [
+        (edits_its_input, "graph that it was given"),
+        (Pipeline(grows), "idempotent"),
+        (fold_rule(), "changed none"),
+    ]:
+        with pytest.raises(AssertionError, match=cause):
+            check_pass(step, layers(), max_examples=3, shrink=False)
+
+
+def test_the_assertion_names_the_first_node_that_differs():
+    model = small_resnet()
+    folded = fq.fold_batchnorm(model, images())
+    folded.get_submodule("1.b.0").bias.data += 1
+    with pytest.raises(AssertionError, match=r"part at 1\.b\.0 \(conv\)"):
+        assert_equivalent(model, folded, images())
+
+
+def test_a_quantizing_pass_is_checked_with_its_quantizers_off():
+    def once(graph):
+        return graph if any(isinstance(m, fq.nn.QuantLayer) for m in graph.modules()) else InsertQAT()(graph)
+
+    check_pass(once, networks().map(lambda net: (net.model, net.inputs)), max_examples=10)
+    assert_equivalent(layer := conv(), layer, images())
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["torch.cat", " += ", "inplace=True", "relu_(", "F.conv", "F.batch_norm", "ConvTranspose", "nn.Linear", "(-x"],
+)
+def test_the_strategies_reach_each_feature(text):
+    search = settings(max_examples=2000, phases=["generate"])
+    net = find(networks(), lambda net: text in net.source, settings=search)
+    assert net.model(*net.inputs) is not None
+
+
+def test_bad_bounds_are_named():
+    for options in ({"max_blocks": 0}, {"ranks": (4,)}, {"max_channels": 0}, {"without": {"loops"}}):
+        with pytest.raises(InvalidArgument, match=next(iter(options))):
+            networks(**options)

@@ -1,0 +1,57 @@
+import copy
+import tempfile
+from pathlib import Path
+
+import torch
+from helpers import exported, snr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fxquant as fq
+from fxquant.testing import assert_equivalent, networks
+
+precisions = st.sampled_from(["w8a8", "w4a8", "w4a4"])
+
+
+@given(networks(), st.integers(1, 5))
+def test_capture_equals_the_model(net, batch):
+    graph = fq.capture(net.model, net.inputs)
+    assert not fq.opaque_modules(graph)
+    assert_equivalent(net.model, graph, net.batches(1, batch)[0])
+
+
+@given(networks(), st.integers(1, 5))
+def test_folding_equals_the_model(net, batch):
+    folded = fq.fold_batchnorm(net.model, net.inputs)
+    assert_equivalent(net.model, folded, net.batches(1, batch)[0])
+    assert all("also feeds" in reason for _, reason in fq.refusals(folded))
+
+
+@given(networks(), precisions)
+def test_a_student_with_its_quantizers_off_equals_the_model(net, precision):
+    student = fq.quantize(net.model, net.inputs, net.batches(2), precision)
+    with fq.quantizers_off(student):
+        assert_equivalent(net.model, student, tuple(3 * x for x in net.batches(1, seed=2)[0]))
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(networks(), precisions)
+def test_the_exported_file_equals_the_student(net, precision):
+    student = fq.quantize(net.model, net.inputs, net.batches(2), precision)
+    (inputs,) = net.batches(1, 64, seed=2)
+    with tempfile.TemporaryDirectory() as folder:
+        file = exported(student, net.inputs, Path(folder))
+        assert not snr(student, file, inputs) < min(snr(net.model, student, inputs) + 6, 90)
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(networks(), st.booleans())
+def test_the_callers_model_is_unchanged(net, training):
+    model = net.model.train(training)
+    before, inputs = copy.deepcopy(model), copy.deepcopy(net.inputs)
+    fq.fold_batchnorm(model, net.inputs)
+    fq.report(model, fq.quantize(model, net.inputs, net.batches(2)), net.batches(1))
+    torch.testing.assert_close((model.state_dict(), net.inputs), (before.state_dict(), inputs), rtol=0, atol=0)
+    for ours, theirs in zip(model.modules(), before.modules(), strict=True):
+        assert (ours.training, vars(ours).keys(), repr(ours)) == (training, vars(theirs).keys(), repr(theirs))
+        assert not ours._forward_hooks and all(p.requires_grad and p.grad is None for p in ours.parameters())

@@ -1,0 +1,33 @@
+import pytest
+from helpers import Net, batches, conv, norm, quantized, small_resnet, snr, unit
+from torch import cat, nn
+
+import fxquant as fq
+
+
+def test_each_layer_has_its_group_precision_and_error():
+    model, data = small_resnet(), batches()
+    student = quantized(model, overrides={"3.a": "w2a8"})
+    report = fq.report(model, student, iter(data))
+    rows = {row.name: row for row in report.layers}
+    assert list(rows) == ["0.0", "1.a.0", "1.b.0", "3.a.0", "3.b.0", "6"]
+    assert (rows["3.a.0"].group, rows["3.a.0"].precision, rows["3.a.0"].weights) == (
+        "conv+batch_norm+relu",
+        "w2a8",
+        576,
+    )
+    assert rows["3.a.0"].snr_db < rows["1.b.0"].snr_db - 10
+    assert report.output_snr_db == pytest.approx(snr(model, student, cat(data)), abs=0.1) == rows["6"].snr_db
+    assert (report.left_float, report.quantized_share) == ([], 1.0)
+    assert "3.a.0    conv+batch_norm+relu  w2a8" in str(report)
+
+
+def test_everything_left_float_has_a_reason():
+    tapped = Net(lambda self, x: self.norm(y := self.conv(x)) * y, conv=conv(4), norm=norm(4))
+    gate = Net(lambda self, x: x if x.sum() > 0 else -x)
+    model = nn.Sequential(unit(act=nn.GELU), nn.GroupNorm(2, 4), tapped, gate, conv(4, 4, 1)).eval()
+    report = fq.report(model, quantized(model, overrides={"4": "float"}), batches())
+    reasons = dict(report.left_float)
+    assert "gelu in float" in reasons["0.2"] and "GroupNorm" in reasons["1"] and "also feeds" in reasons["2.norm"]
+    assert "branches on tensor values" in reasons["3"] and "override" in reasons["4"]
+    assert report.quantized_share == pytest.approx((108 + 144) / (108 + 144 + 16))
