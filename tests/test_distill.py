@@ -46,7 +46,7 @@ def writes_through_a_view():
     def forward(self, x):
         y = self.a(x)
         half = y[:, :4]
-        z = self.b(y)
+        z = self.b(y.clone())
         half.mul_(2)
         return self.d(self.c(y) + z)
 
@@ -117,8 +117,8 @@ def test_blocks_close_where_the_graph_does_or_where_the_caller_says():
 
 def test_each_layer_runs_a_fixed_number_of_times(monkeypatch):
     calls = []
-    forward = fq.nn.QuantLayer.forward
-    monkeypatch.setattr(fq.nn.QuantLayer, "forward", lambda *args: calls.append(0) or forward(*args))
+    compute = fq.nn.QuantLayer.compute
+    monkeypatch.setattr(fq.nn.QuantLayer, "compute", lambda *args: calls.append(0) or compute(*args))
     per_layer = []
     for depth in (3, 12):
         calls.clear()

@@ -73,8 +73,8 @@ def test_first_and_last_layers_stay_at_8_bits_and_a_later_override_wins():
 
 
 def test_more_bits_give_less_error():
-    model, x = small_resnet(), images(32)
-    ratios = [snr(model, quantized(model, precision=name), x) for name in ("w2a4", "w4a8", "w8a8", "w8a16")]
+    model, x, data = small_resnet(), images(32), batches()
+    ratios = [snr(model, fq.quantize(model, x[:2], data, name), x) for name in ("w2a4", "w4a8", "w8a8", "w8a16")]
     assert ratios == sorted(ratios)
 
 

@@ -20,7 +20,7 @@ from fxquant.nn import quantizers_off
 MOST_BATCHES = 100_000
 MOST_BYTES = 32 << 30
 _MEMORY_BUDGET = 1 << 30
-_VALUES_PER_BATCH = 13_000_000  # of the largest activation: 16 images for a ResNet
+_VALUES_PER_BATCH = 3_300_000  # of the largest activation. More would fall out of the cache and be slower
 _FEWEST_BATCHES = 8  # so that some can be held out
 
 
@@ -55,6 +55,8 @@ class Batches:
 
     def samples(self, model: nn.Module, example: Call) -> list[Call]:
         """A little real data for capture to see, which may take branches that the example does not."""
+        if any(x.isnan().any() or x.isposinf().any() for x in tensors_in(example) if x.is_floating_point()):
+            raise DataError("example_inputs holds NaN or Inf; only a mask's -inf is allowed")
         names = list(inspect.signature(unwrap(model).forward).parameters)
         call = _fit(self._peek(), example, names, 0)
         shapes = [[x.shape[1:] for x in tensors_in(each)] for each in (call, example)]
@@ -95,7 +97,7 @@ class Batches:
                 shelf.append(call)
         sizes = (math.prod(node.meta.get("shape") or ()) for node in model.graph.nodes if node.op != "get_attr")
         per_sample = max(1, *sizes, *(x.numel() for x in tensors_in(example))) / example.batch_size(axes)
-        size = max(1, min(int(_VALUES_PER_BATCH / per_sample), samples // _FEWEST_BATCHES, 256))
+        size = max(1, min(int(_VALUES_PER_BATCH * (1 if tensors_in(example)[0].is_cpu else 8) / per_sample), samples // _FEWEST_BATCHES, 256))
         return Shelf(shelf.cache, _recut(shelf.drain(), axes, size))
 
     def _checked(self, model: Captured, example: Call, axes: BatchAxes | None) -> Iterator[Call]:

@@ -14,9 +14,10 @@ from fxquant.distillation.cache import MEMORY_BUDGET, Cache, Shelf
 from fxquant.distillation.data import Batches
 from fxquant.distillation.moments import Moments
 from fxquant.distillation.solver import solve
-from fxquant.distillation.streams import calls_by_graph, progress, stateless
+from fxquant.distillation.streams import FixedWeights, calls_by_graph, progress, stateless
 from fxquant.distillation.trainer import Loss, train
 from fxquant.errors import DataError
+from fxquant.graph import analysis
 from fxquant.graph.analysis import Segment, Values, bind, evaluate
 from fxquant.graph.calls import Call
 from fxquant.graph.layers import widened
@@ -27,7 +28,7 @@ from fxquant.nn import Quantizer, QuantLayer, quantizers_off
 
 EFFORTS = ("fast", "thorough")
 STEPS = 400
-_JUDGED_BATCHES = 2
+_JUDGED_BATCHES = 4
 
 
 def distill_in_place(
@@ -65,8 +66,9 @@ class _Run:
         self._segment = Segment(op.node for op in run)
         self._writes = any(op.node.meta.get("writes") for op in run)
 
-    def __call__(self, graph: Captured, values: Values) -> Values:
-        return self._segment.run(graph, copy.deepcopy(values) if self._writes else values)  # deepcopy keeps views
+    def __call__(self, graph: Captured, values: Values, step: FixedWeights) -> Values:
+        own = copy.deepcopy(values) if self._writes else values  # deepcopy keeps views
+        return self._segment.run(graph, own, step=step)
 
 
 class _Pair:
@@ -103,8 +105,9 @@ class _Pair:
         outputs = Shelf(self.cache, (theirs[self.student.graph.output_node().name] for _, theirs in shelf.drain()))
         modules = list(dict.fromkeys(op.module for op in ops(self.student) if op.module is not None))
 
-        def end_to_end(index: int) -> Tensor:
-            return _summed(loss or _squared_error, self.calls[index].on(self.student.forward), outputs[index])
+        def end_to_end(index: int, step: FixedWeights) -> Tensor:
+            ours = analysis.run(self.student, self.calls[index].copy(), step=step)
+            return _summed(loss or _squared_error, ours, outputs[index])
 
         train(modules, end_to_end, training, held_out, max(steps // 4, 1), pace=0.1)
         outputs.clear()
@@ -117,9 +120,9 @@ class _Pair:
         return Shelf(self.cache, ((values, values) for values in bound))
 
     def _advance(self, run: _Run, shelf: Shelf) -> Shelf:
-        return Shelf(
-            self.cache, ((run(self.student, ours), run(self.teacher, theirs)) for ours, theirs in shelf.drain())
-        )
+        step = FixedWeights()
+        pairs = ((run(self.student, ours, step), run(self.teacher, theirs, step)) for ours, theirs in shelf.drain())
+        return Shelf(self.cache, pairs)
 
     def _solve(self, nodes: Sequence[Op], shelf: Shelf, shared: bool = True) -> Shelf:
         """Solve each layer in turn on what the layers before it, already solved, give."""
@@ -160,10 +163,12 @@ class _Pair:
         steps: int,
     ) -> None:
         names = [node.name for node in sorted(after_layers(run.ops))]
-        targets = Shelf(self.cache, (_pick(run(self.teacher, theirs), names) for _, theirs in shelf))
+        fixed = FixedWeights()
+        targets = Shelf(self.cache, (_pick(run(self.teacher, theirs, fixed), names) for _, theirs in shelf))
 
-        def loss_on(index: int) -> Tensor:
-            return _summed(loss or _squared_error, _pick(run(self.student, shelf[index][0]), names), targets[index])
+        def loss_on(index: int, step: FixedWeights) -> Tensor:
+            ours = _pick(run(self.student, shelf[index][0], step), names)
+            return _summed(loss or _squared_error, ours, targets[index])
 
         train(list(dict.fromkeys(op.module for op in own if op.module is not None)), loss_on, training, held_out, steps)
         targets.clear()

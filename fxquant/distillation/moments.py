@@ -11,6 +11,7 @@ from fxquant.graph.layers import Geometry, widened
 WIDEST = 8192
 """Past this many inputs per output, the covariance would not fit, and only its diagonal is kept."""
 _BAND = 384
+_PATCHES_PER_PRODUCT = 768
 
 
 def windows(geometry: Geometry, x: Tensor) -> Tensor:
@@ -52,7 +53,8 @@ class Moments:
         groups, outputs, width = self.rows.shape
         self.is_diagonal = width > WIDEST
         self.count = 0
-        self._per_batch = math.ceil(max(60 * width, 20_000) / batches)
+        self._waiting: list[tuple[Tensor, Tensor]] = []
+        self._per_batch = math.ceil(max(60 * width, 4_000 if geometry.is_depthwise else 20_000) / batches)
         self._centre: Tensor | None = None  # subtracted first, or float32 sums would cancel
         self._x, self._e = rows.new_zeros(groups, 1, width), rows.new_zeros(groups, 1, outputs)
         self._xx = rows.new_zeros(groups, 1 if self.is_diagonal else width, width)
@@ -63,20 +65,35 @@ class Moments:
             return
         view = windows(self.geometry, student_input)
         positions = math.prod(view.shape[: view.dim() - 1 - len(self.geometry.kernel)])
-        picked = torch.randperm(positions)[: self._per_batch].sort().values
+        is_few = positions <= self._per_batch
+        picked = torch.arange(positions) if is_few else torch.randperm(positions)[: self._per_batch].sort().values
         x = patches(self.geometry, view, picked)
-        self._centre = x.mean(1, keepdim=True) if self._centre is None else self._centre
-        x = x - self._centre
+        if teacher_input is None or teacher_input.shape != student_input.shape:
+            drift = torch.zeros_like(x)
+        else:
+            drift = patches(self.geometry, windows(self.geometry, teacher_input), picked) - x
         self.count += len(picked)
+        self._waiting.append((x, drift))
+        if sum(x.shape[1] for x, _ in self._waiting) >= _PATCHES_PER_PRODUCT:
+            self.flush()
+
+    def flush(self) -> None:
+        """Add the waiting patches to the sums."""
+        if not self._waiting:
+            return
+        x, drift = (torch.cat(parts, 1) for parts in zip(*self._waiting, strict=True))
+        self._waiting.clear()
+        self._centre = x.mean(1, keepdim=True) if self._centre is None else self._centre
+        x -= self._centre
+        e = drift @ self.rows.mT
         self._x += x.sum(1, keepdim=True)
+        self._e += e.sum(1, keepdim=True)
         if self.is_diagonal:
             self._xx += x.square().sum(1, keepdim=True)
-        for start in () if self.is_diagonal else range(0, x.shape[2], _BAND):  # the upper triangle is enough
+            return
+        self._xe.baddbmm_(x.mT, e)
+        for start in range(0, x.shape[2], _BAND):  # the upper triangle is enough
             self._xx[:, start : start + _BAND, start:] += x[:, :, start : start + _BAND].mT @ x[:, :, start:]
-        if teacher_input is not None and teacher_input.shape == student_input.shape:
-            e = patches(self.geometry, windows(self.geometry, teacher_input - student_input), picked) @ self.rows.mT
-            self._e += e.sum(1, keepdim=True)
-            self._xe.baddbmm_(x.mT, e)
 
     @property
     def input_mean(self) -> Tensor:

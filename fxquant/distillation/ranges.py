@@ -1,5 +1,7 @@
 """Calibration: activation ranges and weight steps that minimize squared error."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from fxquant.nn import ActivationQuantizer, QuantLayer, WeightQuantizer
 from fxquant.nn.quantizers import SMALLEST_STEP, pair_sums
 
 _BINS = 16384
+_SAMPLE = 100_000  # values counted per batch; the extremes come from all of them
 
 
 class Histogram:
@@ -20,37 +23,51 @@ class Histogram:
 
     def __init__(self) -> None:
         self.counts = torch.zeros(_BINS, dtype=torch.float64)
-        self.reach = self.low = self.high = 0.0
+        self.reach = 0.0
+        self.extremes: list[tuple[float, float]] = []
 
     def add(self, x: Tensor, low: float, high: float) -> None:
-        self.low, self.high = min(self.low, low), max(self.high, high)
-        self.reach = self.reach or max(-self.low, self.high)
-        while self.reach < max(-self.low, self.high):
+        """Count a batch, clipped to `low` and `high`, which are its extremes."""
+        self.extremes.append((min(low, 0.0), max(high, 0.0)))
+        self.reach = self.reach or max(-low, high, 0.0)
+        while self.reach < max(-low, high):
             self.counts = torch.nn.functional.pad(self.counts.view(-1, 2).sum(1), (_BINS // 4, _BINS // 4))
             self.reach *= 2
         if self.reach:
-            self.counts += torch.histc(x, _BINS, -self.reach, self.reach).cpu()
+            stride = x.numel() // _SAMPLE | 1
+            sample = x.flatten()[int(torch.randint(stride, ())) :: stride].clamp(low, high)
+            bins = (sample / self.reach).add_(1).mul_(_BINS // 2).int().clamp_(0, _BINS - 1)
+            self.counts += torch.bincount(bins, minlength=_BINS).cpu() * stride
 
-    def best_range(self, steps: int) -> tuple[float, float]:
+    def _unseen(self, limits: tuple[float, float]) -> Tensor:
+        """`[3, 2]` likely lows and highs beyond those seen: as much data again would exceed each about once.
+
+        Batch extremes follow a Gumbel law, whose spread says by how much. This matters for small tensors.
+        """
+        extremes = torch.tensor(self.extremes, dtype=torch.float64)
+        seen = torch.stack([extremes[:, 0].min(), extremes[:, 1].max()])
+        spread = 0.78 * extremes.std(0, correction=0) * seen.sign()
+        return (seen + torch.tensor([[0.2], [0.7], [2.1]]) * spread).clamp(*limits)
+
+    def best_range(self, steps: int, limits: tuple[float, float] = (-math.inf, math.inf)) -> tuple[float, float]:
         """Shrink each end in turn, for as long as finer steps gain more than clipping loses."""
-        if steps * 8 > _BINS:
-            return self.low, self.high
-        filled = self.counts.nonzero()[:, 0]
-        counts = self.counts[filled].float()
+        unseen = self._unseen(limits)
+        if steps * 8 > _BINS:  # finer than the bins, and with steps to spare
+            return tuple((1.5 * unseen[-1]).clamp(*limits).tolist())  # type: ignore[return-value]
         unit = self.reach / _BINS * 2  # work in bins, so that squares stay in range whatever the magnitude
-        centres = (filled - _BINS // 2 + 0.5).float()
+        filled = self.counts.nonzero()[:, 0]
+        counts = torch.cat([self.counts[filled], torch.full((6,), 1 / 3)]).float()
+        centres = torch.cat([filled - _BINS // 2 + 0.5, unseen.flatten() / unit]).float()
         centres[centres.abs() < 1] = 0  # zeros from a ReLU are exact
-        extremes = ends = torch.tensor([self.low, self.high]) / unit
+        widest = ends = (unseen[-1] / unit).float()
         shares = torch.logspace(0, -1.7, 100)
-        for end in (1, 0, 1, 0) if self.low and self.high else (int(self.high > 0),):
+        for end in (1, 0, 1) if widest.all() else (int(widest[1] > 0),):
             candidates = ends.repeat(len(shares), 1)
-            candidates[:, end] = extremes[end] * shares
+            candidates[:, end] = widest[end] * shares
             scales = (candidates[:, 1:] - candidates[:, :1]) / steps
             lowest = (candidates[:, :1] / scales).round()
-            errors = (
-                (centres / scales).round_().clamp_(lowest, lowest + steps).mul_(scales) - centres
-            ).square_() @ counts
-            ends = candidates[errors.argmin()]
+            rounded = (centres / scales).round_().clamp_(lowest, lowest + steps).mul_(scales)
+            ends = candidates[(rounded.sub_(centres).square_() @ counts).argmin()]
         return float(ends[0]) * unit, float(ends[1]) * unit
 
 
@@ -71,7 +88,7 @@ class _Range:
             raise DataError(f"`{self.source.name}` gives NaN or Inf on this data, which cannot be quantized")
         low, high = extremes.clamp(*self.quantizer.limits).tolist()
         self.histogram = self.histogram or Histogram()
-        self.histogram.add(x if [low, high] == extremes.tolist() else x.clamp(low, high), low, high)
+        self.histogram.add(x, low, high)
 
     def settle(self) -> None:
         quantizer = self.quantizer
@@ -79,7 +96,7 @@ class _Range:
             return
         low, high = 0.0, min(1.0, quantizer.limits[1])  # for a tensor that was always zero
         if self.histogram.reach:
-            low, high = self.histogram.best_range(quantizer.grid.highest - quantizer.grid.lowest)
+            low, high = self.histogram.best_range(quantizer.grid.highest - quantizer.grid.lowest, quantizer.limits)
         quantizer.acts_clip_min.fill_(low)
         quantizer.acts_clip_max.fill_(high)
         quantizer.enabled = True

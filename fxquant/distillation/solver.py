@@ -14,6 +14,7 @@ def solve(layer: QuantLayer, moments: Moments, bias: Tensor) -> None:
     """Fit `layer` to the teacher whose rows `moments` holds, and whose bias is `bias`."""
     if not moments.count:
         return
+    moments.flush()
     quantizer, teacher = layer.weight_quantizer, moments.rows
     outputs, width = teacher.shape[1:]
     scarcity = width / moments.count

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from tqdm import tqdm
 
 from fxquant.distillation.cache import Cache, Shelf
@@ -15,13 +15,29 @@ from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured, fetch, opaque_modules, regions
 from fxquant.graph.state import preserved
-from fxquant.nn import quantizers_off
+from fxquant.nn import QuantLayer, quantizers_off
 
 Item = TypeVar("Item")
 
 
 def progress(items: Iterable[Item], title: str) -> Iterable[Item]:
     return tqdm(items, title, leave=False, disable=None)  # None means quiet unless on a terminal
+
+
+class FixedWeights:
+    """Evaluates nodes, folding and rounding each layer's weights once and not for every batch."""
+
+    def __init__(self) -> None:
+        self._weights: dict[tuple[Captured, str], tuple[Tensor, Tensor]] = {}
+
+    def __call__(self, graph: Captured, node: fx.Node, values: analysis.Values) -> Any:
+        layer = fetch(graph, str(node.target)) if node.op == "call_module" else None
+        if not isinstance(layer, QuantLayer):
+            return analysis.evaluate(graph, node, values)
+        x, *grids = analysis.arguments(graph, node, values)[0]
+        if (graph, node.name) not in self._weights:
+            self._weights[graph, node.name] = layer.weights(*grids)
+        return layer.compute(x, *self._weights[graph, node.name])
 
 
 def stateless(model: Captured) -> Any:
@@ -61,17 +77,20 @@ def observe(model: Captured, data: Batches, watchers: Mapping[fx.Node, Callable[
         if node in watchers:
             watchers[node](value)
 
-    _run_float(model, data, lambda graph, call: analysis.run(graph, call, watch), title)
+    step = FixedWeights()
+    _run_float(model, data, lambda graph, call: analysis.run(graph, call, watch, step), title)
 
 
 def calls_by_graph(model: Captured, data: Batches, cache: Cache) -> dict[Captured, Shelf]:
     """What each graph receives when the model runs in float. Inner graphs come before the one that calls them."""
     shelves = {graph: Shelf(cache) for prefix, graph in regions(model)[::-1] if prefix}
 
+    step = FixedWeights()
+
     def record(graph: Captured, call: Call) -> Any:
         if graph in shelves:
             shelves[graph].append(call.copy())
-        return analysis.run(graph, call)
+        return analysis.run(graph, call, step=step)
 
     if shelves:
         _run_float(model, data, record, "recording calls")

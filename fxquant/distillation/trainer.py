@@ -1,5 +1,6 @@
 """The gradient trainer: learns rounding, steps and ranges for a run of nodes."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -7,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxquant.distillation.streams import progress
+from fxquant.distillation.streams import FixedWeights, progress
 from fxquant.nn import ActivationQuantizer, QuantLayer
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """Takes one of the student's float outputs and the teacher's."""
 
+_STEPS_PER_EPOCH = 14
+_MOST_PER_STEP = 4  # cached batches are small, so a step takes several
 RATES = {"rounding": 2.0, "scales": 0.1, "ranges": 0.3, "bias": 0.1}
 """How far each kind of value can travel in one training, in its own units; divided by the steps, a learning rate."""
 
@@ -50,7 +53,7 @@ def drop_quantization(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Te
 
 def train(
     modules: Sequence[nn.Module],
-    loss_on: Callable[[int], Tensor],
+    loss_on: Callable[[int, FixedWeights], Tensor],
     training: Sequence[int],
     held_out: Sequence[int],
     steps: int,
@@ -63,8 +66,9 @@ def train(
         return
 
     def score() -> float:
+        weights = FixedWeights()
         with torch.no_grad():
-            return sum(float(loss_on(index)) for index in held_out)
+            return sum(float(loss_on(index, weights)) for index in held_out)
 
     before, saved = score(), [(tensor.detach().clone(), tensor.requires_grad) for tensor in tensors]
     if not 0 < abs(before) < math.inf:
@@ -73,13 +77,16 @@ def train(
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
     coarse = [module for module in modules if isinstance(module, ActivationQuantizer) and module.grid.bits < 8]
     hooks = [module.register_forward_hook(drop_quantization) for module in coarse]
-    order = [training[i] for _ in range(0, steps, len(training)) for i in torch.randperm(len(training)).tolist()]
+    per_step = -(-len(training) // _STEPS_PER_EPOCH)
+    order = (training[index] for _ in itertools.count() for index in torch.randperm(len(training)).tolist())
     try:
         for tensor in tensors:
             tensor.requires_grad_()
-        for index in progress(order[:steps], "training"):
+        for _ in progress(range(steps), "training"):
             with torch.enable_grad():
-                loss = loss_on(index) / abs(before)  # Adam's epsilon must not swamp a small loss
+                weights = FixedWeights()
+                losses = [loss_on(index, weights) for index in itertools.islice(order, min(per_step, _MOST_PER_STEP))]
+                loss = torch.stack(losses).sum() / abs(before)  # Adam's epsilon must not swamp a small loss
                 if loss.requires_grad:
                     loss.backward(inputs=tensors)  # type: ignore[no-untyped-call]
             optimizer.step()

@@ -24,7 +24,12 @@ class IntFormat:
 
     def snap(self, steps: Tensor, zero_point: Tensor) -> Tensor:
         """The nearest representable number of steps from zero. Ties go to even, as in ONNX."""
-        return steps.round().clamp_(self.lowest - zero_point, self.highest - zero_point)
+        return self.snap_(steps.clone(), zero_point)
+
+    def snap_(self, steps: Tensor, zero_point: Tensor) -> Tensor:
+        if zero_point.is_cpu and not zero_point.dim():  # clamping to plain numbers is twice as fast
+            return steps.round_().clamp_(self.lowest - float(zero_point), self.highest - float(zero_point))
+        return steps.round_().clamp_(self.lowest - zero_point, self.highest - zero_point)
 
 
 def round_through(x: Tensor) -> Tensor:
@@ -39,13 +44,13 @@ class _FakeQuantize(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, scale: Tensor, zero_point: Tensor, grid: IntFormat) -> Tensor:
         ctx.save_for_backward(x, scale, zero_point)
         ctx.grid = grid
-        return grid.snap(widened(x) / scale, zero_point).mul_(scale).to(x.dtype)
+        return grid.snap_(widened(x) / scale, zero_point.detach()).mul_(scale).to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         x, scale, zero_point = ctx.saved_tensors
         steps, gradient = widened(x) / scale, widened(gradient)
-        codes = ctx.grid.snap(steps, zero_point)
+        codes = ctx.grid.snap(steps, zero_point.detach())
         inside = torch.where((codes - steps).abs_() <= 0.5, gradient, 0)
         # Learned step size quantization (Esser et al.): the rounding error inside the range, the code outside.
         for_scale = codes.mul_(gradient).sub_(steps.mul_(inside)).sum_to_size(scale.shape)

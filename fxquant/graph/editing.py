@@ -65,7 +65,7 @@ class Editor:
         for node in uses:
             head, _, rest = node.target.partition(".")
             node.target = join(renamed.get(head, head), rest)
-        self._prune({node.target for node in uses} | {ANCHOR})
+        self._prune({node.target for node in uses} | ({ANCHOR} & graph._buffers.keys()))
         graph.recompile()
         if annotate and (example := graph.example) is not None:
             analysis.annotate(graph, example)

@@ -49,7 +49,7 @@ class QuantLayer(Leaf):
         self.layer, self.norm = layer, norm
         self.geometry = Geometry.of(layer)
         self.is_helper = False
-        """True for a fixed layer that a target's rule added, which is no layer of the model."""
+        """True for a fixed gain per channel that a target's rule added, which is no layer of the model."""
         self.output_shift = 0.0
         self.output_floor: float | None = None
         """Outputs below this are all alike to what follows, so the range need not cover them."""
@@ -95,18 +95,28 @@ class QuantLayer(Leaf):
         bias_steps = steps.detach() * input_step
         return Integers(codes, steps, round_through(bias / bias_steps), bias_steps)
 
+    def weights(
+        self, source: ActivationQuantizer | None = None, sink: ActivationQuantizer | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The filters and bias that the layer computes with."""
+        if not self.weight_quantizer.enabled:
+            rows, bias = self.float_rows()
+            return self.geometry.to_filters(rows), bias
+        codes, steps, bias, bias_steps = self.integers(source, sink)
+        return self.geometry.to_filters(codes * steps[:, None]), bias if bias_steps is None else bias * bias_steps
+
+    def compute(self, x: Tensor, filters: Tensor, bias: Tensor) -> Tensor:
+        if self.is_helper:  # one weight per channel, for which a conv kernel is slow
+            return torch.addcmul(self.geometry.per_channel(bias), x, self.geometry.per_channel(filters)).to(x.dtype)
+        x = self.geometry.pad(x) if self.geometry.pads_first else x
+        if x.element_size() < 4 and not torch.is_autocast_enabled(x.device.type):  # half precision cannot hold the grid
+            return self.geometry.apply(widened(x), filters, bias).to(x.dtype)
+        return self.geometry.apply(x, filters, bias)
+
     def forward(
         self, x: Tensor, source: ActivationQuantizer | None = None, sink: ActivationQuantizer | None = None
     ) -> Tensor:
-        if self.weight_quantizer.enabled:
-            codes, steps, bias, bias_steps = self.integers(source, sink)
-            rows, bias = codes * steps[:, None], bias if bias_steps is None else bias * bias_steps
-        else:
-            rows, bias = self.float_rows()
-        x = self.geometry.pad(x) if self.geometry.pads_first else x
-        if x.element_size() < 4 and not torch.is_autocast_enabled(x.device.type):  # half precision cannot hold the grid
-            return self.geometry.apply(widened(x), self.geometry.to_filters(rows), bias).to(x.dtype)
-        return self.geometry.apply(x, self.geometry.to_filters(rows), bias)
+        return self.compute(x, *self.weights(source, sink))
 
     def extra_repr(self) -> str:
         return str(self.precision)

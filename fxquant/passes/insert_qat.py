@@ -28,7 +28,7 @@ def check_quantizable(model: nn.Module) -> None:
     for name, tensor in (*model.named_parameters(), *statistics):
         if tensor.is_meta:
             raise ModelError(f"`{name}` is on the meta device; load the model's weights first")
-        if not nn.parameter.is_lazy(tensor) and not tensor.isfinite().all():
+        if not nn.parameter.is_lazy(tensor) and not tensor.detach().isfinite().all():
             raise ModelError(f"`{name}` holds NaN or Inf; the model's weights must be finite")
 
 

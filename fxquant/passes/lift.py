@@ -67,6 +67,7 @@ class Lifter:
     def _crop_to_output_size(self, op: Op) -> None:
         """`conv(x, output_size)` picks an output padding at run time. Pad the most that it can, and crop."""
         x, size = op.operands[0], (*op.node.args[1:], op.node.kwargs.get("output_size"))[0]
+        size = size.args[0] if isinstance(size, fx.Node) and size.target is torch.Size else size
         if size is None:
             op.node.args, op.node.kwargs = (x,), {}
         elif isinstance(size, (list, tuple)):

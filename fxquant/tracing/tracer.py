@@ -189,6 +189,8 @@ class _Run:
             self.recorder.pair_checked(value, node, Depends.VALUES, f"argument `{name}`")
 
     def _result(self, value: Any) -> Any:
+        if type(value) is torch.Size:
+            return self.recorder.node("call_function", torch.Size, (tuple(value),))
         if type(value) in (tuple, list):
             return type(value)(self._result(item) for item in value)
         if type(value) is dict:
