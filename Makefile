@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+ZOO ?= $(wildcard ../shared/cases/zoo.py)
 
 .PHONY: demo test lint zoo bench
 
@@ -16,7 +17,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 zoo: .venv/.dev
-	$(BIN)/python -m benchmarks.zoo $(ARGS)
+	$(BIN)/python -m benchmarks.zoo $(if $(ZOO),--zoo "$(ZOO)") $(ARGS)
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks.rivals $(if $(IMAGES),--images "$$IMAGES") $(ARGS)

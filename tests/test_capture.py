@@ -57,9 +57,7 @@ SPELLINGS = {
     "size_object": lambda self, x: self.conv(x).view(x.shape[:1] + (-1,)) * x.shape[1:].numel(),  # noqa: RUF005
     "isinstance": lambda self, x: self.conv(x) if isinstance(x, torch.Tensor) and isinstance(x.size(1), int) else x,
     "reflected": lambda self, x: 2 / (1 - self.conv(x).sigmoid()) + 2 ** x[:, :1] + x.size(0) * x[:, :1],
-    "pieces": lambda self, x: [
-        a * b[:, None] for a, b in zip(self.conv(x).chunk(2, 1), x.unbind(1), strict=False)
-    ],
+    "pieces": lambda self, x: [a * b[:, None] for a, b in zip(self.conv(x).chunk(2, 1), x.unbind(1), strict=False)],
     "max": lambda self, x: self.conv(x).max(1).values + x.mT.amax(1),
     "item": lambda self, x: self.conv(x) * x.mean().item() * self.conv.bias[0].item(),
     "random": lambda self, x: self.conv(x) + torch.randn_like(x[:, :1]),

@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Net, batches, conv, count, images, norm, quantized, small_resnet, snr, unit
+from helpers import Net, conv, count, images, norm, quantized, small_resnet, snr, unit
 from torch import nn
 
 import fxquant as fq

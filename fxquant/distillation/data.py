@@ -97,7 +97,14 @@ class Batches:
                 shelf.append(call)
         sizes = (math.prod(node.meta.get("shape") or ()) for node in model.graph.nodes if node.op != "get_attr")
         per_sample = max(1, *sizes, *(x.numel() for x in tensors_in(example))) / example.batch_size(axes)
-        size = max(1, min(int(_VALUES_PER_BATCH * (1 if tensors_in(example)[0].is_cpu else 8) / per_sample), samples // _FEWEST_BATCHES, 256))
+        size = max(
+            1,
+            min(
+                int(_VALUES_PER_BATCH * (1 if tensors_in(example)[0].is_cpu else 8) / per_sample),
+                samples // _FEWEST_BATCHES,
+                256,
+            ),
+        )
         return Shelf(shelf.cache, _recut(shelf.drain(), axes, size))
 
     def _checked(self, model: Captured, example: Call, axes: BatchAxes | None) -> Iterator[Call]:
@@ -208,4 +215,4 @@ def _joined(first: Call, second: Call, axes: BatchAxes) -> Call | None:
         if not (torch.equal(a, b) if axis is None else a.select(axis, 0).shape == b.select(axis, 0).shape):
             return None
         tensors.append(a if axis is None else torch.cat([a, b], axis))
-    return with_tensors(first, tensors)  # type: ignore[no-any-return]
+    return with_tensors(first, tensors)

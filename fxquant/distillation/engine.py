@@ -142,7 +142,8 @@ class _Pair:
         layer, source = op.module, op.operands[0]
         rows, bias = fetch(self.teacher, op.path).float_rows()
         calls = self.layer_calls[layer]
-        moments, seen = self.pending.pop(layer, None) or (Moments(layer.geometry, rows, len(shelf) * calls), 0)
+        is_first = layer not in self.pending
+        moments, seen = (Moments(layer.geometry, rows, len(shelf) * calls), 0) if is_first else self.pending.pop(layer)
         for ours, theirs in shelf:
             x = evaluate(self.student, source, ours) if source.op == "get_attr" else ours[source.name]
             moments.add(x, theirs.get(source.name) if calls == 1 else None)

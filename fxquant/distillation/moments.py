@@ -23,7 +23,7 @@ def windows(geometry: Geometry, x: Tensor) -> Tensor:
     stride, spans = geometry.stride, [(k - 1) * d for k, d in zip(geometry.kernel, geometry.dilation, strict=True)]
     if geometry.output_padding is not None:  # a plain conv over the input with zeros put between its values
         spread = x.new_zeros(*x.shape[:2], *((n - 1) * s + 1 for n, s in zip(x.shape[2:], stride, strict=True)))
-        spread[(..., *(slice(None, None, s) for s in stride))] = x
+        spread[(slice(None), slice(None), *(slice(None, None, s) for s in stride))] = x
         sides = zip(spans[::-1], geometry.padding[::2], geometry.output_padding[::-1], strict=True)
         x, stride = F.pad(spread, [span - p + more for span, p, extra in sides for more in (0, extra)]), (1,) * rank
     elif any(geometry.padding):

@@ -53,7 +53,7 @@ class Histogram:
         """Shrink each end in turn, for as long as finer steps gain more than clipping loses."""
         unseen = self._unseen(limits)
         if steps * 8 > _BINS:  # finer than the bins, and with steps to spare
-            return tuple((1.5 * unseen[-1]).clamp(*limits).tolist())  # type: ignore[return-value]
+            return tuple((1.5 * unseen[-1]).clamp(*limits).tolist())
         unit = self.reach / _BINS * 2  # work in bins, so that squares stay in range whatever the magnitude
         filled = self.counts.nonzero()[:, 0]
         counts = torch.cat([self.counts[filled], torch.full((6,), 1 / 3)]).float()
@@ -135,7 +135,7 @@ def choose_steps(quantizer: WeightQuantizer, rows: Tensor, importance: Tensor | 
 
 @torch.no_grad()
 def calibrate(model: Captured, data: Batches) -> None:
-    """Set every range from one float pass, and turn the quantizers on. A layer that the data never reaches stays float."""
+    """Set every range from one float pass, and turn the quantizers on. What the data never reaches stays float."""
     found = [op for prefix, graph in regions(model) for op in ops(graph, prefix)]
     ranges = {op.node: _Range(op) for op in found if isinstance(op.module, ActivationQuantizer)}
     reached = {}

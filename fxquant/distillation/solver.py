@@ -45,7 +45,7 @@ def _cholesky(covariance: Tensor, damping: float) -> Tensor:
         damped.diagonal(dim1=1, dim2=2).add_(damping)
         factor, failures = torch.linalg.cholesky_ex(damped)
         if not failures.any() or damping > 1e6:
-            return factor  # type: ignore[no-any-return]
+            return factor
         damping *= 10  # float32 sums can be a little short of positive definite
 
 

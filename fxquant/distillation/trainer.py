@@ -88,7 +88,7 @@ def train(
                 losses = [loss_on(index, weights) for index in itertools.islice(order, min(per_step, _MOST_PER_STEP))]
                 loss = torch.stack(losses).sum() / abs(before)  # Adam's epsilon must not swamp a small loss
                 if loss.requires_grad:
-                    loss.backward(inputs=tensors)  # type: ignore[no-untyped-call]
+                    loss.backward(inputs=tensors)
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()

@@ -108,7 +108,7 @@ def _strip(graph: Captured) -> None:
 def _lower_graph(graph: Captured, primitives: Primitives) -> None:
     editor = Editor(graph)
     found = ops(graph)
-    grids = {
+    grids: dict[Any, FixedGrid] = {
         op.module: FixedGrid(op.module, primitives)
         for op in found
         if isinstance(op.module, ActivationQuantizer) and op.module.enabled

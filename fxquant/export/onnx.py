@@ -81,7 +81,7 @@ def _storable(x: Tensor) -> Tensor:
 
 
 def _in_float32(call: Call) -> Call:
-    return map_tensors(lambda x: x.float() if x.is_floating_point() else x, call)  # type: ignore[no-any-return]
+    return map_tensors(lambda x: x.float() if x.is_floating_point() else x, call)
 
 
 @contextlib.contextmanager
@@ -113,24 +113,11 @@ def _write(model: Captured, interface: Interface, outputs: list[str], dtypes: li
             while error.__cause__:
                 error = error.__cause__  # type: ignore[assignment]
             raise refusal(model, summary(error)) from error
-    graph = exported.model.graph  # type: ignore[union-attr]
-    labels = {
-        str(value.shape[axis]): label
-        for value, dims in zip(graph.inputs, interface.free, strict=True)
-        for axis, label in dims.items()
-        if value.shape
-    }
-    onnx_graph.rename_dimensions(graph, labels)
-    onnx_graph.pool_spatial_means(graph)
-    onnx_graph.add_zero_points(graph)
-    onnx_graph.pack_narrow_weights(graph)
-    onnx_graph.drop_debug_information(graph)
-    ir.passes.common.RemoveUnusedNodesPass()(exported.model)
-    ir.passes.common.NameFixPass()(exported.model)
-    size = sum(value.const_value.nbytes for value in graph.initializers.values() if value.const_value is not None)
-    ir.save(
-        exported.model, path, format="protobuf", external_data=f"{path.name}.data" if size > _LARGEST_PROTOBUF else None
-    )
+    assert exported is not None
+    onnx_graph.finish(exported.model, interface.free)
+    size = sum(value.const_value.nbytes for value in exported.model.graph.initializers.values() if value.const_value)
+    external_data = f"{path.name}.data" if size > _LARGEST_PROTOBUF else None
+    ir.save(exported.model, path, format="protobuf", external_data=external_data)
 
 
 def _verify(model: Captured, interface: Interface, path: Path) -> None:

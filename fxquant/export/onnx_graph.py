@@ -3,6 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 from torch import Tensor
 
 from fxquant.export.lowering import FixedGrid
@@ -27,6 +28,14 @@ class QuantizeDequantize:
 
     def dequantize(self, codes: Tensor, steps: Tensor) -> Tensor:
         return _node("DequantizeLinear", [codes, steps], torch.float32, axis=0)
+
+
+def finish(model: ir.Model, free_dims: list[dict[int, str]]) -> None:
+    rename_dimensions(model.graph, free_dims)
+    for step in (pool_spatial_means, add_zero_points, pack_narrow_weights, drop_debug_information):
+        step(model.graph)
+    RemoveUnusedNodesPass()(model)
+    NameFixPass()(model)
 
 
 def _constant(graph: ir.Graph, name: str, array: np.ndarray, dtype: ir.DataType | None = None) -> ir.Value:
@@ -105,7 +114,9 @@ def drop_debug_information(graph: ir.Graph) -> None:
             value.metadata_props.clear()
 
 
-def rename_dimensions(graph: ir.Graph, labels: dict[str, str]) -> None:
+def rename_dimensions(graph: ir.Graph, free_dims: list[dict[int, str]]) -> None:
+    inputs = zip(graph.inputs, free_dims, strict=True)
+    labels = {str(value.shape[axis]): label for value, dims in inputs for axis, label in dims.items() if value.shape}
     for value in (*graph.inputs, *(output for node in graph.all_nodes() for output in node.outputs)):
         if value.shape is not None:
             value.shape = ir.Shape([dim if isinstance(dim, int) else labels.get(str(dim), dim) for dim in value.shape])

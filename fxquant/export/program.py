@@ -56,7 +56,7 @@ class Interface:
             for axis, label in dims.items():
                 x = x.index_select(axis, torch.arange(sizes.get(label, x.shape[axis]), device=x.device) % x.shape[axis])
             tensors.append(x)
-        return with_tensors(self.example, tensors)  # type: ignore[no-any-return]
+        return with_tensors(self.example, tensors)
 
     @property
     def sizes(self) -> dict[str, int]:

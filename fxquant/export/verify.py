@@ -19,7 +19,7 @@ def remembers_calls(student: Captured, example: Call) -> bool:
         for _ in range(2):
             with isolated(seed=0):
                 results.append([y.clone() for y in tensors_in(example.on(student))])
-    return difference(*results) is not None
+    return difference(results[0], results[1]) is not None
 
 
 def _energy(expected: Tensor, actual: Tensor) -> float:

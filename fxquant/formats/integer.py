@@ -60,4 +60,4 @@ class _FakeQuantize(torch.autograd.Function):
 
 def fake_quantize(x: Tensor, scale: Tensor, zero_point: Tensor, grid: IntFormat) -> Tensor:
     """Round `x` to the grid and back. Gradients reach `x` inside the range, and the scale and zero point."""
-    return _FakeQuantize.apply(x, scale, zero_point, grid)  # type: ignore[no-any-return,no-untyped-call]
+    return _FakeQuantize.apply(x, scale, zero_point, grid)

@@ -38,7 +38,7 @@ class Call:
 
     def copy(self) -> "Call":
         """Fresh tensors, since a model may write to its inputs."""
-        return map_tensors(lambda tensor: tensor.detach().clone(), self)  # type: ignore[no-any-return]
+        return map_tensors(lambda tensor: tensor.detach().clone(), self)
 
     def on(self, function: Any) -> Any:
         fresh = self.copy()
@@ -57,7 +57,7 @@ class Call:
         """The samples at `indices`."""
         pairs = zip(tensors_in(self), axes, strict=True)
         picked = [x if axis is None else x.index_select(axis, indices.to(x.device)) for x, axis in pairs]
-        return with_tensors(self, picked)  # type: ignore[no-any-return]
+        return with_tensors(self, picked)
 
     def resized(self, axes: BatchAxes, size: int) -> "Call":
         return self.rows(axes, torch.arange(size) % self.batch_size(axes))
@@ -70,7 +70,7 @@ class Call:
                 return x
             return x * (torch.rand_like(x) + 0.5) * sign if x.any() else torch.rand_like(x) * sign
 
-        return map_tensors(perturb, self)  # type: ignore[no-any-return]
+        return map_tensors(perturb, self)
 
     def is_accepted_by(self, model: nn.Module) -> bool:
         try:

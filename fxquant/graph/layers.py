@@ -99,8 +99,8 @@ class Geometry:
         if self.is_transposed:
             transposed = getattr(F, f"conv_transpose{rank}d")
             options = (self.stride, padding, self.output_padding, self.groups, self.dilation)
-            return transposed(x, self.to_weight(filters), bias, *options)  # type: ignore[no-any-return]
-        return getattr(F, f"conv{rank}d")(x, filters, bias, self.stride, padding, self.dilation, self.groups)  # type: ignore[no-any-return]
+            return transposed(x, self.to_weight(filters), bias, *options)
+        return getattr(F, f"conv{rank}d")(x, filters, bias, self.stride, padding, self.dilation, self.groups)
 
 
 def folded(layer: Any, norm: Any = None) -> tuple[Tensor, Tensor]:

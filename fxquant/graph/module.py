@@ -82,7 +82,7 @@ class Captured(fx.GraphModule):
         if example is None or anchor is None:
             return example
         device, dtype = self.meta["traced_on"]
-        return map_tensors(  # type: ignore[no-any-return]
+        return map_tensors(
             lambda x: x.to(
                 anchor.device if x.device == device else x.device, anchor.dtype if x.dtype == dtype else None
             ),
@@ -153,7 +153,7 @@ class _Ref:
 
 
 def _without_nodes(arguments: Any) -> Any:
-    return fx.node.map_arg(arguments, lambda node: _Ref(node.name))
+    return fx.node.map_arg(arguments, lambda node: _Ref(node.name))  # type: ignore[arg-type,return-value]
 
 
 def _by_name(target: Any) -> Any:

@@ -158,7 +158,7 @@ class Op:
     def bounds(self) -> tuple[float, float] | None:
         """The interval, around zero, that a clipping op leaves unchanged. None for any other op."""
         if hasattr(self.module, "fx_bounds"):
-            return self.module.fx_bounds  # type: ignore[no-any-return]
+            return self.module.fx_bounds
         if self.kind in ("relu", "relu6"):
             return 0.0, math.inf if self.kind == "relu" else 6.0
         if self.kind == "hardtanh":

@@ -86,7 +86,8 @@ def clone(model: AnyModule) -> AnyModule:
     except Exception as error:
         raise ModelError(f"the model cannot be copied ({summary(error)}), and fxquant only works on a copy") from error
     for module in result.modules():
-        for holder in (vars(module), module._forward_hooks, module._forward_pre_hooks):
+        holders: list[dict[Any, Any]] = [vars(module), module._forward_hooks, module._forward_pre_hooks]
+        for holder in holders:
             for key, value in list(holder.items()):
                 if isinstance(value, types.FunctionType) and value.__closure__:
                     holder[key] = _rebound(value, memo)

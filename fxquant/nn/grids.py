@@ -16,7 +16,7 @@ def keeps_grid(op: Op) -> bool:
     if op.node.meta.get("dtype") != op.operands[0].meta.get("dtype") or not op.is_float:
         return False
     if op.kind == "resize":
-        return op.option("mode", 3, "nearest") == "nearest"  # type: ignore[no-any-return]
+        return op.option("mode", 3, "nearest") == "nearest"
     if op.kind == "pad":
         return not op.option("value", 3)
     if op.kind == "dropout":

@@ -87,7 +87,8 @@ class QuantLayer(Leaf):
         rows, bias = self.float_rows()
         bias = bias + self.weight_quantizer.bias_corrections
         if source is None or not source.enabled:
-            return Integers(*self.weight_quantizer(rows), bias, None)
+            codes, steps = self.weight_quantizer(rows)
+            return Integers(codes, steps, bias, None)
         input_step = source.scale_and_zero_point()[0].detach()
         codes, steps = self.weight_quantizer(rows, bias.detach().abs() / (input_step * _LARGEST_BIAS))
         if sink is not None and sink.enabled:

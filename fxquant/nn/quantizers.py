@@ -28,7 +28,7 @@ class Quantizer(Leaf):
             result = function(tensor)
             return tensor.to(result.device) if result.element_size() < 4 else result
 
-        return super()._apply(keep_precision, recurse)  # type: ignore[no-untyped-call]
+        return super()._apply(keep_precision, recurse)
 
     def extra_repr(self) -> str:
         return f"{self.grid.bits} bits" + ("" if self.enabled else ", off")

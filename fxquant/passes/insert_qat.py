@@ -63,7 +63,7 @@ class InsertQAT(Pass):
             if (precision := precisions[layer.name]) is None:
                 return Skip("an override keeps it float")
             return why_not_absorbable(layer, norm) or Replace(
-                QuantLayer(layer.module, norm and norm.module, precision), [layer, norm]
+                QuantLayer(layer.module, norm.module if norm else None, precision), [layer, norm]
             )
 
         for prefix, graph in regions(model):

@@ -73,7 +73,7 @@ class Lifter:
         elif isinstance(size, (list, tuple)):
             widest = shallow_copy(op.module, type(op.module), hooks=True)
             widest.output_padding = tuple(stride - 1 for stride in op.module.stride)  # type: ignore[assignment]
-            crop = (..., *(slice(length) for length in size[-len(op.module.stride) :]))
+            crop: Any = (..., *(slice(length) for length in size[-len(op.module.stride) :]))
             call = self._swap(op, x, op.node.target, op.path, lambda: widest)
             with self.graph.graph.inserting_after(call):
                 cropped = self.graph.graph.call_function(operator.getitem, (call, crop))
@@ -193,4 +193,4 @@ def _empty_conv(function: str, weight: Tensor, options: dict[str, Any]) -> nn.Mo
     }
     is_transposed = "transpose" in function
     cls = getattr(nn, f"ConvTranspose{rank}d" if is_transposed else f"Conv{rank}d")
-    return cls(*(channels[::-1] if is_transposed else channels), tuple(weight.shape[2:]), **options, device="meta")  # type: ignore[no-any-return]
+    return cls(*(channels[::-1] if is_transposed else channels), tuple(weight.shape[2:]), **options, device="meta")

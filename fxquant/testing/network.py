@@ -62,11 +62,11 @@ class Network:
 
     @property
     def model(self) -> nn.Module:
-        return self._namespace["model"]  # type: ignore[no-any-return]
+        return self._namespace["model"]
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return self._namespace["inputs"]  # type: ignore[no-any-return]
+        return self._namespace["inputs"]
 
     def batches(self, count: int = 4, size: int = 8, seed: int = 1) -> list[tuple[Tensor, ...]]:
         """Other inputs, the same on every call."""

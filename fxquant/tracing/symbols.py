@@ -171,17 +171,17 @@ for _name, _sign in (_ARITHMETIC | _BITWISE).items():
 for _comparison, _sign in COMPARISONS.items():
     setattr(Symbol, f"__{_comparison.__name__}__", _binary(_comparison.__name__, _sign))
 for _function in (operator.neg, operator.pos, operator.abs, math.ceil, math.floor, math.trunc):
-    setattr(Symbol, f"__{_function.__name__}__", _unary(_function))  # type: ignore[arg-type]
+    setattr(Symbol, f"__{_function.__name__}__", _unary(_function))
 
 
-class IntSymbol(Symbol, torch.SymInt):  # type: ignore[misc]
+class IntSymbol(Symbol, torch.SymInt):  # type: ignore[override]
     """torch's argument parser takes only its own symbolic types where it expects a number."""
 
     def __index__(self) -> int:
         return int(self.pinned())
 
 
-class FloatSymbol(Symbol, torch.SymFloat):  # type: ignore[misc]
+class FloatSymbol(Symbol, torch.SymFloat):  # type: ignore[override]
     pass
 
 
