@@ -59,6 +59,13 @@ def _outputs(model: nn.Module, call: Call, parts: list[str]) -> list[Any]:
     return seen if parts else [result]
 
 
+def _can_pickle(model: nn.Module) -> bool:
+    try:
+        return bool(pickle.dumps(model))
+    except (AttributeError, RuntimeError, pickle.PicklingError):
+        return False
+
+
 def _run_file(student: Any, example: Any, call: Call) -> list[torch.Tensor]:
     with tempfile.TemporaryDirectory() as folder:
         session = onnxruntime.InferenceSession(fq.export_onnx(student, example, Path(folder, "model.onnx")))
@@ -83,7 +90,7 @@ def check(zoo: dict[str, Any], name: str) -> Outcome:
     outcome.share = fq.report(model, student, [example]).quantized_share
     outcome.require(outcome.share >= LEAST_SHARE, "too few weights are quantized")
 
-    twin = pickle.loads(pickle.dumps(copy.deepcopy(student))).to("cpu")
+    twin = copy.deepcopy(pickle.loads(pickle.dumps(student)) if _can_pickle(model) else student).to("cpu")
     twin.load_state_dict(student.state_dict())
     outcome.require(not difference(result, _outputs(twin, call, parts), 0), "a copy differs")
     torch.stack([y.sum() for y in tensors_in(call.on(twin.train(not parts))) if y.requires_grad]).sum().backward()

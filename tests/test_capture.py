@@ -391,3 +391,8 @@ def test_a_very_deep_model_needs_no_recursion():
     model = nn.Sequential(*(module for _ in range(600) for module in (nn.Linear(2, 2), nn.Tanh()))).eval()
     graph = pickle.loads(pickle.dumps(fq.capture(model, torch.randn(2, 2))))
     assert len(fq.find_groups(graph)) == 600
+
+
+def test_a_parent_that_is_traced_through_may_hold_only_arithmetic():
+    model = nn.Sequential(conv(), Net(lambda self, x: 0.5 * x * (1 + x.tanh()))).eval()
+    assert_equivalent(model, fq.fold_batchnorm(model, images()), images(3))

@@ -154,6 +154,17 @@ def test_equalization_rescues_small_channels(act):
     assert snr(model, fq.recipe(data)(graph), x) > snr(model, fq.recipe(data).without(Equalize)(graph), x) + 6
 
 
+def test_equalization_evens_out_what_a_squeeze_excite_gate_made_uneven():
+    gate = nn.Sequential(nn.AdaptiveAvgPool2d(1), conv(8, 8, 1), nn.Hardsigmoid())
+    model = Net(lambda self, x: self.out((y := self.unit(x)) * self.gate(y)), unit=unit(3, 8), gate=gate, out=conv(8))
+    with torch.no_grad():
+        gate[1].weight *= 0.01
+        gate[1].bias.copy_(torch.tensor([2.0] + [-2.9] * 7))
+        model.out.weight[:, 1:] *= 50
+    graph, data, x = fq.capture(model, images()), batches(), images(16)
+    assert snr(model, fq.recipe(data)(graph), x) > snr(model, fq.recipe(data).without(Equalize)(graph), x) + 6
+
+
 @pytest.mark.parametrize(
     "layer",
     [

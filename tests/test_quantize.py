@@ -186,3 +186,26 @@ def test_layers_inside_an_opaque_module_are_quantized_and_an_unreached_one_is_re
 def test_a_bare_layer_is_a_model():
     model, x = nn.Linear(6, 3), torch.randn(64, 6)
     assert 25 < snr(model, fq.quantize(model, x[:1], [x]), x) < 60
+
+
+@pytest.mark.parametrize("prepare", [fq.capture, fq.fold_batchnorm, lambda model, _: torch.fx.symbolic_trace(model)])
+def test_a_graph_is_a_model_too(prepare):
+    model = small_resnet()
+    student = quantized(prepare(model, images()))
+    assert count(student, QuantLayer) == 6 and not fq.opaque_modules(student)
+    assert snr(model, student, images(3)) > 25
+
+
+def test_a_graph_with_opaque_parts_is_a_model_too():
+    gate = Net(lambda self, x: self.unit(x) * (1 if x.sum() > 0 else 2), unit=unit())
+    for model in (gate, nn.Sequential(unit(3, 3), gate).eval()):
+        student = quantized(fq.fold_batchnorm(model, images()))
+        assert all(20 < snr(model, student, x) < 70 for x in (images() + 0.5, images() - 0.5))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_submodule_stays_float_and_is_reported():
+    model = nn.Sequential(unit(), torch.jit.script(unit(4, 4)), conv(4)).eval()
+    student = quantized(model)
+    assert count(student, QuantLayer) == 2 and snr(model, student, images(3)) > 25
+    assert "1" in dict(fq.report(model, student, batches()).left_float)

@@ -13,7 +13,7 @@ from fxquant.distillation.cache import Cache, Shelf, size_in_bytes
 from fxquant.errors import DataError, summary
 from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.module import Captured
-from fxquant.graph.state import unwrap
+from fxquant.graph.state import isolated, unwrap
 from fxquant.graph.trees import describe, difference, map_tensors, tensors_in, with_tensors
 from fxquant.nn import quantizers_off
 
@@ -47,8 +47,9 @@ class Batches:
 
     def _peek(self) -> Any:
         if self._unread is None:
-            self._unread = iter(self._data)
-            self._first = [map_tensors(torch.clone, batch) for batch in itertools.islice(self._unread, 1)]
+            with isolated(seed=0):  # a DataLoader draws numbers even when it does not shuffle
+                self._unread = iter(self._data)
+                self._first = [map_tensors(torch.clone, batch) for batch in itertools.islice(self._unread, 1)]
         if not self._first:
             raise DataError("the data is empty: it gave no batch. A generator that was already used up gives none")
         return self._first[0]
@@ -77,7 +78,8 @@ class Batches:
             raise self._failure
         if self._shelf is None:
             try:
-                self._shelf = self._read(model)
+                with isolated(seed=1):
+                    self._shelf = self._read(model)
             except DataError as error:
                 self._failure = error
                 raise

@@ -28,7 +28,7 @@ class Histogram:
 
     def add(self, x: Tensor, low: float, high: float) -> None:
         """Count a batch, clipped to `low` and `high`, which are its extremes."""
-        self.extremes.append((min(low, 0.0), max(high, 0.0)))
+        self.extremes.append((low, high))
         self.reach = self.reach or max(-low, high, 0.0)
         while self.reach < max(-low, high):
             self.counts = torch.nn.functional.pad(self.counts.view(-1, 2).sum(1), (_BINS // 4, _BINS // 4))
@@ -46,8 +46,9 @@ class Histogram:
         """
         extremes = torch.tensor(self.extremes, dtype=torch.float64)
         seen = torch.stack([extremes[:, 0].min(), extremes[:, 1].max()])
-        spread = 0.78 * extremes.std(0, correction=0) * seen.sign()
-        return (seen + torch.tensor([[0.2], [0.7], [2.1]]) * spread).clamp(*limits)
+        spread = 0.78 * extremes.std(0, correction=0) * torch.tensor([-1, 1])
+        beyond = seen + torch.tensor([[0.2], [0.7], [2.1]]) * spread
+        return beyond.clamp(beyond.new_tensor([limits[0], 0]), beyond.new_tensor([0, limits[1]]))
 
     def best_range(self, steps: int, limits: tuple[float, float] = (-math.inf, math.inf)) -> tuple[float, float]:
         """Shrink each end in turn, for as long as finer steps gain more than clipping loses."""
@@ -60,14 +61,18 @@ class Histogram:
         centres = torch.cat([filled - _BINS // 2 + 0.5, unseen.flatten() / unit]).float()
         centres[centres.abs() < 1] = 0  # zeros from a ReLU are exact
         widest = ends = (unseen[-1] / unit).float()
+        # Clipping errors all point one way, so they add up downstream where rounding errors cancel.
+        clipping_cost = max(1.0, steps / 25)
         shares = torch.logspace(0, -1.7, 100)
         for end in (1, 0, 1) if widest.all() else (int(widest[1] > 0),):
             candidates = ends.repeat(len(shares), 1)
             candidates[:, end] = widest[end] * shares
             scales = (candidates[:, 1:] - candidates[:, :1]) / steps
             lowest = (candidates[:, :1] / scales).round()
-            rounded = (centres / scales).round_().clamp_(lowest, lowest + steps).mul_(scales)
-            ends = candidates[(rounded.sub_(centres).square_() @ counts).argmin()]
+            exact = centres / scales
+            inside = exact.clamp(lowest - 0.5, lowest + steps + 0.5)
+            errors = (inside.round() - inside).square_() + (exact - inside).square_() * clipping_cost
+            ends = candidates[(errors @ counts * scales[:, 0].square()).argmin()]
         return float(ends[0]) * unit, float(ends[1]) * unit
 
 

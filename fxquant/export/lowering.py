@@ -119,6 +119,8 @@ def _lower_graph(graph: Captured, primitives: Primitives) -> None:
     for op in found:
         node = op.node
         is_stable = written.isdisjoint(node.meta.get("bases", ()))
+        if op.spelling == "view" and is_stable and op.node.meta.get("dtype") == op.operands[0].meta.get("dtype"):
+            node.target = "reshape"  # an exporter may lay memory out otherwise than eager mode did
         if op.module in grids:
             node.target = targets[op.module]
             on_grid.update({node: targets[op.module]} if is_stable else {})

@@ -117,7 +117,7 @@ def export_flat(
     example = interface.resized({label: 2 for label, size in interface.sizes.items() if size == 1})
     shapes = tuple(dict.fromkeys(dims, torch.export.Dim.DYNAMIC) for dims in interface.free)
     try:
-        flat = _Flat(lowered, example, output_dtypes).eval()
+        flat = _Flat(lowered, example, output_dtypes).eval().requires_grad_(False)
         return torch.export.export(flat, tuple(tensors_in(example)), dynamic_shapes=(shapes,), strict=False)
     except Error:
         raise

@@ -82,7 +82,8 @@ def clone(model: AnyModule) -> AnyModule:
             if not _is_copyable(value):
                 memo[id(value)] = value
     try:
-        result = copy.deepcopy(model, memo)
+        with torch.no_grad():  # or the parameters of a TorchScript module would come back as non-leaves
+            result = copy.deepcopy(model, memo)
     except Exception as error:
         raise ModelError(f"the model cannot be copied ({summary(error)}), and fxquant only works on a copy") from error
     for module in result.modules():

@@ -1,6 +1,7 @@
 """Where a per-channel factor on a tensor can travel, and which layers can take it out again."""
 
 import math
+from typing import NamedTuple
 
 from torch import fx
 
@@ -12,10 +13,17 @@ _ELEMENTWISE = ("relu", "leaky_relu", "identity", "dropout")
 _SPATIAL = ("max_pool", "avg_pool", "adaptive_avg_pool", "resize")
 
 
-def absorbers(start: Op, channel_axis: int) -> list[Op]:
-    """The layers that all uses of `start` end in, if each path commutes with scaling its channels. Else none."""
+class Reach(NamedTuple):
+    """The tensors that carry a factor, each with its channel axis, and the layers that take it out."""
+
+    carriers: dict[fx.Node, int]
+    layers: list[Op]
+
+
+def reach_of(start: Op, channel_axis: int) -> Reach | None:
+    """None unless every use of `start` leads to a layer, through ops that commute with scaling its channels."""
     if start.shape is None:
-        return []
+        return None
     axes = {start.node: len(start.shape) + channel_axis}
     layers: dict[fx.Node, Op] = {}
     pending = [start]
@@ -25,14 +33,14 @@ def absorbers(start: Op, channel_axis: int) -> list[Op]:
             axis = axes[source.node]
             if isinstance(reader.module, QuantLayer):
                 if reader.module.geometry.channel_axis != axis - len(source.shape or ()):
-                    return []
+                    return None
                 layers[reader.node] = reader
             elif reader.node in axes or not _commutes(reader, source, axis):  # met twice, a product squares the factor
-                return []
+                return None
             else:
                 axes[reader.node] = axis
                 pending.append(reader)
-    return list(layers.values())
+    return Reach(axes, list(layers.values())) if layers else None
 
 
 def spatial_mean_axes(op: Op) -> list[int]:

@@ -2,23 +2,27 @@
 
 import math
 from collections import Counter
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from fxquant.distillation import Batches, observe
+from fxquant.distillation import Batches, balance
+from fxquant.distillation.cache import Cache, Shelf
+from fxquant.distillation.channels import Channels, measure
+from fxquant.distillation.streams import calls_by_graph, stateless
 from fxquant.graph.analysis import readers
 from fxquant.graph.editing import Editor
-from fxquant.graph.layers import widened
-from fxquant.graph.module import Captured, regions
+from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, ops
-from fxquant.nn import ChannelClip, ChannelScale, QuantLayer
-from fxquant.nn.equalization import absorbers
+from fxquant.nn import ChannelClip, ChannelScale, QuantLayer, quantizers_off
+from fxquant.nn.equalization import Reach, reach_of
+from fxquant.nn.grids import keeps_grid
 from fxquant.passes.base import Pass
 
-_SMALLEST_FACTOR = 1 / 64  # a channel that the data never excited must not be blown up
+_SMALLEST_FACTOR = 2.0**-10
 
 
 @dataclass
@@ -26,43 +30,45 @@ class _Site:
     """A tensor to even out. `producer` absorbs the factors; without one, a `ChannelScale` applies them."""
 
     tensor: Op
-    producer: QuantLayer | None
-    consumers: list[Op]
-    peaks: Tensor | None = None
-
-    @property
-    def geometry(self) -> Any:
-        return (self.producer or self.consumers[0].module).geometry
-
-    def see(self, x: Tensor) -> None:
-        if not x.numel():
-            return
-        axis = x.dim() + self.geometry.channel_axis
-        others = [dim for dim in range(x.dim()) if dim != axis]
-        low, high = (widened(x.amin(others)), widened(x.amax(others))) if others else (x, x)
-        if self.producer and self.producer.output_floor is not None:
-            low = low.clamp(min=self.producer.output_floor)
-        peaks = torch.maximum(-low, high)
-        self.peaks = peaks if self.peaks is None else torch.maximum(self.peaks, peaks)
+    producer: Op | None
+    reach: Reach
+    factors: Any = 1.0
 
 
 class Equalize(Pass):
-    """Divide each channel by a factor from its largest value, and undo that in the layers that read it."""
+    """Divide the channels of a tensor by factors that lessen its rounding noise, and undo that in its readers."""
 
     def __init__(self, data: Any) -> None:
         self.data = Batches.of(data)
 
     def apply(self, model: Captured) -> Captured:
-        sites = {site.tensor.node: site for _, graph in regions(model) for site in _sites(graph)}
-        if sites:
-            observe(model, self.data, {node: site.see for node, site in sites.items()}, "equalizing")
-        for _, graph in regions(model):
-            editor = Editor(graph)
-            for node in list(graph.graph.nodes):
-                if node in sites:
-                    _equalize(editor, sites[node])
-            editor.finish()
+        with closing(Cache()) as cache, quantizers_off(model), stateless(model):
+            for graph, calls in calls_by_graph(model, self.data, cache).items():
+                if len(calls) and (sites := _sites(graph)):
+                    _equalize(graph, sites, calls)
         return model
+
+
+def _equalize(graph: Captured, sites: list[_Site], calls: Shelf) -> None:
+    axes = {node: axis for site in sites for node, axis in site.reach.carriers.items()}
+    layers = [layer for site in sites for layer in (site.producer, *site.reach.layers) if layer]
+    axes |= {layer.node: len(layer.shape or ()) + layer.module.geometry.channel_axis for layer in layers}
+    tensors = {
+        node: _channels(Op(graph, node), axis, layers[0].module.input_factors.device) for node, axis in axes.items()
+    }
+    measure(graph, calls, tensors)
+    with torch.no_grad():
+        for site in sites * 2:  # a tensor after a gate carries the factors of two sites
+            _improve(site, tensors)
+    editor = Editor(graph)
+    for site in sites:
+        _insert_modules(editor, site)
+    editor.finish()
+
+
+def _channels(op: Op, axis: int, device: torch.device) -> Channels:
+    floor = op.module.output_floor if isinstance(op.module, QuantLayer) else None
+    return Channels((op.shape or ())[axis], axis, floor, device)
 
 
 def _sites(graph: Captured) -> list[_Site]:
@@ -73,16 +79,19 @@ def _sites(graph: Captured) -> list[_Site]:
         following = [layer.at(node) for node in readers(layer.node)]
         is_clipped = len(following) == 1 and following[0].bounds and not following[0].node.meta.get("writes")
         tensor = following[0] if is_clipped else layer
-        consumers = absorbers(tensor, layer.module.geometry.channel_axis)
-        is_candidate = not layer.module.is_helper and not layer.module.output_shift
-        if is_candidate and consumers and all(calls[op.module] == 1 for op in (layer, *consumers)):
-            sites.append(_Site(tensor, layer.module, consumers))
-    served = {consumer.node for site in sites for consumer in site.consumers}
+        reach = reach_of(tensor, layer.module.geometry.channel_axis)
+        is_activation_gate = layer.module.is_helper and is_clipped
+        if reach and not is_activation_gate and all(calls[op.module] == 1 for op in (layer, *reach.layers)):
+            sites.append(_Site(tensor, layer, reach))
+    served = {layer.node for site in sites for layer in site.reach.layers}
     by_input: dict[fx.Node, list[Op]] = {}
     for layer in layers:
         if layer.node not in served and calls[layer.module] == 1 and _reads_tokens(layer):
             by_input.setdefault(layer.operands[0], []).append(layer)
-    return sites + [_Site(consumers[0].at(node), None, consumers) for node, consumers in by_input.items()]
+    for node, linears in by_input.items():
+        tensor = linears[0].at(node)
+        sites.append(_Site(tensor, None, Reach({node: len(tensor.shape or ()) - 1}, linears)))
+    return sites
 
 
 def _reads_tokens(layer: Op) -> bool:
@@ -92,20 +101,36 @@ def _reads_tokens(layer: Op) -> bool:
     return not layer.module.geometry.kernel and len(source.shape or ()) > 2 and not is_written
 
 
-def _equalize(editor: Editor, site: _Site) -> None:
-    if site.peaks is None or not site.peaks.isfinite().all() or not site.peaks.max() > 0:
-        return
-    # A depthwise layer takes any factor for free; a dense one pays for it in the precision of its weights.
-    is_free = all(op.module.geometry.is_depthwise for op in site.consumers)
-    factors = (site.peaks / site.peaks.max()).clamp(min=_SMALLEST_FACTOR) ** (1.0 if is_free else 0.5)
-    for consumer in site.consumers:
-        consumer.module.input_factors *= factors
-    tensor, shaped = site.tensor, site.geometry.per_channel(factors)
+def _improve(site: _Site, tensors: dict[fx.Node, Channels]) -> None:
+    carriers, layers = [site.tensor.at(node) for node in site.reach.carriers], site.reach.layers
+    bits = {layer.operands[0]: layer.module.input_grid.bits for layer in layers}
+    rounded = [op for op in carriers if op is carriers[0] or not keeps_grid(op)]
+    roundings = [balance.of_activation(tensors[op.node], bits.get(op.node, max(bits.values()))) for op in rounded]
+    roundings += [
+        balance.of_weights(layer.module, tensors[layer.operands[0]], tensors[layer.node])
+        for layer in layers
+        if layer.module.geometry.in_channels > layer.module.geometry.groups  # else each row has a step of its own
+    ]
+    # A ChannelClip relies on factors of at most one, and on peaks that stay within its bounds.
+    whole = site.factors * balance.balance(roundings)
+    whole = (whole / whole.max()).clamp(min=_SMALLEST_FACTOR)
+    if site.producer and site.tensor.bounds and (bound := max(map(abs, site.tensor.bounds))) < math.inf:
+        whole = torch.maximum(whole, tensors[site.tensor.node].peaks * site.factors / bound).clamp(max=1)
+    change, site.factors = whole / site.factors, whole
+    for layer in layers:
+        layer.module.input_factors *= change
+    if site.producer:
+        site.producer.module.output_factors *= change
+    for node in {*site.reach.carriers, *([site.producer.node] if site.producer else [])}:
+        tensors[node].divide(change)
+
+
+def _insert_modules(editor: Editor, site: _Site) -> None:
+    tensor, layers = site.tensor, site.reach.layers
     if site.producer is None:
-        scale = editor.add(ChannelScale(shaped), f"{site.consumers[0].path}_smoothing")
-        editor.insert_after(tensor.node, scale, [consumer.node for consumer in site.consumers])
-        return
-    site.producer.output_factors *= factors
-    if tensor.bounds and tensor.bounds != (0, math.inf):
-        clip = editor.add(ChannelClip(tensor.bounds, shaped), tensor.path)
+        scale = editor.add(ChannelScale(site.factors), f"{layers[0].path}_smoothing")
+        editor.insert_after(layers[0].operands[0], scale, [layer.node for layer in layers])
+    elif tensor.bounds and tensor.bounds != (0, math.inf):
+        factors: Tensor = site.producer.module.geometry.per_channel(site.factors)
+        clip = editor.add(ChannelClip(tensor.bounds, factors), tensor.path)
         tensor.node.replace_all_uses_with(editor.call(clip, (tensor.operands[0],), tensor.node, tensor.node))

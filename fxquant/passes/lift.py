@@ -25,6 +25,7 @@ class Lifter:
         self.constants = constant_nodes(self.graph)
         self._targets: dict[Any, str] = {}
         self._counted: set[str] = set()
+        self._norm_paths = {path for path, module in self.graph.named_modules() if hasattr(module, "running_var")}
 
     def run(self) -> None:
         for op in ops(self.graph):
@@ -158,7 +159,7 @@ class Lifter:
         """A frozen norm is often written as `x * scale + shift`, in a module that has running statistics."""
         owner = first.node.meta.get("owner")
         x = next((operand for operand in first.operands if operand not in self.constants), None)
-        if not owner or not isinstance(x, fx.Node) or not hasattr(fetch(self.graph, owner), "running_var"):
+        if not owner or not isinstance(x, fx.Node) or owner not in self._norm_paths:
             return
         chain: list[Op] = []
         scale: Any = 1.0

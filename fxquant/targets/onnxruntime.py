@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from fxquant.graph.layers import Geometry
 from fxquant.nn import QuantLayer
-from fxquant.nn.equalization import absorbers
-from fxquant.patterns import Op, Replace, op, rule
+from fxquant.nn.equalization import reach_of
+from fxquant.patterns import Op, Replace, mul, op, rule
 from fxquant.targets.target import Target
 
 _FLOORS = {"hardswish": -3.0, "silu": -8.0}
@@ -47,7 +47,7 @@ class _Gated(nn.Module):
 @rule(quantized_conv("conv") >> op(nn.SiLU, nn.Hardswish)("act"))
 def spell_out_gate(conv: Op, act: Op) -> list[Replace]:
     is_hard = act.kind == "hardswish"
-    needs_gate = is_hard or bool(absorbers(act, conv.module.geometry.channel_axis))
+    needs_gate = is_hard or reach_of(act, conv.module.geometry.channel_axis) is not None
     conv.module.output_floor = _FLOORS[act.kind]
     gated = _Gated(channel_gain(conv.module) if needs_gate else None, is_hard)
     return [Replace(conv.module, [conv]), Replace(gated, [act], inline=True)]
@@ -60,9 +60,18 @@ def fold_hardsigmoid(conv: Op, act: Op) -> list[Replace]:
     return [Replace(conv.module, [conv]), Replace(nn.Hardtanh(0.0, 1.0), [act])]
 
 
+@rule(quantized_conv("conv") >> op(nn.Sigmoid)("gate") >> mul("product"))
+def add_excitation_gain(conv: Op, gate: Op, product: Op) -> Replace | None:
+    """A squeeze-excite gate makes the channels uneven again. A gain on the small gate tensor can even them out."""
+    is_pooled = gate.shape is not None and set(gate.shape[2:]) == {1}
+    if not is_pooled or reach_of(gate, conv.module.geometry.channel_axis) is None:
+        return None
+    return Replace(nn.Sequential(nn.Sigmoid(), channel_gain(conv.module)), [gate])
+
+
 ONNXRUNTIME = Target(
     "onnxruntime",
-    rules=(spell_out_gate, fold_hardsigmoid),
+    rules=(add_excitation_gain, spell_out_gate, fold_hardsigmoid),
     quantizes_conv_outputs=True,
     integer_ops=frozenset({"add", "mul", "concat", "avg_pool", "adaptive_avg_pool", "mean", "sigmoid", "leaky_relu"}),
     pair_limit=128,

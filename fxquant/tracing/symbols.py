@@ -181,7 +181,7 @@ class IntSymbol(Symbol, torch.SymInt):  # type: ignore[override]
         return int(self.pinned())
 
 
-class FloatSymbol(Symbol, torch.SymFloat):  # type: ignore[override]
+class FloatSymbol(Symbol, torch.SymFloat):  # type: ignore[misc,override]
     pass
 
 

@@ -20,7 +20,7 @@ from fxquant.graph.calls import Call
 from fxquant.graph.module import OPAQUE, Captured, Scope, shallow_copy
 from fxquant.graph.nodes import Assemble, Leaf, Observer
 from fxquant.graph.state import isolated, preserved
-from fxquant.graph.trees import LITERALS, describe, leaves, map_leaves, map_tensors, tensors_in
+from fxquant.graph.trees import LITERALS, describe, leaves, map_leaves, tensors_in
 from fxquant.tracing.recorder import Recorder
 from fxquant.tracing.symbols import SHADOWS, Depends, NeedsShadow, Symbol, Untraceable, plain
 
@@ -65,18 +65,20 @@ class Tracer:
     leaf_types: tuple[type, ...] = ()
     opaque: dict[str, str] = field(default_factory=dict)
     kept_whole: set[str] = field(default_factory=set)
+    active_hooks: list[Any] = field(default_factory=list)
     _shadows: list[NeedsShadow] = field(default_factory=list)
 
     def trace(self, call: Call, training: bool = False) -> Captured:
         whole = {path for path, module in self.root.named_modules() if path and is_leaf(module, self.leaf_types)}
         whole |= self.kept_whole | set(self.opaque)
         while True:
-            run = _Run(self, whole, training)
+            run, known_hooks = _Run(self, whole, training), len(self.active_hooks)
             try:
                 run.record(call, self._shadows)
             except NeedsShadow as shadow:
                 self._shadows.append(shadow)
-            else:
+                continue
+            if len(self.active_hooks) == known_hooks:
                 return self._build(run, whole, call)
 
     def _build(self, run: "_Run", whole: Collection[str], call: Call) -> Captured:
@@ -234,13 +236,14 @@ class _Run:
         return result
 
     def _call_hook(self, hook: Any, module: nn.Module, *arguments: Any) -> Any:
-        """A hook that changes values is traced. One that only watches becomes a node."""
-        if self.recorder.is_paused:
+        """A hook is taken to only watch, and becomes a node. Once it is seen to change values, it is traced."""
+        if self.recorder.is_paused or hook in self.tracer.active_hooks:
             return hook(module, *arguments)
         with self.recorder.paused():
-            copies = map_tensors(torch.clone, map_leaves(plain, arguments))
-            if hook(module, *copies) is None and not any(tensor._version for tensor in tensors_in(copies)):
-                name = self.recorder.add_extra("hook", Observer(hook, module))
-                self.recorder.node("call_module", name, self._result(arguments))
-                return None
-        return hook(module, *arguments)
+            name = self.recorder.add_extra("hook", Observer(hook, module))
+            self.recorder.node("call_module", name, self._result(arguments))
+            versions = [tensor._version for tensor in tensors_in(arguments)]
+            result = hook(module, *arguments)
+            if result is not None or versions != [tensor._version for tensor in tensors_in(arguments)]:
+                self.tracer.active_hooks.append(hook)
+        return result

@@ -1,0 +1,99 @@
+"""What each channel of a tensor holds, and how much the model's outputs depend on it."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from fxquant.distillation.cache import Shelf
+from fxquant.distillation.streams import FixedWeights, progress
+from fxquant.graph import analysis
+from fxquant.graph.calls import Call
+from fxquant.graph.layers import widened
+from fxquant.graph.module import Captured
+from fxquant.graph.trees import tensors_in
+
+_BATCHES_WITH_GRADIENTS = 8
+_SMALLEST_PEAK = 1 / 256  # of the largest: a channel that the data never excited must not be blown up
+
+
+class Channels:
+    """Per-channel statistics of one tensor, along `axis`. Values below `floor` count as `floor`."""
+
+    def __init__(self, size: int, axis: int, floor: float | None, device: torch.device) -> None:
+        self.axis, self.floor = axis, floor
+        self.peaks = torch.zeros(size, device=device)
+        self._batch_peaks: list[Tensor] = []
+        self.variances = torch.zeros_like(self.peaks)
+        self.sensitivities = torch.zeros_like(self.peaks)
+        """The squared error of the outputs for noise of variance one in the channel, up to a common factor."""
+
+    def _by_channel(self, x: Tensor) -> Tensor:
+        return widened(x.detach()).movedim(self.axis, 0).reshape(len(self.peaks), -1)
+
+    def see(self, x: Tensor) -> None:
+        others = [dim for dim in range(x.dim()) if dim != self.axis]
+        low, high = (x.amin(others), x.amax(others)) if others else (x, x)
+        low = low if self.floor is None else low.clamp(min=self.floor)
+        self._batch_peaks.append(torch.maximum(-low, high).float())
+
+    def settle(self) -> None:
+        """Set the peaks to expect. A channel whose peak varies widely between batches will go higher on new data."""
+        if self._batch_peaks:
+            peaks = torch.stack(self._batch_peaks)
+            seen = peaks.amax(0)
+            spread = peaks.clamp(min=seen.max() * 1e-4 + 1e-30).log().std(0, correction=0)
+            self.peaks = (seen * (2 * spread).exp()).clamp(seen.max() * _SMALLEST_PEAK, seen.max())
+
+    def see_gradient(self, x: Tensor, gradient: Tensor, batches: int) -> None:
+        self.variances += self._by_channel(x).var(1, correction=0) / batches
+        self.sensitivities += self._by_channel(gradient * (x != 0)).square().sum(1)  # a zero is never rounded
+
+    def divide(self, factors: Tensor) -> None:
+        self.peaks /= factors
+        self.variances /= factors.square()
+        self.sensitivities *= factors.square()
+
+
+def measure(graph: Captured, calls: Shelf, tensors: Mapping[fx.Node, Channels]) -> None:
+    """Peaks come from all the calls, and the rest from a few."""
+
+    def watch(node: fx.Node, x: Any) -> None:
+        if node in tensors and x.numel():
+            tensors[node].see(x)
+
+    weights = FixedWeights()
+    with torch.no_grad():
+        for call in progress(calls, "measuring channels"):
+            analysis.run(graph, call.copy(), watch, weights)
+    for channels in tensors.values():
+        channels.settle()
+    few = range(len(calls))[:: len(calls) // _BATCHES_WITH_GRADIENTS or 1]
+    for index in few:
+        for node, x, gradient in _gradients(graph, calls[index], tensors, weights):
+            tensors[node].see_gradient(x, gradient, len(few))
+
+
+@torch.enable_grad()
+def _gradients(
+    graph: Captured, call: Call, nodes: Mapping[fx.Node, Any], weights: FixedWeights
+) -> Iterable[tuple[fx.Node, Tensor, Tensor]]:
+    """Of a random projection of the outputs, whose square estimates the diagonal of their Gauss-Newton matrix."""
+    seen: dict[fx.Node, Tensor] = {}
+
+    def step(graph: Captured, node: fx.Node, values: analysis.Values) -> Any:
+        x = weights(graph, node, values)
+        if node in nodes and x.numel():
+            x = seen[node] = x if x.requires_grad else x.detach().requires_grad_().clone()
+        return x
+
+    outputs = [y for y in tensors_in(analysis.run(graph, call.copy(), step=step)) if y.requires_grad]
+    directions = [
+        torch.randn_like(y) / y.detach().nan_to_num(0, 0, 0).square().mean().sqrt().add(1e-6) for y in outputs
+    ]
+    try:
+        gradients = torch.autograd.grad(outputs, list(seen.values()), directions, materialize_grads=True)
+    except RuntimeError:  # a model that overwrites what its backward needs: take all channels as equally sensitive
+        gradients = tuple(torch.ones_like(x) for x in seen.values())
+    return zip(seen, seen.values(), gradients, strict=True)
