@@ -27,7 +27,7 @@ from fxquant.graph.trees import Noise, tensors_in
 from fxquant.nn import Quantizer, QuantLayer, quantizers_off
 
 EFFORTS = ("fast", "thorough")
-STEPS = 400
+STEPS = 200
 _JUDGED_BATCHES = 4
 
 
@@ -109,7 +109,7 @@ class _Pair:
             ours = analysis.run(self.student, self.calls[index].copy(), step=step)
             return _summed(loss or _squared_error, ours, outputs[index])
 
-        train(modules, end_to_end, training, held_out, max(steps // 4, 1), pace=0.1)
+        train(modules, end_to_end, training, held_out, max(steps // 4, 1), rounding=False)
         outputs.clear()
         if not self._error(held_out, loss) < rival:
             self._restore(start)
@@ -171,7 +171,9 @@ class _Pair:
             ours = _pick(run(self.student, shelf[index][0], step), names)
             return _summed(loss or _squared_error, ours, targets[index])
 
-        train(list(dict.fromkeys(op.module for op in own if op.module is not None)), loss_on, training, held_out, steps)
+        modules = list(dict.fromkeys(op.module for op in own if op.module is not None))
+        train(modules, loss_on, training, held_out, steps, rounding=True)
+        train(modules, loss_on, training, held_out, max(steps // 4, 1), rounding=False)
         targets.clear()
 
     def _error(self, indices: Iterable[int], loss: Loss | None = None) -> float:
