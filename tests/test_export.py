@@ -141,6 +141,23 @@ def test_inputs_and_outputs_are_flattened_named_and_freed(tmp_path):
         exported(student, inputs(2, 8), tmp_path, free_dims={"picture": {2: "height"}})
 
 
+def test_inputs_share_one_batch_size(tmp_path):
+    model = nn.Transformer(8, 2, 1, 1, 16, batch_first=True).eval()  # it compares the two batch sizes
+    example, other = ((torch.randn(batch, 5, 8), torch.randn(batch, 4, 8)) for batch in (2, 6))
+    student = fq.quantize(model, example, [other])
+    assert fq.report(model, student, [other]).quantized_share == 1
+    assert snr(student, exported(student, example, tmp_path), other) > snr(model, student, other) > 25
+
+
+def test_a_model_that_squeezes_away_a_batch_of_one(tmp_path):
+    def forward(self, x):
+        return self.fc(self.unit(x).mean((2, 3), keepdim=True).squeeze())
+
+    model, x = Net(forward, unit=unit(), fc=nn.Linear(4, 3)), images(4)
+    student = fq.quantize(model, x[:1], batches(8, 1) + batches())
+    assert snr(student, exported(student, x[:1], tmp_path), x) > snr(model, student, x) > 25
+
+
 def test_a_guarded_dimension_is_fixed_and_cannot_be_freed(tmp_path):
     student = quantized(Net(lambda self, x: self.conv(F.pad(x, (0, 1)) if x.size(3) % 2 else x), conv=conv()))
     assert exported(student, images(), tmp_path).session.get_inputs()[0].shape == ["batch", 3, 8, 8]

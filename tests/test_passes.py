@@ -119,6 +119,16 @@ def test_products_with_a_parameter_become_linears():
     assert_equivalent(model, graph, torch.randn(6, 3))
 
 
+def test_options_computed_from_sizes_do_not_keep_a_conv_float():
+    def forward(self, x):
+        return self.norm(F.conv2d(x, self.weight, None, 2, (x.size(2) % 2, 1), groups=x.size(1)))
+
+    model = Net(forward, weight=nn.Parameter(torch.randn(3, 1, 3, 3)), norm=norm(3))
+    folded = fq.fold_batchnorm(model, images())
+    assert count(folded, nn.Conv2d) == 1 and norms_in(folded) == []
+    assert_equivalent(model, folded, images(3, 7))
+
+
 def test_an_output_size_is_honoured():
     def forward(self, x):
         return self.up(self.down(x), output_size=x.shape)

@@ -209,3 +209,10 @@ def test_a_scripted_submodule_stays_float_and_is_reported():
     student = quantized(model)
     assert count(student, QuantLayer) == 2 and snr(model, student, images(3)) > 25
     assert "1" in dict(fq.report(model, student, batches()).left_float)
+
+
+def test_a_model_whose_output_has_no_gradient(tmp_path):
+    model, x = Net(lambda self, x: self.body(x).argmax(1), body=nn.Sequential(unit(), conv(4))), images(8)
+    student = quantized(model)
+    assert (student(x) == model(x)).float().mean() > 0.9
+    assert (exported(student, x, tmp_path)(x)[0] == student(x)).float().mean() > 0.99

@@ -1,6 +1,7 @@
 """What each channel of a tensor holds, and how much the model's outputs depend on it."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ _SMALLEST_PEAK = 1 / 256  # of the largest: a channel that the data never excite
 
 
 class Channels:
-    """Per-channel statistics of one tensor, along `axis`. Values below `floor` count as `floor`."""
+    """Statistics of one tensor along `axis`, counted from the end. Values below `floor` count as `floor`."""
 
     def __init__(self, size: int, axis: int, floor: float | None, device: torch.device) -> None:
         self.axis, self.floor = axis, floor
@@ -33,7 +34,7 @@ class Channels:
         return widened(x.detach()).movedim(self.axis, 0).reshape(len(self.peaks), -1)
 
     def see(self, x: Tensor) -> None:
-        others = [dim for dim in range(x.dim()) if dim != self.axis]
+        others = [dim for dim in range(x.dim()) if dim != x.dim() + self.axis]
         low, high = (x.amin(others), x.amax(others)) if others else (x, x)
         low = low if self.floor is None else low.clamp(min=self.floor)
         self._batch_peaks.append(torch.maximum(-low, high).float())
@@ -92,8 +93,9 @@ def _gradients(
     directions = [
         torch.randn_like(y) / y.detach().nan_to_num(0, 0, 0).square().mean().sqrt().add(1e-6) for y in outputs
     ]
-    try:
-        gradients = torch.autograd.grad(outputs, list(seen.values()), directions, materialize_grads=True)
-    except RuntimeError:  # a model that overwrites what its backward needs: take all channels as equally sensitive
-        gradients = tuple(torch.ones_like(x) for x in seen.values())
+    # Without gradients, as after an argmax or a write to what backward needs, all channels count the same.
+    gradients = tuple(torch.ones_like(x) for x in seen.values())
+    if outputs and seen:
+        with suppress(RuntimeError):
+            gradients = torch.autograd.grad(outputs, list(seen.values()), directions, materialize_grads=True)
     return zip(seen, seen.values(), gradients, strict=True)

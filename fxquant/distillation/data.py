@@ -128,7 +128,7 @@ class Batches:
                 raise DataError(f"batch {index} does not fit the example: its tensors differ in batch size")
             if axes and not call.batch_size(axes):
                 continue
-            trial = call.resized(axes, 1) if axes else call
+            trial = call.resized(axes, min(2, call.batch_size(axes))) if axes else call
             if (shapes := tuple(x.shape for x in tensors_in(trial))) not in tried:
                 tried.add(shapes)
                 try:

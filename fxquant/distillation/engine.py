@@ -15,7 +15,7 @@ from fxquant.distillation.data import Batches
 from fxquant.distillation.moments import Moments
 from fxquant.distillation.solver import solve
 from fxquant.distillation.streams import FixedWeights, calls_by_graph, progress, stateless
-from fxquant.distillation.trainer import Loss, train
+from fxquant.distillation.trainer import Loss, Snapshot, train
 from fxquant.errors import DataError
 from fxquant.graph import analysis
 from fxquant.graph.analysis import Segment, Values, bind, evaluate
@@ -24,7 +24,7 @@ from fxquant.graph.layers import widened
 from fxquant.graph.module import Captured, fetch, regions
 from fxquant.graph.ops import Op, ops
 from fxquant.graph.trees import Noise, tensors_in
-from fxquant.nn import Quantizer, QuantLayer, quantizers_off
+from fxquant.nn import QuantLayer, quantizers_off
 
 EFFORTS = ("fast", "thorough")
 STEPS = 200
@@ -82,10 +82,10 @@ class _Pair:
 
     def fast(self) -> None:
         judged = self.everything[:: -(-len(self.calls) // _JUDGED_BATCHES)]
-        before, error = self._snapshot(), self._error(judged)
+        before, error = Snapshot(self.student), self._error(judged)
         self._solve(ops(self.student), self._inputs(self.everything)).clear()
         if not self._error(judged) <= error:
-            self._restore(before)
+            before.restore()
 
     def thorough(self, chosen: dict[fx.Node, int], loss: Loss | None, steps: int) -> None:
         if len(self.calls) < 2:
@@ -93,7 +93,7 @@ class _Pair:
         held_out = self.everything[len(self.calls) // 16 :: 8]
         training = [index for index in self.everything if index not in held_out]
         # The closed form on all the data has seen the held-out batches; the fair rival is the one that has not.
-        start, start_error = self._snapshot(), self._error(held_out, loss)
+        start, start_error = Snapshot(self.student), self._error(held_out, loss)
         self._solve(ops(self.student), self._inputs(training)).clear()
         rival = min(start_error, self._error(held_out, loss))
         shelf = self._inputs(self.everything)
@@ -112,7 +112,7 @@ class _Pair:
         train(modules, end_to_end, training, held_out, max(steps // 4, 1), rounding=False)
         outputs.clear()
         if not self._error(held_out, loss) < rival:
-            self._restore(start)
+            start.restore()
             self.fast()
 
     def _inputs(self, indices: Iterable[int]) -> Shelf:
@@ -178,14 +178,6 @@ class _Pair:
 
     def _error(self, indices: Iterable[int], loss: Loss | None = None) -> float:
         return output_error(self.student.forward, self.teacher.forward, (self.calls[index] for index in indices), loss)
-
-    def _snapshot(self) -> list[tuple[Tensor, Tensor]]:
-        quantizers = (module for module in self.student.modules() if isinstance(module, Quantizer))
-        return [(tensor, tensor.clone()) for quantizer in quantizers for tensor in quantizer.state_dict().values()]
-
-    def _restore(self, snapshot: list[tuple[Tensor, Tensor]]) -> None:
-        for tensor, value in snapshot:
-            tensor.copy_(value)
 
 
 def _pick(values: Values, names: list[str]) -> list[Any]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.distillation.streams import FixedWeights, progress
-from fxquant.nn import ActivationQuantizer, QuantLayer
+from fxquant.nn import ActivationQuantizer, Quantizer, QuantLayer
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """Takes one of the student's float outputs and the teacher's."""
@@ -19,6 +19,18 @@ _STEPS_PER_EPOCH = 14
 _MOST_PER_STEP = 4  # cached batches are small, so a step takes several
 _ROUNDING_RATE = 0.02  # in grid steps; much more loses the closed-form rounding that training starts from
 _RATE = 0.01  # for steps, biases and ranges, relative to their size
+
+
+class Snapshot:
+    """All that distillation can change in some modules, to go back to."""
+
+    def __init__(self, *modules: nn.Module) -> None:
+        quantizers = (inner for module in modules for inner in module.modules() if isinstance(inner, Quantizer))
+        self._saved = [(x, x.clone()) for quantizer in quantizers for x in quantizer.state_dict().values()]
+
+    def restore(self) -> None:
+        for tensor, value in self._saved:
+            tensor.copy_(value)
 
 
 class _Rounding:
@@ -79,8 +91,7 @@ def train(
     before = score() if layers else 0
     if not 0 < abs(before) < math.inf:
         return
-    quantizers = (*ranges, *(layer.weight_quantizer for layer in layers))
-    saved = [(tensor, tensor.clone()) for quantizer in quantizers for tensor in quantizer.state_dict().values()]
+    start = Snapshot(*ranges, *layers)
     roundings = [_Rounding(layer) for layer in layers]
     groups = _parameter_groups(ranges, roundings, rounding)
     tensors = [tensor for group in groups for tensor in group["params"]]
@@ -110,8 +121,7 @@ def train(
             for codes in roundings if rounding else ():
                 codes.pull(_ROUNDING_RATE * (step / steps) ** 2)
     if not score() < before:
-        for tensor, value in saved:
-            tensor.copy_(value)
+        start.restore()
 
 
 def _parameter_groups(ranges: list[ActivationQuantizer], roundings: list[_Rounding], rounding: bool) -> list[Any]:

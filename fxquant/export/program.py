@@ -91,11 +91,15 @@ def _argument_names(student: Captured, example: Call) -> list[str]:
 class _Flat(nn.Module):
     """Takes and returns plain tensors. It computes in float32, and converts at its edges."""
 
-    def __init__(self, model: nn.Module, example: Call, dtypes: list[torch.dtype]) -> None:
+    def __init__(self, model: nn.Module, example: Call, free: list[dict[int, str]], dtypes: list[torch.dtype]) -> None:
         super().__init__()
-        self.model, self.example, self.dtypes = model, example, dtypes
+        self.model, self.example, self.free, self.dtypes = model, example, free, dtypes
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        sizes: dict[str, int] = {}
+        for x, dims in zip(tensors, self.free, strict=True):
+            for axis, label in dims.items():
+                torch._check(x.size(axis) == sizes.setdefault(label, x.size(axis)))  # one label, one size
         call = with_tensors(self.example, [x.float().clone() if x.is_floating_point() else x.clone() for x in tensors])
         results = tensors_in(self.model(*call.args, **call.kwargs))
         return tuple(y.to(dtype) for y, dtype in zip(results, self.dtypes, strict=True))
@@ -117,7 +121,7 @@ def export_flat(
     example = interface.resized({label: 2 for label, size in interface.sizes.items() if size == 1})
     shapes = tuple(dict.fromkeys(dims, torch.export.Dim.DYNAMIC) for dims in interface.free)
     try:
-        flat = _Flat(lowered, example, output_dtypes).eval().requires_grad_(False)
+        flat = _Flat(lowered, example, interface.free, output_dtypes).eval().requires_grad_(False)
         return torch.export.export(flat, tuple(tensors_in(example)), dynamic_shapes=(shapes,), strict=False)
     except Error:
         raise
@@ -131,5 +135,5 @@ def refusal(model: Captured, problem: str, error: BaseException | None = None) -
     lines = [source_line(frame.filename, frame.lineno) for frame in frames if is_users(frame.filename) and frame.line]
     opaque = [f"\n  `{path or 'the model'}` runs its own Python: {why}" for path, why in opaque_modules(model).items()]
     where = f" at {lines[-1]}" if opaque and lines else ""
-    advice = "\nA file cannot branch on values or loop over a free dimension; free_batch=False fixes the batch size."
-    return ExportError(f"the model cannot be exported{where}: {problem}{''.join(opaque[:5])}{advice if opaque else ''}")
+    advice = "A file cannot branch on values or loop over a free dimension; free_batch=False fixes the batch size."
+    return ExportError(f"the model cannot be exported{where}: {problem}{''.join(opaque[:5])}\n{advice}")

@@ -115,6 +115,10 @@ def annotate(graph: fx.GraphModule, example: Call) -> None:
     example.rehearse(graph, lambda *args, **kwargs: run(graph, Call(args, kwargs), step=step))
 
 
+def is_mode_flag(node: fx.Node) -> bool:
+    return node.op == "get_attr" and str(node.target).rpartition(".")[2] == "training"
+
+
 def target_name(node: fx.Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
 

@@ -52,7 +52,7 @@ class Editor:
         graph = self.graph
         analysis.remove_dead_code(graph)
         uses = [node for node in graph.graph.nodes if node.op in ("call_module", "get_attr")]
-        called = {node.target for node in uses if not node.target.endswith("training")}
+        called = {node.target for node in uses if not analysis.is_mode_flag(node)}
         occupied = called | {
             node.target.rpartition(".")[0] for node in uses if node.target in called and node.op == "get_attr"
         }

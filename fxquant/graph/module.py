@@ -105,8 +105,12 @@ class Captured(fx.GraphModule):
         floats = (x for x in (*self.parameters(), *self.buffers()) if x.is_floating_point())
         like = next(floats, torch.empty(0))
         self.register_buffer(ANCHOR, like.new_empty(0), persistent=False)
-        small = example.resized(axes, 2) if axes and example.batch_size(axes) > 2 else example
-        self.meta.update(example=small, batch_axes=axes, traced_on=(like.device, like.dtype))
+        pair = example.resized(axes, 2) if axes else None  # small, and without the accidents of a batch of one
+        self.meta.update(
+            example=pair if pair and pair.is_accepted_by(self) else example,
+            batch_axes=axes,
+            traced_on=(like.device, like.dtype),
+        )
 
     def train(self, mode: bool = True) -> "Captured":
         super().train(mode)

@@ -44,9 +44,12 @@ def preserved(modules: Iterable[nn.Module]) -> Iterator[None]:
     contents = [copy.copy(container) for container in containers]
     states = [value for module in modules for value in (*module.buffers(recurse=False), *vars(module).values())]
     values = [(state, state.detach().clone()) for state in states if isinstance(state, Tensor)]
+    scripted = [(module, module.training) for module in modules if isinstance(module, torch.jit.ScriptModule)]
     try:
         yield
     finally:
+        for module, training in scripted:  # TorchScript keeps the flag outside the Python object
+            module.training = training
         for container, content in zip(containers, contents, strict=True):
             if container or content:
                 container.clear()

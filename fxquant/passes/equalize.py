@@ -67,8 +67,9 @@ def _equalize(graph: Captured, sites: list[_Site], calls: Shelf) -> None:
 
 
 def _channels(op: Op, axis: int, device: torch.device) -> Channels:
+    shape = op.shape or ()
     floor = op.module.output_floor if isinstance(op.module, QuantLayer) else None
-    return Channels((op.shape or ())[axis], axis, floor, device)
+    return Channels(shape[axis], axis - len(shape), floor, device)
 
 
 def _sites(graph: Captured) -> list[_Site]:
@@ -115,7 +116,7 @@ def _improve(site: _Site, tensors: dict[fx.Node, Channels]) -> None:
     whole = site.factors * balance.balance(roundings)
     whole = (whole / whole.max()).clamp(min=_SMALLEST_FACTOR)
     if site.producer and site.tensor.bounds and (bound := max(map(abs, site.tensor.bounds))) < math.inf:
-        whole = torch.maximum(whole, tensors[site.tensor.node].peaks * site.factors / bound).clamp(max=1)
+        whole = torch.maximum(whole, tensors[site.tensor.node].peaks * site.factors / bound).nan_to_num(1).clamp(max=1)
     change, site.factors = whole / site.factors, whole
     for layer in layers:
         layer.module.input_factors *= change
@@ -132,5 +133,6 @@ def _insert_modules(editor: Editor, site: _Site) -> None:
         editor.insert_after(layers[0].operands[0], scale, [layer.node for layer in layers])
     elif tensor.bounds and tensor.bounds != (0, math.inf):
         factors: Tensor = site.producer.module.geometry.per_channel(site.factors)
+        factors = factors * tensor.module.factors if isinstance(tensor.module, ChannelClip) else factors
         clip = editor.add(ChannelClip(tensor.bounds, factors), tensor.path)
         tensor.node.replace_all_uses_with(editor.call(clip, (tensor.operands[0],), tensor.node, tensor.node))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.graph import nodes
-from fxquant.graph.analysis import ancestors, constant_nodes, constant_value, readers, target_name
+from fxquant.graph.analysis import ancestors, constant_nodes, constant_value, is_mode_flag, readers, target_name
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import fetch, join, shallow_copy
 from fxquant.graph.ops import Op, ops
@@ -82,9 +82,27 @@ class Lifter:
                 dense = self.graph.graph.call_method("contiguous", (cropped,))
             call.replace_all_uses_with(dense, lambda user: user is not cropped)
 
+    def _without_sizes(self, op: Op, x: fx.Node, arguments: dict[str, Any]) -> fx.Node:
+        """Take options that were computed from the input's size out of a conv's `arguments`, and return its input."""
+        _, per_group, *kernel = arguments["weight"].meta["shape"]
+        if not self._are_constant(arguments.get("groups")):  # with a fixed weight, only one value can be meant
+            arguments["groups"] = x.meta["shape"][-1 - len(kernel)] // per_group
+        if self._are_constant(padding := arguments.get("padding")):
+            return x
+        widths = list(padding) if isinstance(padding, (list, tuple)) else [padding] * len(kernel)
+        arguments["padding"] = 0
+        with self.graph.graph.inserting_before(op.node):
+            return self.graph.graph.call_function(nn.functional.pad, (x, [w for w in widths[::-1] for _ in range(2)]))
+
     def _lift_layer(self, op: Op, arguments: dict[str, Any]) -> None:
         x = arguments.pop("input")
-        if not isinstance(arguments["weight"], fx.Node) or not self._are_constant(arguments):
+        if not isinstance(arguments["weight"], fx.Node) or not self._are_constant(
+            (arguments["weight"], arguments.get("bias"))
+        ):
+            return
+        if op.kind == "conv" and op.shape and "transpose" not in target_name(op.node):
+            x = self._without_sizes(op, x, arguments)
+        if not self._are_constant(arguments):
             return
         values = dict(constant_value(self.graph, arguments))
         weight, bias = values.pop("weight"), values.pop("bias", None)
@@ -117,7 +135,7 @@ class Lifter:
 
     def _lift_norm(self, op: Op, arguments: dict[str, Any]) -> None:
         x, training = arguments.pop("input"), arguments.pop("training", False)
-        follows_mode = isinstance(training, fx.Node) and training.op == "get_attr" and op.shape is not None
+        follows_mode = isinstance(training, fx.Node) and is_mode_flag(training) and op.shape is not None
         if arguments["running_mean"] is None or not self._are_constant(arguments) or (training and not follows_mode):
             return
         values = constant_value(self.graph, arguments)

@@ -11,7 +11,7 @@ from typing import Any
 from torch import fx, nn
 
 from fxquant.errors import Error, PassError, summary
-from fxquant.graph.analysis import readers, reads_only_size, writes_in_place
+from fxquant.graph.analysis import is_mode_flag, readers, reads_only_size, writes_in_place
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import Op, ops
 from fxquant.patterns.language import Found
@@ -59,7 +59,7 @@ class Matcher:
         self._uses.update(
             str(node.target).rpartition(".")[0]
             for node in graph.graph.find_nodes(op="get_attr", sort=False)
-            if not str(node.target).endswith("training")
+            if not is_mode_flag(node)
         )
 
     def find(self, rule: Rule, done: frozenset[fx.Node] | set[fx.Node] = frozenset()) -> list[Match]:

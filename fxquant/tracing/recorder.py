@@ -227,6 +227,8 @@ class Recorder(TorchFunctionMode):
         if func is F.batch_norm and args[1] is not None:
             real_kwargs["training"] = False  # only the node matters, and a batch of one would be refused
         name = _METHODS.get(func) or getattr(func, "__name__", "")
+        if name == "split" and isinstance(args[0], nn.Parameter):  # the pieces of a weight are weights too
+            args, kwargs = map_leaves(lambda a: a.pinned() if isinstance(a, Symbol) else a, (tuple(args), kwargs))
         is_property = name == "__get__"
         name = getattr(func.__self__, "fget", func.__self__).__name__ if is_property else name
         if name in ("__set__", "register_hook", "backward", "requires_grad_"):
