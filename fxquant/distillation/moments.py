@@ -45,20 +45,24 @@ def patches(geometry: Geometry, view: Tensor, picked: Tensor) -> Tensor:
 
 
 class Moments:
-    """Sums over a sample of the student's patches `x`, and of the error `e` that they would cause in float."""
+    """Sums over a sample of the student's patches `x`, and of the error `e` that they would cause in float.
+
+    Even and odd batches are summed apart where `e` is involved: how far the halves differ shows what is only chance.
+    """
 
     def __init__(self, geometry: Geometry, rows: Tensor, batches: int) -> None:
         self.geometry = geometry
         self.rows = rows.reshape(geometry.groups, -1, rows.shape[1])
         groups, outputs, width = self.rows.shape
         self.is_diagonal = width > WIDEST
-        self.count = 0
-        self._waiting: list[tuple[Tensor, Tensor]] = []
         self._per_batch = math.ceil(max(60 * width, 4_000 if geometry.is_depthwise else 20_000) / batches)
+        self._batches = 0
+        self._counts = [0, 0]
+        self._waiting: list[list[tuple[Tensor, Tensor]]] = [[], []]
         self._centre: Tensor | None = None  # subtracted first, or float32 sums would cancel
-        self._x, self._e = rows.new_zeros(groups, 1, width), rows.new_zeros(groups, 1, outputs)
+        self._x, self._e = rows.new_zeros(2, groups, 1, width), rows.new_zeros(2, groups, 1, outputs)
         self._xx = rows.new_zeros(groups, 1 if self.is_diagonal else width, width)
-        self._xe = rows.new_zeros(groups, width, outputs)
+        self._xe = rows.new_zeros(2, groups, 0 if self.is_diagonal else width, outputs)
 
     def add(self, student_input: Tensor, teacher_input: Tensor | None) -> None:
         if not student_input.numel():
@@ -72,43 +76,57 @@ class Moments:
             drift = torch.zeros_like(x)
         else:
             drift = patches(self.geometry, windows(self.geometry, teacher_input), picked) - x
-        self.count += len(picked)
-        self._waiting.append((x, drift))
-        if sum(x.shape[1] for x, _ in self._waiting) >= _PATCHES_PER_PRODUCT:
-            self.flush()
+        half = self._batches % 2
+        self._batches += 1
+        self._counts[half] += len(picked)
+        self._waiting[half].append((x, drift))
+        if sum(x.shape[1] for x, _ in self._waiting[half]) >= _PATCHES_PER_PRODUCT:
+            self._sum_waiting(half)
 
     def flush(self) -> None:
-        """Add the waiting patches to the sums."""
-        if not self._waiting:
-            return
-        x, drift = (torch.cat(parts, 1) for parts in zip(*self._waiting, strict=True))
-        self._waiting.clear()
+        """Call this after the last batch."""
+        for half in (0, 1):
+            if self._waiting[half]:
+                self._sum_waiting(half)
+
+    def _sum_waiting(self, half: int) -> None:
+        x, drift = (torch.cat(parts, 1) for parts in zip(*self._waiting[half], strict=True))
+        self._waiting[half].clear()
         self._centre = x.mean(1, keepdim=True) if self._centre is None else self._centre
         x -= self._centre
         e = drift @ self.rows.mT
-        self._x += x.sum(1, keepdim=True)
-        self._e += e.sum(1, keepdim=True)
+        self._x[half] += x.sum(1, keepdim=True)
+        self._e[half] += e.sum(1, keepdim=True)
         if self.is_diagonal:
             self._xx += x.square().sum(1, keepdim=True)
             return
-        self._xe.baddbmm_(x.mT, e)
+        self._xe[half].baddbmm_(x.mT, e)
         for start in range(0, x.shape[2], _BAND):  # the upper triangle is enough
             self._xx[:, start : start + _BAND, start:] += x[:, :, start : start + _BAND].mT @ x[:, :, start:]
 
     @property
-    def input_mean(self) -> Tensor:
-        return self._x / self.count + (0 if self._centre is None else self._centre)
+    def count(self) -> int:
+        return sum(self._counts)
 
     @property
-    def error_mean(self) -> Tensor:
-        return self._e / self.count
+    def input_mean(self) -> Tensor:
+        return self._x.sum(0) / self.count + (0 if self._centre is None else self._centre)
 
     def variances(self) -> Tensor:
         squares = self._xx[:, 0] if self.is_diagonal else self._xx.diagonal(dim1=1, dim2=2)
-        return (squares / self.count - (self._x[:, 0] / self.count).square()).clamp(min=0)
+        return (squares / self.count - (self._x.sum(0)[:, 0] / self.count).square()).clamp(min=0)
 
-    def covariances(self) -> tuple[Tensor, Tensor]:
-        """Of the inputs with themselves, `[groups, K, K]`, and with the errors, `[groups, K, outputs]`."""
-        mean = self._x / self.count
-        xx = self._xx.triu().add_(self._xx.triu(1).mT).div_(self.count).baddbmm_(mean.mT, mean, alpha=-1)
-        return xx, self._xe / self.count - mean.mT @ self.error_mean
+    def covariance(self) -> Tensor:
+        """Of the inputs, `[groups, K, K]`."""
+        mean = self._x.sum(0) / self.count
+        return self._xx.triu().add_(self._xx.triu(1).mT).div_(self.count).baddbmm_(mean.mT, mean, alpha=-1)
+
+    def error_means(self) -> Tensor:
+        """`[2, groups, 1, outputs]`: each half's share of the mean."""
+        return self._e / self.count
+
+    def error_covariances(self) -> Tensor:
+        """`[2, groups, K, outputs]`: each half's share of the covariance of inputs and errors."""
+        x, e = self._x.sum(0) / self.count, self._e.sum(0) / self.count
+        counts = x.new_tensor(self._counts).view(2, 1, 1, 1)
+        return (self._xe - self._x.mT @ e - x.mT @ (self._e - counts * e)) / self.count

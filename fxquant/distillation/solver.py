@@ -23,9 +23,11 @@ def solve(layer: QuantLayer, moments: Moments, bias: Tensor) -> None:
     typical = typical.where(typical > 0, 1)[:, None, None]  # an input that never varies leaves nothing to fit
     wanted, covariance = teacher, None
     if not moments.is_diagonal:
-        covariance, with_errors = (moment.div_(typical) for moment in moments.covariances())
+        covariance, with_errors = moments.covariance().div_(typical), moments.error_covariances() / typical
         # The ridge pulls toward the teacher's weights; what it leaves corrects the error of earlier layers.
-        wanted = teacher + torch.cholesky_solve(with_errors, _cholesky(covariance, 0.02 + 2 * scarcity)).mT
+        factor = _cholesky(covariance, 0.02 + 2 * scarcity)
+        changes = torch.stack(torch.cholesky_solve(torch.cat(tuple(with_errors), 2), factor).chunk(2, 2))
+        wanted = teacher + _confirmed(changes, with_errors * typical).mT
     importance = (variances / typical[:, 0] + 0.01 + 0.5 * scarcity).repeat_interleave(outputs, 0)
     choose_steps(quantizer, wanted.flatten(0, 1), importance)
     steps = quantizer.base_steps.view(-1, outputs, 1)
@@ -35,8 +37,15 @@ def solve(layer: QuantLayer, moments: Moments, bias: Tensor) -> None:
     own_rows, own_bias = layer.float_rows()
     quantizer.corrections.copy_(exact.flatten(0, 1) - own_rows / quantizer.base_steps[:, None])
     rounded = quantizer(own_rows)[0].view_as(teacher) * steps
-    drift = moments.error_mean + moments.input_mean @ (teacher - rounded).mT
+    drift = _confirmed(moments.error_means(), moments.error_means()) + moments.input_mean @ (teacher - rounded).mT
     quantizer.bias_corrections.copy_(bias + drift.flatten() - own_bias)
+
+
+def _confirmed(corrections: Tensor, errors: Tensor) -> Tensor:
+    """The sum of two halves' corrections, scaled down as far as each fails to explain the other half's errors."""
+    whole = corrections.sum(0)
+    reliability = 4 * (corrections[0] * errors[1]).sum() / (whole * errors.sum(0)).sum()
+    return whole * reliability.nan_to_num(0).clamp(0, 1)
 
 
 def _cholesky(covariance: Tensor, damping: float) -> Tensor:
