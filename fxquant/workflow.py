@@ -12,7 +12,7 @@ from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.state import clone, isolated
 from fxquant.graph.trees import difference
-from fxquant.nn import QuantLayer, quantizers_off
+from fxquant.nn import QuantLayer
 from fxquant.passes import (
     Batches,
     Calibrate,
@@ -163,10 +163,9 @@ def teacher_of(model: nn.Module, student: fx.GraphModule, rules: Iterable[Rule] 
 
 def _mismatch(graph: Captured, twin: Captured) -> str | None:
     theirs = dict(regions(graph))
-    with quantizers_off(graph):
-        for prefix, region in regions(twin):
-            if prefix in theirs and (example := region.example):
-                expected, actual = (example.rehearse(side, side.forward) for side in (theirs[prefix], region))
-                if problem := difference(expected, actual, 1e-3):
-                    return problem
+    for prefix, region in regions(twin):
+        if prefix in theirs and (example := region.example):
+            expected, actual = (example.rehearse(side, side.forward) for side in (theirs[prefix], region))
+            if problem := difference(expected, actual, 1e-3):
+                return problem
     return None if theirs.keys() & dict(regions(twin)).keys() else "another structure"

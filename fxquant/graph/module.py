@@ -50,6 +50,12 @@ def shallow_copy(module: nn.Module, cls: type[nn.Module], *, hooks: bool = False
     return result
 
 
+def first_float(module: nn.Module) -> torch.Tensor:
+    """The tensor whose dtype and device count as the module's, both when tracing and for the anchor."""
+    floats = (x for x in (*module.parameters(), *module.buffers()) if x.is_floating_point())
+    return next(floats, torch.empty(0))
+
+
 class CapturedGraph(fx.Graph):
     """A graph whose dead-code removal keeps in-place writes, which fx takes for pure."""
 
@@ -102,8 +108,7 @@ class Captured(fx.GraphModule):
         return types.MethodType(self.meta["stands_for"].forward, self)
 
     def set_example(self, example: Call, axes: BatchAxes | None = None) -> None:
-        floats = (x for x in (*self.parameters(), *self.buffers()) if x.is_floating_point())
-        like = next(floats, torch.empty(0))
+        like = first_float(self)
         self.register_buffer(ANCHOR, like.new_empty(0), persistent=False)
         pair = example.resized(axes, 2) if axes else None  # small, and without the accidents of a batch of one
         self.meta.update(

@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fxquant.graph import nodes
 from fxquant.graph.analysis import is_random, storage_of
-from fxquant.graph.module import ANCHOR, CapturedGraph
+from fxquant.graph.module import ANCHOR, CapturedGraph, first_float
 from fxquant.graph.trees import LITERALS, describe, leaves, map_leaves, map_tensors, tensors_in
 from fxquant.tracing import symbols
 from fxquant.tracing.symbols import Depends, Symbol, Untraceable, current_line, plain, text_of
@@ -56,8 +56,7 @@ class Recorder(TorchFunctionMode):
         self._names = {
             id(x): name for name, x in (*root.named_modules(), *root.named_buffers(), *root.named_parameters())
         }
-        floats = (x for x in (*root.parameters(), *root.buffers()) if x.is_floating_point())
-        self._like = next(floats, torch.empty(0))
+        self._like = first_float(root)
         self._read_from_tensors: set[Any] = set()
         self._known = WeakIdKeyDictionary()
         self._written: dict[int, tuple[Depends, Tensor]] = {}
