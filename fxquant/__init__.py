@@ -1,18 +1,33 @@
 """Turn a float PyTorch model into a small, fast, accurate quantized one."""
 
-from fxquant import nn, passes, patterns
-from fxquant.errors import CaptureError, ConfigError, DataError, Error, ExportError, GuardError, ModelError, PassError
-from fxquant.export import export_onnx
+from fxquant import formats, nn, passes, patterns
+from fxquant.checkpoint import load, save
+from fxquant.errors import (
+    CaptureError,
+    CheckpointError,
+    ConfigError,
+    DataError,
+    Error,
+    ExportError,
+    GuardError,
+    ModelError,
+    PassError,
+    QuantMaxError,
+)
+from fxquant.export import export_onnx, export_package, export_program, export_torchscript
+from fxquant.formats import decode_float8, quant_max
 from fxquant.graph import Leaf, opaque_modules
 from fxquant.nn import quantizers_off
 from fxquant.patterns import refusals
 from fxquant.reporting import Report, report
+from fxquant.search import choose_precisions
 from fxquant.targets import Target
 from fxquant.tracing import capture
 from fxquant.workflow import distill, find_groups, fold_batchnorm, quantize, recipe
 
 __all__ = [
     "CaptureError",
+    "CheckpointError",
     "ConfigError",
     "DataError",
     "Error",
@@ -21,20 +36,30 @@ __all__ = [
     "Leaf",
     "ModelError",
     "PassError",
+    "QuantMaxError",
     "Report",
     "Target",
     "capture",
+    "choose_precisions",
+    "decode_float8",
     "distill",
     "export_onnx",
+    "export_package",
+    "export_program",
+    "export_torchscript",
     "find_groups",
     "fold_batchnorm",
+    "formats",
+    "load",
     "nn",
     "opaque_modules",
     "passes",
     "patterns",
+    "quant_max",
     "quantize",
     "quantizers_off",
     "recipe",
     "refusals",
     "report",
+    "save",
 ]

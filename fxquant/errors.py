@@ -33,6 +33,20 @@ class ExportError(Error):
     """The file could not be written, or would not compute what the student does."""
 
 
+class CheckpointError(Error):
+    """A saved student or a checkpoint folder is damaged, too new, or belongs to another model or other settings."""
+
+
+class QuantMaxError(Error, ValueError):
+    """A bad argument to `quant_max`. `code` is the status that `aclnnQuantMax` returns for it."""
+
+    MISSING, INVALID = 161001, 161002
+
+    def __init__(self, message: str, code: int = INVALID) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 def summary(error: BaseException) -> str:
     """One line about a foreign exception, to quote in a message of ours."""
     first_line = str(error).strip().partition("\n")[0]

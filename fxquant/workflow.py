@@ -1,11 +1,14 @@
 """The main jobs, each a short pipeline of public passes."""
 
+import os
 from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import fx, nn
 
-from fxquant.distillation.trainer import Loss
+from fxquant.distillation.plan import Loss
 from fxquant.errors import ModelError, summary
 from fxquant.formats import Precision
 from fxquant.graph.calls import Call
@@ -27,7 +30,7 @@ from fxquant.passes import (
     Rewrite,
 )
 from fxquant.passes.distill import float_twin
-from fxquant.passes.insert_qat import Overrides, check_quantizable
+from fxquant.passes.insert_qat import Overrides, by_exact_name, check_quantizable
 from fxquant.patterns import GROUPS, Match, Rule, find_matches
 from fxquant.patterns.rules import as_rules, module_types
 from fxquant.targets import Target
@@ -53,6 +56,8 @@ def recipe(
     effort: str = "fast",
     overrides: Overrides | None = None,
     rules: Iterable[Rule] = (),
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Pipeline:
     """The pipeline that `quantize` runs on the captured model, to print, edit and call."""
     batches, rules = Batches.of(data), as_rules(rules)
@@ -61,10 +66,10 @@ def recipe(
         *([Rewrite(rules), Normalize()] if rules else []),
         InsertQAT(precision, overrides),
         FitTarget(target),
-        Equalize(batches),
         PlaceQuantizers(target),
+        Equalize(batches, target),
         Calibrate(batches),
-        Distill(batches, effort),
+        Distill(batches, effort, checkpoint=checkpoint),
         verify=True,
     )
 
@@ -80,26 +85,31 @@ def quantize(
     rules: Iterable[Rule] = (),
     *,
     trainable: bool = False,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Captured:
     """A quantized student, distilled from `model` on unlabelled `data`, in eval mode. `model` is left as it was.
 
     Args:
         example_inputs: a tensor, a tuple of positional arguments, or a dict of keyword arguments.
         data: any iterable of batches like the example; labels after the inputs are ignored.
-        precision: `"w8a8"`, or any `w<2..8>a<4..8|16>`.
+        precision: `"w8a8"`, any `w<2..8>a<4..8|16>`, `"fp8_e4m3"`, `"fp8_e5m2"` or `"hif8"`.
         target: the runtime that the student simulates.
         effort: `"fast"` is closed form; `"thorough"` adds gradient distillation.
         overrides: name globs or module types, each with a precision or `"float"`.
         rules: your own rules, applied before the built-in ones.
         trainable: see `capture`.
+        checkpoint: a folder that keeps each finished stage, and from which a run that was cut short goes on.
     """
-    batches, rules = Batches.of(data), as_rules(rules)
-    pipeline = recipe(batches, precision, target, effort, overrides, rules)
-    with isolated(seed=0):
-        check_quantizable(model)
-        samples = batches.samples(model, Call.of(example_inputs))
-        graph = capture(model, example_inputs, trainable=trainable, leaves=module_types(rules), more_inputs=samples)
-        return pipeline.apply(graph)
+    rules = as_rules(rules)
+    with Batches.opened(data) as batches, isolated(seed=0):
+        pipeline = recipe(batches, precision, target, effort, overrides, rules, checkpoint=checkpoint)
+        return pipeline.apply(capture_for(model, example_inputs, batches, rules, trainable))
+
+
+def capture_for(model: nn.Module, example_inputs: Any, data: Batches, rules: list[Rule], trainable: bool) -> Captured:
+    check_quantizable(model)
+    samples = data.samples(model, Call.of(example_inputs))
+    return capture(model, example_inputs, trainable=trainable, leaves=module_types(rules), more_inputs=samples)
 
 
 def distill(
@@ -111,21 +121,25 @@ def distill(
     blocks: Iterable[Any] = (),
     loss: Loss | None = None,
     rules: Iterable[Rule] = (),
-    **options: int,
+    **options: Any,
 ) -> Captured:
     """A copy of `student`, fitted to `model` again on `data`, and never the worse for it on that data.
 
     `effort` is `"fast"` unless `blocks` or `loss` ask for training. Those and `options` are as for `Distill`.
     A student that has since been trained needs the `rules` that it was made with.
     """
-    step = Distill(data, effort or ("thorough" if blocks or loss else "fast"), blocks=blocks, loss=loss, **options)
-    with isolated(seed=0):
+    with Batches.opened(data) as batches, isolated(seed=0):
+        step = Distill(
+            batches, effort or ("thorough" if blocks or loss else "fast"), blocks=blocks, loss=loss, **options
+        )
         teacher = teacher_of(model, student, rules)
         given = clone(require_student(student)).eval()
         fresh = step.apply(Calibrate(step.data).apply(clone(given)), teacher)
         # Starting afresh suits new data, but throws away what earlier training found.
-        is_better = step.error(fresh, teacher) < step.error(given, teacher)
-        return fresh if is_better else step.apply(given, teacher)
+        if step.error(fresh, teacher) < step.error(given, teacher):
+            return fresh
+        step.plan = replace(step.plan, checkpoint=step.plan.checkpoint and Path(step.plan.checkpoint, "as-given"))
+        return step.apply(given, teacher)
 
 
 def require_student(student: Any) -> Captured:
@@ -139,12 +153,13 @@ def teacher_of(model: nn.Module, student: fx.GraphModule, rules: Iterable[Rule] 
     twin, rules = float_twin(require_student(student)).eval(), as_rules(rules)
     example = twin.example or Call()
     trainable = twin.meta.get("trainable", False)
-    graph = capture(model, example, trainable=trainable, leaves=module_types(rules))
+    seen = twin.meta.get("inputs_seen", ())
+    graph = capture(model, example, trainable=trainable, leaves=module_types(rules), more_inputs=seen)
     if _mismatch(graph, twin) is None:
         return twin
     # The student has been trained since, so its master weights are no longer the model's.
     try:
-        floats = dict.fromkeys(twin.meta.get("float_layers", ()), "float")
+        floats = by_exact_name({name: "float" for name, kept in twin.meta.get("formats", {}).items() if not kept})
         source = Pipeline(Normalize(), Rewrite(rules), Normalize(), InsertQAT(overrides=floats)).apply(clone(graph))
         weights = {key: value for key, value in source.state_dict().items() if "weight_quantizer." not in key}
         twin.load_state_dict(

@@ -10,6 +10,7 @@ import fxquant as fq
 from fxquant.distillation import moments
 from fxquant.distillation.blocks import chosen_blocks, find_blocks, is_model_layer
 from fxquant.distillation.ranges import Histogram
+from fxquant.formats import IntFormat
 from fxquant.graph.layers import Geometry
 from fxquant.passes import Distill, Equalize
 
@@ -196,5 +197,5 @@ def test_a_streamed_range_is_near_the_known_optimum():
     histogram = Histogram()
     for x in torch.randn(200_000).abs().sort().values.split(20_000):  # the reach has to grow many times
         histogram.add(torch.cat([x, -x]), -float(x.max()), float(x.max()))
-    low, high = histogram.best_range(15)
+    low, high = histogram.best_range(IntFormat(4, signed=False))
     assert (high - low) / 15 == pytest.approx(0.335, rel=0.06)  # the best step for 16 levels on a Gaussian

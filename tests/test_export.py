@@ -90,7 +90,7 @@ def test_other_widths_are_written_as_simulated(precision, tmp_path):
     file = exported(student, x, tmp_path)
     assert snr(student, file, x) > snr(model, student, x) + 10
     types = [tensor.data_type for tensor in onnx.load(tmp_path / "model.onnx").graph.initializer]
-    assert types.count(onnx.TensorProto.INT4) == (4 if precision < "w5" else 0)
+    assert types.count(onnx.TensorProto.INT4) == (4 if precision == "w4a8" else 0)
     assert file.kernels()["QLinearConv"] == (0 if precision == "w8a16" else 5)
 
 

@@ -11,7 +11,6 @@ from torch import nn
 import fxquant as fq
 from fxquant.formats import IntFormat, fake_quantize
 from fxquant.nn import ActivationQuantizer, QuantLayer
-from fxquant.nn.quantizers import pair_sums
 
 
 def test_fake_quantization_and_its_gradients_by_hand():
@@ -93,6 +92,10 @@ def test_degenerate_channels_stay_finite_and_their_biases_fit():
         assert (integers.steps > 0).all() and integers.steps.isfinite().all() and integers.bias.abs().max() < 2**31
     student.train()(images()).sum().backward()
     assert all(p.grad.isfinite().all() for p in student.parameters() if p.requires_grad)
+
+
+def pair_sums(codes):
+    return codes[:, :-1:2] + codes[:, 1::2]
 
 
 def test_no_pair_of_codes_can_saturate_even_after_training():

@@ -1,3 +1,8 @@
+import html
+import json
+import math
+from dataclasses import replace
+
 import pytest
 from helpers import Net, batches, conv, norm, quantized, small_resnet, snr, unit
 from torch import cat, nn
@@ -31,3 +36,32 @@ def test_everything_left_float_has_a_reason():
     assert "gelu in float" in reasons["0.2"] and "GroupNorm" in reasons["1"] and "also feeds" in reasons["2.norm"]
     assert "branches on tensor values" in reasons["3"] and "override" in reasons["4"]
     assert report.quantized_share == pytest.approx((108 + 144) / (108 + 144 + 16))
+
+
+def test_layers_are_ranked_by_the_damage_they_do_alone():
+    model, data = small_resnet(), batches()
+    report = fq.report(model, quantized(model, overrides={"1.b": "w2a8"}), [*data, 3 * data[0]])
+    worst, following = report.ranking[:2]
+    assert worst.name == "1.b.0" and worst.alone_db < following.alone_db - 10
+    assert worst.size_bytes == 576 // 4 + 8 * 8 and report.size_bytes == sum(row.size_bytes for row in report.layers)
+    first, x = report.layers[0], cat([*data, 3 * data[0]])
+    assert first.input_seen == (x.min().item(), x.max().item())
+    assert first.clipped == pytest.approx(
+        ((x < first.input_range[0]) | (x > first.input_range[1])).float().mean().item(), rel=0.05
+    )
+
+
+def test_saved_forms_hold_names_as_text(tmp_path):
+    name = "<script>alert('é')</script>&"
+    model = nn.Sequential(unit(), conv(4)).eval()
+    report = fq.report(model, quantized(model), batches())
+    report = replace(
+        report, layers=[replace(row, name=name, alone_db=math.inf) for row in report.layers], left_float=[(name, name)]
+    )
+    saved = json.loads(report.save(tmp_path / "report.json").read_text())
+    assert (saved["layers"][0]["name"], saved["layers"][0]["alone_db"], saved["ranking"]) == (name, None, [name, name])
+    page = report.save(tmp_path / "report.html").read_text("utf-8")
+    assert "<script" not in page and "http" not in page and html.unescape(page).count(name) == 2 * 4 + 2
+    assert page.count("<figure>") == 3 and report._repr_html_() in page
+    with pytest.raises(fq.ConfigError, match=r"\.json or \.html"):
+        report.save(tmp_path / "report.txt")

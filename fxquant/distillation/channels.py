@@ -1,5 +1,6 @@
 """What each channel of a tensor holds, and how much the model's outputs depend on it."""
 
+import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -8,11 +9,15 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.distillation.cache import Shelf
+from fxquant.distillation.floors import floored
+from fxquant.distillation.losses import without_offset
 from fxquant.distillation.streams import FixedWeights, progress
+from fxquant.distillation.team import Team
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.layers import widened
 from fxquant.graph.module import Captured
+from fxquant.graph.ops import ops
 from fxquant.graph.trees import tensors_in
 
 _BATCHES_WITH_GRADIENTS = 8
@@ -20,10 +25,10 @@ _SMALLEST_PEAK = 1 / 256  # of the largest: a channel that the data never excite
 
 
 class Channels:
-    """Statistics of one tensor along `axis`, counted from the end. Values below `floor` count as `floor`."""
+    """Statistics of one tensor along `axis`, counted from the end."""
 
-    def __init__(self, size: int, axis: int, floor: float | None, device: torch.device) -> None:
-        self.axis, self.floor = axis, floor
+    def __init__(self, size: int, axis: int, device: torch.device) -> None:
+        self.axis = axis
         self.peaks = torch.zeros(size, device=device)
         self._batch_peaks: list[Tensor] = []
         self.variances = torch.zeros_like(self.peaks)
@@ -31,25 +36,27 @@ class Channels:
         """The squared error of the outputs for noise of variance one in the channel, up to a common factor."""
 
     def _by_channel(self, x: Tensor) -> Tensor:
-        return widened(x.detach()).movedim(self.axis, 0).reshape(len(self.peaks), -1)
+        return widened(x.detach()).movedim(self.axis, -1).reshape(-1, len(self.peaks))
 
     def see(self, x: Tensor) -> None:
-        others = [dim for dim in range(x.dim()) if dim != x.dim() + self.axis]
-        low, high = (x.amin(others), x.amax(others)) if others else (x, x)
-        low = low if self.floor is None else low.clamp(min=self.floor)
-        self._batch_peaks.append(torch.maximum(-low, high).float())
+        if x.numel():
+            rows = self._by_channel(x)
+            wide = rows.reshape(-1, math.gcd(len(rows), 16) * len(self.peaks))  # long rows reduce far faster
+            self._batch_peaks.append(torch.maximum(-wide.amin(0), wide.amax(0)).view(-1, len(self.peaks)).amax(0))
 
-    def settle(self) -> None:
+    def settle(self, team: Team) -> None:
         """Set the peaks to expect. A channel whose peak varies widely between batches will go higher on new data."""
-        if self._batch_peaks:
-            peaks = torch.stack(self._batch_peaks)
+        team.add_up(self.variances, self.sensitivities)
+        if found := [peaks for own in team.gather([x.cpu() for x in self._batch_peaks]) for peaks in own]:
+            peaks = torch.stack(found).to(self.peaks.device)
             seen = peaks.amax(0)
             spread = peaks.clamp(min=seen.max() * 1e-4 + 1e-30).log().std(0, correction=0)
             self.peaks = (seen * (2 * spread).exp()).clamp(seen.max() * _SMALLEST_PEAK, seen.max())
 
-    def see_gradient(self, x: Tensor, gradient: Tensor, batches: int) -> None:
-        self.variances += self._by_channel(x).var(1, correction=0) / batches
-        self.sensitivities += self._by_channel(gradient * (x != 0)).square().sum(1)  # a zero is never rounded
+    def see_gradient(self, x: Tensor, gradient: Tensor, batches: float) -> None:
+        x, gradient = self._by_channel(x), self._by_channel(gradient)
+        self.variances += (x - x.mean(0)).square_().mean(0) / batches
+        self.sensitivities += x.sign().mul_(gradient).square_().sum(0)  # a zero is never rounded
 
     def divide(self, factors: Tensor) -> None:
         self.peaks /= factors
@@ -57,23 +64,27 @@ class Channels:
         self.sensitivities *= factors.square()
 
 
-def measure(graph: Captured, calls: Shelf, tensors: Mapping[fx.Node, Channels]) -> None:
-    """Peaks come from all the calls, and the rest from a few."""
+def measure(
+    graph: Captured, calls: Shelf, tensors: Mapping[fx.Node, Channels], peaked: set[fx.Node], team: Team
+) -> None:
+    """The peaks of the nodes in `peaked` come from all the calls, and the rest from a few."""
 
     def watch(node: fx.Node, x: Any) -> None:
-        if node in tensors and x.numel():
-            tensors[node].see(x)
+        if node in watchers:
+            watchers[node](x)
 
+    watchers = floored(ops(graph), {node: tensors[node].see for node in peaked})
     weights = FixedWeights()
     with torch.no_grad():
-        for call in progress(calls, "measuring channels"):
+        for call in progress(calls if peaked else (), "measuring channels"):
             analysis.run(graph, call.copy(), watch, weights)
-    for channels in tensors.values():
-        channels.settle()
-    few = range(len(calls))[:: len(calls) // _BATCHES_WITH_GRADIENTS or 1]
+    few = range(len(calls))[:: max(8, len(calls) // _BATCHES_WITH_GRADIENTS)]
+    count = team.total(len(few))
     for index in few:
         for node, x, gradient in _gradients(graph, calls[index], tensors, weights):
-            tensors[node].see_gradient(x, gradient, len(few))
+            tensors[node].see_gradient(x, gradient, count)
+    for channels in tensors.values():
+        channels.settle(team)
 
 
 @torch.enable_grad()
@@ -91,7 +102,8 @@ def _gradients(
 
     outputs = [y for y in tensors_in(analysis.run(graph, call.copy(), step=step)) if y.requires_grad]
     directions = [
-        torch.randn_like(y) / y.detach().nan_to_num(0, 0, 0).square().mean().sqrt().add(1e-6) for y in outputs
+        without_offset(torch.randn_like(y)) / y.detach().nan_to_num(0, 0, 0).square().mean().sqrt().add(1e-6)
+        for y in outputs
     ]
     # Without gradients, as after an argmax or a write to what backward needs, all channels count the same.
     gradients = tuple(torch.ones_like(x) for x in seen.values())

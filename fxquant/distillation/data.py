@@ -1,20 +1,24 @@
 """The caller's data, read once, checked, and cut into batches of a convenient size."""
 
+import copy
+import functools
 import inspect
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fxquant.distillation.cache import Cache, Shelf, size_in_bytes
+from fxquant.distillation.team import Team
 from fxquant.errors import DataError, summary
 from fxquant.graph.calls import BatchAxes, Call
-from fxquant.graph.module import Captured
+from fxquant.graph.module import Captured, opaque_modules
 from fxquant.graph.state import isolated, unwrap
-from fxquant.graph.trees import describe, difference, map_tensors, tensors_in, with_tensors
+from fxquant.graph.trees import describe, difference, fingerprint, map_tensors, tensors_in, with_tensors
 from fxquant.nn import quantizers_off
 
 MOST_BATCHES = 100_000
@@ -27,17 +31,19 @@ _FEWEST_BATCHES = 8  # so that some can be held out
 class Batches:
     """Any iterable of batches, a one-shot generator included, made fit to be read again and again.
 
-    Passes that are given the same `Batches` share one reading of the data.
+    Passes that are given the same `Batches` share one reading of the data. Under `torchrun`, ranks that were given the
+    same data each keep a share of it, and all ranks work together; with `split=False` this process works alone.
     """
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, split: bool = True) -> None:
         if isinstance(data, (Tensor, Mapping)):
             data = [data]
         if isinstance(data, (str, bytes)) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
             raise DataError(f"data must be an iterable of batches, not a {type(data).__name__}")
-        self._data = data
+        self._data, self._split, self._cache = data, split, Cache(_MEMORY_BUDGET)
         self._unread: Iterator[Any] | None = None
         self._first: list[Any] = []
+        self._shown: list[Any] = []
         self._shelf: Shelf | None = None
         self._failure: DataError | None = None
 
@@ -45,14 +51,38 @@ class Batches:
     def of(data: Any) -> "Batches":
         return data if isinstance(data, Batches) else Batches(data)
 
+    @staticmethod
+    @contextmanager
+    def opened(data: Any, split: bool = True) -> Iterator["Batches"]:
+        """As `of`, but what spilled to disk goes at the end, even while a traceback still refers to it."""
+        batches = data if isinstance(data, Batches) else Batches(data, split)
+        try:
+            yield batches
+        finally:
+            if batches is not data:
+                batches._cache.close()
+
+    @functools.cached_property
+    def team(self) -> Team:
+        return Team.of_all_ranks() if self._split else Team()
+
+    def part(self, model: Captured, indices: Iterable[int]) -> "Batches":
+        """Some of the batches that `calls` gives."""
+        calls, result = self.calls(model), copy.copy(self)
+        result._shelf = Shelf(calls.cache, (calls[index] for index in indices))
+        return result
+
     def _peek(self) -> Any:
         if self._unread is None:
             with isolated(seed=0):  # a DataLoader draws numbers even when it does not shuffle
                 self._unread = iter(self._data)
                 self._first = [map_tensors(torch.clone, batch) for batch in itertools.islice(self._unread, 1)]
-        if not self._first:
+            if self.team.size > 1:  # all ranks must capture the same graph, and one may have been given nothing
+                own = map_tensors(Tensor.cpu, self._first)
+                self._shown = next(filter(None, self.team.gather(own)), [])
+        if not (self._shown or self._first):
             raise DataError("the data is empty: it gave no batch. A generator that was already used up gives none")
-        return self._first[0]
+        return (self._shown or self._first)[0]
 
     def samples(self, model: nn.Module, example: Call) -> list[Call]:
         """A little real data for capture to see, which may take branches that the example does not."""
@@ -87,16 +117,19 @@ class Batches:
 
     def _read(self, model: Captured) -> Shelf:
         example = model.example or self.example_for(model)
-        shelf = Shelf(Cache(_MEMORY_BUDGET))
+        shelf = Shelf(self._cache)
         with quantizers_off(model):
             axes = _independent_axes(model, example)
             checked = self._checked(model, example, axes)
-            if axes is None:
-                return Shelf(shelf.cache, checked)
             samples = 0
             for call in checked:
-                samples += call.batch_size(axes)
+                samples += call.batch_size(axes) if axes else 0
                 shelf.append(call)
+        is_repeated = self.team.size > 1 and len(set(self.team.gather(fingerprint(shelf)))) == 1
+        share = (self.team.rank, None, self.team.size) if is_repeated else (None,)
+        if axes is None:
+            return Shelf(shelf.cache, itertools.islice(shelf.drain(), *share))
+        samples = samples if is_repeated else int(self.team.total(samples))
         sizes = (math.prod(node.meta.get("shape") or ()) for node in model.graph.nodes if node.op != "get_attr")
         per_sample = max(1, *sizes, *(x.numel() for x in tensors_in(example))) / example.batch_size(axes)
         size = max(
@@ -107,13 +140,16 @@ class Batches:
                 256,
             ),
         )
-        return Shelf(shelf.cache, _recut(shelf.drain(), axes, size))
+        return Shelf(
+            shelf.cache, _in_fastest_layout(model, itertools.islice(_recut(shelf.drain(), axes, size), *share), axes)
+        )
 
     def _checked(self, model: Captured, example: Call, axes: BatchAxes | None) -> Iterator[Call]:
         names = list(inspect.signature(model.forward).parameters)
         tried: set[Any] = set()
         total = 0
-        for index, batch in enumerate(itertools.chain([self._peek()], self._unread or ())):
+        self._peek()
+        for index, batch in enumerate(itertools.chain(self._first, self._unread or ())):
             call = _fit(batch, example, names, index)
             total += size_in_bytes(call)
             if index >= MOST_BATCHES or total > MOST_BYTES:
@@ -139,7 +175,7 @@ class Batches:
                         f"batch {index}, of shapes {found}, does not fit the model: {summary(error)}"
                     ) from error
             yield call
-        if not tried:
+        if not self.team.total(len(tried)):
             raise DataError("the data is empty: its batches hold no samples")
 
 
@@ -209,6 +245,27 @@ def _recut(calls: Iterable[Call], axes: BatchAxes, size: int) -> Iterator[Call]:
         waiting = call.rows(axes, rest)
     if waiting is not None:
         yield waiting
+
+
+def _in_fastest_layout(model: Captured, calls: Iterable[Call], axes: BatchAxes) -> Iterator[Call]:
+    """Convs are faster with channels last, but a `view` may need the usual layout."""
+
+    def channels_last(x: Tensor) -> Tensor:
+        return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
+
+    def is_indifferent(pair: Call) -> bool:
+        try:
+            return not difference(pair.rehearse(model), map_tensors(channels_last, pair).rehearse(model), 1e-3)
+        except RuntimeError:
+            return False
+
+    verdicts: dict[Any, bool] = {}
+    for call in calls:
+        pair = call.resized(axes, 2)
+        if (shapes := tuple(x.shape for x in tensors_in(pair))) not in verdicts:
+            with quantizers_off(model):
+                verdicts[shapes] = 4 in map(len, shapes) and not opaque_modules(model) and is_indifferent(pair)
+        yield map_tensors(channels_last, call) if verdicts[shapes] else call
 
 
 def _joined(first: Call, second: Call, axes: BatchAxes) -> Call | None:

@@ -1,199 +1,182 @@
-"""Walks the student and its teacher through the data side by side, one block at a time."""
+"""The order of work in a distillation, and the checks that it never ends worse than it began."""
 
-import copy
-from collections import Counter
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
-from fxquant.distillation.blocks import after_layers, chosen_blocks, find_blocks, is_model_layer, split_before
-from fxquant.distillation.cache import MEMORY_BUDGET, Cache, Shelf
+from fxquant.distillation.augment import augmented, holds_images
+from fxquant.distillation.blocks import after_layers, chosen_blocks, find_blocks, is_model_layer
+from fxquant.distillation.cache import Cache, Shelf
 from fxquant.distillation.data import Batches
-from fxquant.distillation.moments import Moments
-from fxquant.distillation.solver import solve
+from fxquant.distillation.journal import Journal
+from fxquant.distillation.losses import output_error, squared_error, summed
+from fxquant.distillation.pair import Pair, Run
+from fxquant.distillation.plan import Plan
 from fxquant.distillation.streams import FixedWeights, calls_by_graph, progress, stateless
-from fxquant.distillation.trainer import Loss, Snapshot, train
+from fxquant.distillation.trainer import Snapshot, Trainer
 from fxquant.errors import DataError
 from fxquant.graph import analysis
-from fxquant.graph.analysis import Segment, Values, bind, evaluate
-from fxquant.graph.calls import Call
-from fxquant.graph.layers import widened
 from fxquant.graph.module import Captured, fetch, regions
 from fxquant.graph.ops import Op, ops
-from fxquant.graph.trees import Noise, tensors_in
-from fxquant.nn import QuantLayer, quantizers_off
+from fxquant.graph.trees import fingerprint
+from fxquant.nn import Quantizer
 
-EFFORTS = ("fast", "thorough")
-STEPS = 200
 _JUDGED_BATCHES = 4
+_AUGMENTED_COPIES = 2
 
 
-def distill_in_place(
-    student: Captured,
-    teacher: Captured,
-    data: Batches,
-    effort: str = "fast",
-    blocks: Iterable[Any] = (),
-    loss: Loss | None = None,
-    steps: int = STEPS,
-    memory: int = MEMORY_BUDGET,
-) -> None:
-    """`teacher` has the student's graph, with its quantizers off. Only the student's quantizers change."""
-    chosen = chosen_blocks(student, blocks)
+def distill_in_place(student: Captured, teacher: Captured, data: Batches, plan: Plan) -> None:
+    """`teacher` has the student's graph, with its quantizers off."""
+    chosen = chosen_blocks(student, plan.blocks)
     paths = {graph: prefix for prefix, graph in regions(teacher)}
-    with closing(Cache(memory)) as cache, torch.no_grad(), stateless(student), stateless(teacher):
-        for graph, calls in calls_by_graph(teacher, data, cache).items():
-            pair = _Pair(fetch(student, paths[graph]), graph, calls, cache)
-            if len(calls) and any(map(is_model_layer, ops(pair.student))):
-                pair.fast() if effort == "fast" else pair.thorough(chosen, loss, steps)
+    journal = Journal(plan.checkpoint, data.team, lambda: _settings(student, data, plan, chosen))
+    with closing(Cache(plan.memory)) as cache, torch.no_grad(), stateless(student), stateless(teacher):
+        for number, (graph, calls) in enumerate(calls_by_graph(teacher, data, cache).items()):
+            pair = Pair(fetch(student, paths[graph]), graph, cache, journal)
+            if data.team.total(len(calls)) and pair.layer_calls:
+                job = _Job(f"graph{number}", pair, calls, plan)
+                job.fast() if plan.effort == "fast" else job.thorough(chosen)
+        data.team.follow_first(
+            *(x for module in _quantizers(student) for x in (*module.parameters(), *module.buffers()))
+        )
 
 
-def output_error(student: Any, teacher: Any, calls: Iterable[Call], loss: Loss | None = None) -> float:
-    results = ((call.on(student), call.on(teacher)) for call in calls)
-    return sum(
-        float(_summed(loss, ours, theirs)) if loss else Noise().add(theirs, ours).noise for ours, theirs in results
-    )
+def _settings(student: Captured, data: Batches, plan: Plan, chosen: dict[fx.Node, int]) -> dict[str, Any]:
+    loss = plan.loss and getattr(plan.loss, "__qualname__", None)
+    return {
+        "student": fingerprint([*student.parameters(), *student.buffers()]),
+        "graph": [str(op) for _, graph in regions(student) for op in ops(graph)],
+        "precisions": [str(quantizer.grid) for quantizer in _quantizers(student)],
+        "data": data.team.gather(fingerprint(data.calls(student))),
+        "effort": plan.effort,
+        "blocks": [[node.name, number] for node, number in chosen.items()],
+        "loss": loss or repr(plan.loss).partition(" at 0x")[0],
+        "steps": plan.steps,
+    }
 
 
-class _Run:
-    """A run of nodes that student and teacher both compute, each from values of its own."""
-
-    def __init__(self, run: Sequence[Op]) -> None:
-        self.ops = run
-        self._segment = Segment(op.node for op in run)
-        self._writes = any(op.node.meta.get("writes") for op in run)
-
-    def __call__(self, graph: Captured, values: Values, step: FixedWeights) -> Values:
-        own = copy.deepcopy(values) if self._writes else values  # deepcopy keeps views
-        return self._segment.run(graph, own, step=step)
+def _quantizers(student: Captured) -> list[Quantizer]:
+    return [module for module in student.modules() if isinstance(module, Quantizer)]
 
 
-class _Pair:
-    """One graph of the student and the same graph of the teacher. A shelf holds both's live values per batch."""
+class _Job:
+    """The distillation of one graph on the calls that it receives."""
 
-    def __init__(self, student: Captured, teacher: Captured, calls: Shelf, cache: Cache) -> None:
-        self.student, self.teacher, self.calls, self.cache = student, teacher, calls, cache
+    def __init__(self, name: str, pair: Pair, calls: Shelf, plan: Plan) -> None:
+        self.name, self.pair, self.calls, self.plan = name, pair, calls, plan
+        self.student, self.teacher, self.journal, self.team = (
+            pair.student,
+            pair.teacher,
+            pair.journal,
+            pair.journal.team,
+        )
         self.everything = range(len(calls))
-        self.layer_calls = Counter(op.module for op in ops(student) if is_model_layer(op))
-        self.pending: dict[QuantLayer, tuple[Moments, int]] = {}
+        self.layers = [op for op in ops(self.student) if is_model_layer(op)]
 
     def fast(self) -> None:
-        judged = self.everything[:: -(-len(self.calls) // _JUDGED_BATCHES)]
-        before, error = Snapshot(self.student), self._error(judged)
-        self._solve(ops(self.student), self._inputs(self.everything)).clear()
-        if not self._error(judged) <= error:
+        count = self.team.total(len(self.calls))
+        stride = math.ceil(count / (_JUDGED_BATCHES if count >= 32 else 2))
+        before, error = Snapshot(_quantizers(self.student)), self._error(self.everything[::stride])
+        self._solve("fast", self.layers, self.everything)
+        if not self._error(self.everything[::stride]) <= error:
             before.restore()
 
-    def thorough(self, chosen: dict[fx.Node, int], loss: Loss | None, steps: int) -> None:
-        if len(self.calls) < 2:
+    def thorough(self, chosen: dict[fx.Node, int]) -> None:
+        counts = self.team.gather(len(self.calls))
+        if sum(counts) < 2 and not self.plan.only_blocks:
             raise DataError("effort='thorough' holds data out, so it needs at least two samples or batches")
-        held_out = self.everything[len(self.calls) // 16 :: 8]
-        training = [index for index in self.everything if index not in held_out]
-        # The closed form on all the data has seen the held-out batches; the fair rival is the one that has not.
-        start, start_error = Snapshot(self.student), self._error(held_out, loss)
-        self._solve(ops(self.student), self._inputs(training)).clear()
-        rival = min(start_error, self._error(held_out, loss))
-        shelf = self._inputs(self.everything)
-        for block in progress(find_blocks(self.student, chosen), "distilling blocks"):
-            own = [op for op in block if self.layer_calls[op.module] <= 1]  # a shared layer serves other blocks too
-            self._solve(block, Shelf(self.cache, (shelf[index] for index in training)), shared=False).clear()
-            self._train_block(_Run(block), own, shelf, training, held_out, loss, steps)
-            shelf = self._advance(_Run(block), shelf)
-        outputs = Shelf(self.cache, (theirs[self.student.graph.output_node().name] for _, theirs in shelf.drain()))
-        modules = list(dict.fromkeys(op.module for op in ops(self.student) if op.module is not None))
-
-        def end_to_end(index: int, step: FixedWeights) -> Tensor:
-            ours = analysis.run(self.student, self.calls[index].copy(), step=step)
-            return _summed(loss or _squared_error, ours, outputs[index])
-
-        train(modules, end_to_end, training, held_out, max(steps // 4, 1), rounding=False)
+        first = sum(counts[: self.team.rank])
+        held_out = [index for index in self.everything if (first + index) % 8 == min(sum(counts) // 16, 7)]
+        training = [index for index in self.everything if index not in held_out or sum(counts) == 1]
+        start, rival = Snapshot([self.student]), self._error(held_out)
+        if self.plan.only_blocks:
+            self._solve("shared", [op for op in self._shared() if op.node in chosen], training)
+        else:
+            # The closed form on all the data has seen the held-out batches; the fair rival is the one that has not.
+            self._solve("rival", self.layers, training)
+            rival = min(rival, self._error(held_out))
+        pool = self._pool(training)
+        trainer = Trainer([*training, *range(len(self.calls), len(pool))], held_out, self.plan, self.team)
+        outputs = self._blocks(chosen, self.pair.inputs(pool), trainer)
+        if not self.plan.only_blocks:
+            self._end_to_end(pool, outputs, trainer)
         outputs.clear()
-        if not self._error(held_out, loss) < rival:
+        pool.clear()
+        if not self._error(held_out) < rival:
             start.restore()
-            self.fast()
+            if not self.plan.only_blocks:
+                self.fast()
 
-    def _inputs(self, indices: Iterable[int]) -> Shelf:
-        bound = (bind(self.student, self.calls[index]) for index in indices)
-        return Shelf(self.cache, ((values, values) for values in bound))
+    def _shared(self) -> list[Op]:
+        return [op for op in self.layers if self.pair.layer_calls[op.module] > 1]
 
-    def _advance(self, run: _Run, shelf: Shelf) -> Shelf:
-        step = FixedWeights()
-        pairs = ((run(self.student, ours, step), run(self.teacher, theirs, step)) for ours, theirs in shelf.drain())
-        return Shelf(self.cache, pairs)
+    def _solve(self, stage: str, layers: list[Op], used: Sequence[int]) -> None:
+        if layers:
+            shelf = self.pair.inputs(self.calls)
+            self.pair.solve(f"{self.name}-{stage}", ops(self.student), layers, shelf, used)
+            shelf.clear()
 
-    def _solve(self, nodes: Sequence[Op], shelf: Shelf, shared: bool = True) -> Shelf:
-        """Solve each layer in turn on what the layers before it, already solved, give."""
-        layers = {op.node for op in nodes if is_model_layer(op) and (shared or self.layer_calls[op.module] == 1)}
-        runs = split_before(nodes, layers)
-        for run in progress(runs, "solving layers"):
-            is_waiting = run[0].node in layers and not self._solve_layer(run[0], shelf)
-            if run is runs[-1]:
-                break
-            # A shared layer is solved at its last call. Until then, later layers must not learn its present error.
-            quantizer = run[0].module.weight_quantizer if is_waiting else None
-            with quantizers_off(quantizer or nn.Module()):
-                shelf = self._advance(_Run(run), shelf)
-        return shelf
+    def _pool(self, training: Sequence[int]) -> Shelf:
+        """The calls, and then variations of those that are trained on."""
+        pool = Shelf(self.pair.cache, self.calls)
+        reads_images = "stands_for" not in self.student.meta and len(self.layers[0].module.geometry.kernel) == 2
+        with self.journal.seeded(f"{self.name}-pool"):
+            for _ in range(_AUGMENTED_COPIES if reads_images and not self.plan.only_blocks else 0):
+                for call in filter(holds_images, (self.calls[index] for index in training)):
+                    pool.append(augmented(call))
+        return pool
 
-    def _solve_layer(self, op: Op, shelf: Shelf) -> bool:
-        layer, source = op.module, op.operands[0]
-        rows, bias = fetch(self.teacher, op.path).float_rows()
-        calls = self.layer_calls[layer]
-        is_first = layer not in self.pending
-        moments, seen = (Moments(layer.geometry, rows, len(shelf) * calls), 0) if is_first else self.pending.pop(layer)
-        for ours, theirs in shelf:
-            x = evaluate(self.student, source, ours) if source.op == "get_attr" else ours[source.name]
-            moments.add(x, theirs.get(source.name) if calls == 1 else None)
-        if seen + 1 < calls:
-            self.pending[layer] = (moments, seen + 1)
-            return False
-        solve(layer, moments, bias)
-        return True
+    def _blocks(self, chosen: dict[fx.Node, int], shelf: Shelf, trainer: Trainer) -> Shelf:
+        """Solve and train each block in turn. Returns the teacher's outputs."""
+        for number, block in enumerate(progress(find_blocks(self.student, chosen), "distilling blocks")):
+            own = [op for op in block if self.pair.layer_calls[op.module] <= 1]  # a shared layer serves others too
+            if not self.plan.only_blocks or any(op.node in chosen for op in block):
+                stage = f"{self.name}-block{number}"
+                self.pair.solve(stage, block, filter(is_model_layer, own), shelf, trainer.training)
+                self._train_block(stage, block, own, shelf, trainer)
+            shelf = self.pair.advance(block, shelf.drain())
+        return Shelf(self.pair.cache, (theirs[self.student.graph.output_node().name] for _, theirs in shelf.drain()))
 
-    def _train_block(
-        self,
-        run: _Run,
-        own: list[Op],
-        shelf: Shelf,
-        training: Sequence[int],
-        held_out: Sequence[int],
-        loss: Loss | None,
-        steps: int,
-    ) -> None:
-        names = [node.name for node in sorted(after_layers(run.ops))]
-        fixed = FixedWeights()
-        targets = Shelf(self.cache, (_pick(run(self.teacher, theirs, fixed), names) for _, theirs in shelf))
+    def _train_block(self, stage: str, block: list[Op], own: list[Op], shelf: Shelf, trainer: Trainer) -> None:
+        names, run, modules = [node.name for node in sorted(after_layers(block))], Run(block), _modules(own)
 
+        def results(graph: Captured, values: analysis.Values, step: FixedWeights) -> list[Any]:
+            after = run(graph, values, step)
+            return [after[name] for name in names if name in after]
+
+        def work() -> None:
+            fixed = FixedWeights()
+            targets = Shelf(self.pair.cache, (results(self.teacher, theirs, fixed) for _, theirs in shelf))
+
+            def loss_on(index: int, step: FixedWeights) -> Tensor:
+                return summed(
+                    self.plan.loss or squared_error, results(self.student, shelf[index][0], step), targets[index]
+                )
+
+            trainer.train(modules, loss_on, self.plan.steps, rounding=True)
+            targets.clear()
+
+        self.journal.stage(f"{stage}-trained", modules, work)
+
+    def _end_to_end(self, pool: Shelf, outputs: Shelf, trainer: Trainer) -> None:
         def loss_on(index: int, step: FixedWeights) -> Tensor:
-            ours = _pick(run(self.student, shelf[index][0], step), names)
-            return _summed(loss or _squared_error, ours, targets[index])
+            ours = analysis.run(self.student, pool[index].copy(), step=step)
+            return summed(self.plan.loss or squared_error, ours, outputs[index])
 
-        modules = list(dict.fromkeys(op.module for op in own if op.module is not None))
-        train(modules, loss_on, training, held_out, steps, rounding=True)
-        train(modules, loss_on, training, held_out, max(steps // 4, 1), rounding=False)
-        targets.clear()
+        modules = _modules(ops(self.student))
+        self.journal.stage(
+            f"{self.name}-whole", modules, lambda: trainer.train(modules, loss_on, self.plan.steps, False)
+        )
 
-    def _error(self, indices: Iterable[int], loss: Loss | None = None) -> float:
-        return output_error(self.student.forward, self.teacher.forward, (self.calls[index] for index in indices), loss)
-
-
-def _pick(values: Values, names: list[str]) -> list[Any]:
-    return [values[name] for name in names if name in values]
+    def _error(self, indices: Iterable[int]) -> float:
+        calls = (self.calls[index] for index in indices)
+        ours, theirs = FixedWeights().running(self.student), FixedWeights().running(self.teacher)
+        return self.team.total(output_error(ours, theirs, calls, self.plan.loss))
 
 
-def _summed(loss: Loss, ours: Any, theirs: Any) -> Tensor:
-    pairs = zip(tensors_in(ours), tensors_in(theirs), strict=False)
-    return sum((loss(a, b) for a, b in pairs if a.is_floating_point() and a.shape == b.shape), torch.zeros(()))
-
-
-def _squared_error(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Relative to the tensor's own energy, so that outputs of different magnitudes all count."""
-    ours, theirs = widened(ours), widened(theirs)
-    if not theirs.sum().isfinite():  # a masked score
-        ours, theirs = ours.where(theirs.isfinite(), 0), theirs.where(theirs.isfinite(), 0)
-    return nn.functional.mse_loss(ours, theirs, reduction="sum") / theirs.flatten().dot(theirs.flatten()).clamp(
-        min=1e-20
-    )
+def _modules(found: Iterable[Op]) -> list[torch.nn.Module]:
+    return list(dict.fromkeys(op.module for op in found if op.module is not None))

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxquant.distillation.team import Team
 from fxquant.graph.layers import Geometry, widened
 
 WIDEST = 8192
@@ -47,86 +48,74 @@ def patches(geometry: Geometry, view: Tensor, picked: Tensor) -> Tensor:
 class Moments:
     """Sums over a sample of the student's patches `x`, and of the error `e` that they would cause in float.
 
-    Even and odd batches are summed apart where `e` is involved: how far the halves differ shows what is only chance.
+    After `finish`, the fields without an underscore are means and centred covariances, each with the groups first.
     """
 
-    def __init__(self, geometry: Geometry, rows: Tensor, batches: int) -> None:
+    def __init__(self, geometry: Geometry, rows: Tensor, batches: float) -> None:
         self.geometry = geometry
         self.rows = rows.reshape(geometry.groups, -1, rows.shape[1])
         groups, outputs, width = self.rows.shape
         self.is_diagonal = width > WIDEST
-        self._per_batch = math.ceil(max(60 * width, 4_000 if geometry.is_depthwise else 20_000) / batches)
-        self._batches = 0
-        self._counts = [0, 0]
-        self._waiting: list[list[tuple[Tensor, Tensor]]] = [[], []]
+        self.count = 0
+        self._per_batch = math.ceil(max(60 * width, 4_000 if geometry.is_depthwise else 10_000) / max(batches, 1))
+        self._waiting: list[tuple[Tensor, Tensor]] = []
         self._centre: Tensor | None = None  # subtracted first, or float32 sums would cancel
-        self._x, self._e = rows.new_zeros(2, groups, 1, width), rows.new_zeros(2, groups, 1, outputs)
+        self._x, self._e, self._ee = (rows.new_zeros(groups, 1, size) for size in (width, outputs, outputs))
         self._xx = rows.new_zeros(groups, 1 if self.is_diagonal else width, width)
-        self._xe = rows.new_zeros(2, groups, 0 if self.is_diagonal else width, outputs)
+        self._xe = rows.new_zeros(groups, 0 if self.is_diagonal else width, outputs)
 
     def add(self, student_input: Tensor, teacher_input: Tensor | None) -> None:
         if not student_input.numel():
             return
         view = windows(self.geometry, student_input)
         positions = math.prod(view.shape[: view.dim() - 1 - len(self.geometry.kernel)])
-        is_few = positions <= self._per_batch
-        picked = torch.arange(positions) if is_few else torch.randperm(positions)[: self._per_batch].sort().values
+        # One from each stretch of positions, or all of them.
+        count = min(positions, self._per_batch)
+        picked = (torch.arange(count) * positions + torch.randint(positions - count + 1, (count,))) // count
         x = patches(self.geometry, view, picked)
         if teacher_input is None or teacher_input.shape != student_input.shape:
-            drift = torch.zeros_like(x)
+            e = x.new_zeros(*x.shape[:2], self.rows.shape[1])
         else:
-            drift = patches(self.geometry, windows(self.geometry, teacher_input), picked) - x
-        half = self._batches % 2
-        self._batches += 1
-        self._counts[half] += len(picked)
-        self._waiting[half].append((x, drift))
-        if sum(x.shape[1] for x, _ in self._waiting[half]) >= _PATCHES_PER_PRODUCT:
-            self._sum_waiting(half)
+            e = patches(self.geometry, windows(self.geometry, teacher_input), picked).sub_(x) @ self.rows.mT
+        self.count += count
+        self._waiting.append((x, e))
+        if sum(x.shape[1] for x, _ in self._waiting) >= _PATCHES_PER_PRODUCT:
+            self._sum_waiting()
 
-    def flush(self) -> None:
-        """Call this after the last batch."""
-        for half in (0, 1):
-            if self._waiting[half]:
-                self._sum_waiting(half)
-
-    def _sum_waiting(self, half: int) -> None:
-        x, drift = (torch.cat(parts, 1) for parts in zip(*self._waiting[half], strict=True))
-        self._waiting[half].clear()
+    def _sum_waiting(self) -> None:
+        x, e = (torch.cat(parts, 1) for parts in zip(*self._waiting, strict=True))
+        self._waiting.clear()
         self._centre = x.mean(1, keepdim=True) if self._centre is None else self._centre
         x -= self._centre
-        e = drift @ self.rows.mT
-        self._x[half] += x.sum(1, keepdim=True)
-        self._e[half] += e.sum(1, keepdim=True)
+        self._x += x.sum(1, keepdim=True)
+        self._e += e.sum(1, keepdim=True)
+        self._ee += e.square().sum(1, keepdim=True)
         if self.is_diagonal:
             self._xx += x.square().sum(1, keepdim=True)
             return
-        self._xe[half].baddbmm_(x.mT, e)
+        self._xe.baddbmm_(x.mT, e)
         for start in range(0, x.shape[2], _BAND):  # the upper triangle is enough
             self._xx[:, start : start + _BAND, start:] += x[:, :, start : start + _BAND].mT @ x[:, :, start:]
 
-    @property
-    def count(self) -> int:
-        return sum(self._counts)
-
-    @property
-    def input_mean(self) -> Tensor:
-        return self._x.sum(0) / self.count + (0 if self._centre is None else self._centre)
-
-    def variances(self) -> Tensor:
-        squares = self._xx[:, 0] if self.is_diagonal else self._xx.diagonal(dim1=1, dim2=2)
-        return (squares / self.count - (self._x.sum(0)[:, 0] / self.count).square()).clamp(min=0)
-
-    def covariance(self) -> Tensor:
-        """Of the inputs, `[groups, K, K]`."""
-        mean = self._x.sum(0) / self.count
-        return self._xx.triu().add_(self._xx.triu(1).mT).div_(self.count).baddbmm_(mean.mT, mean, alpha=-1)
-
-    def error_means(self) -> Tensor:
-        """`[2, groups, 1, outputs]`: each half's share of the mean."""
-        return self._e / self.count
-
-    def error_covariances(self) -> Tensor:
-        """`[2, groups, K, outputs]`: each half's share of the covariance of inputs and errors."""
-        x, e = self._x.sum(0) / self.count, self._e.sum(0) / self.count
-        counts = x.new_tensor(self._counts).view(2, 1, 1, 1)
-        return (self._xe - self._x.mT @ e - x.mT @ (self._e - counts * e)) / self.count
+    def finish(self, team: Team) -> None:
+        """Centre the sums on the mean of all the ranks' patches, and add them up."""
+        if self._waiting:
+            self._sum_waiting()
+        own_count, centre = self.count, torch.zeros_like(self._x) if self._centre is None else self._centre
+        self.count, self.input_mean = int(team.total(own_count)), self._x + own_count * centre
+        team.add_up(self.input_mean)
+        count = max(self.count, 1)
+        self.input_mean /= count
+        shift = centre - self.input_mean
+        midway = self._x + own_count * shift / 2
+        if self.is_diagonal:
+            self._xx += 2 * midway * shift
+        else:
+            self._xx.baddbmm_(torch.cat([midway, shift], 1).mT, torch.cat([shift, midway], 1))
+            self._xe += shift.mT @ self._e
+        team.add_up(self._e, self._ee, self._xx, self._xe)
+        self.error_mean, self.with_errors = self._e / count, self._xe.div_(count)
+        self.error_variances = (self._ee / count - self.error_mean.square()).clamp(min=0)
+        self._xx /= count
+        self.variances = (self._xx[:, 0] if self.is_diagonal else self._xx.diagonal(dim1=1, dim2=2)).clamp(min=0)
+        self.covariance = None if self.is_diagonal else self._xx.triu_().add_(self._xx.triu(1).mT)

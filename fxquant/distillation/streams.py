@@ -21,13 +21,17 @@ Item = TypeVar("Item")
 
 
 def progress(items: Iterable[Item], title: str) -> Iterable[Item]:
-    return tqdm(items, title, leave=False, disable=None)  # None means quiet unless on a terminal
+    is_follower = (
+        torch.distributed.is_available() and torch.distributed.is_initialized() and torch.distributed.get_rank()
+    )
+    return tqdm(items, title, leave=False, disable=bool(is_follower) or None)  # None means quiet unless on a terminal
 
 
 class FixedWeights:
     """Evaluates nodes, folding and rounding each layer's weights once and not for every batch."""
 
-    def __init__(self) -> None:
+    def __init__(self, stand_ins: Mapping[QuantLayer, Callable[..., tuple[Tensor, Tensor]]] | None = None) -> None:
+        self._stand_ins = stand_ins or {}
         self._weights: dict[tuple[Captured, str], tuple[Tensor, Tensor]] = {}
 
     def __call__(self, graph: Captured, node: fx.Node, values: analysis.Values) -> Any:
@@ -36,8 +40,11 @@ class FixedWeights:
             return analysis.evaluate(graph, node, values)
         x, *grids = analysis.arguments(graph, node, values)[0]
         if (graph, node.name) not in self._weights:
-            self._weights[graph, node.name] = layer.weights(*grids)
+            self._weights[graph, node.name] = self._stand_ins.get(layer, layer.weights)(*grids)
         return layer.compute(x, *self._weights[graph, node.name])
+
+    def running(self, graph: Captured) -> Callable[..., Any]:
+        return lambda *args, **kwargs: analysis.run(graph, Call(args, kwargs), step=self)
 
 
 def stateless(model: Captured) -> Any:

@@ -2,18 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fxquant.distillation.plan import Plan
 from fxquant.distillation.streams import FixedWeights, progress
-from fxquant.nn import ActivationQuantizer, Quantizer, QuantLayer
-
-Loss = Callable[[Tensor, Tensor], Tensor]
-"""Takes one of the student's float outputs and the teacher's."""
+from fxquant.distillation.team import Team
+from fxquant.nn import ActivationQuantizer, QuantLayer
 
 _STEPS_PER_EPOCH = 14
 _MOST_PER_STEP = 4  # cached batches are small, so a step takes several
@@ -22,11 +22,11 @@ _RATE = 0.01  # for steps, biases and ranges, relative to their size
 
 
 class Snapshot:
-    """All that distillation can change in some modules, to go back to."""
+    """The tensors of some modules, to go back to."""
 
-    def __init__(self, *modules: nn.Module) -> None:
-        quantizers = (inner for module in modules for inner in module.modules() if isinstance(inner, Quantizer))
-        self._saved = [(x, x.clone()) for quantizer in quantizers for x in quantizer.state_dict().values()]
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        tensors = {x: None for module in modules for x in (*module.parameters(), *module.buffers())}
+        self._saved = [(x, x.detach().clone()) for x in tensors]
 
     def restore(self) -> None:
         for tensor, value in self._saved:
@@ -41,97 +41,119 @@ class _Rounding:
 
     def __init__(self, layer: QuantLayer) -> None:
         self.layer, self.quantizer = layer, layer.weight_quantizer
-        self.codes = self.quantizer(layer.float_rows()[0])[0].detach()
-        self.zero_points = self.quantizer.wts_offsets.detach()[:, None]
+        self.rows, self.bias = layer.float_rows()
+        self.codes = self.quantizer(self.rows)[0]
+
+    def weights(self, *_: ActivationQuantizer) -> tuple[Tensor, Tensor]:
+        filters = self.layer.geometry.to_filters(self.codes * self.quantizer.steps()[:, None])
+        return filters, self.bias + self.quantizer.bias_corrections
+
+    def _nearest(self) -> Tensor:
+        return self.quantizer.grid.snap(self.codes, self.quantizer.zero_points)
 
     def pull(self, rate: float) -> None:
         """Move each code toward its nearest grid point by at most `rate`, and keep it within the range."""
-        grid = self.quantizer.grid
-        self.codes.clamp_(grid.lowest - self.zero_points, grid.highest - self.zero_points)
-        self.codes += (self.codes.round() - self.codes).clamp_(-rate, rate)
+        grid, zero_points = self.quantizer.grid, self.quantizer.zero_points
+        self.codes.clamp_(grid.lowest - zero_points, grid.highest - zero_points)
+        self.codes += self._nearest().sub_(self.codes).clamp_(-rate, rate)
 
-    @contextmanager
-    def relaxed(self) -> Iterator[None]:
-        """Inside, the layer uses `codes` whatever its step is. Afterwards its corrections give them, rounded."""
+    def commit(self) -> None:
         quantizer = self.quantizer
-        hook = quantizer.register_forward_hook(lambda _, inputs, result: (self.codes, result[1]))
-        try:
-            yield
-        finally:
-            hook.remove()
-        rows = self.layer.float_rows()[0]
-        steps = quantizer(rows)[1][:, None]
-        quantizer.corrections.copy_((self.codes.round() * steps - rows) / quantizer.base_steps[:, None])
+        quantizer.corrections.copy_(
+            (self._nearest() * quantizer.steps()[:, None] - self.rows) / quantizer.base_steps[:, None]
+        )
 
 
 def _drop_quantization(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
     """Leave each activation float with probability one half (QDrop), which finds flatter solutions."""
     x = inputs[0]
-    dropped = torch.empty(x.shape[1:], device=x.device).bernoulli_(0.5)  # one draw for the batch is far cheaper
-    return torch.lerp(output, x, dropped.to(x.dtype))
+    dropped = torch.empty_like(x[:1] if x.dim() else x).bernoulli_(0.5)  # one draw for the batch is far cheaper
+    return torch.lerp(output, x, dropped)
 
 
-@torch.no_grad()
-def train(
-    modules: Sequence[nn.Module],
-    loss_on: Callable[[int, FixedWeights], Tensor],
-    training: Sequence[int],
-    held_out: Sequence[int],
-    steps: int,
-    rounding: bool,
-) -> None:
-    """Minimize `loss_on(batch index, ...)`. The result is kept only if it is better on the batches held out."""
-    ranges = [module for module in modules if isinstance(module, ActivationQuantizer) and module.enabled]
-    layers = [m for m in modules if isinstance(m, QuantLayer) and m.weight_quantizer.enabled and not m.is_helper]
+@dataclass
+class Trainer:
+    """`training` and `held_out` are this rank's batch numbers."""
 
-    def score() -> float:
-        weights = FixedWeights()
-        return sum(float(loss_on(index, weights)) for index in held_out)
+    training: Sequence[int]
+    held_out: Sequence[int]
+    plan: Plan
+    team: Team
 
-    before = score() if layers else 0
-    if not 0 < abs(before) < math.inf:
-        return
-    start = Snapshot(*ranges, *layers)
-    roundings = [_Rounding(layer) for layer in layers]
-    groups = _parameter_groups(ranges, roundings, rounding)
-    tensors = [tensor for group in groups for tensor in group["params"]]
-    optimizer = torch.optim.Adam(groups, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / steps)
-    per_step = min(-(-len(training) // _STEPS_PER_EPOCH), _MOST_PER_STEP)
-    order = (training[index] for _ in itertools.count() for index in torch.randperm(len(training)).tolist())
-    with ExitStack() as stack:
+    @torch.no_grad()
+    def train(
+        self, modules: Sequence[nn.Module], loss_on: Callable[[int, FixedWeights], Tensor], steps: int, rounding: bool
+    ) -> None:
+        """Minimize `loss_on(batch number, ...)`. The result is kept only if it is better on the batches held out."""
+
+        def score() -> float:
+            weights = FixedWeights()
+            return self.team.total(sum(float(loss_on(index, weights)) for index in self.held_out))
+
+        ranges = [module for module in modules if isinstance(module, ActivationQuantizer) and module.enabled]
+        layers = [m for m in modules if isinstance(m, QuantLayer) and m.weight_quantizer.enabled and not m.is_helper]
+        before = score() if layers else 0
+        if not 0 < abs(before) < math.inf:
+            return
+        start = Snapshot(modules)
+        if self.plan.optimizer:
+            tensors: list[Any] = list({x: None for m in modules for x in m.parameters() if x.requires_grad})
+            optimizer, roundings, unit = self.plan.optimizer(tensors), [], 1.0
+        else:
+            roundings, unit = [_Rounding(layer) for layer in layers], abs(before)  # or Adam's epsilon could swamp it
+            groups = _parameter_groups(ranges, roundings, rounding, self.plan.rate)
+            optimizer = torch.optim.Adam(groups, fused=True)
+            tensors = [tensor for group in groups for tensor in group["params"]]
+        with ExitStack() as stack:
+            for tensor in tensors:
+                stack.callback(tensor.requires_grad_, tensor.requires_grad)
+                tensor.requires_grad_()
+            for quantizer in ranges:
+                if rounding and quantizer.grid.bits < 8:
+                    stack.enter_context(quantizer.register_forward_hook(_drop_quantization))
+            for step, indices in zip(progress(range(steps), "training"), self._draws(), strict=False):
+                weights = FixedWeights({codes.layer: codes.weights for codes in roundings})
+                self._backward((loss_on(index, weights) / unit for index in indices), tensors)
+                optimizer.step()
+                for tensor in tensors:
+                    tensor.grad = None
+                for group in optimizer.param_groups if roundings else ():
+                    group["lr"] *= 1 - 1 / (steps - step)  # a straight line to zero
+                for codes in roundings if rounding else ():
+                    codes.pull(_ROUNDING_RATE * (step / steps) ** 2)
         for codes in roundings:
-            stack.enter_context(codes.relaxed())
-        for tensor in tensors:
-            stack.callback(tensor.requires_grad_, tensor.requires_grad)
-            tensor.requires_grad_()
-        for quantizer in ranges:
-            if rounding and quantizer.grid.bits < 8:
-                stack.enter_context(quantizer.register_forward_hook(_drop_quantization))
-        for step in progress(range(steps), "training"):
-            with torch.enable_grad():
-                weights = FixedWeights()
-                losses = [loss_on(index, weights) for index in itertools.islice(order, per_step)]
-                loss = torch.stack(losses).sum() / abs(before)  # Adam's epsilon must not swamp a small loss
-                if loss.requires_grad:
-                    loss.backward(inputs=tensors)
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-            for codes in roundings if rounding else ():
-                codes.pull(_ROUNDING_RATE * (step / steps) ** 2)
-    if not score() < before:
-        start.restore()
+            codes.commit()
+        if not score() < before:
+            start.restore()
+
+    def _draws(self) -> Iterator[list[int]]:
+        everyones = int(self.team.total(len(self.training)))
+        per_step = self.plan.batches_per_step or min(-(-everyones // _STEPS_PER_EPOCH), _MOST_PER_STEP)
+        epochs = (torch.randperm(len(self.training)).tolist() for _ in itertools.count())
+        order = (self.training[index] for epoch in (epochs if self.training else ()) for index in epoch)
+        while True:
+            yield list(itertools.islice(order, -(-per_step // self.team.size)))
+
+    def _backward(self, losses: Iterable[Tensor], tensors: list[Tensor]) -> None:
+        """Give the tensors the gradient of the mean loss over all ranks."""
+        with torch.enable_grad():
+            found = list(losses)
+            count = self.team.total(len(found))
+            if any(loss.requires_grad for loss in found):
+                (torch.stack(found).sum() / count).backward(inputs=tensors)
+        for tensor in tensors if self.team.size > 1 else ():
+            tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
+            self.team.add_up(tensor.grad)
 
 
-def _parameter_groups(ranges: list[ActivationQuantizer], roundings: list[_Rounding], rounding: bool) -> list[Any]:
+def _parameter_groups(
+    ranges: list[ActivationQuantizer], roundings: list[_Rounding], rounding: bool, factor: float
+) -> list[Any]:
     rated: list[tuple[float, list[Tensor]]] = []
-    for quantizer in ranges:
-        span = float(quantizer.acts_clip_max - quantizer.acts_clip_min)
-        rated.append((_RATE * span, [quantizer.acts_clip_min, quantizer.acts_clip_max]))
+    for low, high in filter(None, (quantizer.clips for quantizer in ranges)):
+        rated.append((_RATE * float(high - low), [low, high]))
     for codes in roundings:
-        typical_bias = float(codes.layer.float_rows()[1].abs().mean())
-        rated.append((_RATE * typical_bias, [codes.quantizer.bias_corrections]))
-        rated.append((_RATE, [codes.quantizer.wts_scales]))
+        rated.append((_RATE * float(codes.bias.abs().mean()), [codes.quantizer.bias_corrections]))
+        rated += [(_RATE, [codes.quantizer.wts_scales])] if codes.quantizer.learns_steps else []
         rated += [(_ROUNDING_RATE, [codes.codes])] if rounding else []
-    return [{"params": tensors, "lr": rate} for rate, tensors in rated]
+    return [{"params": tensors, "lr": rate * factor} for rate, tensors in rated]

@@ -1,5 +1,7 @@
 """One lowering to integers, and the writers of files."""
 
 from fxquant.export.onnx import export_onnx
+from fxquant.export.program import export_package, export_program
+from fxquant.export.torchscript import export_torchscript
 
-__all__ = ["export_onnx"]
+__all__ = ["export_onnx", "export_package", "export_program", "export_torchscript"]

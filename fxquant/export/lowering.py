@@ -1,32 +1,60 @@
 """Folds BatchNorm and fixes the integers. A file format only has to write them."""
 
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from fxquant.errors import ExportError
+from fxquant.formats import Format, IntFormat
 from fxquant.graph import analysis
 from fxquant.graph.editing import Editor
-from fxquant.graph.layers import Geometry
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.nodes import Leaf, Observer
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ActivationQuantizer, QuantLayer
 from fxquant.nn.grids import keeps_grid
 from fxquant.nn.layer import Integers
+from fxquant.nn.quantizers import PairLimit
 from fxquant.passes import FoldBatchNorm
 
 
-class Primitives(Protocol):
-    """The two operations that a format must supply."""
+class Primitives:
+    """How a file spells quantization. These spellings need nothing but torch's ordinary operators."""
 
-    def requantize(self, x: Tensor, grid: "FixedGrid") -> Tensor: ...
-    def dequantize(self, codes: Tensor, steps: Tensor) -> Tensor: ...
+    drops_implied_clips = True
+    """Whether to leave out a clip, such as a ReLU, whose work the quantizer after it does."""
+
+    def prepare(self, layer: "IntegerLayer") -> Any:
+        """Look at a layer before tracing hides its values. The result becomes its `note`."""
+
+    def requantize(self, x: Tensor, grid: "FixedGrid") -> Tensor:
+        low, high = grid.grid.lowest - grid.offset, grid.grid.highest - grid.offset
+        steps = (x / grid.scale).clamp(low, high)
+        return (
+            steps.round() if isinstance(grid.grid, IntFormat) else steps.to(grid.zero_point.dtype).float()
+        ) * grid.scale
+
+    def dequantize(self, codes: Tensor, steps: Tensor) -> Tensor:
+        return codes.float() * steps.reshape(-1, *[1] * (codes.dim() - 1))
+
+    def compute(self, x: Tensor, layer: "IntegerLayer") -> Tensor:
+        weight = self.dequantize(layer.weight, layer.weight_scale)
+        bias = layer.bias if layer.bias_scale is None else self.dequantize(layer.bias, layer.bias_scale)
+        return layer.geometry.apply(x, weight, bias)
+
+
+def _storage(grid: Format) -> torch.dtype:
+    if grid.storage is None:
+        raise ExportError(
+            f"a {grid.name} student cannot be exported: neither ONNX nor torch has a type for that format. "
+            "fxquant.save keeps it, and fp8_e4m3 and fp8_e5m2 export"
+        )
+    return grid.storage
 
 
 class FixedGrid(Leaf):
-    """An activation quantizer whose range is final."""
+    """An activation quantizer whose range is final. `step` and `offset` are its two buffers as plain numbers."""
 
     scale: Tensor
     zero_point: Tensor
@@ -35,8 +63,9 @@ class FixedGrid(Leaf):
         super().__init__()
         self.grid, self.primitives = quantizer.grid, primitives
         scale, zero_point = quantizer.scale_and_zero_point()
+        self.step, self.offset = float(scale), int(zero_point)
         self.register_buffer("scale", scale.float())
-        self.register_buffer("zero_point", zero_point.to(torch.uint8 if self.grid.bits <= 8 else torch.uint16))
+        self.register_buffer("zero_point", zero_point.to(_storage(self.grid)))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.primitives.requantize(x, self)
@@ -49,30 +78,46 @@ class FixedGrid(Leaf):
 
 
 class IntegerLayer(Leaf):
-    """int8 weights counted from zero, and an int32 bias."""
+    """8-bit weights counted from zero, and an int32 bias if the input is an integer too."""
 
     weight: Tensor
     weight_scale: Tensor
     bias: Tensor
     bias_scale: Tensor | None
 
-    def __init__(self, geometry: Geometry, integers: Integers, grid: FixedGrid | None, primitives: Primitives) -> None:
+    def __init__(self, op: Op, integers: Integers, grid: FixedGrid | None, primitives: Primitives) -> None:
         super().__init__()
+        layer, self.name, self.precision = op.module, op.name, op.module.precision
         codes, steps, bias, bias_steps = integers
-        self.geometry, self.input_grid, self.primitives = geometry, grid, primitives
-        self.register_buffer("weight", self.geometry.to_filters(codes).to(torch.int8))
+        self.geometry, self.input_grid, self.primitives, self.is_helper = (
+            layer.geometry,
+            grid,
+            primitives,
+            layer.is_helper,
+        )
+        self.register_buffer("weight", self.geometry.to_filters(codes).to(_storage(layer.weight_quantizer.grid)))
         self.register_buffer("weight_scale", steps)
         self.register_buffer("bias", bias if bias_steps is None else bias.to(torch.int32))
         self.register_buffer("bias_scale", bias_steps)
+        self.note = primitives.prepare(self)
+
+    def float_bias(self) -> Tensor:
+        return self.bias if self.bias_scale is None else self.bias * self.bias_scale
+
+    def suits_torch_kernels(self, run: int) -> bool:
+        """Whether torch's uint8 kernels compute it exactly on any x86 CPU, if they pair codes along `run` columns."""
+        geometry, grid = self.geometry, self.input_grid
+        if self.is_helper or geometry.is_transposed or self.bias_scale is None or not grid or grid.grid.bits > 8:
+            return False
+        first, second = PairLimit(128, run).pairs(self.weight.movedim(1, -1).flatten(1).int())
+        return geometry.is_depthwise or bool(((first + second).abs() <= 128).all())
 
     def forward(self, x: Tensor) -> Tensor:
         geometry = self.geometry
-        weight = self.primitives.dequantize(self.weight, self.weight_scale)
-        bias = self.bias if self.bias_scale is None else self.primitives.dequantize(self.bias, self.bias_scale)
         if geometry.kernel or x.dim() == 2:
-            return geometry.apply(self._on_grid(geometry.pad(x)) if geometry.pads_first else x, weight, bias)
+            return self.primitives.compute(self._on_grid(geometry.pad(x)) if geometry.pads_first else x, self)
         # Integer kernels take a Linear only as a 2-D product.
-        rows = geometry.apply(self._on_grid(x.reshape(-1, geometry.in_channels)), weight, bias)
+        rows = self.primitives.compute(self._on_grid(x.reshape(-1, geometry.in_channels)), self)
         return rows.reshape(*x.shape[:-1], geometry.out_channels)
 
     def _on_grid(self, x: Tensor) -> Tensor:
@@ -88,8 +133,8 @@ def lower(model: Captured, primitives: Primitives) -> None:
     for _, graph in regions(model):
         _strip(graph)
     FoldBatchNorm().apply(model)
-    for _, graph in regions(model):
-        _lower_graph(graph, primitives)
+    for prefix, graph in regions(model):
+        _lower_graph(graph, prefix, primitives)
 
 
 def _strip(graph: Captured) -> None:
@@ -105,15 +150,15 @@ def _strip(graph: Captured) -> None:
     graph.recompile()
 
 
-def _lower_graph(graph: Captured, primitives: Primitives) -> None:
+def _lower_graph(graph: Captured, prefix: str, primitives: Primitives) -> None:
     editor = Editor(graph)
-    found = ops(graph)
+    found = ops(graph, prefix)
     grids: dict[Any, FixedGrid] = {
         op.module: FixedGrid(op.module, primitives)
         for op in found
         if isinstance(op.module, ActivationQuantizer) and op.module.enabled
     }
-    targets = {op.module: editor.add(grids[op.module], op.path) for op in found if op.module in grids}
+    targets = {op.module: editor.add(grids[op.module], f"grids.{op.node.name}") for op in found if op.module in grids}
     written = analysis.written_bases(graph)
     on_grid: dict[fx.Node, str] = {}
     for op in found:
@@ -123,11 +168,12 @@ def _lower_graph(graph: Captured, primitives: Primitives) -> None:
             node.target = "reshape"  # an exporter may lay memory out otherwise than eager mode did
         if op.module in grids:
             node.target = targets[op.module]
-            on_grid.update({node: targets[op.module]} if is_stable else {})
-            _drop_implied_clip(op, grids[op.module])
+            on_grid.update({node: targets[op.module]} if is_stable and isinstance(op.module.grid, IntFormat) else {})
+            if primitives.drops_implied_clips:
+                _drop_implied_clip(op, grids[op.module])
         elif isinstance(op.module, QuantLayer) and op.module.weight_quantizer.enabled:
             source, sink = (*analysis.constant_value(graph, node.args[1:]), None, None)[:2]
-            layer = IntegerLayer(op.module.geometry, op.module.integers(source, sink), grids.get(source), primitives)
+            layer = IntegerLayer(op, op.module.integers(source, sink), grids.get(source), primitives)
             node.target, node.args = editor.add(layer, op.path), node.args[:1]
         elif keeps_grid(op) and op.operands[0] in on_grid and is_stable and analysis.readers(node):
             # A runtime moves integers through an op only if it finds the same grid on both sides.

@@ -1,12 +1,14 @@
 """How integers are spelled in ONNX, and the last touches to the exported graph."""
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 from torch import Tensor
 
-from fxquant.export.lowering import FixedGrid
+from fxquant.export.lowering import FixedGrid, Primitives
 
 OPSET = 21
 
@@ -15,13 +17,15 @@ def _node(kind: str, inputs: list[Tensor], dtype: torch.dtype, **attributes: int
     return torch.onnx.ops.symbolic(kind, inputs, dict(attributes), dtype=dtype, shape=inputs[0].shape, version=OPSET)
 
 
-class QuantizeDequantize:
+class QuantizeDequantize(Primitives):
     """Written out explicitly, because torch's own translation drops ranges narrower than 8 bits."""
 
     def requantize(self, x: Tensor, grid: FixedGrid) -> Tensor:
         stored = grid.zero_point.dtype
-        codes = _node("QuantizeLinear", [x.float(), grid.scale, grid.zero_point], stored)
-        if grid.grid.bits < 8:  # after the QuantizeLinear, which a conv needs right behind it
+        # ONNX Runtime would merge a float8 QuantizeLinear into a clip or a pool before it, and then fail.
+        scaled = [x.float() / grid.scale, torch.ones(())] if stored.is_floating_point else [x.float(), grid.scale]
+        codes = _node("QuantizeLinear", [*scaled, grid.zero_point], stored)
+        if grid.grid.bits not in (8, 16):  # after the QuantizeLinear, which a conv needs right behind it
             ends = [torch.tensor(end, dtype=stored) for end in (grid.grid.lowest, grid.grid.highest)]
             codes = _node("Clip", [codes, *ends], stored)
         return _node("DequantizeLinear", [codes, grid.scale, grid.zero_point], torch.float32)
@@ -30,15 +34,14 @@ class QuantizeDequantize:
         return _node("DequantizeLinear", [codes, steps], torch.float32, axis=0)
 
 
-def finish(model: ir.Model, free_dims: list[dict[int, str]]) -> None:
-    rename_dimensions(model.graph, free_dims)
+def finish(model: ir.Model) -> None:
     for step in (pool_spatial_means, add_zero_points, pack_narrow_weights, drop_debug_information):
         step(model.graph)
     RemoveUnusedNodesPass()(model)
     NameFixPass()(model)
 
 
-def _constant(graph: ir.Graph, name: str, array: np.ndarray, dtype: ir.DataType | None = None) -> ir.Value:
+def constant(graph: ir.Graph, name: str, array: np.ndarray, dtype: ir.DataType | None = None) -> ir.Value:
     if name not in graph.initializers:
         tensor = ir.Tensor(array, dtype, name=name)
         graph.register_initializer(
@@ -55,7 +58,7 @@ def add_zero_points(graph: ir.Graph) -> None:
             if codes and steps and codes.dtype == ir.DataType.INT8:
                 size = steps.const_value.size  # type: ignore[union-attr]
                 node.resize_inputs(3)
-                node.replace_input_with(2, _constant(graph, f"zero_points_{size}", np.zeros(size, np.int8)))
+                node.replace_input_with(2, constant(graph, f"zero_points_{size}", np.zeros(size, np.int8)))
 
 
 def pool_spatial_means(graph: ir.Graph) -> None:
@@ -79,9 +82,9 @@ def pool_spatial_means(graph: ir.Graph) -> None:
 
 
 def pack_narrow_weights(graph: ir.Graph) -> None:
-    """Store as INT4 each weight whose rows span at most 16 codes.
+    """Store each weight in as many bits as its rows span: as INT4 if that is four, and otherwise as bit planes.
 
-    Casting them back ahead of the DequantizeLinear keeps the kernels integer: the runtime folds that on loading.
+    Widening them ahead of the DequantizeLinear keeps the kernels integer: the runtime folds that on loading.
     """
     for name, value in list(graph.initializers.items()):
         readers = list(value.uses())
@@ -90,17 +93,37 @@ def pack_narrow_weights(graph: ir.Graph) -> None:
         codes = value.const_value.numpy().astype(np.int32)
         if codes.ndim < 2 or not all(use.node.op_type == "DequantizeLinear" for use in readers):
             continue
-        offsets = codes.min(tuple(range(1, codes.ndim)), keepdims=True) + 8
-        if (codes - offsets).max() > 7:
+        offsets = codes.min(tuple(range(1, codes.ndim)), keepdims=True)
+        bits = max(2, int((codes - offsets).max()).bit_length())
+        if bits * codes.size + 32 * offsets.size >= 8 * codes.size:
             continue
         del graph.initializers[name]
-        packed = _constant(graph, f"{name}.int4", (codes - offsets).astype(np.int8), ir.DataType.INT4)
-        wide = ir.node("Cast", [packed], {"to": ir.DataType.INT32})
-        moved = ir.node("Add", [wide.outputs[0], _constant(graph, f"{name}.offsets", offsets)])
-        narrow = ir.node("Cast", moved.outputs, {"to": ir.DataType.INT8})
-        graph.insert_before(graph[0], [wide, moved, narrow])
+        offsets += 8 if bits == 4 else 0
+        tape = ir.tape.Tape()
+        if bits == 4:
+            packed = constant(graph, f"{name}.int4", (codes - offsets).astype(np.int8), ir.DataType.INT4)
+            wide = tape.op("Cast", [packed], {"to": ir.DataType.INT32})
+        else:
+            wide = _from_bit_planes(graph, tape, name, codes - offsets, bits)
+        moved = tape.op("Add", [wide, constant(graph, f"{name}.offsets", offsets)])
+        narrow = tape.op("Cast", [moved], {"to": ir.DataType.INT8})
+        graph.insert_before(graph[0], tape.nodes)
         for use in readers:
-            use.node.replace_input_with(use.idx, narrow.outputs[0])
+            use.node.replace_input_with(use.idx, narrow)
+
+
+def _from_bit_planes(graph: ir.Graph, tape: ir.tape.Tape, name: str, codes: np.ndarray, bits: int) -> ir.Value:
+    def numbers(values: Any, dtype: Any = np.int64) -> ir.Value:
+        array = np.array(values, dtype)
+        return constant(graph, "_".join(map(str, (array.dtype, array.ndim, *array.flat))), array)
+
+    planes = np.stack([np.packbits(codes >> bit & 1, bitorder="little") for bit in range(bits)])
+    wide = tape.op("Cast", [constant(graph, f"{name}.planes", planes[:, :, None])], {"to": ir.DataType.INT32})
+    shifted = tape.op("Div", [wide, numbers(1 << np.arange(8), np.int32)])
+    digits = tape.op("Mod", [shifted, numbers(2, np.int32)])
+    weighted = tape.op("Mul", [digits, numbers(1 << np.arange(bits)[:, None, None], np.int32)])
+    flat = tape.op("Reshape", [tape.op("ReduceSum", [weighted, numbers([0])]), numbers([-1])])
+    return tape.op("Reshape", [tape.op("Slice", [flat, numbers([0]), numbers([codes.size])]), numbers(codes.shape)])
 
 
 def drop_debug_information(graph: ir.Graph) -> None:

@@ -63,6 +63,12 @@ class Geometry:
         """Whether padding is a step of its own, because it is uneven or not zeros."""
         return any(self.padding) and (self.padding_mode != "zeros" or self.padding[::2] != self.padding[1::2])
 
+    @property
+    def conv_options(self) -> tuple[list[int], list[int], list[int], int]:
+        """Stride, padding, dilation and groups, for an input that is padded already if the layer `pads_first`."""
+        padding = [0] * len(self.kernel) if self.pads_first else list(self.padding[::-2])
+        return list(self.stride), padding, list(self.dilation), self.groups
+
     def per_channel(self, values: Tensor) -> Tensor:
         """Shape a vector to broadcast along the channels of an activation."""
         return values.reshape(-1, *[1] * len(self.kernel))
@@ -95,12 +101,18 @@ class Geometry:
         if not self.kernel:
             return F.linear(x, filters, bias)
         rank = len(self.kernel)
-        padding = [0] * rank if self.pads_first else self.padding[::-2]
+        stride, padding, dilation, groups = self.conv_options
         if self.is_transposed:
             transposed = getattr(F, f"conv_transpose{rank}d")
-            options = (self.stride, padding, self.output_padding, self.groups, self.dilation)
-            return transposed(x, self.to_weight(filters), bias, *options)
-        return getattr(F, f"conv{rank}d")(x, filters, bias, self.stride, padding, self.dilation, self.groups)
+            return transposed(x, self.to_weight(filters), bias, stride, padding, self.output_padding, groups, dilation)
+        return getattr(F, f"conv{rank}d")(x, filters, bias, stride, padding, dilation, groups)
+
+
+def norm_gain(norm: Any) -> Tensor:
+    if norm is None:
+        return torch.ones(())
+    gain = torch.rsqrt(widened(norm.running_var) + norm.eps)
+    return gain if norm.weight is None else gain * norm.weight
 
 
 def folded(layer: Any, norm: Any = None) -> tuple[Tensor, Tensor]:
@@ -109,8 +121,7 @@ def folded(layer: Any, norm: Any = None) -> tuple[Tensor, Tensor]:
     bias = rows.new_zeros(len(rows)) if layer.bias is None else widened(layer.bias)
     if norm is None:
         return rows, bias
-    gain = torch.rsqrt(widened(norm.running_var) + norm.eps)
-    gain = gain if norm.weight is None else gain * norm.weight
+    gain = norm_gain(norm)
     bias = (bias - norm.running_mean) * gain
     return rows * gain[:, None], bias if norm.bias is None else bias + norm.bias
 

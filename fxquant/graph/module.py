@@ -105,6 +105,8 @@ class Captured(fx.GraphModule):
 
     @property
     def python_forward(self) -> Any:
+        if "stands_for" not in self.meta:
+            raise AttributeError("python_forward")
         return types.MethodType(self.meta["stands_for"].forward, self)
 
     def set_example(self, example: Call, axes: BatchAxes | None = None) -> None:

@@ -2,8 +2,9 @@
 
 import copy
 import enum
+import hashlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 LITERALS = (type(None), bool, int, float, complex, str, type(...), torch.dtype, torch.device)
 
 
-def _parts(tree: Any) -> dict[Any, Any] | None:
+def parts_of(tree: Any) -> dict[Any, Any] | None:
     """The children of a container by key, or None for a leaf."""
     if isinstance(tree, (Tensor, enum.Enum, ModuleType, *LITERALS)) or callable(tree):
         return None
@@ -44,7 +45,7 @@ def _rebuilt(tree: Any, parts: dict[Any, Any]) -> Any:
 
 def map_leaves(function: Callable[[Any], Any], tree: Any, _path: tuple[int, ...] = ()) -> Any:
     """A copy of `tree`, with the same container types, in which `function` has replaced each leaf."""
-    parts = _parts(tree)
+    parts = parts_of(tree)
     if parts is None:
         return function(tree)
     if id(tree) in _path:
@@ -53,7 +54,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, _path: tuple[int, ...]
 
 
 def leaves(tree: Any, _path: tuple[int, ...] = ()) -> list[Any]:
-    parts = _parts(tree)
+    parts = parts_of(tree)
     if parts is None:
         return [tree]
     if id(tree) in _path:
@@ -75,9 +76,18 @@ def with_tensors(tree: Any, tensors: list[Any] | tuple[Any, ...]) -> Any:
     return map_tensors(lambda _: next(remaining), tree)
 
 
+def fingerprint(trees: Iterable[Any]) -> str:
+    """A hash of the shapes and values of all the tensors."""
+    digest = hashlib.sha256()
+    for x in (x for tree in trees for x in tensors_in(tree)):
+        digest.update(str(tuple(x.shape)).encode())
+        digest.update(x.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
 def describe(tree: Any, _path: tuple[int, ...] = ()) -> str:
     """What a trace relies on, as text: structure, ranks and literal values, but no sizes."""
-    parts = _parts(tree)
+    parts = parts_of(tree)
     if parts is None or id(tree) in _path:
         if isinstance(tree, Tensor):
             return f"a {tree.dim()}-D tensor"
@@ -111,9 +121,8 @@ def difference(expected: Any, actual: Any, tolerance: float = 1e-4) -> str | Non
 class Noise:
     """Signal and noise energy, summed over the finite float values of many results."""
 
-    def __init__(self) -> None:
-        self.signal = 0.0
-        self.noise = 0.0
+    def __init__(self, signal: float = 0.0, noise: float = 0.0) -> None:
+        self.signal, self.noise = signal, noise
 
     def add(self, expected: Any, actual: Any) -> "Noise":
         for want, got in zip(tensors_in(expected), tensors_in(actual), strict=False):

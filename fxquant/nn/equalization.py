@@ -9,7 +9,7 @@ from fxquant.graph.analysis import readers
 from fxquant.graph.ops import Op
 from fxquant.nn.layer import QuantLayer
 
-_ELEMENTWISE = ("relu", "leaky_relu", "identity", "dropout")
+_ELEMENTWISE = ("relu", "leaky_relu", "identity", "dropout", "quantize")
 _SPATIAL = ("max_pool", "avg_pool", "adaptive_avg_pool", "resize")
 
 
@@ -18,6 +18,8 @@ class Reach(NamedTuple):
 
     carriers: dict[fx.Node, int]
     layers: list[Op]
+    sources: list[Op]
+    """Where the factor comes in. Both sides of an add need it, so a residual stream has several."""
 
 
 def reach_of(start: Op, channel_axis: int) -> Reach | None:
@@ -26,7 +28,7 @@ def reach_of(start: Op, channel_axis: int) -> Reach | None:
         return None
     axes = {start.node: len(start.shape) + channel_axis}
     layers: dict[fx.Node, Op] = {}
-    pending = [start]
+    pending, sources, sums = [start], [start], []
     while pending:
         source = pending.pop()
         for reader in map(source.at, readers(source.node)):
@@ -35,12 +37,56 @@ def reach_of(start: Op, channel_axis: int) -> Reach | None:
                 if reader.module.geometry.channel_axis != axis - len(source.shape or ()):
                     return None
                 layers[reader.node] = reader
+            elif _is_plain_sum(reader):
+                if reader.node not in axes:
+                    axes[reader.node] = axis
+                    pending.append(reader)
+                    sums.append((reader, axis))
             elif reader.node in axes or not _commutes(reader, source, axis):  # met twice, a product squares the factor
                 return None
             else:
                 axes[reader.node] = axis
                 pending.append(reader)
-    return Reach(axes, list(layers.values())) if layers else None
+        missing = ((op.at(node), axis) for op, axis in sums for node in op.operands if node not in axes)
+        if not pending and (term := next(missing, None)):
+            origin = _origin(*term)
+            if origin is None or origin.node in axes:
+                return None
+            axes[origin.node] = term[1]
+            pending.append(origin)
+            sources.append(origin)
+    return Reach(axes, list(layers.values()), sources) if layers else None
+
+
+def output_of(layer: Op) -> Op:
+    """The layer, or the clip that alone reads it."""
+    following = [layer.at(node) for node in readers(layer.node)]
+    is_clipped = len(following) == 1 and following[0].bounds and not following[0].node.meta.get("writes")
+    return following[0] if is_clipped else layer
+
+
+def producer_of(output: Op) -> Op:
+    return output.at(output.operands[0]) if output.bounds else output
+
+
+def _is_plain_sum(op: Op) -> bool:
+    if op.kind != "add" or op.node.meta.get("writes") or op.shape is None:
+        return False
+    return all(isinstance(node, fx.Node) and op.at(node).shape == op.shape for node in op.operands)
+
+
+def _origin(op: Op, axis: int) -> Op | None:
+    """The output of a layer from which a factor could travel to `op`."""
+    while not isinstance(op.module, QuantLayer):
+        if op.kind == "mul" or not op.operands or not isinstance(op.operands[0], fx.Node):
+            return None
+        source = op.at(op.operands[0])
+        is_own_clip = isinstance(source.module, QuantLayer) and output_of(source).node is op.node
+        if not (is_own_clip or _is_plain_sum(op) or (len(source.shape or ()) > axis and _commutes(op, source, axis))):
+            return None
+        op = source
+    is_aligned = op.module.geometry.channel_axis == axis - len(op.shape or ())
+    return output_of(op) if is_aligned and not op.module.is_helper else None
 
 
 def spatial_mean_axes(op: Op) -> list[int]:

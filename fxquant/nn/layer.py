@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.formats import Precision, round_through
-from fxquant.graph.layers import Geometry, folded, widened
+from fxquant.graph.layers import Geometry, folded, norm_gain, widened
 from fxquant.graph.nodes import Leaf
 from fxquant.nn.quantizers import ActivationQuantizer, WeightQuantizer
 
@@ -82,11 +82,15 @@ class QuantLayer(Leaf):
         rows = self.geometry.scale_inputs(rows, self.input_factors) / self.output_factors[:, None]
         return rows, (bias + self.output_shift) / self.output_factors
 
+    def gains(self) -> Tensor:
+        """By how much the norm and the output factors stretch each row."""
+        return (norm_gain(self.norm) / self.output_factors).abs()
+
     def integers(self, source: ActivationQuantizer | None, sink: ActivationQuantizer | None = None) -> Integers:
         """`source` quantized the input, and sets the int32 grid of the bias. `sink` will quantize the output."""
         rows, bias = self.float_rows()
         bias = bias + self.weight_quantizer.bias_corrections
-        if source is None or not source.enabled:
+        if source is None or not source.enabled or not self.precision.is_integer:
             codes, steps = self.weight_quantizer(rows)
             return Integers(codes, steps, bias, None)
         input_step = source.scale_and_zero_point()[0].detach()

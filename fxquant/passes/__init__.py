@@ -2,6 +2,7 @@
 
 from fxquant.distillation import Batches
 from fxquant.passes.base import Pass, Pipeline
+from fxquant.passes.delayed import UseDelayedScaling
 from fxquant.passes.distill import Calibrate, Distill
 from fxquant.passes.equalize import Equalize
 from fxquant.passes.insert_qat import InsertQAT
@@ -22,4 +23,5 @@ __all__ = [
     "Pipeline",
     "PlaceQuantizers",
     "Rewrite",
+    "UseDelayedScaling",
 ]

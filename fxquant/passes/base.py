@@ -14,6 +14,7 @@ from fxquant.graph.module import Captured, Scope, regions, shallow_copy
 from fxquant.graph.state import clone, isolated
 from fxquant.graph.trees import difference
 from fxquant.nn import quantizers_off
+from fxquant.targets import Target, as_target
 
 _TOLERANCE = 1e-3
 
@@ -56,10 +57,41 @@ class Pass:
             model.eval()
             if example_inputs is not None:
                 give_example(model, Call.of(example_inputs))
-            return self.apply(model)
+            return self.run(model)
+
+    def run(self, model: Captured) -> Captured:
+        """`apply`, and note the pass in the result, so that `fxquant.load` can build the same graph again."""
+        history, is_built_in = model.meta.get("history", []), type(self).__module__.startswith("fxquant.")
+        result = self.apply(model)
+        if not isinstance(self, Pipeline):
+            step = {"pass": self.name, "is_built_in": is_built_in and not isinstance(self, _Function)}
+            result.meta["history"] = [*history, step | self.settings(result)]
+        return result
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def settings(self, result: Captured) -> dict[str, Any]:
+        """What a built-in pass needs, besides data, to do the same again."""
+        return {}
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}()"
+        return f"{self.name}()"
+
+
+class TargetPass(Pass):
+    """A pass that a `Target` steers."""
+
+    def __init__(self, target: str | Target = "onnxruntime") -> None:
+        self.target = as_target(target)
+
+    def settings(self, result: Captured) -> dict[str, Any]:
+        rules, integer_ops = [rule.name for rule in self.target.rules], sorted(self.target.integer_ops)
+        return {"target": vars(self.target) | {"rules": rules, "integer_ops": integer_ops}}
+
+    def __repr__(self) -> str:
+        return f"{self.name}('{self.target.name}')"
 
 
 class _Function(Pass):
@@ -77,12 +109,17 @@ class _Function(Pass):
         result = model if result is None else adopt(result)
         if result.example is None and model.example is not None:
             result.set_example(model.example, model.batch_axes)
+        result.meta = {key: model.meta[key] for key in ("trainable", "leaves") if key in model.meta} | result.meta
         for _, graph in regions(result):
             graph.recompile()
         return result
 
+    @property
+    def name(self) -> str:
+        return str(getattr(self.function, "__name__", type(self.function).__name__))
+
     def __repr__(self) -> str:
-        return str(getattr(self.function, "__name__", self.function))
+        return self.name
 
 
 def as_pass(step: Any) -> Pass:
@@ -113,7 +150,7 @@ class Pipeline(Pass):
                 outputs = _float_outputs(model)
             started = time.perf_counter()
             try:
-                model = step.apply(model)
+                model = step.run(model)
                 self.timings.append((repr(step), time.perf_counter() - started))
                 _refresh(model)
                 before, outputs = outputs, _float_outputs(model) if self.verify and step.exact else None

@@ -1,16 +1,17 @@
 """The passes that fit quantizers to data."""
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from fxquant.distillation import EFFORTS, Batches, calibrate, distill_in_place
+from fxquant.distillation import Batches, Plan, calibrate, distill_in_place
 from fxquant.distillation.cache import MEMORY_BUDGET
-from fxquant.distillation.engine import STEPS, output_error
+from fxquant.distillation.losses import output_error
+from fxquant.distillation.plan import STEPS, Loss
 from fxquant.distillation.streams import stateless
-from fxquant.distillation.trainer import Loss
-from fxquant.errors import ConfigError, PassError
+from fxquant.errors import PassError
 from fxquant.graph.module import Captured
 from fxquant.graph.state import clone
 from fxquant.nn import Quantizer
@@ -37,6 +38,7 @@ class Distill(Pass):
         loss: `loss(student_output, teacher_output)`, summed over the float outputs of each block and of the model.
         steps: gradient steps per block.
         memory: bytes of cached activations to hold in memory; the rest goes to a temporary folder.
+        checkpoint: a folder that keeps each finished stage, and from which a run that was cut short goes on.
     """
 
     def __init__(
@@ -48,31 +50,25 @@ class Distill(Pass):
         loss: Loss | None = None,
         steps: int = STEPS,
         memory: int = MEMORY_BUDGET,
+        checkpoint: str | os.PathLike[str] | None = None,
     ) -> None:
-        if effort not in EFFORTS:
-            raise ConfigError(f"unknown effort {effort!r}: choose one of {list(EFFORTS)}")
-        if effort == "fast" and (blocks or loss):
-            raise ConfigError("blocks= and loss= steer gradient training, so they need effort='thorough'")
-        if not isinstance(steps, int) or steps < 1:
-            raise ConfigError(f"steps must be a positive whole number, not {steps!r}")
-        self.data, self.effort, self.blocks, self.loss = Batches.of(data), effort, blocks, loss
-        self.steps, self.memory = steps, memory
+        self.data, self.plan = Batches.of(data), Plan(effort, blocks, loss, steps, memory, checkpoint)
 
     def apply(self, model: Captured, teacher: Captured | None = None) -> Captured:
         if not any(isinstance(module, Quantizer) and module.enabled for module in model.modules()):
             raise PassError("Distill needs a calibrated student: run Calibrate before it")
         self.data.calls(model)
         teacher = teacher or float_twin(model)
-        distill_in_place(model, teacher, self.data, self.effort, self.blocks, self.loss, self.steps, self.memory)
+        distill_in_place(model, teacher, self.data, self.plan)
         return model
 
     def error(self, student: Captured, teacher: Captured) -> float:
         """The loss, or the squared error, of the student's outputs on all the data."""
         with torch.no_grad(), stateless(student), stateless(teacher):
-            return output_error(student, teacher, self.data.calls(student), self.loss)
+            return self.data.team.total(output_error(student, teacher, self.data.calls(student), self.plan.loss))
 
     def __repr__(self) -> str:
-        return f"Distill('{self.effort}')"
+        return f"Distill('{self.plan.effort}')"
 
 
 def float_twin(student: Captured) -> Captured:

@@ -13,126 +13,176 @@ from fxquant.distillation import Batches, balance
 from fxquant.distillation.cache import Cache, Shelf
 from fxquant.distillation.channels import Channels, measure
 from fxquant.distillation.streams import calls_by_graph, stateless
+from fxquant.distillation.team import Team
 from fxquant.graph.analysis import readers
 from fxquant.graph.editing import Editor
-from fxquant.graph.module import Captured
+from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ChannelClip, ChannelScale, QuantLayer, quantizers_off
-from fxquant.nn.equalization import Reach, reach_of
-from fxquant.nn.grids import keeps_grid
-from fxquant.passes.base import Pass
+from fxquant.nn.equalization import Reach, output_of, producer_of, reach_of
+from fxquant.passes.base import TargetPass
+from fxquant.targets import Target
 
 _SMALLEST_FACTOR = 2.0**-10
 
 
 @dataclass
 class _Site:
-    """A tensor to even out. `producer` absorbs the factors; without one, a `ChannelScale` applies them."""
+    """Tensors to even out together. `producers` absorb the factors; without any, a `ChannelScale` applies them."""
 
-    tensor: Op
-    producer: Op | None
+    producers: list[Op]
     reach: Reach
-    factors: Any = 1.0
+    factors: Tensor
 
 
-class Equalize(Pass):
-    """Divide the channels of a tensor by factors that lessen its rounding noise, and undo that in its readers."""
+class Equalize(TargetPass):
+    """Divide the channels of a tensor by factors that lessen its rounding noise, and undo that in its readers.
 
-    def __init__(self, data: Any) -> None:
-        self.data = Batches.of(data)
+    Without data it only adds the modules that would hold the factors.
+    """
+
+    def __init__(self, data: Any, target: str | Target = "onnxruntime") -> None:
+        super().__init__(target)
+        self.data = None if data is None else Batches.of(data)
 
     def apply(self, model: Captured) -> Captured:
-        with closing(Cache()) as cache, quantizers_off(model), stateless(model):
-            for graph, calls in calls_by_graph(model, self.data, cache).items():
-                if len(calls) and (sites := _sites(graph)):
-                    _equalize(graph, sites, calls)
+        found = {graph: sites for _, graph in regions(model) if (sites := _sites(graph, self.target))}
+        if self.data and found:
+            with closing(Cache()) as cache, quantizers_off(model), stateless(model):
+                for graph, calls in calls_by_graph(model, self.data, cache).items():
+                    if graph in found:
+                        _equalize(graph, found[graph], calls, self.data.team)
+        for graph, sites in found.items():
+            editor = Editor(graph)
+            for site in sites:
+                _insert_modules(editor, site)
+            editor.finish()
         return model
 
 
-def _equalize(graph: Captured, sites: list[_Site], calls: Shelf) -> None:
+def _equalize(graph: Captured, sites: list[_Site], calls: Shelf, team: Team) -> None:
     axes = {node: axis for site in sites for node, axis in site.reach.carriers.items()}
-    layers = [layer for site in sites for layer in (site.producer, *site.reach.layers) if layer]
+    layers = [layer for site in sites for layer in site.reach.layers]
+    peaked = {op.node for site in sites for op in (*_rounded(site), *_clips(site))}
+    axes = {node: axes[node] for node in (*peaked, *(layer.operands[0] for layer in layers))}
     axes |= {layer.node: len(layer.shape or ()) + layer.module.geometry.channel_axis for layer in layers}
     tensors = {
-        node: _channels(Op(graph, node), axis, layers[0].module.input_factors.device) for node, axis in axes.items()
+        node: _channels(Op(graph, node), axes[node], layers[0].module.input_factors.device) for node in sorted(axes)
     }
-    measure(graph, calls, tensors)
+    measure(graph, calls, tensors, peaked, team)
     with torch.no_grad():
         for site in sites * 2:  # a tensor after a gate carries the factors of two sites
-            _improve(site, tensors)
-    editor = Editor(graph)
-    for site in sites:
-        _insert_modules(editor, site)
-    editor.finish()
+            if not any(op.kind == "quantize" and op.module.is_preset for op in _rounded(site)):
+                _improve(site, tensors)
 
 
 def _channels(op: Op, axis: int, device: torch.device) -> Channels:
     shape = op.shape or ()
-    floor = op.module.output_floor if isinstance(op.module, QuantLayer) else None
-    return Channels(shape[axis], axis - len(shape), floor, device)
+    return Channels(shape[axis], axis - len(shape), device)
 
 
-def _sites(graph: Captured) -> list[_Site]:
+def _sites(graph: Captured, target: Target) -> list[_Site]:
     layers = [op for op in ops(graph) if isinstance(op.module, QuantLayer)]
     calls = Counter(op.module for op in layers)
     sites = []
+    claimed: set[fx.Node] = set()
     for layer in layers:
-        following = [layer.at(node) for node in readers(layer.node)]
-        is_clipped = len(following) == 1 and following[0].bounds and not following[0].node.meta.get("writes")
-        tensor = following[0] if is_clipped else layer
-        reach = reach_of(tensor, layer.module.geometry.channel_axis)
-        is_activation_gate = layer.module.is_helper and is_clipped
-        if reach and not is_activation_gate and all(calls[op.module] == 1 for op in (layer, *reach.layers)):
-            sites.append(_Site(tensor, layer, reach))
+        tensor = output_of(layer)
+        is_activation_gate = layer.module.is_helper and tensor is not layer
+        if is_activation_gate or layer.node in claimed:
+            continue
+        if reach := reach_of(tensor, layer.module.geometry.channel_axis):
+            producers = [producer_of(source) for source in reach.sources]
+            is_free = claimed.isdisjoint(op.node for op in producers)
+            if is_free and _can_be_scaled(reach, calls) and all(calls[op.module] == 1 for op in producers):
+                claimed.update(op.node for op in producers)
+                sites.append(_Site(producers, reach, torch.ones_like(layer.module.output_factors)))
     served = {layer.node for site in sites for layer in site.reach.layers}
     by_input: dict[fx.Node, list[Op]] = {}
     for layer in layers:
-        if layer.node not in served and calls[layer.module] == 1 and _reads_tokens(layer):
+        if layer.node not in served:
             by_input.setdefault(layer.operands[0], []).append(layer)
-    for node, linears in by_input.items():
-        tensor = linears[0].at(node)
-        sites.append(_Site(tensor, None, Reach({node: len(tensor.shape or ()) - 1}, linears)))
+    for node, group in by_input.items():
+        tensor, axis = group[0].at(node), group[0].module.geometry.channel_axis
+        reach = Reach({node: len(tensor.shape or ()) + axis}, group, [tensor])
+        is_aligned = all(layer.module.geometry.channel_axis == axis for layer in group)
+        if is_aligned and _can_be_scaled(reach, calls) and _takes_product(tensor, group, target):
+            sites.append(_Site([], reach, torch.ones_like(group[0].module.input_factors)))
     return sites
 
 
-def _reads_tokens(layer: Op) -> bool:
-    """A Linear over a sequence, as in a transformer. Its input is float anyway, so one more Mul is nearly free."""
-    source = layer.at(layer.operands[0])
-    is_written = any(user.meta.get("writes") for user in source.node.users)
-    return not layer.module.geometry.kernel and len(source.shape or ()) > 2 and not is_written
+def _can_be_scaled(reach: Reach, calls: Counter[Any]) -> bool:
+    """A float format gains nothing, and a range that was calibrated already would no longer fit."""
+    is_open = not any(op.kind == "quantize" and op.module.enabled for op in map(reach.layers[0].at, reach.carriers))
+    return is_open and all(calls[op.module] == 1 and op.module.precision.is_integer for op in reach.layers)
 
 
-def _improve(site: _Site, tensors: dict[fx.Node, Channels]) -> None:
-    carriers, layers = [site.tensor.at(node) for node in site.reach.carriers], site.reach.layers
-    bits = {layer.operands[0]: layer.module.input_grid.bits for layer in layers}
-    rounded = [op for op in carriers if op is carriers[0] or not keeps_grid(op)]
-    roundings = [balance.of_activation(tensors[op.node], bits.get(op.node, max(bits.values()))) for op in rounded]
-    roundings += [
+def _takes_product(tensor: Op, layers: list[Op], target: Target) -> bool:
+    """The input of a Linear over a sequence is float anyway, so one more Mul there is nearly free on any target."""
+    is_quantizer = tensor.kind == "quantize"
+    if is_quantizer and len(readers(tensor.node)) > len(layers):
+        return False
+    source = tensor.at(tensor.operands[0]) if is_quantizer else tensor
+    if source.shape is None or any(user.meta.get("writes") for user in source.node.users):
+        return False
+    if not layers[0].module.geometry.kernel and len(source.shape) > 2:
+        return True
+    return target.scales_channels_freely and is_quantizer and source.node.op != "placeholder"
+
+
+def _rounded(site: _Site) -> list[Op]:
+    """The quantizers that the factors pass. If none are placed yet, the inputs of the layers stand for them."""
+    layers = site.reach.layers
+    quantizers = [op for op in map(layers[0].at, site.reach.carriers) if op.kind == "quantize"]
+    return quantizers or [layer.at(layer.operands[0]) for layer in layers]
+
+
+def _clips(site: _Site) -> list[Op]:
+    """The clips, other than ReLU, that must become per channel."""
+    return [op for op in site.reach.sources if site.producers and op.bounds and op.bounds != (0, math.inf)]
+
+
+def _roundings(site: _Site, tensors: dict[fx.Node, Channels]) -> list[balance.Rounding]:
+    layers = site.reach.layers
+    grids = {op.node: op.module.grid if op.kind == "quantize" else layers[0].module.input_grid for op in _rounded(site)}
+    return [balance.of_activation(tensors[node], grid.bits) for node, grid in grids.items()] + [
         balance.of_weights(layer.module, tensors[layer.operands[0]], tensors[layer.node])
         for layer in layers
         if layer.module.geometry.in_channels > layer.module.geometry.groups  # else each row has a step of its own
     ]
+
+
+def _improve(site: _Site, tensors: dict[fx.Node, Channels]) -> None:
     # A ChannelClip relies on factors of at most one, and on peaks that stay within its bounds.
-    whole = site.factors * balance.balance(roundings)
+    whole = site.factors * balance.balance(_roundings(site, tensors))
     whole = (whole / whole.max()).clamp(min=_SMALLEST_FACTOR)
-    if site.producer and site.tensor.bounds and (bound := max(map(abs, site.tensor.bounds))) < math.inf:
-        whole = torch.maximum(whole, tensors[site.tensor.node].peaks * site.factors / bound).nan_to_num(1).clamp(max=1)
+    for clip in _clips(site):
+        if (bound := max(map(abs, clip.bounds or ()))) < math.inf:
+            whole = torch.maximum(whole, tensors[clip.node].peaks * site.factors / bound).nan_to_num(1).clamp(max=1)
     change, site.factors = whole / site.factors, whole
-    for layer in layers:
+    for layer in site.reach.layers:
         layer.module.input_factors *= change
-    if site.producer:
-        site.producer.module.output_factors *= change
-    for node in {*site.reach.carriers, *([site.producer.node] if site.producer else [])}:
+    for producer in site.producers:
+        producer.module.output_factors *= change
+    for node in {*site.reach.carriers, *(producer.node for producer in site.producers)} & tensors.keys():
         tensors[node].divide(change)
 
 
 def _insert_modules(editor: Editor, site: _Site) -> None:
-    tensor, layers = site.tensor, site.reach.layers
-    if site.producer is None:
-        scale = editor.add(ChannelScale(site.factors), f"{layers[0].path}_smoothing")
-        editor.insert_after(layers[0].operands[0], scale, [layer.node for layer in layers])
-    elif tensor.bounds and tensor.bounds != (0, math.inf):
-        factors: Tensor = site.producer.module.geometry.per_channel(site.factors)
-        factors = factors * tensor.module.factors if isinstance(tensor.module, ChannelClip) else factors
-        clip = editor.add(ChannelClip(tensor.bounds, factors), tensor.path)
-        tensor.node.replace_all_uses_with(editor.call(clip, (tensor.operands[0],), tensor.node, tensor.node))
+    layers, tensor = site.reach.layers, site.reach.sources[0]
+    if not site.producers:
+        factors, is_quantizer = layers[0].module.geometry.per_channel(site.factors), tensor.kind == "quantize"
+        source = tensor.at(tensor.operands[0] if is_quantizer else layers[0].operands[0])
+        if isinstance(source.module, ChannelScale):
+            source.module.factors *= factors
+        else:
+            scale = editor.add(ChannelScale(factors), f"{layers[0].path}_smoothing")
+            editor.insert_after(source.node, scale, [tensor.node] if is_quantizer else [op.node for op in layers])
+        if is_quantizer:  # its limits were those of the values before they were scaled
+            low, high = tensor.module.limits
+            tensor.module.limits = (-math.inf if low else 0.0, math.inf if high else 0.0)
+    for old in _clips(site):
+        factors = producer_of(old).module.geometry.per_channel(site.factors)
+        factors = factors * old.module.factors if isinstance(old.module, ChannelClip) else factors.clone()
+        clip = editor.add(ChannelClip(old.bounds or (0, 0), factors), old.path)
+        old.node.replace_all_uses_with(editor.call(clip, (old.operands[0],), old.node, old.node))

@@ -1,6 +1,7 @@
 """Swaps layers for QAT nodes, and decides each one's precision."""
 
 import difflib
+import glob
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -56,7 +57,7 @@ class InsertQAT(Pass):
         precisions: dict[str, Precision | None] = dict(chosen)
         for key, precision in self.overrides.items():
             precisions.update(dict.fromkeys(_selected(key, layers), precision))
-        model.meta["float_layers"] = [name for name, precision in precisions.items() if precision is None]
+        model.meta["formats"] = {name: p and [p.weights.name, p.activations.name] for name, p in precisions.items()}
 
         @rule(layer_group.pattern)
         def quantize_layer(layer: Op, norm: Op | None, act: Op | None) -> Replace | Skip:
@@ -77,9 +78,17 @@ class InsertQAT(Pass):
             )
         return model
 
+    def settings(self, result: Captured) -> dict[str, Any]:
+        return {"formats": result.meta["formats"]}
+
     def __repr__(self) -> str:
         overrides = {getattr(key, "__name__", key): str(value or "float") for key, value in self.overrides.items()}
         return f"InsertQAT('{self.precision}'" + (f", {overrides})" if overrides else ")")
+
+
+def by_exact_name(precisions: Mapping[str, Any]) -> dict[Any, Any]:
+    """Overrides for layers with these very names. A name selects what lies below it too, so those come later."""
+    return {glob.escape(name): precisions[name] for name in sorted(precisions)}
 
 
 def _selected(key: Any, layers: list[Op]) -> list[str]:

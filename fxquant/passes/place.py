@@ -4,7 +4,7 @@ import math
 
 from torch import fx
 
-from fxquant.formats import IntFormat
+from fxquant.formats import Format, IntFormat
 from fxquant.graph.analysis import readers, written_bases
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured
@@ -12,42 +12,48 @@ from fxquant.graph.ops import Op, ops
 from fxquant.nn import ActivationQuantizer, QuantLayer
 from fxquant.nn.equalization import spatial_mean_axes
 from fxquant.nn.grids import keeps_grid
-from fxquant.passes.base import Pass
+from fxquant.nn.quantizers import PairLimit
+from fxquant.passes.base import TargetPass
 from fxquant.patterns import rewrite
-from fxquant.targets import Target, as_target
+from fxquant.targets import Target
 
 _UNLIMITED = (-math.inf, math.inf)
 _SIGMOID_INPUT = (-7.0, 7.0)  # beyond it, an 8-bit sigmoid no longer changes
 
 
-class FitTarget(Pass):
+class FitTarget(TargetPass):
     """Put a graph of `QuantLayer`s in the form that the target's integer kernels run exactly."""
-
-    def __init__(self, target: str | Target = "onnxruntime") -> None:
-        self.target = as_target(target)
 
     def edit(self, graph: Captured, prefix: str) -> None:
         rewrite(graph, self.target.rules, prefix)
         for layer in graph.modules():
-            if isinstance(layer, QuantLayer) and not (layer.geometry.is_depthwise or layer.geometry.is_transposed):
-                layer.weight_quantizer.pair_limit = self.target.pair_limit
+            if isinstance(layer, QuantLayer):
+                layer.weight_quantizer.is_symmetric |= self.target.symmetric_weights
+                layer.weight_quantizer.pair_limit = self._pair_limit(layer)
 
-    def __repr__(self) -> str:
-        return f"FitTarget('{self.target.name}')"
+    def _pair_limit(self, layer: QuantLayer) -> PairLimit | None:
+        geometry = layer.geometry
+        if (
+            not self.target.pair_limit
+            or geometry.is_depthwise
+            or geometry.is_transposed
+            or not layer.precision.is_integer
+        ):
+            return None
+        positions = math.prod(geometry.kernel) if self.target.pairs_span_positions else 1
+        return PairLimit(self.target.pair_limit, geometry.in_channels // geometry.groups * positions)
 
 
-class PlaceQuantizers(Pass):
+class PlaceQuantizers(TargetPass):
     """Quantize the input of every `QuantLayer`, and whatever else keeps the target on integers between them."""
-
-    def __init__(self, target: str | Target = "onnxruntime") -> None:
-        self.target = as_target(target)
 
     def edit(self, graph: Captured, prefix: str) -> None:
         if not any(op.kind == "quantize" for op in ops(graph)):
             _Placement(graph, self.target).run()
 
-    def __repr__(self) -> str:
-        return f"PlaceQuantizers('{self.target.name}')"
+
+def _unsigned(bits: int) -> IntFormat:
+    return IntFormat(bits, signed=False)
 
 
 class _Placement:
@@ -59,9 +65,9 @@ class _Placement:
         """Tensors that reach a layer through ops that run on integers."""
         self.read_as: dict[fx.Node, int] = {}
         """The widest format in which a layer reads a tensor's own values."""
-        self.on_grid: dict[fx.Node, tuple[str, IntFormat]] = {}
+        self.on_grid: dict[fx.Node, tuple[str, Format]] = {}
         """The quantizer whose grid a tensor lies on."""
-        self.copies: dict[tuple[fx.Node, int], fx.Node] = {}
+        self.copies: dict[tuple[fx.Node, Format], fx.Node] = {}
         """Quantized copies that only some readers of a tensor see."""
 
     def run(self) -> None:
@@ -71,7 +77,8 @@ class _Placement:
             if isinstance(op.module, QuantLayer):
                 self._feed_layer(op)
                 geometry = op.module.geometry
-                if self.target.quantizes_conv_outputs and geometry.kernel and not geometry.is_transposed:
+                is_integer_conv = geometry.kernel and not geometry.is_transposed and op.module.precision.is_integer
+                if self.target.quantizes_conv_outputs and is_integer_conv:
                     self._quantize_output(op, max(8, op.module.input_grid.bits))
             elif op.node in self.on_grid:
                 continue
@@ -92,7 +99,7 @@ class _Placement:
         return self.written.isdisjoint(node.meta.get("bases", ()))
 
     def _look_ahead(self, op: Op) -> None:
-        if isinstance(op.module, QuantLayer):
+        if isinstance(op.module, QuantLayer) and op.module.precision.is_integer:
             bits = op.module.input_grid.bits if not op.module.is_helper else 0
         elif op.node in self.wanted and (keeps_grid(op) or op.bounds or self._is_integer_op(op)):
             bits = self.read_as.get(op.node, 0) if keeps_grid(op) else 0
@@ -102,14 +109,19 @@ class _Placement:
             self.wanted.add(source)
             self.read_as[source] = max(bits, self.read_as.get(source, 0))
 
-    def _quantize(self, source: Op, bits: int, limits: tuple[float, float], users: list[fx.Node]) -> fx.Node:
-        grid = IntFormat(bits, signed=False)
+    def _quantize(
+        self, source: Op, grid: Format, limits: tuple[float, float], users: list[fx.Node], path: str = ""
+    ) -> fx.Node:
         device = next(self.graph.parameters()).device
-        target = self.editor.add(ActivationQuantizer(grid, limits).to(device), f"quantizers.{source.node.name}")
+        target = self.editor.add(ActivationQuantizer(grid, limits).to(device), path or f"quantizers.{source.node.name}")
         node = self.editor.insert_after(source.node, target, users)
         self.on_grid[node] = (target, grid)
         producer = source.at(source.operands[0]) if source.bounds else source
-        if isinstance(producer.module, QuantLayer) and len(producer.node.args) == 2:
+        if (
+            isinstance(producer.module, QuantLayer)
+            and len(producer.node.args) == 2
+            and self.target.quantizes_conv_outputs
+        ):
             self._tell(producer.node, target)
         return node
 
@@ -122,13 +134,13 @@ class _Placement:
         if only and only.kind == "sigmoid" and only.node in self.wanted and default_bits <= 8:
             limits = _SIGMOID_INPUT
         if readers(end.node):
-            node = self._quantize(end, self.read_as.get(end.node) or default_bits, limits, readers(end.node))
+            node = self._quantize(end, _unsigned(self.read_as.get(end.node) or default_bits), limits, readers(end.node))
             if not self._is_stable(end.node):
                 del self.on_grid[node]
 
     def _run_on_integers(self, op: Op) -> None:
         """An operand that a layer reads in 8 bits or more is good enough here too, as at the start of a skip path."""
-        copies = {source: self.copies.get((source, 16)) or self.copies.get((source, 8)) for source in op.operands}
+        copies = {x: self.copies.get((x, _unsigned(16))) or self.copies.get((x, _unsigned(8))) for x in op.operands}
         operands = [source if source in self.on_grid else copies[source] for source in op.operands]
         if all(operands) and any(source in self.on_grid for source in op.operands):
             for source, operand in zip(op.operands, operands, strict=True):
@@ -138,13 +150,13 @@ class _Placement:
 
     def _feed_layer(self, layer: Op) -> None:
         source, grid = layer.operands[0], layer.module.input_grid
-        if source not in self.on_grid or (self.on_grid[source][1] != grid and not layer.module.is_helper):
-            if (source, grid.bits) not in self.copies or not self._is_stable(source):
-                origin = self.ops.get(source) or layer.at(source)
-                self.copies[source, grid.bits] = self._quantize(
-                    origin, grid.bits, origin.bounds or _UNLIMITED, [layer.node]
-                )
-            source = self.copies[source, grid.bits] if self._is_stable(source) else self.copies.pop((source, grid.bits))
+        origin = self.ops.get(source) or layer.at(source)
+        if self.target.layers_own_quantizers:
+            source = self._quantize(origin, grid, _UNLIMITED, [layer.node], f"{layer.path}.input_quantizer")
+        elif source not in self.on_grid or (self.on_grid[source][1] != grid and not layer.module.is_helper):
+            if (source, grid) not in self.copies or not self._is_stable(source):
+                self.copies[source, grid] = self._quantize(origin, grid, origin.bounds or _UNLIMITED, [layer.node])
+            source = self.copies[source, grid] if self._is_stable(source) else self.copies.pop((source, grid))
         layer.node.args, layer.node.kwargs = (source,), {}
         self._tell(layer.node, self.on_grid[source][0])
 

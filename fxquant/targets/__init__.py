@@ -4,7 +4,16 @@ from fxquant.errors import ConfigError
 from fxquant.targets.onnxruntime import ONNXRUNTIME
 from fxquant.targets.target import Target
 
-TARGETS = {target.name: target for target in (ONNXRUNTIME,)}
+# OpenVINO fuses any activation, per-channel product and quantizer into the conv before them, so it needs no rewrites.
+OPENVINO = Target(
+    "openvino",
+    integer_ops=frozenset({"add", "concat", "avg_pool", "adaptive_avg_pool", "mean"}),
+    pair_limit=128,
+    pairs_span_positions=False,
+    scales_channels_freely=True,
+)
+ASCEND = Target("ascend", symmetric_weights=True, layers_own_quantizers=True)
+TARGETS = {target.name: target for target in (ONNXRUNTIME, OPENVINO, ASCEND)}
 
 
 def as_target(target: str | Target) -> Target:
@@ -15,4 +24,4 @@ def as_target(target: str | Target) -> Target:
     return TARGETS[target.strip().lower()]
 
 
-__all__ = ["ONNXRUNTIME", "TARGETS", "Target", "as_target"]
+__all__ = ["ASCEND", "ONNXRUNTIME", "OPENVINO", "TARGETS", "Target", "as_target"]

@@ -15,10 +15,15 @@ _FLOORS = {"hardswish": -3.0, "silu": -8.0}
 
 def _is_plain_conv(found: Op) -> bool:
     geometry: Geometry = found.module.geometry
-    return bool(geometry.kernel) and not geometry.is_transposed
+    return bool(geometry.kernel) and not geometry.is_transposed and found.module.precision.is_integer
 
 
 quantized_conv = op(QuantLayer).where(_is_plain_conv)
+
+
+def _can_carry_factors(tensor: Op, conv: Op) -> bool:
+    reach = reach_of(tensor, conv.module.geometry.channel_axis)
+    return reach is not None and len(reach.sources) == 1
 
 
 def channel_gain(like: QuantLayer) -> QuantLayer:
@@ -47,7 +52,7 @@ class _Gated(nn.Module):
 @rule(quantized_conv("conv") >> op(nn.SiLU, nn.Hardswish)("act"))
 def spell_out_gate(conv: Op, act: Op) -> list[Replace]:
     is_hard = act.kind == "hardswish"
-    needs_gate = is_hard or reach_of(act, conv.module.geometry.channel_axis) is not None
+    needs_gate = is_hard or _can_carry_factors(act, conv)
     conv.module.output_floor = _FLOORS[act.kind]
     gated = _Gated(channel_gain(conv.module) if needs_gate else None, is_hard)
     return [Replace(conv.module, [conv]), Replace(gated, [act], inline=True)]
@@ -64,7 +69,7 @@ def fold_hardsigmoid(conv: Op, act: Op) -> list[Replace]:
 def add_excitation_gain(conv: Op, gate: Op, product: Op) -> Replace | None:
     """A squeeze-excite gate makes the channels uneven again. A gain on the small gate tensor can even them out."""
     is_pooled = gate.shape is not None and set(gate.shape[2:]) == {1}
-    if not is_pooled or reach_of(gate, conv.module.geometry.channel_axis) is None:
+    if not is_pooled or not _can_carry_factors(gate, conv):
         return None
     return Replace(nn.Sequential(nn.Sigmoid(), channel_gain(conv.module)), [gate])
 

@@ -18,3 +18,11 @@ class Target:
     """Kinds of op that run on quantized inputs and give an output with a range of its own."""
     pair_limit: int | None = None
     """The largest sum of two neighbouring weight codes that never saturates."""
+    pairs_span_positions: bool = True
+    """Whether, with an odd number of input channels, a pair reaches from one kernel position into the next."""
+    scales_channels_freely: bool = False
+    """Whether a per-channel product ahead of a quantizer costs next to nothing."""
+    symmetric_weights: bool = False
+    """Whether weights must be symmetric below 8 bits too."""
+    layers_own_quantizers: bool = False
+    """Whether each layer has an input quantizer of its own, which stands below its name."""

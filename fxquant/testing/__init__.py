@@ -7,6 +7,6 @@ if importlib.util.find_spec("hypothesis") is None:
 
 from fxquant.testing.checks import assert_equivalent, check_pass
 from fxquant.testing.network import Network
-from fxquant.testing.strategies import FEATURES, groups, layers, networks
+from fxquant.testing.strategies import FEATURES, groups, layers, networks, randomized
 
-__all__ = ["FEATURES", "Network", "assert_equivalent", "check_pass", "groups", "layers", "networks"]
+__all__ = ["FEATURES", "Network", "assert_equivalent", "check_pass", "groups", "layers", "networks", "randomized"]

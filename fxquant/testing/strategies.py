@@ -1,12 +1,15 @@
 """Hypothesis strategies for networks. Every choice shrinks toward leaving something out."""
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
+from torch import Tensor, nn
 
+from fxquant.graph.state import isolated
 from fxquant.testing.network import Network
 
 FEATURES = frozenset(
@@ -196,3 +199,22 @@ def networks(
         return y
 
     return _strategy(build, ranks, max_channels, without)
+
+
+def randomized(
+    build: Callable[..., nn.Module], shape: Sequence[int], **choices: Sequence[Any]
+) -> st.SearchStrategy[tuple[nn.Module, Tensor]]:
+    """`(model, inputs)` pairs from a model of your own, with random weights and statistics.
+
+    `build` is called with one of the `choices` for each keyword, shrinking toward the first. `shape` is one sample's.
+    """
+
+    def make(seed: int, **options: Any) -> tuple[nn.Module, Tensor]:
+        with isolated(seed), torch.no_grad():
+            model = build(**options).eval()
+            for name, tensor in model.state_dict().items():
+                if tensor.is_floating_point():
+                    tensor.uniform_(*((0.3, 2) if name.endswith("running_var") else (-1, 1)))
+            return model, torch.randn(2, *shape)
+
+    return st.builds(make, st.integers(0, 2**16), **{name: st.sampled_from(values) for name, values in choices.items()})

@@ -11,7 +11,7 @@ from torch import fx, nn
 from fxquant.errors import CaptureError, DataError, GuardError, summary
 from fxquant.graph import analysis, nodes
 from fxquant.graph.calls import Call, find_batch_axes
-from fxquant.graph.module import OPAQUE, Captured, CapturedGraph, fetch, regions
+from fxquant.graph.module import OPAQUE, Captured, CapturedGraph, fetch, opaque_modules, regions
 from fxquant.graph.state import isolated, preserved
 from fxquant.graph.trees import describe, difference, tensors_in
 from fxquant.tracing import modes
@@ -46,7 +46,8 @@ def capture(
         except Exception as error:
             raise DataError(f"the model does not run on example_inputs: {summary(error)}") from error
         axes = find_batch_axes(work, example)
-        calls = [example, *probes(work, example, axes, [Call.of(inputs) for inputs in more_inputs])]
+        others = [Call.of(inputs) for inputs in more_inputs]
+        calls = [example, *probes(work, example, axes, others)]
         expected = [call.rehearse(work) for call in calls]
         bake_weights(work)
         capturer = _Capturer(trainable, tuple(leaves))
@@ -54,7 +55,8 @@ def capture(
         if not isinstance(graph, Captured):
             graph = _opaque_model(graph)
         graph.set_example(example, axes)
-        graph.meta["trainable"] = trainable
+        graph.meta.update(trainable=trainable, leaves=[cls.__qualname__ for cls in capturer.leaf_types])
+        graph.meta["inputs_seen"] = [example, *others] if opaque_modules(graph) else []  # they chose its branches
         for call, result in zip(calls, expected, strict=True):
             try:
                 problem = difference(result, call.rehearse(graph))
@@ -199,20 +201,21 @@ def _blame_failure(graph: Captured, call: Call, error: Exception) -> Untraceable
 
 
 def _record_calls(tracer: Tracer, calls: list[Call], only: Iterable[str] | None = None) -> dict[str, list[Call]]:
-    """The calls that the outermost submodules, or the outermost of `only`, receive."""
+    """The calls that the outermost submodules, or the outermost of `only`, receive: one per shape and branch."""
     seen: dict[str, dict[Any, Call]] = {}
-    depth = 0
+    visited: list[str] = []
 
     def record(path: str, _: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        nonlocal depth
-        if depth or (only is not None and path not in only):
+        if visited or (only is not None and path not in only):
+            visited.extend([path] if visited else [])
             return forward(*args, **kwargs)
-        call, kept = Call(args, kwargs), seen.setdefault(path, {})
-        if len(kept) < _CALLS_KEPT:
-            kept.setdefault((describe(call), *(x.shape for x in tensors_in(call))), call.copy())
-        depth += 1
+        call = Call(args, kwargs).copy()
+        visited.append(path)
         result = forward(*args, **kwargs)
-        depth -= 1
+        kept, branch = seen.setdefault(path, {}), frozenset(visited)
+        if len(kept) < _CALLS_KEPT or all(key[0] != branch for key in kept):
+            kept.setdefault((branch, describe(call), *(x.shape for x in tensors_in(call))), call)
+        visited.clear()
         return result
 
     root = tracer.root

@@ -1,0 +1,38 @@
+"""How the benchmarks time things and compare logits."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def in_turns(jobs: Mapping[str, Callable[[], Any]], rounds: int = 50) -> dict[str, float]:
+    """Median seconds. Taking turns lets a busy moment slow all alike."""
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    for _ in range(rounds):
+        for name, job in jobs.items():
+            job()  # the others have just emptied the cache
+            started = time.perf_counter()
+            job()
+            times[name].append(time.perf_counter() - started)
+    return {name: statistics.median(own) for name, own in times.items()}
+
+
+def divergences(exact: Tensor, other: Tensor) -> Tensor:
+    """KL divergence of each row of logits."""
+    exact, other = exact.double().log_softmax(1), other.double().log_softmax(1)
+    return (exact.exp() * (exact - other)).sum(1)
+
+
+def with_interval(values: Tensor) -> str:
+    draws = torch.randint(len(values), (2000, len(values)), generator=torch.Generator().manual_seed(0))
+    low, high = np.quantile(values[draws].mean(1), [0.025, 0.975])
+    return f"{values.mean():.4f} ({low:.4f} to {high:.4f})"
+
+
+def agreement(exact: Tensor, other: Tensor) -> str:
+    return f"{(exact.argmax(1) == other.argmax(1)).double().mean():.1%}"

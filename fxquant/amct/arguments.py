@@ -1,0 +1,51 @@
+"""Checks of arguments, and failures in the types that AMCT raises."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fxquant.errors import ConfigError, Error
+
+
+class ArgumentTypeError(Error, TypeError):
+    """An argument or a value in a config has the wrong type."""
+
+
+class FlowError(Error, RuntimeError):
+    """Distillation or export failed."""
+
+
+class _FlowValueError(FlowError, ValueError):
+    """AMCT raises either type for bad data and bad models, depending on where it notices."""
+
+
+@contextmanager
+def as_runtime_errors() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        if isinstance(error, (RuntimeError, TypeError)):
+            raise
+        raise (_FlowValueError if isinstance(error, ValueError) else FlowError)(str(error)) from error
+
+
+def require(name: str, value: Any, kind: Any, wanted: str) -> None:
+    if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
+        raise ArgumentTypeError(f"{name} must be {wanted}, not {type(value).__name__} {value!r:.60}")
+
+
+def file_path(name: str, value: Any) -> Path:
+    require(name, value, (str, os.PathLike), "a path")
+    if not os.path.basename(value):
+        raise ConfigError(f"{name} must name a file, but it is {os.fspath(value)!r}")
+    return Path(value).expanduser()
+
+
+def make_room(path: Path) -> Path:
+    path.parent.mkdir(0o750, parents=True, exist_ok=True)
+    if path.exists():
+        logging.getLogger("fxquant").warning("%s exists, and will be overwritten", path)
+    return path

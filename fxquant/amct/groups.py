@@ -1,0 +1,98 @@
+"""AMCT's view of a graph: its quantizable layers, and the groups that are distilled together."""
+
+import difflib
+from collections import Counter
+from collections.abc import Iterable
+
+from torch import fx
+
+from fxquant.errors import ConfigError
+from fxquant.graph.analysis import ancestors, readers
+from fxquant.graph.layers import Geometry
+from fxquant.graph.module import Captured, regions
+from fxquant.graph.ops import ACTIVATIONS, Op, ops
+from fxquant.patterns import why_not_absorbable
+
+_ACTIVATIONS = ACTIVATIONS | {"softmax"}
+_MEMBERS = _ACTIVATIONS | {"conv", "linear", "batch_norm"}
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    return f"the nearest are {difflib.get_close_matches(name, list(known), cutoff=0.0)}"
+
+
+class Outline:
+    """Of a captured and normalized model."""
+
+    def __init__(self, model: Captured) -> None:
+        self.ops = {op.node: op for prefix, graph in regions(model) for op in ops(graph, prefix)}
+        modules = [op for op in self.ops.values() if op.module is not None]
+        self._calls = Counter(op.module for op in modules)
+        weights = Counter(op.module.weight for op in modules if op.kind in ("conv", "linear"))
+        self.members = {op.name for op in modules if op.kind in _MEMBERS}
+        """The names that a group may hold."""
+        self.layers = {op.name: op for op in modules if _is_quantizable(op) and weights[op.module.weight] == 1}
+        if not self.layers:
+            raise ConfigError(
+                "the model has no quantizable layer: a Conv2d or Linear that runs once and shares no weight"
+            )
+
+    def type_of(self, layer: str) -> str:
+        return "Linear" if self.layers[layer].kind == "linear" else "Conv2d"
+
+    def groups(self, size: int, spans: Iterable[tuple[str, str]] = ()) -> list[list[str]]:
+        """The user's spans, and chains of up to `size` units of the other layers, in the graph's order."""
+        groups = [self._span(*span) for span in spans]
+        taken = Counter(op.node for group in groups for op in group)
+        if twice := [self.ops[node].name for node, count in taken.items() if count > 1]:
+            raise ConfigError(f"two groups overlap in `{twice[0]}`")
+        units = {op.node: self._unit(op, taken) for op in self.layers.values() if op.node not in taken}
+        for node in list(units):
+            group = units.pop(node, [])
+            for _ in range(size - 1 if group else 0):
+                following = self._only_reader(group[-1])
+                group += units.pop(following.node, []) if following else []
+            groups += [group] if group else []
+        order = {node: index for index, node in enumerate(self.ops)}
+        groups.sort(key=lambda group: order[group[0].node])
+        return [[op.name for op in group if op.module is not None and op.kind in _MEMBERS] for group in groups]
+
+    def _only_reader(self, op: Op) -> Op | None:
+        following = readers(op.node)
+        return self.ops[following[0]] if len(following) == 1 else None
+
+    def _unit(self, layer: Op, taken: Counter[fx.Node]) -> list[Op]:
+        unit = [layer]
+        for kinds in ({"batch_norm"}, _ACTIVATIONS):
+            following = self._only_reader(unit[-1])
+            if following and following.kind in kinds and following.node not in taken:
+                if following.kind == "batch_norm" and self._calls[following.module] > 1:
+                    return []
+                unit.append(following)
+        return unit
+
+    def _span(self, start: str, end: str) -> list[Op]:
+        """All that lies on a path from `start` to the first call of `end` after it."""
+        for name in (start, end):
+            if name not in self.members:
+                raise ConfigError(
+                    f"the group's `{name}` is no conv, Linear, norm or activation; {nearest(name, self.members)}"
+                )
+        first, *again = (op for op in self.ops.values() if op.name == start)
+        if again:
+            raise ConfigError(f"a group cannot start at `{start}`, which runs more than once")
+        below = {first.node}
+        for node, op in self.ops.items():
+            if node is first.node or not below.isdisjoint(node.all_input_nodes):
+                below.add(node)
+                if op.name == end:
+                    return [self.ops[above] for above in ancestors(node) if above in below]
+        raise ConfigError(f"no path leads from `{start}` to `{end}`")
+
+
+def _is_quantizable(op: Op) -> bool:
+    if op.kind not in ("conv", "linear") or why_not_absorbable(op, None):
+        return False
+    geometry = Geometry.of(op.module)
+    is_conv2d = len(geometry.kernel) == 2 and not geometry.is_transposed and len(op.shape or ()) == 4
+    return op.kind == "linear" or (is_conv2d and geometry.padding_mode == "zeros")

@@ -1,0 +1,42 @@
+"""From a loader's batch to a model's inputs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from fxquant.amct.arguments import FlowError
+from fxquant.errors import DataError
+from fxquant.graph.trees import describe
+
+
+class DistillSampleBase:
+    """Subclass it to say which part of a batch the model takes."""
+
+    @staticmethod
+    def get_model_input_data(samples: Any) -> Any:
+        """A tensor, a list or tuple of positional tensors, or a dict of tensors by argument name."""
+        raise NotImplementedError("a subclass of DistillSampleBase must define get_model_input_data")
+
+
+class ModelSingleTensorInput(DistillSampleBase):
+    """A tensor as it is, or the first item of a list or tuple."""
+
+    @staticmethod
+    def get_model_input_data(samples: Any) -> Tensor:
+        first = samples[0] if isinstance(samples, (list, tuple)) and samples else samples
+        if not isinstance(first, Tensor):
+            raise DataError(f"a batch must be a tensor, or start with one, but it is {describe(samples):.200}")
+        return first
+
+
+def model_inputs(batch: Any, sample_instance: DistillSampleBase | None) -> Any:
+    if sample_instance is None:
+        return batch
+    found = sample_instance.get_model_input_data(batch)
+    parts = (
+        list(found.values()) if isinstance(found, Mapping) else found if isinstance(found, (list, tuple)) else [found]
+    )
+    if not parts or not all(isinstance(part, Tensor) for part in parts):
+        raise FlowError(f"sample_instance must give a tensor, or a list or dict of tensors, not {describe(found):.200}")
+    return found

@@ -1,0 +1,93 @@
+"""The three files of a distilled student."""
+
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_encoding
+from torch import nn
+
+from fxquant.amct.arguments import FlowError, as_runtime_errors, file_path, make_room, require
+from fxquant.amct.flow import FileName, require_inputs
+from fxquant.export import ascend, export_onnx
+from fxquant.export.lowering import IntegerLayer, Primitives
+from fxquant.export.subject import Subject
+from fxquant.files import staged
+from fxquant.graph.module import Captured
+from fxquant.graph.state import isolated, unwrap
+from fxquant.nn import QuantLayer
+from fxquant.workflow import require_student
+
+_DEFAULT_RECORD = "amct_log/scale_offset_record.txt"
+
+
+def save_distill_model(
+    model: nn.Module,
+    save_path: FileName,
+    input_data: Any,
+    record_file: FileName | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
+) -> None:
+    """Write `<save_path>_fake_quant_model.onnx`, `<save_path>_deploy_model.onnx` and the record: all three or none."""
+    require("model", model, nn.Module, "a torch.nn.Module")
+    require("save_path", save_path, (str, os.PathLike), "a path")
+    require("input_names", input_names, list | tuple | None, "a list of names")
+    require("output_names", output_names, list | tuple | None, "a list of names")
+    require("dynamic_axes", dynamic_axes, Mapping | None, "a dict")
+    require_inputs(input_data)
+    prefix = os.path.expanduser(save_path) + ("_" if os.path.basename(save_path) else "")
+    record = file_path("record_file", _DEFAULT_RECORD if record_file is None else record_file)
+    paths = [Path(f"{prefix}fake_quant_model.onnx"), Path(f"{prefix}deploy_model.onnx"), record]
+    with as_runtime_errors(), isolated(seed=0), ExitStack() as stack:
+        student = require_student(unwrap(model))
+        if not any(isinstance(layer, QuantLayer) and layer.weight_quantizer.enabled for layer in student.modules()):
+            raise FlowError("the student has not been calibrated; call distill before saving it")
+        free_dims = _free_dims(dynamic_axes or {}, output_names or ())
+        subject = Subject(student, input_data, input_names, free_dims, free_batch=False)
+        simulation, deployment, record = (stack.enter_context(staged(make_room(path))) for path in paths)
+        if _is_for_ascend(student):
+            ascend.write_pair(subject, output_names, simulation, deployment)
+        else:  # a standard Q/DQ file both simulates and deploys
+            names: Any = {"input_names": input_names, "output_names": output_names}
+            shutil.copy(
+                export_onnx(student, input_data, deployment, **names, free_dims=free_dims, free_batch=False), simulation
+            )
+        layers = [layer for layer in subject.lowered(Primitives()).modules() if isinstance(layer, IntegerLayer)]
+        record.write_text("".join(_record(layer) for layer in layers if not layer.is_helper))
+        for draft in (simulation, deployment):
+            draft.chmod(0o640)
+
+
+def _is_for_ascend(student: Captured) -> bool:
+    return any(step.get("target", {}).get("layers_own_quantizers") for step in student.meta.get("history", ()))
+
+
+def _free_dims(dynamic_axes: Mapping[str, Any], output_names: Sequence[str]) -> dict[str, dict[int, str]]:
+    """Those of the outputs follow from those of the inputs."""
+    result = {}
+    for name, axes in dynamic_axes.items():
+        if not isinstance(axes, (Mapping, list, tuple)) or not all(
+            isinstance(axis, int) and axis >= 0 for axis in axes
+        ):
+            raise FlowError(
+                f"dynamic_axes must give {name!r} axes that are not negative, as a list or a dict, not {axes!r}"
+            )
+        if axes and name not in output_names:
+            labels = {axis: f"{name}_{axis}" if axis else "batch" for axis in axes}
+            result[name] = dict(axes) if isinstance(axes, Mapping) else labels
+    return result
+
+
+def _record(layer: IntegerLayer) -> str:
+    grid: Any = layer.input_grid
+    steps, widths = ascend.distinct_steps(layer.weight_scale), (grid.grid.bits, layer.precision.weights.bits)
+    lines = [f"scale_d: {grid.step:.9g}", f"offset_d: {ascend.signed_offset(grid)}"]
+    lines += [*(f"scale_w: {step:.9g}" for step in steps), *["offset_w: 0"] * len(steps)]
+    lines += [] if widths == (8, 8) else [f'act_type: "INT{widths[0]}"', f'wts_type: "INT{widths[1]}"']
+    key, fields = text_encoding.CEscape(layer.name.encode(), False), "".join(f"    {line}\n" for line in lines)
+    return f'record {{\n  key: "{key}"\n  value {{\n{fields}  }}\n}}\n'

@@ -1,0 +1,117 @@
+"""The simplified .cfg, in protobuf's text format."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+
+from fxquant.amct.config import Config, LayerConfig, read_small, within
+from fxquant.amct.groups import Outline, nearest
+from fxquant.errors import ConfigError
+
+_BOTH = {"distill_data_quant_config": "Data", "distill_weight_quant_config": "Weights"}
+# Text needs no field numbers. A type in a list is repeated.
+_MESSAGES: dict[str, dict[str, Any]] = {
+    "AMCTDistillConfig": {
+        "batch_num": "uint32",
+        "group_size": "uint32",
+        "data_dump": "bool",
+        "distill_group": ["DistillGroup"],
+        "distill_override_layers": ["DistillOverrideLayer"],
+        "distill_override_layer_types": ["DistillOverrideLayerType"],
+        "quant_skip_layers": ["string"],
+        "quant_skip_layer_types": ["string"],
+        **_BOTH,
+    },
+    "DistillGroup": {"start_layer_name": "string", "end_layer_name": "string"},
+    "DistillOverrideLayer": {"layer_name": "string", **_BOTH},
+    "DistillOverrideLayerType": {"layer_type": "string", **_BOTH},
+    "Data": {"ulq_quantize": "ActULQquantize"},
+    "ActULQquantize": {"clip_max_min": "ClipMaxMin", "fixed_min": "bool", "dst_type": "DataType"},
+    "ClipMaxMin": {"clip_max": "double", "clip_min": "double"},
+    "Weights": {"arq_distill": "WeightAlgorithm", "ulq_distill": "WeightAlgorithm"},
+    "WeightAlgorithm": {"dst_type": "DataType", "channel_wise": "bool"},
+}
+
+
+def _empty_message() -> Any:
+    file, field = descriptor_pb2.FileDescriptorProto(name="distill_config"), descriptor_pb2.FieldDescriptorProto
+    widths = file.enum_type.add(name="DataType", options={"allow_alias": True})
+    for spelling in ("INT", "int", "Int"):
+        widths.value.add(name=f"{spelling}8", number=1)  # the first is the default
+        widths.value.add(name=f"{spelling}4", number=0)
+    for name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=name, oneof_decl=[{"name": "algorithm"}] if name == "Weights" else [])
+        for number, (key, declared) in enumerate(fields.items(), 1):
+            kind, label = (
+                (declared[0], "LABEL_REPEATED") if isinstance(declared, list) else (declared, "LABEL_OPTIONAL")
+            )
+            typed: Any = (
+                {"type": field.Type.Value(f"TYPE_{kind.upper()}")} if kind.islower() else {"type_name": f".{kind}"}
+            )
+            message.field.add(
+                name=key, number=number, label=label, oneof_index=0 if message.oneof_decl else None, **typed
+            )
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("AMCTDistillConfig"))()
+
+
+def read_simplified(path: Path | None, outline: Outline) -> Config:
+    """Without a path, the defaults."""
+    with within(path or "the default config"):
+        text = read_small(path).decode("utf-8-sig", "replace") if path else ""
+        try:
+            root = text_format.Merge(text, _empty_message())
+        except text_format.ParseError as error:
+            error.args = (f"{path}:{error}",)
+            raise
+        names, types = list(outline.layers), sorted({outline.type_of(name) for name in outline.layers})
+        _check("quant_skip_layers", set(root.quant_skip_layers), names)
+        _check("quant_skip_layer_types", set(root.quant_skip_layer_types), types)
+        _check("distill_override_layers", [entry.layer_name for entry in root.distill_override_layers], names)
+        _check("distill_override_layer_types", [entry.layer_type for entry in root.distill_override_layer_types], types)
+        by_name = {entry.layer_name: entry for entry in root.distill_override_layers}
+        by_type = {entry.layer_type: entry for entry in root.distill_override_layer_types}
+        layers = {}
+        for name in names:
+            kind = outline.type_of(name)
+            with within(name):
+                layer = _layer(by_name.get(name, by_type.get(kind, root)), kind)
+            is_skipped = name in root.quant_skip_layers or kind in root.quant_skip_layer_types
+            layers[name] = replace(layer, is_enabled=not is_skipped)
+        batch_num, group_size = (getattr(root, key) if root.HasField(key) else 1 for key in ("batch_num", "group_size"))
+        with within("distill_group"):
+            groups = outline.groups(
+                group_size, [(span.start_layer_name, span.end_layer_name) for span in root.distill_group]
+            )
+        if not groups:
+            raise ConfigError("no group was found: each layer is followed by a BatchNorm that runs more than once")
+        return Config(layers, groups, batch_num, group_size, root.data_dump)
+
+
+def _check(key: str, given: Iterable[str], known: list[str]) -> None:
+    given = list(given)
+    for name in given:
+        if name not in known:
+            raise ConfigError(f"{key}: {name!r} matches no quantizable layer of this model; {nearest(name, known)}")
+        if given.count(name) > 1:
+            raise ConfigError(f"{key}: {name!r} is overridden twice")
+
+
+def _layer(entry: Any, kind: str) -> LayerConfig:
+    data, algorithm = (
+        entry.distill_data_quant_config.ulq_quantize,
+        entry.distill_weight_quant_config.WhichOneof("algorithm"),
+    )
+    weights = getattr(entry.distill_weight_quant_config, algorithm or "arq_distill")
+    return LayerConfig(
+        channel_wise=weights.channel_wise if weights.HasField("channel_wise") else kind == "Conv2d",
+        activation_bits=8 if data.dst_type else 4,
+        clips=(data.clip_max_min.clip_min, data.clip_max_min.clip_max) if data.HasField("clip_max_min") else None,
+        fixed_min=data.fixed_min if data.HasField("fixed_min") else None,
+        weight_bits=8 if weights.dst_type else 4,
+        weight_algorithm=algorithm or "arq_distill",
+    )

@@ -1,0 +1,199 @@
+"""`inspect`, `quantize` and `compare`."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NoReturn
+
+import onnxruntime
+import torch
+from PIL import Image
+from tabulate import tabulate
+from torch import Tensor, nn
+
+import fxquant as fq
+from fxquant.cli.images import find_images, read_batches
+from fxquant.cli.models import load_model
+from fxquant.errors import summary
+from fxquant.files import staged
+from fxquant.graph.trees import Noise, tensors_in
+from fxquant.passes import Distill, Equalize
+
+_WRITERS: dict[str, Callable[..., Any]] = {
+    ".onnx": fq.export_onnx,
+    ".pt": fq.export_torchscript,
+    ".pt2": fq.export_program,
+    ".safetensors": lambda student, _, path: fq.save(student, path),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}\n")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _override(text: str) -> tuple[str, str]:
+    if "=" not in text:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=PRECISION, such as fc=float")
+    return text.rpartition("=")[::2]
+
+
+def _file_of(*suffixes: str) -> Callable[[str], Path]:
+    def read(text: str) -> Path:
+        if Path(text).suffix.lower() not in suffixes:
+            raise argparse.ArgumentTypeError(f"`{text}` must end in one of {', '.join(suffixes)}")
+        return Path(text).expanduser()
+
+    return read
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="fxquant", description="Quantize an image model, and see what that did.")
+    parser.add_argument("--version", action="version", version=version("fxquant"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (inspect, quantize, compare):
+        own = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
+        own.set_defaults(command=command)
+        add = own.add_argument
+        add("model", help="timm:NAME, torchvision:NAME, or MODULE:FUNCTION that returns (model, transform)")
+        add("--weights", help="a state_dict to load in place of the pretrained weights, or 'random'")
+        add("--size", type=_positive, help="resize and crop to this, in place of the model's own preprocessing")
+        add("--mean", type=float, nargs="+", default=[0.485, 0.456, 0.406], help="with --size; default: ImageNet's")
+        add("--std", type=float, nargs="+", default=[0.229, 0.224, 0.225], help="with --size; default: ImageNet's")
+        if command is not inspect:
+            add("--images", type=lambda text: Path(text).expanduser(), required=True, help="a folder of images")
+            add("--count", type=_positive, default=256, help="the most images to use (default: 256)")
+        if command is compare:
+            add("file", type=_file_of(*_WRITERS), help="what quantize wrote")
+            continue
+        add("--precision", default="w8a8", help="such as w8a8 (default), w4a8 or fp8_e4m3")
+        add("--target", default="onnxruntime", help="onnxruntime (default), openvino or ascend")
+        add("--override", type=_override, action="append", default=[], metavar="NAME=PRECISION", help="repeatable")
+        if command is quantize:
+            add(
+                "-o",
+                "--output",
+                type=_file_of(*_WRITERS),
+                action="append",
+                required=True,
+                help=f"{', '.join(_WRITERS)}; repeatable",
+            )
+            add(
+                "--report",
+                type=_file_of(".html", ".json"),
+                action="append",
+                default=[],
+                help=".html or .json; repeatable",
+            )
+            add("--effort", default="fast", help="fast (default) or thorough")
+            add("--checkpoint", help="a folder from which a run that was cut short goes on")
+            add("--device", default="cpu", help="such as cuda")
+    return parser
+
+
+def inspect(options: argparse.Namespace) -> None:
+    """List the groups that would be quantized, and what would stay float and why."""
+    model, prepare = load_model(options)
+    noise = torch.randint(256, (256, 256, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    example = prepare(Image.fromarray(noise.numpy()))[None]
+    recipe = fq.recipe(example, options.precision, options.target, overrides=dict(options.override))
+    graph = fq.capture(model, example)
+    groups = [(match.kind, ", ".join(match.names)) for match in fq.find_groups(graph)]
+    print(tabulate(groups, ("group", "modules"), disable_numparse=True), end="\n\n")
+    report = fq.report(model, recipe.without(Equalize, Distill)(graph), example)
+    if report.left_float:
+        print(tabulate(report.left_float, ("left float", "reason"), disable_numparse=True), end="\n\n")
+    print(f"{len(groups)} groups; {report.quantized_share:.1%} of conv and Linear weights would be quantized")
+
+
+def quantize(options: argparse.Namespace) -> None:
+    """Quantize on a folder of images, write the files, and print the report."""
+    for path in (*options.output, *options.report):  # before the long work
+        if options.weights and path.resolve() == Path(options.weights).expanduser().resolve():
+            raise fq.ConfigError(f"`{path}` holds the float weights, and would be overwritten")
+        with staged(path):
+            pass
+    paths = find_images(options.images, options.count)
+    model, prepare = load_model(options)
+    data = list(read_batches(paths, prepare))
+    model, example = model.to(options.device), data[0][:2].to(options.device)
+    settings = (options.precision, options.target, options.effort, dict(options.override))
+    student = fq.quantize(model, example, data, *settings, checkpoint=options.checkpoint)
+    if int(os.environ.get("RANK", 0)):
+        return
+    for path in sorted(
+        options.output, key=lambda path: path.suffix != ".safetensors"
+    ):  # the one that cannot be refused
+        _WRITERS[path.suffix.lower()](student, example, path)
+    print(report := fq.report(model, student, data))
+    for path in options.report:
+        report.save(path)
+    print(f"quantized on {sum(map(len, data))} images; wrote", ", ".join(map(str, (*options.output, *options.report))))
+
+
+def _open(path: Path, model: nn.Module, example: Tensor) -> Callable[[Tensor], Any]:
+    if not path.is_file():
+        raise fq.ConfigError(f"`{path}` does not exist")
+    suffix = path.suffix.lower()
+    if suffix == ".onnx":
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        return lambda x: [torch.as_tensor(y) for y in session.run(None, {session.get_inputs()[0].name: x.numpy()})]
+    if suffix == ".safetensors":
+        return fq.load(model, example, path)
+    return torch.jit.load(path) if suffix == ".pt" else torch.export.load(path).module()
+
+
+@torch.no_grad()
+def compare(options: argparse.Namespace) -> None:
+    """Run a quantized file beside the float model. Use other images than it was quantized on."""
+    paths = find_images(options.images, options.count)
+    model, prepare = load_model(options)
+    noise, seconds, quantized = Noise(), [0.0, 0.0], None
+    divergences: list[Tensor] = []
+    agreements: list[Tensor] = []
+    for x in read_batches(paths, prepare):
+        quantized = quantized or _open(options.file, model, x[:2])
+        results = []
+        for side, function in enumerate((model, quantized)):
+            started = time.perf_counter()
+            results.append(tensors_in(function(x)))
+            seconds[side] += time.perf_counter() - started
+        shapes = [[list(y.shape) for y in result] for result in results]
+        if shapes[0] != shapes[1]:
+            raise fq.ModelError(f"`{options.file}` gives shapes {shapes[1]}, but the model gives {shapes[0]}")
+        noise.add(*results)
+        if results[0][0].dim() == 2:
+            exact, found = (result[0].double().log_softmax(1) for result in results)
+            divergences.append((exact.exp() * (exact - found)).sum(1))
+            agreements.append(exact.argmax(1) == found.argmax(1))
+    rows = [("output SNR (dB)", f"{noise.decibels:.1f}")]
+    if divergences:
+        rows += [("KL divergence from float", f"{torch.cat(divergences).mean():.4f}")]
+        rows += [("top-1 agreement with float", f"{torch.cat(agreements).double().mean():.1%}")]
+    size = sum(x.nbytes for x in model.state_dict().values())
+    rows += [("size, as a share of the float weights", f"{options.file.stat().st_size / size:.2f}")]
+    rows += [("time, as a share of the float model's", f"{seconds[1] / seconds[0]:.2f}")]
+    print(tabulate(rows, tablefmt="plain", disable_numparse=True))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        options.command(options)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        message = str(error) if isinstance(error, fq.Error) else summary(error)
+        print("fxquant: error:", *message.split(), file=sys.stderr)
+        return 1
+    return 0

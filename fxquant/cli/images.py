@@ -1,0 +1,58 @@
+"""Images in a folder, as people keep them."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from fxquant.errors import DataError, summary
+
+_BATCH = 8
+
+
+def find_images(folder: Path, most: int) -> list[Path]:
+    """Up to `most`, spread evenly over the folders below. Hidden files and files of other kinds are passed over."""
+    if not folder.is_dir():
+        raise DataError(f"`{folder}` is not a folder")
+    suffixes = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
+    found, visited = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        is_new = (real := os.path.realpath(parent)) not in visited  # a link may lead back up
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if is_new and not name.startswith("."))
+        paths = (Path(parent, name) for name in sorted(names) if is_new and not name.startswith("."))
+        found += [path for path in paths if path.suffix.lower() in suffixes and path.is_file()]
+    if not found:
+        raise DataError(f"`{folder}` holds no images ({', '.join(sorted(suffixes))})")
+    return [found[index * len(found) // min(most, len(found))] for index in range(min(most, len(found)))]
+
+
+def read_image(path: Path) -> Image.Image:
+    with Image.open(path) as image:
+        upright = ImageOps.exif_transpose(image)
+        if upright.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
+            upright = upright.convert("I").point(lambda value: value / 257)
+        return upright.convert("RGB")
+
+
+def read_batches(paths: list[Path], prepare: Callable[[Image.Image], Tensor]) -> Iterator[Tensor]:
+    """A file that cannot be read is named and left out."""
+    waiting: list[Tensor] = []
+    for path in paths:
+        try:
+            image = read_image(path)
+        except (OSError, ValueError, Image.DecompressionBombError) as error:
+            print(f"fxquant: skipped `{path}`: {summary(error)}", file=sys.stderr)
+            continue
+        x = prepare(image)
+        if len(waiting) == _BATCH or (waiting and waiting[0].shape != x.shape):
+            yield torch.stack(waiting)
+            waiting = []
+        waiting.append(x)
+    if not waiting:
+        raise DataError(f"none of the {len(paths)} images could be read")
+    yield torch.stack(waiting)

@@ -1,0 +1,39 @@
+"""How far a student's results are from its teacher's."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxquant.distillation.plan import Loss
+from fxquant.graph.calls import Call
+from fxquant.graph.layers import widened
+from fxquant.graph.trees import Noise, map_tensors, tensors_in
+
+
+def without_offset(errors: Tensor) -> Tensor:
+    """An offset to all of a sample's scores changes no probability, yet it would outweigh the errors that do."""
+    are_scores = errors.dim() == 2 and errors.shape[1] >= 10 and errors.is_floating_point()
+    return errors - 0.9 * errors.nan_to_num(0, 0, 0).mean(1, keepdim=True) if are_scores else errors
+
+
+def squared_error(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Relative to the tensor's own energy, so that outputs of different magnitudes all count."""
+    ours, theirs = widened(ours), widened(theirs)
+    if not (energy := torch.linalg.vector_norm(theirs).square()).isfinite():  # a masked score
+        ours, theirs = ours.where(theirs.isfinite(), 0), theirs.where(theirs.isfinite(), 0)
+        energy = theirs.square().sum()
+    return without_offset(ours - theirs).square().sum() / energy.clamp(min=1e-20)
+
+
+def summed(loss: Loss, ours: Any, theirs: Any) -> Tensor:
+    pairs = zip(tensors_in(ours), tensors_in(theirs), strict=False)
+    return sum((loss(a, b) for a, b in pairs if a.is_floating_point() and a.shape == b.shape), torch.zeros(()))
+
+
+def output_error(student: Any, teacher: Any, calls: Iterable[Call], loss: Loss | None = None) -> float:
+    results = ((call.on(student), call.on(teacher)) for call in calls)
+    if loss:
+        return sum(float(summed(loss, ours, theirs)) for ours, theirs in results)
+    return sum(Noise().add(*map_tensors(without_offset, (theirs, ours))).noise for ours, theirs in results)

@@ -1,0 +1,47 @@
+"""The processes that share the data under `torchrun`. Every statistic is a sum, so they only add and gather."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Team:
+    """All ranks must make the same calls in the same order, even one whose share is empty."""
+
+    rank: int = 0
+    size: int = 1
+
+    @staticmethod
+    def of_all_ranks() -> "Team":
+        if not dist.is_available() or not (dist.is_initialized() or dist.is_torchelastic_launched()):
+            return Team()
+        if not dist.is_initialized():
+            dist.init_process_group("gloo")
+        return Team(dist.get_rank(), dist.get_world_size())
+
+    def add_up(self, *tensors: Tensor) -> None:
+        """Replace each tensor by its sum over the ranks."""
+        for tensor in tensors if self.size > 1 else ():
+            carrier = tensor.to("cuda" if dist.get_backend() == "nccl" else tensor.device).contiguous()
+            dist.all_reduce(carrier)
+            tensor.copy_(carrier)
+
+    def total(self, number: float) -> float:
+        self.add_up(result := torch.tensor(number, dtype=torch.float64))
+        return float(result)
+
+    def gather(self, item: Any) -> list[Any]:
+        items = [item] * self.size
+        if self.size > 1:
+            dist.all_gather_object(items, item)
+        return items
+
+    def follow_first(self, *tensors: Tensor) -> None:
+        """Give each tensor the first rank's values."""
+        for tensor in tensors if self.rank else ():
+            tensor.zero_()
+        self.add_up(*tensors)

@@ -1,0 +1,194 @@
+"""TorchScript. Graphs are traced, and the opaque modules around them are scripted, so that control flow survives."""
+
+import inspect
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxquant.errors import Error, ExportError, summary
+from fxquant.export.lowering import Primitives
+from fxquant.export.subject import Subject, quiet
+from fxquant.export.torch_kernels import use_integer_kernels
+from fxquant.files import staged
+from fxquant.graph import nodes
+from fxquant.graph.calls import Call
+from fxquant.graph.editing import Editor
+from fxquant.graph.module import OPAQUE, Captured, join, regions, shallow_copy
+from fxquant.graph.state import isolated, own_attributes
+from fxquant.graph.trees import leaves, parts_of, tensors_in, with_tensors
+
+
+def _guard(holds: Tensor, message: str) -> Tensor:
+    assert bool(holds), message
+    return holds
+
+
+# In a trace a size is a tensor. Python's own functions would freeze it.
+_ON_TRACED_SIZES: dict[Any, Callable[..., Any]] = {
+    math.ceil: lambda x: torch.ceil(x).long(),
+    math.floor: lambda x: torch.floor(x).long(),
+    math.trunc: Tensor.long,
+    round: lambda x, digits=None: torch.round(x).long() if digits is None else torch.round(x, decimals=digits),
+    torch.sym_int: Tensor.long,
+    torch.sym_float: Tensor.double,
+    torch.sym_not: torch.logical_not,
+}
+
+
+def export_torchscript(
+    student: fx.GraphModule, example_inputs: Any, path: str | os.PathLike[str], *, verify: bool = True
+) -> Path:
+    """Write the student with integer weights for `torch.jit.load` and libtorch. It is called as the model is.
+
+    Branches on values and loops survive. Sizes are free, and a guard raises in the file as it does in the student.
+    """
+    with staged(path) as draft, isolated(seed=0), quiet(), torch.no_grad():
+        subject = Subject(student, example_inputs)
+        example, lowered = subject.interface.example, subject.lowered(Primitives()).requires_grad_(False)
+        for _, graph in regions(lowered):
+            use_integer_kernels(graph)
+        _compiled(lowered, "", {}, example, subject.output_dtypes).save(draft)
+        if verify:
+            loaded = torch.jit.load(draft)
+            subject.verify(lambda tensors: with_tensors(example, tensors).on(loaded))
+    return Path(path)
+
+
+def _compiled(
+    module: Any,
+    path: str,
+    done: dict[nn.Module, Any],
+    example: Call | None = None,
+    dtypes: list[torch.dtype] | None = None,
+) -> Any:
+    """`module` as TorchScript if it is a graph or opaque; otherwise itself, with such descendants replaced."""
+    if module in done or isinstance(module, torch.jit.ScriptModule):
+        return done.get(module, module)
+    for name, child in module._modules.items():
+        module._modules[name] = child if child is None else _compiled(child, join(path, name), done)
+    try:
+        if OPAQUE in vars(module):
+            is_graph = isinstance(module, Captured)
+            done[module] = torch.jit.script(
+                shallow_copy(module, module.meta["stands_for"], hooks=True) if is_graph else module
+            )
+        else:
+            done[module] = (
+                _traced(module, example or module.example, dtypes) if isinstance(module, Captured) else module
+            )
+    except Error:
+        raise
+    except Exception as error:
+        reason = f" It runs its own Python, because {vars(module)[OPAQUE]}." if OPAQUE in vars(module) else ""
+        details = "\n".join(str(error).strip().splitlines()[:12]) or summary(error)
+        raise ExportError(f"TorchScript cannot hold `{path or 'the model'}`.{reason}\n{details}") from error
+    return done[module]
+
+
+class _Flat(nn.Module):
+    """Takes and returns plain tensors, as tracing needs. It computes in float32."""
+
+    def __init__(self, graph: Captured, example: Call, dtypes: list[torch.dtype] | None) -> None:
+        super().__init__()
+        self.model, self.example, self.dtypes = graph, example, dtypes
+        self.results: list[Any] = []
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        call = with_tensors(self.example, [x.float() if x.is_floating_point() else x for x in tensors])
+        self.results.append(self.model(*call.args, **call.kwargs))
+        outputs = tensors_in(self.results[-1])
+        dtypes = self.dtypes or [y.dtype for y in outputs]
+        return tuple(y.to(dtype).contiguous() for y, dtype in zip(outputs, dtypes, strict=True))
+
+
+def _traced(graph: Captured, example: Any, dtypes: list[torch.dtype] | None) -> torch.jit.ScriptModule:
+    replacements = _ON_TRACED_SIZES | {nodes.guard: torch.jit.script(_guard)}
+    for node in graph.graph.nodes:
+        if node.op == "call_function" and node.target in replacements:
+            node.target = _on_tensors(replacements[node.target], node.target)
+    graph.meta.pop("stands_for", None)  # so that the float weights, kept for a parent to read, are dropped
+    Editor(graph).finish(annotate=False)
+    flat = _Flat(graph, example, dtypes).eval()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Converting a tensor|Using len|Iterating over", torch.jit.TracerWarning)
+        warnings.filterwarnings("ignore", module=r"torch\.")  # its functions only check their arguments that way
+        traced = torch.jit.trace(flat, tuple(tensors_in(example.copy())), check_trace=False)
+    settings = {name: value for name, value in own_attributes(graph).items() if _is_plain(value) and name[0] != "_"}
+    return _Entry(traced, _entry_source(graph, example, flat.results[-1]), settings).eval()
+
+
+def _on_tensors(special: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
+    def on_size(x: Any, *options: Any) -> Any:
+        return (special if isinstance(x, Tensor) else usual)(x, *options)
+
+    return on_size
+
+
+def _is_plain(value: Any) -> bool:
+    return all(isinstance(leaf, (bool, int, float)) for leaf in leaves(value)) and isinstance(
+        value, (tuple, int, float)
+    )
+
+
+class _Entry(torch.jit.ScriptModule):
+    """Gives a traced graph its signature back, and the settings that a scripted parent may read."""
+
+    def __init__(self, traced: nn.Module, source: str, settings: dict[str, Any]) -> None:
+        super().__init__()
+        self.traced = traced
+        for name, value in settings.items():
+            setattr(self, name, value)
+        self.define(source)
+
+
+def _entry_source(graph: Captured, example: Call, result: Any) -> str:
+    signature = inspect.signature(graph.forward)
+    arguments = dict(zip(signature.parameters, example.args, strict=False)) | example.kwargs
+    declared = [f"{name}: {_type_of(arguments[name])}" for name in signature.parameters if name in arguments]
+    inputs = [pair for name, value in arguments.items() for pair in _expressions(name, value)]
+    checks = [
+        f"assert {text} {'is' if value is None else '=='} {value!r}, {f'the graph was captured for {text} = {value!r}'!r}"
+        for text, value in inputs
+        if not isinstance(value, Tensor)
+    ]
+    tensors = ", ".join(text for text, value in inputs if isinstance(value, Tensor))
+    outputs = (f"outputs_[{index}]" for index in range(len(tensors_in(result))))
+    body = [*checks, f"outputs_ = self.traced({tensors})", f"return {_built(result, outputs)}"]
+    return "\n    ".join([f"def forward(self, {', '.join(declared)}):", *body]) + "\n"
+
+
+def _type_of(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"Tuple[{', '.join(map(_type_of, value))}]"
+    if isinstance(value, list) and value:
+        return f"List[{_type_of(value[0])}]"
+    if isinstance(value, Mapping) and value:
+        return f"Dict[{', '.join(map(_type_of, next(iter(value.items()))))}]"
+    return "Tensor" if isinstance(value, Tensor) else "Optional[Tensor]" if value is None else type(value).__name__
+
+
+def _expressions(text: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The source of each leaf of an argument, and of the length of each list."""
+    if (parts := parts_of(value)) is None:
+        yield text, value
+        return
+    if isinstance(value, list):
+        yield f"len({text})", len(value)
+    for key, part in parts.items():
+        yield from _expressions(f"{text}[{key!r}]", part)
+
+
+def _built(value: Any, outputs: Iterator[str]) -> str:
+    """The source of a result. TorchScript has no classes of the user's, so an object becomes a dict."""
+    if (parts := parts_of(value)) is None:
+        return next(outputs) if isinstance(value, Tensor) else repr(value)
+    if isinstance(value, (tuple, list)):
+        items = "".join(f"{_built(part, outputs)}, " for part in parts.values())
+        return f"({items})" if isinstance(value, tuple) else f"[{items}]"
+    return "{" + ", ".join(f"{key!r}: {_built(part, outputs)}" for key, part in parts.items() if tensors_in(part)) + "}"

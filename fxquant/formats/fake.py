@@ -1,0 +1,61 @@
+"""Rounding to a grid and back, with straight-through gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxquant.formats.format import Format, IntFormat
+from fxquant.graph.layers import widened
+
+
+def round_through(x: Tensor) -> Tensor:
+    """Exactly `round(x)`, with the gradient of `x`."""
+    return x.detach().round() + (x - x.detach())
+
+
+def _rounded(x: Tensor, scale: Tensor, zero_point: Tensor, grid: Format) -> Tensor:
+    return grid.snap_(widened(x) / scale, zero_point.detach()).mul_(scale).to(x.dtype)
+
+
+def _has_kernel(x: Tensor, scale: Tensor, grid: Format) -> bool:
+    is_plain = type(x) is Tensor and x.is_cpu and x.dtype == scale.dtype == torch.float32 and not scale.dim()
+    return is_plain and isinstance(grid, IntFormat) and not torch.compiler.is_compiling()
+
+
+class _FakeQuantize(torch.autograd.Function):
+    """Saves only its input, where the same steps in autograd would save several tensors of that size."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: Tensor, zero_point: Tensor, grid: Format) -> Tensor:
+        ctx.save_for_backward(x, scale, zero_point)
+        ctx.grid = grid
+        if not _has_kernel(x, scale, grid):
+            return _rounded(x, scale, zero_point, grid)
+        from fxquant.formats import cpu_kernels  # Numba takes a moment to load
+
+        return cpu_kernels.fake_quantize(x, scale, grid.lowest - zero_point, grid.highest - zero_point)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        """Learned step size quantization (Esser et al.): the rounding error inside the range, the code outside."""
+        x, scale, zero_point = ctx.saved_tensors
+        low, high = ctx.grid.lowest - zero_point, ctx.grid.highest - zero_point
+        if _has_kernel(x, scale, ctx.grid):
+            from fxquant.formats import cpu_kernels
+
+            inside, for_scale, outside = cpu_kernels.fake_quantize_backward(x, gradient, scale, low, high)
+        else:
+            steps, gradient = widened(x) / scale, widened(gradient)
+            inside = gradient.where((steps >= low - 0.5) & (steps <= high + 0.5), 0)
+            for_scale = (
+                ctx.grid.snap(steps, zero_point).mul_(gradient).sub_(steps.mul_(inside)).sum_to_size(scale.shape)
+            )
+            outside = (gradient - inside).sum_to_size(scale.shape)
+        return inside.to(x.dtype), for_scale, -outside * scale, None
+
+
+def fake_quantize(x: Tensor, scale: Tensor, zero_point: Tensor, grid: Format) -> Tensor:
+    """Round `x` to the grid and back. Gradients reach `x` inside the range, and the scale and zero point."""
+    return (_FakeQuantize.apply if torch.is_grad_enabled() else _rounded)(x, scale, zero_point, grid)

@@ -1,0 +1,75 @@
+"""What a number format must say about itself, and the integer ones."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+SMALLEST_STEP = 1e-12
+"""Keeps the product of two steps a normal float32."""
+
+
+class Format:
+    """A grid of values, symmetric around zero. A subclass sets `name`, `bits` and `highest`, and defines `nearest`."""
+
+    name: str
+    bits: int
+    highest: float
+    storage: torch.dtype | None = None
+    """The type that holds every value exactly in an exported file, if there is one."""
+
+    @property
+    def lowest(self) -> float:
+        return -self.highest
+
+    @property
+    def peak(self) -> float:
+        """The value to which the end of a range is scaled."""
+        return self.highest
+
+    def nearest(self, x: Tensor) -> Tensor:
+        """The nearest value of the grid. `x` lies within its range, and may be overwritten."""
+        raise NotImplementedError
+
+    def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """The scale and the unrounded zero point for a range that holds zero."""
+        return (torch.maximum(-low, high) / self.peak).clamp(min=SMALLEST_STEP), torch.zeros_like(low)
+
+    def snap(self, steps: Tensor, zero_point: Tensor) -> Tensor:
+        """The nearest representable number of steps from zero."""
+        return self.snap_(steps.clone(), zero_point)
+
+    def snap_(self, steps: Tensor, zero_point: Tensor) -> Tensor:
+        if zero_point.is_cpu and not zero_point.dim():  # clamping to plain numbers is twice as fast
+            return self.nearest(steps.clamp_(self.lowest - float(zero_point), self.highest - float(zero_point)))
+        return self.nearest(steps.clamp_(self.lowest - zero_point, self.highest - zero_point))
+
+    def __eq__(self, other: object) -> bool:
+        return type(self) is type(other) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+
+@dataclass(frozen=True)
+class IntFormat(Format):
+    """Weights are signed, and activations unsigned with a zero point. Ties go to even, as in ONNX."""
+
+    bits: int
+    signed: bool
+
+    def __post_init__(self) -> None:
+        storage = torch.int8 if self.signed else torch.uint8 if self.bits <= 8 else torch.uint16
+        name = f"{'int' if self.signed else 'uint'}{self.bits}"
+        vars(self).update(name=name, highest=self.lowest + (1 << self.bits) - 1, storage=storage)
+
+    @property
+    def lowest(self) -> int:
+        return -(1 << self.bits - 1) if self.signed else 0
+
+    def nearest(self, x: Tensor) -> Tensor:
+        return x.round_()
+
+    def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        scale = ((high - low) / (self.highest - self.lowest)).clamp(min=SMALLEST_STEP)
+        return scale, self.lowest - low / scale

@@ -1,0 +1,89 @@
+"""What a student leaves in float, and why."""
+
+import math
+from collections import defaultdict
+
+import torch
+from torch import fx, nn
+
+from fxquant.graph.module import Captured, fetch, join, opaque_modules, regions
+from fxquant.graph.ops import Op
+from fxquant.nn import ActivationQuantizer, QuantLayer
+from fxquant.nn.grids import keeps_grid
+from fxquant.patterns import refusals
+
+
+def is_quantized(op: Op) -> bool:
+    return isinstance(op.module, QuantLayer) and op.module.weight_quantizer.enabled
+
+
+def _outside_graphs(student: Captured) -> dict[str, nn.Module]:
+    """Modules with weights that only an opaque module's own Python could call."""
+    in_graphs = {inner for _, graph in regions(student) if graph is not student for inner in graph.modules()}
+    return {
+        join(path, name): module
+        for path in opaque_modules(student)
+        for name, module in fetch(student, path).named_modules()
+        if name and module not in in_graphs and list(module.parameters(recurse=False))
+    }
+
+
+def float_weights(student: Captured, found: list[Op]) -> int:
+    modules = {op.module for op in found if op.kind in ("conv", "linear", "quant_layer") and not is_quantized(op)}
+    modules |= {
+        module
+        for module in _outside_graphs(student).values()
+        if isinstance(module, (nn.Linear, nn.modules.conv._ConvNd))
+    }
+    functional = {op.option("weight", 1) for op in found if op.kind in ("conv", "linear") and op.module is None}
+    stored = sum(module.weight.numel() for module in modules if module is not None)
+    return stored + sum(math.prod(node.meta.get("shape") or ()) for node in functional if isinstance(node, fx.Node))
+
+
+def left_float(student: Captured, found: list[Op]) -> list[tuple[str, str]]:
+    opaque = opaque_modules(student)
+    rows = [(path or "(the model)", f"runs its own Python, because {reason}") for path, reason in opaque.items()]
+    rows += [
+        (name, "it is not a layer that an opaque module was seen to call")
+        for name in _outside_graphs(student)
+        if name not in opaque
+    ]
+    rows += refusals(student)
+    explained = {name for name, _ in rows}
+    integer = _integer_nodes(found)
+    by_kind: dict[str, list[str]] = defaultdict(list)
+    for op in found:
+        if (
+            op.name in explained
+            or op.name in opaque
+            or op.node in integer
+            or not (op.is_float or op.module)
+            or not op.spelling
+        ):
+            continue
+        if isinstance(op.module, QuantLayer):
+            rows.append((op.name, "the data never reached it"))
+        elif isinstance(op.module, torch.jit.ScriptModule):
+            rows.append((op.name, "it is TorchScript already, and is kept as it is"))
+        elif op.module is not None and not isinstance(op.module, ActivationQuantizer) and list(op.module.parameters()):
+            rows.append((op.name, f"{type(op.module).__name__} has no quantized form"))
+        elif op.is_float and not op.node.meta.get("bases", {op.node.name}).isdisjoint({op.node.name}):
+            by_kind[op.kind].append(op.name)
+    for kind, names in by_kind.items():
+        label = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+        rows.append((label, f"the target runs {kind} in float here"))
+    return list(dict.fromkeys(rows))
+
+
+def _integer_nodes(found: list[Op]) -> set[fx.Node]:
+    """Quantizers, layers, and the ops that run on integers between them."""
+    integer: set[fx.Node] = set()
+    on_grid: set[fx.Node] = set()
+    for op in found:
+        is_fed = bool(op.operands) and all(isinstance(source, fx.Node) and source in on_grid for source in op.operands)
+        is_fused_clip = op.bounds and op.operands[0] in integer and op.operands[0] not in on_grid
+        if op.kind == "quantize" or (is_fed and keeps_grid(op)):
+            on_grid.add(op.node)
+        if op.node in on_grid or is_quantized(op) or is_fused_clip or op.node.meta.get("runs_on_integers"):
+            integer.add(op.node)
+    return integer

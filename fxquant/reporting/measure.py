@@ -1,0 +1,126 @@
+"""Runs a student beside its teacher, and measures each layer."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxquant.distillation import Batches
+from fxquant.distillation.blocks import is_model_layer
+from fxquant.distillation.cache import Cache
+from fxquant.distillation.damage import damage_alone
+from fxquant.distillation.streams import FixedWeights, calls_by_graph, progress, stateless
+from fxquant.graph import analysis
+from fxquant.graph.calls import Call
+from fxquant.graph.module import Captured, fetch, join, regions
+from fxquant.graph.ops import Op, ops
+from fxquant.graph.state import clone, isolated
+from fxquant.graph.trees import Noise
+from fxquant.nn import ActivationQuantizer, QuantLayer
+from fxquant.patterns import Rule
+from fxquant.reporting.coverage import float_weights, left_float
+from fxquant.reporting.result import LayerRow, Report
+from fxquant.workflow import teacher_of
+
+_BATCHES_ALONE = 2  # each layer runs the rest of the model on them
+
+
+@dataclass
+class _Seen:
+    """The values that reached an activation quantizer."""
+
+    low: float = 0.0
+    high: float = 0.0
+    count: int = 0
+    clipped: int = 0
+
+    def add(self, x: Tensor, quantizer: ActivationQuantizer) -> None:
+        if x.numel():
+            (low, high), margin = quantizer.ends(), float(quantizer.scale_and_zero_point()[0]) / 2
+            self.low, self.high = min(self.low, float(x.min())), max(self.high, float(x.max()))
+            self.count += x.numel()
+            self.clipped += int(((x < low - margin) | (x > high + margin)).count_nonzero())
+
+
+@dataclass
+class _Measures:
+    noises: dict[nn.Module, Noise] = field(default_factory=lambda: defaultdict(Noise))
+    seen: dict[nn.Module | None, _Seen] = field(default_factory=lambda: defaultdict(_Seen))
+    alone: dict[str, Noise] = field(default_factory=lambda: defaultdict(Noise))
+
+
+def report(model: nn.Module, student: fx.GraphModule, data: Any, *, rules: Iterable[Rule] = ()) -> Report:
+    """Compare `student` with `model` on `data`, layer by layer. `rules` are as for `distill`."""
+    with Batches.opened(data, split=False) as batches, isolated(seed=0), torch.no_grad(), closing(Cache()) as cache:
+        teacher = teacher_of(model, student, rules)
+        ours: Captured = clone(student).eval()  # type: ignore[assignment]
+        measures, output = _Measures(), Noise()
+        paths = {graph: prefix for prefix, graph in regions(teacher)}
+        for graph, calls in calls_by_graph(teacher, batches, cache).items():
+            own, step = fetch(ours, paths[graph]), FixedWeights()
+            for call in progress(calls, "comparing"):
+                results = _compare(own, graph, call, step, measures)
+                if graph is teacher:
+                    output.add(*results)
+            few = [calls[index] for index in range(min(len(calls), _BATCHES_ALONE))]
+            alone = damage_alone(graph, few, partial(_rounded_to_nearest, own))
+            measures.alone.update({join(paths[graph], path): noise for path, noise in alone.items()})
+        for call in batches.calls(teacher) if teacher.is_opaque else ():
+            with stateless(teacher), stateless(ours):
+                output.add(call.on(teacher), call.on(ours))
+    found = [op for prefix, graph in regions(ours) for op in ops(graph, prefix)]
+    rows = [_row(op, measures) for op in {op.module: op for op in found if is_model_layer(op)}.values()]
+    quantized = sum(row.weights for row in rows)
+    share = quantized / max(1, quantized + float_weights(ours, found))
+    return Report(rows, left_float(ours, found), output.decibels, share)
+
+
+def _input_quantizer(graph: fx.GraphModule, layer: Op) -> Any:
+    return analysis.constant_value(graph, layer.node.args[1]) if len(layer.node.args) > 1 else None
+
+
+def _row(op: Op, measures: _Measures) -> LayerRow:
+    layer, quantizer = op.module, _input_quantizer(op.graph, op)
+    weights, seen = layer.weight.numel(), measures.seen[quantizer]
+    return LayerRow(
+        name=op.name,
+        group=op.node.meta.get("group", op.kind),
+        precision=str(layer.precision),
+        weights=weights,
+        snr_db=measures.noises[layer].decibels,
+        alone_db=measures.alone[op.name].decibels,
+        size_bytes=math.ceil(weights * layer.precision.weights.bits / 8) + 8 * layer.geometry.out_channels,
+        clipped=seen.clipped / max(1, seen.count),
+        input_range=quantizer.ends() if quantizer else (0.0, 0.0),
+        input_seen=(seen.low, seen.high),
+    )
+
+
+def _rounded_to_nearest(student: Captured, op: Op, x: Tensor) -> Tensor:
+    """Without its corrections: they make up for the errors of other layers, and alone they would be errors too."""
+    layer, quantizer = clone(fetch(student, op.path)), _input_quantizer(student, op)
+    layer.weight_quantizer.corrections.zero_()
+    layer.weight_quantizer.bias_corrections.zero_()
+    return layer(quantizer(x) if quantizer else x, quantizer)
+
+
+def _compare(
+    student: Captured, teacher: Captured, call: Call, step: FixedWeights, measures: _Measures
+) -> tuple[Any, Any]:
+    """Step both graphs together, so that no more than the live activations are held."""
+    ours, theirs = (analysis.bind(student, call.copy()) for _ in range(2))
+    for op in ops(student):
+        if isinstance(op.module, ActivationQuantizer):
+            measures.seen[op.module].add(analysis.arguments(student, op.node, ours)[0][0], op.module)
+        segment = analysis.Segment([op.node])
+        ours, theirs = segment.run(student, ours, step=step), segment.run(teacher, theirs, step=step)
+        if isinstance(op.module, QuantLayer) and op.node.name in ours:
+            measures.noises[op.module].add(theirs[op.node.name], ours[op.node.name])
+    name = student.graph.output_node().name
+    return theirs[name], ours[name]

@@ -1,0 +1,61 @@
+"""HTML with bar plots, for a notebook or a file. All text is escaped here, or by `tabulate` in tables."""
+
+import math
+from html import escape
+from typing import NamedTuple
+
+_STYLE = """
+.fxquant { font: 14px/1.4 system-ui, sans-serif; }
+.fxquant .plots { display: flex; flex-wrap: wrap; gap: 0 32px; }
+.fxquant figure { flex: 1 1 340px; margin: 0 0 16px; min-width: 0; }
+.fxquant figcaption { min-height: 4.5em; }
+.fxquant figcaption b { display: block; font-size: 16px; }
+.fxquant .bars { display: grid; grid-template-columns: fit-content(45%) 1fr auto; gap: 2px 8px; font-size: 12px; }
+.fxquant .bars > span { overflow-wrap: anywhere; }
+.fxquant .bars > span:nth-child(3n) { text-align: right; font-variant-numeric: tabular-nums; }
+.fxquant svg { width: 100%; height: 14px; align-self: center; }
+.fxquant .table { overflow-x: auto; margin: 16px 0; }
+.fxquant table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+.fxquant th, .fxquant td { padding: 3px 10px; border-bottom: 1px solid #8884; text-align: left; }
+"""
+_LOOKS = ('fill="#0072b2" y="15%" height="70%"', 'fill="#e69f00" y="0" height="100%"')
+
+
+class Series(NamedTuple):
+    label: str
+    spans: list[tuple[float, float]]
+
+
+def plot(title: str, explanation: str, names: list[str], series: list[Series]) -> str:
+    """A row of bars for each name. The last series lies on top, and its numbers are shown."""
+    ends = [0.0, *(end for each in series for span in each.spans for end in span if math.isfinite(end))]
+    low, width = min(ends), max(ends) - min(ends) or 1.0
+
+    def place(value: float) -> float:
+        return 100 * min(1.0, max(0.0, ((0 if math.isnan(value) else value) - low) / width))
+
+    def text(start: float, end: float) -> str:
+        return f"{start:.3g} to {end:.3g}" if len(series) > 1 else f"{end:.1f}"
+
+    rows = []
+    for index, name in enumerate(names):
+        bars = ""
+        for each, look in zip(series, _LOOKS[: len(series)][::-1], strict=True):
+            left, right = sorted(map(place, each.spans[index]))
+            tip = escape(f"{each.label}: {text(*each.spans[index])}")
+            bars += f'<rect x="{left:.2f}%" width="{right - left:.2f}%" {look}><title>{tip}</title></rect>'
+        rows.append(f"<span>{escape(name)}</span><svg>{bars}</svg><span>{text(*series[-1].spans[index])}</span>")
+    caption = f"<figcaption><b>{escape(title)}</b>{escape(explanation)}</figcaption>"
+    return f'<figure>{caption}<div class="bars">{"".join(rows)}</div></figure>'
+
+
+def fragment(summary: str, plots: list[str], tables: list[str]) -> str:
+    body = f'<p>{escape(summary)}</p><div class="plots">{"".join(plots)}</div>'
+    body += "".join(f'<div class="table">{table}</div>' for table in tables)
+    return f'<div class="fxquant"><style>{_STYLE}</style>{body}</div>'
+
+
+def document(body: str) -> str:
+    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>Quantization report</title>'
+    frame = '<body style="font-family: system-ui, sans-serif; margin: 24px"><h1>Quantization report</h1>'
+    return f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head>{frame}{body}</body></html>\n'

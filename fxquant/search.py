@@ -1,0 +1,169 @@
+"""Chooses each layer's weight width for a size or an error budget."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.distillation import Batches, observe
+from fxquant.distillation.cache import Cache
+from fxquant.distillation.damage import damage_alone
+from fxquant.distillation.moments import Moments
+from fxquant.distillation.solver import solve
+from fxquant.distillation.steps import choose_steps
+from fxquant.distillation.streams import calls_by_graph, stateless
+from fxquant.errors import ConfigError, DataError
+from fxquant.formats import Precision
+from fxquant.graph.module import Captured, fetch, join, regions
+from fxquant.graph.ops import Op, ops
+from fxquant.graph.state import clone, isolated
+from fxquant.graph.trees import Noise
+from fxquant.nn import QuantLayer
+from fxquant.passes import Calibrate, Distill
+from fxquant.passes.insert_qat import by_exact_name
+from fxquant.patterns import Rule
+from fxquant.patterns.rules import as_rules
+from fxquant.targets import Target
+from fxquant.workflow import capture_for, recipe
+
+_MEASURED_WIDTH = 4
+_MEASURED_BATCHES = 4
+_MOST_TRIALS = 4
+
+Widths = dict[str, int]
+
+
+@dataclass
+class _Layer:
+    weights: int
+    noises: dict[int, float]
+    """By width: the noise that its rounding alone leaves in the outputs, as a share of their signal."""
+
+
+def choose_precisions(
+    model: nn.Module,
+    example_inputs: Any,
+    data: Any,
+    *,
+    bits: float | None = None,
+    snr_db: float | None = None,
+    widths: Iterable[int] = range(2, 9),
+    activation_bits: int = 8,
+    target: str | Target = "onnxruntime",
+    rules: Iterable[Rule] = (),
+) -> dict[str, str]:
+    """`overrides` for `quantize` that give each layer a weight width, from the damage that it was measured to do.
+
+    Args:
+        bits: a size budget, as the most bits per weight on average.
+        snr_db: or an error budget, as the lowest signal-to-noise ratio of the outputs. It is checked on held-out data.
+        widths: the weight widths to choose from.
+    """
+    rules, widths = as_rules(rules), sorted(set(widths))
+    names = {width: str(Precision.of(f"w{width}a{activation_bits}")) for width in widths}
+    if (bits is None) == (snr_db is None):
+        raise ConfigError("give one budget: bits= for the size, or snr_db= for the error")
+    if not widths or (bits is not None and not bits >= widths[0]):
+        raise ConfigError(f"no choice among the widths {widths} fits a budget of {bits} bits per weight")
+    with Batches.opened(data) as batches, isolated(seed=0), torch.no_grad():
+        graph = capture_for(model, example_inputs, batches, rules, trainable=False)
+        count = len(batches.calls(graph))
+        if batches.team.total(count > 1) < 1:
+            raise DataError("the search holds data out, so it needs at least two samples or batches")
+        fitting = batches.part(graph, (index for index in range(count) if index % 4 != 1))
+        held_out = batches.part(graph, range(1, count, 4))
+        plain = recipe(fitting.part(graph, range(0, len(fitting.calls(graph)), 2)), "w4a8", target, rules=rules)
+        layers = _measure(plain.without(Calibrate, Distill).apply(clone(graph)), plain[-1].data, held_out, widths)
+
+        def overrides(chosen: Widths) -> dict[str, str]:
+            return by_exact_name({name: names[width] for name, width in chosen.items()})
+
+        def noise_of(chosen: Widths) -> float:
+            student = recipe(fitting, names[widths[-1]], target, "fast", overrides(chosen), rules).apply(clone(graph))
+            noise = Noise()
+            with stateless(graph), stateless(student):
+                for call in held_out.calls(graph):
+                    noise.add(call.on(graph), call.on(student))
+            return batches.team.total(noise.noise) / batches.team.total(noise.signal)
+
+        if bits is not None:
+            return overrides(list(_upgrades(layers, bits * sum(layer.weights for layer in layers.values())))[-1])
+        return overrides(_within_error(layers, 10 ** (-(snr_db or 0) / 10), noise_of))
+
+
+def _measure(teacher: Captured, fitting: Batches, held_out: Batches, widths: Sequence[int]) -> dict[str, _Layer]:
+    """Solve each layer at one width and run the model with it. Other widths scale by the error of their rounding."""
+    student, team = clone(teacher), fitting.team
+    found = [op for prefix, graph in regions(teacher) for op in ops(graph, prefix) if _is_chosen(op)]
+    batches = team.total(len(fitting.calls(teacher)))
+    moments = {op.name: Moments(op.module.geometry, op.module.float_rows()[0], batches) for op in found}
+
+    def see(names: list[str], x: Tensor) -> None:
+        for name in names:
+            moments[name].add(x, None)
+
+    readers = {op.operands[0]: [other.name for other in found if other.operands[0] is op.operands[0]] for op in found}
+    observe(teacher, fitting, {node: partial(see, names) for node, names in readers.items()}, "measuring inputs")
+    layers, weights = {}, {}
+    for name, sums in moments.items():
+        sums.finish(team)
+        layer = fetch(student, name)
+        rows, bias = layer.float_rows()
+        importance = sums.variances.repeat_interleave(len(rows) // layer.geometry.groups, 0)
+        errors = {}
+        for width in (*widths, _MEASURED_WIDTH):
+            layer.precision = Precision.of(f"w{width}a8")
+            errors[width] = float(choose_steps(layer, rows, importance).sum())
+        solve(layer, sums, bias)
+        weights[name] = layer.weights()
+        layers[name] = _Layer(rows.numel(), {width: errors[width] / (errors[_MEASURED_WIDTH] or 1) for width in widths})
+    damage = dict.fromkeys(layers, 0.0)
+    prefixes = {graph: prefix for prefix, graph in regions(teacher)}
+    for graph, calls in calls_by_graph(teacher, held_out, Cache()).items():
+        few, prefix = [calls[index] for index in range(min(len(calls), _MEASURED_BATCHES))], prefixes[graph]
+        alone = damage_alone(graph, few, lambda op, x, at=prefix: op.module.compute(x, *weights[join(at, op.path)]))  # type: ignore[misc]
+        damage |= {join(prefix, path): noise.noise / (noise.signal or 1) for path, noise in alone.items()}
+    for name, layer in layers.items():
+        measured = team.total(damage[name]) / team.size
+        layer.noises = {width: share * measured for width, share in layer.noises.items()}
+    return layers
+
+
+def _is_chosen(op: Op) -> bool:
+    return isinstance(op.module, QuantLayer) and not op.module.is_helper
+
+
+def _upgrades(layers: dict[str, _Layer], most_bits: float = float("inf")) -> Iterator[Widths]:
+    """From the narrowest widths on, take the step that removes the most noise per bit and still fits."""
+    chosen = {name: min(layer.noises) for name, layer in layers.items()}
+    while True:
+        yield dict(chosen)
+        free = most_bits - sum(chosen[name] * layer.weights for name, layer in layers.items())
+        steps = [
+            ((layer.noises[chosen[name]] - noise) / cost, name, width)
+            for name, layer in layers.items()
+            for width, noise in layer.noises.items()
+            if 0 < (cost := (width - chosen[name]) * layer.weights) <= free
+        ]
+        if not steps:
+            return
+        _, name, chosen[name] = max(steps)
+
+
+def _within_error(layers: dict[str, _Layer], allowed: float, noise_of: Any) -> Widths:
+    """Quantize for real at the predicted size, and correct the prediction by what comes out."""
+    chain = list(_upgrades(layers))
+    predicted = [sum(layers[name].noises[width] for name, width in chosen.items()) for chosen in chain]
+    failed, passed, factor = -1, len(chain), 1.0
+    for _ in range(_MOST_TRIALS):
+        index = next((i for i in range(failed + 1, passed) if predicted[i] * factor <= allowed), (failed + passed) // 2)
+        if failed < index < passed:
+            noise = noise_of(chain[index])
+            failed, passed = (failed, index) if noise <= allowed else (index, passed)
+            factor = 1.1 * noise / (predicted[index] or noise or 1)
+    if passed == len(chain) and not (noise := noise_of(chain[-1])) <= allowed:
+        raise ConfigError(f"no choice meets the error budget: the widest gives {Noise(1, noise).decibels:.1f} dB")
+    return chain[min(passed, len(chain) - 1)]

@@ -1,0 +1,110 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from fxquant.cli import main
+from fxquant.cli.images import find_images, read_image
+
+MODEL = """
+import torch
+from torch import nn
+from torchvision import transforms
+
+def bare():
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.GroupNorm(2, 8), nn.Flatten(), nn.Linear(288, 10)]
+    return nn.Sequential(*layers)
+
+def build():
+    return bare(), transforms.Compose([transforms.Resize((8, 8)), transforms.ToTensor()])
+"""
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    pixels = np.random.default_rng(0).integers(0, 256, (12, 20, 24, 3), dtype=np.uint8)
+    names = ["a.JPG", "b/c.png", "b/d e/é.jpeg", "f.webp", "g.BMP", "h.gif", "i.tiff", "j.png", "k.jpg", "l.png"]
+    for name, mode, values in zip(
+        names, ["RGB", "L", "CMYK", "RGB", "RGB", "P", "RGB", "RGBA", "L", "LA"], pixels, strict=False
+    ):
+        (path := tmp_path / "images" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(values).convert(mode).save(path)
+    for name in ("notes.txt", "._a.JPG", "Thumbs.db", "broken.jpg"):
+        (tmp_path / "images" / name).write_text("no image")
+    (tmp_path / "images/b/loop").symlink_to(tmp_path / "images")
+    (tmp_path / "my_net.py").write_text(MODEL)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return tmp_path
+
+
+def test_quantize_writes_every_kind_of_file_and_compare_reads_them(home, capsys):
+    files = ["m.onnx", "m.pt", "m.pt2", "m.safetensors"]
+    outputs = [word for name in files for word in ("-o", name)]
+    assert (
+        main(["quantize", "my_net:build", "--images", "images", *outputs, "--report", "r.json", "--override", "5=w4a8"])
+        == 0
+    )
+    printed = capsys.readouterr()
+    assert (
+        "quantized on 10 images" in printed.out
+        and printed.err.count("skipped") == printed.err.count("broken.jpg") - 1 == 1
+    )
+    assert [row["precision"] for row in json.loads((home / "r.json").read_text())["layers"]] == ["w8a8", "w4a8"]
+    for name in files:
+        assert main(["compare", "my_net.py:build", name, "--images", "images"]) == 0
+        assert 15 < float(capsys.readouterr().out.splitlines()[0].split()[-1]) < 60
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        (["my_net:bare", "--size", "8"], "GroupNorm has no quantized form"),
+        (["timm:test_resnet", "--weights", "random"], "conv1.0, conv1.1, conv1.2"),
+        (["torchvision:squeezenet1_1", "--weights", "random"], "features.0, features.1"),
+    ],
+)
+def test_inspect(model, expected, home, capsys):
+    assert main(["inspect", *model]) == 0
+    assert expected in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("inspect my_net:bare", "brings no preprocessing"),
+        ("inspect my_net:absent", "has no attribute"),
+        ("inspect no_such_model", "Unknown model"),
+        ("inspect my_net:build --override conv=float", "matches no conv"),
+        ("inspect my_net:build --weights other.pt", "Missing key"),
+        ("quantize my_net:build --images absent -o m.onnx", "not a folder"),
+        ("quantize my_net:build --images images -o absent/m.onnx", "cannot write"),
+        ("quantize my_net:build --images images --weights other.pt -o other.pt", "would be overwritten"),
+        ("compare my_net:build absent.onnx --images images/b/d~e", "not a folder"),
+    ],
+)
+def test_an_error_is_one_line(words, cause, home, capsys):
+    torch.save({"weight": torch.ones(1)}, "other.pt")
+    assert main(words.split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+def test_a_usage_error_is_one_line_too(home):
+    command = [sys.executable, "-m", "fxquant", "quantize", "my_net:build", "--images", "images", "-o", "m.bin"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2 and len(done.stderr.splitlines()) == 1 and ".onnx" in done.stderr
+
+
+def test_images_are_read_upright_and_at_their_true_brightness(home):
+    Image.fromarray(np.full((4, 6), 128 * 257, np.uint16)).save("deep.png")
+    assert read_image(home / "deep.png").getpixel((0, 0)) == (128, 128, 128)
+    (exif := Image.Exif())[0x0112] = 6
+    Image.new("RGB", (6, 4)).save("turned.jpg", exif=exif)
+    assert read_image(home / "turned.jpg").size == (4, 6)
+    assert len({path.parent for path in find_images(home / "images", 11)}) == 3

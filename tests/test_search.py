@@ -1,0 +1,47 @@
+import pytest
+import torch
+from helpers import batches, conv, exported, images, quantized, snr, unit
+from torch import nn
+
+import fxquant as fq
+
+
+def lopsided():
+    """Its one large layer is no more sensitive than the small ones."""
+    return nn.Sequential(unit(3, 4), unit(4, 32, kernel=1), unit(32, 32), unit(32, 4, kernel=1), conv(4, 4)).eval()
+
+
+def mean_bits(model, overrides):
+    weights = {name: model.get_submodule(name).weight.numel() for name in overrides}
+    return sum(int(overrides[name][1]) * count for name, count in weights.items()) / sum(weights.values())
+
+
+def test_a_size_budget_is_kept_and_beats_a_uniform_width():
+    model, data, x = lopsided(), batches(8), images(64)
+    overrides = fq.choose_precisions(model, x[:2], iter(data), bits=4)
+    assert 3 < mean_bits(model, overrides) <= 4 and len(overrides) == 5
+    uniform = fq.quantize(model, x[:2], data, overrides={"*": "w4a8"})
+    assert snr(model, fq.quantize(model, x[:2], data, overrides=overrides), x) > snr(model, uniform, x) + 0.5
+
+
+def test_an_error_budget_is_met_with_few_bits():
+    model, data, x = lopsided(), batches(8), images(64)
+    overrides = fq.choose_precisions(model, x[:2], data, snr_db=28, widths=(2, 4, 6, 8))
+    assert snr(model, fq.quantize(model, x[:2], data, overrides=overrides), x) > 27 and mean_bits(model, overrides) < 7
+
+
+@pytest.mark.parametrize(
+    ("budget", "cause"), [({}, "one budget"), ({"bits": 1.5}, "fits a budget"), ({"snr_db": 90}, "the widest gives")]
+)
+def test_impossible_budgets_are_named(budget, cause):
+    with pytest.raises(fq.ConfigError, match=cause):
+        fq.choose_precisions(unit(), images(), batches(), **budget)
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 6])
+def test_a_file_holds_only_the_bits_that_were_chosen(bits, tmp_path):
+    model, x = nn.Sequential(conv(3, 3), conv(3, 63, 1), conv(63, 129)).eval(), images(4)
+    student = quantized(model, overrides={"2": f"w{bits}a8"})
+    runtime = exported(student, x, tmp_path)
+    assert runtime.kernels()["QLinearConv"] == 3 and torch.allclose(runtime(x)[0], student(x), atol=0.05)
+    assert (tmp_path / "model.onnx").stat().st_size < bits / 8 * model[2].weight.numel() + 9000
