@@ -70,7 +70,7 @@ def table(subject: Subject, paths: dict[str, Path], runtime: str) -> tuple[str, 
         row = [name, with_interval(errors), agreement(logits["float"], logits[tool]), top1, *shares, *cost]
         rows.append(row if tool != "float" else [tool, "", "", top1])
         points[tool] = (latency, float(errors.mean()))
-    note = f"Float takes {1000 * times['float']:.1f} ms in {runtime}; a float pass takes {costs['float']['seconds']:.1f} s."
+    note = f"Float: {1000 * times['float']:.1f} ms in {runtime}; {costs['float']['seconds']:.1f} s for a pass."
     return f"{tabulate(rows, HEADERS, 'github', disable_numparse=True)}\n\n{note}", points
 
 

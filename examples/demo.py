@@ -11,12 +11,13 @@ import onnxruntime
 import skimage.data
 import timm
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from tabulate import tabulate
 from torch import Tensor
 from torchvision import transforms
 
 import fxquant as fq
+from fxquant.cli.images import find_images, read_batches, read_image
 
 MODEL = "resnet18.a1_in1k"
 MOST_IMAGES = 256
@@ -32,35 +33,20 @@ FOR_CALIBRATION = (
 FOR_SCORING = ("chelsea.png", "rocket.jpg", "camera.png", "coins.png")
 
 
-def read(path: Path) -> Image.Image:
-    try:
-        with Image.open(path) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
-    except (OSError, Image.DecompressionBombError) as error:
-        sys.exit(f"cannot read {path}: {error}")
-
-
 def crops(names: tuple[str, ...], count: int) -> list[Image.Image]:
-    photographs = [read(Path(skimage.data.__file__).with_name(name)) for name in names]
+    photographs = [read_image(Path(skimage.data.__file__).with_name(name)) for name in names]
     crop = transforms.RandomResizedCrop(256, scale=(0.15, 1.0))
     return [crop(photographs[index % len(photographs)]) for index in range(count)]
 
 
-def images_in(folder: Path) -> list[Path]:
-    suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
-    paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and not path.name.startswith("."))
-    return [path for path in paths if path.suffix.lower() in suffixes]
-
-
-def split(folder: Path) -> tuple[list[Path], list[Path]]:
+def split(folder: Path) -> list[list[Path]]:
     """`calib/` and `val/` if the folder has them, or else every other image."""
-    found = images_in(folder)
-    halves = (images_in(folder / "calib"), images_in(folder / "val"))
-    halves = halves if all(halves) else (found[::2], found[1::2])
-    if not all(halves):
-        sys.exit(f"{folder} must be a folder with at least two images; it has {len(found)}")
-    calibration, scoring = (half[:: -(-len(half) // MOST_IMAGES)] for half in halves)
-    return calibration, scoring
+    if all((folder / part).is_dir() for part in ("calib", "val")):
+        return [find_images(folder / part, MOST_IMAGES) for part in ("calib", "val")]
+    found = find_images(folder, 2 * MOST_IMAGES)
+    if len(found) < 2:
+        raise fq.DataError(f"`{folder}` must hold at least two images")
+    return [found[::2], found[1::2]]
 
 
 def open_session(path: Path) -> onnxruntime.InferenceSession:
@@ -89,13 +75,14 @@ def main() -> None:
     parser.add_argument("--images", type=Path, help="a folder of images; by default, scikit-image's photographs")
     folder = parser.parse_args().images
     torch.manual_seed(0)
-    if folder:
-        sources = [map(read, paths) for paths in split(folder.expanduser())]
-    else:
-        sources = [iter(crops(FOR_CALIBRATION, 128)), iter(crops(FOR_SCORING, 64))]
+    halves = split(folder.expanduser()) if folder else None
     model = timm.create_model(MODEL, pretrained=True).eval()
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    calibration, scoring = (torch.stack([prepare(image) for image in images]) for images in sources)
+    if halves:
+        calibration, scoring = (torch.cat(list(read_batches(paths, prepare))) for paths in halves)
+    else:
+        made = crops(FOR_CALIBRATION, 128), crops(FOR_SCORING, 64)
+        calibration, scoring = (torch.stack([prepare(image) for image in images]) for images in made)
 
     print(f"Quantizing {MODEL} on {len(calibration)} images, then scoring on {len(scoring)} others...", flush=True)
     example = calibration[:1]
@@ -118,4 +105,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except fq.Error as error:
+        sys.exit(str(error))

@@ -54,7 +54,7 @@ def save(student: fx.GraphModule, path: str | os.PathLike[str]) -> Path:
         tensors |= {f"seen/{number}/{index}": x for index, x in enumerate(tensors_in(call))}
     if (example := student.example) and not opaque_modules(student):
         # Float inputs are made up from their shapes, so the file holds none of the user's.
-        inputs = tensors_in(example.resized(student.batch_axes, 1) if _takes_one(student) else example)
+        inputs = tensors_in(_smallest(example, student))
         stand_ins = [x.new_empty(0, *x.shape) if x.is_floating_point() else x for x in inputs]
         tensors |= {f"probe/{index}": x for index, x in enumerate(stand_ins)}
         tensors |= {f"answer/{index}": y for index, y in enumerate(_answers(student, stand_ins))}
@@ -99,9 +99,9 @@ def load(
             graph = capture(model, example, trainable=description["trainable"], leaves=leaves, more_inputs=seen)
             student = pipeline.apply(graph)
             _restore(student, description, tensors, known)
-            if probe := _numbered(tensors, "probe"):
-                if problem := difference(_numbered(tensors, "answer"), _answers(student, probe), 1e-2):
-                    raise CheckpointError(f"with the saved weights it gives {problem}")
+            probe = _numbered(tensors, "probe")
+            if probe and (problem := difference(_numbered(tensors, "answer"), _answers(student, probe), 1e-2)):
+                raise CheckpointError(f"with the saved weights it gives {problem}")
         except (Error, RuntimeError, StopIteration) as error:
             raise CheckpointError(f"`{path}` was not saved from this model and example: {summary(error)}") from error
     return student
@@ -117,9 +117,9 @@ def _settings(quantizer: Quantizer) -> dict[str, Any]:
     return settings | limits | {"format": quantizer.grid.name}
 
 
-def _takes_one(student: Captured) -> bool:
-    example, axes = student.example, student.batch_axes
-    return bool(example and axes and example.resized(axes, 1).is_accepted_by(student))
+def _smallest(example: Call, student: Captured) -> Call:
+    single = example.resized(student.batch_axes, 1) if student.batch_axes else example
+    return single if single.is_accepted_by(student) else example
 
 
 def _like(example: Call, tensors: list[Tensor]) -> Call:
@@ -148,7 +148,7 @@ def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Tenso
             description = json.loads((file.metadata() or {})[_KEY])
             if description["format"] > FORMAT:
                 raise CheckpointError(
-                    f"`{path}` has format {description['format']}, which is newer than this fxquant's {FORMAT}; upgrade it"
+                    f"`{path}` has format {description['format']}, newer than {FORMAT}; upgrade fxquant"
                 )
             tensors = {name: file.get_tensor(name).clone() for name in sorted(file.keys())}
     except OSError as error:

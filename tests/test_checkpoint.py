@@ -14,6 +14,7 @@ from torch import nn
 import fxquant as fq
 from fxquant.distillation import data as data_module
 from fxquant.distillation import pair
+from fxquant.distillation.trainer import Trainer
 from fxquant.patterns import op, rule
 
 TESTS = Path(__file__).parent
@@ -130,18 +131,18 @@ from pathlib import Path
 torch.set_num_threads(1)
 replace = Path.replace
 def die_while_writing(self, target):
-    if "block1-trained" in self.name:
+    if "block1" in self.name:
         os.kill(os.getpid(), signal.SIGKILL)
     return replace(self, target)
 Path.replace = die_while_writing
 test_checkpoint.resumable(sys.argv[1])
 """
     assert subprocess.run([sys.executable, "-c", script, tmp_path], cwd=TESTS).returncode == -signal.SIGKILL
-    solved, solve = [], pair.solve
-    monkeypatch.setattr(pair, "solve", lambda *arguments: solved.append(0) or solve(*arguments))
-    whole, all_solved = resumable(None).state_dict(), len(solved)
+    trained, train = [], Trainer.train
+    monkeypatch.setattr(Trainer, "train", lambda *args, **options: trained.append(0) or train(*args, **options))
+    whole = resumable(None).state_dict()
     torch.testing.assert_close(resumable(tmp_path).state_dict(), whole, rtol=0, atol=0)
-    assert len(solved) == 2 * all_solved - 11 and not list(tmp_path.glob(".*"))  # the rival's six layers, and five more
+    assert len(trained) == 4 + 3 and not list(tmp_path.glob(".*"))  # three blocks and the whole, then all but one
     with pytest.raises(fq.CheckpointError, match="differs in steps"):
         resumable(tmp_path, steps=9)
 

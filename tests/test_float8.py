@@ -42,7 +42,7 @@ def test_it_exports_as_float8(precision, element_type, tmp_path):
 
 
 def test_hifloat8_is_refused_with_the_reason(tmp_path):
-    with pytest.raises(fq.ExportError, match="hif8 .* has a type"):
+    with pytest.raises(fq.ExportError, match=r"hif8 .* has a type"):
         fq.export_onnx(quantized(unit(), precision="hif8"), images(), tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
 

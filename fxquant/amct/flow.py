@@ -93,7 +93,7 @@ def distill(
     require("epochs", epochs, numbers.Integral, "a whole number")
     require("lr", lr, numbers.Real, "a number")
     require("sample_instance", sample_instance, DistillSampleBase | None, "an instance of a DistillSampleBase subclass")
-    require("loss", loss, Callable | None, "a function of two tensors")  # type: ignore[operator]
+    require("loss", loss, Callable | None, "a function of two tensors")
     require("optimizer", optimizer, torch.optim.Optimizer | None, "a torch.optim.Optimizer")
     if epochs < 1 or not 0 <= lr < math.inf:
         raise ConfigError(f"epochs must be at least 1 and lr not negative, but they are {epochs} and {lr}")
@@ -104,13 +104,13 @@ def distill(
     config = _read(path, Outline(_normalized(model, student.example)))
     with as_runtime_errors(), isolated(seed=0), torch.no_grad():
         blocks = _blocks(student, config)
-        teacher_of(model, student)  # refuse a wrong model before anything changes
         counter = itertools.count()
         loaded = (model_inputs(batch, sample_instance) for batch, _ in zip(train_loader, counter, strict=False))
         first = [map_tensors(torch.clone, batch) for batch in itertools.islice(loaded, config.batch_num)]
         with Batches.opened(itertools.chain(first, loaded)) as data, Batches.opened(first) as first_data:
             if not any(op.module.weight_quantizer.enabled for op in _layers_of(student).values()):
                 _calibrate(student, first_data, data, {name for block in blocks for name in block})
+            teacher = teacher_of(model, student)
             if blocks:
                 cached, steps = data.team.total(len(data.calls(student))), max(data.team.gather(next(counter)))
                 plan = Plan(
@@ -122,9 +122,9 @@ def distill(
                     only_blocks=True,
                     batches_per_step=math.ceil(cached / steps),
                     rate=lr / _DEFAULT_RATE,
-                    optimizer=optimizer and _optimizer_for(optimizer, student),
+                    optimizer=_optimizer_for(optimizer, student) if optimizer else None,
                 )
-                distill_in_place(student, teacher_of(model, student), data, plan)
+                distill_in_place(student, teacher, data, plan)
     return student
 
 

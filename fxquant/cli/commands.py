@@ -164,7 +164,8 @@ def compare(options: argparse.Namespace) -> None:
     for x in read_batches(paths, prepare):
         quantized = quantized or _open(options.file, model, x[:2])
         results = []
-        for side, function in enumerate((model, quantized)):
+        functions: list[Callable[[Tensor], Any]] = [model, quantized]
+        for side, function in enumerate(functions):
             started = time.perf_counter()
             results.append(tensors_in(function(x)))
             seconds[side] += time.perf_counter() - started

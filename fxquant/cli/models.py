@@ -35,14 +35,15 @@ def load_model(options: argparse.Namespace) -> tuple[nn.Module, Prepare]:
         prepare = _plain_preprocessing(options.size, options.mean, options.std)
     if prepare is None:
         raise ConfigError(
-            f"`{options.model}` brings no preprocessing: return (model, transform) from it, or give --size, --mean and --std"
+            f"`{options.model}` brings no preprocessing: return (model, transform) from it, "
+            "or give --size, --mean and --std"
         )
     return model.eval(), prepare
 
 
 def _read_weights(path: Path) -> Any:
     is_safetensors = path.suffix == ".safetensors"
-    state = safetensors.torch.load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
+    state: Any = safetensors.torch.load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
     state = state.get("state_dict", state)
     nn.modules.utils.consume_prefix_in_state_dict_if_present(state, "module.")
     return state

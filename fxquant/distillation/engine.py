@@ -13,7 +13,7 @@ from fxquant.distillation.blocks import after_layers, chosen_blocks, find_blocks
 from fxquant.distillation.cache import Cache, Shelf
 from fxquant.distillation.data import Batches
 from fxquant.distillation.journal import Journal
-from fxquant.distillation.losses import output_error, squared_error, summed
+from fxquant.distillation.losses import error_at_own_gain, output_error, squared_error, summed
 from fxquant.distillation.pair import Pair, Run
 from fxquant.distillation.plan import Plan
 from fxquant.distillation.streams import FixedWeights, calls_by_graph, progress, stateless
@@ -26,7 +26,6 @@ from fxquant.graph.trees import fingerprint
 from fxquant.nn import Quantizer
 
 _JUDGED_BATCHES = 4
-_AUGMENTED_COPIES = 2
 
 
 def distill_in_place(student: Captured, teacher: Captured, data: Batches, plan: Plan) -> None:
@@ -93,83 +92,69 @@ class _Job:
         held_out = [index for index in self.everything if (first + index) % 8 == min(sum(counts) // 16, 7)]
         training = [index for index in self.everything if index not in held_out or sum(counts) == 1]
         start, rival = Snapshot([self.student]), self._error(held_out)
-        if self.plan.only_blocks:
-            self._solve("shared", [op for op in self._shared() if op.node in chosen], training)
-        else:
-            # The closed form on all the data has seen the held-out batches; the fair rival is the one that has not.
-            self._solve("rival", self.layers, training)
-            rival = min(rival, self._error(held_out))
+        # The closed form on all the data would have seen the held-out batches; this one is a fair rival.
+        self._solve("start", [op for op in self.layers if op.node in chosen or not self.plan.only_blocks], training)
+        if self.plan.only_blocks and not self._error(held_out) < rival:
+            start.restore()
+        solved, rival = Snapshot([self.student]), min(rival, self._error(held_out))
         pool = self._pool(training)
         trainer = Trainer([*training, *range(len(self.calls), len(pool))], held_out, self.plan, self.team)
-        outputs = self._blocks(chosen, self.pair.inputs(pool), trainer)
+        outputs = self._blocks(chosen, pool, trainer)
         if not self.plan.only_blocks:
             self._end_to_end(pool, outputs, trainer)
         outputs.clear()
         pool.clear()
         if not self._error(held_out) < rival:
-            start.restore()
-            if not self.plan.only_blocks:
+            if self.plan.only_blocks:
+                solved.restore()
+            else:
+                start.restore()
                 self.fast()
 
-    def _shared(self) -> list[Op]:
-        return [op for op in self.layers if self.pair.layer_calls[op.module] > 1]
-
     def _solve(self, stage: str, layers: list[Op], used: Sequence[int]) -> None:
-        if layers:
-            shelf = self.pair.inputs(self.calls)
-            self.pair.solve(f"{self.name}-{stage}", ops(self.student), layers, shelf, used)
-            shelf.clear()
+        self.pair.solve(f"{self.name}-{stage}", layers, (self.calls[index] for index in used))
 
     def _pool(self, training: Sequence[int]) -> Shelf:
-        """The calls, and then variations of those that are trained on."""
+        """The calls, and then a variation of each one that is trained on."""
         pool = Shelf(self.pair.cache, self.calls)
         reads_images = "stands_for" not in self.student.meta and len(self.layers[0].module.geometry.kernel) == 2
-        with self.journal.seeded(f"{self.name}-pool"):
-            for _ in range(_AUGMENTED_COPIES if reads_images and not self.plan.only_blocks else 0):
+        if reads_images and not self.plan.only_blocks:
+            with self.journal.seeded(f"{self.name}-pool"):
                 for call in filter(holds_images, (self.calls[index] for index in training)):
                     pool.append(augmented(call))
         return pool
 
-    def _blocks(self, chosen: dict[fx.Node, int], shelf: Shelf, trainer: Trainer) -> Shelf:
-        """Solve and train each block in turn. Returns the teacher's outputs."""
+    def _blocks(self, chosen: dict[fx.Node, int], pool: Shelf, trainer: Trainer) -> Shelf:
+        """Train each block in turn on what the blocks before it give. Returns the teacher's outputs."""
+        ours, theirs = (Shelf(self.pair.cache, (analysis.bind(self.student, call) for call in pool)) for _ in range(2))
         for number, block in enumerate(progress(find_blocks(self.student, chosen), "distilling blocks")):
-            own = [op for op in block if self.pair.layer_calls[op.module] <= 1]  # a shared layer serves others too
+            run = Run(block)
+            theirs = Shelf(self.pair.cache, run.on_each(self.teacher, theirs.drain()))
             if not self.plan.only_blocks or any(op.node in chosen for op in block):
-                stage = f"{self.name}-block{number}"
-                self.pair.solve(stage, block, filter(is_model_layer, own), shelf, trainer.training)
-                self._train_block(stage, block, own, shelf, trainer)
-            shelf = self.pair.advance(block, shelf.drain())
-        return Shelf(self.pair.cache, (theirs[self.student.graph.output_node().name] for _, theirs in shelf.drain()))
+                self._train_block(f"{self.name}-block{number}", block, ours, theirs, trainer)
+            ours = Shelf(self.pair.cache, run.on_each(self.student, ours.drain()))
+        ours.clear()
+        return Shelf(self.pair.cache, (values[self.student.graph.output_node().name] for values in theirs.drain()))
 
-    def _train_block(self, stage: str, block: list[Op], own: list[Op], shelf: Shelf, trainer: Trainer) -> None:
-        names, run, modules = [node.name for node in sorted(after_layers(block))], Run(block), _modules(own)
+    def _train_block(self, stage: str, block: list[Op], inputs: Shelf, targets: Shelf, trainer: Trainer) -> None:
+        names, run = [node.name for node in sorted(after_layers(block))], Run(block)
+        modules = _modules(op for op in block if self.pair.layer_calls[op.module] <= 1)  # a shared one serves others
+        loss = self.plan.loss or (squared_error if block[-1].node.op == "output" else error_at_own_gain)
 
-        def results(graph: Captured, values: analysis.Values, step: FixedWeights) -> list[Any]:
-            after = run(graph, values, step)
-            return [after[name] for name in names if name in after]
+        def loss_on(index: int, step: FixedWeights) -> Tensor:
+            sides = run(self.student, inputs[index], step), targets[index]
+            return summed(loss, *([values[name] for name in names if name in values] for values in sides))
 
-        def work() -> None:
-            fixed = FixedWeights()
-            targets = Shelf(self.pair.cache, (results(self.teacher, theirs, fixed) for _, theirs in shelf))
-
-            def loss_on(index: int, step: FixedWeights) -> Tensor:
-                return summed(
-                    self.plan.loss or squared_error, results(self.student, shelf[index][0], step), targets[index]
-                )
-
-            trainer.train(modules, loss_on, self.plan.steps, rounding=True)
-            targets.clear()
-
-        self.journal.stage(f"{stage}-trained", modules, work)
+        self.journal.stage(stage, modules, lambda: trainer.train(modules, loss_on, self.plan.steps, rounding=True))
 
     def _end_to_end(self, pool: Shelf, outputs: Shelf, trainer: Trainer) -> None:
         def loss_on(index: int, step: FixedWeights) -> Tensor:
             ours = analysis.run(self.student, pool[index].copy(), step=step)
             return summed(self.plan.loss or squared_error, ours, outputs[index])
 
-        modules = _modules(ops(self.student))
+        modules, steps = _modules(ops(self.student)), math.ceil(self.plan.steps / 4)
         self.journal.stage(
-            f"{self.name}-whole", modules, lambda: trainer.train(modules, loss_on, self.plan.steps, False)
+            f"{self.name}-whole", modules, lambda: trainer.train(modules, loss_on, steps, rounding=False)
         )
 
     def _error(self, indices: Iterable[int]) -> float:

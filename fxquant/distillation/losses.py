@@ -27,6 +27,14 @@ def squared_error(ours: Tensor, theirs: Tensor) -> Tensor:
     return without_offset(ours - theirs).square().sum() / energy.clamp(min=1e-20)
 
 
+def error_at_own_gain(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Blind to the overall gain. Plain squared error would pay a noisy block to shrink its output, which compounds."""
+    with torch.no_grad():
+        flat, target = (widened(x).permute(ours.dim_order()).flatten() for x in (ours, theirs))
+        gain = (flat.dot(flat) / flat.dot(target)).nan_to_num(1, 1, 1).clamp(0.5, 2)
+    return squared_error(ours, theirs * gain)
+
+
 def summed(loss: Loss, ours: Any, theirs: Any) -> Tensor:
     pairs = zip(tensors_in(ours), tensors_in(theirs), strict=False)
     return sum((loss(a, b) for a, b in pairs if a.is_floating_point() and a.shape == b.shape), torch.zeros(()))

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -39,8 +40,11 @@ def windows(geometry: Geometry, x: Tensor) -> Tensor:
 def patches(geometry: Geometry, view: Tensor, picked: Tensor) -> Tensor:
     """`[groups, patches, K]` at the picked positions, with K in the order of the layer's rows."""
     positions = view.shape[: view.dim() - 1 - len(geometry.kernel)]
-    found = widened(view[torch.unravel_index(picked.to(view.device), positions)])
-    found = found.reshape(len(picked), -1, geometry.groups, geometry.in_channels // geometry.groups)
+    if math.prod(geometry.kernel) == 1 and view.is_contiguous():
+        found = view.flatten(0, len(positions) - 1).index_select(0, picked.to(view.device))
+    else:
+        found = view[tuple(torch.from_numpy(index) for index in np.unravel_index(picked.numpy(), positions))]
+    found = widened(found).reshape(len(picked), -1, geometry.groups, geometry.in_channels // geometry.groups)
     found = found.flip(1) if geometry.is_transposed else found
     return found.permute(2, 0, 1, 3).reshape(geometry.groups, len(picked), -1)
 
@@ -76,7 +80,8 @@ class Moments:
         if teacher_input is None or teacher_input.shape != student_input.shape:
             e = x.new_zeros(*x.shape[:2], self.rows.shape[1])
         else:
-            e = patches(self.geometry, windows(self.geometry, teacher_input), picked).sub_(x) @ self.rows.mT
+            drift = patches(self.geometry, windows(self.geometry, teacher_input), picked).sub_(x)
+            e = (drift * self.rows).sum(2, keepdim=True) if self.rows.shape[1] == 1 else drift @ self.rows.mT
         self.count += count
         self._waiting.append((x, e))
         if sum(x.shape[1] for x, _ in self._waiting) >= _PATCHES_PER_PRODUCT:

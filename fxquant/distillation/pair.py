@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch import nn
 
@@ -30,6 +30,10 @@ class Run:
         own = copy.deepcopy(values) if self._writes else values  # deepcopy keeps views
         return self._segment.run(graph, own, step=step)
 
+    def on_each(self, graph: Captured, batches: Iterable[Values]) -> Iterator[Values]:
+        step = FixedWeights()
+        return (self(graph, values, step) for values in batches)
+
 
 class Pair:
     """A shelf holds, for each batch, the live values of the student and those of the teacher."""
@@ -39,39 +43,35 @@ class Pair:
         self.layer_calls = Counter(op.module for op in ops(student) if is_model_layer(op))
         self._pending: dict[QuantLayer, tuple[Moments, int]] = {}
 
-    def inputs(self, calls: Iterable[Call]) -> Shelf:
-        bound = (bind(self.student, call) for call in calls)
-        return Shelf(self.cache, ((values, values) for values in bound))
-
-    def advance(self, nodes: Sequence[Op], batches: Iterable[tuple[Values, Values]]) -> Shelf:
-        run, step = Run(nodes), FixedWeights()
-        return Shelf(
-            self.cache, ((run(self.student, ours, step), run(self.teacher, theirs, step)) for ours, theirs in batches)
-        )
-
-    def solve(self, stage: str, nodes: Sequence[Op], layers: Iterable[Op], shelf: Shelf, used: Sequence[int]) -> None:
-        """Solve `layers` in turn, each on what those before it give for the batches `used`. `shelf` is left as it is."""
+    def solve(self, stage: str, layers: Iterable[Op], calls: Iterable[Call]) -> None:
+        """Solve `layers` in turn, each on what the layers before it, already solved, give."""
         starts = {op.node for op in layers}
-        runs, own = split_before(nodes, starts), Shelf(self.cache)
-        for run in progress(runs, "solving layers"):
-            is_first = run is runs[0]
-            batches = (shelf[index] for index in used) if is_first else own
-            is_waiting = run[0].node in starts and not self._solve_layer(stage, run[0], batches, len(used))
-            if run is not runs[-1]:
-                # A shared layer is solved at its last call. Until then, later layers must not learn its present error.
-                with quantizers_off(run[0].module.weight_quantizer if is_waiting else nn.Module()):
-                    own = self.advance(run, (shelf[index] for index in used) if is_first else own.drain())
-        own.clear()
+        shelf = Shelf(self.cache, ((values, values) for values in (bind(self.student, call) for call in calls)))
+        runs = split_before(ops(self.student), starts)
+        for nodes in progress(runs, "solving layers"):
+            is_waiting = nodes[0].node in starts and not self._solve_layer(stage, nodes[0], shelf)
+            if nodes is runs[-1]:
+                break
+            run, step = Run(nodes), FixedWeights()
+            pairs = ((run(self.student, ours, step), run(self.teacher, theirs, step)) for ours, theirs in shelf.drain())
+            # A shared layer is solved at its last call. Until then, later layers must not learn its present error.
+            with quantizers_off(nodes[0].module.weight_quantizer if is_waiting else nn.Module()):
+                shelf = Shelf(self.cache, pairs)
+        shelf.clear()
 
-    def _solve_layer(self, stage: str, op: Op, batches: Iterable[tuple[Values, Values]], count: int) -> bool:
+    def _solve_layer(self, stage: str, op: Op, shelf: Shelf) -> bool:
         layer, source, team = op.module, op.operands[0], self.journal.team
         rows, bias = fetch(self.teacher, op.path).float_rows()
         calls = self.layer_calls[layer]
-        moments, seen = self._pending.pop(layer, None) or (Moments(layer.geometry, rows, team.total(count) * calls), 0)
+        waiting = self._pending.pop(layer, None)
+        moments, seen = waiting or (
+            Moments(layer.geometry, rows, team.total(len(shelf)) * calls),
+            0,
+        )
         is_last = seen + 1 == calls
 
         def work() -> None:
-            for ours, theirs in batches:
+            for ours, theirs in shelf:
                 x = evaluate(self.student, source, ours) if source.op == "get_attr" else ours[source.name]
                 moments.add(x, theirs.get(source.name) if calls == 1 else None)
             if is_last:

@@ -12,7 +12,7 @@ from fxquant.distillation.cache import MEMORY_BUDGET
 from fxquant.errors import ConfigError
 
 EFFORTS = ("fast", "thorough")
-STEPS = 200
+STEPS = 150
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """Takes one of the student's float outputs and the teacher's."""

@@ -121,7 +121,7 @@ class _Range:
 
 @torch.no_grad()
 def calibrate(model: Captured, data: Batches, keep: Collection[ActivationQuantizer] = ()) -> None:
-    """Set every range, but for those to `keep`, from one float pass, and turn on the quantizers that the data reaches."""
+    """Set every range, but for those to `keep`, from one float pass. Quantizers that the data reaches turn on."""
     found = [op for prefix, graph in regions(model) for op in ops(graph, prefix)]
     ranges = {
         op.node: _Range(op) for op in found if isinstance(op.module, ActivationQuantizer) and op.module not in keep

@@ -41,7 +41,10 @@ class FixedWeights:
         x, *grids = analysis.arguments(graph, node, values)[0]
         if (graph, node.name) not in self._weights:
             self._weights[graph, node.name] = self._stand_ins.get(layer, layer.weights)(*grids)
-        return layer.compute(x, *self._weights[graph, node.name])
+        return self.compute(layer, x, *self._weights[graph, node.name])
+
+    def compute(self, layer: QuantLayer, x: Tensor, *weights: Tensor) -> Tensor:
+        return layer.compute(x, *weights)
 
     def running(self, graph: Captured) -> Callable[..., Any]:
         return lambda *args, **kwargs: analysis.run(graph, Call(args, kwargs), step=self)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,11 +14,12 @@ from torch import Tensor, nn
 from fxquant.distillation.plan import Plan
 from fxquant.distillation.streams import FixedWeights, progress
 from fxquant.distillation.team import Team
+from fxquant.graph.layers import widened
 from fxquant.nn import ActivationQuantizer, QuantLayer
 
 _STEPS_PER_EPOCH = 14
-_MOST_PER_STEP = 4  # cached batches are small, so a step takes several
-_ROUNDING_RATE = 0.02  # in grid steps; much more loses the closed-form rounding that training starts from
+_MOST_PER_STEP = 2  # cached batches are small, so a step takes several
+_ROUNDING_RATE = 0.05  # in grid steps; much more loses the closed-form rounding that training starts from
 _RATE = 0.01  # for steps, biases and ranges, relative to their size
 
 
@@ -39,14 +41,25 @@ class _Rounding:
     Straight-through gradients would not do: from a good rounding they push every code over its boundary in turn.
     """
 
-    def __init__(self, layer: QuantLayer) -> None:
-        self.layer, self.quantizer = layer, layer.weight_quantizer
-        self.rows, self.bias = layer.float_rows()
+    def __init__(self, layer: QuantLayer, input_mean: Tensor) -> None:
+        self.layer, self.quantizer, self.input_mean = layer, layer.weight_quantizer, input_mean
+        self.rows, bias = layer.float_rows()
         self.codes = self.quantizer(self.rows)[0]
+        self.bias = bias + self._output_mean(self.codes)
+        self.start = self._output_mean(self.codes)
+
+    def _output_mean(self, codes: Tensor) -> Tensor:
+        """The bias makes up for changes of this. Otherwise Adam's steps, which all share a sign, would shift it far."""
+        sums = (
+            codes.unflatten(1, (-1, self.input_mean.shape[2]))
+            .sum(1)
+            .view(len(self.input_mean), -1, self.input_mean.shape[2])
+        )
+        return (sums * self.input_mean).sum(2).flatten() * self.quantizer.steps()
 
     def weights(self, *_: ActivationQuantizer) -> tuple[Tensor, Tensor]:
         filters = self.layer.geometry.to_filters(self.codes * self.quantizer.steps()[:, None])
-        return filters, self.bias + self.quantizer.bias_corrections
+        return filters, self.bias + self.quantizer.bias_corrections - self._output_mean(self.codes)
 
     def _nearest(self) -> Tensor:
         return self.quantizer.grid.snap(self.codes, self.quantizer.zero_points)
@@ -59,9 +72,28 @@ class _Rounding:
 
     def commit(self) -> None:
         quantizer = self.quantizer
+        quantizer.bias_corrections += self.start - self._output_mean(self._nearest())
         quantizer.corrections.copy_(
             (self._nearest() * quantizer.steps()[:, None] - self.rows) / quantizer.base_steps[:, None]
         )
+
+
+class _InputMeans(FixedWeights):
+    def __init__(self) -> None:
+        super().__init__()
+        self._means: dict[QuantLayer, list[Tensor]] = defaultdict(list)
+
+    def compute(self, layer: QuantLayer, x: Tensor, *weights: Tensor) -> Tensor:
+        if x.numel():
+            self._means[layer].append(
+                widened(x).movedim(layer.geometry.channel_axis, -1).flatten(0, -2).mean(0) if x.dim() > 1 else x
+            )
+        return super().compute(layer, x, *weights)
+
+    def mean(self, layer: QuantLayer, team: Team) -> Tensor:
+        """`[groups, 1, channels]`."""
+        team.add_up(total := sum(self._means[layer], torch.zeros_like(layer.input_factors)))
+        return total.view(layer.geometry.groups, 1, -1) / max(1, team.total(len(self._means[layer])))
 
 
 def _drop_quantization(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
@@ -86,13 +118,13 @@ class Trainer:
     ) -> None:
         """Minimize `loss_on(batch number, ...)`. The result is kept only if it is better on the batches held out."""
 
-        def score() -> float:
-            weights = FixedWeights()
+        def score(weights: FixedWeights) -> float:
             return self.team.total(sum(float(loss_on(index, weights)) for index in self.held_out))
 
         ranges = [module for module in modules if isinstance(module, ActivationQuantizer) and module.enabled]
         layers = [m for m in modules if isinstance(m, QuantLayer) and m.weight_quantizer.enabled and not m.is_helper]
-        before = score() if layers else 0
+        seen = _InputMeans()
+        before = score(seen) if layers else 0
         if not 0 < abs(before) < math.inf:
             return
         start = Snapshot(modules)
@@ -100,7 +132,10 @@ class Trainer:
             tensors: list[Any] = list({x: None for m in modules for x in m.parameters() if x.requires_grad})
             optimizer, roundings, unit = self.plan.optimizer(tensors), [], 1.0
         else:
-            roundings, unit = [_Rounding(layer) for layer in layers], abs(before)  # or Adam's epsilon could swamp it
+            roundings, unit = (
+                [_Rounding(layer, seen.mean(layer, self.team)) for layer in layers],
+                abs(before),
+            )  # or Adam's epsilon could swamp it
             groups = _parameter_groups(ranges, roundings, rounding, self.plan.rate)
             optimizer = torch.optim.Adam(groups, fused=True)
             tensors = [tensor for group in groups for tensor in group["params"]]
@@ -123,7 +158,7 @@ class Trainer:
                     codes.pull(_ROUNDING_RATE * (step / steps) ** 2)
         for codes in roundings:
             codes.commit()
-        if not score() < before:
+        if not score(FixedWeights()) < before:
             start.restore()
 
     def _draws(self) -> Iterator[list[int]]:
@@ -153,7 +188,7 @@ def _parameter_groups(
     for low, high in filter(None, (quantizer.clips for quantizer in ranges)):
         rated.append((_RATE * float(high - low), [low, high]))
     for codes in roundings:
-        rated.append((_RATE * float(codes.bias.abs().mean()), [codes.quantizer.bias_corrections]))
+        rated.append((_RATE * float((codes.bias - codes.start).abs().mean()), [codes.quantizer.bias_corrections]))
         rated += [(_RATE, [codes.quantizer.wts_scales])] if codes.quantizer.learns_steps else []
         rated += [(_ROUNDING_RATE, [codes.codes])] if rounding else []
     return [{"params": tensors, "lr": rate * factor} for rate, tensors in rated]

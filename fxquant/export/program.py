@@ -86,7 +86,7 @@ class _OneDnn(Primitives):
             return super().compute(x, layer)
         codes = (x * (1 / grid.step) + (grid.offset + 0.5)).to(torch.uint8)  # x lies on the grid already
         scales, zero_points = layer.weight_scale, torch.zeros(geometry.out_channels, dtype=torch.int64)
-        result = (1.0, 0, torch.float32, "none", [], "")
+        result: Any = (1.0, 0, torch.float32, "none", [], "")
         if not geometry.kernel:
             packed = torch.ops.onednn.qlinear_prepack(layer.weight, None)
             operands = (codes, grid.step, grid.offset, packed, scales, zero_points, layer.float_bias())

@@ -34,7 +34,7 @@ _ON_TRACED_SIZES: dict[Any, Callable[..., Any]] = {
     math.ceil: lambda x: torch.ceil(x).long(),
     math.floor: lambda x: torch.floor(x).long(),
     math.trunc: Tensor.long,
-    round: lambda x, digits=None: torch.round(x).long() if digits is None else torch.round(x, decimals=digits),
+    round: lambda x, *digits: torch.round(x, decimals=digits[0]) if digits else torch.round(x).long(),
     torch.sym_int: Tensor.long,
     torch.sym_float: Tensor.double,
     torch.sym_not: torch.logical_not,
@@ -153,7 +153,7 @@ def _entry_source(graph: Captured, example: Call, result: Any) -> str:
     declared = [f"{name}: {_type_of(arguments[name])}" for name in signature.parameters if name in arguments]
     inputs = [pair for name, value in arguments.items() for pair in _expressions(name, value)]
     checks = [
-        f"assert {text} {'is' if value is None else '=='} {value!r}, {f'the graph was captured for {text} = {value!r}'!r}"
+        f"assert {text} {'is' if value is None else '=='} {value!r}, {f'{text} must be {value!r}, as captured'!r}"
         for text, value in inputs
         if not isinstance(value, Tensor)
     ]

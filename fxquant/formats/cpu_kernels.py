@@ -53,7 +53,7 @@ def _round_backward(x: Any, gradient: Any, inside: Any, scale: Any, low: Any, hi
             passed[i] = kept
             block_scale += (np.rint(min(max(steps, low), high)) - (steps if is_inside else float32(0))) * incoming
             block_outside += float32(0) if is_inside else incoming
-        for_scale, outside = for_scale + block_scale, outside + block_outside
+        for_scale, outside = for_scale + float(block_scale), outside + float(block_outside)
     return for_scale, outside
 
 

@@ -24,7 +24,8 @@ class Precision:
             return Precision(FLOAT8_FORMATS[text], FLOAT8_FORMATS[text])
         if not (found := re.fullmatch(r"w([2-8])a([4-8]|16)", text)):
             raise ConfigError(
-                f"unknown precision {name!r}: write w<2..8>a<4..8 or 16>, such as 'w4a8', or one of {list(FLOAT8_FORMATS)}"
+                f"unknown precision {name!r}: write w<2..8>a<4..8 or 16>, such as 'w4a8', "
+                f"or one of {list(FLOAT8_FORMATS)}"
             )
         return Precision(IntFormat(int(found[1]), signed=True), IntFormat(int(found[2]), signed=False))
 

@@ -39,10 +39,11 @@ def isolated(seed: int | None = None) -> Iterator[None]:
 def preserved(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Put the modules' own attributes and buffers back afterwards."""
     modules = list(modules)
+    changeable = [module for module in modules if not getattr(type(module), "never_writes_buffers", False)]
     containers: list[Any] = [vars(module) for module in modules]
     containers += [value for module in modules for value in vars(module).values() if isinstance(value, (list, dict))]
     contents = [copy.copy(container) for container in containers]
-    states = [value for module in modules for value in (*module.buffers(recurse=False), *vars(module).values())]
+    states = [value for module in changeable for value in (*module.buffers(recurse=False), *vars(module).values())]
     values = [(state, state.detach().clone()) for state in states if isinstance(state, Tensor)]
     scripted = [(module, module.training) for module in modules if isinstance(module, torch.jit.ScriptModule)]
     try:

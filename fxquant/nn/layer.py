@@ -41,6 +41,7 @@ class QuantLayer(Leaf):
     """
 
     fx_kind = "quant_layer"
+    never_writes_buffers = True
     input_factors: Tensor
     output_factors: Tensor
 

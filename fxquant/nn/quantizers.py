@@ -117,6 +117,7 @@ class WeightQuantizer(Quantizer):
     are added before rounding, so that distillation never has to touch the master weights.
     """
 
+    never_writes_buffers = True  # which spares each trial run a copy of them
     base_steps: Tensor
     corrections: Tensor
     bias_corrections: Tensor

@@ -18,7 +18,8 @@ from fxquant.passes.base import Pass
 from fxquant.passes.rewrite import explain_kept_norms
 from fxquant.patterns import Replace, Skip, layer_group, refusals, residual_group, rewrite, rule, why_not_absorbable
 
-Overrides = Mapping[str | type[nn.Module], str | Precision]
+Overrides = Mapping[Any, str | Precision]
+"""By name glob or by module type."""
 
 
 def check_quantizable(model: nn.Module) -> None:

@@ -1,0 +1,45 @@
+site_name: fxquant
+site_dir: build/site
+theme: {name: readthedocs, highlightjs: false}
+validation: {anchors: warn, omitted_files: warn}
+markdown_extensions:
+  - tables
+  - pymdownx.superfences
+  - pymdownx.snippets: {check_paths: true}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: google
+            docstring_options: {warnings: false}
+            show_root_heading: true
+            show_source: false
+            show_if_no_docstring: false
+            merge_init_into_class: true
+            heading_level: 3
+nav:
+  - index.md
+  - Using:
+      - quantizing.md
+      - training.md
+      - reports.md
+      - deploying.md
+      - saving.md
+      - distributed.md
+      - command.md
+      - float8.md
+      - amct.md
+  - Extending:
+      - capture.md
+      - patterns.md
+      - passes.md
+      - testing.md
+  - Reference:
+      - benchmarks.md
+      - limits.md
+      - architecture.md
+      - api.md
+      - contributing.md
+      - changelog.md
