@@ -105,6 +105,7 @@ def test_precedence_and_that_an_override_replaces_both_halves(made):
 def test_a_cfg_as_people_save_it(made):
     typed = PRECEDENCE.replace("INT4", "int4").replace("\n", "\r\n")
     assert made(b"\xef\xbb\xbf" + typed.encode() + "# 量化".encode("gbk")) == made(PRECEDENCE)
+    assert made(PRECEDENCE.replace("\n", "\r")) == made(PRECEDENCE)
 
 
 def span(start, end):

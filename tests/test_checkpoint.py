@@ -131,7 +131,7 @@ from pathlib import Path
 torch.set_num_threads(1)
 replace = Path.replace
 def die_while_writing(self, target):
-    if "block1" in self.name:
+    if "block1-trained" in self.name:
         os.kill(os.getpid(), signal.SIGKILL)
     return replace(self, target)
 Path.replace = die_while_writing

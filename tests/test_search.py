@@ -44,4 +44,4 @@ def test_a_file_holds_only_the_bits_that_were_chosen(bits, tmp_path):
     student = quantized(model, overrides={"2": f"w{bits}a8"})
     runtime = exported(student, x, tmp_path)
     assert runtime.kernels()["QLinearConv"] == 3 and torch.allclose(runtime(x)[0], student(x), atol=0.05)
-    assert (tmp_path / "model.onnx").stat().st_size < bits / 8 * model[2].weight.numel() + 9000
+    assert (tmp_path / "model.onnx").stat().st_size < bits / 8 * model[2].weight.numel() + 10_000

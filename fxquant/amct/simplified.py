@@ -1,5 +1,6 @@
 """The simplified .cfg, in protobuf's text format."""
 
+import io
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -62,7 +63,7 @@ def _empty_message() -> Any:
 def read_simplified(path: Path | None, outline: Outline) -> Config:
     """Without a path, the defaults."""
     with within(path or "the default config"):
-        text = read_small(path).decode("utf-8-sig", "replace") if path else ""
+        text = io.TextIOWrapper(io.BytesIO(read_small(path)), "utf-8-sig", "replace").read() if path else ""
         try:
             root = text_format.Merge(text, _empty_message())
         except text_format.ParseError as error:

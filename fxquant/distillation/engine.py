@@ -13,7 +13,7 @@ from fxquant.distillation.blocks import after_layers, chosen_blocks, find_blocks
 from fxquant.distillation.cache import Cache, Shelf
 from fxquant.distillation.data import Batches
 from fxquant.distillation.journal import Journal
-from fxquant.distillation.losses import error_at_own_gain, output_error, squared_error, summed
+from fxquant.distillation.losses import error_at_own_gain, output_error, output_loss, summed
 from fxquant.distillation.pair import Pair, Run
 from fxquant.distillation.plan import Plan
 from fxquant.distillation.streams import FixedWeights, calls_by_graph, progress, stateless
@@ -112,7 +112,8 @@ class _Job:
                 self.fast()
 
     def _solve(self, stage: str, layers: list[Op], used: Sequence[int]) -> None:
-        self.pair.solve(f"{self.name}-{stage}", layers, (self.calls[index] for index in used))
+        bound = (analysis.bind(self.student, self.calls[index]) for index in used)
+        self.pair.solve(f"{self.name}-{stage}", ops(self.student), layers, ((values, values) for values in bound))
 
     def _pool(self, training: Sequence[int]) -> Shelf:
         """The calls, and then a variation of each one that is trained on."""
@@ -128,10 +129,14 @@ class _Job:
         """Train each block in turn on what the blocks before it give. Returns the teacher's outputs."""
         ours, theirs = (Shelf(self.pair.cache, (analysis.bind(self.student, call) for call in pool)) for _ in range(2))
         for number, block in enumerate(progress(find_blocks(self.student, chosen), "distilling blocks")):
-            run = Run(block)
+            run, stage = Run(block), f"{self.name}-block{number}"
+            if number and not self.plan.only_blocks:  # training has changed what this block receives
+                own = [op for op in block if self.pair.layer_calls[op.module] == 1]
+                real = (index for index in trainer.training if index < len(self.calls))
+                self.pair.solve(stage, block, own, ((ours[index], theirs[index]) for index in real))
             theirs = Shelf(self.pair.cache, run.on_each(self.teacher, theirs.drain()))
             if not self.plan.only_blocks or any(op.node in chosen for op in block):
-                self._train_block(f"{self.name}-block{number}", block, ours, theirs, trainer)
+                self._train_block(f"{stage}-trained", block, ours, theirs, trainer)
             ours = Shelf(self.pair.cache, run.on_each(self.student, ours.drain()))
         ours.clear()
         return Shelf(self.pair.cache, (values[self.student.graph.output_node().name] for values in theirs.drain()))
@@ -139,7 +144,7 @@ class _Job:
     def _train_block(self, stage: str, block: list[Op], inputs: Shelf, targets: Shelf, trainer: Trainer) -> None:
         names, run = [node.name for node in sorted(after_layers(block))], Run(block)
         modules = _modules(op for op in block if self.pair.layer_calls[op.module] <= 1)  # a shared one serves others
-        loss = self.plan.loss or (squared_error if block[-1].node.op == "output" else error_at_own_gain)
+        loss = self.plan.loss or (output_loss if block[-1].node.op == "output" else error_at_own_gain)
 
         def loss_on(index: int, step: FixedWeights) -> Tensor:
             sides = run(self.student, inputs[index], step), targets[index]
@@ -150,7 +155,7 @@ class _Job:
     def _end_to_end(self, pool: Shelf, outputs: Shelf, trainer: Trainer) -> None:
         def loss_on(index: int, step: FixedWeights) -> Tensor:
             ours = analysis.run(self.student, pool[index].copy(), step=step)
-            return summed(self.plan.loss or squared_error, ours, outputs[index])
+            return summed(self.plan.loss or output_loss, ours, outputs[index])
 
         modules, steps = _modules(ops(self.student)), math.ceil(self.plan.steps / 4)
         self.journal.stage(

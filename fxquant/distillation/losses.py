@@ -9,13 +9,16 @@ from torch import Tensor
 from fxquant.distillation.plan import Loss
 from fxquant.graph.calls import Call
 from fxquant.graph.layers import widened
-from fxquant.graph.trees import Noise, map_tensors, tensors_in
+from fxquant.graph.trees import tensors_in
+
+
+def _are_scores(x: Tensor) -> bool:
+    return x.dim() == 2 and x.shape[1] >= 10 and x.is_floating_point()
 
 
 def without_offset(errors: Tensor) -> Tensor:
     """An offset to all of a sample's scores changes no probability, yet it would outweigh the errors that do."""
-    are_scores = errors.dim() == 2 and errors.shape[1] >= 10 and errors.is_floating_point()
-    return errors - 0.9 * errors.nan_to_num(0, 0, 0).mean(1, keepdim=True) if are_scores else errors
+    return errors - 0.9 * errors.nan_to_num(0, 0, 0).mean(1, keepdim=True) if _are_scores(errors) else errors
 
 
 def squared_error(ours: Tensor, theirs: Tensor) -> Tensor:
@@ -25,6 +28,16 @@ def squared_error(ours: Tensor, theirs: Tensor) -> Tensor:
         ours, theirs = ours.where(theirs.isfinite(), 0), theirs.where(theirs.isfinite(), 0)
         energy = theirs.square().sum()
     return without_offset(ours - theirs).square().sum() / energy.clamp(min=1e-20)
+
+
+def output_loss(ours: Tensor, theirs: Tensor) -> Tensor:
+    """Squared error alone would prefer timid scores, so for those it is the geometric mean with the KL divergence."""
+    error = squared_error(ours, theirs)
+    if not _are_scores(theirs) or not theirs.isfinite().all():
+        return error
+    exact, found = theirs.double().log_softmax(1), ours.double().log_softmax(1)
+    divergence = (exact.exp() * (exact - found)).sum(1).mean()
+    return ((divergence.clamp(min=0) + 1e-3 * error) * error + 1e-40).sqrt().float()
 
 
 def error_at_own_gain(ours: Tensor, theirs: Tensor) -> Tensor:
@@ -42,6 +55,4 @@ def summed(loss: Loss, ours: Any, theirs: Any) -> Tensor:
 
 def output_error(student: Any, teacher: Any, calls: Iterable[Call], loss: Loss | None = None) -> float:
     results = ((call.on(student), call.on(teacher)) for call in calls)
-    if loss:
-        return sum(float(summed(loss, ours, theirs)) for ours, theirs in results)
-    return sum(Noise().add(*map_tensors(without_offset, (theirs, ours))).noise for ours, theirs in results)
+    return sum(float(summed(loss or output_loss, ours, theirs)) for ours, theirs in results)

@@ -12,8 +12,7 @@ from fxquant.distillation.journal import Journal
 from fxquant.distillation.moments import Moments
 from fxquant.distillation.solver import solve
 from fxquant.distillation.streams import FixedWeights, progress
-from fxquant.graph.analysis import Segment, Values, bind, evaluate
-from fxquant.graph.calls import Call
+from fxquant.graph.analysis import Segment, Values, evaluate
 from fxquant.graph.module import Captured, fetch
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import QuantLayer, quantizers_off
@@ -43,19 +42,20 @@ class Pair:
         self.layer_calls = Counter(op.module for op in ops(student) if is_model_layer(op))
         self._pending: dict[QuantLayer, tuple[Moments, int]] = {}
 
-    def solve(self, stage: str, layers: Iterable[Op], calls: Iterable[Call]) -> None:
-        """Solve `layers` in turn, each on what the layers before it, already solved, give."""
-        starts = {op.node for op in layers}
-        shelf = Shelf(self.cache, ((values, values) for values in (bind(self.student, call) for call in calls)))
-        runs = split_before(ops(self.student), starts)
-        for nodes in progress(runs, "solving layers"):
-            is_waiting = nodes[0].node in starts and not self._solve_layer(stage, nodes[0], shelf)
-            if nodes is runs[-1]:
+    def solve(
+        self, stage: str, nodes: Sequence[Op], layers: Iterable[Op], batches: Iterable[tuple[Values, Values]]
+    ) -> None:
+        """Solve the `layers` among `nodes` in turn, each on what the layers before it, already solved, give."""
+        starts, shelf = {op.node for op in layers}, Shelf(self.cache, batches)
+        runs = split_before(nodes, starts)
+        for part in progress(runs, "solving layers"):
+            is_waiting = part[0].node in starts and not self._solve_layer(stage, part[0], shelf)
+            if part is runs[-1]:
                 break
-            run, step = Run(nodes), FixedWeights()
+            run, step = Run(part), FixedWeights()
             pairs = ((run(self.student, ours, step), run(self.teacher, theirs, step)) for ours, theirs in shelf.drain())
             # A shared layer is solved at its last call. Until then, later layers must not learn its present error.
-            with quantizers_off(nodes[0].module.weight_quantizer if is_waiting else nn.Module()):
+            with quantizers_off(part[0].module.weight_quantizer if is_waiting else nn.Module()):
                 shelf = Shelf(self.cache, pairs)
         shelf.clear()
 

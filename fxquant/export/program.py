@@ -1,5 +1,6 @@
 """`.pt2` files that need only torch: an exported program, or one compiled by AOTInductor."""
 
+import functools
 import os
 import tempfile
 from pathlib import Path
@@ -74,8 +75,18 @@ def export_package(
     return Path(path)
 
 
+@functools.cache
+def _declare_packing() -> None:
+    """torch cannot trace oneDNN's packing of weights without being told its shape. Inductor then folds it."""
+    torch.library.register_fake("onednn::qconv_prepack", lambda weight, *_: torch.empty_like(weight))
+    torch.library.register_fake("onednn::qlinear_prepack", lambda weight, *_: weight.new_empty(weight.shape[::-1]))
+
+
 class _OneDnn(Primitives):
     """Calls oneDNN's integer kernels. Inductor fuses all that lies between two of them into one loop."""
+
+    def __init__(self) -> None:
+        _declare_packing()
 
     def prepare(self, layer: IntegerLayer) -> bool:
         return len(layer.geometry.kernel) in (0, 2) and layer.suits_torch_kernels(layer.weight.shape[1])

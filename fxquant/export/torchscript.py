@@ -24,9 +24,10 @@ from fxquant.graph.state import isolated, own_attributes
 from fxquant.graph.trees import leaves, parts_of, tensors_in, with_tensors
 
 
-def _guard(holds: Tensor, message: str) -> Tensor:
+def _guarded(result: Tensor, holds: Tensor, message: str) -> Tensor:
+    """A trace keeps only what a result depends on."""
     assert bool(holds), message
-    return holds
+    return result
 
 
 # In a trace a size is a tensor. Python's own functions would freeze it.
@@ -98,23 +99,27 @@ class _Flat(nn.Module):
         super().__init__()
         self.model, self.example, self.dtypes = graph, example, dtypes
         self.results: list[Any] = []
+        self.guards: list[tuple[Tensor, str]] = []
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         call = with_tensors(self.example, [x.float() if x.is_floating_point() else x for x in tensors])
         self.results.append(self.model(*call.args, **call.kwargs))
         outputs = tensors_in(self.results[-1])
+        for guard in self.guards:
+            outputs[0] = torch.jit.script(_guarded)(outputs[0], *guard)
         dtypes = self.dtypes or [y.dtype for y in outputs]
         return tuple(y.to(dtype).contiguous() for y, dtype in zip(outputs, dtypes, strict=True))
 
 
 def _traced(graph: Captured, example: Any, dtypes: list[torch.dtype] | None) -> torch.jit.ScriptModule:
-    replacements = _ON_TRACED_SIZES | {nodes.guard: torch.jit.script(_guard)}
+    flat = _Flat(graph, example, dtypes).eval()
+    replacements = _ON_TRACED_SIZES | {nodes.guard: lambda *guard: flat.guards.append(guard)}
+    graph.meta.pop("stands_for", None)  # so that the float weights, kept for a parent to read, are dropped
+    Editor(graph).finish(annotate=False)
     for node in graph.graph.nodes:
         if node.op == "call_function" and node.target in replacements:
             node.target = _on_tensors(replacements[node.target], node.target)
-    graph.meta.pop("stands_for", None)  # so that the float weights, kept for a parent to read, are dropped
-    Editor(graph).finish(annotate=False)
-    flat = _Flat(graph, example, dtypes).eval()
+    graph.recompile()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Converting a tensor|Using len|Iterating over", torch.jit.TracerWarning)
         warnings.filterwarnings("ignore", module=r"torch\.")  # its functions only check their arguments that way

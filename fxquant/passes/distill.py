@@ -63,7 +63,7 @@ class Distill(Pass):
         return model
 
     def error(self, student: Captured, teacher: Captured) -> float:
-        """The loss, or the squared error, of the student's outputs on all the data."""
+        """The loss of the student's outputs on all the data."""
         with torch.no_grad(), stateless(student), stateless(teacher):
             return self.data.team.total(output_error(student, teacher, self.data.calls(student), self.plan.loss))
 

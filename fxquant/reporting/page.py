@@ -26,22 +26,24 @@ class Series(NamedTuple):
     spans: list[tuple[float, float]]
 
 
-def plot(title: str, explanation: str, names: list[str], series: list[Series]) -> str:
-    """A row of bars for each name. The last series lies on top, and its numbers are shown."""
-    ends = [0.0, *(end for each in series for span in each.spans for end in span if math.isfinite(end))]
-    low, width = min(ends), max(ends) - min(ends) or 1.0
+def _percent(value: float, spans: list[tuple[float, float]]) -> float:
+    ends = [0.0, *(end for span in spans for end in span if math.isfinite(end))]
+    share = ((0 if math.isnan(value) else value) - min(ends)) / (max(ends) - min(ends) or 1)
+    return 100 * min(1.0, max(0.0, share))
 
-    def place(value: float) -> float:
-        return 100 * min(1.0, max(0.0, ((0 if math.isnan(value) else value) - low) / width))
+
+def plot(title: str, explanation: str, names: list[str], series: list[Series]) -> str:
+    """A row of bars for each name. Of two series the second lies on top, and each row then has a scale of its own."""
+    everything = [span for each in series for span in each.spans]
 
     def text(start: float, end: float) -> str:
         return f"{start:.3g} to {end:.3g}" if len(series) > 1 else f"{end:.1f}"
 
     rows = []
     for index, name in enumerate(names):
-        bars = ""
+        bars, scale = "", [each.spans[index] for each in series] if len(series) > 1 else everything
         for each, look in zip(series, _LOOKS[: len(series)][::-1], strict=True):
-            left, right = sorted(map(place, each.spans[index]))
+            left, right = sorted(_percent(end, scale) for end in each.spans[index])
             tip = escape(f"{each.label}: {text(*each.spans[index])}")
             bars += f'<rect x="{left:.2f}%" width="{right - left:.2f}%" {look}><title>{tip}</title></rect>'
         rows.append(f"<span>{escape(name)}</span><svg>{bars}</svg><span>{text(*series[-1].spans[index])}</span>")

@@ -90,7 +90,12 @@ class Report:
                 [row.name for row in ranked],
                 [alone],
             ),
-            page.plot("Ranges", "Each layer's input: its range in blue, over the values seen.", names, [seen, covered]),
+            page.plot(
+                "Ranges",
+                "Each layer's input: its range in blue over the values seen in orange, each row to its own scale.",
+                names,
+                [seen, covered],
+            ),
         ]
         return page.fragment(self._summary(), plots, self._tables("html"))
 
