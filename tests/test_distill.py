@@ -3,12 +3,13 @@ import tempfile
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Net, batches, conv, images, quantized, small_resnet, snr, unit
+from helpers import Net, batches, conv, count, images, quantized, small_resnet, snr, unit
 from torch import nn
 
 import fxquant as fq
 from fxquant.distillation import moments
 from fxquant.distillation.blocks import chosen_blocks, find_blocks, is_model_layer
+from fxquant.distillation.losses import output_loss, squared_error
 from fxquant.distillation.ranges import Histogram
 from fxquant.formats import IntFormat
 from fxquant.graph.layers import Geometry
@@ -205,3 +206,45 @@ def test_a_streamed_range_is_near_the_known_optimum():
         return step**2 / 12 + 3 * (x - x.clamp(-7.5 * step, 8.5 * step)).square().mean()
 
     assert error((high - low) / 15) < 1.12 * min(map(error, torch.linspace(0.3, 0.5, 21)))
+
+
+def test_a_residual_stream_is_equalized_as_a_whole():
+    model, uneven = small_resnet(), torch.logspace(-2, 0, 8)
+    with torch.no_grad():
+        for norm in (model[0][1], model[1].b[1], model[3].b[1]):
+            norm.weight *= uneven
+            norm.bias *= uneven
+        for reader in (model[1].a[0], model[3].a[0]):
+            reader.weight /= uneven[:, None, None]
+        model[6].weight /= uneven
+    graph, data, x = fq.capture(model, images()), batches(), images(32)
+    assert snr(model, fq.recipe(data)(graph), x) > snr(model, fq.recipe(data).without(Equalize)(graph), x) + 6
+
+
+def test_no_range_is_spent_on_what_an_add_and_a_relu_turn_into_zero():
+    model = Net(lambda self, x: self.out(((y := self.a(x)) + self.b(y)).relu()), a=unit(), b=conv(4), out=conv(4))
+    model.b.bias.data[0] = -100
+    student, x = quantized(model), images(16)
+    assert snr(model, student, x) > 30 and min(q.ends()[0] for q in student.quantizers.children()) > -20
+
+
+def test_a_layer_keeps_its_gain_at_few_bits():
+    model, data = nn.Sequential(conv(16, 16, bias=False)).eval(), batches(channels=16)
+    student, x = fq.quantize(model, data[0], data, overrides={"0": "w2a8"}), images(32, channels=16)
+    assert 1 < student(x).var() / model(x).var() < 1.15
+
+
+def test_timid_scores_do_not_pass_for_better_ones():
+    scores = torch.randn(64, 100).index_fill(1, torch.tensor(0), 8)
+    timid, noisy = scores.clamp(max=3), scores + 0.6 * torch.randn(64, 100)
+    assert squared_error(timid, scores) < squared_error(noisy, scores)
+    assert output_loss(timid, scores) > output_loss(noisy, scores)
+
+
+def test_the_openvino_target_leaves_activations_float_and_pairs_codes_within_a_position():
+    model = nn.Sequential(unit(3, 8, nn.SiLU), unit(8, 8, nn.Hardswish, groups=8), conv(8)).eval()
+    model[0][0].weight.data.abs_()
+    student = quantized(model, target="openvino")
+    assert (count(student, fq.nn.QuantLayer), count(student, fq.nn.ChannelScale)) == (3, 2)
+    codes = student.get_submodule("0.0").integers(None).codes.view(8, 9, 3)
+    assert (codes[..., 0] + codes[..., 1]).abs().max() == 128 and snr(model, student, images()) > 30

@@ -239,3 +239,12 @@ def test_large_weights_go_to_a_data_file(tmp_path, monkeypatch):
     fq.export_onnx(student, images(), tmp_path / "model.onnx")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]
     assert snr(student, OnnxModel(tmp_path / "model.onnx"), images()) > 50
+
+
+@pytest.mark.parametrize("tokens", [lambda y: y.flatten(2).transpose(1, 2), lambda y: y], ids=["moved", "direct"])
+def test_a_linear_reads_a_convs_integers_as_they_are(tokens, tmp_path):
+    model = Net(lambda self, x: self.mix(tokens(self.unit(x))), unit=unit(3, 8), mix=nn.Linear(8, 4))
+    model.unit[1].weight.data *= torch.logspace(-2, 0, 8)
+    student, x = quantized(model), images(8)
+    file = exported(student, x, tmp_path)
+    assert snr(student, file, x) > snr(model, student, x) + 10 and file.kernels()["QLinearConv"] == 1

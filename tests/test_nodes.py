@@ -9,7 +9,7 @@ from helpers import Net, conv, count, images, norm, quantized, small_resnet, snr
 from torch import nn
 
 import fxquant as fq
-from fxquant.formats import IntFormat, fake_quantize
+from fxquant.formats import IntFormat, fake, fake_quantize
 from fxquant.nn import ActivationQuantizer, QuantLayer
 
 
@@ -139,3 +139,17 @@ def test_a_concat_of_unlike_ranges_keeps_the_small_one():
     model = Net(lambda self, x: torch.cat([1000 * self.a(x), self.b(x).sigmoid()], 1), a=conv(), b=conv())
     student, x = quantized(model), images()
     assert (student(x) - model(x))[:, 4:].abs().mean() < 0.01
+
+
+@pytest.mark.parametrize(
+    "layout", [lambda x: x, lambda x: x.permute(0, 2, 3, 1), lambda x: x[..., ::2], lambda x: x[:0]]
+)
+def test_the_fused_kernels_equal_plain_torch(layout, monkeypatch):
+    source, weights, results = 3 * torch.randn(2, 5, 40, 40), torch.randn(2, 5, 40, 40), []
+    for has_kernel in (True, False):
+        monkeypatch.setattr(fake, "_has_kernel", lambda *_, answer=has_kernel: answer)
+        leaves = [x.requires_grad_() for x in (source.clone(), torch.tensor(0.3), torch.tensor(5.0))]
+        y = fake_quantize(layout(leaves[0]), *leaves[1:], IntFormat(4, signed=False))
+        results.append([y, *torch.autograd.grad(y, leaves, layout(weights).contiguous())])
+    torch.testing.assert_close(results[0][:2], results[1][:2], rtol=0, atol=0)
+    torch.testing.assert_close(results[0][2:], results[1][2:], rtol=1e-3, atol=1e-3)

@@ -6,6 +6,7 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -70,7 +71,7 @@ def create_distill_model(
         student = Pipeline(*steps, *([] if target == ASCEND else [Equalize(None, target)]), verify=True).apply(graph)
         for name, op in _layers_of(student).items():
             _configure(op, layers[name])
-    student.meta["target"] = target
+    student.meta["target"] = replace(target, rules=())  # they have done their work, and do not pickle
     if isinstance(model, DistributedDataParallel):
         return DistributedDataParallel(student, model.device_ids, process_group=model.process_group)
     return student

@@ -120,9 +120,15 @@ def _can_be_scaled(reach: Reach, calls: Counter[Any]) -> bool:
 def _takes_product(tensor: Op, layers: list[Op], target: Target) -> bool:
     """The input of a Linear over a sequence is float anyway, so one more Mul there is nearly free on any target."""
     is_quantizer = tensor.kind == "quantize"
-    if is_quantizer and len(readers(tensor.node)) > len(layers):
-        return False
     source = tensor.at(tensor.operands[0]) if is_quantizer else tensor
+    if is_quantizer:
+        producer = producer_of(source)
+        ends_a_kernel = isinstance(producer.module, QuantLayer) and len(producer.node.args) > 2
+        ends_a_kernel |= bool(producer.node.meta.get("runs_on_integers")) and not target.scales_channels_freely
+        if ends_a_kernel or len(readers(tensor.node)) > len(layers):
+            return False
+    elif len(layers[0].node.args) > 1:  # it lies on the grid of an earlier quantizer
+        return False
     if source.shape is None or any(user.meta.get("writes") for user in source.node.users):
         return False
     if not layers[0].module.geometry.kernel and len(source.shape) > 2:
