@@ -10,6 +10,7 @@ from fxquant.nn import QuantLayer, WeightQuantizer
 _PANEL = 128
 _RIDGE = 20.0  # times K / n. The patches of one sample are alike, so n overstates what the data can tell
 _SWEEPS = 2
+_ENOUGH_PATCHES = 200  # with fewer, a ratio of variances is mostly chance
 _RESTORED = 0.75  # 0.5 would give an output the teacher's variance, and 1 the teacher's slope
 
 
@@ -53,7 +54,8 @@ def _lost_gain(rows: Tensor, moments: Moments) -> Tensor:
     assert covariance is not None
     theirs = (teacher @ covariance + 2 * moments.with_errors.mT).mul_(teacher).sum(2, keepdim=True)
     ours = (rows @ covariance).mul_(rows).sum(2, keepdim=True)
-    return ((theirs + moments.error_variances.mT) / ours).nan_to_num(1, 1, 1).clamp(1, 2) ** _RESTORED
+    ratio = ((theirs + moments.error_variances.mT) / ours).nan_to_num(1, 1, 1).clamp(1, 2)
+    return ratio ** (_RESTORED * min(1, moments.count / _ENOUGH_PATCHES) ** 2)
 
 
 def _cholesky(covariance: Tensor, damping: float) -> Tensor:

@@ -40,7 +40,8 @@ class Format:
         return self.snap_(steps.clone(), zero_point)
 
     def snap_(self, steps: Tensor, zero_point: Tensor) -> Tensor:
-        if zero_point.is_cpu and not zero_point.dim():  # clamping to plain numbers is twice as fast
+        # Clamping to plain numbers is twice as fast.
+        if zero_point.is_cpu and not zero_point.dim() and not torch.compiler.is_compiling():
             return self.nearest(steps.clamp_(self.lowest - float(zero_point), self.highest - float(zero_point)))
         return self.nearest(steps.clamp_(self.lowest - zero_point, self.highest - zero_point))
 
