@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ZOO ?= $(wildcard ../shared/cases/zoo.py)
-LOW := w8a8 w4a8 w4a8-thorough w4a4-thorough w2a4-thorough w4a4-thorough-inputs w2a4-thorough-inputs w3a8 mixed3
+LOW := w8a8 w4a8 w4a8-thorough w4a4-thorough w2a4-thorough w4a4-thorough-inputs w2a4-thorough-inputs mixed4 mixed5.4 w8a8-tenfold
 
 .PHONY: demo test lint docs zoo bench bench-8bit bench-low bench-amct bench-float8 bench-torch
 

@@ -19,7 +19,7 @@ from fxquant import amct
 
 def compare(subject: Subject, count: int, folder: Path) -> list[list[str]]:
     model, scoring = subject.model(), list(subject.batches("val"))
-    loader = list(torch.cat(list(subject.batches("calib")))[:count].split(32))
+    loader = list(torch.cat(list(subject.batches("calib")))[:count].split(8))
     example, config = loader[0][:2], folder / "config.json"
     with torch.no_grad():
         exact = torch.cat([model(batch) for batch in scoring])
@@ -51,7 +51,7 @@ def compare(subject: Subject, count: int, folder: Path) -> list[list[str]]:
 
 def main() -> None:
     parser = parser_with_images(__doc__, [RESNET18, MOBILENET_V2])
-    parser.add_argument("--count", type=int, default=160, help="calibration images; AMCT's own sample has 160")
+    parser.add_argument("--count", type=int, default=64, help="calibration images, in batches of 8")
     options = parser.parse_args()
     for name in options.models:
         with tempfile.TemporaryDirectory() as folder:

@@ -11,6 +11,7 @@ from fxquant.formats import IntFormat, fake_quantize, round_through
 
 _EPSILON = torch.finfo(torch.float32).eps
 _PERCENTILE = 0.999999
+_PIECE = 1 << 16  # stays in the cache for all candidates
 
 
 def _usable(scale: Tensor) -> Tensor:
@@ -33,12 +34,13 @@ def ifmr(batches: Tensor | Collection[Tensor], bits: int = 8) -> tuple[float, fl
     high, low = extreme(1), extreme(-1)
     levels = -grid.lowest if low > high else grid.highest
 
-    def error(step: float) -> float:
-        snapped = ((x.double(), (x.double() / step).clamp(-levels, levels).round() * step) for x in batches)
-        return sum(float((x - y).square().sum()) for x, y in snapped)
-
-    steps = [percent / 100 * max(low, high) / levels for percent in range(70, 131)]
-    step = min((step if step >= _EPSILON else 1.0 for step in steps), key=error)
+    candidates = (percent / 100 * max(low, high) / levels for percent in range(70, 131))
+    errors = dict.fromkeys((step if step >= _EPSILON else 1.0 for step in candidates), 0.0)
+    for piece in (piece.float() for x in batches for piece in x.flatten().split(_PIECE)):
+        for step in errors:
+            difference = (piece / step).clamp_(-levels, levels).round_().mul_(step).sub_(piece)
+            errors[step] += float(difference.dot(difference))
+    step = min(errors, key=errors.__getitem__)
     return grid.lowest * step, grid.highest * step
 
 
