@@ -148,13 +148,19 @@ def require_student(student: Any) -> Captured:
     return student
 
 
-def teacher_of(model: nn.Module, student: fx.GraphModule, rules: Iterable[Rule] = ()) -> Captured:
-    """`model` in the form of the student's graph, so that the two can be compared node by node."""
+def teacher_of(
+    model: nn.Module, student: fx.GraphModule, rules: Iterable[Rule] = (), graph: Captured | None = None
+) -> Captured:
+    """`model` in the form of the student's graph, so that the two can be compared node by node.
+
+    `graph` is the captured model, if that is at hand already.
+    """
     twin, rules = float_twin(require_student(student)).eval(), as_rules(rules)
     example = twin.example or Call()
     trainable = twin.meta.get("trainable", False)
     seen = twin.meta.get("inputs_seen", ())
-    graph = capture(model, example, trainable=trainable, leaves=module_types(rules), more_inputs=seen)
+    if graph is None:
+        graph = capture(model, example, trainable=trainable, leaves=module_types(rules), more_inputs=seen)
     if _mismatch(graph, twin) is None:
         return twin
     # The student has been trained since, so its master weights are no longer the model's.

@@ -102,7 +102,8 @@ def distill(
     path.stat()
     with as_runtime_errors():
         student = require_student(unwrap(compress_model)).eval()
-    config = _read(path, Outline(_normalized(model, student.example)))
+    graph = _normalized(model, student.example)
+    config = _read(path, Outline(graph))
     with as_runtime_errors(), isolated(seed=0), torch.no_grad():
         blocks = _blocks(student, config)
         counter = itertools.count()
@@ -111,7 +112,7 @@ def distill(
         with Batches.opened(itertools.chain(first, loaded)) as data, Batches.opened(first) as first_data:
             if not any(op.module.weight_quantizer.enabled for op in _layers_of(student).values()):
                 _calibrate(student, first_data, data, {name for block in blocks for name in block})
-            teacher = teacher_of(model, student)
+            teacher = teacher_of(model, student, graph=graph)
             if blocks:
                 cached, steps = data.team.total(len(data.calls(student))), max(data.team.gather(next(counter)))
                 plan = Plan(

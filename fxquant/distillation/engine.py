@@ -94,9 +94,10 @@ class _Job:
         start, rival = Snapshot([self.student]), self._error(held_out)
         # The closed form on all the data would have seen the held-out batches; this one is a fair rival.
         self._solve("start", [op for op in self.layers if op.node in chosen or not self.plan.only_blocks], training)
-        if self.plan.only_blocks and not self._error(held_out) < rival:
+        error = self._error(held_out)
+        if self.plan.only_blocks and not error < rival:
             start.restore()
-        solved, rival = Snapshot([self.student]), min(rival, self._error(held_out))
+        solved, rival = Snapshot([self.student]), min(rival, error)
         pool = self._pool(training)
         trainer = Trainer([*training, *range(len(self.calls), len(pool))], held_out, self.plan, self.team)
         outputs = self._blocks(chosen, pool, trainer)
