@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.distillation import Batches, observe
+from fxquant.distillation.blocks import is_own_layer
 from fxquant.distillation.cache import Cache
 from fxquant.distillation.damage import damage_alone
 from fxquant.distillation.moments import Moments
@@ -18,10 +19,9 @@ from fxquant.distillation.streams import calls_by_graph, stateless
 from fxquant.errors import ConfigError, DataError
 from fxquant.formats import Precision
 from fxquant.graph.module import Captured, fetch, join, regions
-from fxquant.graph.ops import Op, ops
+from fxquant.graph.ops import ops
 from fxquant.graph.state import clone, isolated
 from fxquant.graph.trees import Noise
-from fxquant.nn import QuantLayer
 from fxquant.passes import Calibrate, Distill
 from fxquant.passes.insert_qat import by_exact_name
 from fxquant.patterns import Rule
@@ -97,7 +97,7 @@ def choose_precisions(
 def _measure(teacher: Captured, fitting: Batches, held_out: Batches, widths: Sequence[int]) -> dict[str, _Layer]:
     """Solve each layer at one width and run the model with it. Other widths scale by the error of their rounding."""
     student, team = clone(teacher), fitting.team
-    found = [op for prefix, graph in regions(teacher) for op in ops(graph, prefix) if _is_chosen(op)]
+    found = [op for prefix, graph in regions(teacher) for op in ops(graph, prefix) if is_own_layer(op)]
     batches = team.total(len(fitting.calls(teacher)))
     moments = {op.name: Moments(op.module.geometry, op.module.float_rows()[0], batches) for op in found}
 
@@ -130,10 +130,6 @@ def _measure(teacher: Captured, fitting: Batches, held_out: Batches, widths: Seq
         measured = team.total(damage[name]) / team.size
         layer.noises = {width: share * measured for width, share in layer.noises.items()}
     return layers
-
-
-def _is_chosen(op: Op) -> bool:
-    return isinstance(op.module, QuantLayer) and not op.module.is_helper
 
 
 def _upgrades(layers: dict[str, _Layer], most_bits: float = float("inf")) -> Iterator[Widths]:

@@ -19,17 +19,16 @@ from fxquant.amct.groups import Outline
 from fxquant.amct.samples import DistillSampleBase, model_inputs
 from fxquant.amct.simplified import read_simplified
 from fxquant.distillation import Batches, Plan, calibrate, distill_in_place
+from fxquant.distillation.blocks import input_quantizer, is_own_layer
 from fxquant.distillation.cache import MEMORY_BUDGET
 from fxquant.distillation.plan import Loss
 from fxquant.errors import ConfigError
 from fxquant.files import staged
-from fxquant.graph.analysis import constant_value
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import Op, ops
 from fxquant.graph.state import isolated, unwrap
 from fxquant.graph.trees import map_tensors
-from fxquant.nn import ActivationQuantizer, QuantLayer
 from fxquant.passes import Equalize, FitTarget, InsertQAT, Normalize, Pipeline, PlaceQuantizers
 from fxquant.passes.insert_qat import by_exact_name, check_quantizable
 from fxquant.targets import ASCEND, Target, as_target
@@ -148,15 +147,11 @@ def _read(path: Any, outline: Outline) -> Config:
 
 def _layers_of(student: Captured) -> dict[str, Op]:
     found = (op for prefix, graph in regions(student) for op in ops(graph, prefix))
-    return {op.name: op for op in found if isinstance(op.module, QuantLayer) and not op.module.is_helper}
-
-
-def _input_quantizer(layer: Op) -> ActivationQuantizer:
-    return constant_value(layer.graph, layer.node.args[1])
+    return {op.name: op for op in found if is_own_layer(op)}
 
 
 def _configure(layer: Op, config: LayerConfig) -> None:
-    weights, inputs = layer.module.weight_quantizer, _input_quantizer(layer)
+    weights, inputs = layer.module.weight_quantizer, input_quantizer(layer.graph, layer)
     if not config.channel_wise:
         weights.share_one_step()
     weights.learns_steps = config.weight_algorithm == "ulq_distill"
@@ -188,7 +183,7 @@ def _calibrate(student: Captured, first: Batches, everything: Batches, grouped: 
     """The inputs of layers in a group get their ranges from all the data, and others from the first batches."""
     if (target := student.meta.get("target", ASCEND)) != ASCEND:
         Equalize(everything if grouped else first, target).run(student)
-    others = {_input_quantizer(op) for name, op in _layers_of(student).items() if name not in grouped}
+    others = {input_quantizer(op.graph, op) for name, op in _layers_of(student).items() if name not in grouped}
     if others:
         calibrate(student, first)
     if grouped:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx
 
 from fxquant.errors import ConfigError
-from fxquant.graph.analysis import readers, reads_only_size
+from fxquant.graph.analysis import constant_value, readers, reads_only_size
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import QuantLayer
@@ -17,8 +17,18 @@ _FEWEST_LAYERS = 2
 _MOST_LAYERS = 8
 
 
+def is_own_layer(op: Op) -> bool:
+    """A layer of the model, calibrated or not, as opposed to a helper that a target added."""
+    return isinstance(op.module, QuantLayer) and not op.module.is_helper
+
+
 def is_model_layer(op: Op) -> bool:
-    return isinstance(op.module, QuantLayer) and not op.module.is_helper and op.module.weight_quantizer.enabled
+    return is_own_layer(op) and op.module.weight_quantizer.enabled
+
+
+def input_quantizer(graph: fx.GraphModule, layer: Op) -> Any:
+    """The one in `graph`, which is the layer's own or a copy of it. None before quantizers are placed."""
+    return constant_value(graph, layer.node.args[1]) if len(layer.node.args) > 1 else None
 
 
 def after_layers(nodes: Iterable[Op]) -> set[fx.Node]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
+from fxquant.distillation.blocks import is_own_layer
 from fxquant.distillation.losses import without_offset
 from fxquant.distillation.streams import FixedWeights, progress
 from fxquant.graph.analysis import Segment, arguments, bind
@@ -13,7 +14,6 @@ from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, ops
 from fxquant.graph.trees import Noise, map_tensors
-from fxquant.nn import QuantLayer
 
 
 def damage_alone(
@@ -25,8 +25,7 @@ def damage_alone(
     for call in calls:
         expected, values = call.on(step.running(teacher)), bind(teacher, call.copy())
         for index, op in enumerate(progress(found, "measuring layers")):
-            is_layer = isinstance(op.module, QuantLayer) and not op.module.is_helper
-            result = quantized(op, arguments(teacher, op.node, values)[0][0]) if is_layer else None
+            result = quantized(op, arguments(teacher, op.node, values)[0][0]) if is_own_layer(op) else None
             values = Segment([op.node]).run(teacher, values, step=step)
             if result is not None:
                 rest = Segment(later.node for later in found[index + 1 :])

@@ -45,8 +45,8 @@ class _Rounding:
         self.layer, self.quantizer, self.input_mean = layer, layer.weight_quantizer, input_mean
         self.rows, bias = layer.float_rows()
         self.codes = self.quantizer(self.rows)[0]
-        self.bias = bias + self._output_mean(self.codes)
         self.start = self._output_mean(self.codes)
+        self.bias = bias + self.start
 
     def _output_mean(self, codes: Tensor) -> Tensor:
         """The bias makes up for changes of this. Otherwise Adam's steps, which all share a sign, would shift it far."""
@@ -71,11 +71,9 @@ class _Rounding:
         self.codes += self._nearest().sub_(self.codes).clamp_(-rate, rate)
 
     def commit(self) -> None:
-        quantizer = self.quantizer
-        quantizer.bias_corrections += self.start - self._output_mean(self._nearest())
-        quantizer.corrections.copy_(
-            (self._nearest() * quantizer.steps()[:, None] - self.rows) / quantizer.base_steps[:, None]
-        )
+        quantizer, codes = self.quantizer, self._nearest()
+        quantizer.bias_corrections += self.start - self._output_mean(codes)
+        quantizer.corrections.copy_((codes * quantizer.steps()[:, None] - self.rows) / quantizer.base_steps[:, None])
 
 
 class _InputMeans(FixedWeights):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.distillation import Batches
-from fxquant.distillation.blocks import is_model_layer
+from fxquant.distillation.blocks import input_quantizer, is_model_layer
 from fxquant.distillation.cache import Cache
 from fxquant.distillation.damage import damage_alone
 from fxquant.distillation.streams import FixedWeights, calls_by_graph, progress, stateless
@@ -81,12 +81,8 @@ def report(model: nn.Module, student: fx.GraphModule, data: Any, *, rules: Itera
     return Report(rows, left_float(ours, found), output.decibels, share)
 
 
-def _input_quantizer(graph: fx.GraphModule, layer: Op) -> Any:
-    return analysis.constant_value(graph, layer.node.args[1]) if len(layer.node.args) > 1 else None
-
-
 def _row(op: Op, measures: _Measures) -> LayerRow:
-    layer, quantizer = op.module, _input_quantizer(op.graph, op)
+    layer, quantizer = op.module, input_quantizer(op.graph, op)
     weights, seen = layer.weight.numel(), measures.seen[quantizer]
     return LayerRow(
         name=op.name,
@@ -104,7 +100,7 @@ def _row(op: Op, measures: _Measures) -> LayerRow:
 
 def _rounded_to_nearest(student: Captured, op: Op, x: Tensor) -> Tensor:
     """Without its corrections: they make up for the errors of other layers, and alone they would be errors too."""
-    layer, quantizer = clone(fetch(student, op.path)), _input_quantizer(student, op)
+    layer, quantizer = clone(fetch(student, op.path)), input_quantizer(student, op)
     layer.weight_quantizer.corrections.zero_()
     layer.weight_quantizer.bias_corrections.zero_()
     return layer(quantizer(x) if quantizer else x, quantizer)
