@@ -11,10 +11,11 @@ from tabulate import tabulate
 
 import fxquant as fq
 from benchmarks import amct_recipe
-from benchmarks.measures import agreement, divergences, with_interval
+from benchmarks.measures import agreement, with_interval
 from benchmarks.options import parser_with_images
 from benchmarks.subjects import MOBILENET_V2, RESNET18, Subject, open_file
 from fxquant import amct
+from fxquant.distillation.losses import divergences
 
 
 def compare(subject: Subject, count: int, folder: Path) -> list[list[str]]:

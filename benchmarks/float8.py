@@ -7,9 +7,10 @@ import torch
 from tabulate import tabulate
 
 import fxquant as fq
-from benchmarks.measures import agreement, divergences, with_interval
+from benchmarks.measures import agreement, with_interval
 from benchmarks.options import parser_with_images
 from benchmarks.subjects import MOBILENET_V2, RESNET18, Subject, open_file
+from fxquant.distillation.losses import divergences
 
 
 @torch.no_grad()

@@ -22,12 +22,6 @@ def in_turns(jobs: Mapping[str, Callable[[], Any]], rounds: int = 50) -> dict[st
     return {name: statistics.median(own) for name, own in times.items()}
 
 
-def divergences(exact: Tensor, other: Tensor) -> Tensor:
-    """KL divergence of each row of logits."""
-    exact, other = exact.double().log_softmax(1), other.double().log_softmax(1)
-    return (exact.exp() * (exact - other)).sum(1)
-
-
 def with_interval(values: Tensor) -> str:
     draws = torch.randint(len(values), (2000, len(values)), generator=torch.Generator().manual_seed(0))
     low, high = np.quantile(values[draws].mean(1), [0.025, 0.975])

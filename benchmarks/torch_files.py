@@ -8,9 +8,10 @@ import torch
 from tabulate import tabulate
 
 import fxquant as fq
-from benchmarks.measures import divergences, in_turns
+from benchmarks.measures import in_turns
 from benchmarks.options import parser_with_images
 from benchmarks.subjects import RESNET18, Subject
+from fxquant.distillation.losses import divergences
 
 FILES = {
     fq.export_torchscript: torch.jit.load,

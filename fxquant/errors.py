@@ -1,5 +1,8 @@
 """Every failure fxquant raises on purpose."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class Error(Exception):
     """Base class. The message names the layer or the source line, and what to do."""
@@ -45,6 +48,11 @@ class QuantMaxError(Error, ValueError):
     def __init__(self, message: str, code: int = INVALID) -> None:
         super().__init__(message)
         self.code = code
+
+
+def nearest(name: object, known: Iterable[str]) -> str:
+    """A hint for a message about a name that is not known."""
+    return f"the nearest names are {difflib.get_close_matches(str(name), list(known), cutoff=0.0)}"
 
 
 def summary(error: BaseException) -> str:

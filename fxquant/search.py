@@ -1,8 +1,10 @@
 """Chooses each layer's weight width for a size or an error budget."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -18,8 +20,8 @@ from fxquant.distillation.steps import choose_steps
 from fxquant.distillation.streams import calls_by_graph, stateless
 from fxquant.errors import ConfigError, DataError
 from fxquant.formats import Precision
-from fxquant.graph.module import Captured, fetch, join, regions
-from fxquant.graph.ops import ops
+from fxquant.graph.module import Captured, fetch, join
+from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.state import clone, isolated
 from fxquant.graph.trees import Noise
 from fxquant.passes import Calibrate, Distill
@@ -97,7 +99,7 @@ def choose_precisions(
 def _measure(teacher: Captured, fitting: Batches, held_out: Batches, widths: Sequence[int]) -> dict[str, _Layer]:
     """Solve each layer at one width and run the model with it. Other widths scale by the error of their rounding."""
     student, team = clone(teacher), fitting.team
-    found = [op for prefix, graph in regions(teacher) for op in ops(graph, prefix) if is_own_layer(op)]
+    found = [op for op in all_ops(teacher) if is_own_layer(op)]
     batches = team.total(len(fitting.calls(teacher)))
     moments = {op.name: Moments(op.module.geometry, op.module.float_rows()[0], batches) for op in found}
 
@@ -120,12 +122,15 @@ def _measure(teacher: Captured, fitting: Batches, held_out: Batches, widths: Seq
         solve(layer, sums, bias)
         weights[name] = layer.weights()
         layers[name] = _Layer(rows.numel(), {width: errors[width] / (errors[_MEASURED_WIDTH] or 1) for width in widths})
+
+    def rounded(prefix: str, op: Op, x: Tensor) -> Tensor:
+        return op.module.compute(x, *weights[join(prefix, op.path)])
+
     damage = dict.fromkeys(layers, 0.0)
-    prefixes = {graph: prefix for prefix, graph in regions(teacher)}
-    for graph, calls in calls_by_graph(teacher, held_out, Cache()).items():
-        few, prefix = [calls[index] for index in range(min(len(calls), _MEASURED_BATCHES))], prefixes[graph]
-        alone = damage_alone(graph, few, lambda op, x, at=prefix: op.module.compute(x, *weights[join(at, op.path)]))  # type: ignore[misc]
-        damage |= {join(prefix, path): noise.noise / (noise.signal or 1) for path, noise in alone.items()}
+    with closing(Cache()) as cache:
+        for prefix, graph, calls in calls_by_graph(teacher, held_out, cache):
+            alone = damage_alone(graph, islice(calls, _MEASURED_BATCHES), partial(rounded, prefix))
+            damage |= {join(prefix, path): noise.noise / (noise.signal or 1) for path, noise in alone.items()}
     for name, layer in layers.items():
         measured = team.total(damage[name]) / team.size
         layer.noises = {width: share * measured for width, share in layer.noises.items()}
@@ -149,7 +154,7 @@ def _upgrades(layers: dict[str, _Layer], most_bits: float = float("inf")) -> Ite
         _, name, chosen[name] = max(steps)
 
 
-def _within_error(layers: dict[str, _Layer], allowed: float, noise_of: Any) -> Widths:
+def _within_error(layers: dict[str, _Layer], allowed: float, noise_of: Callable[[Widths], float]) -> Widths:
     """Quantize for real at the predicted size, and correct the prediction by what comes out."""
     chain = list(_upgrades(layers))
     predicted = [sum(layers[name].noises[width] for name, width in chosen.items()) for chosen in chain]

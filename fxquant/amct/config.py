@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fxquant.amct.arguments import ArgumentTypeError, require
-from fxquant.amct.groups import nearest
-from fxquant.errors import ConfigError
+from fxquant.errors import ConfigError, nearest
 
 LARGEST_FILE = 16 << 20
 _GLOBAL_KEYS = ("version", "batch_num", "group_size", "data_dump", "distill_group")

@@ -25,8 +25,8 @@ from fxquant.distillation.plan import Loss
 from fxquant.errors import ConfigError
 from fxquant.files import staged
 from fxquant.graph.calls import Call
-from fxquant.graph.module import Captured, regions
-from fxquant.graph.ops import Op, ops
+from fxquant.graph.module import Captured
+from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.state import isolated, unwrap
 from fxquant.graph.trees import map_tensors
 from fxquant.passes import Equalize, FitTarget, InsertQAT, Normalize, Pipeline, PlaceQuantizers
@@ -59,10 +59,7 @@ def create_distill_model(
     path, target = file_path("config_file", config_file), as_target(target)
     graph = _normalized(model, input_data)
     layers = {name: layer for name, layer in _read(path, Outline(graph)).layers.items() if layer.is_enabled}
-    names = [
-        op.name for prefix, region in regions(graph) for op in ops(region, prefix) if op.kind in ("conv", "linear")
-    ]
-    precisions = dict.fromkeys(names, "float") | {
+    precisions = {op.name: "float" for op in all_ops(graph) if op.is_layer} | {
         name: f"w{layer.weight_bits}a{layer.activation_bits}" for name, layer in layers.items()
     }
     steps = [InsertQAT(overrides=by_exact_name(precisions)), FitTarget(target), PlaceQuantizers(target)]
@@ -146,8 +143,7 @@ def _read(path: Any, outline: Outline) -> Config:
 
 
 def _layers_of(student: Captured) -> dict[str, Op]:
-    found = (op for prefix, graph in regions(student) for op in ops(graph, prefix))
-    return {op.name: op for op in found if is_own_layer(op)}
+    return {op.name: op for op in all_ops(student) if is_own_layer(op)}
 
 
 def _configure(layer: Op, config: LayerConfig) -> None:

@@ -1,34 +1,29 @@
 """AMCT's view of a graph: its quantizable layers, and the groups that are distilled together."""
 
-import difflib
 from collections import Counter
 from collections.abc import Iterable
 
 from torch import fx
 
-from fxquant.errors import ConfigError
+from fxquant.errors import ConfigError, nearest
 from fxquant.graph.analysis import ancestors, readers
 from fxquant.graph.layers import Geometry
-from fxquant.graph.module import Captured, regions
-from fxquant.graph.ops import ACTIVATIONS, Op, ops
+from fxquant.graph.module import Captured
+from fxquant.graph.ops import ACTIVATIONS, Op, all_ops
 from fxquant.patterns import why_not_absorbable
 
 _ACTIVATIONS = ACTIVATIONS | {"softmax"}
 _MEMBERS = _ACTIVATIONS | {"conv", "linear", "batch_norm"}
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
-    return f"the nearest are {difflib.get_close_matches(name, list(known), cutoff=0.0)}"
-
-
 class Outline:
     """Of a captured and normalized model."""
 
     def __init__(self, model: Captured) -> None:
-        self.ops = {op.node: op for prefix, graph in regions(model) for op in ops(graph, prefix)}
+        self.ops = {op.node: op for op in all_ops(model)}
         modules = [op for op in self.ops.values() if op.module is not None]
         self._calls = Counter(op.module for op in modules)
-        weights = Counter(op.module.weight for op in modules if op.kind in ("conv", "linear"))
+        weights = Counter(op.module.weight for op in modules if op.is_layer)
         self.members = {op.name for op in modules if op.kind in _MEMBERS}
         """The names that a group may hold."""
         self.layers = {op.name: op for op in modules if _is_quantizable(op) and weights[op.module.weight] == 1}
@@ -91,7 +86,7 @@ class Outline:
 
 
 def _is_quantizable(op: Op) -> bool:
-    if op.kind not in ("conv", "linear") or why_not_absorbable(op, None):
+    if not op.is_layer or why_not_absorbable(op, None):
         return False
     geometry = Geometry.of(op.module)
     is_conv2d = len(geometry.kernel) == 2 and not geometry.is_transposed and len(op.shape or ()) == 4

@@ -9,8 +9,8 @@ from typing import Any
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 from fxquant.amct.config import Config, LayerConfig, read_small, within
-from fxquant.amct.groups import Outline, nearest
-from fxquant.errors import ConfigError
+from fxquant.amct.groups import Outline
+from fxquant.errors import ConfigError, nearest
 
 _BOTH = {"distill_data_quant_config": "Data", "distill_weight_quant_config": "Weights"}
 # Text needs no field numbers. A type in a list is repeated.
@@ -46,9 +46,8 @@ def _empty_message() -> Any:
     for name, fields in _MESSAGES.items():
         message = file.message_type.add(name=name, oneof_decl=[{"name": "algorithm"}] if name == "Weights" else [])
         for number, (key, declared) in enumerate(fields.items(), 1):
-            kind, label = (
-                (declared[0], "LABEL_REPEATED") if isinstance(declared, list) else (declared, "LABEL_OPTIONAL")
-            )
+            is_list = isinstance(declared, list)
+            kind, label = (declared[0], "LABEL_REPEATED") if is_list else (declared, "LABEL_OPTIONAL")
             typed: Any = (
                 {"type": field.Type.Value(f"TYPE_{kind.upper()}")} if kind.islower() else {"type_name": f".{kind}"}
             )
@@ -103,16 +102,14 @@ def _check(key: str, given: Iterable[str], known: list[str]) -> None:
 
 
 def _layer(entry: Any, kind: str) -> LayerConfig:
-    data, algorithm = (
-        entry.distill_data_quant_config.ulq_quantize,
-        entry.distill_weight_quant_config.WhichOneof("algorithm"),
-    )
-    weights = getattr(entry.distill_weight_quant_config, algorithm or "arq_distill")
+    data = entry.distill_data_quant_config.ulq_quantize
+    algorithm = entry.distill_weight_quant_config.WhichOneof("algorithm") or "arq_distill"
+    weights = getattr(entry.distill_weight_quant_config, algorithm)
     return LayerConfig(
         channel_wise=weights.channel_wise if weights.HasField("channel_wise") else kind == "Conv2d",
         activation_bits=8 if data.dst_type else 4,
         clips=(data.clip_max_min.clip_min, data.clip_max_min.clip_max) if data.HasField("clip_max_min") else None,
         fixed_min=data.fixed_min if data.HasField("fixed_min") else None,
         weight_bits=8 if weights.dst_type else 4,
-        weight_algorithm=algorithm or "arq_distill",
+        weight_algorithm=algorithm,
     )

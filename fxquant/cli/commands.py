@@ -18,6 +18,7 @@ from torch import Tensor, nn
 import fxquant as fq
 from fxquant.cli.images import find_images, read_batches
 from fxquant.cli.models import load_model
+from fxquant.distillation.losses import divergences
 from fxquant.errors import summary
 from fxquant.files import staged
 from fxquant.graph.trees import Noise, tensors_in
@@ -80,21 +81,9 @@ def _parser() -> argparse.ArgumentParser:
         add("--target", default="onnxruntime", help="onnxruntime (default), openvino or ascend")
         add("--override", type=_override, action="append", default=[], metavar="NAME=PRECISION", help="repeatable")
         if command is quantize:
-            add(
-                "-o",
-                "--output",
-                type=_file_of(*_WRITERS),
-                action="append",
-                required=True,
-                help=f"{', '.join(_WRITERS)}; repeatable",
-            )
-            add(
-                "--report",
-                type=_file_of(".html", ".json"),
-                action="append",
-                default=[],
-                help=".html or .json; repeatable",
-            )
+            for flags, suffixes in (("-o", "--output"), list(_WRITERS)), (("--report",), [".html", ".json"]):
+                text, is_required = f"{', '.join(suffixes)}; repeatable", "-o" in flags
+                add(*flags, type=_file_of(*suffixes), action="append", default=[], required=is_required, help=text)
             add("--effort", default="fast", help="fast (default) or thorough")
             add("--checkpoint", help="a folder from which a run that was cut short goes on")
             add("--device", default="cpu", help="such as cuda")
@@ -131,9 +120,8 @@ def quantize(options: argparse.Namespace) -> None:
     student = fq.quantize(model, example, data, *settings, checkpoint=options.checkpoint)
     if int(os.environ.get("RANK", 0)):
         return
-    for path in sorted(
-        options.output, key=lambda path: path.suffix != ".safetensors"
-    ):  # the one that cannot be refused
+    # First the one form that cannot be refused.
+    for path in sorted(options.output, key=lambda path: path.suffix.lower() != ".safetensors"):
         _WRITERS[path.suffix.lower()](student, example, path)
     print(report := fq.report(model, student, data))
     for path in options.report:
@@ -159,7 +147,7 @@ def compare(options: argparse.Namespace) -> None:
     paths = find_images(options.images, options.count)
     model, prepare = load_model(options)
     noise, seconds, quantized = Noise(), [0.0, 0.0], None
-    divergences: list[Tensor] = []
+    errors: list[Tensor] = []
     agreements: list[Tensor] = []
     for x in read_batches(paths, prepare):
         quantized = quantized or _open(options.file, model, x[:2])
@@ -174,12 +162,12 @@ def compare(options: argparse.Namespace) -> None:
             raise fq.ModelError(f"`{options.file}` gives shapes {shapes[1]}, but the model gives {shapes[0]}")
         noise.add(*results)
         if results[0][0].dim() == 2:
-            exact, found = (result[0].double().log_softmax(1) for result in results)
-            divergences.append((exact.exp() * (exact - found)).sum(1))
+            exact, found = (result[0] for result in results)
+            errors.append(divergences(exact, found))
             agreements.append(exact.argmax(1) == found.argmax(1))
     rows = [("output SNR (dB)", f"{noise.decibels:.1f}")]
-    if divergences:
-        rows += [("KL divergence from float", f"{torch.cat(divergences).mean():.4f}")]
+    if errors:
+        rows += [("KL divergence from float", f"{torch.cat(errors).mean():.4f}")]
         rows += [("top-1 agreement with float", f"{torch.cat(agreements).double().mean():.1%}")]
     size = sum(x.nbytes for x in model.state_dict().values())
     rows += [("size, as a share of the float weights", f"{options.file.stat().st_size / size:.2f}")]

@@ -1,15 +1,14 @@
 """Cutting a graph into runs of nodes."""
 
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import fx
 
 from fxquant.errors import ConfigError
 from fxquant.graph.analysis import constant_value, readers, reads_only_size
-from fxquant.graph.module import Captured, regions
-from fxquant.graph.ops import Op, ops
+from fxquant.graph.module import Captured
+from fxquant.graph.ops import Op, all_ops, ops
 from fxquant.nn import QuantLayer
 from fxquant.patterns import Pattern, Rule, find_matches
 
@@ -53,17 +52,14 @@ def split_before(nodes: Iterable[Op], starts: set[fx.Node]) -> list[list[Op]]:
 
 def chosen_blocks(model: Captured, blocks: Iterable[Any]) -> dict[fx.Node, int]:
     """Number the layers of the caller's blocks. A block is a name glob, a list of them, or each match of a pattern."""
-    layers = [op for prefix, graph in regions(model) for op in ops(graph, prefix) if isinstance(op.module, QuantLayer)]
+    layers = [op for op in all_ops(model) if isinstance(op.module, QuantLayer)]
     groups: list[list[Op]] = []
     for block in [blocks] if isinstance(blocks, (str, Pattern, Rule)) else blocks:
         if isinstance(block, (Pattern, Rule)):
             found = [match.ops for match in find_matches(model, block)]
         else:
             globs = [block] if isinstance(block, str) else list(block)
-            found = [
-                [op for op in layers if fnmatchcase(op.name, glob) or fnmatchcase(op.name, f"{glob}.*")]
-                for glob in globs
-            ]
+            found = [[op for op in layers if op.lies_under(glob)] for glob in globs]
             found = [[op for part in found for op in part]] if all(found) else []
         if not found:
             raise ConfigError(f"the block {block!r} names something that is no quantized layer of the student")

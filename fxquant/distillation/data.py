@@ -132,17 +132,9 @@ class Batches:
         samples = samples if is_repeated else int(self.team.total(samples))
         sizes = (math.prod(node.meta.get("shape") or ()) for node in model.graph.nodes if node.op != "get_attr")
         per_sample = max(1, *sizes, *(x.numel() for x in tensors_in(example))) / example.batch_size(axes)
-        size = max(
-            1,
-            min(
-                int(_VALUES_PER_BATCH * (1 if tensors_in(example)[0].is_cpu else 8) / per_sample),
-                samples // _FEWEST_BATCHES,
-                256,
-            ),
-        )
-        return Shelf(
-            shelf.cache, _in_fastest_layout(model, itertools.islice(_recut(shelf.drain(), axes, size), *share), axes)
-        )
+        fitting = int(_VALUES_PER_BATCH * (1 if tensors_in(example)[0].is_cpu else 8) / per_sample)
+        recut = _recut(shelf.drain(), axes, max(1, min(fitting, samples // _FEWEST_BATCHES, 256)))
+        return Shelf(shelf.cache, _in_fastest_layout(model, itertools.islice(recut, *share), axes))
 
     def _checked(self, model: Captured, example: Call, axes: BatchAxes | None) -> Iterator[Call]:
         names = list(inspect.signature(model.forward).parameters)
@@ -157,10 +149,7 @@ class Batches:
                     f"the data has more than {MOST_BATCHES:,} batches or {MOST_BYTES >> 30} GiB, and may never end. "
                     "A few hundred samples are enough: use itertools.islice"
                 )
-            if (
-                axes
-                and len({x.shape[axis] for x, axis in zip(tensors_in(call), axes, strict=True) if axis is not None}) > 1
-            ):
+            if axes and len(set(call.batch_sizes(axes))) > 1:
                 raise DataError(f"batch {index} does not fit the example: its tensors differ in batch size")
             if axes and not call.batch_size(axes):
                 continue

@@ -31,11 +31,10 @@ _JUDGED_BATCHES = 4
 def distill_in_place(student: Captured, teacher: Captured, data: Batches, plan: Plan) -> None:
     """`teacher` has the student's graph, with its quantizers off."""
     chosen = chosen_blocks(student, plan.blocks)
-    paths = {graph: prefix for prefix, graph in regions(teacher)}
     journal = Journal(plan.checkpoint, data.team, lambda: _settings(student, data, plan, chosen))
     with closing(Cache(plan.memory)) as cache, torch.no_grad(), stateless(student), stateless(teacher):
-        for number, (graph, calls) in enumerate(calls_by_graph(teacher, data, cache).items()):
-            pair = Pair(fetch(student, paths[graph]), graph, cache, journal)
+        for number, (path, graph, calls) in enumerate(calls_by_graph(teacher, data, cache)):
+            pair = Pair(fetch(student, path), graph, cache, journal)
             if data.team.total(len(calls)) and pair.layer_calls:
                 job = _Job(f"graph{number}", pair, calls, plan)
                 job.fast() if plan.effort == "fast" else job.thorough(chosen)

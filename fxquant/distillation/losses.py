@@ -30,14 +30,18 @@ def squared_error(ours: Tensor, theirs: Tensor) -> Tensor:
     return without_offset(ours - theirs).square().sum() / energy.clamp(min=1e-20)
 
 
+def divergences(exact: Tensor, other: Tensor) -> Tensor:
+    """The KL divergence for each row of scores."""
+    exact, other = exact.double().log_softmax(1), other.double().log_softmax(1)
+    return (exact.exp() * (exact - other)).sum(1)
+
+
 def output_loss(ours: Tensor, theirs: Tensor) -> Tensor:
     """Squared error alone would prefer timid scores, so for those it is the geometric mean with the KL divergence."""
     error = squared_error(ours, theirs)
     if not _are_scores(theirs) or not theirs.isfinite().all():
         return error
-    exact, found = theirs.double().log_softmax(1), ours.double().log_softmax(1)
-    divergence = (exact.exp() * (exact - found)).sum(1).mean()
-    return ((divergence.clamp(min=0) + 1e-3 * error) * error + 1e-40).sqrt().float()
+    return ((divergences(theirs, ours).mean().clamp(min=0) + 1e-3 * error) * error + 1e-40).sqrt().float()
 
 
 def error_at_own_gain(ours: Tensor, theirs: Tensor) -> Tensor:

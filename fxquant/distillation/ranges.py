@@ -14,8 +14,8 @@ from fxquant.distillation.team import Team
 from fxquant.errors import DataError
 from fxquant.formats import Format
 from fxquant.graph.layers import widened
-from fxquant.graph.module import Captured, regions
-from fxquant.graph.ops import Op, ops
+from fxquant.graph.module import Captured
+from fxquant.graph.ops import Op, all_ops
 from fxquant.nn import ActivationQuantizer, QuantLayer
 
 _BINS = 16384
@@ -122,7 +122,7 @@ class _Range:
 @torch.no_grad()
 def calibrate(model: Captured, data: Batches, keep: Collection[ActivationQuantizer] = ()) -> None:
     """Set every range, but for those to `keep`, from one float pass. Quantizers that the data reaches turn on."""
-    found = [op for prefix, graph in regions(model) for op in ops(graph, prefix)]
+    found = all_ops(model)
     ranges = {
         op.node: _Range(op) for op in found if isinstance(op.module, ActivationQuantizer) and op.module not in keep
     }

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, fx
 from tqdm import tqdm
 
@@ -21,9 +22,7 @@ Item = TypeVar("Item")
 
 
 def progress(items: Iterable[Item], title: str) -> Iterable[Item]:
-    is_follower = (
-        torch.distributed.is_available() and torch.distributed.is_initialized() and torch.distributed.get_rank()
-    )
+    is_follower = dist.is_available() and dist.is_initialized() and dist.get_rank()
     return tqdm(items, title, leave=False, disable=bool(is_follower) or None)  # None means quiet unless on a terminal
 
 
@@ -56,7 +55,7 @@ def stateless(model: Captured) -> Any:
 
 
 @contextmanager
-def redirected(model: Captured, handler: Callable[[Captured, Call], Any]) -> Iterator[None]:
+def _redirected(model: Captured, handler: Callable[[Captured, Call], Any]) -> Iterator[None]:
     """Make each graph in `model` call `handler` in place of its forward."""
     graphs = [graph for _, graph in regions(model)]
     for graph in graphs:
@@ -70,7 +69,7 @@ def redirected(model: Captured, handler: Callable[[Captured, Call], Any]) -> Ite
 
 def _run_float(model: Captured, data: Batches, handler: Callable[[Captured, Call], Any], title: str) -> None:
     calls = data.calls(model)
-    with torch.no_grad(), quantizers_off(model), redirected(model, handler), stateless(model):
+    with torch.no_grad(), quantizers_off(model), _redirected(model, handler), stateless(model):
         for call in progress(calls, title):
             try:
                 call.on(model)
@@ -91,10 +90,9 @@ def observe(model: Captured, data: Batches, watchers: Mapping[fx.Node, Callable[
     _run_float(model, data, lambda graph, call: analysis.run(graph, call, watch, step), title)
 
 
-def calls_by_graph(model: Captured, data: Batches, cache: Cache) -> dict[Captured, Shelf]:
-    """What each graph receives when the model runs in float. Inner graphs come before the one that calls them."""
-    shelves = {graph: Shelf(cache) for prefix, graph in regions(model)[::-1] if prefix}
-
+def calls_by_graph(model: Captured, data: Batches, cache: Cache) -> list[tuple[str, Captured, Shelf]]:
+    """Each graph's path, the graph, and what it receives when the model runs in float. Inner graphs come first."""
+    shelves = {graph: Shelf(cache) for prefix, graph in regions(model) if prefix}
     step = FixedWeights()
 
     def record(graph: Captured, call: Call) -> Any:
@@ -104,4 +102,4 @@ def calls_by_graph(model: Captured, data: Batches, cache: Cache) -> dict[Capture
 
     if shelves:
         _run_float(model, data, record, "recording calls")
-    return shelves if model.is_opaque else shelves | {model: data.calls(model)}
+    return [(path, graph, shelves[graph] if path else data.calls(model)) for path, graph in regions(model)[::-1]]

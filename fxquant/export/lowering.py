@@ -31,9 +31,8 @@ class Primitives:
     def requantize(self, x: Tensor, grid: "FixedGrid") -> Tensor:
         low, high = grid.grid.lowest - grid.offset, grid.grid.highest - grid.offset
         steps = (x / grid.scale).clamp(low, high)
-        return (
-            steps.round() if isinstance(grid.grid, IntFormat) else steps.to(grid.zero_point.dtype).float()
-        ) * grid.scale
+        rounded = steps.round() if isinstance(grid.grid, IntFormat) else steps.to(grid.zero_point.dtype).float()
+        return rounded * grid.scale
 
     def dequantize(self, codes: Tensor, steps: Tensor) -> Tensor:
         return codes.float() * steps.reshape(-1, *[1] * (codes.dim() - 1))
@@ -89,12 +88,8 @@ class IntegerLayer(Leaf):
         super().__init__()
         layer, self.name, self.precision = op.module, op.name, op.module.precision
         codes, steps, bias, bias_steps = integers
-        self.geometry, self.input_grid, self.primitives, self.is_helper = (
-            layer.geometry,
-            grid,
-            primitives,
-            layer.is_helper,
-        )
+        self.geometry, self.is_helper = layer.geometry, layer.is_helper
+        self.input_grid, self.primitives = grid, primitives
         self.register_buffer("weight", self.geometry.to_filters(codes).to(_storage(layer.weight_quantizer.grid)))
         self.register_buffer("weight_scale", steps)
         self.register_buffer("bias", bias if bias_steps is None else bias.to(torch.int32))
@@ -159,11 +154,11 @@ def _lower_graph(graph: Captured, prefix: str, primitives: Primitives) -> None:
         if isinstance(op.module, ActivationQuantizer) and op.module.enabled
     }
     targets = {op.module: editor.add(grids[op.module], f"grids.{op.node.name}") for op in found if op.module in grids}
-    written = analysis.written_bases(graph)
+    overwritten = analysis.overwritten_nodes(graph)
     on_grid: dict[fx.Node, str] = {}
     for op in found:
         node = op.node
-        is_stable = written.isdisjoint(node.meta.get("bases", ()))
+        is_stable = node not in overwritten
         if op.spelling == "view" and is_stable and op.node.meta.get("dtype") == op.operands[0].meta.get("dtype"):
             node.target = "reshape"  # an exporter may lay memory out otherwise than eager mode did
         if op.module in grids:

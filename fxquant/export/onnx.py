@@ -77,10 +77,8 @@ def translate(subject: Subject, output_names: Sequence[str] | None, primitives: 
 
 
 def is_large(model: ir.Model) -> bool:
-    return (
-        sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value)
-        > _LARGEST_PROTOBUF
-    )
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    return sum(tensor.nbytes for tensor in tensors if tensor) > _LARGEST_PROTOBUF
 
 
 def save(model: ir.Model, path: Path) -> None:

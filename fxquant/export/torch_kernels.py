@@ -7,7 +7,7 @@ from torch import Tensor, fx, nn
 
 from fxquant.export.lowering import FixedGrid, IntegerLayer
 from fxquant.formats import IntFormat
-from fxquant.graph.analysis import readers, written_bases
+from fxquant.graph.analysis import overwritten_nodes, readers
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, ops
@@ -43,16 +43,14 @@ def use_integer_kernels(graph: Captured) -> None:
     """Give each 8-bit grid a quantized twin, computed from other twins where torch has a kernel for that."""
     if not hasattr(torch.ops.quantized, "conv2d_prepack") or torch.backends.quantized.engine not in ("x86", "fbgemm"):
         return
-    editor, written = Editor(graph), written_bases(graph)
+    editor, overwritten = Editor(graph), overwritten_nodes(graph)
     twins: dict[fx.Node, fx.Node] = {}
     for op in ops(graph):
         grid = op.module
         if not isinstance(grid, FixedGrid) or not isinstance(grid.grid, IntFormat) or grid.grid.bits > 8:
             continue
         source = op.at(op.operands[0])
-        if not written.isdisjoint(op.node.meta.get("bases", ())) or not written.isdisjoint(
-            source.node.meta.get("bases", ())
-        ):
+        if op.node in overwritten or source.node in overwritten:
             continue
         with graph.graph.inserting_before(op.node):
             twin = _twin(source, grid, twins, editor)
@@ -73,17 +71,11 @@ def _twin(source: Op, grid: FixedGrid, twins: dict[fx.Node, fx.Node], editor: Ed
     inputs: list[Any] = [twins.get(node) if isinstance(node, fx.Node) else None for node in source.operands]
     if inputs and all(inputs) and len(readers(source.node)) == 1 and not source.node.kwargs.keys() & {"alpha", "input"}:
         if _takes_kernel(source):
-            return graph.create_node(
-                "call_module", editor.add(_Kernel(source.module, grid), source.path), tuple(inputs)
-            )
+            kernel = editor.add(_Kernel(source.module, grid), source.path)
+            return graph.create_node("call_module", kernel, tuple(inputs))
         if source.kind in ("add", "mul") and len({source.at(node).shape for node in source.operands}) == 1:
             return graph.call_function(getattr(torch.ops.quantized, source.kind), (*inputs, grid.step, grid.offset))
-        is_same_grid = twins[source.operands[0]].meta.get("grid") is grid
-        if (
-            source.kind == "max_pool"
-            and len(source.shape or ()) == 4
-            and "2d" in source.spelling.__name__
-            and is_same_grid
-        ):
+        is_pool2d = source.kind == "max_pool" and len(source.shape or ()) == 4 and "2d" in source.spelling.__name__
+        if is_pool2d and inputs[0].meta.get("grid") is grid:
             return graph.node_copy(source.node, lambda node: twins.get(node, node))
     return graph.call_function(torch.quantize_per_tensor, (source.node, grid.step, grid.offset, torch.quint8))

@@ -136,9 +136,7 @@ def _on_tensors(special: Callable[..., Any], usual: Callable[..., Any]) -> Calla
 
 
 def _is_plain(value: Any) -> bool:
-    return all(isinstance(leaf, (bool, int, float)) for leaf in leaves(value)) and isinstance(
-        value, (tuple, int, float)
-    )
+    return isinstance(value, (tuple, int, float)) and all(isinstance(leaf, (int, float)) for leaf in leaves(value))
 
 
 class _Entry(torch.jit.ScriptModule):

@@ -164,13 +164,15 @@ def readers(node: fx.Node) -> list[fx.Node]:
     return [user for user in node.users if not reads_only_size(user)]
 
 
-def written_bases(graph: fx.GraphModule) -> frozenset[str]:
-    return frozenset().union(*(node.meta.get("writes", ()) for node in graph.graph.nodes))
+def overwritten_nodes(graph: fx.GraphModule) -> set[fx.Node]:
+    """Nodes whose memory some node writes in place."""
+    written = {base for node in graph.graph.nodes for base in node.meta.get("writes", ())}
+    return {node for node in graph.graph.nodes if not written.isdisjoint(node.meta.get("bases", ()))}
 
 
 def constant_nodes(graph: fx.GraphModule) -> set[fx.Node]:
     """Nodes computed from parameters and buffers alone, the same on every call."""
-    written = written_bases(graph)
+    overwritten = overwritten_nodes(graph)
     constants: set[fx.Node] = set()
     for node in graph.graph.nodes:
         if node.op == "get_attr":
@@ -178,7 +180,7 @@ def constant_nodes(graph: fx.GraphModule) -> set[fx.Node]:
         else:
             is_operation = node.op in ("call_function", "call_method") and not is_impure(graph, node)
             is_constant = is_operation and constants.issuperset(node.all_input_nodes)
-        if is_constant and written.isdisjoint(node.meta.get("bases", ())):
+        if is_constant and node not in overwritten:
             constants.add(node)
     return constants
 

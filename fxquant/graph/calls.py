@@ -49,9 +49,11 @@ class Call:
         with isolated(seed=0), preserved(module.modules()), torch.no_grad():
             return map_tensors(torch.clone, self.on(function or module))
 
+    def batch_sizes(self, axes: BatchAxes) -> list[int]:
+        return [x.shape[axis] for x, axis in zip(tensors_in(self), axes, strict=True) if axis is not None]
+
     def batch_size(self, axes: BatchAxes) -> int:
-        sizes = (x.shape[axis] for x, axis in zip(tensors_in(self), axes, strict=True) if axis is not None)
-        return next(sizes)
+        return self.batch_sizes(axes)[0]
 
     def rows(self, axes: BatchAxes, indices: Tensor) -> "Call":
         """The samples at `indices`."""

@@ -107,11 +107,7 @@ class Editor:
                     continue
                 if path in above and not isinstance(child, Scope):  # a folded norm that had adopted children
                     module._modules[name] = scope = Scope().train(child.training)
-                    scope._modules, scope._parameters, scope._buffers = (
-                        child._modules,
-                        child._parameters,
-                        child._buffers,
-                    )
+                    vars(scope).update({key: vars(child)[key] for key in ("_modules", "_parameters", "_buffers")})
                     child = scope
                 is_needed = (isinstance(child, Scope) and prune(child, path)) or path in above
                 if not is_needed and (path in self._called_before or not keeps_all):

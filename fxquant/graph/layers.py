@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+WEIGHTED = (nn.modules.conv._ConvNd, nn.Linear)
+
 
 def widened(x: Tensor) -> Tensor:
     """At least float32: half precision is too coarse for scales and statistics."""

@@ -3,6 +3,7 @@
 import math
 import operator
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import fx, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from fxquant.graph.analysis import target_name
-from fxquant.graph.module import fetch, join
+from fxquant.graph.module import fetch, join, regions
 from fxquant.graph.nodes import FrozenBatchNorm
 
 # fmt: off
@@ -115,6 +116,11 @@ class Op:
         return target_name(self.node) if self.spelling else self.node.op
 
     @property
+    def is_layer(self) -> bool:
+        """A conv or a Linear, still in float."""
+        return self.kind in ("conv", "linear")
+
+    @property
     def path(self) -> str:
         """Where the op stands in its own graph's module tree."""
         if self.module is not None:
@@ -124,6 +130,10 @@ class Op:
     @property
     def name(self) -> str:
         return join(self.prefix, self.path)
+
+    def lies_under(self, glob: str) -> bool:
+        """A name selects what lies below it too, and so the layer of a module that is captured on its own."""
+        return fnmatchcase(self.name, glob) or fnmatchcase(self.name, f"{glob}.*")
 
     @property
     def shape(self) -> tuple[int, ...] | None:
@@ -177,3 +187,8 @@ class Op:
 
 def ops(graph: fx.GraphModule, prefix: str = "") -> list[Op]:
     return [Op(graph, node, prefix) for node in graph.graph.nodes]
+
+
+def all_ops(model: nn.Module) -> list[Op]:
+    """Those of the model's own graph, and of the graphs below its opaque modules."""
+    return [op for prefix, graph in regions(model) for op in ops(graph, prefix)]

@@ -49,7 +49,7 @@ class Equalize(TargetPass):
         found = {graph: sites for _, graph in regions(model) if (sites := _sites(graph, self.target))}
         if self.data and found:
             with closing(Cache()) as cache, quantizers_off(model), stateless(model):
-                for graph, calls in calls_by_graph(model, self.data, cache).items():
+                for _, graph, calls in calls_by_graph(model, self.data, cache):
                     if graph in found:
                         _equalize(graph, found[graph], calls, self.data.team)
         for graph, sites in found.items():

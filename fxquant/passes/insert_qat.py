@@ -1,17 +1,15 @@
 """Swaps layers for QAT nodes, and decides each one's precision."""
 
-import difflib
 import glob
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import fx, nn
 
-from fxquant.errors import ConfigError, ModelError
+from fxquant.errors import ConfigError, ModelError, nearest
 from fxquant.formats import Precision
 from fxquant.graph.module import Captured, opaque_modules, regions
-from fxquant.graph.ops import Op, ops
+from fxquant.graph.ops import Op, all_ops, ops
 from fxquant.graph.state import require_module
 from fxquant.nn import ActivationQuantizer, QuantLayer
 from fxquant.passes.base import Pass
@@ -51,11 +49,9 @@ class InsertQAT(Pass):
 
     def apply(self, model: Captured) -> Captured:
         check_quantizable(model)
-        layers = [op for prefix, graph in regions(model) for op in ops(graph, prefix) if op.kind in ("conv", "linear")]
-        chosen = {op.name: self.precision for op in layers} | {
-            op.name: self.precision.at_least(8) for op in _ends(model)
-        }
-        precisions: dict[str, Precision | None] = dict(chosen)
+        layers = [op for op in all_ops(model) if op.is_layer]
+        precisions: dict[str, Precision | None] = {op.name: self.precision for op in layers}
+        precisions.update({op.name: self.precision.at_least(8) for op in _ends(model)})
         for key, precision in self.overrides.items():
             precisions.update(dict.fromkeys(_selected(key, layers), precision))
         model.meta["formats"] = {name: p and [p.weights.name, p.activations.name] for name, p in precisions.items()}
@@ -93,30 +89,29 @@ def by_exact_name(precisions: Mapping[str, Any]) -> dict[Any, Any]:
 
 
 def _selected(key: Any, layers: list[Op]) -> list[str]:
-    """A name also selects what lies below it, and the layer of a module that is captured on its own."""
     if isinstance(key, type):
         names = [op.name for op in layers if isinstance(op.module, key)]
     elif isinstance(key, str):
-        names = [op.name for op in layers if fnmatchcase(op.name, key) or fnmatchcase(op.name, f"{key}.*")]
+        names = [op.name for op in layers if op.lies_under(key)]
     else:
         raise ConfigError(f"an override's key must be a name pattern or a module type, not {key!r}")
     if not names:
-        near = difflib.get_close_matches(str(key), [op.name for op in layers], cutoff=0.0)
-        raise ConfigError(f"the override {key!r} matches no conv or Linear layer; the nearest names are {near}")
+        near = nearest(key, (op.name for op in layers))
+        raise ConfigError(f"the override {key!r} matches no conv or Linear layer; {near}")
     return names
 
 
 def _ends(model: Captured) -> list[Op]:
     """The layers with no layer before them, and those with none after."""
     graphs = [ops(graph, prefix) for prefix, graph in regions(model)]
-    graphs = [found for found in graphs if any(op.kind in ("conv", "linear") for op in found)]
+    graphs = [found for found in graphs if any(op.is_layer for op in found)]
     ends = []
     for found, is_forward in [(graphs[0], True), (graphs[-1 if model.is_opaque else 0][::-1], False)] if graphs else []:
         behind_a_layer: set[fx.Node] = set()
         for op in found:
             is_behind = not behind_a_layer.isdisjoint(op.node.all_input_nodes if is_forward else op.node.users)
-            if op.kind in ("conv", "linear") and not is_behind:
+            if op.is_layer and not is_behind:
                 ends.append(op)
-            if is_behind or op.kind in ("conv", "linear"):
+            if is_behind or op.is_layer:
                 behind_a_layer.add(op.node)
     return ends

@@ -33,7 +33,7 @@ class Lifter:
                 self._crop_to_output_size(op)
             if op.module is not None or op.node in self.constants or op.node._erased:
                 continue
-            if op.kind in ("conv", "linear"):
+            if op.is_layer:
                 names = _TRANSPOSED if "transpose" in target_name(op.node) else _CONV
                 self._lift_layer(op, dict(zip(names, op.node.args, strict=False)) | op.node.kwargs)
             elif op.kind == "matmul" and not op.node.kwargs:
@@ -96,9 +96,8 @@ class Lifter:
 
     def _lift_layer(self, op: Op, arguments: dict[str, Any]) -> None:
         x = arguments.pop("input")
-        if not isinstance(arguments["weight"], fx.Node) or not self._are_constant(
-            (arguments["weight"], arguments.get("bias"))
-        ):
+        tensors = arguments["weight"], arguments.get("bias")
+        if not isinstance(arguments["weight"], fx.Node) or not self._are_constant(tensors):
             return
         if op.kind == "conv" and op.shape and "transpose" not in target_name(op.node):
             x = self._without_sizes(op, x, arguments)
@@ -108,12 +107,9 @@ class Lifter:
         weight, bias = values.pop("weight"), values.pop("bias", None)
         sources = self._tensor_paths(arguments["weight"])
         learned = [path for path in sources if isinstance(fetch(self.graph, path), nn.Parameter)]
-        is_product = op.kind not in ("conv", "linear")
-        if (
-            not isinstance(weight, Tensor)
-            or not weight.is_floating_point()
-            or (op.kind != "conv" and weight.dim() != 2)
-        ):
+        is_product = not op.is_layer
+        is_real = isinstance(weight, Tensor) and weight.is_floating_point()
+        if not is_real or (op.kind != "conv" and weight.dim() != 2):
             return
         if is_product and not learned:  # a fixed transform, such as a DCT, is no layer
             return
@@ -131,7 +127,7 @@ class Lifter:
 
         owner, _, name = (learned or sources or [op.path])[0].rpartition(".")
         path = owner if name == "weight" else join(owner, name.removesuffix("_weight").lstrip("_"))
-        self._swap(op, x, (op.spelling, arguments["weight"], arguments.get("bias"), repr(values)), path, build)
+        self._swap(op, x, (op.spelling, *tensors, repr(values)), path, build)
 
     def _lift_norm(self, op: Op, arguments: dict[str, Any]) -> None:
         x, training = arguments.pop("input"), arguments.pop("training", False)
@@ -147,9 +143,8 @@ class Lifter:
             if not follows_mode:
                 return frozen
             cls = {4: nn.BatchNorm2d, 5: nn.BatchNorm3d}.get(len(op.shape or ()), nn.BatchNorm1d)
-            norm = cls(len(frozen.running_mean), frozen.eps, values.get("momentum", 0.1), affine=False).to(
-                tensors[0].device
-            )
+            norm = cls(len(frozen.running_mean), frozen.eps, values.get("momentum", 0.1), affine=False)
+            norm.to(frozen.running_mean.device)
             norm._parameters = frozen._parameters
             norm._buffers.update(frozen._buffers)
             norm.affine = frozen.weight is not None

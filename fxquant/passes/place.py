@@ -5,12 +5,12 @@ import math
 from torch import fx
 
 from fxquant.formats import Format, IntFormat
-from fxquant.graph.analysis import readers, written_bases
+from fxquant.graph.analysis import overwritten_nodes, readers
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ActivationQuantizer, QuantLayer
-from fxquant.nn.equalization import spatial_mean_axes
+from fxquant.nn.equalization import producer_of, spatial_mean_axes
 from fxquant.nn.grids import keeps_grid
 from fxquant.nn.quantizers import PairLimit
 from fxquant.passes.base import TargetPass
@@ -33,12 +33,8 @@ class FitTarget(TargetPass):
 
     def _pair_limit(self, layer: QuantLayer) -> PairLimit | None:
         geometry = layer.geometry
-        if (
-            not self.target.pair_limit
-            or geometry.is_depthwise
-            or geometry.is_transposed
-            or not layer.precision.is_integer
-        ):
+        adds_pairs = layer.precision.is_integer and not (geometry.is_depthwise or geometry.is_transposed)
+        if not self.target.pair_limit or not adds_pairs:
             return None
         positions = math.prod(geometry.kernel) if self.target.pairs_span_positions else 1
         return PairLimit(self.target.pair_limit, geometry.in_channels // geometry.groups * positions)
@@ -60,7 +56,8 @@ class _Placement:
     def __init__(self, graph: Captured, target: Target) -> None:
         self.graph, self.target, self.editor = graph, target, Editor(graph)
         self.ops = {op.node: op for op in ops(graph)}
-        self.written = written_bases(graph)
+        self.overwritten = overwritten_nodes(graph)
+        """Tensors that do not stay on a grid."""
         self.wanted: set[fx.Node] = set()
         """Tensors that reach a layer through ops that run on integers."""
         self.read_as: dict[fx.Node, int] = {}
@@ -82,7 +79,7 @@ class _Placement:
                     self._quantize_output(op, max(8, op.module.input_grid.bits))
             elif op.node in self.on_grid:
                 continue
-            elif keeps_grid(op) and op.operands[0] in self.on_grid and self._is_stable(op.node):
+            elif keeps_grid(op) and op.operands[0] in self.on_grid and op.node not in self.overwritten:
                 self.on_grid[op.node] = self.on_grid[op.operands[0]]
             elif self._is_integer_op(op) and op.node in self.wanted:
                 self._run_on_integers(op)
@@ -93,10 +90,6 @@ class _Placement:
             return False
         are_tensors = all(isinstance(operand, fx.Node) for operand in op.operands)
         return op.kind in self.target.integer_ops and op.is_float and are_tensors and "alpha" not in op.node.kwargs
-
-    def _is_stable(self, node: fx.Node) -> bool:
-        """A tensor that is written in place later does not stay on a grid."""
-        return self.written.isdisjoint(node.meta.get("bases", ()))
 
     def _look_ahead(self, op: Op) -> None:
         if isinstance(op.module, QuantLayer) and op.module.precision.is_integer:
@@ -116,12 +109,9 @@ class _Placement:
         target = self.editor.add(ActivationQuantizer(grid, limits).to(device), path or f"quantizers.{source.node.name}")
         node = self.editor.insert_after(source.node, target, users)
         self.on_grid[node] = (target, grid)
-        producer = source.at(source.operands[0]) if source.bounds else source
-        if (
-            isinstance(producer.module, QuantLayer)
-            and len(producer.node.args) == 2
-            and self.target.quantizes_conv_outputs
-        ):
+        producer = producer_of(source)
+        lacks_sink = isinstance(producer.module, QuantLayer) and len(producer.node.args) == 2
+        if lacks_sink and self.target.quantizes_conv_outputs:
             self._tell(producer.node, target)
         return node
 
@@ -135,7 +125,7 @@ class _Placement:
             limits = _SIGMOID_INPUT
         if readers(end.node):
             node = self._quantize(end, _unsigned(self.read_as.get(end.node) or default_bits), limits, readers(end.node))
-            if not self._is_stable(end.node):
+            if end.node in self.overwritten:
                 del self.on_grid[node]
 
     def _run_on_integers(self, op: Op) -> None:
@@ -154,9 +144,9 @@ class _Placement:
         if self.target.layers_own_quantizers:
             source = self._quantize(origin, grid, _UNLIMITED, [layer.node], f"{layer.path}.input_quantizer")
         elif source not in self.on_grid or (self.on_grid[source][1] != grid and not layer.module.is_helper):
-            if (source, grid) not in self.copies or not self._is_stable(source):
+            if (source, grid) not in self.copies or source in self.overwritten:
                 self.copies[source, grid] = self._quantize(origin, grid, origin.bounds or _UNLIMITED, [layer.node])
-            source = self.copies[source, grid] if self._is_stable(source) else self.copies.pop((source, grid))
+            source = self.copies.pop((source, grid)) if source in self.overwritten else self.copies[source, grid]
         layer.node.args, layer.node.kwargs = (source,), {}
         self._tell(layer.node, self.on_grid[source][0])
 

@@ -147,7 +147,7 @@ def _combines_tensors(found: Op) -> bool:
 conv = _of_kind("conv")
 """A conv of 1 to 3 dimensions, transposed or not."""
 linear = _of_kind("linear")
-layer = _of_kind("conv", "linear")
+layer = OpPattern(lambda found: found.is_layer)
 batch_norm = _of_kind("batch_norm")
 relu = _of_kind("relu")
 activation = _of_kind(*ACTIVATIONS)

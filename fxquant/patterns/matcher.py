@@ -151,7 +151,6 @@ def _replacements(rule: Rule, outcome: Outcome) -> list[Replace]:
 def find_matches(graph: fx.GraphModule, rules: Any) -> list[Match]:
     """Where `rules` (or bare patterns) apply in `graph` and in the graphs below its opaque modules."""
     matches = []
-
     for prefix, region in regions(graph) if isinstance(graph, Captured) else [("", graph)]:
         matcher = Matcher(region, prefix)
         in_region = [match for rule in as_rules(rules) for match in matcher.find(rule)]

@@ -7,9 +7,9 @@ from torch import fx, nn
 from fxquant.errors import PassError, summary
 from fxquant.graph.analysis import writes_in_place
 from fxquant.graph.editing import Editor
-from fxquant.graph.module import Captured, join, regions
+from fxquant.graph.module import Captured, join
 from fxquant.graph.nodes import Leaf
-from fxquant.graph.ops import Op, ops
+from fxquant.graph.ops import Op, all_ops
 from fxquant.patterns.matcher import Match, Matcher, insertion_point
 from fxquant.patterns.rules import Replace, Rule, as_rules
 
@@ -122,10 +122,5 @@ def _inline(
 
 def refusals(graph: nn.Module) -> list[tuple[str, str]]:
     """Each op that a rule or a pass declined, with the reason."""
-    found = (
-        (op.name, reason)
-        for prefix, region in regions(graph)
-        for op in ops(region, prefix)
-        for reason in op.node.meta.get("declined", {}).values()
-    )
+    found = ((op.name, reason) for op in all_ops(graph) for reason in op.node.meta.get("declined", {}).values())
     return list(dict.fromkeys(found))

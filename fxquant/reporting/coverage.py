@@ -6,6 +6,7 @@ from collections import defaultdict
 import torch
 from torch import fx, nn
 
+from fxquant.graph.layers import WEIGHTED
 from fxquant.graph.module import Captured, fetch, join, opaque_modules, regions
 from fxquant.graph.ops import Op
 from fxquant.nn import ActivationQuantizer, QuantLayer
@@ -13,7 +14,7 @@ from fxquant.nn.grids import keeps_grid
 from fxquant.patterns import refusals
 
 
-def is_quantized(op: Op) -> bool:
+def _is_quantized(op: Op) -> bool:
     return isinstance(op.module, QuantLayer) and op.module.weight_quantizer.enabled
 
 
@@ -29,13 +30,9 @@ def _outside_graphs(student: Captured) -> dict[str, nn.Module]:
 
 
 def float_weights(student: Captured, found: list[Op]) -> int:
-    modules = {op.module for op in found if op.kind in ("conv", "linear", "quant_layer") and not is_quantized(op)}
-    modules |= {
-        module
-        for module in _outside_graphs(student).values()
-        if isinstance(module, (nn.Linear, nn.modules.conv._ConvNd))
-    }
-    functional = {op.option("weight", 1) for op in found if op.kind in ("conv", "linear") and op.module is None}
+    modules = {op.module for op in found if (op.is_layer or op.kind == "quant_layer") and not _is_quantized(op)}
+    modules |= {module for module in _outside_graphs(student).values() if isinstance(module, WEIGHTED)}
+    functional = {op.option("weight", 1) for op in found if op.is_layer and op.module is None}
     stored = sum(module.weight.numel() for module in modules if module is not None)
     return stored + sum(math.prod(node.meta.get("shape") or ()) for node in functional if isinstance(node, fx.Node))
 
@@ -49,17 +46,11 @@ def left_float(student: Captured, found: list[Op]) -> list[tuple[str, str]]:
         if name not in opaque
     ]
     rows += refusals(student)
-    explained = {name for name, _ in rows}
+    explained = {name for name, _ in rows} | opaque.keys()
     integer = _integer_nodes(found)
     by_kind: dict[str, list[str]] = defaultdict(list)
     for op in found:
-        if (
-            op.name in explained
-            or op.name in opaque
-            or op.node in integer
-            or not (op.is_float or op.module)
-            or not op.spelling
-        ):
+        if op.name in explained or op.node in integer or not (op.is_float or op.module) or not op.spelling:
             continue
         if isinstance(op.module, QuantLayer):
             rows.append((op.name, "the data never reached it"))
@@ -84,6 +75,6 @@ def _integer_nodes(found: list[Op]) -> set[fx.Node]:
         is_fused_clip = op.bounds and op.operands[0] in integer and op.operands[0] not in on_grid
         if op.kind == "quantize" or (is_fed and keeps_grid(op)):
             on_grid.add(op.node)
-        if op.node in on_grid or is_quantized(op) or is_fused_clip or op.node.meta.get("runs_on_integers"):
+        if op.node in on_grid or _is_quantized(op) or is_fused_clip or op.node.meta.get("runs_on_integers"):
             integer.add(op.node)
     return integer

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -18,8 +19,8 @@ from fxquant.distillation.damage import damage_alone
 from fxquant.distillation.streams import FixedWeights, calls_by_graph, progress, stateless
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
-from fxquant.graph.module import Captured, fetch, join, regions
-from fxquant.graph.ops import Op, ops
+from fxquant.graph.module import Captured, fetch, join
+from fxquant.graph.ops import Op, all_ops, ops
 from fxquant.graph.state import clone, isolated
 from fxquant.graph.trees import Noise
 from fxquant.nn import ActivationQuantizer, QuantLayer
@@ -61,20 +62,18 @@ def report(model: nn.Module, student: fx.GraphModule, data: Any, *, rules: Itera
         teacher = teacher_of(model, student, rules)
         ours: Captured = clone(student).eval()  # type: ignore[assignment]
         measures, output = _Measures(), Noise()
-        paths = {graph: prefix for prefix, graph in regions(teacher)}
-        for graph, calls in calls_by_graph(teacher, batches, cache).items():
-            own, step = fetch(ours, paths[graph]), FixedWeights()
+        for prefix, graph, calls in calls_by_graph(teacher, batches, cache):
+            own, step = fetch(ours, prefix), FixedWeights()
             for call in progress(calls, "comparing"):
                 results = _compare(own, graph, call, step, measures)
                 if graph is teacher:
                     output.add(*results)
-            few = [calls[index] for index in range(min(len(calls), _BATCHES_ALONE))]
-            alone = damage_alone(graph, few, partial(_rounded_to_nearest, own))
-            measures.alone.update({join(paths[graph], path): noise for path, noise in alone.items()})
+            alone = damage_alone(graph, islice(calls, _BATCHES_ALONE), partial(_rounded_to_nearest, own))
+            measures.alone.update({join(prefix, path): noise for path, noise in alone.items()})
         for call in batches.calls(teacher) if teacher.is_opaque else ():
             with stateless(teacher), stateless(ours):
                 output.add(call.on(teacher), call.on(ours))
-    found = [op for prefix, graph in regions(ours) for op in ops(graph, prefix)]
+    found = all_ops(ours)
     rows = [_row(op, measures) for op in {op.module: op for op in found if is_model_layer(op)}.values()]
     quantized = sum(row.weights for row in rows)
     share = quantized / max(1, quantized + float_weights(ours, found))

@@ -11,6 +11,7 @@ from torch import fx, nn
 from fxquant.errors import CaptureError, DataError, GuardError, summary
 from fxquant.graph import analysis, nodes
 from fxquant.graph.calls import Call, find_batch_axes
+from fxquant.graph.layers import WEIGHTED
 from fxquant.graph.module import OPAQUE, Captured, CapturedGraph, fetch, opaque_modules, regions
 from fxquant.graph.state import isolated, preserved
 from fxquant.graph.trees import describe, difference, tensors_in
@@ -20,7 +21,6 @@ from fxquant.tracing.symbols import Untraceable
 from fxquant.tracing.tracer import Tracer, intercepted, is_leaf
 
 _CALLS_KEPT = 16
-_WEIGHTED = (nn.modules.conv._ConvNd, nn.Linear)
 
 
 def capture(
@@ -122,7 +122,7 @@ class _Capturer:
         called = _record_calls(Tracer(parent, is_model), calls)
         for path, seen in called.items():
             child = fetch(parent, path)
-            is_layer = isinstance(child, _WEIGHTED) or not is_leaf(child, self.leaf_types)
+            is_layer = isinstance(child, WEIGHTED) or not is_leaf(child, self.leaf_types)
             is_reached_into = any(other.startswith(path + ".") for other in called)
             if is_layer and not is_reached_into and any(weight.dim() > 1 for weight in child.parameters()):
                 result = self.capture(child, seen)

@@ -82,9 +82,8 @@ def _follow_flag(node: fx.Node, twin: fx.Node | None) -> None:
     if twin is None and _is_dropout(node):
         node.update_kwarg("training", _flag(graph, owner) if node.kwargs["training"] else False)
     elif twin is None:
-        graph.call_function(nodes.when_training, (_flag(graph, owner), str(node.target), *node.args)).meta["owner"] = (
-            owner
-        )
+        call = graph.call_function(nodes.when_training, (_flag(graph, owner), str(node.target), *node.args))
+        call.meta["owner"] = owner
         graph.erase_node(node)
     elif node.target is nodes.guard:
         node.update_arg(1, twin.args[1])
