@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.errors import DataError
-from fxquant.graph.state import isolated, preserved
+from fxquant.graph.state import in_full_precision, isolated, preserved
 from fxquant.graph.trees import map_tensors, tensors_in, with_tensors
 
 BatchAxes = tuple[int | None, ...]
@@ -46,7 +46,7 @@ class Call:
 
     def rehearse(self, module: nn.Module, function: Any = None) -> Any:
         """Run `module`, or a `function` that uses it, with a fixed seed and without changing its state."""
-        with isolated(seed=0), preserved(module.modules()), torch.no_grad():
+        with isolated(seed=0), preserved(module.modules()), in_full_precision(), torch.no_grad():
             return map_tensors(torch.clone, self.on(function or module))
 
     def batch_sizes(self, axes: BatchAxes) -> list[int]:

@@ -36,6 +36,19 @@ def isolated(seed: int | None = None) -> Iterator[None]:
 
 
 @contextmanager
+def in_full_precision() -> Iterator[None]:
+    """cuDNN computes float32 in TF32 by default, which parts equal graphs by more than a check may allow.
+
+    It is turned off as a whole, since torch's two sets of TF32 switches raise errors once both have been touched.
+    """
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
+
+
+@contextmanager
 def preserved(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Put the modules' own attributes and buffers back afterwards."""
     modules = list(modules)
