@@ -30,7 +30,8 @@ class Channels:
     def __init__(self, size: int, axis: int, device: torch.device) -> None:
         self.axis = axis
         self.peaks = torch.zeros(size, device=device)
-        self._batch_peaks: list[Tensor] = []
+        self._log_sums = torch.zeros(3, size, dtype=torch.float64, device=device)
+        """Of the batches' peaks, to the powers 0, 1 and 2. A small tensor kept per batch would fragment the heap."""
         self.variances = torch.zeros_like(self.peaks)
         self.sensitivities = torch.zeros_like(self.peaks)
         """The squared error of the outputs for noise of variance one in the channel, up to a common factor."""
@@ -42,16 +43,18 @@ class Channels:
         if x.numel():
             rows = self._by_channel(x)
             wide = rows.reshape(-1, math.gcd(len(rows), 16) * len(self.peaks))  # long rows reduce far faster
-            self._batch_peaks.append(torch.maximum(-wide.amin(0), wide.amax(0)).view(-1, len(self.peaks)).amax(0))
+            peaks = torch.maximum(-wide.amin(0), wide.amax(0)).view(-1, len(self.peaks)).amax(0)
+            self.peaks.clamp_(min=peaks)
+            logs = peaks.clamp(min=peaks.max() * 1e-4 + 1e-30).log().double()
+            self._log_sums += torch.stack([torch.ones_like(logs), logs, logs.square()])
 
     def settle(self, team: Team) -> None:
         """Set the peaks to expect. A channel whose peak varies widely between batches will go higher on new data."""
-        team.add_up(self.variances, self.sensitivities)
-        if found := [peaks for own in team.gather([x.cpu() for x in self._batch_peaks]) for peaks in own]:
-            peaks = torch.stack(found).to(self.peaks.device)
-            seen = peaks.amax(0)
-            spread = peaks.clamp(min=seen.max() * 1e-4 + 1e-30).log().std(0, correction=0)
-            self.peaks = (seen * (2 * spread).exp()).clamp(seen.max() * _SMALLEST_PEAK, seen.max())
+        team.add_up(self.variances, self.sensitivities, self._log_sums)
+        seen = torch.stack(team.gather(self.peaks.cpu())).amax(0).to(self.peaks.device)
+        mean, mean_square = self._log_sums[1:] / self._log_sums[0].clamp(min=1)
+        spread = (mean_square - mean.square()).clamp(min=0).sqrt().float()
+        self.peaks = (seen * (2 * spread).exp()).clamp(seen.max() * _SMALLEST_PEAK, seen.max())
 
     def see_gradient(self, x: Tensor, gradient: Tensor, batches: float) -> None:
         x, gradient = self._by_channel(x), self._by_channel(gradient)

@@ -23,7 +23,7 @@ from fxquant.nn import quantizers_off
 
 MOST_BATCHES = 100_000
 MOST_BYTES = 32 << 30
-_MEMORY_BUDGET = 1 << 30
+_MEMORY_BUDGET = 1 << 29
 _VALUES_PER_BATCH = 3_300_000  # of the largest activation. More would fall out of the cache and be slower
 _FEWEST_BATCHES = 8  # so that some can be held out
 

@@ -81,11 +81,17 @@ class Moments:
             e = x.new_zeros(*x.shape[:2], self.rows.shape[1])
         else:
             drift = patches(self.geometry, windows(self.geometry, teacher_input), picked).sub_(x)
-            e = (drift * self.rows).sum(2, keepdim=True) if self.rows.shape[1] == 1 else drift @ self.rows.mT
+            e = self._times_rows(drift)
         self.count += count
         self._waiting.append((x, e))
-        if sum(x.shape[1] for x, _ in self._waiting) >= _PATCHES_PER_PRODUCT:
+        if sum(x.shape[:2].numel() for x, _ in self._waiting) >= _PATCHES_PER_PRODUCT:
             self._sum_waiting()
+
+    def _times_rows(self, x: Tensor) -> Tensor:
+        if not self.geometry.is_depthwise:
+            return x @ self.rows.mT
+        rows = self.rows.movedim(0, -1).contiguous()  # with the channels last in memory, as they are in `x`
+        return x.movedim(0, -1).mul_(rows).sum(1).T[:, :, None]
 
     def _sum_waiting(self) -> None:
         x, e = (torch.cat(parts, 1) for parts in zip(*self._waiting, strict=True))

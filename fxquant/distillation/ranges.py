@@ -78,15 +78,19 @@ class Histogram:
         widest = ends = (unseen[-1] / unit).float()
         # Clipping errors all point one way, so they add up downstream where rounding errors cancel.
         clipping_cost = max(3.0, 2**grid.bits / 25)
-        shares = torch.logspace(0, -1.7, 100)
-        for end in (1, 0, 1) if widest.all() else (int(widest[1] > 0),):
+
+        def best(end: int, shares: Tensor) -> Tensor:
             candidates = ends.repeat(len(shares), 1)
             candidates[:, end] = widest[end] * shares
             scales, zero_points = grid.fit(candidates[:, :1], candidates[:, 1:])
             exact, zero_points = centres / scales, zero_points.round()
             inside = exact.clamp(grid.lowest - zero_points - 0.5, grid.highest - zero_points + 0.5)
             errors = grid.snap(inside, zero_points).sub_(inside).square_() + (exact - inside).square_() * clipping_cost
-            ends = candidates[(errors @ counts * scales[:, 0].square()).argmin()]
+            return candidates[(errors @ counts * scales[:, 0].square()).argmin()]
+
+        for end in (1, 0, 1) if widest.all() else (int(widest[1] > 0),):
+            roughly = best(end, torch.logspace(0, -1.7, 18))[end] / widest[end]
+            ends = best(end, (roughly * torch.logspace(0.085, -0.085, 11)).clamp(max=1))
         return float(ends[0]) * unit, float(ends[1]) * unit
 
 
