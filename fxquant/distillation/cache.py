@@ -2,7 +2,7 @@
 
 import itertools
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +75,11 @@ class Shelf:
             item = _loaded(entry[0])
             self._release(*entry)
             yield item
+
+    def update(self, change: Callable[[Any], Any]) -> None:
+        """Replace each item by `change(item)`, with no more than one of them held twice."""
+        for item in itertools.islice(self.drain(), len(self)):
+            self.append(change(item))
 
     def clear(self) -> None:
         while self._entries:

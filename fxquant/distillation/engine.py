@@ -1,8 +1,9 @@
 """The order of work in a distillation, and the checks that it never ends worse than it began."""
 
 import math
-from collections.abc import Iterable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from fxquant.distillation.blocks import after_layers, chosen_blocks, find_blocks
 from fxquant.distillation.cache import Cache, Shelf
 from fxquant.distillation.data import Batches
 from fxquant.distillation.journal import Journal
-from fxquant.distillation.losses import error_at_own_gain, output_error, output_loss, summed
+from fxquant.distillation.losses import error_at_own_gain, output_loss, summed
 from fxquant.distillation.pair import Pair, Run
 from fxquant.distillation.plan import Plan
 from fxquant.distillation.streams import FixedWeights, calls_by_graph, progress, stateless
@@ -36,8 +37,8 @@ def distill_in_place(student: Captured, teacher: Captured, data: Batches, plan: 
         for number, (path, graph, calls) in enumerate(calls_by_graph(teacher, data, cache)):
             pair = Pair(fetch(student, path), graph, cache, journal)
             if data.team.total(len(calls)) and pair.layer_calls:
-                job = _Job(f"graph{number}", pair, calls, plan)
-                job.fast() if plan.effort == "fast" else job.thorough(chosen)
+                job = _Job(f"graph{number}", pair, calls, plan, chosen)
+                (job.only_blocks if plan.only_blocks else job.fast if plan.effort == "fast" else job.thorough)()
         data.team.follow_first(
             *(x for module in _quantizers(student) for x in (*module.parameters(), *module.buffers()))
         )
@@ -62,110 +63,121 @@ def _quantizers(student: Captured) -> list[Quantizer]:
 
 
 class _Job:
-    """The distillation of one graph on the calls that it receives."""
+    """The distillation of one graph on the calls that it receives. Each public method is one order of work."""
 
-    def __init__(self, name: str, pair: Pair, calls: Shelf, plan: Plan) -> None:
-        self.name, self.pair, self.calls, self.plan = name, pair, calls, plan
-        self.student, self.teacher, self.journal, self.team = (
-            pair.student,
-            pair.teacher,
-            pair.journal,
-            pair.journal.team,
-        )
-        self.everything = range(len(calls))
+    def __init__(self, name: str, pair: Pair, calls: Shelf, plan: Plan, chosen: dict[fx.Node, int]) -> None:
+        self.name, self.pair, self.calls, self.plan, self.chosen = name, pair, calls, plan, chosen
+        self.student, self.journal, self.team = pair.student, pair.journal, pair.journal.team
         self.layers = [op for op in ops(self.student) if is_model_layer(op)]
+        counts = self.team.gather(len(calls))
+        self.count, first = sum(counts), sum(counts[: self.team.rank])
+        self.everything = range(len(calls))
+        self.held_out = [index for index in self.everything if (first + index) % 8 == min(self.count // 16, 7)]
+        self.training = [index for index in self.everything if index not in self.held_out or self.count == 1]
 
     def fast(self) -> None:
-        count = self.team.total(len(self.calls))
-        stride = math.ceil(count / (_JUDGED_BATCHES if count >= 32 else 2))
-        before, error = Snapshot(_quantizers(self.student)), self._error(self.everything[::stride])
-        self._solve("fast", self.layers, self.everything)
-        if not self._error(self.everything[::stride]) <= error:
-            before.restore()
+        stride = math.ceil(self.count / (_JUDGED_BATCHES if self.count >= 32 else 2))
+        with _undone_unless_better(self.student, self._judge(self.everything[::stride])):
+            self._solve("fast", self.layers, self.everything)
 
-    def thorough(self, chosen: dict[fx.Node, int]) -> None:
-        counts = self.team.gather(len(self.calls))
-        if sum(counts) < 2 and not self.plan.only_blocks:
+    def thorough(self) -> None:
+        if self.count < 2:
             raise DataError("effort='thorough' holds data out, so it needs at least two samples or batches")
-        first = sum(counts[: self.team.rank])
-        held_out = [index for index in self.everything if (first + index) % 8 == min(sum(counts) // 16, 7)]
-        training = [index for index in self.everything if index not in held_out or sum(counts) == 1]
-        start, rival = Snapshot([self.student]), self._error(held_out)
+        error = self._judge(self.held_out)
+        start, rival = Snapshot([self.student]), error()
         # The closed form on all the data would have seen the held-out batches; this one is a fair rival.
-        self._solve("start", [op for op in self.layers if op.node in chosen or not self.plan.only_blocks], training)
-        error = self._error(held_out)
-        if self.plan.only_blocks and not error < rival:
+        self._solve("start", self.layers, self.training)
+        rival, pool = min(rival, error()), self._with_variations()
+        trainer = Trainer([*self.training, *range(len(self.calls), len(pool))], self.held_out, self.plan, self.team)
+        ours, theirs = self._bound(pool), self._bound(pool)
+        for stage, block in self._blocks():
+            own = [op for op in block if self.pair.layer_calls[op.module] == 1]
+            self.pair.solve(stage, block, own, ((ours[i], theirs[i]) for i in self.training), thoroughly=True)
+            self._cross(stage, block, ours, theirs, trainer)
+        self._end_to_end(pool, theirs, trainer)
+        for shelf in (pool, ours, theirs):
+            shelf.clear()
+        if not error() < rival:
             start.restore()
-        solved, rival = Snapshot([self.student]), min(rival, error)
-        pool = self._pool(training)
-        trainer = Trainer([*training, *range(len(self.calls), len(pool))], held_out, self.plan, self.team)
-        outputs = self._blocks(chosen, pool, trainer)
-        if not self.plan.only_blocks:
-            self._end_to_end(pool, outputs, trainer)
-        outputs.clear()
-        pool.clear()
-        if not self._error(held_out) < rival:
-            if self.plan.only_blocks:
-                solved.restore()
-            else:
-                start.restore()
-                self.fast()
+            self.fast()
+
+    def only_blocks(self) -> None:
+        error = self._judge(self.held_out)
+        with _undone_unless_better(self.student, error):
+            self._solve("start", [op for op in self.layers if op.node in self.chosen], self.training)
+        trainer = Trainer(self.training, self.held_out, self.plan, self.team)
+        ours, theirs = self._bound(self.calls), self._bound(self.calls)
+        with _undone_unless_better(self.student, error):
+            for stage, block in self._blocks():
+                is_chosen = any(op.node in self.chosen for op in block)
+                self._cross(stage, block, ours, theirs, trainer if is_chosen else None)
+        for shelf in (ours, theirs):
+            shelf.clear()
+
+    def _judge(self, indices: Sequence[int]) -> Callable[[], float]:
+        """A function that gives the student's present error on these batches."""
+        teacher, loss = FixedWeights().running(self.pair.teacher), self.plan.loss or output_loss
+        answers = Shelf(self.pair.cache, (self.calls[index].on(teacher) for index in indices))
+
+        def error() -> float:
+            student = FixedWeights().running(self.student)
+            pairs = zip((self.calls[index].on(student) for index in indices), answers, strict=True)
+            return self.team.total(sum(float(summed(loss, *pair)) for pair in pairs))
+
+        return error
 
     def _solve(self, stage: str, layers: list[Op], used: Sequence[int]) -> None:
         bound = (analysis.bind(self.student, self.calls[index]) for index in used)
         self.pair.solve(f"{self.name}-{stage}", ops(self.student), layers, ((values, values) for values in bound))
 
-    def _pool(self, training: Sequence[int]) -> Shelf:
-        """The calls, and then a variation of each one that is trained on."""
+    def _with_variations(self) -> Shelf:
+        """The calls, and then a variation of each image batch that is trained on."""
         pool = Shelf(self.pair.cache, self.calls)
-        reads_images = "stands_for" not in self.student.meta and len(self.layers[0].module.geometry.kernel) == 2
-        if reads_images and not self.plan.only_blocks:
+        if "stands_for" not in self.student.meta and len(self.layers[0].module.geometry.kernel) == 2:
             with self.journal.seeded(f"{self.name}-pool"):
-                for call in filter(holds_images, (self.calls[index] for index in training)):
+                for call in filter(holds_images, (self.calls[index] for index in self.training)):
                     pool.append(augmented(call))
         return pool
 
-    def _blocks(self, chosen: dict[fx.Node, int], pool: Shelf, trainer: Trainer) -> Shelf:
-        """Train each block in turn on what the blocks before it give. Returns the teacher's outputs."""
-        ours, theirs = (Shelf(self.pair.cache, (analysis.bind(self.student, call) for call in pool)) for _ in range(2))
-        for number, block in enumerate(progress(find_blocks(self.student, chosen), "distilling blocks")):
-            run, stage = Run(block), f"{self.name}-block{number}"
-            if number and not self.plan.only_blocks:  # training has changed what this block receives
-                own = [op for op in block if self.pair.layer_calls[op.module] == 1]
-                real = (index for index in trainer.training if index < len(self.calls))
-                self.pair.solve(stage, block, own, ((ours[index], theirs[index]) for index in real))
-            theirs = Shelf(self.pair.cache, run.on_each(self.teacher, theirs.drain()))
-            if not self.plan.only_blocks or any(op.node in chosen for op in block):
-                self._train_block(f"{stage}-trained", block, ours, theirs, trainer)
-            ours = Shelf(self.pair.cache, run.on_each(self.student, ours.drain()))
-        ours.clear()
-        return Shelf(self.pair.cache, (values[self.student.graph.output_node().name] for values in theirs.drain()))
+    def _bound(self, calls: Shelf) -> Shelf:
+        return Shelf(self.pair.cache, (analysis.bind(self.student, call) for call in calls))
 
-    def _train_block(self, stage: str, block: list[Op], inputs: Shelf, targets: Shelf, trainer: Trainer) -> None:
+    def _blocks(self) -> Iterator[tuple[str, list[Op]]]:
+        found = progress(find_blocks(self.student, self.chosen), "distilling blocks")
+        return ((f"{self.name}-block{number}", block) for number, block in enumerate(found))
+
+    def _cross(self, stage: str, block: list[Op], ours: Shelf, theirs: Shelf, trainer: Trainer | None) -> None:
+        """Take the teacher's values through the block, train it on them, and take the student's through."""
         names, run = [node.name for node in sorted(after_layers(block))], Run(block)
         modules = _modules(op for op in block if self.pair.layer_calls[op.module] <= 1)  # a shared one serves others
         loss = self.plan.loss or (output_loss if block[-1].node.op == "output" else error_at_own_gain)
 
         def loss_on(index: int, step: FixedWeights) -> Tensor:
-            sides = run(self.student, inputs[index], step), targets[index]
+            sides = run(self.student, ours[index], step), theirs[index]
             return summed(loss, *([values[name] for name in names if name in values] for values in sides))
 
-        self.journal.stage(stage, modules, lambda: trainer.train(modules, loss_on, self.plan.steps, rounding=True))
+        run.advance(self.pair.teacher, theirs)
+        if trainer:
+            work = partial(trainer.train, modules, loss_on, self.plan.steps, rounding=True)
+            self.journal.stage(f"{stage}-trained", modules, work)
+        run.advance(self.student, ours)
 
-    def _end_to_end(self, pool: Shelf, outputs: Shelf, trainer: Trainer) -> None:
+    def _end_to_end(self, pool: Shelf, theirs: Shelf, trainer: Trainer) -> None:
         def loss_on(index: int, step: FixedWeights) -> Tensor:
             ours = analysis.run(self.student, pool[index].copy(), step=step)
-            return summed(self.plan.loss or output_loss, ours, outputs[index])
+            return summed(self.plan.loss or output_loss, ours, theirs[index][self.student.graph.output_node().name])
 
         modules, steps = _modules(ops(self.student)), math.ceil(self.plan.steps / 4)
-        self.journal.stage(
-            f"{self.name}-whole", modules, lambda: trainer.train(modules, loss_on, steps, rounding=False)
-        )
+        work = partial(trainer.train, modules, loss_on, steps, rounding=False)
+        self.journal.stage(f"{self.name}-whole", modules, work)
 
-    def _error(self, indices: Iterable[int]) -> float:
-        calls = (self.calls[index] for index in indices)
-        ours, theirs = FixedWeights().running(self.student), FixedWeights().running(self.teacher)
-        return self.team.total(output_error(ours, theirs, calls, self.plan.loss))
+
+@contextmanager
+def _undone_unless_better(student: Captured, error: Callable[[], float]) -> Iterator[None]:
+    start, before = Snapshot([student]), error()
+    yield
+    if not error() <= before:
+        start.restore()
 
 
 def _modules(found: Iterable[Op]) -> list[torch.nn.Module]:

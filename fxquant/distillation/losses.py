@@ -1,13 +1,11 @@
 """How far a student's results are from its teacher's."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fxquant.distillation.plan import Loss
-from fxquant.graph.calls import Call
 from fxquant.graph.layers import widened
 from fxquant.graph.trees import tensors_in
 
@@ -37,11 +35,12 @@ def divergences(exact: Tensor, other: Tensor) -> Tensor:
 
 
 def output_loss(ours: Tensor, theirs: Tensor) -> Tensor:
-    """Squared error alone would prefer timid scores, so for those it is the geometric mean with the KL divergence."""
+    """Squared error alone would prefer timid scores, so for those the KL divergence counts three times as much."""
     error = squared_error(ours, theirs)
     if not _are_scores(theirs) or not theirs.isfinite().all():
         return error
-    return ((divergences(theirs, ours).mean().clamp(min=0) + 1e-3 * error) * error + 1e-40).sqrt().float()
+    divergence = divergences(theirs, ours).mean().clamp(min=0) + 1e-3 * error
+    return ((divergence**3 * error + 1e-80) ** 0.25).float()
 
 
 def error_at_own_gain(ours: Tensor, theirs: Tensor) -> Tensor:
@@ -55,8 +54,3 @@ def error_at_own_gain(ours: Tensor, theirs: Tensor) -> Tensor:
 def summed(loss: Loss, ours: Any, theirs: Any) -> Tensor:
     pairs = zip(tensors_in(ours), tensors_in(theirs), strict=False)
     return sum((loss(a, b) for a, b in pairs if a.is_floating_point() and a.shape == b.shape), torch.zeros(()))
-
-
-def output_error(student: Any, teacher: Any, calls: Iterable[Call], loss: Loss | None = None) -> float:
-    results = ((call.on(student), call.on(teacher)) for call in calls)
-    return sum(float(summed(loss or output_loss, ours, theirs)) for ours, theirs in results)

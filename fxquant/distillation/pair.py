@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import nn
 
@@ -29,9 +29,10 @@ class Run:
         own = copy.deepcopy(values) if self._writes else values  # deepcopy keeps views
         return self._segment.run(graph, own, step=step)
 
-    def on_each(self, graph: Captured, batches: Iterable[Values]) -> Iterator[Values]:
+    def advance(self, graph: Captured, shelf: Shelf) -> None:
+        """Take each batch on the shelf through the run."""
         step = FixedWeights()
-        return (self(graph, values, step) for values in batches)
+        shelf.update(lambda values: self(graph, values, step))
 
 
 class Pair:
@@ -43,13 +44,18 @@ class Pair:
         self._pending: dict[QuantLayer, tuple[Moments, int]] = {}
 
     def solve(
-        self, stage: str, nodes: Sequence[Op], layers: Iterable[Op], batches: Iterable[tuple[Values, Values]]
+        self,
+        stage: str,
+        nodes: Sequence[Op],
+        layers: Iterable[Op],
+        batches: Iterable[tuple[Values, Values]],
+        thoroughly: bool = False,
     ) -> None:
         """Solve the `layers` among `nodes` in turn, each on what the layers before it, already solved, give."""
         starts, shelf = {op.node for op in layers}, Shelf(self.cache, batches)
         runs = split_before(nodes, starts)
         for part in progress(runs, "solving layers"):
-            is_waiting = part[0].node in starts and not self._solve_layer(stage, part[0], shelf)
+            is_waiting = part[0].node in starts and not self._solve_layer(stage, part[0], shelf, thoroughly)
             if part is runs[-1]:
                 break
             run, step = Run(part), FixedWeights()
@@ -59,7 +65,7 @@ class Pair:
                 shelf = Shelf(self.cache, pairs)
         shelf.clear()
 
-    def _solve_layer(self, stage: str, op: Op, shelf: Shelf) -> bool:
+    def _solve_layer(self, stage: str, op: Op, shelf: Shelf, thoroughly: bool) -> bool:
         layer, source, team = op.module, op.operands[0], self.journal.team
         rows, bias = fetch(self.teacher, op.path).float_rows()
         calls = self.layer_calls[layer]
@@ -73,7 +79,7 @@ class Pair:
                 moments.add(x, theirs.get(source.name) if calls == 1 else None)
             if is_last:
                 moments.finish(team)
-                solve(layer, moments, bias)
+                solve(layer, moments, bias, thoroughly)
 
         name = f"{stage}-{op.node.name}"
         if is_last:

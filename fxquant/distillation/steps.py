@@ -3,20 +3,16 @@
 import torch
 from torch import Tensor
 
-from fxquant.formats import IntFormat
 from fxquant.formats.format import SMALLEST_STEP
 from fxquant.nn import QuantLayer
 
 
 def choose_steps(layer: QuantLayer, rows: Tensor, importance: Tensor | None = None) -> Tensor:
-    """Search each row's step, weighing the error of each weight by `importance`. Returns each row's error.
-
-    Below 8 bits the range is asymmetric: its codes still fit int8 once the zero point is taken off.
-    """
+    """Search each row's step, weighing the error of each weight by `importance`. Returns each row's error."""
     quantizer = layer.weight_quantizer
     grid = quantizer.grid
     low, high = rows.amin(1).clamp(max=0), rows.amax(1).clamp(min=0)
-    if isinstance(grid, IntFormat) and grid.bits < 8 and not quantizer.is_symmetric:
+    if quantizer.has_zero_points:
         full, zero_points = grid.fit(low, high)
     else:
         full, zero_points = torch.maximum(-low, high) / grid.peak, torch.zeros_like(low)

@@ -21,6 +21,7 @@ _STEPS_PER_EPOCH = 14
 _MOST_PER_STEP = 2  # cached batches are small, so a step takes several
 _ROUNDING_RATE = 0.05  # in grid steps; much more loses the closed-form rounding that training starts from
 _RATE = 0.01  # for steps, biases and ranges, relative to their size
+_WHOLE_MODEL_FACTOR = 0.2  # on that rate when the codes are fixed: the model's outputs say far less than a block's
 
 
 class Snapshot:
@@ -50,11 +51,8 @@ class _Rounding:
 
     def _output_mean(self, codes: Tensor) -> Tensor:
         """The bias makes up for changes of this. Otherwise Adam's steps, which all share a sign, would shift it far."""
-        sums = (
-            codes.unflatten(1, (-1, self.input_mean.shape[2]))
-            .sum(1)
-            .view(len(self.input_mean), -1, self.input_mean.shape[2])
-        )
+        groups, _, channels = self.input_mean.shape
+        sums = codes.unflatten(1, (-1, channels)).sum(1).view(groups, -1, channels)
         return (sums * self.input_mean).sum(2).flatten() * self.quantizer.steps()
 
     def weights(self, *_: ActivationQuantizer) -> tuple[Tensor, Tensor]:
@@ -130,11 +128,11 @@ class Trainer:
             tensors: list[Any] = list({x: None for m in modules for x in m.parameters() if x.requires_grad})
             optimizer, roundings, unit = self.plan.optimizer(tensors), [], 1.0
         else:
-            roundings, unit = (
-                [_Rounding(layer, seen.mean(layer, self.team)) for layer in layers],
-                abs(before),
-            )  # or Adam's epsilon could swamp it
-            groups = _parameter_groups(ranges, roundings, rounding, self.plan.rate)
+            roundings = [_Rounding(layer, seen.mean(layer, self.team)) for layer in layers]
+            unit = abs(before)  # of the loss, or Adam's epsilon could swamp it
+            groups = _parameter_groups(
+                ranges, roundings, rounding, self.plan.rate * (1 if rounding else _WHOLE_MODEL_FACTOR)
+            )
             optimizer = torch.optim.Adam(groups, fused=True)
             tensors = [tensor for group in groups for tensor in group["params"]]
         with ExitStack() as stack:

@@ -146,6 +146,11 @@ class WeightQuantizer(Quantizer):
         return len(self.wts_scales) < len(self.base_steps)
 
     @property
+    def has_zero_points(self) -> bool:
+        """Below 8 bits the range is asymmetric: its codes still fit int8 once the zero point is taken off."""
+        return isinstance(self.grid, IntFormat) and self.grid.bits < 8 and not self.is_symmetric
+
+    @property
     def zero_points(self) -> Tensor:
         return self.wts_offsets.detach().round().expand(len(self.base_steps))[:, None]
 

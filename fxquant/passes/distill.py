@@ -8,7 +8,7 @@ import torch
 
 from fxquant.distillation import Batches, Plan, calibrate, distill_in_place
 from fxquant.distillation.cache import MEMORY_BUDGET
-from fxquant.distillation.losses import output_error
+from fxquant.distillation.losses import output_loss, summed
 from fxquant.distillation.plan import STEPS, Loss
 from fxquant.distillation.streams import stateless
 from fxquant.errors import PassError
@@ -65,7 +65,8 @@ class Distill(Pass):
     def error(self, student: Captured, teacher: Captured) -> float:
         """The loss of the student's outputs on all the data."""
         with torch.no_grad(), stateless(student), stateless(teacher):
-            return self.data.team.total(output_error(student, teacher, self.data.calls(student), self.plan.loss))
+            results = ((call.on(student), call.on(teacher)) for call in self.data.calls(student))
+            return self.data.team.total(sum(float(summed(self.plan.loss or output_loss, *pair)) for pair in results))
 
     def __repr__(self) -> str:
         return f"Distill('{self.plan.effort}')"
