@@ -27,6 +27,7 @@ from fxquant.graph.trees import fingerprint
 from fxquant.nn import Quantizer
 
 _JUDGED_BATCHES = 4
+_HELD_OUT_VARIATIONS = 3  # a few uncertain samples decide a KL divergence, so it needs many draws of the noise
 
 
 def distill_in_place(student: Captured, teacher: Captured, data: Batches, plan: Plan) -> None:
@@ -77,32 +78,34 @@ class _Job:
 
     def fast(self) -> None:
         stride = math.ceil(self.count / (_JUDGED_BATCHES if self.count >= 32 else 2))
-        with _undone_unless_better(self.student, self._judge(self.everything[::stride])):
+        with _undone_unless_better(self.student, self._judge(self.calls, self.everything[::stride])):
             self._solve("fast", self.layers, self.everything)
 
     def thorough(self) -> None:
         if self.count < 2:
             raise DataError("effort='thorough' holds data out, so it needs at least two samples or batches")
-        error = self._judge(self.held_out)
+        pool = Shelf(self.pair.cache, self.calls)
+        training = self._varied(pool, self.training, 1)
+        held_out = self._varied(pool, self.held_out, _HELD_OUT_VARIATIONS)
+        error, trainer = self._judge(pool, held_out), Trainer(training, held_out, self.plan, self.team)
         start, rival = Snapshot([self.student]), error()
         # The closed form on all the data would have seen the held-out batches; this one is a fair rival.
         self._solve("start", self.layers, self.training)
-        rival, pool = min(rival, error()), self._with_variations()
-        trainer = Trainer([*self.training, *range(len(self.calls), len(pool))], self.held_out, self.plan, self.team)
-        ours, theirs = self._bound(pool), self._bound(pool)
+        rival, ours, theirs = min(rival, error()), self._bound(pool), self._bound(pool)
         for stage, block in self._blocks():
             own = [op for op in block if self.pair.layer_calls[op.module] == 1]
             self.pair.solve(stage, block, own, ((ours[i], theirs[i]) for i in self.training), thoroughly=True)
             self._cross(stage, block, ours, theirs, trainer)
         self._end_to_end(pool, theirs, trainer)
+        is_better = error() < rival
         for shelf in (pool, ours, theirs):
             shelf.clear()
-        if not error() < rival:
+        if not is_better:
             start.restore()
             self.fast()
 
     def only_blocks(self) -> None:
-        error = self._judge(self.held_out)
+        error = self._judge(self.calls, self.held_out)
         with _undone_unless_better(self.student, error):
             self._solve("start", [op for op in self.layers if op.node in self.chosen], self.training)
         trainer = Trainer(self.training, self.held_out, self.plan, self.team)
@@ -114,14 +117,14 @@ class _Job:
         for shelf in (ours, theirs):
             shelf.clear()
 
-    def _judge(self, indices: Sequence[int]) -> Callable[[], float]:
+    def _judge(self, calls: Shelf, indices: Sequence[int]) -> Callable[[], float]:
         """A function that gives the student's present error on these batches."""
         teacher, loss = FixedWeights().running(self.pair.teacher), self.plan.loss or output_loss
-        answers = Shelf(self.pair.cache, (self.calls[index].on(teacher) for index in indices))
+        answers = Shelf(self.pair.cache, (calls[index].on(teacher) for index in indices))
 
         def error() -> float:
             student = FixedWeights().running(self.student)
-            pairs = zip((self.calls[index].on(student) for index in indices), answers, strict=True)
+            pairs = zip((calls[index].on(student) for index in indices), answers, strict=True)
             return self.team.total(sum(float(summed(loss, *pair)) for pair in pairs))
 
         return error
@@ -130,14 +133,14 @@ class _Job:
         bound = (analysis.bind(self.student, self.calls[index]) for index in used)
         self.pair.solve(f"{self.name}-{stage}", ops(self.student), layers, ((values, values) for values in bound))
 
-    def _with_variations(self) -> Shelf:
-        """The calls, and then a variation of each image batch that is trained on."""
-        pool = Shelf(self.pair.cache, self.calls)
+    def _varied(self, pool: Shelf, indices: Sequence[int], times: int) -> list[int]:
+        """Add variations of these batches to the pool, if they are images. Returns the indices of both."""
+        first = len(pool)
         if "stands_for" not in self.student.meta and len(self.layers[0].module.geometry.kernel) == 2:
-            with self.journal.seeded(f"{self.name}-pool"):
-                for call in filter(holds_images, (self.calls[index] for index in self.training)):
+            with self.journal.seeded(f"{self.name}-pool{times}"):
+                for call in filter(holds_images, (pool[index] for index in indices for _ in range(times))):
                     pool.append(augmented(call))
-        return pool
+        return [*indices, *range(first, len(pool))]
 
     def _bound(self, calls: Shelf) -> Shelf:
         return Shelf(self.pair.cache, (analysis.bind(self.student, call) for call in calls))
