@@ -94,7 +94,7 @@ class _Job:
         rival, ours, theirs = min(rival, error()), self._bound(pool), self._bound(pool)
         for stage, block in self._blocks():
             own = [op for op in block if self.pair.layer_calls[op.module] == 1]
-            self.pair.solve(stage, block, own, ((ours[i], theirs[i]) for i in self.training), thoroughly=True)
+            self.pair.solve(stage, block, own, ((ours[i], theirs[i]) for i in training), thoroughly=True)
             self._cross(stage, block, ours, theirs, trainer)
         self._end_to_end(pool, theirs, trainer)
         is_better = error() < rival

@@ -55,13 +55,14 @@ class Moments:
     After `finish`, the fields without an underscore are means and centred covariances, each with the groups first.
     """
 
-    def __init__(self, geometry: Geometry, rows: Tensor, batches: float) -> None:
+    def __init__(self, geometry: Geometry, rows: Tensor, batches: float, thoroughly: bool = False) -> None:
         self.geometry = geometry
         self.rows = rows.reshape(geometry.groups, -1, rows.shape[1])
         groups, outputs, width = self.rows.shape
         self.is_diagonal = width > WIDEST
         self.count = 0
-        self._per_batch = math.ceil(max(60 * width, 4_000 if geometry.is_depthwise else 10_000) / max(batches, 1))
+        wanted = max(60 * width, 4_000 if geometry.is_depthwise else 10_000) * (8 if thoroughly else 1)
+        self._per_batch = math.ceil(wanted / max(batches, 1))
         self._waiting: list[tuple[Tensor, Tensor]] = []
         self._centre: Tensor | None = None  # subtracted first, or float32 sums would cancel
         self._x, self._e, self._ee = (rows.new_zeros(groups, 1, size) for size in (width, outputs, outputs))

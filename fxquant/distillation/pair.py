@@ -70,7 +70,7 @@ class Pair:
         rows, bias = fetch(self.teacher, op.path).float_rows()
         calls = self.layer_calls[layer]
         waiting = self._pending.pop(layer, None)
-        moments, seen = waiting or (Moments(layer.geometry, rows, team.total(len(shelf)) * calls), 0)
+        moments, seen = waiting or (Moments(layer.geometry, rows, team.total(len(shelf)) * calls, thoroughly), 0)
         is_last = seen + 1 == calls
 
         def work() -> None:

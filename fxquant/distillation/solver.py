@@ -22,11 +22,12 @@ def solve(layer: QuantLayer, moments: Moments, bias: Tensor, thoroughly: bool = 
     scarcity = width / moments.count
     typical = moments.variances.mean(1)
     typical = typical.where(typical > 0, 1)[:, None, None]  # an input that never varies leaves nothing to fit
-    wanted, damping = teacher, 0.01 + scarcity
+    floor = 0.0025 if thoroughly else 0.01  # of the damping; more patches allow less
+    wanted, damping = teacher, floor + scarcity
     if covariance is not None:
         covariance = covariance / typical
         # The ridge pulls toward the teacher's weights; what it leaves corrects the error of earlier layers.
-        factor = cholesky(covariance, 0.02 + _RIDGE * scarcity)
+        factor = cholesky(covariance, 2 * floor + _RIDGE * scarcity)
         wanted = teacher + torch.cholesky_solve(moments.with_errors / typical, factor).mT
     importance = (moments.variances / typical[:, 0] + damping).repeat_interleave(outputs, 0)
     choose_steps(layer, wanted.flatten(0, 1), importance)

@@ -14,14 +14,17 @@ from torch import Tensor, nn
 from fxquant.distillation.plan import Plan
 from fxquant.distillation.streams import FixedWeights, progress
 from fxquant.distillation.team import Team
+from fxquant.formats import Format
 from fxquant.graph.layers import widened
 from fxquant.nn import ActivationQuantizer, QuantLayer
 
 _STEPS_PER_EPOCH = 14
 _MOST_PER_STEP = 2  # cached batches are small, so a step takes several
 _ROUNDING_RATE = 0.05  # in grid steps; much more loses the closed-form rounding that training starts from
-_RATE = 0.01  # for steps, biases and ranges, relative to their size
-_WHOLE_MODEL_FACTOR = 0.2  # on that rate when the codes are fixed: the model's outputs say far less than a block's
+# Relative to a tensor's size, and to the coarseness of the grids. A fixed rate would drown a fine grid in Adam's noise.
+_RANGE_RATE = 0.16
+_LAYER_RATE = 0.05  # for steps and biases
+_WHOLE_MODEL_FACTOR = 0.2  # on those when the codes are fixed: the model's outputs say far less than a block's
 
 
 class Snapshot:
@@ -177,14 +180,20 @@ class Trainer:
             self.team.add_up(tensor.grad)
 
 
+def _coarseness(grid: Format) -> float:
+    return 2.0**-grid.bits
+
+
 def _parameter_groups(
     ranges: list[ActivationQuantizer], roundings: list[_Rounding], rounding: bool, factor: float
 ) -> list[Any]:
     rated: list[tuple[float, list[Tensor]]] = []
-    for low, high in filter(None, (quantizer.clips for quantizer in ranges)):
-        rated.append((_RATE * float(high - low), [low, high]))
+    for quantizer in (quantizer for quantizer in ranges if quantizer.clips):
+        low, high = quantizer.clips
+        rated.append((_RANGE_RATE * _coarseness(quantizer.grid) * float(high - low), [low, high]))
     for codes in roundings:
-        rated.append((_RATE * float((codes.bias - codes.start).abs().mean()), [codes.quantizer.bias_corrections]))
-        rated += [(_RATE, [codes.quantizer.wts_scales])] if codes.quantizer.learns_steps else []
+        rate = _LAYER_RATE * math.hypot(_coarseness(codes.quantizer.grid), 2 * _coarseness(codes.layer.input_grid))
+        rated.append((rate * float((codes.bias - codes.start).abs().mean()), [codes.quantizer.bias_corrections]))
+        rated += [(rate, [codes.quantizer.wts_scales])] if codes.quantizer.learns_steps else []
         rated += [(_ROUNDING_RATE, [codes.codes])] if rounding else []
     return [{"params": tensors, "lr": rate * factor} for rate, tensors in rated]
