@@ -45,6 +45,18 @@ def test_the_exported_file_equals_the_student(net, precision):
 
 
 @settings(max_examples=settings().max_examples // 2)
+@given(networks(max_channels=8), precisions, st.sampled_from(["onnxruntime", "openvino"]))
+def test_torchscript_and_a_checkpoint_equal_the_student(net, precision, target):
+    student = fq.quantize(net.model, net.inputs, net.batches(2), precision, target)
+    (inputs,) = net.batches(1, 64, seed=2)
+    with tempfile.TemporaryDirectory() as folder:
+        file = torch.jit.load(fq.export_torchscript(student, net.inputs, Path(folder, "model.pt")))
+        loaded = fq.load(net.model, net.inputs, fq.save(student, Path(folder, "student")))
+    assert not snr(student, file, inputs) < min(snr(net.model, student, inputs) + 6, 90)
+    assert_equivalent(student, loaded, inputs, tolerance=0)
+
+
+@settings(max_examples=settings().max_examples // 2)
 @given(networks(), st.booleans())
 def test_the_callers_model_is_unchanged(net, training):
     model = net.model.train(training)

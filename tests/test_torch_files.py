@@ -53,6 +53,18 @@ def test_other_students_match_in_torchscript(options, tmp_path):
     assert snr(student, scripted(student, x[:2], tmp_path), x) > snr(model, student, x) + 3
 
 
+def bright_depthwise():
+    model = nn.Sequential(conv(16, 16, groups=16), nn.ReLU(), conv(16, 16, 1)).eval()
+    model[0].weight.data.uniform_(0.8, 1)
+    x = torch.rand(32, 16, 8, 8)
+    return model, fq.quantize(model, x, [x]), x
+
+
+def test_a_depthwise_conv_does_not_saturate_in_torchscript(tmp_path):
+    model, student, x = bright_depthwise()
+    assert snr(student, scripted(student, x[:2], tmp_path), x) > snr(model, student, x) + 3
+
+
 class Gate(nn.Module):
     def __init__(self):
         super().__init__()
@@ -133,10 +145,15 @@ def test_deit_matches(tmp_path):
     assert snr(student, scripted(student, x[:2], tmp_path), x) > snr(model, student, x) + 3 > 25
 
 
+def resnet_student():
+    return (model := small_resnet()), quantized(model), images(5)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_a_package_is_compiled_onto_integer_kernels(tmp_path):
-    student, x = quantized(model := small_resnet()), images(5)
+@pytest.mark.parametrize("build", [resnet_student, bright_depthwise])
+def test_a_package_is_compiled_onto_integer_kernels(build, tmp_path):
+    model, student, x = build()
     loaded = torch._inductor.aoti_load_package(str(fq.export_package(student, x[:2], tmp_path / "model.pt2")))
     assert (loaded(x) - student(x)).norm() < 0.5 * (model(x) - student(x)).norm()
     assert b"qconv_pointwise" in (tmp_path / "model.pt2").read_bytes()

@@ -1,6 +1,7 @@
 """A model by name, with its own preprocessing."""
 
 import argparse
+import importlib.util
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -50,6 +51,8 @@ def _read_weights(path: Path) -> Any:
 
 
 def _from_timm(name: str, pretrained: bool) -> tuple[nn.Module, Prepare | None]:
+    if importlib.util.find_spec("timm") is None:
+        raise ModelError("timm is not installed; install fxquant with its `timm` extra")
     import timm
 
     model = timm.create_model(name, pretrained=pretrained)

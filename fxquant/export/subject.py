@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxquant.errors import DataError, ModelError, summary
+from fxquant.errors import DataError, ExportError, ModelError, summary
 from fxquant.export.flat import FreeDims, Interface, export_flat, refusal
 from fxquant.export.lowering import Primitives, lower
 from fxquant.export.verify import mismatch, remembers_calls
@@ -94,6 +94,8 @@ class Subject:
                 problem = mismatch(self.model, call, run_flat)
             except Exception as error:
                 problem = summary(error)
+            if problem and not (sizes or self.has_python):
+                raise ExportError(f"the file differs from the student on the example: {problem}")
             if problem:
                 where = f" at {sizes}" if sizes else ""
                 raise refusal(self.model, f"the file differs from the student on the example{where}: {problem}")
