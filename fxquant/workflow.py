@@ -94,7 +94,7 @@ def quantize(
         data: any iterable of batches like the example; labels after the inputs are ignored.
         precision: `"w8a8"`, any `w<2..8>a<4..8|16>`, `"fp8_e4m3"`, `"fp8_e5m2"` or `"hif8"`.
         target: the runtime that the student simulates.
-        effort: `"fast"` is closed form; `"thorough"` adds gradient distillation.
+        effort: `"fast"` is closed form; `"thorough"` adds a search and gradient distillation.
         overrides: name globs or module types, each with a precision or `"float"`.
         rules: your own rules, applied before the built-in ones.
         trainable: see `capture`.

@@ -32,6 +32,7 @@ def test_the_readme_runs_on_the_built_wheel_outside_the_checkout(tmp_path):
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(installed)
     assert (installed / "fxquant/py.typed").exists()
+    assert "fxquant = fxquant.cli:main" in next(installed.glob("*/entry_points.txt")).read_text()
     (installed / "readme.py").write_text(code_of(ROOT / "README.md") + "\nprint(fq.__file__)")
     done = subprocess.run([sys.executable, "readme.py"], cwd=installed, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -33,7 +33,7 @@ class Distill(Pass):
     """Fit a calibrated student to its own float self, block by block. The result is kept only if it is better.
 
     Args:
-        effort: `"fast"` is closed form; `"thorough"` adds gradient training.
+        effort: `"fast"` is closed form; `"thorough"` adds a search and gradient training.
         blocks: layers to train together, each a name glob, a list of globs or a pattern. The rest is cut automatically.
         loss: `loss(student_output, teacher_output)`, summed over the float outputs of each block and of the model.
         steps: gradient steps per block.
