@@ -12,7 +12,7 @@ from fxquant.errors import Error, summary
 from fxquant.graph.analysis import storage_of
 from fxquant.graph.trees import tensors_in
 
-MEMORY_BUDGET = 2 << 30
+MEMORY_BUDGET = 1 << 30  # the heap fragments around it, so a process holds about twice as much
 
 
 def size_in_bytes(item: Any) -> int:
