@@ -78,7 +78,7 @@ class _Job:
 
     def fast(self) -> None:
         stride = math.ceil(self.count / (_JUDGED_BATCHES if self.count >= 32 else 2))
-        with _undone_unless_better(self.student, self._judge(self.calls, self.everything[::stride])):
+        with _undone_unless_better(_quantizers(self.student), self._judge(self.calls, self.everything[::stride])):
             self._solve("fast", self.layers, self.everything)
 
     def thorough(self) -> None:
@@ -106,11 +106,11 @@ class _Job:
 
     def only_blocks(self) -> None:
         error = self._judge(self.calls, self.held_out)
-        with _undone_unless_better(self.student, error):
+        with _undone_unless_better(_quantizers(self.student), error):
             self._solve("start", [op for op in self.layers if op.node in self.chosen], self.training)
         trainer = Trainer(self.training, self.held_out, self.plan, self.team)
         ours, theirs = self._bound(self.calls), self._bound(self.calls)
-        with _undone_unless_better(self.student, error):
+        with _undone_unless_better([self.student], error):
             for stage, block in self._blocks():
                 is_chosen = any(op.node in self.chosen for op in block)
                 self._cross(stage, block, ours, theirs, trainer if is_chosen else None)
@@ -176,8 +176,8 @@ class _Job:
 
 
 @contextmanager
-def _undone_unless_better(student: Captured, error: Callable[[], float]) -> Iterator[None]:
-    start, before = Snapshot([student]), error()
+def _undone_unless_better(modules: Iterable[torch.nn.Module], error: Callable[[], float]) -> Iterator[None]:
+    start, before = Snapshot(modules), error()
     yield
     if not error() <= before:
         start.restore()

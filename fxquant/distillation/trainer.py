@@ -133,9 +133,7 @@ class Trainer:
         else:
             roundings = [_Rounding(layer, seen.mean(layer, self.team)) for layer in layers]
             unit = abs(before)  # of the loss, or Adam's epsilon could swamp it
-            groups = _parameter_groups(
-                ranges, roundings, rounding, self.plan.rate * (1 if rounding else _WHOLE_MODEL_FACTOR)
-            )
+            groups = _parameter_groups(ranges, roundings, rounding, self.plan.rate)
             optimizer = torch.optim.Adam(groups, fused=True)
             tensors = [tensor for group in groups for tensor in group["params"]]
         with ExitStack() as stack:
@@ -187,6 +185,7 @@ def _coarseness(grid: Format) -> float:
 def _parameter_groups(
     ranges: list[ActivationQuantizer], roundings: list[_Rounding], rounding: bool, factor: float
 ) -> list[Any]:
+    factor *= 1 if rounding else _WHOLE_MODEL_FACTOR
     rated: list[tuple[float, list[Tensor]]] = []
     for quantizer in (quantizer for quantizer in ranges if quantizer.clips):
         low, high = quantizer.clips
