@@ -14,7 +14,7 @@ from fxquant.distillation.blocks import after_layers, chosen_blocks, find_blocks
 from fxquant.distillation.cache import Cache, Shelf
 from fxquant.distillation.data import Batches
 from fxquant.distillation.journal import Journal
-from fxquant.distillation.losses import error_at_own_gain, output_loss, summed
+from fxquant.distillation.losses import error_at_own_gain, output_error, output_loss, summed
 from fxquant.distillation.pair import Pair, Run
 from fxquant.distillation.plan import Plan
 from fxquant.distillation.streams import FixedWeights, calls_by_graph, progress, stateless
@@ -119,13 +119,13 @@ class _Job:
 
     def _judge(self, calls: Shelf, indices: Sequence[int]) -> Callable[[], float]:
         """A function that gives the student's present error on these batches."""
-        teacher, loss = FixedWeights().running(self.pair.teacher), self.plan.loss or output_loss
+        teacher = FixedWeights().running(self.pair.teacher)
         answers = Shelf(self.pair.cache, (calls[index].on(teacher) for index in indices))
 
         def error() -> float:
             student = FixedWeights().running(self.student)
             pairs = zip((calls[index].on(student) for index in indices), answers, strict=True)
-            return self.team.total(sum(float(summed(loss, *pair)) for pair in pairs))
+            return self.team.total(output_error(pairs, self.plan.loss))
 
         return error
 

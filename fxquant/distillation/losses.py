@@ -1,5 +1,6 @@
 """How far a student's results are from its teacher's."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -54,3 +55,8 @@ def error_at_own_gain(ours: Tensor, theirs: Tensor) -> Tensor:
 def summed(loss: Loss, ours: Any, theirs: Any) -> Tensor:
     pairs = zip(tensors_in(ours), tensors_in(theirs), strict=False)
     return sum((loss(a, b) for a, b in pairs if a.is_floating_point() and a.shape == b.shape), torch.zeros(()))
+
+
+def output_error(results: Iterable[tuple[Any, Any]], loss: Loss | None) -> float:
+    """Summed over pairs of the student's result and the teacher's."""
+    return sum(float(summed(loss or output_loss, ours, theirs)) for ours, theirs in results)

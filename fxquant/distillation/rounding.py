@@ -75,6 +75,8 @@ class Rounder:
                 zero_points.clamp_(self.grid.lowest, self.grid.highest)
             start = self._with_feedback(self._within_range(repeated, steps, zero_points), steps, zero_points)
             best = self._best(wanted, best, self._descend(start, repeated))
+        if self.limit:  # annealing is a descent, which would move no code
+            return best
         energies = self._errors(best, wanted) / best.steps.square() / wanted.shape[1] / self.variances[:, :, None]
         draws = (torch.rand(wanted.shape, generator=generator).to(wanted).logit_(1e-6) for _ in _TEMPERATURES)
         noises = (draw.mul_(heat * energies) for draw, heat in zip(draws, _TEMPERATURES, strict=True))

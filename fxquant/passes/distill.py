@@ -8,7 +8,7 @@ import torch
 
 from fxquant.distillation import Batches, Plan, calibrate, distill_in_place
 from fxquant.distillation.cache import MEMORY_BUDGET
-from fxquant.distillation.losses import output_loss, summed
+from fxquant.distillation.losses import output_error
 from fxquant.distillation.plan import STEPS, Loss
 from fxquant.distillation.streams import stateless
 from fxquant.errors import PassError
@@ -66,7 +66,7 @@ class Distill(Pass):
         """The loss of the student's outputs on all the data."""
         with torch.no_grad(), stateless(student), stateless(teacher):
             results = ((call.on(student), call.on(teacher)) for call in self.data.calls(student))
-            return self.data.team.total(sum(float(summed(self.plan.loss or output_loss, *pair)) for pair in results))
+            return self.data.team.total(output_error(results, self.plan.loss))
 
     def __repr__(self) -> str:
         return f"Distill('{self.plan.effort}')"
