@@ -1,0 +1,44 @@
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+from stored.students import CASES, own_layers
+
+import fxquant as fq
+
+STORED = Path(__file__).parent / "stored"
+FILES = sorted(STORED.glob("format*/*.safetensors"))
+
+
+def label(path):
+    return f"{path.parent.name}/{path.stem}"
+
+
+def opened(path):
+    case = CASES[path.stem]
+    return fq.load(case.build(), case.inputs(2, 0), path, **case.needs)
+
+
+def gives_its_answers(student, path):
+    """Another CPU may round a value of a few samples the other way. A fault moves them all."""
+    stored, found = load_file(path.with_suffix(".answers"))["answers"], CASES[path.stem].answers(student)
+    errors = (found - stored).norm(dim=1) / stored.norm(dim=1)
+    return bool((errors < 1e-5).sum() >= len(errors) / 2 and errors.max() < 0.2)
+
+
+def test_format_1_has_every_case():
+    assert {path.stem for path in FILES if path.parent.name == "format1"} == CASES.keys()
+
+
+@pytest.mark.parametrize("path", FILES, ids=label)
+def test_a_stored_student_gives_its_answers(path):
+    assert gives_its_answers(opened(path), path)
+
+
+@pytest.mark.parametrize("name", ["trained", "amct", "delayed_scaling", "vit"])
+def test_the_answers_show_any_one_quantizer_that_is_off(name):
+    student = opened(path := STORED / f"format1/{name}.safetensors")
+    layers = [layer.weight_quantizer for layer in own_layers(student)]
+    for quantizer in (*layers, *(m for m in student.modules() if isinstance(m, fq.nn.ActivationQuantizer))):
+        with fq.quantizers_off(quantizer):
+            assert not gives_its_answers(student, path)
