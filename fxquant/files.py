@@ -1,14 +1,19 @@
-"""Writing a file so that it appears whole or not at all."""
+"""Writing a file so that it appears whole or not at all, with the permissions that it should have."""
 
+import ctypes
 import os
-import tempfile
+import secrets
+import shutil
+import stat
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fxquant.errors import Error, ExportError
 
 DRAFT_PREFIX = ".fxquant-"
+_ACCESS_LIST = "system.posix_acl_access"
 
 
 @contextmanager
@@ -22,11 +27,45 @@ def staged(path: str | os.PathLike[str], failure: type[Error] = ExportError) -> 
             raise failure(f"cannot write `{path}`: it is a folder or a device, and a file name is needed")
         if final.exists() and not os.access(final, os.W_OK):
             raise failure(f"cannot write `{path}`: the file is read-only")
-        with tempfile.TemporaryDirectory(prefix=DRAFT_PREFIX, dir=final.parent) as folder:
-            yield Path(folder, final.name)
-            for written in sorted(Path(folder).iterdir(), reverse=True):  # data files before the one that names them
-                with written.open("rb+") as file:
+        folder = final.with_name(DRAFT_PREFIX + secrets.token_hex(6))
+        # On Windows a private folder gives its files a private access list, which they keep when they move.
+        folder.mkdir(0o777 if sys.platform == "win32" else 0o700)
+        try:
+            yield folder / final.name
+            drafts = sorted(folder.iterdir(), reverse=True)  # data files before the one that names them
+            for draft in drafts:
+                with draft.open("rb+") as file:
                     os.fsync(file.fileno())
-                written.replace(final.with_name(written.name))
+            for draft in drafts:
+                _move(draft, final.with_name(draft.name), final)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
     except OSError as error:
         raise failure(f"cannot write `{path}`: {error.strerror or error}") from error
+
+
+def _move(draft: Path, destination: Path, main_file: Path) -> None:
+    if sys.platform == "win32":
+        if destination.exists():  # unlike a rename, this keeps the old file's access list
+            if not ctypes.windll.kernel32.ReplaceFileW(str(destination), str(draft), None, 0, None, None):
+                raise ctypes.WinError()
+            return
+    elif old := next((file for file in (destination, main_file) if file.exists()), None):
+        _copy_permissions(old, draft)
+    draft.replace(destination)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    status = old.stat()
+    for owner, group in (-1, status.st_gid), (status.st_uid, -1):
+        with suppress(OSError):  # only root may give a file away
+            os.chown(new, owner, group)
+    if sys.platform == "linux":
+        with suppress(OSError):  # there may be no list, or no support for one
+            os.removexattr(new, _ACCESS_LIST)
+        with suppress(OSError):
+            os.setxattr(new, _ACCESS_LIST, os.getxattr(old, _ACCESS_LIST))
+    # What the old group was allowed must not pass to another.
+    mode = stat.S_IMODE(status.st_mode) & (~0 if new.stat().st_gid == status.st_gid else ~stat.S_IRWXG)
+    if mode != stat.S_IMODE(new.stat().st_mode):  # FAT and some network drives have one mode, and refuse chmod
+        new.chmod(mode)

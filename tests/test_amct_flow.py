@@ -1,7 +1,6 @@
 import copy
 import json
 import os
-import tempfile
 import threading
 
 import numpy as np
@@ -17,6 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import fxquant as fq
 from fxquant import amct
 from fxquant.distillation import trainer
+from fxquant.distillation.cache import Cache
 
 W4 = "distill_weight_quant_config { arq_distill { dst_type: INT4 } }"
 A4 = "distill_data_quant_config { ulq_quantize { dst_type: INT4 } }"
@@ -363,18 +363,13 @@ def test_fault_17_a_linear_may_be_channel_wise_and_a_conv_per_tensor():
     torch.testing.assert_close(before_the_norm, before_the_norm[:1].expand(8))
 
 
-def test_fault_18_dumps_go_to_a_temporary_folder_and_change_nothing(tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(scratch := tmp_path_factory.mktemp("scratch")))
-    model, data, places, save = small_resnet(), batches(), set(), torch.save
-    monkeypatch.setattr(torch, "save", lambda item, path: places.add(path.parents[1]) or save(item, path))
+def test_fault_18_dumps_go_to_a_temporary_file_and_change_nothing(monkeypatch):
+    model, data, spilled, spill = small_resnet(), batches(), [], Cache.spill
+    monkeypatch.setattr(Cache, "spill", lambda *args: spilled.append(0) or spill(*args))
     in_memory = distilled(model, data=data).state_dict()
-    assert not places
+    assert not spilled
     assert_same(distilled(model, "data_dump: true", data).state_dict(), in_memory)
-    assert (
-        places == {scratch}
-        and not list(scratch.glob("fxquant*"))
-        and sorted(os.listdir()) == ["config.json", "simple.cfg"]
-    )
+    assert spilled and sorted(os.listdir()) == ["config.json", "simple.cfg"]
 
 
 @pytest.mark.parametrize("channel_wise", ["true", "false"])

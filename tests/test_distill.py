@@ -137,7 +137,7 @@ def test_spilling_to_disk_changes_nothing_and_leaves_nothing(tmp_path, monkeypat
     model, data = writes_through_a_view(), batches()
     student = calibrated(model, images(), data)
     assert torch.equal(Distill(data, memory=0)(student)(data[0]), Distill(data)(student)(data[0]))
-    assert saves and not list(tmp_path.glob("fxquant-*"))
+    assert saves and not list(tmp_path.iterdir())
 
 
 def test_progress_is_quiet_when_not_on_a_terminal(capfd):

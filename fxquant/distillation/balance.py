@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fxquant.distillation.channels import Channels
+from fxquant.graph.trees import map_tensors
 from fxquant.nn import QuantLayer
 
 _ROWS = 64  # of a weight matrix, enough to estimate its noise
@@ -43,7 +44,8 @@ def of_weights(layer: QuantLayer, inputs: Channels, outputs: Channels) -> Roundi
 
 def balance(roundings: list[Rounding]) -> Tensor:
     """Minimize the sum of the noises. With a smooth maximum it is convex in log s, and a fixed point finds it."""
-    logs = torch.zeros_like(roundings[0].spread, dtype=torch.float64)
+    like, roundings = roundings[0].spread, map_tensors(Tensor.cpu, roundings)  # some GPUs have no float64
+    logs = torch.zeros(len(like), dtype=torch.float64)
     log_peaks = [rounding.peaks.double().clamp(min=1e-30).log() for rounding in roundings]
     for sharpness in _SHARPNESS:
         pulls = {1: torch.zeros_like(logs), -1: torch.zeros_like(logs)}  # toward larger and smaller factors
@@ -61,4 +63,4 @@ def balance(roundings: list[Rounding]) -> Tensor:
             break
         tiny = total * 1e-6 / len(logs)  # a channel that nothing depends on stays where it is
         logs += ((pulls[1] + tiny).log() - (pulls[-1] + tiny).log()) / (sharpness + 2)
-    return (logs - logs.max()).exp().float()
+    return (logs - logs.max()).exp().float().to(like.device)

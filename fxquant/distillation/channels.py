@@ -30,7 +30,7 @@ class Channels:
     def __init__(self, size: int, axis: int, device: torch.device) -> None:
         self.axis = axis
         self.peaks = torch.zeros(size, device=device)
-        self._log_sums = torch.zeros(3, size, dtype=torch.float64, device=device)
+        self._log_sums = torch.zeros(3, size, dtype=torch.float64)  # on the CPU: some GPUs have no float64
         """Of the batches' peaks, to the powers 0, 1 and 2. A small tensor kept per batch would fragment the heap."""
         self.variances = torch.zeros_like(self.peaks)
         self.sensitivities = torch.zeros_like(self.peaks)
@@ -45,7 +45,7 @@ class Channels:
             wide = rows.reshape(-1, math.gcd(len(rows), 16) * len(self.peaks))  # long rows reduce far faster
             peaks = torch.maximum(-wide.amin(0), wide.amax(0)).view(-1, len(self.peaks)).amax(0)
             self.peaks.clamp_(min=peaks)
-            logs = peaks.clamp(min=peaks.max() * 1e-4 + 1e-30).log().double()
+            logs = peaks.clamp(min=peaks.max() * 1e-4 + 1e-30).log().cpu().double()
             self._log_sums += torch.stack([torch.ones_like(logs), logs, logs.square()])
 
     def settle(self, team: Team) -> None:
@@ -53,7 +53,7 @@ class Channels:
         team.add_up(self.variances, self.sensitivities, self._log_sums)
         seen = torch.stack(team.gather(self.peaks.cpu())).amax(0).to(self.peaks.device)
         mean, mean_square = self._log_sums[1:] / self._log_sums[0].clamp(min=1)
-        spread = (mean_square - mean.square()).clamp(min=0).sqrt().float()
+        spread = (mean_square - mean.square()).clamp(min=0).sqrt().to(seen)
         self.peaks = (seen * (2 * spread).exp()).clamp(seen.max() * _SMALLEST_PEAK, seen.max())
 
     def see_gradient(self, x: Tensor, gradient: Tensor, batches: float) -> None:

@@ -1,9 +1,11 @@
 """The order of work in a distillation, and the checks that it never ends worse than it began."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
@@ -21,9 +23,10 @@ from fxquant.distillation.streams import FixedWeights, calls_by_graph, progress,
 from fxquant.distillation.trainer import Snapshot, Trainer
 from fxquant.errors import DataError
 from fxquant.graph import analysis
-from fxquant.graph.module import Captured, fetch, regions
-from fxquant.graph.ops import Op, ops
-from fxquant.graph.trees import fingerprint
+from fxquant.graph.module import Captured, fetch
+from fxquant.graph.ops import Op, all_ops, ops
+from fxquant.graph.state import own_attributes
+from fxquant.graph.trees import describe, fingerprint
 from fxquant.nn import Quantizer
 
 _JUDGED_BATCHES = 4
@@ -33,7 +36,7 @@ _HELD_OUT_VARIATIONS = 3  # a few uncertain samples decide a KL divergence, so i
 def distill_in_place(student: Captured, teacher: Captured, data: Batches, plan: Plan) -> None:
     """`teacher` has the student's graph, with its quantizers off."""
     chosen = chosen_blocks(student, plan.blocks)
-    journal = Journal(plan.checkpoint, data.team, lambda: _settings(student, data, plan, chosen))
+    journal = Journal(plan.checkpoint, data.team, lambda: _settings(student, teacher, data, plan, chosen))
     with closing(Cache(plan.memory)) as cache, torch.no_grad(), stateless(student), stateless(teacher):
         for number, (path, graph, calls) in enumerate(calls_by_graph(teacher, data, cache)):
             pair = Pair(fetch(student, path), graph, cache, journal)
@@ -45,18 +48,38 @@ def distill_in_place(student: Captured, teacher: Captured, data: Batches, plan: 
         )
 
 
-def _settings(student: Captured, data: Batches, plan: Plan, chosen: dict[fx.Node, int]) -> dict[str, Any]:
-    loss = plan.loss and getattr(plan.loss, "__qualname__", None)
+def _settings(
+    student: Captured, teacher: Captured, data: Batches, plan: Plan, chosen: dict[fx.Node, int]
+) -> dict[str, Any]:
+    """All that the stages are computed from. Results on one batch stand for the code of leaves, hooks and formats."""
+
+    def behaviour(model: Captured) -> list[str]:
+        results = [call.rehearse(model) for call in itertools.islice(data.calls(student), 1)]
+        return data.team.gather(fingerprint([*model.parameters(), *model.buffers(), results]))
+
     return {
-        "student": fingerprint([*student.parameters(), *student.buffers()]),
-        "graph": [str(op) for _, graph in regions(student) for op in ops(graph)],
-        "precisions": [str(quantizer.grid) for quantizer in _quantizers(student)],
         "data": data.team.gather(fingerprint(data.calls(student))),
+        "model": behaviour(teacher),
+        "student": [behaviour(student), [describe(own_attributes(quantizer)) for quantizer in _quantizers(student)]],
+        "graph": [f"{op} {op.node.all_input_nodes}" for op in all_ops(student)],
         "effort": plan.effort,
         "blocks": [[node.name, number] for node, number in chosen.items()],
-        "loss": loss or repr(plan.loss).partition(" at 0x")[0],
+        "loss": _code_of(plan.loss),
         "steps": plan.steps,
     }
+
+
+def _code_of(loss: Any) -> Any:
+    """What a function, a partial, a method or a module runs, with the plain settings that it holds."""
+    if isinstance(loss, CodeType):
+        return [loss.co_code.hex(), loss.co_names, [_code_of(constant) for constant in loss.co_consts]]
+    if isinstance(loss, partial):
+        return [_code_of(loss.func), describe((loss.args, loss.keywords))]
+    if isinstance(loss, torch.nn.Module):
+        return [_code_of(loss.forward), repr(loss)]
+    if code := getattr(loss, "__code__", None) or getattr(type(loss).__call__, "__code__", None):
+        return _code_of(code)
+    return getattr(loss, "__qualname__", None) or describe(loss)
 
 
 def _quantizers(student: Captured) -> list[Quantizer]:
@@ -161,8 +184,7 @@ class _Job:
 
         run.advance(self.pair.teacher, theirs)
         if trainer:
-            work = partial(trainer.train, modules, loss_on, self.plan.steps, rounding=True)
-            self.journal.stage(f"{stage}-trained", modules, work)
+            self._train(f"{stage}-trained", trainer, modules, loss_on, self.plan.steps, rounding=True)
         run.advance(self.student, ours)
 
     def _end_to_end(self, pool: Shelf, theirs: Shelf, trainer: Trainer) -> None:
@@ -171,8 +193,16 @@ class _Job:
             return summed(self.plan.loss or output_loss, ours, theirs[index][self.student.graph.output_node().name])
 
         modules, steps = _modules(ops(self.student)), math.ceil(self.plan.steps / 4)
-        work = partial(trainer.train, modules, loss_on, steps, rounding=False)
-        self.journal.stage(f"{self.name}-whole", modules, work)
+        self._train(f"{self.name}-whole", trainer, modules, loss_on, steps, rounding=False)
+
+    def _train(
+        self, stage: str, trainer: Trainer, modules: list[torch.nn.Module], loss_on: Any, steps: int, rounding: bool
+    ) -> None:
+        def starting_losses() -> list[float]:
+            weights = FixedWeights()
+            return [float(loss_on(index, weights)) for index in (*trainer.training[:1], *trainer.held_out)]
+
+        self.journal.stage(stage, modules, partial(trainer.train, modules, loss_on, steps, rounding), starting_losses)
 
 
 @contextmanager

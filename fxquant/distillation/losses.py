@@ -30,8 +30,8 @@ def squared_error(ours: Tensor, theirs: Tensor) -> Tensor:
 
 
 def divergences(exact: Tensor, other: Tensor) -> Tensor:
-    """The KL divergence for each row of scores."""
-    exact, other = exact.double().log_softmax(1), other.double().log_softmax(1)
+    """The KL divergence for each row of scores, on the CPU: some GPUs have no float64."""
+    exact, other = (x.cpu().double().log_softmax(1) for x in (exact, other))
     return (exact.exp() * (exact - other)).sum(1)
 
 
@@ -40,8 +40,8 @@ def output_loss(ours: Tensor, theirs: Tensor) -> Tensor:
     error = squared_error(ours, theirs)
     if not _are_scores(theirs) or not theirs.isfinite().all():
         return error
-    divergence = divergences(theirs, ours).mean().clamp(min=0) + 1e-3 * error
-    return ((divergence**3 * error + 1e-80) ** 0.25).float()
+    divergence = divergences(theirs, ours).mean().clamp(min=0) + 1e-3 * error.cpu()
+    return ((divergence**3 * error.cpu() + 1e-80) ** 0.25).float().to(error.device)
 
 
 def error_at_own_gain(ours: Tensor, theirs: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fxquant.graph.devices import reduce_over_ranks
+
 
 @dataclass(frozen=True)
 class Team:
@@ -26,9 +28,7 @@ class Team:
     def add_up(self, *tensors: Tensor) -> None:
         """Replace each tensor by its sum over the ranks."""
         for tensor in tensors if self.size > 1 else ():
-            carrier = tensor.to("cuda" if dist.get_backend() == "nccl" else tensor.device).contiguous()
-            dist.all_reduce(carrier)
-            tensor.copy_(carrier)
+            reduce_over_ranks(tensor)
 
     def total(self, number: float) -> float:
         self.add_up(result := torch.tensor(number, dtype=torch.float64))

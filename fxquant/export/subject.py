@@ -15,6 +15,7 @@ from fxquant.export.flat import FreeDims, Interface, export_flat, refusal
 from fxquant.export.lowering import Primitives, lower
 from fxquant.export.verify import mismatch, remembers_calls
 from fxquant.graph.calls import Call
+from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.module import Captured, opaque_modules
 from fxquant.graph.state import clone, unwrap
 from fxquant.graph.trees import map_tensors, tensors_in
@@ -53,7 +54,7 @@ class Subject:
             raise ModelError(
                 f"cannot export a {type(student).__name__}: pass the result of quantize, fold_batchnorm or capture"
             )
-        self.model = clone(student).eval().cpu()
+        self.model = copy_on_cpu(student)
         example = map_tensors(Tensor.cpu, Call.of(example_inputs))
         try:
             self.output_dtypes = [stored(y).dtype for y in tensors_in(example.rehearse(self.model))]

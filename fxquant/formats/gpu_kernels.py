@@ -15,7 +15,7 @@ def _cast(
     largest: tl.tensor,
     scale: tl.tensor,
     table: tl.tensor,
-    count: int,
+    count: tl.int64,  # Triton reads `int` as 32 bits
     IS_HYBRID: tl.constexpr,
     IS_BFLOAT16: tl.constexpr,
     BLOCK: tl.constexpr,

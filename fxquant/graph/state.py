@@ -4,7 +4,7 @@ import copy
 import random
 import types
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,18 +21,18 @@ _MODULE_FIELDS = frozenset(vars(nn.Module()))
 @contextmanager
 def isolated(seed: int | None = None) -> Iterator[None]:
     """Put every global random generator back afterwards, and set aside the caller's inference mode."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(gpus), torch.inference_mode(False):
+    generators = [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
+    generators += [torch.mps._get_default_mps_generator()] if torch.backends.mps.is_available() else []
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        for generator in generators:
+            stack.callback(generator.set_state, generator.get_state())
         if seed is not None:
-            torch.default_generator.manual_seed(seed)
-            for gpu in gpus:
-                torch.cuda.default_generators[gpu].manual_seed(seed)
-        try:
+            for set_seed in (random.seed, np.random.seed, *(generator.manual_seed for generator in generators)):
+                set_seed(seed % 2**32)
+        with torch.inference_mode(False):
             yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from torch import Tensor
 from fxquant.errors import ConfigError
 from fxquant.formats import decode_float8, fake_quantize, quant_max
 from fxquant.formats.float8 import float8_format
+from fxquant.graph.devices import reduce_over_ranks
 from fxquant.nn.quantizers import ActivationQuantizer
 
 
@@ -79,5 +80,5 @@ class DelayedScaling(ActivationQuantizer):
 
 def _largest_of_ranks(amax: Tensor) -> Tensor:
     if dist.is_available() and dist.is_initialized():
-        dist.all_reduce(amax.view(torch.int32), dist.ReduceOp.MAX)  # as integers, so that NaN wins on every backend
+        reduce_over_ranks(amax.view(torch.int32), dist.ReduceOp.MAX)  # as integers, so that NaN wins on every backend
     return amax

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fxquant.graph import nodes
 from fxquant.graph.analysis import is_random, storage_of
+from fxquant.graph.devices import names_device
 from fxquant.graph.module import ANCHOR, CapturedGraph, first_float
 from fxquant.graph.trees import LITERALS, describe, leaves, map_leaves, map_tensors, tensors_in
 from fxquant.tracing import symbols
@@ -57,7 +58,8 @@ class Recorder(TorchFunctionMode):
             id(x): name for name, x in (*root.named_modules(), *root.named_buffers(), *root.named_parameters())
         }
         self._like = first_float(root)
-        self._read_from_tensors: set[Any] = set()
+        self._dtypes_read: set[torch.dtype] = set()
+        self._settings = [value for module in root.modules() for value in vars(module).values() if type(value) is str]
         self._known = WeakIdKeyDictionary()
         self._written: dict[int, tuple[Depends, Tensor]] = {}
         self._pure: dict[Any, fx.Node] = {}
@@ -109,10 +111,10 @@ class Recorder(TorchFunctionMode):
             self._names[id(value)] = self.add_extra("constant", value)
         if isinstance(value, (Tensor, nn.Module)) and id(value) in self._names:
             return self._once("get_attr", self._names[id(value)])
-        if isinstance(value, (torch.dtype, torch.device)) and value in self._read_from_tensors:
-            attribute = "dtype" if isinstance(value, torch.dtype) else "device"
-            if value == getattr(self._like, attribute):
-                return self._once("call_function", getattr, self._once("get_attr", ANCHOR), attribute)
+        is_own_dtype = value is self._like.dtype and value in self._dtypes_read
+        if is_own_dtype or (isinstance(value, torch.device) and names_device(value, self._like.device)):
+            attribute = "dtype" if is_own_dtype else "device"
+            return self._once("call_function", getattr, self._once("get_attr", ANCHOR), attribute)
         if isinstance(value, np.generic):
             return value.item()
         if isinstance(value, range):
@@ -236,7 +238,7 @@ class Recorder(TorchFunctionMode):
         def node() -> fx.Node:
             if is_property:
                 return self.node("call_function", getattr, (args[0], name))
-            return self.node(*_spelling(func, name, tuple(args)), kwargs)
+            return self.node(*self._with_device_objects(*_spelling(func, name, tuple(args)), kwargs))
 
         inputs = tensors_in((args, kwargs))
         versions = [tensor._version for tensor in inputs]
@@ -244,8 +246,8 @@ class Recorder(TorchFunctionMode):
         if name in _SIZES and inputs:
             return self._size(name, inputs[0], result, (*real_args[1:], real_kwargs.get("dim"))[0])
         if not tensors_in(result) and versions == [tensor._version for tensor in inputs]:
-            if name in ("dtype", "device"):
-                self._read_from_tensors.add(result)
+            if name == "dtype":
+                self._dtypes_read.add(result)
             is_static = not inputs or name in _STATIC or (name.startswith("is_") and name != "is_nonzero")
             return result if is_static or name == "_assert" else self._read_values(name, node, (args, kwargs), result)
         depends = self.depends((args, kwargs))
@@ -270,6 +272,20 @@ class Recorder(TorchFunctionMode):
             self._guard(count, f"{name} gives {len(result)} pieces")
         self.pair(result, recorded, depends)
         return result
+
+    def _with_device_objects(self, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Spell each mention of the model's device as a `torch.device`, which the graph reads from its anchor."""
+        own = self._like.device
+
+        def spelled(value: Any) -> Any:
+            return own if names_device(value, own) or (type(value) is int and value == own.index) else value
+
+        if target == own.type != "cpu":  # as in x.cuda()
+            return op, "to", (args[0], own), {}
+        # A plain `.to("cpu")` means the CPU wherever the model is, as for the lengths of a packed sequence.
+        if target == "to" and args[1:] and (own.type != "cpu" or any(args[1] is text for text in self._settings)):
+            args = (args[0], spelled(args[1]), *args[2:])
+        return op, target, args, {key: spelled(value) if key == "device" else value for key, value in kwargs.items()}
 
     def finish(self, node: fx.Node, inputs: list[Tensor], versions: list[int], result: Any, depends: Depends) -> Any:
         """Note what a call wrote to, and return its result with every tensor fit to be paired."""

@@ -57,8 +57,9 @@ def users_frame() -> FrameType:
 
 
 def source_line(filename: str, number: int | None) -> str:
+    """Without the folder, since such lines end up in files and reports that people share."""
     text = linecache.getline(filename, number or 0).strip()
-    return f"{filename}:{number}" + (f" (`{text}`)" if text else "")
+    return f"{Path(filename).name}:{number}" + (f" (`{text}`)" if text else "")
 
 
 def current_line() -> str:

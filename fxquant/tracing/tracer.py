@@ -128,7 +128,7 @@ class _Run:
     def __init__(self, tracer: Tracer, whole: Collection[str], training: bool) -> None:
         self.tracer, self.whole, self.training = tracer, whole, training
         self.recorder = Recorder(tracer.root, training)
-        self._randomness = _python_randomness()
+        self._randomness = None
 
     def record(self, call: Call, shadows: list[NeedsShadow]) -> None:
         root, recorder, call = self.tracer.root, self.recorder, call.copy()
@@ -146,6 +146,7 @@ class _Run:
                 stack.callback(parameter.requires_grad_, parameter.requires_grad)
                 parameter.requires_grad_(False)
             self._prepare_modules()
+            self._randomness = _python_randomness()
             try:
                 with recorder:
                     result = self._traced(root if self.tracer.is_model else root.forward, call.args, call.kwargs)

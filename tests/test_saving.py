@@ -1,8 +1,4 @@
 import json
-import signal
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 import pytest
@@ -12,9 +8,6 @@ from helpers import Net, batches, conv, images, quantized, small_resnet, unit
 from torch import nn
 
 import fxquant as fq
-from fxquant.distillation import data as data_module
-from fxquant.distillation import pair
-from fxquant.distillation.trainer import Trainer
 from fxquant.patterns import op, rule
 
 TESTS = Path(__file__).parent
@@ -115,58 +108,3 @@ def test_a_file_of_format_1_opens():
     expected = json.loads((TESTS / "fixtures/format1.json").read_text())
     assert student(x).flatten().tolist() == pytest.approx(expected, abs=0.02)
     assert str(student.get_submodule("2.0").precision) == "w4a8"
-
-
-def resumable(folder, **options):
-    torch.manual_seed(0)
-    model, data = small_resnet(), batches()
-    student = fq.quantize(model, images(), data, "w3a4")
-    return fq.passes.Distill(data, "thorough", **{"steps": 8, "checkpoint": folder} | options)(student)
-
-
-def test_a_killed_distillation_goes_on_to_the_same_result(tmp_path, monkeypatch):
-    script = """
-import os, signal, sys, torch, test_checkpoint
-from pathlib import Path
-torch.set_num_threads(1)
-replace = Path.replace
-def die_while_writing(self, target):
-    if "block1-trained" in self.name:
-        os.kill(os.getpid(), signal.SIGKILL)
-    return replace(self, target)
-Path.replace = die_while_writing
-test_checkpoint.resumable(sys.argv[1])
-"""
-    assert subprocess.run([sys.executable, "-c", script, tmp_path], cwd=TESTS).returncode == -signal.SIGKILL
-    trained, train = [], Trainer.train
-    monkeypatch.setattr(Trainer, "train", lambda *args, **options: trained.append(0) or train(*args, **options))
-    whole = resumable(None).state_dict()
-    torch.testing.assert_close(resumable(tmp_path).state_dict(), whole, rtol=0, atol=0)
-    assert len(trained) == 4 + 3 and not list(tmp_path.glob(".*"))  # three blocks and the whole, then all but one
-    with pytest.raises(fq.CheckpointError, match="differs in steps"):
-        resumable(tmp_path, steps=9)
-
-
-def test_a_folder_with_other_contents_is_refused(tmp_path):
-    model = unit()
-    quantized(model, checkpoint=tmp_path / "run")
-    with pytest.raises(fq.CheckpointError, match=r"differs in .*data"):
-        quantized(model, checkpoint=tmp_path / "run")
-    with pytest.raises(fq.CheckpointError, match="other files"):
-        quantized(model, checkpoint=tmp_path)
-
-
-@pytest.mark.parametrize("failure", [KeyboardInterrupt, fq.DataError])
-def test_spilled_data_goes_away_on_failure(failure, tmp_path, monkeypatch):
-    def fail(*_):
-        assert list(tmp_path.glob("fxquant-*"))
-        raise failure
-
-    model = small_resnet()
-    student = quantized(model)
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(data_module, "_MEMORY_BUDGET", 0)
-    monkeypatch.setattr(pair, "solve", fail)
-    with pytest.raises(failure) as kept:
-        fq.distill(model, student, batches(), memory=0)
-    assert kept.traceback and not list(tmp_path.glob("fxquant-*"))
