@@ -1,7 +1,6 @@
 """Turn a float PyTorch model into a small, fast, accurate quantized one."""
 
 from fxquant import formats, nn, passes, patterns
-from fxquant.checkpoint import load, save
 from fxquant.errors import (
     CaptureError,
     CheckpointError,
@@ -20,6 +19,7 @@ from fxquant.graph import Leaf, opaque_modules
 from fxquant.nn import quantizers_off
 from fxquant.patterns import refusals
 from fxquant.reporting import Report, report
+from fxquant.saving import load, save
 from fxquant.search import choose_precisions
 from fxquant.targets import Target
 from fxquant.tracing import capture

@@ -12,7 +12,9 @@ from fxquant.distillation.plan import Loss
 from fxquant.errors import ModelError, summary
 from fxquant.formats import Precision
 from fxquant.graph.calls import Call
+from fxquant.graph.examples import give_example
 from fxquant.graph.module import Captured, regions
+from fxquant.graph.ops import all_ops
 from fxquant.graph.state import clone, isolated
 from fxquant.graph.trees import difference
 from fxquant.nn import QuantLayer
@@ -34,7 +36,7 @@ from fxquant.passes.insert_qat import Overrides, by_exact_name, check_quantizabl
 from fxquant.patterns import GROUPS, Match, Rule, find_matches
 from fxquant.patterns.rules import as_rules, module_types
 from fxquant.targets import Target
-from fxquant.tracing import capture
+from fxquant.tracing.capture import capture, capture_below
 
 
 def find_groups(graph: fx.GraphModule, rules: Any = GROUPS) -> list[Match]:
@@ -132,8 +134,8 @@ def distill(
         step = Distill(
             batches, effort or ("thorough" if blocks or loss else "fast"), blocks=blocks, loss=loss, **options
         )
-        teacher = teacher_of(model, student, rules)
-        given = clone(require_student(student)).eval()
+        given = working_student(student, batches)
+        teacher = teacher_of(model, given, rules)
         fresh = step.apply(Calibrate(step.data).apply(clone(given)), teacher)
         # Starting afresh suits new data, but throws away what earlier training found.
         if step.error(fresh, teacher) < step.error(given, teacher):
@@ -148,6 +150,14 @@ def require_student(student: Any) -> Captured:
     return student
 
 
+def working_student(student: Any, data: Batches) -> Captured:
+    """A copy in eval mode. One that was pickled gets a real example again, since a made-up one may not suit it."""
+    result = clone(require_student(student)).eval()
+    if result.meta.get("is_made_up"):
+        give_example(result, data.first_call(result, result.example or Call()))
+    return result
+
+
 def teacher_of(
     model: nn.Module, student: fx.GraphModule, rules: Iterable[Rule] = (), graph: Captured | None = None
 ) -> Captured:
@@ -157,22 +167,24 @@ def teacher_of(
     """
     twin, rules = float_twin(require_student(student)).eval(), as_rules(rules)
     example = twin.example or Call()
-    trainable = twin.meta.get("trainable", False)
-    seen = twin.meta.get("inputs_seen", ())
     if graph is None:
-        graph = capture(model, example, trainable=trainable, leaves=module_types(rules), more_inputs=seen)
-    if _mismatch(graph, twin) is None:
-        return twin
-    # The student has been trained since, so its master weights are no longer the model's.
+        graph = capture(model, example, trainable=twin.meta.get("trainable", False), leaves=module_types(rules))
     try:
-        floats = by_exact_name({name: "float" for name, kept in twin.meta.get("formats", {}).items() if not kept})
-        source = Pipeline(Normalize(), Rewrite(rules), Normalize(), InsertQAT(overrides=floats)).apply(clone(graph))
+        inner = {prefix: call for prefix, region in regions(twin) if prefix and (call := region.example)}
+        capture_below(graph, inner, module_types(rules))
+        if _mismatch(graph, twin) is None:
+            return twin
+        # The student has been trained since, so its master weights are no longer the model's.
+        quantized = {op.name for op in all_ops(twin) if isinstance(op.module, QuantLayer)}
+        source = Pipeline(Normalize(), Rewrite(rules), Normalize()).apply(clone(graph))
+        chosen = {op.name: "w8a8" if op.name in quantized else "float" for op in all_ops(source) if op.is_layer}
+        source = InsertQAT(overrides=by_exact_name(chosen)).apply(source)
         weights = {key: value for key, value in source.state_dict().items() if "weight_quantizer." not in key}
         twin.load_state_dict(
             {key: value for key, value in weights.items() if not key.endswith("put_factors")}, strict=False
         )
         problem = _mismatch(graph, twin)
-    except (RuntimeError, ValueError) as error:
+    except (AttributeError, RuntimeError, ValueError) as error:
         problem = summary(error)
     if problem:
         raise ModelError(

@@ -51,9 +51,7 @@ def run(function, *args, **kwargs):
         raise RuntimeError(f"{function} was given tensors on two devices")
 
     def unwrap(x):
-        return (
-            x._values_on_cpu if isinstance(x, OnDevice) else torch.device("cpu") if isinstance(x, torch.device) else x
-        )
+        return torch.device("cpu") if isinstance(x, torch.device) else getattr(x, "_values_on_cpu", x)
 
     if function is aten.convolution_overrideable.default:
         function = aten.convolution.default

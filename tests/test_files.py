@@ -43,7 +43,8 @@ def readable_by(user):
 @pytest.mark.parametrize("kept", [0o600, 0o664])
 def test_overwriting_keeps_the_mode_and_gives_it_to_new_data_files(kept, tmp_path):
     (plain := tmp_path / "plain").touch()
-    assert mode(path := write(tmp_path / "model")) == mode(plain)
+    path = write(tmp_path / "model")
+    assert mode(path) == mode(plain)
     path.chmod(kept)
     assert mode(write(path, "model.data")) == mode(tmp_path / "model.data") == kept
 
@@ -52,7 +53,8 @@ def test_overwriting_keeps_the_mode_and_gives_it_to_new_data_files(kept, tmp_pat
 def test_a_new_file_has_its_folders_group_and_an_old_one_keeps_its_owner(tmp_path):
     os.chown(tmp_path, -1, 4321)
     tmp_path.chmod(0o2770)
-    assert (path := write(tmp_path / "model")).stat().st_gid == 4321
+    path = write(tmp_path / "model")
+    assert path.stat().st_gid == 4321
     os.chown(path, 1234, 5678)
     assert (write(path).stat().st_uid, path.stat().st_gid) == (1234, 5678)
 
@@ -64,7 +66,8 @@ def test_access_lists_are_inherited_by_a_new_file_and_kept_by_an_old_one(tmp_pat
     except OSError:
         pytest.skip("this file system has no access lists")
     assert ACCESS_LIST not in os.listxattr(write(old))
-    assert os.getxattr(new := write(tmp_path / "new"), ACCESS_LIST) == readable_by(1234)
+    new = write(tmp_path / "new")
+    assert os.getxattr(new, ACCESS_LIST) == readable_by(1234)
     os.setxattr(new, ACCESS_LIST, readable_by(5678))
     assert os.getxattr(write(new), ACCESS_LIST) == readable_by(5678)
 
@@ -83,8 +86,8 @@ def test_on_windows_the_draft_inherits_from_its_folder_and_an_old_file_is_replac
     assert 0o700 not in modes and replaced == [str(path)] and list(tmp_path.iterdir()) == [path]
 
 
-def open_below(folder, process="self"):
-    return [link for link in Path(f"/proc/{process}/fd").iterdir() if str(folder) in os.path.realpath(link)]
+def open_below(folder):
+    return [link for link in Path("/proc/self/fd").iterdir() if str(folder) in os.path.realpath(link)]
 
 
 def test_spilled_items_come_back_and_their_space_is_used_again(tmp_path, monkeypatch):

@@ -1,8 +1,9 @@
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file
-from stored.students import CASES, own_layers
+from stored.students import CASES, images, own_layers
 
 import fxquant as fq
 
@@ -42,3 +43,30 @@ def test_the_answers_show_any_one_quantizer_that_is_off(name):
     for quantizer in (*layers, *(m for m in student.modules() if isinstance(m, fq.nn.ActivationQuantizer))):
         with fq.quantizers_off(quantizer):
             assert not gives_its_answers(student, path)
+
+
+@pytest.mark.parametrize("name", ["mobilenet_v2", "trained"])
+def test_format_1_survives_an_edit_that_renames_nodes(name, monkeypatch):
+    create_name = torch.fx.graph._Namespace.create_name
+
+    def as_if_more_came_before(self, candidate, item):
+        if candidate in ("add", "mul", "mean", "relu6", "sigmoid"):
+            create_name(self, candidate, None)
+        return create_name(self, candidate, item)
+
+    names = opened(path := STORED / f"format1/{name}.safetensors").state_dict().keys()
+    monkeypatch.setattr(torch.fx.graph._Namespace, "create_name", as_if_more_came_before)
+    student = opened(path)
+    assert student.state_dict().keys() != names and gives_its_answers(student, path)
+
+
+def test_format_1_names_what_it_needs_and_notices_damage_and_other_code(tmp_path):
+    with pytest.raises(fq.CheckpointError, match="the rule `absorb_gain`, the rule `harden`"):
+        fq.load(CASES["own_rules"].build(), images(2, 0), STORED / "format1/own_rules.safetensors")
+    model, path = CASES["thorough"].build(), STORED / "format1/thorough.safetensors"
+    (damaged := tmp_path / "damaged").write_bytes(path.read_bytes()[:-1] + b"\x01")
+    with pytest.raises(fq.CheckpointError, match="checksum"):
+        fq.load(model, images(2, 0), damaged)
+    model[2] = torch.nn.MaxPool2d(4)
+    with pytest.raises(fq.CheckpointError, match="it gives an error"):
+        fq.load(model, images(2, 0), path)

@@ -6,7 +6,6 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -67,7 +66,6 @@ def create_distill_model(
         student = Pipeline(*steps, *([] if target == ASCEND else [Equalize(None, target)]), verify=True).apply(graph)
         for name, op in _layers_of(student).items():
             _configure(op, layers[name])
-    student.meta["target"] = replace(target, rules=())  # they have done their work, and do not pickle
     if isinstance(model, DistributedDataParallel):
         return DistributedDataParallel(student, model.device_ids, process_group=model.process_group)
     return student
@@ -131,7 +129,7 @@ def _normalized(model: nn.Module, input_data: Any) -> Captured:
     with as_runtime_errors(), isolated(seed=0):
         check_quantizable(model)
         require_inputs(input_data)
-        return Normalize().run(capture(model, input_data))
+        return Normalize().apply(capture(model, input_data))
 
 
 def require_inputs(input_data: Any) -> None:
@@ -178,7 +176,7 @@ def _blocks(student: Captured, config: Config) -> list[list[str]]:
 def _calibrate(student: Captured, first: Batches, everything: Batches, grouped: set[str]) -> None:
     """The inputs of layers in a group get their ranges from all the data, and others from the first batches."""
     if (target := student.meta.get("target", ASCEND)) != ASCEND:
-        Equalize(everything if grouped else first, target).run(student)
+        Equalize(everything if grouped else first, target).apply(student)
     others = {input_quantizer(op.graph, op) for name, op in _layers_of(student).items() if name not in grouped}
     if others:
         calibrate(student, first)

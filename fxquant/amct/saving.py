@@ -16,9 +16,9 @@ from fxquant.export import ascend, export_onnx
 from fxquant.export.lowering import IntegerLayer, Primitives
 from fxquant.export.subject import Subject
 from fxquant.files import staged
-from fxquant.graph.module import Captured
 from fxquant.graph.state import isolated, unwrap
 from fxquant.nn import QuantLayer
+from fxquant.targets import ONNXRUNTIME
 from fxquant.workflow import require_student
 
 _DEFAULT_RECORD = "amct_log/scale_offset_record.txt"
@@ -50,7 +50,7 @@ def save_distill_model(
         free_dims = _free_dims(dynamic_axes or {}, output_names or ())
         subject = Subject(student, input_data, input_names, free_dims, free_batch=False)
         simulation, deployment, record = (stack.enter_context(staged(make_room(path))) for path in paths)
-        if _is_for_ascend(student):
+        if student.meta.get("target", ONNXRUNTIME).layers_own_quantizers:
             ascend.write_pair(subject, output_names, simulation, deployment)
         else:  # a standard Q/DQ file both simulates and deploys
             names: Any = {"input_names": input_names, "output_names": output_names}
@@ -61,10 +61,6 @@ def save_distill_model(
         record.write_text("".join(_record(layer) for layer in layers if not layer.is_helper))
         for draft in (simulation, deployment):
             draft.chmod(0o640)
-
-
-def _is_for_ascend(student: Captured) -> bool:
-    return any(step.get("target", {}).get("layers_own_quantizers") for step in student.meta.get("history", ()))
 
 
 def _free_dims(dynamic_axes: Mapping[str, Any], output_names: Sequence[str]) -> dict[str, dict[int, str]]:

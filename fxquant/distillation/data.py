@@ -88,10 +88,12 @@ class Batches:
         """A little real data for capture to see, which may take branches that the example does not."""
         if any(x.isnan().any() or x.isposinf().any() for x in tensors_in(example) if x.is_floating_point()):
             raise DataError("example_inputs holds NaN or Inf; only a mask's -inf is allowed")
-        names = list(inspect.signature(unwrap(model).forward).parameters)
-        call = _fit(self._peek(), example, names, 0)
+        call = self.first_call(model, example)
         shapes = [[x.shape[1:] for x in tensors_in(each)] for each in (call, example)]
         return [call] if shapes[0] == shapes[1] else []
+
+    def first_call(self, model: nn.Module, example: Call) -> Call:
+        return _fit(self._peek(), example, list(inspect.signature(unwrap(model).forward).parameters), 0)
 
     def example_for(self, graph: Captured) -> Call:
         """The first batch, as the required arguments of a graph that has no example."""

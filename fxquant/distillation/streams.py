@@ -14,8 +14,9 @@ from fxquant.distillation.data import Batches
 from fxquant.errors import DataError, Error, summary
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
-from fxquant.graph.module import Captured, fetch, opaque_modules, regions
-from fxquant.graph.state import preserved
+from fxquant.graph.module import Captured, fetch, regions
+from fxquant.graph.nodes import Observer
+from fxquant.graph.state import ORIGIN, preserved
 from fxquant.nn import QuantLayer, quantizers_off
 
 Item = TypeVar("Item")
@@ -50,8 +51,8 @@ class FixedWeights:
 
 
 def stateless(model: Captured) -> Any:
-    """Opaque modules run their own Python, which may count calls or keep activations."""
-    return preserved(fetch(model, path) for path in opaque_modules(model))
+    """The model's own Python, in opaque modules, leaves and hooks, may count calls or keep activations."""
+    return preserved(module for module in model.modules() if ORIGIN in vars(module) or isinstance(module, Observer))
 
 
 @contextmanager

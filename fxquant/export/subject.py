@@ -16,6 +16,7 @@ from fxquant.export.lowering import Primitives, lower
 from fxquant.export.verify import mismatch, remembers_calls
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import copy_on_cpu
+from fxquant.graph.examples import give_example
 from fxquant.graph.module import Captured, opaque_modules
 from fxquant.graph.state import clone, unwrap
 from fxquant.graph.trees import map_tensors, tensors_in
@@ -60,6 +61,8 @@ class Subject:
             self.output_dtypes = [stored(y).dtype for y in tensors_in(example.rehearse(self.model))]
         except Exception as error:
             raise DataError(f"the student does not run on example_inputs: {summary(error)}") from error
+        if self.model.meta.get("is_made_up"):
+            give_example(self.model, example)
         self.interface = Interface.of(self.model, map_tensors(stored, example), input_names, free_dims, free_batch)
         self.model.float()
         self.has_python = bool(opaque_modules(self.model))

@@ -12,6 +12,7 @@ from torch import fx, nn
 
 from fxquant.errors import Error
 from fxquant.graph.calls import BatchAxes, Call
+from fxquant.graph.stand_ins import made_up, without_folders
 from fxquant.graph.state import own_attributes
 from fxquant.graph.trees import map_tensors
 
@@ -34,6 +35,14 @@ class Scope(nn.Module):
 
     def __iter__(self) -> Iterator[nn.Module]:
         return self.children()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Scope":
+        memo[id(self)] = result = Scope()
+        vars(result).update(copy.deepcopy(vars(self), memo))
+        return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {name: without_folders(value) for name, value in own_attributes(self).items()}
 
 
 def shallow_copy(module: nn.Module, cls: type[nn.Module], *, hooks: bool = False) -> nn.Module:
@@ -67,10 +76,9 @@ class CapturedGraph(fx.Graph):
 class Captured(fx.GraphModule):
     """A `GraphModule` that keeps the model's whole module tree, and copies and pickles without tracing again.
 
-    `meta` holds a small example, its batch axes, and the class it stands in for, if any.
+    `meta` holds a small example, its batch axes, and the class it stands in for, if any. In a pickle the example's
+    values are made up.
     """
-
-    __deepcopy__ = None  # type: ignore[assignment]  # so that deepcopy uses __reduce__
 
     @staticmethod
     def around(tree: nn.Module, graph: fx.Graph, stands_for: type[nn.Module] | None = None) -> "Captured":
@@ -116,6 +124,7 @@ class Captured(fx.GraphModule):
         self.meta.update(
             example=pair if pair and pair.is_accepted_by(self) else example,
             batch_axes=axes,
+            is_made_up=False,
             traced_on=(like.device, like.dtype),
         )
 
@@ -126,12 +135,26 @@ class Captured(fx.GraphModule):
                 module.training = False
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def _parts(self) -> tuple[dict[str, Any], list[Any]]:
         rows = [
-            (node.name, node.op, _by_name(node.target), _without_nodes((node.args, node.kwargs)), node.meta)
+            (node.name, node.op, _by_name(node.target), _without_nodes((node.args, node.kwargs)), dict(node.meta))
             for node in self.graph.nodes
         ]
-        state = {name: value for name, value in vars(self).items() if name == "meta" or name not in _GRAPH_FIELDS}
+        return {name: value for name, value in vars(self).items() if name == "meta" or name not in _GRAPH_FIELDS}, rows
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Captured":
+        memo[id(self)] = result = _blank(self.meta.get("stands_for"))
+        result.__setstate__(copy.deepcopy(self._parts(), memo))
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state, rows = self._parts()
+        for *_, meta in rows:
+            meta.pop("stack_trace", None)
+        if not self.is_opaque:  # whose code may need its paths
+            state |= {name: without_folders(state[name]) for name in own_attributes(self).keys() - _GRAPH_FIELDS}
+        example = made_up(self.meta.get("example"), keeps_text=not self.is_opaque)
+        state["meta"] = self.meta | {"example": example, "is_made_up": example is not None}
         return _blank, (self.meta.get("stands_for"),), (state, rows)
 
     def __setstate__(self, saved: Any) -> None:

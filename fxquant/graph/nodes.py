@@ -63,12 +63,16 @@ class Assemble(Leaf):
 
 
 class Observer(Leaf):
-    """A forward hook that only watches. It sees what it saw in the model."""
+    """A forward hook that only watches. It sees what it saw in the model.
+
+    `place` says whether it ran `"before"` or `"after"` its module, and as which of those hooks.
+    """
 
     _is_impure = True  # read by fx's dead-code removal
 
-    def __init__(self, hook: Callable[..., None], module: nn.Module) -> None:
+    def __init__(self, hook: Callable[..., None], module: nn.Module, place: tuple[str, int]) -> None:
         super().__init__()
+        self.place = place
         self.watch = (hook, module)  # a tuple, so that the module is not registered twice
 
     def forward(self, *arguments: Any) -> None:

@@ -12,10 +12,24 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.errors import ModelError, summary
+from fxquant.graph.nodes import Observer
 from fxquant.graph.trees import tensors_in
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
+ORIGIN = "_fxquant_origin"
+"""The attribute of a module that came from the model, which holds its `Origin`."""
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
+
+
+class Origin:
+    """Where a module stood in the model, and the shapes of its own matrices and filters."""
+
+    def __init__(self, path: str, weight_shapes: list[list[int]]) -> None:
+        self.path, self.weight_shapes = path, weight_shapes
+
+    @staticmethod
+    def of(path: str, module: nn.Module) -> "Origin":
+        return Origin(path, [list(x.shape) for x in module.parameters(recurse=False) if x.dim() > 1])
 
 
 @contextmanager
@@ -50,11 +64,13 @@ def in_full_precision() -> Iterator[None]:
 
 @contextmanager
 def preserved(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Put the modules' own attributes and buffers back afterwards."""
+    """Put the modules' own attributes and buffers back afterwards, and what the objects of their hooks hold."""
     modules = list(modules)
+    hooks = [hook for module in modules for hook in _hooks_of(module)]
+    holders = [getattr(hook, "__self__", hook) for hook in hooks if not isinstance(hook, types.FunctionType)]
     changeable = [module for module in modules if not getattr(type(module), "never_writes_buffers", False)]
-    containers: list[Any] = [vars(module) for module in modules]
-    containers += [value for module in modules for value in vars(module).values() if isinstance(value, (list, dict))]
+    containers: list[Any] = [vars(item) for item in (*modules, *holders) if type(getattr(item, "__dict__", 0)) is dict]
+    containers += [value for fields in containers for value in fields.values() if isinstance(value, (list, dict))]
     contents = [copy.copy(container) for container in containers]
     states = [value for module in changeable for value in (*module.buffers(recurse=False), *vars(module).values())]
     values = [(state, state.detach().clone()) for state in states if isinstance(state, Tensor)]
@@ -71,6 +87,11 @@ def preserved(modules: Iterable[nn.Module]) -> Iterator[None]:
         for state, value in values:
             if not torch.equal(state, value):
                 state.data = value
+
+
+def _hooks_of(module: nn.Module) -> list[Any]:
+    watching = module.watch[:1] if isinstance(module, Observer) else ()
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values(), *watching]
 
 
 def require_module(model: Any) -> None:

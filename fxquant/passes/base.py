@@ -9,7 +9,8 @@ from torch import fx
 
 from fxquant.errors import ConfigError, Error, PassError, summary
 from fxquant.graph.analysis import annotate
-from fxquant.graph.calls import Call, find_batch_axes
+from fxquant.graph.calls import Call
+from fxquant.graph.examples import give_example
 from fxquant.graph.module import Captured, Scope, regions, shallow_copy
 from fxquant.graph.state import clone, isolated
 from fxquant.graph.trees import difference
@@ -26,11 +27,6 @@ def adopt(graph: fx.GraphModule) -> Captured:
     if not isinstance(graph, fx.GraphModule):
         raise ConfigError(f"a pass takes a GraphModule, not a {type(graph).__name__}; call fxquant.capture first")
     return Captured.around(shallow_copy(graph, Scope), graph.graph)
-
-
-def give_example(graph: Captured, example: Call) -> None:
-    graph.set_example(example, find_batch_axes(graph, example))
-    annotate(graph, graph.meta["example"])
 
 
 class Pass:
@@ -57,24 +53,11 @@ class Pass:
             model.eval()
             if example_inputs is not None:
                 give_example(model, Call.of(example_inputs))
-            return self.run(model)
-
-    def run(self, model: Captured) -> Captured:
-        """`apply`, and note the pass in the result, so that `fxquant.load` can build the same graph again."""
-        history, is_built_in = model.meta.get("history", []), type(self).__module__.startswith("fxquant.")
-        result = self.apply(model)
-        if not isinstance(self, Pipeline):
-            step = {"pass": self.name, "is_built_in": is_built_in and not isinstance(self, _Function)}
-            result.meta["history"] = [*history, step | self.settings(result)]
-        return result
+            return self.apply(model)
 
     @property
     def name(self) -> str:
         return type(self).__name__
-
-    def settings(self, result: Captured) -> dict[str, Any]:
-        """What a built-in pass needs, besides data, to do the same again."""
-        return {}
 
     def __repr__(self) -> str:
         return f"{self.name}()"
@@ -85,10 +68,6 @@ class TargetPass(Pass):
 
     def __init__(self, target: str | Target = "onnxruntime") -> None:
         self.target = as_target(target)
-
-    def settings(self, result: Captured) -> dict[str, Any]:
-        rules, integer_ops = [rule.name for rule in self.target.rules], sorted(self.target.integer_ops)
-        return {"target": vars(self.target) | {"rules": rules, "integer_ops": integer_ops}}
 
     def __repr__(self) -> str:
         return f"{self.name}('{self.target.name}')"
@@ -109,7 +88,7 @@ class _Function(Pass):
         result = model if result is None else adopt(result)
         if result.example is None and model.example is not None:
             result.set_example(model.example, model.batch_axes)
-        result.meta = {key: model.meta[key] for key in ("trainable", "leaves") if key in model.meta} | result.meta
+        result.meta = {key: model.meta[key] for key in ("trainable", "target") if key in model.meta} | result.meta
         for _, graph in regions(result):
             graph.recompile()
         return result
@@ -150,7 +129,7 @@ class Pipeline(Pass):
                 outputs = _float_outputs(model)
             started = time.perf_counter()
             try:
-                model = step.run(model)
+                model = step.apply(model)
                 self.timings.append((repr(step), time.perf_counter() - started))
                 _refresh(model)
                 before, outputs = outputs, _float_outputs(model) if self.verify and step.exact else None

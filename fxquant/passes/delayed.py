@@ -30,6 +30,3 @@ class UseDelayedScaling(Pass):
             parent, _, name = path.rpartition(".")
             fetch(model, parent)._modules[name] = new
         return model
-
-    def settings(self, result: Captured) -> dict[str, Any]:
-        return {"options": self.options}

@@ -54,7 +54,6 @@ class InsertQAT(Pass):
         precisions.update({op.name: self.precision.at_least(8) for op in _ends(model)})
         for key, precision in self.overrides.items():
             precisions.update(dict.fromkeys(_selected(key, layers), precision))
-        model.meta["formats"] = {name: p and [p.weights.name, p.activations.name] for name, p in precisions.items()}
 
         @rule(layer_group.pattern)
         def quantize_layer(layer: Op, norm: Op | None, act: Op | None) -> Replace | Skip:
@@ -74,9 +73,6 @@ class InsertQAT(Pass):
                 f"nothing to quantize: the model runs no conv or Linear layer that can be quantized{details}"
             )
         return model
-
-    def settings(self, result: Captured) -> dict[str, Any]:
-        return {"formats": result.meta["formats"]}
 
     def __repr__(self) -> str:
         overrides = {getattr(key, "__name__", key): str(value or "float") for key, value in self.overrides.items()}

@@ -4,9 +4,10 @@ from torch import nn
 
 from fxquant.distillation import Batches
 from fxquant.graph.editing import Editor
+from fxquant.graph.examples import give_example
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import ops
-from fxquant.passes.base import Pass, give_example
+from fxquant.passes.base import Pass
 from fxquant.passes.functionalize import functionalize
 from fxquant.passes.lift import Lifter
 

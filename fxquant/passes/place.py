@@ -1,6 +1,7 @@
 """Decides which tensors are quantized."""
 
 import math
+from dataclasses import replace
 
 from torch import fx
 
@@ -42,6 +43,10 @@ class FitTarget(TargetPass):
 
 class PlaceQuantizers(TargetPass):
     """Quantize the input of every `QuantLayer`, and whatever else keeps the target on integers between them."""
+
+    def apply(self, model: Captured) -> Captured:
+        model.meta["target"] = replace(self.target, rules=())  # they have done their work, and are code
+        return super().apply(model)
 
     def edit(self, graph: Captured, prefix: str) -> None:
         if not any(op.kind == "quantize" for op in ops(graph)):

@@ -19,9 +19,6 @@ class Rewrite(Pass):
     def edit(self, graph: Captured, prefix: str) -> None:
         rewrite(graph, self.rules, prefix)
 
-    def settings(self, result: Captured) -> dict[str, Any]:
-        return {"rules": [rule.name for rule in self.rules]}
-
     def __repr__(self) -> str:
         return f"Rewrite({self.rules})"
 

@@ -7,7 +7,7 @@ from torch import fx, nn
 from fxquant.errors import PassError, summary
 from fxquant.graph.analysis import writes_in_place
 from fxquant.graph.editing import Editor
-from fxquant.graph.module import Captured, join
+from fxquant.graph.module import Captured, Scope, join, shallow_copy
 from fxquant.graph.nodes import Leaf
 from fxquant.graph.ops import Op, all_ops
 from fxquant.patterns.matcher import Match, Matcher, insertion_point
@@ -40,10 +40,12 @@ def _sweep(graph: Captured, rule: Rule, prefix: str, done: set[fx.Node]) -> bool
         identity = _identity(match)
         for index, replacement in enumerate(match.replacements):
             replaced = sorted(filter(None, replacement.ops or match.ops), key=lambda op: op.node)
+            module = replacement.module
+            inner = _traced(module) if replacement.inline or type(module) is nn.Sequential else None
             if (identity, index) not in targets:  # calls of one module stay calls of one module
                 named = next((op for op in replaced if op.module is not None), replaced[0])
-                targets[identity, index] = editor.add(replacement.module, named.path)
-            done.update(_replace(editor, replacement, replaced, targets[identity, index]))
+                targets[identity, index] = editor.add(_without_code(module) if inner else module, named.path)
+            done.update(_replace(editor, replacement, replaced, targets[identity, index], inner))
     if targets:
         editor.finish()
     return bool(targets)
@@ -62,12 +64,17 @@ def _constant_name(node: fx.Node) -> Any:
     return node.target if node.op == "get_attr" else None
 
 
-def _replace(editor: Editor, replacement: Replace, replaced: list[Op], target: str) -> list[fx.Node]:
+def _replace(
+    editor: Editor, replacement: Replace, replaced: list[Op], target: str, inner: fx.Graph | None
+) -> list[fx.Node]:
     graph, nodes = editor.graph, [op.node for op in replaced]
     inputs = tuple(dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in nodes))
     anchor, last = insertion_point(nodes), nodes[-1]
-    if replacement.inline or type(replacement.module) is nn.Sequential:
-        result, made = _inline(editor, replacement.module, target, inputs, anchor)
+    if inner:
+        if len(wanted := inner.find_nodes(op="placeholder")) != len(inputs):
+            name = type(replacement.module).__name__
+            raise PassError(f"{name} cannot be inlined on {len(inputs)} inputs: it takes {len(wanted)}")
+        result, made = _inline(inner, target, dict(zip(wanted, inputs, strict=True)), anchor)
     else:
         result = editor.call(target, inputs, like=last, before=anchor)
         made = [result]
@@ -99,16 +106,25 @@ class _Inliner(fx.Tracer):
         return isinstance(module, Leaf) or super().is_leaf_module(module, path)
 
 
-def _inline(
-    editor: Editor, module: nn.Module, target: str, inputs: tuple[fx.Node, ...], anchor: fx.Node
-) -> tuple[fx.Node, list[fx.Node]]:
+def _traced(module: nn.Module) -> fx.Graph:
     try:
-        inner = _Inliner().trace(module)
-        values = dict(zip(inner.find_nodes(op="placeholder"), inputs, strict=True))
+        return _Inliner().trace(module)
     except Exception as error:
-        raise PassError(
-            f"{type(module).__name__} cannot be inlined on {len(inputs)} inputs: {summary(error)}"
-        ) from error
+        raise PassError(f"{type(module).__name__} cannot be inlined: {summary(error)}") from error
+
+
+def _without_code(module: nn.Module) -> nn.Module:
+    """What stays of a module once its forward has become nodes."""
+    scope = shallow_copy(module, Scope)
+    for name, child in module.named_children():
+        scope._modules[name] = child if _Inliner().is_leaf_module(child, name) else _without_code(child)
+    return scope
+
+
+def _inline(
+    inner: fx.Graph, target: str, values: dict[fx.Node, fx.Node], anchor: fx.Node
+) -> tuple[fx.Node, list[fx.Node]]:
+    inputs = set(values.values())
     for node in inner.nodes:
         if node.op in ("call_module", "get_attr"):
             node.target = join(target, node.target)

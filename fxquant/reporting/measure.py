@@ -27,7 +27,7 @@ from fxquant.nn import ActivationQuantizer, QuantLayer
 from fxquant.patterns import Rule
 from fxquant.reporting.coverage import float_weights, left_float
 from fxquant.reporting.result import LayerRow, Report
-from fxquant.workflow import teacher_of
+from fxquant.workflow import teacher_of, working_student
 
 _BATCHES_ALONE = 2  # each layer runs the rest of the model on them
 
@@ -59,8 +59,8 @@ class _Measures:
 def report(model: nn.Module, student: fx.GraphModule, data: Any, *, rules: Iterable[Rule] = ()) -> Report:
     """Compare `student` with `model` on `data`, layer by layer. `rules` are as for `distill`."""
     with Batches.opened(data, split=False) as batches, isolated(seed=0), torch.no_grad(), closing(Cache()) as cache:
-        teacher = teacher_of(model, student, rules)
-        ours: Captured = clone(student).eval()  # type: ignore[assignment]
+        ours = working_student(student, batches)
+        teacher = teacher_of(model, ours, rules)
         measures, output = _Measures(), Noise()
         for prefix, graph, calls in calls_by_graph(teacher, batches, cache):
             own, step = fetch(ours, prefix), FixedWeights()

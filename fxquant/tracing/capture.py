@@ -12,14 +12,15 @@ from fxquant.errors import CaptureError, DataError, GuardError, summary
 from fxquant.graph import analysis, nodes
 from fxquant.graph.calls import Call, find_batch_axes
 from fxquant.graph.layers import WEIGHTED
-from fxquant.graph.module import OPAQUE, Captured, CapturedGraph, fetch, opaque_modules, regions
-from fxquant.graph.state import isolated, preserved
+from fxquant.graph.module import OPAQUE, Captured, CapturedGraph, fetch, regions
+from fxquant.graph.state import ORIGIN, Origin, isolated, preserved
 from fxquant.graph.trees import describe, difference, tensors_in
 from fxquant.tracing import modes
 from fxquant.tracing.prepare import bake_weights, probes, stateful_modules, working_copy
 from fxquant.tracing.symbols import Untraceable
 from fxquant.tracing.tracer import Tracer, intercepted, is_leaf
 
+KEEPS_STATE = "it keeps state from one call to the next"
 _CALLS_KEPT = 16
 
 
@@ -50,13 +51,14 @@ def capture(
         calls = [example, *probes(work, example, axes, others)]
         expected = [call.rehearse(work) for call in calls]
         bake_weights(work)
+        for path, module in work.named_modules():
+            vars(module)[ORIGIN] = Origin.of(path, module)
         capturer = _Capturer(trainable, tuple(leaves))
         graph = capturer.capture(work, calls, is_model=True)
         if not isinstance(graph, Captured):
-            graph = _opaque_model(graph)
+            graph = Captured.around(graph, running_python(), type(graph))
         graph.set_example(example, axes)
-        graph.meta.update(trainable=trainable, leaves=[cls.__qualname__ for cls in capturer.leaf_types])
-        graph.meta["inputs_seen"] = [example, *others] if opaque_modules(graph) else []  # they chose its branches
+        graph.meta["trainable"] = trainable
         for call, result in zip(calls, expected, strict=True):
             try:
                 problem = difference(result, call.rehearse(graph))
@@ -72,6 +74,22 @@ def capture(
         return graph
 
 
+def capture_below(model: Captured, examples: dict[str, Call], leaves: Iterable[type[nn.Module]] = ()) -> None:
+    """Capture the modules at these paths too, which lie below opaque ones on branches that were not taken."""
+    capturer = _Capturer(model.meta["trainable"], tuple(leaves))
+    with isolated(), _plain_attention():
+        for path, example in examples.items():
+            if not isinstance(child := fetch(model, path), Captured):
+                _replace(model, child, result := capturer.capture(child, [example]))
+                for _, region in regions(result):
+                    analysis.annotate(region, region.meta["example"])
+
+
+def _replace(root: nn.Module, old: nn.Module, new: nn.Module) -> None:
+    for holder in list(root.modules()):
+        holder._modules.update({name: new for name, held in holder._modules.items() if held is old})
+
+
 @contextmanager
 def _plain_attention() -> Iterator[None]:
     """torch's fused transformer path returns zeros at padded positions, and hides the layers."""
@@ -83,11 +101,12 @@ def _plain_attention() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(enabled)
 
 
-def _opaque_model(model: nn.Module) -> Captured:
+def running_python() -> fx.Graph:
+    """The graph of a model that is opaque as a whole."""
     graph = CapturedGraph()
     arguments = (graph.placeholder("*args"), graph.placeholder("**kwargs"))
     graph.output(graph.call_function(nodes.run_python, (graph.create_node("get_attr", "python_forward"), *arguments)))
-    return Captured.around(model, graph, type(model))
+    return graph
 
 
 @dataclass
@@ -99,7 +118,7 @@ class _Capturer:
         """A graph for `module`; or the module itself, opaque, with graphs for its children."""
         tracer = Tracer(module, is_model, self.leaf_types)
         stateful = [path for path in stateful_modules(module, calls[0]) if not is_leaf(fetch(module, path))]
-        tracer.opaque.update(dict.fromkeys(stateful, "it keeps state from one call to the next"))
+        tracer.opaque.update(dict.fromkeys(stateful, KEEPS_STATE))
         while "" not in tracer.opaque:
             try:
                 graph = self._trace_both_modes(tracer, calls[0])
@@ -125,9 +144,7 @@ class _Capturer:
             is_layer = isinstance(child, WEIGHTED) or not is_leaf(child, self.leaf_types)
             is_reached_into = any(other.startswith(path + ".") for other in called)
             if is_layer and not is_reached_into and any(weight.dim() > 1 for weight in child.parameters()):
-                result = self.capture(child, seen)
-                for holder in list(parent.modules()):
-                    holder._modules.update({name: result for name, held in holder._modules.items() if held is child})
+                _replace(parent, child, self.capture(child, seen))
 
     def _trace_both_modes(self, tracer: Tracer, call: Call) -> Captured:
         graph = tracer.trace(call)

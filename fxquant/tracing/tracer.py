@@ -161,8 +161,9 @@ class _Run:
         for path, module in self.tracer.root.named_modules():
             if path in self.whole:
                 nn.Module.train(module, False)  # a whole module follows the mode by itself
-            for hooks in (module._forward_pre_hooks, module._forward_hooks):
-                hooks.update({key: functools.partial(self._call_hook, hook) for key, hook in hooks.items()})
+            for when, hooks in {"before": module._forward_pre_hooks, "after": module._forward_hooks}.items():
+                for index, (key, hook) in enumerate(list(hooks.items())):
+                    hooks[key] = functools.partial(self._call_hook, hook, (when, index))
 
     def _declare_inputs(self, call: Call) -> None:
         """Give the graph the signature of the model's forward, under guards on all that was not a tensor."""
@@ -236,12 +237,12 @@ class _Run:
                 recorder.pair_checked(result, node, depends, f"the result of `{path}`")
         return result
 
-    def _call_hook(self, hook: Any, module: nn.Module, *arguments: Any) -> Any:
+    def _call_hook(self, hook: Any, place: tuple[str, int], module: nn.Module, *arguments: Any) -> Any:
         """A hook is taken to only watch, and becomes a node. Once it is seen to change values, it is traced."""
         if self.recorder.is_paused or hook in self.tracer.active_hooks:
             return hook(module, *arguments)
         with self.recorder.paused():
-            name = self.recorder.add_extra("hook", Observer(hook, module))
+            name = self.recorder.add_extra("hook", Observer(hook, module, place))
             self.recorder.node("call_module", name, self._result(arguments))
             versions = [tensor._version for tensor in tensors_in(arguments)]
             result = hook(module, *arguments)

@@ -1,0 +1,63 @@
+"""What takes the place of a user's data and paths in anything that is stored."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fxquant.graph.trees import LITERALS, leaves, map_leaves
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """Of a tensor's values it keeps only whether any is negative, and their magnitude as a power of two."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    low: float
+    high: float
+
+    @staticmethod
+    def of(x: Tensor) -> "StandIn":
+        values = torch.cat([x.detach().cpu().flatten().real.float().nan_to_num(0, 0, 0), torch.zeros(1)])
+        if not (x.is_floating_point() or x.is_complex()):  # one is valid as an index, a length and a mask
+            return StandIn(tuple(x.shape), x.dtype, *[min(1.0, float(values.max()))] * 2)
+        peak = 2.0 ** math.ceil(math.log2(float(values.abs().max()) or 1))
+        return StandIn(tuple(x.shape), x.dtype, -peak * bool(values.min() < 0), peak)
+
+    def values(self) -> Tensor:
+        """The same on every machine and in every release: NumPy has frozen this generator."""
+        return torch.tensor(np.random.RandomState(0).uniform(self.low, self.high, self.shape)).to(self.dtype)
+
+
+def with_stand_ins(example: Any, keeps_text: bool, convert: Callable[[Tensor], Any] = StandIn.of) -> Any:
+    """Text that a graph's guards ask for is a setting. Where nothing asks for it, it may be the user's data."""
+
+    def replace(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return convert(leaf)
+        is_text = isinstance(leaf, str) and not (keeps_text or leaf.isidentifier())
+        return leaf if isinstance(leaf, (type, *LITERALS)) and not is_text else None
+
+    return map_leaves(replace, example)
+
+
+def made_up(example: Any, keeps_text: bool) -> Any:
+    return with_stand_ins(example, keeps_text, lambda x: StandIn.of(x).values().to(x.device))
+
+
+def is_local_path(value: Any) -> bool:
+    return isinstance(value, (str, PurePath)) and os.path.isabs(value) and bool(os.path.basename(value))
+
+
+def without_folders(value: Any) -> Any:
+    """A model may note where it was loaded from, as those of Hugging Face do in their config."""
+    if not any(map(is_local_path, leaves(value))):
+        return value
+    return map_leaves(lambda leaf: type(leaf)(os.path.basename(leaf)) if is_local_path(leaf) else leaf, value)

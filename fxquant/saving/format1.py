@@ -1,0 +1,187 @@
+"""Opens a file of format 1, which holds tensors and a list of passes. The graph is built by running those again."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.errors import CheckpointError
+from fxquant.formats import Format, Precision
+from fxquant.graph.calls import Call
+from fxquant.graph.devices import copy_on_cpu
+from fxquant.graph.module import Captured
+from fxquant.graph.trees import difference, fingerprint, tensors_in, with_tensors
+from fxquant.nn import quantizers_off
+from fxquant.passes import (
+    Equalize,
+    FitTarget,
+    FoldBatchNorm,
+    InsertQAT,
+    Normalize,
+    Pass,
+    Pipeline,
+    PlaceQuantizers,
+    Rewrite,
+    UseDelayedScaling,
+)
+from fxquant.passes.base import as_pass
+from fxquant.passes.insert_qat import by_exact_name
+from fxquant.patterns import GROUPS, Rule, fold_norm
+from fxquant.saving.values import built_in_format
+from fxquant.targets import TARGETS, Target
+from fxquant.tensor_files import FilePath, read_description, read_unchecked
+from fxquant.tracing import capture
+
+_FLAGS = ("enabled", "is_preset", "is_symmetric", "learns_steps")
+_PROBED_VALUES = 256
+
+
+def read(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    description, tensors = read_description(path), read_unchecked(path)
+    if fingerprint(tensors.values()) != description.get("checksum"):
+        raise CheckpointError(f"`{path}` is damaged: its tensors do not match their checksum")
+    return description, tensors
+
+
+def rebuild(
+    description: dict[str, Any],
+    tensors: dict[str, Tensor],
+    model: nn.Module,
+    example: Call,
+    rules: list[Rule],
+    extensions: list[Any],
+) -> Captured:
+    known = _Known(rules, extensions)
+    pipeline = Pipeline(*filter(None, map(known.step, description["passes"])))
+    known.require_all()
+    leaves = [cls for cls in {type(m) for m in model.modules()} if cls.__qualname__ in description["leaves"]]
+    groups = sorted({name.rpartition("/")[0] for name in tensors if name.startswith("seen/")})
+    seen = [_like(example, _numbered(tensors, group)) for group in groups]
+    student = pipeline.apply(
+        capture(model, example, trainable=description["trainable"], leaves=leaves, more_inputs=seen)
+    )
+    _restore(student, description, tensors, known)
+    probe = _numbered(tensors, "probe")
+    if probe and (problem := difference(_numbered(tensors, "answer"), _answers(student, probe), 1e-2)):
+        raise CheckpointError(f"with the saved weights it gives {problem}")
+    return student
+
+
+def _like(example: Call, tensors: list[Tensor]) -> Call:
+    return with_tensors(example, [x.to(like.device) for x, like in zip(tensors, tensors_in(example), strict=False)])
+
+
+def _answers(student: Captured, stand_ins: list[Tensor]) -> list[Tensor]:
+    """A little of what the float graph gives. A float input is stored as an empty tensor with its shape behind."""
+
+    def made_up(x: Tensor) -> Tensor:
+        return torch.arange(x.shape[1:].numel(), dtype=torch.float64).sin().view(x.shape[1:]).to(x.dtype)
+
+    twin = copy_on_cpu(student)
+    call = _like(twin.example or Call(), [made_up(x) if x.is_floating_point() else x for x in stand_ins])
+    with quantizers_off(twin):
+        return [y.flatten()[:: y.numel() // _PROBED_VALUES or 1] for y in tensors_in(call.rehearse(twin))]
+
+
+def _numbered(tensors: dict[str, Tensor], group: str) -> list[Tensor]:
+    return [tensors[f"{group}/{index}"] for index in range(sum(name.startswith(f"{group}/") for name in tensors))]
+
+
+def _paired(in_file: Iterable[str], here: Iterable[str]) -> dict[str, str]:
+    """Names that come from nodes and constants end in counters, which any edit can shift. They are paired in order."""
+    sides: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for side, names in enumerate((in_file, here)):
+        for name in sorted(names, key=lambda name: [int(digits) for digits in re.findall(r"\d+", name)]):
+            sides[re.sub(r"(_\d+|(?<=_constant)\d+)(?=\.|$)", "", name)][side].append(name)
+    for stored, built in sides.values():
+        if len(stored) != len(built):
+            name = min(set(stored) ^ set(built))
+            raise CheckpointError(f"only the {'file' if name in stored else 'model'} has `{name}`")
+    return {old: new for stored, built in sides.values() for old, new in _in_order(stored, built)}
+
+
+def _in_order(stored: list[str], built: list[str]) -> Iterable[tuple[str, str]]:
+    return zip(stored, stored if set(stored) == set(built) else built, strict=True)
+
+
+def _restore(student: Captured, description: dict[str, Any], tensors: dict[str, Tensor], known: "_Known") -> None:
+    saved = {name.removeprefix("state/"): x for name, x in tensors.items() if name.startswith("state/")}
+    state = dict(student.named_parameters()) | dict(student.named_buffers())
+    names = _paired(saved, state)
+    for old, name in names.items():
+        is_per_tensor = name.endswith(("wts_scales", "wts_offsets")) and saved[old].shape == (1,)
+        if state[name].shape != saved[old].shape and not is_per_tensor:
+            raise CheckpointError(
+                f"`{name}` is {list(saved[old].shape)} in the file, but {list(state[name].shape)} here"
+            )
+        state[name].data = saved[old].to(state[name].device)
+    owners = {old.rpartition(".")[0]: name.rpartition(".")[0] for old, name in names.items()}
+    for name, settings in description["quantizers"].items():
+        quantizer: Any = student.get_submodule(owners.get(name, name))
+        vars(quantizer).update({flag: settings[flag] for flag in _FLAGS if flag in settings})
+        quantizer.grid = known.format(settings["format"])
+        if "limits" in settings:
+            quantizer.limits = tuple(map(float, settings["limits"]))
+    known.require_all()
+
+
+class _Known:
+    """Finds what a file names among the built-in things and the caller's own."""
+
+    def __init__(self, rules: list[Rule], extensions: list[Any]) -> None:
+        targets = [*TARGETS.values(), *(item for item in extensions if isinstance(item, Target))]
+        rules = [fold_norm, *GROUPS, *(rule for target in targets for rule in target.rules), *rules]
+        steps = [as_pass(item) for item in extensions if callable(item) and not isinstance(item, type)]
+        formats = [item for item in extensions if isinstance(item, Format)]
+        self.by_kind: dict[str, list[Any]] = {"rule": rules, "pass": steps, "format": formats}
+        self.missing: list[str] = []
+
+    def find(self, kind: str, name: str) -> Any:
+        found = [item for item in self.by_kind[kind] if item.name == name]
+        self.missing += [] if found else [f"the {kind} `{name}`"]
+        return found[-1] if found else None
+
+    def format(self, name: str) -> Any:
+        """A subclass of a built-in format was stored under that one's name."""
+        is_own = any(item.name == name for item in self.by_kind["format"])
+        return (None if is_own else built_in_format(name)) or self.find("format", name)
+
+    def rules(self, names: list[str]) -> tuple[Rule, ...]:
+        """Rules that share a name, as lambdas do, are taken in the order given."""
+        if len(set(names)) < len(names) and [rule.name for rule in self.by_kind["rule"][-len(names) :]] == names:
+            return tuple(self.by_kind["rule"][-len(names) :])
+        return tuple(filter(None, (self.find("rule", name) for name in names)))
+
+    def step(self, record: dict[str, Any]) -> Pass | None:
+        """The pass that builds the same graph, or None for one that only sets values."""
+        name = record["pass"]
+        if not record["is_built_in"]:
+            return self.find("pass", name)
+        if fields := record.get("target"):
+            target = Target(
+                **fields | {"rules": self.rules(fields["rules"]), "integer_ops": frozenset(fields["integer_ops"])}
+            )
+            return {
+                "FitTarget": FitTarget(target),
+                "PlaceQuantizers": PlaceQuantizers(target),
+                "Equalize": Equalize(None, target),
+            }[name]
+        if name == "InsertQAT":
+            found = record["formats"].items()
+            precisions = {layer: Precision(*map(self.format, names)) if names else "float" for layer, names in found}
+            return InsertQAT(overrides=by_exact_name(precisions))
+        if name == "Rewrite":
+            return Rewrite(self.rules(record["rules"]))
+        if name == "UseDelayedScaling":
+            return UseDelayedScaling(**record["options"])
+        return {"Normalize": Normalize(), "FoldBatchNorm": FoldBatchNorm()}.get(name)
+
+    def require_all(self) -> None:
+        if self.missing:
+            raise CheckpointError(
+                f"it was made with {', '.join(dict.fromkeys(self.missing))}; "
+                "pass your rules as rules=, and your passes, targets and formats as extensions="
+            )

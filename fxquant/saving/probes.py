@@ -1,0 +1,110 @@
+"""What a student gives on made-up inputs. It shows when the code that a file relies on computes something else."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+
+from fxquant.formats import Format
+from fxquant.graph import analysis
+from fxquant.graph.calls import Call
+from fxquant.graph.devices import copy_on_cpu
+from fxquant.graph.module import OPAQUE, Captured, join, opaque_modules
+from fxquant.graph.ops import Op
+from fxquant.graph.stand_ins import made_up
+from fxquant.graph.state import isolated
+from fxquant.graph.trees import map_tensors, tensors_in
+from fxquant.nn import Quantizer, quantizers_off
+from fxquant.tracing.capture import KEEPS_STATE
+
+Answers = dict[str, Tensor]
+"""A few values under the name of what gave them."""
+
+_VALUES = 32
+_OUTLIERS = 2  # another machine may round a value the other way
+_TOLERANCE = 1e-3
+
+
+def reliable_answers(student: Captured) -> Answers:
+    """Those that neither chance nor the last bits of the inputs change, so that they hold on any machine."""
+    twin = copy_on_cpu(student)
+    for graph in twin.modules():
+        if isinstance(graph, Captured) and graph.example:
+            graph.set_example(made_up(graph.example, keeps_text=not graph.is_opaque))
+    found, nudged = _answers(twin.float()), _answers(twin, nudge=1e-5)
+    return {name: x for name, x in found.items() if name in nudged and _outliers(x, nudged[name], _TOLERANCE / 4) == 0}
+
+
+def first_difference(student: Captured, stored: Answers) -> str | None:
+    """The student's graphs must still have the examples that were stored."""
+    found = _answers(copy_on_cpu(student).float())
+    is_on_cpu = all(x.is_cpu for x in student.parameters())  # or its code may run only on its device
+    for name, x in stored.items():
+        if _outliers(x, found[name], _TOLERANCE) > _OUTLIERS if name in found else is_on_cpu:
+            return name
+    return None
+
+
+def _outliers(expected: Tensor, actual: Tensor, tolerance: float) -> int:
+    allowed = tolerance * float(expected.nan_to_num(0, 0, 0).abs().max())
+    return int((~torch.isclose(expected, actual, rtol=0, atol=allowed, equal_nan=True)).sum())
+
+
+def _sample(result: Any) -> Tensor:
+    values = torch.cat([torch.zeros(0), *(x.flatten().real.float() for x in tensors_in(result))])
+    return values[np.random.RandomState(0).randint(len(values), size=_VALUES)] if len(values) else torch.zeros(_VALUES)
+
+
+def _answers(twin: Captured, nudge: float = 0.0) -> Answers:
+    def nudged(x: Tensor) -> Tensor:
+        return x * (1 + nudge * torch.randn_like(x)) if x.is_floating_point() else x.clone()
+
+    answers: Answers = {}
+    with isolated(seed=int(nudge > 0)), torch.no_grad():
+        for module in twin.modules():
+            if isinstance(module, Quantizer) and not type(module.grid).__module__.startswith("fxquant."):
+                answers |= _of_format(module.grid)
+        for prefix, graph in list(twin.named_modules())[::-1]:  # inner graphs first, which name a culprit best
+            if isinstance(graph, Captured) and graph.example:
+                answers |= _of_graph(graph, prefix, map_tensors(nudged, graph.example))
+    return answers
+
+
+def _of_format(grid: Format) -> Iterator[tuple[str, Tensor]]:
+    name, zero = f"the format {type(grid).__name__} `{grid.name}`", torch.zeros(())
+    ramp = torch.from_numpy(np.random.RandomState(0).uniform(-1, 1, _VALUES)).float()
+    for reach in (2.0, float(grid.highest)):
+        yield f"{name}, up to {reach}", grid.snap(ramp * reach, zero)
+    yield f"{name}, in its fit", grid.fit(-ramp.abs(), ramp.abs().flip(0))[0]
+
+
+def _of_graph(graph: Captured, prefix: str, call: Call) -> Answers:
+    """Each module works on the float values before it, so that one rounding that falls otherwise cannot spread."""
+    answers: Answers = {}
+
+    def step(graph: Captured, node: fx.Node, values: analysis.Values) -> Any:
+        module = graph if graph.is_opaque else Op(graph, node).module
+        if module is not None and KEEPS_STATE in opaque_modules(module).values():
+            raise ValueError("what follows depends on earlier calls")
+        with nullcontext() if module is None else quantizers_off(module):
+            result = analysis.evaluate(graph, node, values)
+        if node.op == "output":
+            label = f"`{prefix}`" if prefix else "the model"
+            answers.update({f"output {index} of {label}": _sample(y) for index, y in enumerate(tensors_in(result))})
+        elif node.op == "call_module":
+            shown = analysis.evaluate(graph, node, values) if _quantizes(module) else result
+            answers[f"`{join(prefix, str(node.target))}`, at {node.name}"] = _sample(shown)
+        return result
+
+    try:
+        analysis.run(graph, call, step=step)
+    except Exception:  # made-up values do not suit every model. What came before still counts
+        return answers
+    return answers
+
+
+def _quantizes(module: nn.Module) -> bool:
+    return OPAQUE not in vars(module) and any(isinstance(inner, Quantizer) for inner in module.modules())

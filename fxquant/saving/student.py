@@ -1,0 +1,104 @@
+"""`save` and `load`."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fxquant.errors import CheckpointError, Error, summary
+from fxquant.graph.analysis import annotate
+from fxquant.graph.calls import Call
+from fxquant.graph.examples import give_example
+from fxquant.graph.module import Captured, first_float, regions
+from fxquant.graph.state import isolated, require_module, unwrap
+from fxquant.graph.trees import map_tensors
+from fxquant.patterns import Rule
+from fxquant.patterns.rules import as_rules
+from fxquant.saving import format1
+from fxquant.saving.brought import Brought
+from fxquant.saving.modules import ModuleReader, ModuleWriter
+from fxquant.saving.probes import first_difference, reliable_answers
+from fxquant.saving.values import Reader
+from fxquant.tensor_files import read_description, read_tensors, write_tensors
+from fxquant.tracing import capture
+from fxquant.tracing.prepare import bake_weights, working_copy
+from fxquant.workflow import require_student
+
+FORMAT = 2
+
+
+def save(student: fx.GraphModule, path: str | os.PathLike[str]) -> Path:
+    """Write the student, whole or not at all, for `load`. The file holds no code, no pickle and none of your data."""
+    student = require_student(unwrap(student) if isinstance(student, nn.Module) else student)
+    with isolated(seed=0):
+        writer = ModuleWriter(student)
+        try:
+            records = writer.records()
+        except ValueError as error:
+            raise CheckpointError(f"the student cannot be saved: {error}") from error
+        answers = reliable_answers(student)
+    tensors = writer.values.tensors | ({"answers": torch.stack(list(answers.values()))} if answers else {})
+    write_tensors(path, {"format": FORMAT, "modules": records, "answers": list(answers)}, tensors)
+    return Path(path)
+
+
+def load(
+    model: nn.Module,
+    example_inputs: Any,
+    path: str | os.PathLike[str],
+    rules: Iterable[Rule] = (),
+    extensions: Iterable[Any] = (),
+) -> Captured:
+    """The saved student, in eval mode on the model's device. The file gives its graph and all weights.
+
+    `model` gives what is code: its own leaf and opaque modules, its hooks, and the classes of its results.
+
+    Args:
+        rules: your own rules, if they put modules of your own classes into the student.
+        extensions: your own number formats, module classes and functions, or the passes and targets that use them.
+    """
+    require_module(model)
+    example, rules, extensions = Call.of(example_inputs), as_rules(rules), list(extensions)
+    number = read_description(path).get("format")
+    if type(number) is not int or number < 1:
+        raise CheckpointError(f"`{path}` was not written by fxquant.save")
+    if number > FORMAT:
+        raise CheckpointError(f"`{path}` has format {number}, newer than {FORMAT}; upgrade fxquant")
+    content = format1.read(path) if number == 1 else read_tensors(path)
+    try:
+        with isolated(seed=0), torch.no_grad():
+            return (format1.rebuild if number == 1 else _rebuild)(*content, model, example, rules, extensions)
+    except Exception as error:
+        raise CheckpointError(f"`{path}` cannot be loaded with this model and example: {summary(error)}") from error
+
+
+def _rebuild(
+    description: dict[str, Any],
+    tensors: dict[str, torch.Tensor],
+    model: nn.Module,
+    example: Call,
+    rules: list[Rule],
+    extensions: list[Any],
+) -> Captured:
+    def named_by_model() -> list[Any]:
+        with suppress(Error, ValueError):
+            (writer := ModuleWriter(capture(model, example))).records()
+            return writer.values.named
+        return []
+
+    bake_weights(work := working_copy(model))
+    own = first_float(work)
+    values = Reader(tensors, own.device, Brought(work, [*extensions, *rules], named_by_model))
+    student: Captured = ModuleReader(work, values).student(description["modules"])
+    if culprit := first_difference(student, dict(zip(description["answers"], tensors.get("answers", ()), strict=True))):
+        raise CheckpointError(f"{culprit} gives other values than when it was saved, so its code or settings differ")
+    for graph in (graph for prefix, graph in regions(student) if prefix):  # the example may not reach them all
+        with suppress(Exception):
+            annotate(graph, graph.meta["example"])
+    stored = first_float(student).dtype
+    give_example(student, map_tensors(lambda x: x.to(stored) if x.dtype == own.dtype else x, example))
+    return student

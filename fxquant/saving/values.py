@@ -1,0 +1,214 @@
+"""Python values as JSON, and back. A value that JSON has no form for becomes `{tag: content}`."""
+
+import dataclasses
+import enum
+import inspect
+import math
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx, nn
+
+from fxquant.formats import Format, IntFormat
+from fxquant.formats.float8 import FLOAT8_FORMATS
+from fxquant.graph.stand_ins import StandIn, is_local_path
+from fxquant.graph.trees import parts_of
+from fxquant.saving.allowed import name_of
+from fxquant.saving.brought import Brought
+
+_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
+_PLAIN_HOMES = ("builtins", "torch", "torch.fx.node", "torch.fx.immutable_collections")
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "size": torch.Size, "set": set, "frozenset": frozenset}
+
+
+class Unstorable(ValueError):
+    """A file has no form for this value, or must not hold it."""
+
+
+def built_in_format(name: str) -> Format | None:
+    integer = re.fullmatch(r"(u?)int(\d\d?)", name)
+    return IntFormat(int(integer[2]), signed=not integer[1]) if integer else FLOAT8_FORMATS.get(name)
+
+
+class Writer:
+    """It gathers the `tensors` and `modules` that values refer to, and the classes and functions `named`."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._keys = {x: f"state/{name}" for name, x in (*root.named_buffers(), *root.named_parameters())}
+        self.tensors: dict[str, Tensor] = {}
+        self.modules: list[nn.Module] = []
+        self._numbers: dict[int, int] = {}
+        self.named: list[Any] = []
+
+    def name_of(self, item: Any) -> str:
+        if not hasattr(item, "__name__"):
+            raise Unstorable(f"a {type(item).__name__} has no name")
+        self.named.append(item)
+        return name_of(item)
+
+    def plain(self, value: Any) -> Any:
+        """Literals, nodes, and the built-in containers of them."""
+        return self._literal(value, self.plain)
+
+    def setting(self, value: Any) -> Any:
+        """What is plain and no path, or refers to a parameter or buffer."""
+        if is_local_path(value):
+            raise Unstorable("it is a path")
+        if isinstance(value, Tensor) and value in self._keys:
+            return self.anything(value)
+        return self._literal(value, self.setting)
+
+    def anything(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            key = self._keys.setdefault(value, f"attribute/{len(self._keys)}")
+            self.tensors[key] = value
+            return {"parameter": [key, value.requires_grad]} if isinstance(value, nn.Parameter) else {"tensor": key}
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            return {"array": self.anything(torch.tensor(value))}
+        if isinstance(value, nn.Module):
+            if self._numbers.setdefault(id(value), len(self.modules)) == len(self.modules):
+                self.modules.append(value)
+            return {"module": self._numbers[id(value)]}
+        if isinstance(value, StandIn):
+            return {"stand_in": self.plain(list(vars(value).values()))}
+        if isinstance(value, Format) and built_in_format(value.name) == value:
+            return {"format": value.name}
+        if isinstance(value, enum.Enum):
+            return {"enum": [self.name_of(type(value)), value.name]}
+        if inspect.isclass(value) or inspect.isfunction(value) or inspect.isbuiltin(value):
+            return {"named": self.name_of(value)}
+        if is_local_path(value) or inspect.ismethod(value):
+            raise Unstorable("it is a path or a method")
+        if (parts := parts_of(value)) is not None and type(value).__module__ not in _PLAIN_HOMES:
+            return {"object": self._object(value, parts)}
+        return self._literal(value, self.anything)
+
+    def fields(self, found: Mapping[str, Any], write: Callable[[Any], Any]) -> dict[str, Any]:
+        """Those that can be stored, and the names of the others."""
+        stored, lacking = {}, []
+        for name, value in found.items():
+            before = set(self.tensors)
+            try:
+                stored[name] = write(value)
+            except (Unstorable, RecursionError):
+                lacking.append(name)
+                self.tensors = {key: x for key, x in self.tensors.items() if key in before}
+        return {"fields": stored, "lacks": lacking}
+
+    def _object(self, value: Any, parts: dict[Any, Any]) -> dict[str, Any]:
+        is_container = isinstance(value, (tuple, list, dict))
+        fields = getattr(value, "__dict__", {} if is_container else parts)
+        items = self.anything(parts if is_container else {})
+        return {"class": self.name_of(type(value)), "items": items} | self.fields(fields, self.anything)
+
+    def _literal(self, value: Any, write: Callable[[Any], Any]) -> Any:
+        value = value.item() if isinstance(value, np.generic) else value
+        if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
+            return value
+        if type(value) in (float, complex):
+            return {type(value).__name__: str(value)}
+        if isinstance(value, _CONSTANTS):
+            return {"torch": str(value).removeprefix("torch.")}
+        if isinstance(value, torch.device):
+            return {"device": value.type}
+        if isinstance(value, fx.Node):
+            return {"node": value.name}
+        if value is ...:
+            return {"ellipsis": None}
+        if isinstance(value, slice):
+            return {"slice": [write(value.start), write(value.stop), write(value.step)]}
+        if type(value) in (list, fx.immutable_collections.immutable_list):
+            return [write(item) for item in value]
+        if type(value) in (dict, fx.immutable_collections.immutable_dict):
+            return {"dict": [[write(key), write(item)] for key, item in value.items()]}
+        for tag, cls in _SEQUENCES.items():
+            if type(value) is cls:
+                return {tag: [write(item) for item in (sorted(value, key=str) if "set" in tag else value)]}
+        raise Unstorable(f"a file cannot hold a {type(value).__name__}")
+
+
+class Reader:
+    def __init__(self, tensors: dict[str, Tensor], device: torch.device, brought: Brought) -> None:
+        self._tensors, self._device, self.brought = tensors, device, brought
+        self._made: dict[str, Tensor] = {}
+        self.modules: list[nn.Module] = []
+
+    def function(self, name: str) -> Any:
+        return self.brought.find(name)
+
+    def plain(self, value: Any, known_nodes: dict[str, fx.Node]) -> Any:
+        if isinstance(value, dict) and "node" in value:
+            return known_nodes[value["node"]]
+        return self._literal(value, lambda inner: self.plain(inner, known_nodes))
+
+    def anything(self, value: Any) -> Any:
+        match value:
+            case {"tensor": key}:
+                return self._made.setdefault(key, self._tensors[key].to(self._device))
+            case {"parameter": [key, trains]}:
+                return self._made.setdefault(key, nn.Parameter(self._tensors[key].to(self._device), trains))
+            case {"array": {"tensor": key}}:
+                return self._tensors[key].numpy()
+            case {"module": number}:
+                return self.modules[number]
+            case {"stand_in": fields}:
+                return StandIn(*self.plain(fields, {})).values().to(self._device)
+            case {"format": name}:
+                return built_in_format(name)
+            case {"enum": [cls, name]}:
+                return self.brought.find(cls).__members__[name]
+            case {"named": name}:
+                return self.brought.find(name)
+            case {"object": record}:
+                return self._object(record)
+        return self._literal(value, self.anything)
+
+    def fields(self, record: dict[str, Any]) -> dict[str, Any]:
+        if any(name.startswith("__") for name in record["fields"]):
+            raise ValueError("a field has a name that belongs to Python")
+        return {name: self.anything(value) for name, value in record["fields"].items()}
+
+    def _object(self, record: dict[str, Any]) -> Any:
+        """Built as unpickling would, but none of the class's own code runs."""
+        cls, items, fields = self.brought.find(record["class"]), self.anything(record["items"]), self.fields(record)
+        if not hasattr(cls, "__mro__") or nn.Module in cls.__mro__:
+            raise ValueError(f"`{record['class']}` is not a class of plain objects")
+        if cls.__module__ == "torch.return_types":
+            return cls(list(items.values()))
+        base: Any = next(base for base in (tuple, list, OrderedDict, dict, object) if issubclass(cls, base))
+        result = tuple.__new__(cls, items.values()) if base is tuple else base.__new__(cls)
+        for key, item in items.items() if base is not tuple else ():
+            list.append(result, item) if base is list else base.__setitem__(result, key, item)
+        if record["lacks"]:
+            like = self.brought.instance(record["class"], f"the fields {record['lacks']}")
+            fields |= {name: getattr(like, name) for name in record["lacks"]}
+        for name, field in fields.items():
+            if hasattr(result, "__dict__"):
+                vars(result)[name] = field
+            elif dataclasses.is_dataclass(result):
+                object.__setattr__(result, name, field)
+        return result
+
+    def _literal(self, value: Any, read: Callable[[Any], Any]) -> Any:
+        if isinstance(value, list):
+            return [read(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        ((tag, content),) = value.items()
+        if tag in _SEQUENCES:
+            return _SEQUENCES[tag](read(content))
+        if tag == "torch" and isinstance(vars(torch).get(content), _CONSTANTS):
+            return vars(torch)[content]
+        makers: dict[str, Callable[[], Any]] = {
+            "float": lambda: float(content),
+            "complex": lambda: complex(content),
+            "device": lambda: torch.device("cpu") if content == "cpu" else self._device,
+            "ellipsis": lambda: ...,
+            "slice": lambda: slice(*read(content)),
+            "dict": lambda: dict(read(content)),
+        }
+        return makers[tag]()
