@@ -3,13 +3,20 @@ BIN := .venv/bin
 ZOO ?= $(wildcard ../shared/cases/zoo.py)
 LOW := w8a8 w4a8 w4a8-thorough w4a4-thorough w2a4-thorough w4a4-thorough-inputs w2a4-thorough-inputs mixed4 mixed5.4 w8a8-tenfold
 
-.PHONY: demo test lint docs zoo bench bench-8bit bench-low bench-amct bench-float8 bench-torch
+.PHONY: demo test test-oldest lint docs zoo bench bench-8bit bench-low bench-amct bench-float8 bench-torch
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py $(if $(IMAGES),--images "$$IMAGES")
 
-test: .venv/.dev
+test: .venv/.dev .venv/oldest-onnxruntime
 	$(BIN)/pytest -q -n 2
+
+# With every dependency at its lower bound, in an environment of its own.
+test-oldest:
+	$(PYTHON) -m venv build/oldest
+	$(PYTHON) tests/lower_bounds.py > build/oldest/bounds.txt
+	build/oldest/bin/pip install --quiet --constraint build/oldest/bounds.txt ".[tests]"
+	build/oldest/bin/pytest -q -n 2
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -44,6 +51,9 @@ bench-torch: .venv/.bench
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+.venv/oldest-onnxruntime: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --target $@ onnxruntime==1.18.0 "numpy<2"
 
 # One stamp for each extra in pyproject.toml.
 .venv/.%: pyproject.toml | $(BIN)/pip

@@ -1,7 +1,10 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+os.environ["CI"] = "true"  # or importing OpenVINO would report to its makers
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )

@@ -82,12 +82,12 @@ def norms_in(model):
 
 
 class OnnxModel(nn.Module):
-    def __init__(self, path, optimize=True):
+    def __init__(self, path, optimize=True, optimized=None):
         super().__init__()
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3
         options.intra_op_num_threads = 1
-        options.optimized_model_filepath = self.optimized = f"{path}.optimized.onnx"
+        options.optimized_model_filepath = self.optimized = str(optimized or f"{path}.optimized.onnx")
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self.session = onnxruntime.InferenceSession(path, options)

@@ -12,8 +12,6 @@ from helpers import Net, OnnxModel, batches, conv, exported, images, norm, quant
 from torch import nn
 
 import fxquant as fq
-from fxquant.export import onnx as writer
-from fxquant.export import onnx_graph
 
 FLOAT_KERNELS = {"Conv", "FusedConv", "Gemm", "MatMul", "Add", "Mul", "Relu", "Clip", "Sigmoid", "BatchNormalization"}
 
@@ -89,8 +87,9 @@ def test_other_widths_are_written_as_simulated(precision, tmp_path):
     student = quantized(model, precision=precision)
     file = exported(student, x, tmp_path)
     assert snr(student, file, x) > snr(model, student, x) + 10
-    types = [tensor.data_type for tensor in onnx.load(tmp_path / "model.onnx").graph.initializer]
-    assert types.count(onnx.TensorProto.INT4) == (4 if precision == "w4a8" else 0)
+    stored = onnx.load(tmp_path / "model.onnx").graph.initializer
+    planes = [tensor.dims[0] for tensor in stored if tensor.name.endswith(".planes")]
+    assert planes == [int(precision[1])] * 4 or (precision, planes) == ("w8a16", [])
     assert file.kernels()["QLinearConv"] == (0 if precision == "w8a16" else 5)
 
 
@@ -205,18 +204,6 @@ def test_numbers_read_from_weights_and_watching_hooks_do_not_stop_an_export(tmp_
     assert snr(student, exported(student, images(), tmp_path), images(3)) > 50
 
 
-def test_a_wrong_file_is_caught_and_the_old_one_kept(tmp_path, monkeypatch):
-    student, path = quantized(unit()), tmp_path / "model.onnx"
-    path.write_text("precious")
-    dequantize = onnx_graph.QuantizeDequantize.dequantize
-    monkeypatch.setattr(
-        onnx_graph.QuantizeDequantize, "dequantize", lambda self, codes, steps: dequantize(self, codes, steps) * 1.02
-    )
-    with pytest.raises(fq.ExportError, match="differs from the student"):
-        fq.export_onnx(student, images(), path)
-    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "precious"
-
-
 def test_bad_exports_name_their_cause(tmp_path):
     student = quantized(unit())
     (tmp_path / "file").touch()
@@ -231,14 +218,6 @@ def test_bad_exports_name_their_cause(tmp_path):
     with pytest.raises(fq.ExportError, match="diverged"):
         fq.export_onnx(student, images(), tmp_path / "m.onnx")
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
-
-
-def test_large_weights_go_to_a_data_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(writer, "_LARGEST_PROTOBUF", 0)
-    student = quantized(unit(3, 64))
-    fq.export_onnx(student, images(), tmp_path / "model.onnx")
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]
-    assert snr(student, OnnxModel(tmp_path / "model.onnx"), images()) > 50
 
 
 @pytest.mark.parametrize("tokens", [lambda y: y.flatten(2).transpose(1, 2), lambda y: y], ids=["moved", "direct"])

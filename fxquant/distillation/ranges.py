@@ -1,5 +1,6 @@
 """Calibration: activation ranges that minimize squared error."""
 
+import itertools
 import math
 from collections.abc import Collection
 
@@ -16,8 +17,11 @@ from fxquant.formats import Format
 from fxquant.graph.layers import widened
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops
+from fxquant.graph.stand_ins import Spread
+from fxquant.graph.trees import tensors_in
 from fxquant.nn import ActivationQuantizer, QuantLayer
 
+_BATCHES_FOR_SPREADS = 2  # from which an export draws inputs to verify its file on
 _BINS = 16384
 _SAMPLE = 100_000  # values counted per batch; the extremes come from all of them
 
@@ -136,6 +140,8 @@ def calibrate(model: Captured, data: Batches, keep: Collection[ActivationQuantiz
     }
     watchers = floored(found, {node: watcher.see for node, watcher in ranges.items()})
     observe(model, data, {**watchers, **layers}, "calibrating")
+    few = itertools.islice(map(tensors_in, data.calls(model)), _BATCHES_FOR_SPREADS)
+    model.meta["input_spreads"] = [Spread.of(list(tensors)) for tensors in zip(*few, strict=False)]
     for watcher in ranges.values():
         watcher.settle(data.team)
     for layer in dict.fromkeys(op.module for op in found if op.node in layers):

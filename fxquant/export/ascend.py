@@ -14,8 +14,9 @@ from torch import Tensor
 
 from fxquant.errors import ExportError
 from fxquant.export.lowering import FixedGrid, IntegerLayer, Primitives
-from fxquant.export.onnx import is_large, save, translate, verify_file
+from fxquant.export.onnx import is_large, save, translate
 from fxquant.export.onnx_graph import constant, drop_debug_information
+from fxquant.export.onnx_runtimes import verify_file
 from fxquant.export.subject import Subject
 
 _DOMAIN = "fxquant"

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxquant.errors import ConfigError, Error, ExportError, summary
+from fxquant.export.sizes import Assumptions, Sizes
 from fxquant.graph import nodes
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured, opaque_modules, regions
@@ -58,6 +59,12 @@ class Interface:
             tensors.append(x)
         return with_tensors(self.example, tensors)
 
+    def shapes(self, sizes: Mapping[str, int]) -> list[list[int]]:
+        return [
+            [sizes.get(dims.get(axis, ""), size) for axis, size in enumerate(x.shape)]
+            for x, dims in zip(tensors_in(self.example), self.free, strict=True)
+        ]
+
     @property
     def sizes(self) -> dict[str, int]:
         pairs = zip(tensors_in(self.example), self.free, strict=True)
@@ -91,9 +98,10 @@ def _argument_names(student: Captured, example: Call) -> list[str]:
 class _Flat(nn.Module):
     """Takes and returns plain tensors. It computes in float32, and converts at its edges."""
 
-    def __init__(self, model: nn.Module, example: Call, free: list[dict[int, str]], dtypes: list[torch.dtype]) -> None:
+    def __init__(self, model: nn.Module, interface: Interface, dtypes: list[torch.dtype], seen: Assumptions) -> None:
         super().__init__()
-        self.model, self.example, self.free, self.dtypes = model, example, free, dtypes
+        self.model, self.example, self.free, self.dtypes = model, interface.example, interface.free, dtypes
+        self.watching = seen.watching
 
     def forward(self, *tensors: Tensor) -> Any:
         sizes: dict[str, int] = {}
@@ -101,33 +109,58 @@ class _Flat(nn.Module):
             for axis, label in dims.items():
                 torch._check(x.size(axis) == sizes.setdefault(label, x.size(axis)))  # one label, one size
         call = with_tensors(self.example, [x.float().clone() if x.is_floating_point() else x.clone() for x in tensors])
-        results = tensors_in(self.model(*call.args, **call.kwargs))
+        with self.watching(tensors, self.free):
+            results = tensors_in(self.model(*call.args, **call.kwargs))
         outputs = tuple(y.to(dtype).contiguous() for y, dtype in zip(results, self.dtypes, strict=True))
         return outputs[0] if len(outputs) == 1 else outputs
 
 
 def _guard_for_every_size(holds: Any, message: str) -> None:
     if not statically_known_true(holds):
+        _guard_for_fixed_sizes(holds, message)
+
+
+def _guard_for_fixed_sizes(holds: Any, message: str) -> None:
+    """For a guard that a size of one would break, which torch does not think possible."""
+    if holds is not True:
         raise ExportError(f"a file has no guards, so it cannot leave a dimension free that this depends on: {message}")
 
 
 def export_flat(
     lowered: Captured, interface: Interface, output_dtypes: list[torch.dtype]
-) -> torch.export.ExportedProgram:
+) -> tuple[torch.export.ExportedProgram, Assumptions]:
     for _, graph in regions(lowered):
         for node in graph.graph.find_nodes(op="call_function", target=nodes.guard):
-            node.target = _guard_for_every_size
+            node.target = _guard_for_fixed_sizes if node.meta.get("matters_at_one") else _guard_for_every_size
         graph.recompile()
+
+    def traced(tensors: list[Tensor], seen: Assumptions, shapes: Any = None) -> torch.export.ExportedProgram:
+        flat = _Flat(lowered, interface, output_dtypes, seen).eval().requires_grad_(False)
+        return torch.export.export(flat, tuple(tensors), dynamic_shapes=shapes, strict=False)
+
+    def is_rejected(sizes: Sizes) -> bool:
+        """Whether the model's own code raises an error there. No values are computed, so any size will do."""
+        pairs = zip(tensors_in(interface.example), interface.shapes(sizes), strict=True)
+        try:
+            traced([x.new_zeros(()).expand(shape) for x, shape in pairs], Assumptions())
+        except Exception as error:
+            return is_users(traceback.extract_tb(error.__traceback__)[-1].filename)
+        return False
+
     # torch.export takes a size of one for a constant.
-    example = interface.resized({label: 2 for label, size in interface.sizes.items() if size == 1})
+    example, seen = interface.resized({label: 2 for label, size in interface.sizes.items() if size == 1}), Assumptions()
     shapes = tuple(dict.fromkeys(dims, torch.export.Dim.DYNAMIC) for dims in interface.free)
     try:
-        flat = _Flat(lowered, example, interface.free, output_dtypes).eval().requires_grad_(False)
-        return torch.export.export(flat, tuple(tensors_in(example)), dynamic_shapes=(shapes,), strict=False)
+        program = traced(tensors_in(example), seen, (shapes,))
     except Error:
         raise
     except Exception as error:
         raise refusal(lowered, summary(error), error) from error
+    for condition, line in dict.fromkeys(seen.decisions):
+        for sizes in seen.other_sides(condition):
+            if set(sizes.values()) != {1} and not is_rejected(sizes):  # verification tries the size one
+                raise refusal(lowered, f"{line} decides otherwise at {sizes}, and a file holds only one side")
+    return program, seen
 
 
 def refusal(model: Captured, problem: str, error: BaseException | None = None) -> ExportError:

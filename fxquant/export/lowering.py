@@ -167,7 +167,7 @@ def _lower_graph(graph: Captured, prefix: str, primitives: Primitives) -> None:
         if op.module in grids:
             node.target = targets[op.module]
             on_grid.update({node: targets[op.module]} if is_stable and isinstance(op.module.grid, IntFormat) else {})
-            if primitives.drops_implied_clips:
+            if primitives.drops_implied_clips and op.module.grid.bits <= 8:  # OpenVINO strips wider quantizers
                 _drop_implied_clip(op, grids[op.module])
         elif isinstance(op.module, QuantLayer) and op.module.weight_quantizer.enabled:
             source, sink = (*analysis.constant_value(graph, node.args[1:]), None, None)[:2]

@@ -1,13 +1,14 @@
 """Standard Q/DQ ONNX with integer weights."""
 
+import glob
 import os
-from collections.abc import Sequence
+import secrets
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import onnx
 import onnx_ir as ir
-import onnxruntime
 import torch
 from torch import Tensor, fx
 
@@ -15,10 +16,13 @@ from fxquant.errors import ConfigError, summary
 from fxquant.export import onnx_graph
 from fxquant.export.flat import FreeDims, checked_names, refusal
 from fxquant.export.lowering import Primitives
+from fxquant.export.onnx_optimizer import optimize
+from fxquant.export.onnx_runtimes import verify_file
 from fxquant.export.subject import Subject, quiet
 from fxquant.files import staged
 from fxquant.graph.state import isolated
 
+_BRIDGE = ".bridge"
 _LARGEST_PROTOBUF = 2**31 - 2**27  # with room for the graph itself
 
 
@@ -40,16 +44,19 @@ def export_onnx(
     Args:
         free_dims: further free dimensions by input name, such as `{"x": {2: "height", 3: "width"}}`.
         free_batch: False fixes the batch size at the example's.
-        verify: run the file in ONNX Runtime against the student before it is moved into place.
+        verify: run the file against the student, in the runtime that it is for, before it is moved into place.
     """
-    with staged(path) as draft, isolated(seed=0):
+    with staged_model(path) as draft, isolated(seed=0):
         subject = Subject(student, example_inputs, input_names, free_dims, free_batch, storable)
-        model = translate(subject, output_names, onnx_graph.QuantizeDequantize())
-        onnx_graph.finish(model)
-        save(model, draft)
+        save(standard_model(subject, output_names), draft)
         if verify or subject.has_python:  # nothing else would show that an opaque module's branch was frozen
             verify_file(subject, draft)
     return Path(path)
+
+
+def standard_model(subject: Subject, output_names: Sequence[str] | None) -> ir.Model:
+    onnx_graph.finish(model := translate(subject, output_names, onnx_graph.QuantizeDequantize()))
+    return model
 
 
 def storable(x: Tensor) -> Tensor:
@@ -64,14 +71,16 @@ def translate(subject: Subject, output_names: Sequence[str] | None, primitives: 
     program = subject.program(primitives)
     try:
         with quiet():
+            names: Any = {"input_names": inputs, "output_names": outputs}
             exported = torch.onnx.export(
-                program, input_names=inputs, output_names=outputs, opset_version=onnx_graph.OPSET, verbose=False
+                program, **names, opset_version=onnx_graph.OPSET, optimize=False, verbose=False
             )
+            assert exported is not None
+            optimize(exported.model)
     except Exception as error:
         while error.__cause__:
             error = error.__cause__  # type: ignore[assignment]
         raise refusal(subject.model, summary(error)) from error
-    assert exported is not None
     onnx_graph.rename_dimensions(exported.model.graph, subject.interface.free)
     return exported.model
 
@@ -85,17 +94,17 @@ def save(model: ir.Model, path: Path) -> None:
     ir.save(model, path, format="protobuf", external_data=f"{path.name}.data" if is_large(model) else None)
 
 
-def verify_file(subject: Subject, path: Path) -> None:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    try:
-        onnx.checker.check_model(path)
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    except Exception as error:
-        raise refusal(subject.model, f"ONNX Runtime cannot load the file: {summary(error)}") from error
+@contextmanager
+def staged_model(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """As `staged`. A graph and its data file cannot be replaced at one stroke, so a bridge stands in meanwhile.
 
-    def run(tensors: list[Tensor]) -> list[Tensor]:
-        feed = {name: x.numpy() for name, x in zip(subject.interface.names, tensors, strict=True)}
-        return [torch.as_tensor(y) for y in session.run(None, feed)]
-
-    subject.verify(run)
+    The bridge is the new graph with its weights under another name. At every moment the graph has its own weights.
+    """
+    with staged(path) as draft:
+        yield draft
+        folder, data = draft.parents[1], f"{draft.name}.data"
+        if draft.with_name(data).exists() and (folder / data).exists():
+            with staged(path) as bridge:
+                ir.save(ir.load(draft, "protobuf"), bridge, "protobuf", f"{data}.{secrets.token_hex(4)}{_BRIDGE}")
+    for leftover in folder.glob(f"{glob.escape(data)}.*{_BRIDGE}"):
+        leftover.unlink(missing_ok=True)

@@ -41,9 +41,9 @@ def finish(model: ir.Model) -> None:
     NameFixPass()(model)
 
 
-def constant(graph: ir.Graph, name: str, array: np.ndarray, dtype: ir.DataType | None = None) -> ir.Value:
+def constant(graph: ir.Graph, name: str, array: np.ndarray) -> ir.Value:
     if name not in graph.initializers:
-        tensor = ir.Tensor(array, dtype, name=name)
+        tensor = ir.Tensor(array, name=name)
         graph.register_initializer(
             ir.Value(name=name, shape=tensor.shape, type=ir.TensorType(tensor.dtype), const_value=tensor)
         )
@@ -82,7 +82,7 @@ def pool_spatial_means(graph: ir.Graph) -> None:
 
 
 def pack_narrow_weights(graph: ir.Graph) -> None:
-    """Store each weight in as many bits as its rows span: as INT4 if that is four, and otherwise as bit planes.
+    """Store each weight in as many bits as its rows span, as bit planes. ONNX Runtime widens INT4 only from 1.23 on.
 
     Widening them ahead of the DequantizeLinear keeps the kernels integer: the runtime folds that on loading.
     """
@@ -98,13 +98,8 @@ def pack_narrow_weights(graph: ir.Graph) -> None:
         if bits * codes.size + 32 * offsets.size >= 8 * codes.size:
             continue
         del graph.initializers[name]
-        offsets += 8 if bits == 4 else 0
         tape = ir.tape.Tape()
-        if bits == 4:
-            packed = constant(graph, f"{name}.int4", (codes - offsets).astype(np.int8), ir.DataType.INT4)
-            wide = tape.op("Cast", [packed], {"to": ir.DataType.INT32})
-        else:
-            wide = _from_bit_planes(graph, tape, name, codes - offsets, bits)
+        wide = _from_bit_planes(graph, tape, name, codes - offsets, bits)
         moved = tape.op("Add", [wide, constant(graph, f"{name}.offsets", offsets)])
         narrow = tape.op("Cast", [moved], {"to": ir.DataType.INT8})
         graph.insert_before(graph[0], tape.nodes)

@@ -1,8 +1,8 @@
 """`.pt2` files that need only torch: an exported program, or one compiled by AOTInductor."""
 
 import functools
+import io
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.errors import ExportError, summary
+from fxquant.export.archives import write_archive
 from fxquant.export.flat import FreeDims
 from fxquant.export.lowering import IntegerLayer, Primitives
 from fxquant.export.subject import Subject, quiet
@@ -35,14 +36,15 @@ def export_program(
         subject = Subject(student, example_inputs, None, free_dims, free_batch)
         program = subject.program(Primitives())
         program.example_inputs = map_tensors(torch.zeros_like, program.example_inputs)  # they are the user's data
-        for node in program.graph.nodes:
-            node.meta.pop("stack_trace", None)  # it holds the paths of this machine
-        with draft.open("w+b") as file:  # by name, torch would insist on the suffix .pt2
-            torch.export.save(program, file)
-            if verify or subject.has_python:
-                file.seek(0)
+        for graph in program.graph_module.modules():
+            for node in graph.graph.nodes if isinstance(graph, fx.GraphModule) else ():
+                node.meta.pop("stack_trace", None)  # it holds the paths of this machine
+        torch.export.save(program, content := io.BytesIO())
+        write_archive(content, draft)
+        if verify or subject.has_python:
+            with draft.open("rb") as file:  # by name, torch would insist on the suffix .pt2
                 loaded = torch.export.load(file).module()
-                subject.verify(lambda tensors: loaded(*tensors))
+            subject.verify(lambda tensors: loaded(*tensors), "torch")
     return Path(path)
 
 
@@ -61,17 +63,20 @@ def export_package(
     """
     from torch import _inductor  # slow to import
 
-    with staged(path) as draft, isolated(seed=0), quiet(), torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+    with staged(path) as draft, isolated(seed=0), quiet(), torch.no_grad():
         subject = Subject(student, example_inputs, None, free_dims, free_batch)
-        program, built = subject.program(_OneDnn()), Path(folder, "model.pt2")
+        program, content = subject.program(_OneDnn()), io.BytesIO()
         try:
-            _inductor.aoti_compile_and_package(program, package_path=str(built), inductor_configs={"freezing": True})
+            _inductor.aoti_compile_and_package(program, package_path=content, inductor_configs={"freezing": True})
         except Exception as error:
             raise ExportError(f"AOTInductor cannot compile the model: {summary(error)}") from error
+        write_archive(content, draft)
         if verify or subject.has_python:
-            loaded = _inductor.aoti_load_package(str(built))
-            subject.verify(lambda tensors: loaded(*tensors))
-        draft.write_bytes(built.read_bytes())
+            with draft.open("rb") as file:
+                loaded = _inductor.aoti_load_package(file)
+            # Compiled code does not check sizes, and could crash at those that it was not made for.
+            source = program.module(check_guards=False)
+            subject.verify(lambda tensors: loaded(*tensors), "torch", run_at_edges=lambda tensors: source(*tensors))
     return Path(path)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,13 +14,17 @@ from torch import Tensor, nn
 from fxquant.errors import DataError, ExportError, ModelError, summary
 from fxquant.export.flat import FreeDims, Interface, export_flat, refusal
 from fxquant.export.lowering import Primitives, lower
+from fxquant.export.sizes import Sizes
 from fxquant.export.verify import mismatch, remembers_calls
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.examples import give_example
 from fxquant.graph.module import Captured, opaque_modules
 from fxquant.graph.state import clone, unwrap
-from fxquant.graph.trees import map_tensors, tensors_in
+from fxquant.graph.trees import map_tensors, tensors_in, with_tensors
+
+Run = Callable[[list[Tensor]], Any]
+_DRAWS = 4
 
 
 def in_float32(call: Call) -> Call:
@@ -66,6 +71,7 @@ class Subject:
         self.interface = Interface.of(self.model, map_tensors(stored, example), input_names, free_dims, free_batch)
         self.model.float()
         self.has_python = bool(opaque_modules(self.model))
+        self._edges: list[Sizes] = []
 
     def lowered(self, primitives: Primitives) -> Captured:
         lower(result := clone(self.model), primitives)
@@ -76,30 +82,58 @@ class Subject:
             raise refusal(self.model, "its result depends on earlier calls, and a file keeps no state")
         lowered = self.lowered(primitives)
         with quiet():
-            return export_flat(lowered, self.interface, self.output_dtypes)
+            program, assumptions = export_flat(lowered, self.interface, self.output_dtypes)
+        self.has_python |= bool(assumptions.decisions)
+        self._edges = assumptions.edges()
+        return program
 
-    def verify(self, run: Callable[[list[Tensor]], Any]) -> None:
-        """Compare a written file, which `run` calls on flat tensors, with the student at several sizes."""
-        dtypes = [x.dtype for x in tensors_in(self.interface.example)]
+    def verify(self, run: Run, runtime: str, *, closely: bool = True, run_at_edges: Run | None = None) -> None:
+        """Compare a written file, which `run` calls on flat tensors, with the student on several inputs and sizes.
 
-        def run_flat(tensors: list[Tensor]) -> list[Tensor]:
-            with torch.no_grad():
-                return tensors_in(run([x.to(dtype, copy=True) for x, dtype in zip(tensors, dtypes, strict=True)]))
-
-        other_sizes = [
+        At sizes that `torch.export` gave no promise for, the file may raise an error, but not give a wrong result.
+        """
+        self._require({}, runtime, self._problem(run, in_float32(self.interface.example), closely=False))
+        usual = [
             {label: 1 if size > 1 else 3} if label == "batch" else {label: size * 2}
             for label, size in self.interface.sizes.items()
         ]
-        for sizes in [{}, *other_sizes]:
-            call = in_float32(self.interface.resized(sizes))
-            if not call.is_accepted_by(self.model):
-                continue
-            try:
-                problem = mismatch(self.model, call, run_flat)
-            except Exception as error:
-                problem = summary(error)
-            if problem and not (sizes or self.has_python):
-                raise ExportError(f"the file differs from the student on the example: {problem}")
-            if problem:
-                where = f" at {sizes}" if sizes else ""
-                raise refusal(self.model, f"the file differs from the student on the example{where}: {problem}")
+        edges = [sizes for sizes in self._edges if sizes not in usual and self._is_affordable(sizes)]
+        trials: list[tuple[Sizes, Callable[[Call], Call]]] = [({}, Call.perturbed)]
+        for sizes, vary in trials + [(sizes, self._like_the_data) for sizes in ({}, *usual, *edges)]:
+            is_edge = sizes in edges
+            # A rounding may fall otherwise in the file and not in the student. A fault shows in every draw.
+            for _ in range(_DRAWS):
+                call = in_float32(vary(self.interface.resized(sizes)))
+                if not (problem := self._problem((run_at_edges or run) if is_edge else run, call, closely, is_edge)):
+                    break
+            self._require(sizes, runtime, problem)
+
+    def _is_affordable(self, sizes: Sizes) -> bool:
+        wanted, own = (sum(map(math.prod, self.interface.shapes(each))) for each in (sizes, {}))
+        return wanted <= max(16 * own, 1 << 20)
+
+    def _like_the_data(self, call: Call) -> Call:
+        """An example of zeros, or of the wrong magnitude, would leave layers idle and hide their faults."""
+        spreads, tensors = self.model.meta.get("input_spreads", ()), tensors_in(call.perturbed())
+        drawn = [spread.draw(x) for spread, x in zip(spreads, tensors, strict=False)] + tensors[len(spreads) :]
+        floats_only = [new if new.is_floating_point() else old for new, old in zip(drawn, tensors, strict=True)]
+        choices = (with_tensors(call, choice) for choice in (drawn, floats_only))
+        return next((choice for choice in choices if in_float32(choice).is_accepted_by(self.model)), call.perturbed())
+
+    def _problem(self, run: Run, call: Call, closely: bool, may_raise: bool = False) -> str | None:
+        try:
+            expected = tensors_in(call.rehearse(self.model))
+        except Exception:  # what the student does not take, the file need not
+            return None
+        pairs = zip(tensors_in(call), tensors_in(self.interface.example), strict=True)
+        try:
+            with torch.no_grad():
+                actual = tensors_in(run([x.to(like.dtype, copy=True) for x, like in pairs]))
+        except Exception as error:
+            return None if may_raise else summary(error)
+        return mismatch(self.model, call, expected, actual, closely)
+
+    def _require(self, sizes: Sizes, runtime: str, problem: str | None) -> None:
+        if problem:
+            problem = f"in {runtime} the file differs from the student{f' at {sizes}' if sizes else ''}: {problem}"
+            raise refusal(self.model, problem) if sizes or self.has_python else ExportError(problem)

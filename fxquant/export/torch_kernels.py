@@ -12,31 +12,53 @@ from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, ops
 
+_FINEST_DYNAMIC_STEP = 1e-4  # the engines choose none below 6.1e-5
+
+
+def _packed(layer: IntegerLayer, kind: str, scales: Tensor) -> Any:
+    weight = torch._make_per_channel_quantized_tensor(layer.weight, scales, torch.zeros_like(scales).long(), 0)
+    options = layer.geometry.conv_options if layer.geometry.kernel else ()
+    return getattr(torch.ops.quantized, f"{kind}_prepack")(weight, layer.float_bias(), *options)
+
 
 class _Kernel(nn.Module):
-    """A conv or Linear on a quantized tensor. Without a `sink`, a Linear gives floats."""
+    """A conv or Linear from one quantized tensor to another."""
 
-    def __init__(self, layer: IntegerLayer, sink: FixedGrid | None) -> None:
+    def __init__(self, layer: IntegerLayer, sink: FixedGrid) -> None:
         super().__init__()
-        geometry, scales = layer.geometry, layer.weight_scale.double()
-        weight = torch._make_per_channel_quantized_tensor(layer.weight, scales, torch.zeros_like(scales).long(), 0)
-        self.kind = f"conv{len(geometry.kernel)}d" if geometry.kernel else "linear"
-        options = geometry.conv_options if geometry.kernel else ()
-        self.packed = getattr(torch.ops.quantized, f"{self.kind}_prepack")(weight, layer.float_bias(), *options)
-        self.grids = [(grid.step, grid.offset) if grid else None for grid in (layer.input_grid, sink)]
+        self.kind = f"conv{len(layer.geometry.kernel)}d" if layer.geometry.kernel else "linear"
+        self.packed, self.sink = _packed(layer, self.kind, layer.weight_scale.double()), (sink.step, sink.offset)
 
     def forward(self, x: Tensor) -> Tensor:
-        source, sink = self.grids
-        if sink:
-            return getattr(torch.ops.quantized, self.kind)(x, self.packed, *sink)
-        return torch.ops.quantized.linear_with_input_q_dq_qweight_dq_output_fp32(x, *source or (), self.packed)
+        return getattr(torch.ops.quantized, self.kind)(x, self.packed, *self.sink)
+
+
+class _LinearToFloat(nn.Module):
+    """The one such kernel that every engine has finds the input's grid from its extremes, so it is shown the ends."""
+
+    ends: Tensor
+
+    def __init__(self, layer: IntegerLayer) -> None:
+        super().__init__()
+        grid: Any = layer.input_grid
+        self.gain = 1 / grid.step if grid.step < _FINEST_DYNAMIC_STEP else 1.0
+        self.packed = _packed(layer, "linear", layer.weight_scale.double() / self.gain)
+        self.sizes = layer.geometry.in_channels, layer.geometry.out_channels
+        self.register_buffer("ends", (torch.tensor([0.0, 255.0]) - grid.offset) * (grid.step * self.gain))
+
+    def forward(self, x: Tensor) -> Tensor:
+        inputs, outputs = self.sizes
+        rows = (x if self.gain == 1 else x * self.gain).reshape(-1, inputs)
+        shown = torch.cat([rows, self.ends[:, None].expand(2, inputs)])
+        return torch.ops.quantized.linear_dynamic(shown, self.packed, False)[:-2].view(*x.shape[:-1], outputs)
 
 
 def _takes_kernel(op: Op) -> bool:
     if not isinstance(op.module, IntegerLayer) or op.module.geometry.pads_first:
         return False
-    is_batched = len(op.shape or ()) >= len(op.module.geometry.kernel) + 2
-    return is_batched and op.module.suits_torch_kernels(op.module.weight[0].numel())
+    rank = len(op.module.geometry.kernel)  # QNNPACK has no 3-D conv
+    is_batched = len(op.shape or ()) >= rank + 2
+    return is_batched and rank < 3 and op.module.suits_torch_kernels(op.module.weight[0].numel())
 
 
 def use_integer_kernels(graph: Captured) -> None:
@@ -62,7 +84,7 @@ def use_integer_kernels(graph: Captured) -> None:
         twins[floats] = twin
     for op in ops(graph):
         if op.node.users and _takes_kernel(op) and not op.module.geometry.kernel:
-            op.node.target = editor.add(_Kernel(op.module, None), op.path)
+            op.node.target = editor.add(_LinearToFloat(op.module), op.path)
     editor.finish(annotate=False)
 
 

@@ -1,8 +1,10 @@
 """TorchScript. Graphs are traced, and the opaque modules around them are scripted, so that control flow survives."""
 
 import inspect
+import io
 import math
 import os
+import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -12,6 +14,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.errors import Error, ExportError, summary
+from fxquant.export.archives import write_archive
 from fxquant.export.lowering import Primitives
 from fxquant.export.subject import Subject, quiet
 from fxquant.export.torch_kernels import use_integer_kernels
@@ -21,7 +24,7 @@ from fxquant.graph.calls import Call
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import OPAQUE, Captured, join, regions, shallow_copy
 from fxquant.graph.state import isolated, own_attributes
-from fxquant.graph.trees import leaves, parts_of, tensors_in, with_tensors
+from fxquant.graph.trees import leaves, map_leaves, parts_of, tensors_in, with_tensors
 
 
 def _guarded(result: Tensor, holds: Tensor, message: str) -> Tensor:
@@ -54,10 +57,13 @@ def export_torchscript(
         example, lowered = subject.interface.example, subject.lowered(Primitives()).requires_grad_(False)
         for _, graph in regions(lowered):
             use_integer_kernels(graph)
-        _compiled(lowered, "", {}, example, subject.output_dtypes).save(draft)
+        compiled = _compiled(lowered, "", {}, example, subject.output_dtypes)
+        _blank_unread_attributes(compiled)
+        torch.jit.save(compiled, content := io.BytesIO())
+        write_archive(content, draft)
         if verify:
             loaded = torch.jit.load(draft)
-            subject.verify(lambda tensors: with_tensors(example, tensors).on(loaded))
+            subject.verify(lambda tensors: with_tensors(example, tensors).on(loaded), "TorchScript")
     return Path(path)
 
 
@@ -90,6 +96,22 @@ def _compiled(
         details = "\n".join(str(error).strip().splitlines()[:12]) or summary(error)
         raise ExportError(f"TorchScript cannot hold `{path or 'the model'}`.{reason}\n{details}") from error
     return done[module]
+
+
+def _blank_unread_attributes(compiled: Any) -> None:
+    """Scripting takes along every attribute, such as the path that a model came from or an input that it kept."""
+    modules = [module._c for module in compiled.modules()]
+    code = "".join(str(module._get_method(name).graph) for module in modules for name in module._method_names())
+    read = set(re.findall(r'GetAttr\[name="(.*?)"', code))
+    for module in modules:
+        declared: Any = torch._C.ConcreteModuleType.from_jit_type(module._type())
+        for name, (kind, is_parameter) in declared.get_attributes().items():
+            if name not in read and not is_parameter and not isinstance(kind, torch._C.ClassType):
+                module.setattr(name, map_leaves(_blank, module.getattr(name)))
+
+
+def _blank(leaf: Any) -> Any:
+    return leaf.new_empty(0) if isinstance(leaf, Tensor) else "" if isinstance(leaf, str) else leaf
 
 
 class _Flat(nn.Module):

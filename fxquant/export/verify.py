@@ -1,6 +1,6 @@
 """Checks a written file against the student."""
 
-from collections.abc import Callable
+import functools
 
 import torch
 from torch import Tensor
@@ -10,6 +10,10 @@ from fxquant.graph.module import Captured
 from fxquant.graph.state import isolated, preserved
 from fxquant.graph.trees import difference, tensors_in
 from fxquant.nn import ActivationQuantizer, quantizers_off
+
+# The share by which values are moved before they are rounded, to see how far roundings that fall otherwise carry.
+_FLOAT_ERROR = 3e-6
+_ROUGH_ERROR = 2e-4
 
 
 def remembers_calls(student: Captured, example: Call) -> bool:
@@ -33,11 +37,11 @@ def _energy(expected: Tensor, actual: Tensor) -> float:
     )
 
 
-def _with_other_ties(student: Captured, call: Call) -> list[Tensor]:
+def _with_other_ties(student: Captured, call: Call, share: float) -> list[Tensor]:
     """The student's outputs when values near a tie round the other way, as they may in any runtime."""
 
     def nudge(_: torch.nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        return inputs[0] * (1 + 2e-4 * torch.randn_like(inputs[0]))
+        return inputs[0] * (1 + share * torch.randn_like(inputs[0]))
 
     quantizers = [module for module in student.modules() if isinstance(module, ActivationQuantizer)]
     with isolated(seed=1), preserved(student.modules()), torch.no_grad():
@@ -46,28 +50,27 @@ def _with_other_ties(student: Captured, call: Call) -> list[Tensor]:
         return tensors_in(call.on(student))
 
 
-def mismatch(student: Captured, call: Call, run_file: Callable[[list[Tensor]], list[Tensor]]) -> str | None:
+def _in_float(student: Captured, call: Call) -> list[Tensor]:
+    with quantizers_off(student):
+        return tensors_in(call.rehearse(student))
+
+
+def mismatch(student: Captured, call: Call, expected: list[Tensor], actual: list[Tensor], closely: bool) -> str | None:
     """Why the file's outputs are not the student's, or None.
 
-    One rounding that falls the other way changes others in the next layer, so the two are never equal. The file must be
-    clearly nearer to the student than the student is to float, or no farther than such flips are seen to carry.
+    One rounding that falls the other way changes others in the next layer, so the two need not be equal. The file may
+    be no farther than such flips are seen to carry. Unless `closely`, being clearly nearer than float will do too.
     """
-    expected, actual = tensors_in(call.rehearse(student)), run_file(tensors_in(call))
-    with quantizers_off(student):
-        in_float = tensors_in(call.rehearse(student))
-    flipped = _with_other_ties(student, call)
-    for index, (want, got, exact, other) in enumerate(zip(expected, actual, in_float, flipped, strict=True)):
+    flipped = functools.cache(lambda: _with_other_ties(student, call, _FLOAT_ERROR if closely else _ROUGH_ERROR))
+    in_float = functools.cache(lambda: _in_float(student, call))
+    for index, (want, got) in enumerate(zip(expected, actual, strict=True)):
         if want.squeeze().shape != got.squeeze().shape:  # squeeze() drops a batch of one, but a file's ranks are fixed
             return f"output {index} has shape {list(got.shape)} instead of {list(want.shape)}"
-        error, quantization = _energy(want, got.reshape(want.shape)), _energy(want, exact)
-        is_float = want.is_floating_point()
-        floor = (
-            max(1e-4, 2 * torch.finfo(got.dtype).eps) ** 2 * _energy(want.nan_to_num(0, 0, 0), torch.zeros_like(want))
-            if is_float
-            else 0
-        )
+        error, size = _energy(want, got.reshape(want.shape)), _energy(want.nan_to_num(0, 0, 0), torch.zeros_like(want))
+        floor = max(1e-4, 2 * torch.finfo(got.dtype).eps) ** 2 * size if want.is_floating_point() else 0
+        if error <= floor or error <= 4 * _energy(want, flipped()[index]):
+            continue
         # Among a handful of outputs a single flip is no longer small beside the whole.
-        share = 0.5 if want.numel() >= 64 else 8.0
-        if not error <= max(share * quantization, 4 * _energy(want, other), floor):
-            return f"output {index} is off by {error**0.5:.3g}, where quantization accounts for {quantization**0.5:.3g}"
+        if closely or not error <= (0.5 if want.numel() >= 64 else 8) * _energy(want, in_float()[index]):
+            return f"output {index} is off by {error**0.5:.3g} in {size**0.5:.3g}, more than rounding accounts for"
     return None

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -34,6 +34,31 @@ class StandIn:
     def values(self) -> Tensor:
         """The same on every machine and in every release: NumPy has frozen this generator."""
         return torch.tensor(np.random.RandomState(0).uniform(self.low, self.high, self.shape)).to(self.dtype)
+
+
+class Spread(NamedTuple):
+    """Of all the values that one input had, to two digits."""
+
+    mean: float
+    deviation: float
+    low: float
+    high: float
+
+    @staticmethod
+    def of(tensors: list[Tensor]) -> "Spread":
+        values = torch.cat([x.detach().cpu().flatten().real.float() for x in tensors])
+        values = values[values.isfinite()] if values.isfinite().any() else torch.zeros(1)
+        found = (values.mean(), values.std(correction=0), values.min(), values.max())
+        return Spread(*(float(f"{number:.2g}") for number in found))
+
+    def draw(self, like: Tensor) -> Tensor:
+        values = torch.randn(like.shape) * self.deviation + self.mean
+        if like.is_floating_point():
+            return (
+                values.clamp(self.low, self.high).to(like.dtype).where(like.isfinite(), like)
+            )  # a mask keeps its -inf
+        highest = self.high if self.high < 100 else 0.9 * self.high  # which may have been rounded up
+        return values.clamp(self.low, highest).round().to(like.dtype)
 
 
 def with_stand_ins(example: Any, keeps_text: bool, convert: Callable[[Tensor], Any] = StandIn.of) -> Any:

@@ -37,7 +37,9 @@ class FitTarget(TargetPass):
         adds_pairs = layer.precision.is_integer and not (geometry.is_depthwise or geometry.is_transposed)
         if not self.target.pair_limit or not adds_pairs:
             return None
-        positions = math.prod(geometry.kernel) if self.target.pairs_span_positions else 1
+        # With one input channel to a group, there is nothing else to pair with.
+        spans_positions = self.target.pairs_span_positions or 1 < geometry.groups == geometry.in_channels
+        positions = math.prod(geometry.kernel) if spans_positions else 1
         return PairLimit(self.target.pair_limit, geometry.in_channels // geometry.groups * positions)
 
 

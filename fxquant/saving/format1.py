@@ -14,7 +14,7 @@ from fxquant.graph.calls import Call
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.module import Captured
 from fxquant.graph.trees import difference, fingerprint, tensors_in, with_tensors
-from fxquant.nn import quantizers_off
+from fxquant.nn import QuantLayer, quantizers_off
 from fxquant.passes import (
     Equalize,
     FitTarget,
@@ -31,7 +31,7 @@ from fxquant.passes.base import as_pass
 from fxquant.passes.insert_qat import by_exact_name
 from fxquant.patterns import GROUPS, Rule, fold_norm
 from fxquant.saving.values import built_in_format
-from fxquant.targets import TARGETS, Target
+from fxquant.targets import ONNXRUNTIME, TARGETS, Target
 from fxquant.tensor_files import FilePath, read_description, read_unchecked
 from fxquant.tracing import capture
 
@@ -64,6 +64,10 @@ def rebuild(
         capture(model, example, trainable=description["trainable"], leaves=leaves, more_inputs=seen)
     )
     _restore(student, description, tensors, known)
+    if not student.meta.get("target", ONNXRUNTIME).pairs_span_positions:  # no pair spanned positions then
+        for layer in (module for module in student.modules() if isinstance(module, QuantLayer)):
+            if limit := layer.weight_quantizer.pair_limit:
+                layer.weight_quantizer.pair_limit = limit._replace(run=layer.weight.shape[1])
     probe = _numbered(tensors, "probe")
     if probe and (problem := difference(_numbered(tensors, "answer"), _answers(student, probe), 1e-2)):
         raise CheckpointError(f"with the saved weights it gives {problem}")

@@ -22,7 +22,7 @@ from fxquant.tracing.capture import running_python
 from fxquant.tracing.prepare import stateful_modules
 
 Record = dict[str, Any]
-_KEPT_META = ("trainable", "stay_in_eval", "target")
+_KEPT_META = ("trainable", "stay_in_eval", "target", "input_spreads")
 _HOLDERS = ("_modules", "_parameters", "_buffers")
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from fxquant.graph.module import OPAQUE, Captured, CapturedGraph, fetch, regions
 from fxquant.graph.state import ORIGIN, Origin, isolated, preserved
 from fxquant.graph.trees import describe, difference, tensors_in
 from fxquant.tracing import modes
+from fxquant.tracing.ones import mark_guards_that_matter_at_one
 from fxquant.tracing.prepare import bake_weights, probes, stateful_modules, working_copy
 from fxquant.tracing.symbols import Untraceable
 from fxquant.tracing.tracer import Tracer, intercepted, is_leaf
@@ -129,6 +131,7 @@ class _Capturer:
                     path = path.rpartition(".")[0]
                 tracer.opaque[path] = refusal.reason
                 continue
+            mark_guards_that_matter_at_one(graph, calls[0], partial(_original, tracer))
             if tracer.opaque:
                 for path, seen in _record_calls(tracer, calls, tracer.opaque).items():
                     self._capture_children(fetch(graph, path), seen)
@@ -174,7 +177,7 @@ class _Capturer:
     def _check(self, tracer: Tracer, graph: Captured, calls: list[Call]) -> None:
         """Raise `Untraceable` for the module to blame, if the graph does not do what the module does."""
         for call in calls:
-            expected = call.rehearse(tracer.root, None if tracer.is_model else tracer.root.forward)
+            expected = _original(tracer, call)
             try:
                 problem = difference(expected, call.rehearse(graph, graph.forward))
             except Exception as error:
@@ -197,6 +200,10 @@ class _Capturer:
             except Untraceable as refusal:
                 return f"{path}.{refusal.path}".rstrip(".")
         return ""
+
+
+def _original(tracer: Tracer, call: Call) -> Any:
+    return call.rehearse(tracer.root, None if tracer.is_model else tracer.root.forward)
 
 
 def _blame_failure(graph: Captured, call: Call, error: Exception) -> Untraceable:
@@ -235,8 +242,7 @@ def _record_calls(tracer: Tracer, calls: list[Call], only: Iterable[str] | None 
         visited.clear()
         return result
 
-    root = tracer.root
-    with intercepted(root, record):
+    with intercepted(tracer.root, record):
         for call in calls:
-            call.rehearse(root, None if tracer.is_model else root.forward)
+            _original(tracer, call)
     return {path: list(kept.values()) for path, kept in seen.items()}

@@ -1,0 +1,62 @@
+"""onnxscript's optimizer, with only the rewrites that keep every value.
+
+Left out are those that take 1e-8 for zero and 1.00001 for one, that merge two clips whose ranges may not meet, that
+drop the reshapes around a product by the shapes at its ends alone, and that drop a scatter although it adds.
+"""
+
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+from onnxscript import optimizer, rewriter
+from onnxscript.rewriter.rules import common as rules
+
+_ROUNDS = 2
+
+
+def _without(kind: str, neutral: int) -> rewriter.RewriteRule:
+    def is_neutral(_: Any, x: ir.Value, operand: ir.Value) -> bool:
+        tensor = ir.convenience.get_const_tensor(operand)
+        return tensor is not None and not tensor.shape.rank() and tensor.numpy().item() == neutral
+
+    return rewriter.RewriteRule(
+        lambda op, x, operand: getattr(op, kind)(x, operand), lambda op, x, operand: op.Identity(x), is_neutral
+    )
+
+
+def optimize(model: ir.Model) -> None:
+    kept = [
+        *(_without(*pair) for pair in [("Add", 0), ("Sub", 0), ("Mul", 1), ("Div", 1)]),
+        rules.dropout_zero_rule,
+        rules.dropout_inference_rule,
+        rules.cast_constant_of_shape_rule,
+        rules.cast_constant_of_shape_without_value_rule,
+        rules.collapse_slice_rule,
+        rules.collapse_slice2_rule,
+        rules.materialize_reshape_shape_rule,
+        rules.no_op_cast_rule,
+        rules.no_op_expand_rule,
+        rules.no_op_transpose_rule,
+        rules.no_op_dynamic_scatter_nd_rule,
+        rules.flatten_to_reshape_rule,
+        rules.reshape_reshape_rule,
+        rules.transpose_transpose_rule,
+        rules.unsqueeze_unsqueeze_rule,
+        rules.squeeze_reshape_1d_rule,
+        rules.fuse_pad_into_conv_rule,
+        rules.remove_optional_bias_from_conv_rule,
+        rules.remove_optional_bias_from_conv_transpose_rule,
+        rules.remove_optional_bias_from_gemm_rule,
+    ]
+    optimizer.inline(model)
+    for _ in range(_ROUNDS):
+        optimizer.fold_constants(model, onnx_shape_inference=True)
+        rewriter.rewrite(model, kept)
+    ir.passes.Sequential(
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        passes.LiftSubgraphInitializersToMainGraphPass(),
+        passes.DeduplicateInitializersPass(),
+        passes.CommonSubexpressionEliminationPass(),
+        passes.OutputFixPass(),
+        passes.NameFixPass(),
+    )(model)

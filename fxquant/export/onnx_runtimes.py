@@ -1,0 +1,59 @@
+"""Runs a written ONNX file, in the runtime that it is for, against the student."""
+
+import importlib.util
+import os
+from collections.abc import Callable
+from pathlib import Path
+from unittest import mock
+
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor
+
+from fxquant.errors import summary
+from fxquant.export.flat import refusal
+from fxquant.export.subject import Run, Subject
+from fxquant.targets import ONNXRUNTIME, OPENVINO
+
+
+def verify_file(subject: Subject, path: Path) -> None:
+    """ONNX Runtime's integer kernels are exact only on a file that was made for them. Without them, it is on any."""
+    target = subject.model.meta.get("target", ONNXRUNTIME).name
+
+    def verify(runtime: str, start: Callable[[], Run], closely: bool) -> None:
+        try:
+            run = start()
+        except Exception as error:
+            raise refusal(subject.model, f"{runtime} cannot load the file: {summary(error)}") from error
+        subject.verify(run, runtime, closely=closely)
+
+    verify("ONNX Runtime", lambda: _in_onnx_runtime(path, fuses=target == ONNXRUNTIME.name), closely=True)
+    if target == OPENVINO.name:
+        if importlib.util.find_spec("openvino"):  # it rounds in its own way, and drops quantizers that it does not need
+            verify("OpenVINO", lambda: _in_openvino(path), closely=False)
+    elif target != ONNXRUNTIME.name:
+        verify("ONNX Runtime", lambda: _in_onnx_runtime(path, fuses=True), closely=False)
+
+
+def _in_onnx_runtime(path: Path, fuses: bool) -> Run:
+    onnx.checker.check_model(path)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    if not fuses:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+    def run(tensors: list[Tensor]) -> list[Tensor]:
+        feed = {port.name: x.numpy() for port, x in zip(session.get_inputs(), tensors, strict=True)}
+        return [torch.as_tensor(y) for y in session.run(None, feed)]
+
+    return run
+
+
+def _in_openvino(path: Path) -> Run:
+    with mock.patch.dict(os.environ, CI="true"):  # or importing it would report to its makers
+        import openvino
+
+    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    return lambda tensors: [torch.tensor(y) for y in compiled([x.numpy() for x in tensors]).to_tuple()]
