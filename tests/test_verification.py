@@ -140,6 +140,13 @@ def test_the_optimizer_takes_no_liberties(tmp_path):
         torch.testing.assert_close(found, wanted, rtol=1e-3, atol=1e-4 * float(wanted.abs().max()))
 
 
+def test_the_runtime_leaves_a_float_layer_float(tmp_path):
+    layers = [conv(3, 8), conv(8, 8), nn.ReLU(), conv(8), nn.Flatten(), nn.Linear(256, 16), nn.Linear(16, 4)]
+    student = quantized(nn.Sequential(*layers).eval(), overrides={"1": "float", "5": "float"})
+    kernels = exported(student, images(), tmp_path).kernels()
+    assert (kernels["QLinearConv"], kernels["QGemm"]) == (2, 1)
+
+
 def in_openvino(student, x, folder):
     return onnx_runtimes._in_openvino(fq.export_onnx(student, x[:2], folder / "model.onnx"))([x])[0]
 

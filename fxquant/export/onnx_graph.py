@@ -11,6 +11,7 @@ from torch import Tensor
 from fxquant.export.lowering import FixedGrid, Primitives
 
 OPSET = 21
+_MOVE_VALUES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
 
 
 def _node(kind: str, inputs: list[Tensor], dtype: torch.dtype, **attributes: int) -> Tensor:
@@ -35,7 +36,7 @@ class QuantizeDequantize(Primitives):
 
 
 def finish(model: ir.Model) -> None:
-    for step in (pool_spatial_means, add_zero_points, pack_narrow_weights, drop_debug_information):
+    for step in (pool_spatial_means, shield_float_layers, add_zero_points, pack_narrow_weights, drop_debug_information):
         step(model.graph)
     RemoveUnusedNodesPass()(model)
     NameFixPass()(model)
@@ -59,6 +60,18 @@ def add_zero_points(graph: ir.Graph) -> None:
                 size = steps.const_value.size  # type: ignore[union-attr]
                 node.resize_inputs(3)
                 node.replace_input_with(2, constant(graph, f"zero_points_{size}", np.zeros(size, np.int8)))
+
+
+def shield_float_layers(graph: ir.Graph) -> None:
+    """ONNX Runtime would quantize a float layer between two quantizers itself, crudely. A Sum of one term stops it."""
+    for node in list(graph):
+        if node.op_type in ("Conv", "ConvTranspose", "Gemm") and node.inputs[1] and node.inputs[1].is_initializer():
+            source = node.inputs[0] and node.inputs[0].producer()
+            while source and source.op_type in _MOVE_VALUES:
+                source = source.inputs[0] and source.inputs[0].producer()
+            if source and source.op_type == "DequantizeLinear":
+                graph.insert_before(node, shield := ir.node("Sum", node.inputs[:1]))
+                node.replace_input_with(0, shield.outputs[0])
 
 
 def pool_spatial_means(graph: ir.Graph) -> None:

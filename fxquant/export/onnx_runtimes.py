@@ -3,6 +3,7 @@
 import importlib.util
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -11,15 +12,14 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from fxquant.errors import summary
+from fxquant.errors import ExportError, summary
 from fxquant.export.flat import refusal
 from fxquant.export.subject import Run, Subject
 from fxquant.targets import ONNXRUNTIME, OPENVINO
 
 
 def verify_file(subject: Subject, path: Path) -> None:
-    """ONNX Runtime's integer kernels are exact only on a file that was made for them. Without them, it is on any."""
-    target = subject.model.meta.get("target", ONNXRUNTIME).name
+    """The graph as written must match closely. A runtime's own optimizer may round otherwise, but do no more."""
 
     def verify(runtime: str, start: Callable[[], Run], closely: bool) -> None:
         try:
@@ -28,12 +28,17 @@ def verify_file(subject: Subject, path: Path) -> None:
             raise refusal(subject.model, f"{runtime} cannot load the file: {summary(error)}") from error
         subject.verify(run, runtime, closely=closely)
 
-    verify("ONNX Runtime", lambda: _in_onnx_runtime(path, fuses=target == ONNXRUNTIME.name), closely=True)
-    if target == OPENVINO.name:
-        if importlib.util.find_spec("openvino"):  # it rounds in its own way, and drops quantizers that it does not need
-            verify("OpenVINO", lambda: _in_openvino(path), closely=False)
-    elif target != ONNXRUNTIME.name:
-        verify("ONNX Runtime", lambda: _in_onnx_runtime(path, fuses=True), closely=False)
+    optimized, as_written = (partial(_in_onnx_runtime, path, fuses) for fuses in (True, False))
+    if subject.model.meta.get("target", ONNXRUNTIME).name == OPENVINO.name:
+        verify("ONNX Runtime", as_written, closely=True)
+        if importlib.util.find_spec("openvino"):
+            verify("OpenVINO", partial(_in_openvino, path), closely=False)
+        return
+    try:
+        verify("ONNX Runtime", optimized, closely=True)  # which usually settles both
+    except ExportError:
+        verify("ONNX Runtime", as_written, closely=True)
+        verify("ONNX Runtime", optimized, closely=False)
 
 
 def _in_onnx_runtime(path: Path, fuses: bool) -> Run:

@@ -1,11 +1,12 @@
 """The arguments of one call to a model, and other calls like it."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fxquant.errors import DataError
 from fxquant.graph.state import in_full_precision, isolated, preserved
@@ -46,6 +47,8 @@ class Call:
 
     def rehearse(self, module: nn.Module, function: Any = None) -> Any:
         """Run `module`, or a `function` that uses it, with a fixed seed and without changing its state."""
+        if function is None and isinstance(module, fx.GraphModule):  # whose own __call__ prints when it fails
+            function = functools.partial(nn.Module.__call__, module)
         with isolated(seed=0), preserved(module.modules()), in_full_precision(), torch.no_grad():
             return map_tensors(torch.clone, self.on(function or module))
 
