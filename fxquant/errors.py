@@ -37,7 +37,7 @@ class ExportError(Error):
 
 
 class CheckpointError(Error):
-    """A saved student or a checkpoint folder is damaged, too new, or belongs to another model or other settings."""
+    """A saved student is damaged, too new or needs other code, or it or a checkpoint folder cannot be written."""
 
 
 class QuantMaxError(Error, ValueError):

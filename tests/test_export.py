@@ -88,7 +88,7 @@ def test_other_widths_are_written_as_simulated(precision, tmp_path):
     file = exported(student, x, tmp_path)
     assert snr(student, file, x) > snr(model, student, x) + 10
     stored = onnx.load(tmp_path / "model.onnx").graph.initializer
-    planes = [tensor.dims[0] for tensor in stored if tensor.name.endswith(".planes")]
+    planes = [8 * len(tensor.raw_data) / (8 * 8 * 9) for tensor in stored if tensor.name.endswith(".planes")]
     assert planes == [int(precision[1])] * 4 or (precision, planes) == ("w8a16", [])
     assert file.kernels()["QLinearConv"] == (0 if precision == "w8a16" else 5)
 

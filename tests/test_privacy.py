@@ -56,7 +56,7 @@ class Model(nn.Module):
         self.direct.register_forward_pre_hook(Recorder().record)
 
     def forward(self, x):
-        assert x.shape[2] % 2 == 0
+        assert x.shape[2] % 2 == 0, "see /home/someone/models/notes.txt"
         return self.frozen(x) + self.direct(x)
 
 

@@ -182,12 +182,15 @@ def test_a_leaf_has_its_settings_from_the_file_and_its_code_from_the_model(tmp_p
         round_trip(student, changed, tmp_path)
 
 
-def test_opaque_code_that_has_changed_is_noticed(tmp_path):
+def test_opaque_code_may_change_only_if_it_gives_the_same(tmp_path):
     def build(gain):
         return Net(lambda self, x: gain * self.body(x) if x.max() < 99 else x, body=unit())
 
     with pytest.raises(fq.CheckpointError, match="output 0 of the model gives other values"):
-        round_trip(quantized(build(1.0)), build(1.1), tmp_path)
+        round_trip(student := quantized(build(1.0)), build(1.1), tmp_path)
+    edited = Net(lambda self, x: self.drop(self.body(x)) * self.gain, body=unit(), drop=nn.Dropout())
+    edited.register_buffer("gain", torch.ones(()))
+    assert_same(student, round_trip(student, edited, tmp_path))
 
 
 def test_state_and_chance_do_not_make_a_file_unloadable(tmp_path):

@@ -3,12 +3,15 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from stored.students import CASES, images, own_layers
+from stored.students import CASES, FEATURES, images, own_layers
 
 import fxquant as fq
+from fxquant.saving.student import FORMAT
 
 STORED = Path(__file__).parent / "stored"
 FILES = sorted(STORED.glob("format*/*.safetensors"))
+NO_FILE_HOLDS = {"mixed", "fcos"}  # HiFloat8, and post-processing that cannot be scripted
+AS_ONNX = {"opaque_model", "openvino_multiplier", "amct"}
 
 
 def label(path):
@@ -27,13 +30,19 @@ def gives_its_answers(student, path):
     return bool((errors < 1e-5).sum() >= len(errors) / 2 and errors.max() < 0.2)
 
 
-def test_format_1_has_every_case():
-    assert {path.stem for path in FILES if path.parent.name == "format1"} == CASES.keys()
+def test_each_format_has_its_students():
+    found = {number: {path.stem for path in FILES if path.parent.name == f"format{number}"} for number in (1, FORMAT)}
+    assert found[1] == CASES.keys() and found[FORMAT] > FEATURES.keys()
 
 
 @pytest.mark.parametrize("path", FILES, ids=label)
-def test_a_stored_student_gives_its_answers(path):
-    assert gives_its_answers(opened(path), path)
+def test_a_stored_student_gives_its_answers_saves_again_and_exports(path, tmp_path):
+    student, example = opened(path), CASES[path.stem].inputs(2, 0)
+    assert gives_its_answers(student, path)
+    if path.parent.name != f"format{FORMAT}":
+        assert gives_its_answers(opened(fq.save(student, tmp_path / path.name)), path)
+    if path.stem not in NO_FILE_HOLDS:  # each export verifies itself, and TorchScript's is the quickest
+        assert (fq.export_onnx if path.stem in AS_ONNX else fq.export_torchscript)(student, example, tmp_path / "file")
 
 
 @pytest.mark.parametrize("name", ["trained", "amct", "delayed_scaling", "vit"])

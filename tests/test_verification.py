@@ -193,6 +193,17 @@ def test_torchscript_runs_under_every_engine(scale, tmp_path, monkeypatch):
         assert "quantized::linear" in str(loaded.inlined_graph)
 
 
+def test_no_engine_saturates_on_an_odd_number_of_channels(tmp_path, monkeypatch):
+    model, x = nn.Sequential(conv(3, 16), nn.ReLU(), conv(16, 4, 1)).eval(), 0.7 + 0.3 * torch.rand(32, 3, 8, 8)
+    loud = torch.tensor([0.0, 1, 1, 0]).repeat(7)[:27]  # neighbours, but never a pair as ONNX Runtime takes them
+    model[0].weight.data = 0.01 * model[0].weight.data + loud.view(3, 3, 3).movedim(-1, 0)
+    student = fq.quantize(model, x[:2], [x])
+    path = fq.export_torchscript(student, x[:2], tmp_path / "model.pt")
+    for engine in torch.backends.quantized.supported_engines:
+        monkeypatch.setattr(torch.backends.quantized, "engine", engine)
+        assert snr(student, torch.jit.load(path), x) > 50, engine
+
+
 OLDEST_RUNTIME = Path(sys.prefix, "oldest-onnxruntime")
 
 

@@ -1,5 +1,6 @@
 """How integers are spelled in ONNX, and the last touches to the exported graph."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -125,11 +126,15 @@ def _from_bit_planes(graph: ir.Graph, tape: ir.tape.Tape, name: str, codes: np.n
         array = np.array(values, dtype)
         return constant(graph, "_".join(map(str, (array.dtype, array.ndim, *array.flat))), array)
 
-    planes = np.stack([np.packbits(codes >> bit & 1, bitorder="little") for bit in range(bits)])
-    wide = tape.op("Cast", [constant(graph, f"{name}.planes", planes[:, :, None])], {"to": ir.DataType.INT32})
-    shifted = tape.op("Div", [wide, numbers(1 << np.arange(8), np.int32)])
-    digits = tape.op("Mod", [shifted, numbers(2, np.int32)])
-    weighted = tape.op("Mul", [digits, numbers(1 << np.arange(bits)[:, None, None], np.int32)])
+    width = math.gcd(bits, 8)  # of a plane's digits. Wide ones spare the runtime memory while it unpacks them
+    shifts, places = np.arange(0, 8, width), np.arange(0, bits, width)[:, None, None]
+    rows = np.pad(codes.ravel(), (0, -codes.size % len(shifts))).astype(np.uint8).reshape(-1, len(shifts))
+    digits = rows >> places.astype(np.uint8) & (1 << width) - 1
+    planes = (digits << shifts.astype(np.uint8)).sum(2, np.uint8, keepdims=True)
+    wide = tape.op("Cast", [constant(graph, f"{name}.planes", planes)], {"to": ir.DataType.INT32})
+    shifted = tape.op("Div", [wide, numbers(1 << shifts, np.int32)])
+    unpacked = tape.op("Mod", [shifted, numbers(1 << width, np.int32)])
+    weighted = tape.op("Mul", [unpacked, numbers(1 << places, np.int32)])
     flat = tape.op("Reshape", [tape.op("ReduceSum", [weighted, numbers([0])]), numbers([-1])])
     return tape.op("Reshape", [tape.op("Slice", [flat, numbers([0]), numbers([codes.size])]), numbers(codes.shape)])
 

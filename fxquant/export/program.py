@@ -72,8 +72,11 @@ def export_package(
             raise ExportError(f"AOTInductor cannot compile the model: {summary(error)}") from error
         write_archive(content, draft)
         if verify or subject.has_python:
-            with draft.open("rb") as file:
-                loaded = _inductor.aoti_load_package(file)
+            try:
+                with draft.open("rb") as file:
+                    loaded = _inductor.aoti_load_package(file)
+            except RuntimeError as error:  # it unpacks into the temporary folder, which may be full
+                raise ExportError(f"torch cannot load the package: {summary(error)}") from error
             # Compiled code does not check sizes, and could crash at those that it was not made for.
             source = program.module(check_guards=False)
             subject.verify(lambda tensors: loaded(*tensors), "torch", run_at_edges=lambda tensors: source(*tensors))

@@ -58,7 +58,9 @@ def _takes_kernel(op: Op) -> bool:
         return False
     rank = len(op.module.geometry.kernel)  # QNNPACK has no 3-D conv
     is_batched = len(op.shape or ()) >= rank + 2
-    return is_batched and rank < 3 and op.module.suits_torch_kernels(op.module.weight[0].numel())
+    # FBGEMM pairs codes across kernel positions, and oneDNN within one. The file may run on either.
+    runs = op.module.weight[0].numel(), op.module.weight.shape[1]
+    return is_batched and rank < 3 and all(map(op.module.suits_torch_kernels, runs))
 
 
 def use_integer_kernels(graph: Captured) -> None:

@@ -37,7 +37,7 @@ class Distill(Pass):
         blocks: layers to train together, each a name glob, a list of globs or a pattern. The rest is cut automatically.
         loss: `loss(student_output, teacher_output)`, summed over the float outputs of each block and of the model.
         steps: gradient steps per block.
-        memory: bytes of cached activations to hold in memory; the rest goes to a temporary folder.
+        memory: bytes of cached activations to hold in memory; the rest goes to a temporary file.
         checkpoint: a folder that keeps each finished stage, and from which a run that was cut short goes on.
     """
 

@@ -1,7 +1,7 @@
 """Decides which tensors are quantized."""
 
 import math
-from dataclasses import replace
+from dataclasses import fields
 
 from torch import fx
 
@@ -47,7 +47,8 @@ class PlaceQuantizers(TargetPass):
     """Quantize the input of every `QuantLayer`, and whatever else keeps the target on integers between them."""
 
     def apply(self, model: Captured) -> Captured:
-        model.meta["target"] = replace(self.target, rules=())  # they have done their work, and are code
+        settings = {field.name: getattr(self.target, field.name) for field in fields(Target) if field.name != "rules"}
+        model.meta["target"] = Target(**settings)  # the rules have done their work, and are code
         return super().apply(model)
 
     def edit(self, graph: Captured, prefix: str) -> None:

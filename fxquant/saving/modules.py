@@ -96,6 +96,10 @@ def _name_of_hook(hook: Any) -> str:
     return str(getattr(hook, "__name__", type(hook).__name__))
 
 
+def _joined(stored: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
+    return stored | {name: value for name, value in more.items() if name not in stored}
+
+
 def _unwatched(*_: Any) -> None:
     """In place of a hook that only watched, and that the model no longer has."""
 
@@ -168,6 +172,11 @@ class ModuleReader:
         vars(module).update(fields, _non_persistent_buffers_set=set(record.get("transient", ())))
         for holder in _HOLDERS:
             vars(module)[holder] = {name: self.values.anything(x) for name, x in record.get(holder, {}).items()}
+        if source is not None and "opaque" in record:  # its code may have come to use more, though no other weights
+            added = {name: x for name, x in source._modules.items() if x is None or not list(x.parameters())}
+            vars(module).update(
+                _modules=_joined(module._modules, added), _buffers=_joined(module._buffers, source._buffers)
+            )
         vars(module).pop(OPAQUE, None)
         vars(module).update({OPAQUE: record["opaque"]} if "opaque" in record else {})
         if record["origin"]:

@@ -5,6 +5,7 @@ import enum
 import linecache
 import math
 import operator
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,9 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor, fx
+
+# Lines of source, and the reasons that quote them, end up in files and reports that people share.
+_FOLDERS = re.compile(r"""(?<![^\s'"`(=])(?:/|[A-Za-z]:[\\/]+)(?:[\w.@+~-]+[\\/]+)+""")
 
 
 class Depends(enum.IntEnum):
@@ -31,7 +35,7 @@ class Untraceable(BaseException):
     def __init__(self, path: str, reason: str) -> None:
         super().__init__(reason)
         self.path = path
-        self.reason = reason
+        self.reason = _FOLDERS.sub("", reason)
 
 
 class NeedsShadow(BaseException):
@@ -57,8 +61,7 @@ def users_frame() -> FrameType:
 
 
 def source_line(filename: str, number: int | None) -> str:
-    """Without the folder, since such lines end up in files and reports that people share."""
-    text = linecache.getline(filename, number or 0).strip()
+    text = _FOLDERS.sub("", linecache.getline(filename, number or 0).strip())
     return f"{Path(filename).name}:{number}" + (f" (`{text}`)" if text else "")
 
 

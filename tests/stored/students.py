@@ -1,4 +1,7 @@
-"""How each stored student was made. `python -m stored.students FOLDER`, from `tests/`, writes those that it lacks."""
+"""How each stored student was made.
+
+From `tests/`, `python -m stored.students FOLDER [ARCHITECTURE ...]` writes those that the folder lacks.
+"""
 
 import sys
 import tempfile
@@ -262,9 +265,9 @@ def lively(model):
     return model.eval()
 
 
-def write(folder):
+def write(folder, names):
     folder.mkdir(exist_ok=True)
-    for name, case in CASES.items():
+    for name, case in ((name, CASES[name]) for name in (*FEATURES, *names)):
         if not (path := folder / f"{name}.safetensors").exists():
             torch.manual_seed(0)
             student = case.make(lively(case.build()), case.inputs(2, 0), [case.inputs(4, seed) for seed in range(1, 9)])
@@ -273,4 +276,4 @@ def write(folder):
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]))
+    write(Path(sys.argv[1]), sys.argv[2:])
