@@ -15,7 +15,7 @@ test: .venv/.dev .venv/oldest-onnxruntime
 test-oldest:
 	$(PYTHON) -m venv build/oldest
 	$(PYTHON) tests/lower_bounds.py > build/oldest/bounds.txt
-	build/oldest/bin/pip install --quiet --constraint build/oldest/bounds.txt ".[tests]"
+	build/oldest/bin/pip install --quiet --constraint build/oldest/bounds.txt --editable ".[tests]"
 	build/oldest/bin/pytest -q -n 2
 
 lint: .venv/.dev

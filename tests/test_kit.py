@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 from helpers import conv, images, small_resnet
-from hypothesis import find, settings
+from hypothesis import Phase, find, settings
 from hypothesis.errors import InvalidArgument
 from torch import nn
 
@@ -121,7 +121,7 @@ def test_a_quantizing_pass_is_checked_with_its_quantizers_off():
     ["torch.cat", " += ", "inplace=True", "relu_(", "F.conv", "F.batch_norm", "ConvTranspose", "nn.Linear", "(-x"],
 )
 def test_the_strategies_reach_each_feature(text):
-    search = settings(max_examples=2000, phases=["generate"])
+    search = settings(max_examples=2000, phases=[Phase.generate])
     net = find(networks(), lambda net: text in net.source, settings=search)
     assert net.model(*net.inputs) is not None
 

@@ -58,13 +58,13 @@ def test_the_answers_show_any_one_quantizer_that_is_off(name):
 def test_format_1_survives_an_edit_that_renames_nodes(name, monkeypatch):
     create_name = torch.fx.graph._Namespace.create_name
 
-    def as_if_more_came_before(self, candidate, item):
-        if candidate in ("add", "mul", "mean", "relu6", "sigmoid"):
+    def as_if_written_otherwise(self, candidate, item):
+        if candidate in ("add", "mul"):
             create_name(self, candidate, None)
-        return create_name(self, candidate, item)
+        return create_name(self, {"sigmoid": "logistic"}.get(candidate, candidate), item)
 
     names = opened(path := STORED / f"format1/{name}.safetensors").state_dict().keys()
-    monkeypatch.setattr(torch.fx.graph._Namespace, "create_name", as_if_more_came_before)
+    monkeypatch.setattr(torch.fx.graph._Namespace, "create_name", as_if_written_otherwise)
     student = opened(path)
     assert student.state_dict().keys() != names and gives_its_answers(student, path)
 

@@ -3,6 +3,8 @@
 import functools
 import io
 import os
+import shutil
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +75,8 @@ def export_package(
         write_archive(content, draft)
         if verify or subject.has_python:
             try:
-                with draft.open("rb") as file:
-                    loaded = _inductor.aoti_load_package(file)
+                with tempfile.TemporaryDirectory() as folder:  # torch insists on the suffix
+                    loaded = _inductor.aoti_load_package(shutil.copy(draft, os.path.join(folder, "model.pt2")))
             except RuntimeError as error:  # it unpacks into the temporary folder, which may be full
                 raise ExportError(f"torch cannot load the package: {summary(error)}") from error
             # Compiled code does not check sizes, and could crash at those that it was not made for.

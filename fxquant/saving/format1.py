@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from fxquant.graph.calls import Call
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.module import Captured
 from fxquant.graph.trees import difference, fingerprint, tensors_in, with_tensors
-from fxquant.nn import QuantLayer, quantizers_off
+from fxquant.nn import Quantizer, QuantLayer, quantizers_off
 from fxquant.passes import (
     Equalize,
     FitTarget,
@@ -94,27 +94,47 @@ def _numbered(tensors: dict[str, Tensor], group: str) -> list[Tensor]:
     return [tensors[f"{group}/{index}"] for index in range(sum(name.startswith(f"{group}/") for name in tensors))]
 
 
-def _paired(in_file: Iterable[str], here: Iterable[str]) -> dict[str, str]:
-    """Names that come from nodes and constants end in counters, which any edit can shift. They are paired in order."""
+def _paired(in_file: Iterable[str], here: Iterable[str], kind_of: Callable[[str], str]) -> dict[str, str]:
+    """Names of one kind are paired in the order given, unless both sides have the same."""
     sides: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, names in enumerate((in_file, here)):
-        for name in sorted(names, key=lambda name: [int(digits) for digits in re.findall(r"\d+", name)]):
-            sides[re.sub(r"(_\d+|(?<=_constant)\d+)(?=\.|$)", "", name)][side].append(name)
+        for name in names:
+            sides[kind_of(name)][side].append(name)
+    pairs: dict[str, str] = {}
     for stored, built in sides.values():
         if len(stored) != len(built):
             name = min(set(stored) ^ set(built))
             raise CheckpointError(f"only the {'file' if name in stored else 'model'} has `{name}`")
-    return {old: new for stored, built in sides.values() for old, new in _in_order(stored, built)}
+        pairs |= zip(stored, stored if set(stored) == set(built) else built, strict=True)
+    return pairs
 
 
-def _in_order(stored: list[str], built: list[str]) -> Iterable[tuple[str, str]]:
-    return zip(stored, stored if set(stored) == set(built) else built, strict=True)
+def _names_here(student: Captured, quantizers: Iterable[str], saved: Iterable[str]) -> dict[str, str]:
+    """The present name of each tensor. Some are named after nodes, which any edit can rename."""
+
+    def by_counters(name: str) -> list[int]:
+        return [int(digits) for digits in re.findall(r"\d+", name)]
+
+    def is_placed(name: str) -> bool:
+        return bool(re.search(r"(^|\.)quantizers\.[^.]+$", name))
+
+    modules = (name for name, module in student.named_modules() if isinstance(module, Quantizer))
+    names = _paired(filter(is_placed, quantizers), filter(is_placed, modules), lambda name: name.rpartition(".")[0])
+    moved = {
+        names.get(owner, owner) + dot + last: owner + dot + last
+        for owner, dot, last in (n.rpartition(".") for n in saved)
+    }
+    state = sorted((*dict(student.named_parameters()), *dict(student.named_buffers())), key=by_counters)
+    tensors = _paired(
+        sorted(moved, key=by_counters), state, lambda name: re.sub(r"(_|(?<=_constant))\d+(?=\.|$)", "", name)
+    )
+    return {moved[name]: new for name, new in tensors.items()}
 
 
 def _restore(student: Captured, description: dict[str, Any], tensors: dict[str, Tensor], known: "_Known") -> None:
     saved = {name.removeprefix("state/"): x for name, x in tensors.items() if name.startswith("state/")}
     state = dict(student.named_parameters()) | dict(student.named_buffers())
-    names = _paired(saved, state)
+    names = _names_here(student, description["quantizers"], saved)
     for old, name in names.items():
         is_per_tensor = name.endswith(("wts_scales", "wts_offsets")) and saved[old].shape == (1,)
         if state[name].shape != saved[old].shape and not is_per_tensor:
