@@ -95,6 +95,25 @@ def test_what_an_opaque_module_holds_but_does_not_compute_with_stays_out(name, t
     assert not leaks(tmp_path / "file", data)
 
 
+class Streaming(Frozen):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", torch.zeros(3, 8, 8), persistent=False)
+
+    def forward(self, x):
+        self.last.copy_(x[-1])
+        return self.body(x)
+
+
+@pytest.mark.parametrize("name", ["saved", "program"])
+def test_what_a_student_kept_from_its_last_call_stays_out(name, tmp_path):
+    student = fq.quantize(Streaming().eval(), images(), [data := images(32)])
+    student(data)
+    student.get_submodule("body.0").layer.note = f"loaded from {SECRET} once"
+    WRITERS[name](student, images(), tmp_path / "file")
+    assert not leaks(tmp_path / "file", data)
+
+
 class Bags(nn.Module):
     def __init__(self):
         super().__init__()

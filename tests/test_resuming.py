@@ -111,13 +111,17 @@ def huber(delta):
     return lambda ours, theirs: F.huber_loss(ours, theirs, delta=delta)
 
 
+def steeper(by):
+    return lambda a, b: F.mse_loss(a, b) + by * (F.l1_loss(a, b) - F.l1_loss(a, b).detach())
+
+
 @pytest.mark.parametrize(
     "losses",
     [
         (huber(1.0), huber(1e-3)),
         (nn.HuberLoss(delta=1.0), nn.HuberLoss(delta=1e-3)),
         (functools.partial(F.huber_loss, delta=1.0), functools.partial(F.huber_loss, delta=1e-3)),
-        (lambda a, b: F.l1_loss(a.detach(), b), lambda a, b: F.l1_loss(a, b)),  # the same values
+        (steeper(0), steeper(5)),  # the same values
     ],
 )
 def test_a_stage_belongs_to_its_loss(losses, run, tmp_path, lines):

@@ -78,6 +78,7 @@ def test_a_pass_of_the_users_is_not_needed_again(tmp_path):
         with graph.graph.inserting_before(output):
             gain = graph.graph.create_node("get_attr", "gain")
             output.args = (graph.graph.call_function(torch.ops.aten.mul.Tensor, (output.args[0], gain)),)
+            output.args = (graph.graph.call_function(torch.Tensor.tanh, output.args),)
 
     prune_and_soften.exact = False
     model = nn.Sequential(conv(3, 8), nn.ReLU(), conv(8, 4)).eval()
@@ -188,9 +189,35 @@ def test_opaque_code_may_change_only_if_it_gives_the_same(tmp_path):
 
     with pytest.raises(fq.CheckpointError, match="output 0 of the model gives other values"):
         round_trip(student := quantized(build(1.0)), build(1.1), tmp_path)
+    with pytest.raises(fq.CheckpointError, match=r"no longer be computed.*'renamed'"):
+        round_trip(student, Net(lambda self, x: self.renamed(x), renamed=unit()), tmp_path)
     edited = Net(lambda self, x: self.drop(self.body(x)) * self.gain, body=unit(), drop=nn.Dropout())
     edited.register_buffer("gain", torch.ones(()))
     assert_same(student, round_trip(student, edited, tmp_path))
+
+
+def test_a_setting_of_an_opaque_module_is_saved(tmp_path):
+    def build():
+        return Net(
+            lambda self, x: (y := self.body(x))[y > self.least][: self.most].tolist() or x,
+            body=unit(),
+            least=0.5,
+            most=9,
+        )
+
+    student = quantized(build())
+    student.least, student.most = 0.7, 5
+    loaded = round_trip(student, build(), tmp_path)
+    assert (loaded.least, loaded.most) == (0.7, 5)
+
+
+def test_hooks_on_the_student_are_left_out_unless_they_change_values(tmp_path):
+    student = quantized(model := small_resnet())
+    student.get_submodule("6").register_forward_hook(lambda *_: None)
+    assert_same(student, round_trip(student, model, tmp_path))
+    student.register_forward_hook(lambda _, __, y: -y)
+    with pytest.raises(fq.CheckpointError, match="hooks that change values"):
+        fq.save(student, tmp_path / "student.safetensors")
 
 
 def test_state_and_chance_do_not_make_a_file_unloadable(tmp_path):

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import transformers
 from helpers import Net, OnnxModel, conv, exported, images, quantized, small_resnet, snr, unit
 from stored.students import gated, lively
 from torch import nn
@@ -91,17 +92,44 @@ FROZEN = {
     r"1000000.*'batch': 1000000": lambda x: -x if x.shape[0] >= 1000000 else x,
     r"% 3.*'width': 6": lambda x: x if x.shape[3] % 3 else -x,
     r"at \{'width': 1\}": lambda x: x if x.shape[3] > 1 else -x,
-    r"at \{'width': \d\d\}": lambda x: x * x[..., :40].shape[3],  # here it is torch that decides
+    # From here on it is torch that decides.
+    r"at \{'width': \d\d\}": lambda x: x * x[..., :40].shape[3],
+    r"short of \{'width': 1000000\}": lambda x: x[..., :1000000].mean(3),
 }
 
 
 @pytest.mark.parametrize(
-    ("cause", "wrap"), [*((cause, Deciding) for cause in FROZEN), (next(iter(FROZEN)), opaque)], ids=range(6)
+    ("cause", "wrap"), [*((cause, Deciding) for cause in FROZEN), (next(iter(FROZEN)), opaque)], ids=range(7)
 )
 def test_a_decision_in_the_models_own_python_is_never_frozen(cause, wrap, tmp_path):
     student = quantized(nn.Sequential(conv(), wrap(FROZEN[cause])))
     with pytest.raises(fq.ExportError, match=cause):
         fq.export_onnx(student, images(), tmp_path / "model.onnx", free_dims=FREE)
+
+
+def test_the_pieces_of_a_split_are_not_frozen(tmp_path):
+    student = quantized(Net(lambda self, x: torch.cat([self.conv(part) for part in x.split(16)]), conv=conv()))
+    with pytest.raises(fq.ExportError, match=r"'batch': 17.*split gives 1 pieces"):
+        fq.export_onnx(student, images(), tmp_path / "model.onnx")
+
+
+def test_a_slice_that_the_example_does_not_reach_is_kept_and_nan_at_one_stops_nothing(tmp_path):
+    def forward(self, x):
+        y = self.conv(x)[..., :2000]
+        return self.head(y.std(3)), y.mean(3)
+
+    student = quantized(Net(forward, conv=conv(), head=nn.Linear(8, 2)))
+    x = torch.cat([torch.randn(1, 3, 8, 2000) + 1, torch.randn(1, 3, 8, 2000) - 1], 3)
+    assert snr(student, exported(student, images(), tmp_path, free_dims={"x": {3: "width"}}), x) > 40
+
+
+def test_a_decoder_exports_with_a_free_length_from_an_example_without_padding(tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.LlamaConfig(vocab_size=20, num_hidden_layers=1, use_cache=False, **sizes)
+    example = {"input_ids": torch.randint(20, (2, 6)), "attention_mask": torch.ones(2, 6, dtype=torch.long)}
+    student = fq.quantize(model := transformers.LlamaForCausalLM(config).eval(), example, [example])
+    file = exported(student, example, tmp_path, free_dims={name: {1: "length"} for name in example})
+    assert snr(model, file, {name: x[:, :1] for name, x in example.items()}) > 20
 
 
 def test_a_decision_exports_if_its_other_side_is_an_error_or_gives_the_same(tmp_path):

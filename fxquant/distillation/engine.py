@@ -18,7 +18,7 @@ from fxquant.distillation.data import Batches
 from fxquant.distillation.journal import Journal
 from fxquant.distillation.losses import error_at_own_gain, output_error, output_loss, summed
 from fxquant.distillation.pair import Pair, Run
-from fxquant.distillation.plan import Plan
+from fxquant.distillation.plan import Loss, Plan
 from fxquant.distillation.streams import FixedWeights, calls_by_graph, progress, stateless
 from fxquant.distillation.trainer import Snapshot, Trainer
 from fxquant.errors import DataError
@@ -178,31 +178,41 @@ class _Job:
         modules = _modules(op for op in block if self.pair.layer_calls[op.module] <= 1)  # a shared one serves others
         loss = self.plan.loss or (output_loss if block[-1].node.op == "output" else error_at_own_gain)
 
-        def loss_on(index: int, step: FixedWeights) -> Tensor:
+        def loss_on(loss: Loss, index: int, step: FixedWeights) -> Tensor:
             sides = run(self.student, ours[index], step), theirs[index]
             return summed(loss, *([values[name] for name in names if name in values] for values in sides))
 
         run.advance(self.pair.teacher, theirs)
         if trainer:
-            self._train(f"{stage}-trained", trainer, modules, loss_on, self.plan.steps, rounding=True)
+            self._train(f"{stage}-trained", trainer, modules, loss, loss_on, rounding=True)
         run.advance(self.student, ours)
 
     def _end_to_end(self, pool: Shelf, theirs: Shelf, trainer: Trainer) -> None:
-        def loss_on(index: int, step: FixedWeights) -> Tensor:
+        def loss_on(loss: Loss, index: int, step: FixedWeights) -> Tensor:
             ours = analysis.run(self.student, pool[index].copy(), step=step)
-            return summed(self.plan.loss or output_loss, ours, theirs[index][self.student.graph.output_node().name])
+            return summed(loss, ours, theirs[index][self.student.graph.output_node().name])
 
-        modules, steps = _modules(ops(self.student)), math.ceil(self.plan.steps / 4)
-        self._train(f"{self.name}-whole", trainer, modules, loss_on, steps, rounding=False)
+        modules = _modules(ops(self.student))
+        self._train(f"{self.name}-whole", trainer, modules, self.plan.loss or output_loss, loss_on, rounding=False)
 
     def _train(
-        self, stage: str, trainer: Trainer, modules: list[torch.nn.Module], loss_on: Any, steps: int, rounding: bool
+        self, stage: str, trainer: Trainer, modules: list[torch.nn.Module], loss: Loss, loss_on: Any, rounding: bool
     ) -> None:
         def starting_losses() -> list[float]:
-            weights = FixedWeights()
-            return [float(loss_on(index, weights)) for index in (*trainer.training[:1], *trainer.held_out)]
+            weights, marked = FixedWeights(), partial(_value_and_slope, loss)
+            return [float(loss_on(marked, index, weights)) for index in (*trainer.training[:1], *trainer.held_out)]
 
-        self.journal.stage(stage, modules, partial(trainer.train, modules, loss_on, steps, rounding), starting_losses)
+        steps = self.plan.steps if rounding else math.ceil(self.plan.steps / 4)
+        work = partial(trainer.train, modules, partial(loss_on, loss), steps, rounding)
+        self.journal.stage(stage, modules, work, starting_losses)
+
+
+@torch.enable_grad()
+def _value_and_slope(loss: Loss, ours: Tensor, theirs: Tensor) -> Tensor:
+    """One number that changes with either."""
+    value = loss(ours := ours.detach().requires_grad_(), theirs)
+    slopes = torch.autograd.grad(value, ours, materialize_grads=True) if value.requires_grad else ()
+    return value.detach() + sum(slope.norm() for slope in slopes)
 
 
 @contextmanager

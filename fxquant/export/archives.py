@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-_ONLY_FOR_DEBUGGING = (".debug_pkl", ".cpp", "traced_inputs.pkl")
+_ONLY_FOR_DEBUGGING = (".debug_pkl", "traced_inputs.pkl")
 _ALIGNMENT = 64
 
 
@@ -21,6 +21,7 @@ def write_archive(content: io.BytesIO, path: Path) -> None:
             if not entry.filename.endswith(_ONLY_FOR_DEBUGGING):
                 data, own = source.read(entry), zipfile.ZipInfo(entry.filename)
                 own.compress_type, own.extra = entry.compress_type, _padding(file.tell() + 30 + len(entry.filename))
+                data = b"" if entry.filename.endswith(".cpp") else data  # torch 2.11 needs the sources' names
                 archive.writestr(own, _without_folders(data) if entry.filename.endswith(".so") else data)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fxquant.errors import ConfigError, Error, ExportError, summary
+from fxquant.errors import ConfigError, ExportError, summary
 from fxquant.export.sizes import Assumptions, Sizes
 from fxquant.graph import nodes
 from fxquant.graph.calls import Call
@@ -128,7 +128,8 @@ def _guard_for_fixed_sizes(holds: Any, message: str) -> None:
 
 def export_flat(
     lowered: Captured, interface: Interface, output_dtypes: list[torch.dtype]
-) -> tuple[torch.export.ExportedProgram, Assumptions]:
+) -> tuple[torch.export.ExportedProgram, list[Sizes], bool]:
+    """The program, the sizes at which it has yet to be shown right, and whether the model's Python decided on any."""
     for _, graph in regions(lowered):
         for node in graph.graph.find_nodes(op="call_function", target=nodes.guard):
             node.target = _guard_for_fixed_sizes if node.meta.get("matters_at_one") else _guard_for_every_size
@@ -138,13 +139,14 @@ def export_flat(
         flat = _Flat(lowered, interface, output_dtypes, seen).eval().requires_grad_(False)
         return torch.export.export(flat, tuple(tensors), dynamic_shapes=shapes, strict=False)
 
-    def is_rejected(sizes: Sizes) -> bool:
+    def is_rejected(sizes: Sizes, anywhere: bool = False) -> bool:
         """Whether the model's own code raises an error there. No values are computed, so any size will do."""
         pairs = zip(tensors_in(interface.example), interface.shapes(sizes), strict=True)
         try:
             traced([x.new_zeros(()).expand(shape) for x, shape in pairs], Assumptions())
         except Exception as error:
-            return is_users(traceback.extract_tb(error.__traceback__)[-1].filename)
+            is_wrong_size = anywhere and not isinstance(error, ExportError)  # which a broken guard raises
+            return is_wrong_size or is_users(traceback.extract_tb(error.__traceback__)[-1].filename)
         return False
 
     # torch.export takes a size of one for a constant.
@@ -152,25 +154,33 @@ def export_flat(
     shapes = tuple(dict.fromkeys(dims, torch.export.Dim.DYNAMIC) for dims in interface.free)
     try:
         program = traced(tensors_in(example), seen, (shapes,))
-    except Error:
+    except ExportError:
         raise
     except Exception as error:
-        raise refusal(lowered, summary(error), error) from error
+        raise refusal(lowered, summary(error), error, advises=True) from error
     for condition, line in dict.fromkeys(seen.decisions):
         for sizes in seen.other_sides(condition):
             if set(sizes.values()) != {1} and not is_rejected(sizes):  # verification tries the size one
-                raise refusal(lowered, f"{line} decides otherwise at {sizes}, and a file holds only one side")
-    return program, seen
+                raise refusal(
+                    lowered, f"{line} decides otherwise at {sizes}, and a file holds only one side", advises=True
+                )
+    edges = seen.edges()
+    affordable = seen.affordable(program, edges)
+    for sizes in edges:
+        is_nearest = all(sizes != {label: 2 * size for label, size in other.items()} for other in edges)
+        if is_nearest and sizes not in affordable and not is_rejected(sizes, anywhere=True):
+            raise refusal(lowered, f"torch.export vouches for the graph only short of {sizes}, too large a size to try")
+    return program, affordable, bool(seen.decisions)
 
 
-def refusal(model: Captured, problem: str, error: BaseException | None = None) -> ExportError:
+def refusal(model: Captured, problem: str, error: BaseException | None = None, advises: bool = False) -> ExportError:
     """Say where in the user's code the trouble is, as well as that is known."""
     frames = traceback.extract_tb(error.__traceback__) if error else []
     lines = [source_line(frame.filename, frame.lineno) for frame in frames if is_users(frame.filename) and frame.line]
     opaque = [f"\n  `{path or 'the model'}` runs its own Python: {why}" for path, why in opaque_modules(model).items()]
     where = f" at {lines[-1]}" if opaque and lines else ""
     advice = (
-        "Only export_torchscript can branch on values or loop over a free dimension; "
+        "\nOnly export_torchscript can branch on values or loop over a free dimension; "
         "free_batch=False fixes the batch size."
-    )
-    return ExportError(f"the model cannot be exported{where}: {problem}{''.join(opaque[:5])}\n{advice}")
+    ) * advises
+    return ExportError(f"the model cannot be exported{where}: {problem}{''.join(opaque[:5])}{advice}")

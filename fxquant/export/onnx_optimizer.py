@@ -1,7 +1,8 @@
 """onnxscript's optimizer, with only the rewrites that keep every value.
 
 Left out are those that take 1e-8 for zero and 1.00001 for one, that merge two clips whose ranges may not meet, that
-drop the reshapes around a product by the shapes at its ends alone, and that drop a scatter although it adds.
+drop the reshapes around a product by the shapes at its ends alone, that drop a scatter although it adds,
+and that drop a slice because the example was shorter.
 """
 
 from typing import Any
@@ -32,7 +33,6 @@ def optimize(model: ir.Model) -> None:
         rules.cast_constant_of_shape_rule,
         rules.cast_constant_of_shape_without_value_rule,
         rules.collapse_slice_rule,
-        rules.collapse_slice2_rule,
         rules.materialize_reshape_shape_rule,
         rules.no_op_cast_rule,
         rules.no_op_expand_rule,

@@ -41,7 +41,10 @@ def export_program(
         for graph in program.graph_module.modules():
             for node in graph.graph.nodes if isinstance(graph, fx.GraphModule) else ():
                 node.meta.pop("stack_trace", None)  # it holds the paths of this machine
-        torch.export.save(program, content := io.BytesIO())
+        try:
+            torch.export.save(program, content := io.BytesIO())
+        except RuntimeError as error:
+            raise ExportError(f"torch cannot store the program: {summary(error)}") from error
         write_archive(content, draft)
         if verify or subject.has_python:
             with draft.open("rb") as file:  # by name, torch would insist on the suffix .pt2

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import logging
-import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxquant.errors import DataError, ExportError, ModelError, summary
+from fxquant.errors import DataError, ExportError, GuardError, ModelError, summary
 from fxquant.export.flat import FreeDims, Interface, export_flat, refusal
 from fxquant.export.lowering import Primitives, lower
 from fxquant.export.sizes import Sizes
-from fxquant.export.verify import mismatch, remembers_calls
+from fxquant.export.verify import mismatch, overwritten_buffers, remembers_calls
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.examples import give_example
@@ -78,13 +77,15 @@ class Subject:
         return result
 
     def program(self, primitives: Primitives) -> torch.export.ExportedProgram:
-        if self.has_python and remembers_calls(self.model, in_float32(self.interface.example)):
+        example = in_float32(self.interface.example)
+        if self.has_python and remembers_calls(self.model, example):
             raise refusal(self.model, "its result depends on earlier calls, and a file keeps no state")
+        for buffer in overwritten_buffers(self.model, example) if self.has_python else ():
+            buffer.zero_()  # no result depends on it, and it may hold the last input
         lowered = self.lowered(primitives)
         with quiet():
-            program, assumptions = export_flat(lowered, self.interface, self.output_dtypes)
-        self.has_python |= bool(assumptions.decisions)
-        self._edges = assumptions.edges()
+            program, self._edges, has_decided = export_flat(lowered, self.interface, self.output_dtypes)
+        self.has_python |= has_decided
         return program
 
     def verify(self, run: Run, runtime: str, *, closely: bool = True, run_at_edges: Run | None = None) -> None:
@@ -92,25 +93,23 @@ class Subject:
 
         At sizes that `torch.export` gave no promise for, the file may raise an error, but not give a wrong result.
         """
-        self._require({}, runtime, self._problem(run, in_float32(self.interface.example), closely=False))
+        self._require({}, runtime, self._problem(run, in_float32(self.interface.example), {}, closely=False))
         usual = [
             {label: 1 if size > 1 else 3} if label == "batch" else {label: size * 2}
             for label, size in self.interface.sizes.items()
         ]
-        edges = [sizes for sizes in self._edges if sizes not in usual and self._is_affordable(sizes)]
+        edges = [sizes for sizes in self._edges if sizes not in usual]
         trials: list[tuple[Sizes, Callable[[Call], Call]]] = [({}, Call.perturbed)]
         for sizes, vary in trials + [(sizes, self._like_the_data) for sizes in ({}, *usual, *edges)]:
             is_edge = sizes in edges
             # A rounding may fall otherwise in the file and not in the student. A fault shows in every draw.
             for _ in range(_DRAWS):
                 call = in_float32(vary(self.interface.resized(sizes)))
-                if not (problem := self._problem((run_at_edges or run) if is_edge else run, call, closely, is_edge)):
+                if not (
+                    problem := self._problem((run_at_edges or run) if is_edge else run, call, sizes, closely, is_edge)
+                ):
                     break
             self._require(sizes, runtime, problem)
-
-    def _is_affordable(self, sizes: Sizes) -> bool:
-        wanted, own = (sum(map(math.prod, self.interface.shapes(each))) for each in (sizes, {}))
-        return wanted <= max(16 * own, 1 << 20)
 
     def _like_the_data(self, call: Call) -> Call:
         """An example of zeros, or of the wrong magnitude, would leave layers idle and hide their faults."""
@@ -120,17 +119,25 @@ class Subject:
         choices = (with_tensors(call, choice) for choice in (drawn, floats_only))
         return next((choice for choice in choices if in_float32(choice).is_accepted_by(self.model)), call.perturbed())
 
-    def _problem(self, run: Run, call: Call, closely: bool, may_raise: bool = False) -> str | None:
+    def _problem(self, run: Run, call: Call, sizes: Sizes, closely: bool, is_edge: bool = False) -> str | None:
+        """At an edge the file may raise an error. At a size where the student gives NaN, it may give anything."""
+        expected, broken_guard = [], None
         try:
             expected = tensors_in(call.rehearse(self.model))
-        except Exception:  # what the student does not take, the file need not
+        except GuardError as error:
+            broken_guard = error
+        except Exception:  # what the model does not take, the file need not
             return None
         pairs = zip(tensors_in(call), tensors_in(self.interface.example), strict=True)
         try:
             with torch.no_grad():
                 actual = tensors_in(run([x.to(like.dtype, copy=True) for x, like in pairs]))
         except Exception as error:
-            return None if may_raise else summary(error)
+            return None if is_edge or broken_guard else summary(error)
+        if broken_guard:  # capture has looked into those that a size of one breaks
+            return None if 1 in sizes.values() else f"it gives a result although {broken_guard}"
+        if sizes and any(y.isnan().any() for y in expected):
+            return None
         return mismatch(self.model, call, expected, actual, closely)
 
     def _require(self, sizes: Sizes, runtime: str, problem: str | None) -> None:

@@ -17,13 +17,25 @@ _ROUGH_ERROR = 2e-4
 
 
 def remembers_calls(student: Captured, example: Call) -> bool:
-    """Whether the same input gives another result the second time, for a reason other than chance."""
+    """Whether the same input gives another result after other calls, for a reason other than chance."""
     results = []
     with preserved(student.modules()), torch.no_grad():
-        for _ in range(2):
+        for call in (example, _other(student, example), example):
             with isolated(seed=0):
-                results.append([y.clone() for y in tensors_in(example.on(student))])
-    return difference(results[0], results[1]) is not None
+                results.append([y.clone() for y in tensors_in(call.on(student))])
+    return difference(results[0], results[2]) is not None
+
+
+def overwritten_buffers(student: Captured, example: Call) -> list[Tensor]:
+    before = {name: buffer.clone() for name, buffer in student.named_buffers()}
+    with preserved(student.modules()), torch.no_grad():
+        _other(student, example).on(student)
+        names = {name for name, buffer in student.named_buffers() if difference(before.get(name), buffer, 0)}
+    return [buffer for name, buffer in student.named_buffers() if name in names]
+
+
+def _other(student: Captured, example: Call) -> Call:
+    return other if (other := example.perturbed()).is_accepted_by(student) else example
 
 
 def _energy(expected: Tensor, actual: Tensor) -> float:

@@ -1,6 +1,7 @@
 """What a captured graph calls besides torch's own operators."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,9 +16,15 @@ class Leaf(nn.Module):
     """A module that capture records as one node and never traces through."""
 
 
+BROKEN_GUARDS: ContextVar[list[str] | None] = ContextVar("broken_guards", default=None)
+"""While this is a list, a guard that is broken adds its message to it, and lets the call go on."""
+
+
 def guard(holds: bool, message: str) -> None:
     if not holds:
-        raise GuardError(message)
+        if (broken := BROKEN_GUARDS.get()) is None:
+            raise GuardError(message)
+        broken.append(message)
 
 
 def guard_eval_mode(training: bool, message: str) -> None:

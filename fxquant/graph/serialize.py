@@ -15,7 +15,7 @@ _KEPT_META = ("owner", "source", "group", "declined", "is_static", "matters_at_o
 _PROPERTIES = frozenset(name for name in dir(Tensor) if not name.startswith("_"))
 _OPERATORS = frozenset({"__len__", "__reversed__", "__contains__"})  # the others become functions of `operator`
 _BEYOND_VALUES = re.compile("hook|storage|^(apply_|map_|map2_|numpy|set_|share_memory_|backward|module_load)$")
-_METHODS = frozenset(name for name in _PROPERTIES if not _BEYOND_VALUES.search(name)) | _OPERATORS
+METHODS = frozenset(name for name in _PROPERTIES if not _BEYOND_VALUES.search(name)) | _OPERATORS
 
 
 class Writer(Protocol):
@@ -75,9 +75,9 @@ def _check(root: nn.Module, op: str, target: Any, args: tuple[Any, ...], kwargs:
     elif op in ("get_attr", "call_module"):
         is_allowed = _is_held(root, target)
     elif op == "call_method":
-        is_allowed = target in _METHODS
+        is_allowed = target in METHODS
     elif target is getattr or target is nodes.when_training:  # these two take a name as an argument
-        is_allowed = not kwargs and isinstance(args[1], str) and args[1] in _METHODS
+        is_allowed = not kwargs and isinstance(args[1], str) and args[1] in METHODS
     else:
         is_allowed = op == "call_function" or (op, target) == ("output", "output")
     if not is_allowed or not all(map(_is_name, kwargs)):

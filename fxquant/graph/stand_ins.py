@@ -1,7 +1,7 @@
 """What takes the place of a user's data and paths in anything that is stored."""
 
 import math
-import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -12,6 +12,9 @@ import torch
 from torch import Tensor
 
 from fxquant.graph.trees import LITERALS, leaves, map_leaves
+
+_FOLDERS = re.compile(r"""(?<![^\s'"`(=])(?:/|[A-Za-z]:[\\/]+)(?:\.?\w[\w.@+~ -]*[\\/]+)+""")
+"""Of an absolute path, anywhere in a text."""
 
 
 @dataclass(frozen=True)
@@ -77,12 +80,12 @@ def made_up(example: Any, keeps_text: bool) -> Any:
     return with_stand_ins(example, keeps_text, lambda x: StandIn.of(x).values().to(x.device))
 
 
-def is_local_path(value: Any) -> bool:
-    return isinstance(value, (str, PurePath)) and os.path.isabs(value) and bool(os.path.basename(value))
+def holds_path(value: Any) -> bool:
+    return isinstance(value, (str, PurePath)) and bool(_FOLDERS.search(str(value)))
 
 
 def without_folders(value: Any) -> Any:
     """A model may note where it was loaded from, as those of Hugging Face do in their config."""
-    if not any(map(is_local_path, leaves(value))):
+    if not any(map(holds_path, leaves(value))):
         return value
-    return map_leaves(lambda leaf: type(leaf)(os.path.basename(leaf)) if is_local_path(leaf) else leaf, value)
+    return map_leaves(lambda leaf: type(leaf)(_FOLDERS.sub("", str(leaf))) if holds_path(leaf) else leaf, value)

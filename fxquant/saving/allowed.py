@@ -17,6 +17,7 @@ from fxquant.graph import nodes
 from fxquant.graph.calls import Call
 from fxquant.graph.layers import Geometry
 from fxquant.graph.module import Scope
+from fxquant.graph.serialize import METHODS
 from fxquant.graph.stand_ins import Spread
 from fxquant.nn.quantizers import PairLimit
 from fxquant.targets import Target
@@ -48,6 +49,7 @@ def allowed() -> dict[str, Any]:
         found = {name: item for name, item in vars(home).items() if not name.startswith("_")}
         is_wanted = inspect.isbuiltin if home is not torch.return_types else lambda item: hasattr(item, "n_fields")
         table |= {f"{home.__name__}.{name}": item for name, item in found.items() if is_wanted(item)}
+    table |= {f"torch.Tensor.{name}": item for name in METHODS if callable(item := getattr(torch.Tensor, name, None))}
     layers = (cls for home in vars(nn.modules).values() if inspect.ismodule(home) for cls in vars(home).values())
     table |= {f"torch.nn.{cls.__name__}": cls for cls in layers if is_stock_module(cls)}
     table |= {item.__name__: item for item in (getattr, len, round, abs, min, max, int, float, bool, dict)}
@@ -68,7 +70,7 @@ def name_of(item: Any) -> str:
     """Something that is not allowed is named `module:name`, or by its operator, and the caller must bring it."""
     if isinstance(item, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return f"torch.ops.{item}"
-    return _names().get(id(item)) or f"{item.__module__}:{item.__name__}"
+    return _names().get(id(item)) or f"{getattr(item, '__module__', '')}:{item.__name__}"
 
 
 def find_allowed(name: str) -> Any:

@@ -14,11 +14,12 @@ from fxquant.graph.nodes import Observer
 from fxquant.graph.ops import all_ops
 from fxquant.graph.serialize import graph_to_rows, rows_to_graph
 from fxquant.graph.stand_ins import with_stand_ins
-from fxquant.graph.state import ORIGIN, Origin, own_attributes
+from fxquant.graph.state import ORIGIN, Origin, own_attributes, preserved
+from fxquant.graph.trees import difference, tensors_in
 from fxquant.saving.allowed import find_allowed, is_stock_module
 from fxquant.saving.brought import is_instance
 from fxquant.saving.values import Reader, Writer
-from fxquant.tracing.capture import running_python
+from fxquant.tracing.capture import KEEPS_STATE, running_python
 from fxquant.tracing.prepare import stateful_modules
 
 Record = dict[str, Any]
@@ -30,8 +31,11 @@ class ModuleWriter:
     def __init__(self, student: Captured) -> None:
         self.student, self.values = student, Writer(student)
         self._paths = {module: path for path, module in student.named_modules()}
-        called = (op.module for op in all_ops(student) if op.module is not None and OPAQUE not in vars(op.module))
-        self._leaves = {inner for module in called for inner in module.modules()}
+        called = {op.module for op in all_ops(student) if op.module is not None}
+        self._leaves = {inner for module in called if OPAQUE not in vars(module) for inner in module.modules()}
+        # Capture moves the model's hooks on all these into the graph.
+        unhooked = {*called, *(m for m in self._paths if isinstance(m, Scope) or ORIGIN not in vars(m))}
+        self._hooked_later = set(filter(_has_hooks, unhooked if student.is_opaque else {student, *unhooked}))
         self._read_by_graphs = {
             (fetch(graph, owner), name)
             for _, graph in regions(student)
@@ -39,6 +43,15 @@ class ModuleWriter:
         }
 
     def records(self) -> list[Record]:
+        if self._hooked_later and (example := self.student.example):
+            with preserved(self._hooked_later):
+                for module in self._hooked_later:
+                    module._forward_hooks.clear()
+                    module._forward_pre_hooks.clear()
+                without_hooks = example.rehearse(self.student)
+            if difference(example.rehearse(self.student), without_hooks, 0):
+                names = sorted(self._paths[module] for module in self._hooked_later)
+                raise ValueError(f"hooks that change values were added to {names}, and a file holds no code")
         self.values.anything(self.student)
         return [self._record(module) for module in self.values.modules]  # which grows on the way
 
@@ -56,13 +69,14 @@ class ModuleWriter:
             "class": self.values.name_of(cls),
             "origin": origin and [origin.path, origin.weight_shapes],
             "opaque": vars(module).get(OPAQUE),
-            "has_hooks": bool(module._forward_hooks or module._forward_pre_hooks),
+            "has_hooks": _has_hooks(module) and module not in self._hooked_later,
             "transient": sorted(module._non_persistent_buffers_set),
-            **{holder: self._each(vars(module)[holder]) for holder in _HOLDERS},
             **self._attributes(module, origin),
         }
-        if record["has_hooks"] and not origin:
-            raise ValueError(f"`{self._paths.get(module)}` has hooks that the model did not bring, and they are code")
+        # What a module keeps from call to call may be the last frame of a stream. The model brings a clean start.
+        kept = record["transient"] if record["opaque"] == KEEPS_STATE else ()
+        for holder in _HOLDERS:
+            record[holder] = self._each({name: x for name, x in vars(module)[holder].items() if name not in kept})
         if isinstance(module, Captured):
             record["meta"] = self._each({key: module.meta[key] for key in _KEPT_META if key in module.meta})
             record["example"] = self.values.anything(with_stand_ins(module.example, keeps_text=not module.is_opaque))
@@ -74,22 +88,33 @@ class ModuleWriter:
 
     def _attributes(self, module: nn.Module, origin: Origin | None) -> Record:
         """What Python code keeps in its attributes may be the user's data, so only what is a setting is stored."""
-        found = {name: value for name, value in own_attributes(module).items() if name not in (ORIGIN, OPAQUE)}
+        found = own_attributes(shallow_copy(module, nn.Module))  # without what a graph adds
+        found = {name: value for name, value in found.items() if name not in (ORIGIN, OPAQUE)}
         if isinstance(module, Observer):
             hook, watched = found.pop("watch")
             return self.values.fields(found, self.values.anything) | {
                 "watches": [self.values.anything(watched), _name_of_hook(hook)]
             }
-        if isinstance(module, (Scope, Captured)) or OPAQUE in vars(module):
+        is_opaque, is_tree = OPAQUE in vars(module), isinstance(module, (Scope, Captured))
+        if is_tree and not is_opaque:
             return {"fields": self._each({k: v for k, v in found.items() if (module, k) in self._read_by_graphs})}
         if origin is None:
             return self.values.fields(found, self.values.anything)
-        if is_stock_module(type(module)):
-            return {"fields": self.values.fields(found, self.values.setting)["fields"]}
-        is_settled = module in self._leaves and not {"", self._paths.get(module)} & set(self._stateful)
-        found = found if is_settled else {}
-        tensors = {name: value for name, value in found.items() if isinstance(value, torch.Tensor)}
+        is_stock, is_leaf = is_stock_module(type(module)), module in self._leaves
+        if vars(module).get(OPAQUE) == KEEPS_STATE or (is_leaf and not is_stock and self._is_stateful(module)):
+            return {}
+        if not (is_stock or is_leaf):  # beside a tensor, a whole number or a flag may be the key of a cache
+            kinds = (float, str) if tensors_in(found) else (float, str, int, bool)
+            found = {k: v for k, v in found.items() if type(v) in kinds and (type(v) is not str or v.isidentifier())}
+        tensors = {name: value for name, value in found.items() if isinstance(value, torch.Tensor) and not is_stock}
         return {"fields": self.values.fields(found, self.values.setting)["fields"] | self._each(tensors)}
+
+    def _is_stateful(self, module: nn.Module) -> bool:
+        return "" in self._stateful or self._paths.get(module) in self._stateful
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def _name_of_hook(hook: Any) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from fxquant.errors import summary
 from fxquant.formats import Format
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
@@ -34,17 +35,19 @@ def reliable_answers(student: Captured) -> Answers:
     for graph in twin.modules():
         if isinstance(graph, Captured) and graph.example:
             graph.set_example(made_up(graph.example, keeps_text=not graph.is_opaque))
-    found, nudged = _answers(twin.float()), _answers(twin, nudge=1e-5)
+    found, nudged = _answers(twin.float())[0], _answers(twin, nudge=1e-5)[0]
     return {name: x for name, x in found.items() if name in nudged and _outliers(x, nudged[name], _TOLERANCE / 4) == 0}
 
 
 def first_difference(student: Captured, stored: Answers) -> str | None:
     """The student's graphs must still have the examples that were stored."""
-    found = _answers(copy_on_cpu(student).float())
+    found, failures = _answers(copy_on_cpu(student).float())
     is_on_cpu = all(x.is_cpu for x in student.parameters())  # or its code may run only on its device
     for name, x in stored.items():
-        if _outliers(x, found[name], _TOLERANCE) > _OUTLIERS if name in found else is_on_cpu:
-            return name
+        if name not in found and is_on_cpu:
+            return f"{name} can no longer be computed" + "".join(f" ({summary(error)})" for error in failures[:1])
+        if name in found and _outliers(x, found[name], _TOLERANCE) > _OUTLIERS:
+            return f"{name} gives other values than when it was saved, so its code or settings differ"
     return None
 
 
@@ -58,19 +61,23 @@ def _sample(result: Any) -> Tensor:
     return values[np.random.RandomState(0).randint(len(values), size=_VALUES)] if len(values) else torch.zeros(_VALUES)
 
 
-def _answers(twin: Captured, nudge: float = 0.0) -> Answers:
+def _answers(twin: Captured, nudge: float = 0.0) -> tuple[Answers, list[Exception]]:
     def nudged(x: Tensor) -> Tensor:
         return x * (1 + nudge * torch.randn_like(x)) if x.is_floating_point() else x.clone()
 
     answers: Answers = {}
+    failures = []
     with isolated(seed=int(nudge > 0)), torch.no_grad():
         for module in twin.modules():
             if isinstance(module, Quantizer) and not type(module.grid).__module__.startswith("fxquant."):
                 answers |= _of_format(module.grid)
         for prefix, graph in list(twin.named_modules())[::-1]:  # inner graphs first, which name a culprit best
             if isinstance(graph, Captured) and graph.example:
-                answers |= _of_graph(graph, prefix, map_tensors(nudged, graph.example))
-    return answers
+                try:
+                    _run(graph, prefix, map_tensors(nudged, graph.example), answers)
+                except Exception as error:  # made-up values do not suit every model. What came before still counts
+                    failures.append(error)
+    return answers, failures
 
 
 def _of_format(grid: Format) -> Iterator[tuple[str, Tensor]]:
@@ -81,9 +88,8 @@ def _of_format(grid: Format) -> Iterator[tuple[str, Tensor]]:
     yield f"{name}, in its fit", grid.fit(-ramp.abs(), ramp.abs().flip(0))[0]
 
 
-def _of_graph(graph: Captured, prefix: str, call: Call) -> Answers:
+def _run(graph: Captured, prefix: str, call: Call, answers: Answers) -> None:
     """Each module works on the float values before it, so that one rounding that falls otherwise cannot spread."""
-    answers: Answers = {}
 
     def step(graph: Captured, node: fx.Node, values: analysis.Values) -> Any:
         module = graph if graph.is_opaque else Op(graph, node).module
@@ -99,11 +105,7 @@ def _of_graph(graph: Captured, prefix: str, call: Call) -> Answers:
             answers[f"`{join(prefix, str(node.target))}`, at {node.name}"] = _sample(shown)
         return result
 
-    try:
-        analysis.run(graph, call, step=step)
-    except Exception:  # made-up values do not suit every model. What came before still counts
-        return answers
-    return answers
+    analysis.run(graph, call, step=step)
 
 
 def _quantizes(module: nn.Module) -> bool:

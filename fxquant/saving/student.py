@@ -94,8 +94,8 @@ def _rebuild(
     own = first_float(work)
     values = Reader(tensors, own.device, Brought(work, [*extensions, *rules], named_by_model))
     student: Captured = ModuleReader(work, values).student(description["modules"])
-    if culprit := first_difference(student, dict(zip(description["answers"], tensors.get("answers", ()), strict=True))):
-        raise CheckpointError(f"{culprit} gives other values than when it was saved, so its code or settings differ")
+    if problem := first_difference(student, dict(zip(description["answers"], tensors.get("answers", ()), strict=True))):
+        raise CheckpointError(problem)
     for graph in (graph for prefix, graph in regions(student) if prefix):  # the example may not reach them all
         with suppress(Exception):
             annotate(graph, graph.meta["example"])

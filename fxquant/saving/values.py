@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 
 from fxquant.formats import Format, IntFormat
 from fxquant.formats.float8 import FLOAT8_FORMATS
-from fxquant.graph.stand_ins import StandIn, is_local_path
+from fxquant.graph.stand_ins import StandIn, holds_path
 from fxquant.graph.trees import parts_of
 from fxquant.saving.allowed import name_of
 from fxquant.saving.brought import Brought
@@ -56,7 +56,7 @@ class Writer:
 
     def setting(self, value: Any) -> Any:
         """What is plain and no path, or refers to a parameter or buffer."""
-        if is_local_path(value):
+        if holds_path(value):
             raise Unstorable("it is a path")
         if isinstance(value, Tensor) and value in self._keys:
             return self.anything(value)
@@ -81,7 +81,7 @@ class Writer:
             return {"enum": [self.name_of(type(value)), value.name]}
         if inspect.isclass(value) or inspect.isfunction(value) or inspect.isbuiltin(value):
             return {"named": self.name_of(value)}
-        if is_local_path(value) or inspect.ismethod(value):
+        if holds_path(value) or inspect.ismethod(value):
             raise Unstorable("it is a path or a method")
         if (parts := parts_of(value)) is not None and type(value).__module__ not in _PLAIN_HOMES:
             return {"object": self._object(value, parts)}

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -73,6 +72,7 @@ def capture(
                 )
         for _, region in regions(graph):
             analysis.annotate(region, region.meta["example"])
+        mark_guards_that_matter_at_one(graph, model, graph.meta["example"])
         return graph
 
 
@@ -131,7 +131,6 @@ class _Capturer:
                     path = path.rpartition(".")[0]
                 tracer.opaque[path] = refusal.reason
                 continue
-            mark_guards_that_matter_at_one(graph, calls[0], partial(_original, tracer))
             if tracer.opaque:
                 for path, seen in _record_calls(tracer, calls, tracer.opaque).items():
                     self._capture_children(fetch(graph, path), seen)

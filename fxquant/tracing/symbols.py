@@ -5,7 +5,6 @@ import enum
 import linecache
 import math
 import operator
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -16,8 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
-# Lines of source, and the reasons that quote them, end up in files and reports that people share.
-_FOLDERS = re.compile(r"""(?<![^\s'"`(=])(?:/|[A-Za-z]:[\\/]+)(?:[\w.@+~-]+[\\/]+)+""")
+from fxquant.graph.stand_ins import without_folders
 
 
 class Depends(enum.IntEnum):
@@ -35,7 +33,7 @@ class Untraceable(BaseException):
     def __init__(self, path: str, reason: str) -> None:
         super().__init__(reason)
         self.path = path
-        self.reason = _FOLDERS.sub("", reason)
+        self.reason = without_folders(reason)
 
 
 class NeedsShadow(BaseException):
@@ -61,7 +59,7 @@ def users_frame() -> FrameType:
 
 
 def source_line(filename: str, number: int | None) -> str:
-    text = _FOLDERS.sub("", linecache.getline(filename, number or 0).strip())
+    text = without_folders(linecache.getline(filename, number or 0).strip())  # it ends up in files that people share
     return f"{Path(filename).name}:{number}" + (f" (`{text}`)" if text else "")
 
 
