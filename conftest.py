@@ -11,6 +11,7 @@ settings.register_profile(
 settings.register_profile("deep", settings.get_profile("seeded"), max_examples=500, derandomize=False)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the workers run side by side
+os.environ["OMP_NUM_THREADS"] = "1"  # and so do the processes that they start
 
 
 @pytest.fixture(autouse=True)

@@ -71,7 +71,7 @@ def preserved(modules: Iterable[nn.Module]) -> Iterator[None]:
     changeable = [module for module in modules if not getattr(type(module), "never_writes_buffers", False)]
     containers: list[Any] = [vars(item) for item in (*modules, *holders) if type(getattr(item, "__dict__", 0)) is dict]
     containers += [value for fields in containers for value in fields.values() if isinstance(value, (list, dict))]
-    contents = [copy.copy(container) for container in containers]
+    contents = [copy.copy(container) if container else () for container in containers]  # most hold no hooks
     states = [value for module in changeable for value in (*module.buffers(recurse=False), *vars(module).values())]
     values = [(state, state.detach().clone()) for state in states if isinstance(state, Tensor)]
     scripted = [(module, module.training) for module in modules if isinstance(module, torch.jit.ScriptModule)]

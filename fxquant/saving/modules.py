@@ -9,7 +9,8 @@ from torch import nn
 
 from fxquant.errors import CheckpointError
 from fxquant.graph.calls import Call
-from fxquant.graph.module import OPAQUE, Captured, CapturedGraph, Scope, fetch, regions, shallow_copy
+from fxquant.graph.devices import names_device
+from fxquant.graph.module import OPAQUE, Captured, CapturedGraph, Scope, fetch, first_float, regions, shallow_copy
 from fxquant.graph.nodes import Observer
 from fxquant.graph.ops import all_ops
 from fxquant.graph.serialize import graph_to_rows, rows_to_graph
@@ -100,6 +101,8 @@ class ModuleWriter:
             return {"fields": self._each({k: v for k, v in found.items() if (module, k) in self._read_by_graphs})}
         if origin is None:
             return self.values.fields(found, self.values.anything)
+        device = first_float(self.student).device  # the model says where it is now, also by a number
+        found = {k: v for k, v in found.items() if not names_device(v, device) and "device" not in k}
         is_stock, is_leaf = is_stock_module(type(module)), module in self._leaves
         if vars(module).get(OPAQUE) == KEEPS_STATE or (is_leaf and not is_stock and self._is_stateful(module)):
             return {}
