@@ -35,7 +35,7 @@ torch.save([torch.jit.load("model.pt")(x), torch.export.load("model.pt2").module
     for y in torch.load(tmp_path / "y"):
         assert (y - student(x)).norm() < 0.3 * (model(x) - student(x)).norm()
     code = str(torch.jit.load(tmp_path / "model.pt").inlined_graph)
-    assert (code.count("quantized::conv2d("), code.count("quantized::add("), "batch_norm" in code) == (4, 2, False)
+    assert (code.count("quantized::conv2d("), code.count("quantized::add("), "batch_norm" in code) == (5, 2, False)
     stored = torch.export.load(tmp_path / "model.pt2").state_dict.values()
     assert {weight.dtype for weight in stored if weight.dim() > 1} == {torch.int8}
     assert (tmp_path / "model.pt").stat().st_size < 0.6 * sum(p.nbytes for p in model.parameters())

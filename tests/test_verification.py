@@ -107,6 +107,16 @@ def test_a_decision_in_the_models_own_python_is_never_frozen(cause, wrap, tmp_pa
         fq.export_onnx(student, images(), tmp_path / "model.onnx", free_dims=FREE)
 
 
+def test_a_buffer_that_drifts_too_slowly_to_show_keeps_its_value(tmp_path):
+    def forward(self, x):
+        self.mean.add_(1e-5)
+        return self.conv(x) - self.mean
+
+    (model := Net(forward, conv=conv())).register_buffer("mean", torch.ones(()))
+    path = fq.export_program(quantized(model), images(), tmp_path / "model.pt2")
+    assert snr(model, Net(lambda _, x: torch.export.load(path).module()(x)), images()) > 30
+
+
 def test_the_pieces_of_a_split_are_not_frozen(tmp_path):
     student = quantized(Net(lambda self, x: torch.cat([self.conv(part) for part in x.split(16)]), conv=conv()))
     with pytest.raises(fq.ExportError, match=r"'batch': 17.*split gives 1 pieces"):
@@ -221,15 +231,19 @@ def test_torchscript_runs_under_every_engine(scale, tmp_path, monkeypatch):
         assert "quantized::linear" in str(loaded.inlined_graph)
 
 
-def test_no_engine_saturates_on_an_odd_number_of_channels(tmp_path, monkeypatch):
-    model, x = nn.Sequential(conv(3, 16), nn.ReLU(), conv(16, 4, 1)).eval(), 0.7 + 0.3 * torch.rand(32, 3, 8, 8)
-    loud = torch.tensor([0.0, 1, 1, 0]).repeat(7)[:27]  # neighbours, but never a pair as ONNX Runtime takes them
-    model[0].weight.data = 0.01 * model[0].weight.data + loud.view(3, 3, 3).movedim(-1, 0)
+@pytest.mark.parametrize("channels", [3, 5])
+def test_no_engine_saturates_on_an_odd_number_of_channels(channels, tmp_path, monkeypatch):
+    model, x = nn.Sequential(conv(channels, 16), conv(16, 4, 1)).eval(), 0.7 + 0.3 * torch.rand(32, channels, 8, 8)
+    loud = torch.tensor([0.0, 1, 1, 0]).repeat(12)[
+        : 9 * channels
+    ]  # neighbours, but never a pair as ONNX Runtime takes them
+    model[0].weight.data = 0.01 * model[0].weight.data + loud.view(3, 3, -1).movedim(-1, 0)
     student = fq.quantize(model, x[:2], [x])
     path = fq.export_torchscript(student, x[:2], tmp_path / "model.pt")
     for engine in torch.backends.quantized.supported_engines:
         monkeypatch.setattr(torch.backends.quantized, "engine", engine)
         assert snr(student, torch.jit.load(path), x) > 50, engine
+    assert str(torch.jit.load(path).inlined_graph).count("quantized::conv2d") == (2 if channels == 3 else 1)
 
 
 OLDEST_RUNTIME = Path(sys.prefix, "oldest-onnxruntime")

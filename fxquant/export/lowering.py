@@ -99,15 +99,15 @@ class IntegerLayer(Leaf):
     def float_bias(self) -> Tensor:
         return self.bias if self.bias_scale is None else self.bias * self.bias_scale
 
-    def suits_torch_kernels(self, run: int) -> bool:
-        """Whether torch's uint8 kernels compute it exactly on any x86 CPU, if they pair codes along `run` columns.
+    def suits_torch_kernels(self, weight: Tensor, run: int) -> bool:
+        """Whether torch's uint8 kernels compute it exactly on any x86 CPU, if they pair `weight` along `run` columns.
 
         Unlike ONNX Runtime's and oneDNN's, FBGEMM's depthwise kernel adds pairs too.
         """
         geometry, grid = self.geometry, self.input_grid
         if self.is_helper or geometry.is_transposed or self.bias_scale is None or not grid or grid.grid.bits > 8:
             return False
-        first, second = PairLimit(128, run).pairs(self.weight.movedim(1, -1).flatten(1).int())
+        first, second = PairLimit(128, run).pairs(weight.movedim(1, -1).flatten(1).int())
         return bool(((first + second).abs() <= 128).all())
 
     def forward(self, x: Tensor) -> Tensor:

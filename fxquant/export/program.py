@@ -102,7 +102,7 @@ class _OneDnn(Primitives):
         _declare_packing()
 
     def prepare(self, layer: IntegerLayer) -> bool:
-        return len(layer.geometry.kernel) in (0, 2) and layer.suits_torch_kernels(layer.weight.shape[1])
+        return len(layer.geometry.kernel) in (0, 2) and layer.suits_torch_kernels(layer.weight, layer.weight.shape[1])
 
     def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
         geometry, grid = layer.geometry, layer.input_grid

@@ -14,7 +14,7 @@ from fxquant.errors import DataError, ExportError, GuardError, ModelError, summa
 from fxquant.export.flat import FreeDims, Interface, export_flat, refusal
 from fxquant.export.lowering import Primitives, lower
 from fxquant.export.sizes import Sizes
-from fxquant.export.verify import mismatch, overwritten_buffers, remembers_calls
+from fxquant.export.verify import forget_last_call, mismatch, remembers_calls
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.examples import give_example
@@ -80,8 +80,8 @@ class Subject:
         example = in_float32(self.interface.example)
         if self.has_python and remembers_calls(self.model, example):
             raise refusal(self.model, "its result depends on earlier calls, and a file keeps no state")
-        for buffer in overwritten_buffers(self.model, example) if self.has_python else ():
-            buffer.zero_()  # no result depends on it, and it may hold the last input
+        if self.has_python:
+            forget_last_call(self.model, example)
         lowered = self.lowered(primitives)
         with quiet():
             program, self._edges, has_decided = export_flat(lowered, self.interface, self.output_dtypes)
@@ -105,9 +105,8 @@ class Subject:
             # A rounding may fall otherwise in the file and not in the student. A fault shows in every draw.
             for _ in range(_DRAWS):
                 call = in_float32(vary(self.interface.resized(sizes)))
-                if not (
-                    problem := self._problem((run_at_edges or run) if is_edge else run, call, sizes, closely, is_edge)
-                ):
+                problem = self._problem((run_at_edges or run) if is_edge else run, call, sizes, closely, is_edge)
+                if not problem:
                     break
             self._require(sizes, runtime, problem)
 

@@ -15,8 +15,20 @@ from fxquant.graph.ops import Op, ops
 _FINEST_DYNAMIC_STEP = 1e-4  # the engines choose none below 6.1e-5
 
 
+def _codes(layer: IntegerLayer) -> Tensor:
+    """FBGEMM pairs codes across kernel positions, and oneDNN within one. With an even number of channels they agree.
+
+    So a conv on three channels reads the middle one twice, and gives the fourth what would saturate the first pair.
+    """
+    if not layer.geometry.kernel or (layer.geometry.in_channels, layer.geometry.groups) != (3, 1):
+        return layer.weight
+    first, middle, last = layer.weight.int().unbind(1)
+    excess = first + middle - (first + middle).clamp(-128, 128)
+    return torch.stack([first, middle - excess, last, excess], 1).to(layer.weight.dtype)
+
+
 def _packed(layer: IntegerLayer, kind: str, scales: Tensor) -> Any:
-    weight = torch._make_per_channel_quantized_tensor(layer.weight, scales, torch.zeros_like(scales).long(), 0)
+    weight = torch._make_per_channel_quantized_tensor(_codes(layer), scales, torch.zeros_like(scales).long(), 0)
     options = layer.geometry.conv_options if layer.geometry.kernel else ()
     return getattr(torch.ops.quantized, f"{kind}_prepack")(weight, layer.float_bias(), *options)
 
@@ -28,8 +40,10 @@ class _Kernel(nn.Module):
         super().__init__()
         self.kind = f"conv{len(layer.geometry.kernel)}d" if layer.geometry.kernel else "linear"
         self.packed, self.sink = _packed(layer, self.kind, layer.weight_scale.double()), (sink.step, sink.offset)
+        self.repeats_middle = _codes(layer).shape != layer.weight.shape
 
     def forward(self, x: Tensor) -> Tensor:
+        x = x.index_select(1, torch.tensor([0, 1, 2, 1])) if self.repeats_middle else x
         return getattr(torch.ops.quantized, self.kind)(x, self.packed, *self.sink)
 
 
@@ -58,9 +72,10 @@ def _takes_kernel(op: Op) -> bool:
         return False
     rank = len(op.module.geometry.kernel)  # QNNPACK has no 3-D conv
     is_batched = len(op.shape or ()) >= rank + 2
-    # FBGEMM pairs codes across kernel positions, and oneDNN within one. The file may run on either.
-    runs = op.module.weight[0].numel(), op.module.weight.shape[1]
-    return is_batched and rank < 3 and all(map(op.module.suits_torch_kernels, runs))
+    if not is_batched or rank == 3 or op.module.weight.is_floating_point():
+        return False
+    codes = _codes(op.module)
+    return all(op.module.suits_torch_kernels(codes, run) for run in (codes[0].numel(), codes.shape[1]))
 
 
 def use_integer_kernels(graph: Captured) -> None:

@@ -26,12 +26,18 @@ def remembers_calls(student: Captured, example: Call) -> bool:
     return difference(results[0], results[2]) is not None
 
 
-def overwritten_buffers(student: Captured, example: Call) -> list[Tensor]:
-    before = {name: buffer.clone() for name, buffer in student.named_buffers()}
+def forget_last_call(student: Captured, example: Call) -> None:
+    """Zero each buffer that a call overwrites and the result does not depend on. It may hold the last input."""
+    before, expected = {name: buffer.clone() for name, buffer in student.named_buffers()}, example.rehearse(student)
     with preserved(student.modules()), torch.no_grad():
         _other(student, example).on(student)
-        names = {name for name, buffer in student.named_buffers() if difference(before.get(name), buffer, 0)}
-    return [buffer for name, buffer in student.named_buffers() if name in names]
+        names = [
+            name for name, buffer in student.named_buffers() if name in before and difference(before[name], buffer, 0)
+        ]
+    for name in names:
+        student.get_buffer(name).zero_()
+        if difference(expected, example.rehearse(student), 0):
+            student.get_buffer(name).copy_(before[name])
 
 
 def _other(student: Captured, example: Call) -> Call:
