@@ -1,6 +1,6 @@
 """Turn a float PyTorch model into a small, fast, accurate quantized one."""
 
-from fxquant import formats, nn, passes, patterns
+from fxquant import formats, nn, passes, patterns, targets
 from fxquant.errors import (
     CaptureError,
     CheckpointError,
@@ -14,14 +14,14 @@ from fxquant.errors import (
     QuantMaxError,
 )
 from fxquant.export import export_onnx, export_package, export_program, export_torchscript
-from fxquant.formats import decode_float8, quant_max
+from fxquant.formats import Scheme, decode_float8, quant_max
 from fxquant.graph import Leaf, opaque_modules
 from fxquant.nn import quantizers_off
 from fxquant.patterns import refusals
 from fxquant.reporting import Report, report
 from fxquant.saving import load, save
 from fxquant.search import choose_precisions
-from fxquant.targets import Target
+from fxquant.targets import FixedRange, Kernel, Target
 from fxquant.tracing import capture
 from fxquant.workflow import distill, find_groups, fold_batchnorm, quantize, recipe
 
@@ -32,12 +32,15 @@ __all__ = [
     "DataError",
     "Error",
     "ExportError",
+    "FixedRange",
     "GuardError",
+    "Kernel",
     "Leaf",
     "ModelError",
     "PassError",
     "QuantMaxError",
     "Report",
+    "Scheme",
     "Target",
     "capture",
     "choose_precisions",
@@ -62,4 +65,5 @@ __all__ = [
     "refusals",
     "report",
     "save",
+    "targets",
 ]

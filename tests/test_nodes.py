@@ -89,7 +89,7 @@ def test_degenerate_channels_stay_finite_and_their_biases_fit():
     assert snr(model, student, images()) > 25
     for layer, grids in layers_with_grids(student):
         integers = layer.integers(*grids)
-        assert (integers.steps > 0).all() and integers.steps.isfinite().all() and integers.bias.abs().max() < 2**31
+        assert (integers.scales > 0).all() and integers.scales.isfinite().all() and integers.bias.abs().max() < 2**31
     student.train()(images()).sum().backward()
     assert all(p.grad.isfinite().all() for p in student.parameters() if p.requires_grad)
 

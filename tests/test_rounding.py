@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from fxquant.distillation.rounding import Rounder
-from fxquant.formats import E4M3FN, IntFormat
+from fxquant.formats import E4M3FN, IntFormat, PairLimit
 from fxquant.nn import WeightQuantizer
-from fxquant.nn.quantizers import PairLimit
 
 ROWS = 12
 

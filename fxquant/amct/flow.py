@@ -6,6 +6,7 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from fxquant.amct.groups import Outline
 from fxquant.amct.samples import DistillSampleBase, model_inputs
 from fxquant.amct.simplified import read_simplified
 from fxquant.distillation import Batches, Plan, calibrate, distill_in_place
-from fxquant.distillation.blocks import input_quantizer, is_own_layer
+from fxquant.distillation.blocks import is_own_layer
 from fxquant.distillation.cache import MEMORY_BUDGET
 from fxquant.distillation.plan import Loss
 from fxquant.errors import ConfigError
@@ -30,6 +31,7 @@ from fxquant.graph.state import isolated, unwrap
 from fxquant.graph.trees import map_tensors
 from fxquant.passes import Equalize, FitTarget, InsertQAT, Normalize, Pipeline, PlaceQuantizers
 from fxquant.passes.insert_qat import by_exact_name, check_quantizable
+from fxquant.placement import quantizers_of
 from fxquant.targets import ASCEND, Target, as_target
 from fxquant.tracing import capture
 from fxquant.workflow import require_student, teacher_of
@@ -63,7 +65,7 @@ def create_distill_model(
     }
     steps = [InsertQAT(overrides=by_exact_name(precisions)), FitTarget(target), PlaceQuantizers(target)]
     with as_runtime_errors(), isolated(seed=0), torch.no_grad():
-        student = Pipeline(*steps, *([] if target == ASCEND else [Equalize(None, target)]), verify=True).apply(graph)
+        student = Pipeline(*steps, *([] if target.name == ASCEND.name else [Equalize(None, target)]), verify=True).apply(graph)
         for name, op in _layers_of(student).items():
             _configure(op, layers[name])
     if isinstance(model, DistributedDataParallel):
@@ -145,10 +147,11 @@ def _layers_of(student: Captured) -> dict[str, Op]:
 
 
 def _configure(layer: Op, config: LayerConfig) -> None:
-    weights, inputs = layer.module.weight_quantizer, input_quantizer(layer.graph, layer)
+    weights, inputs = layer.module.weight_quantizer, quantizers_of(layer)[0]
     if not config.channel_wise:
-        weights.share_one_step()
-    weights.learns_steps = config.weight_algorithm == "ulq_distill"
+        shared = replace(weights.scheme, per="tensor", symmetric=True)
+        layer.module.precision, layer.module.scales_before_norm = replace(layer.module.precision, weights=shared), True
+    weights.learns_steps &= config.weight_algorithm == "ulq_distill"
     weights.wts_scales.requires_grad_(weights.learns_steps)
     if config.fixed_min:
         inputs.limits = (0.0, inputs.limits[1])
@@ -175,9 +178,9 @@ def _blocks(student: Captured, config: Config) -> list[list[str]]:
 
 def _calibrate(student: Captured, first: Batches, everything: Batches, grouped: set[str]) -> None:
     """The inputs of layers in a group get their ranges from all the data, and others from the first batches."""
-    if (target := student.meta.get("target", ASCEND)) != ASCEND:
+    if (target := student.meta.get("target", ASCEND)).name != ASCEND.name:
         Equalize(everything if grouped else first, target).apply(student)
-    others = {input_quantizer(op.graph, op) for name, op in _layers_of(student).items() if name not in grouped}
+    others = {quantizers_of(op)[0] for name, op in _layers_of(student).items() if name not in grouped}
     if others:
         calibrate(student, first)
     if grouped:

@@ -81,8 +81,8 @@ def _free_dims(dynamic_axes: Mapping[str, Any], output_names: Sequence[str]) -> 
 
 def _record(layer: IntegerLayer) -> str:
     grid: Any = layer.input_grid
-    steps, widths = ascend.distinct_steps(layer.weight_scale), (grid.grid.bits, layer.precision.weights.bits)
-    lines = [f"scale_d: {grid.step:.9g}", f"offset_d: {ascend.signed_offset(grid)}"]
+    steps, widths = ascend.distinct_scales(layer.row_scales()), (grid.grid.bits, layer.precision.weights.bits)
+    lines = [f"scale_d: {grid.plain_scale:.9g}", f"offset_d: {ascend.signed_offset(grid)}"]
     lines += [*(f"scale_w: {step:.9g}" for step in steps), *["offset_w: 0"] * len(steps)]
     lines += [] if widths == (8, 8) else [f'act_type: "INT{widths[0]}"', f'wts_type: "INT{widths[1]}"']
     key, fields = text_encoding.CEscape(layer.name.encode(), False), "".join(f"    {line}\n" for line in lines)

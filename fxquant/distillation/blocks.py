@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 
 from fxquant.errors import ConfigError
-from fxquant.graph.analysis import constant_value, readers, reads_only_size
+from fxquant.graph.analysis import readers, reads_only_size
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops, ops
 from fxquant.nn import QuantLayer
@@ -23,11 +23,6 @@ def is_own_layer(op: Op) -> bool:
 
 def is_model_layer(op: Op) -> bool:
     return is_own_layer(op) and op.module.weight_quantizer.enabled
-
-
-def input_quantizer(graph: fx.GraphModule, layer: Op) -> Any:
-    """The one in `graph`, which is the layer's own or a copy of it. None before quantizers are placed."""
-    return constant_value(graph, layer.node.args[1]) if len(layer.node.args) > 1 else None
 
 
 def after_layers(nodes: Iterable[Op]) -> set[fx.Node]:

@@ -66,11 +66,11 @@ class Rounder:
         best = self.quickly(wanted, steps, zero_points)
         trials = max(1, min(int(_TRIAL_BUDGET / wanted.numel() / wanted.shape[1]), _MOST_TRIALS))
         repeated = wanted.repeat(1, 1, trials)
-        for generation in range(1 if self.quantizer.is_per_tensor else _GENERATIONS):
+        for generation in range(1 if (self.quantizer.scheme.per == "tensor") else _GENERATIONS):
             steps, zero_points = (x.repeat(1, 1, trials) for x in best[1:])
             stretch, shift = torch.randn(2, *steps.shape, generator=generator).to(steps) * bool(generation)
             steps *= (0.07 * stretch).exp()
-            if self.quantizer.has_zero_points:
+            if self.quantizer.scheme.has_zero_points:
                 zero_points += (0.15 * min(self.grid.bits, 4) * shift).round()
                 zero_points.clamp_(self.grid.lowest, self.grid.highest)
             start = self._with_feedback(self._within_range(repeated, steps, zero_points), steps, zero_points)
@@ -158,7 +158,7 @@ class Rounder:
                     code += move
                     near.addcmul_(link, move, value=-1)
                 pulls.baddbmm_(coupling[:, :, panel], before - codes[:, panel])
-            if noise is None and not self.quantizer.is_per_tensor:
+            if noise is None and not (self.quantizer.scheme.per == "tensor"):
                 products, weighted = aims / steps - pulls, codes * variances
                 fitted = (weighted * aims).sum(1, keepdim=True) / (weighted * products).sum(1, keepdim=True)
                 steps = fitted.where(fitted > 0, steps).clamp(steps / 2, steps * 2)

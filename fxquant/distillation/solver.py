@@ -40,7 +40,7 @@ def solve(layer: QuantLayer, moments: Moments, bias: Tensor, thoroughly: bool = 
         codes = found.codes.mT
         steps.copy_(found.steps.mT)
         quantizer.wts_offsets.copy_(found.zero_points.flatten()[: len(quantizer.wts_offsets)])
-        if not quantizer.is_per_tensor:
+        if not (quantizer.scheme.per == "tensor"):
             steps *= _lost_gain(codes * steps, moments)
     own_rows, own_bias = layer.float_rows()
     quantizer.corrections.copy_(codes.flatten(0, 1) - own_rows / quantizer.base_steps[:, None])

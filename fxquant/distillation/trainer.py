@@ -56,10 +56,10 @@ class _Rounding:
         """The bias makes up for changes of this. Otherwise Adam's steps, which all share a sign, would shift it far."""
         groups, _, channels = self.input_mean.shape
         sums = codes.unflatten(1, (-1, channels)).sum(1).view(groups, -1, channels)
-        return (sums * self.input_mean).sum(2).flatten() * self.quantizer.steps()
+        return (sums * self.input_mean).sum(2).flatten() * self.quantizer.scales()
 
     def weights(self, *_: ActivationQuantizer) -> tuple[Tensor, Tensor]:
-        filters = self.layer.geometry.to_filters(self.codes * self.quantizer.steps()[:, None])
+        filters = self.layer.geometry.to_filters(self.codes * self.quantizer.scales()[:, None])
         return filters, self.bias + self.quantizer.bias_corrections - self._output_mean(self.codes)
 
     def _nearest(self) -> Tensor:
@@ -74,7 +74,7 @@ class _Rounding:
     def commit(self) -> None:
         quantizer, codes = self.quantizer, self._nearest()
         quantizer.bias_corrections += self.start - self._output_mean(codes)
-        quantizer.corrections.copy_((codes * quantizer.steps()[:, None] - self.rows) / quantizer.base_steps[:, None])
+        quantizer.corrections.copy_((codes * quantizer.scales()[:, None] - self.rows) / quantizer.base_steps[:, None])
 
 
 class _InputMeans(FixedWeights):
@@ -191,7 +191,9 @@ def _parameter_groups(
         low, high = quantizer.clips
         rated.append((_RANGE_RATE * _coarseness(quantizer.grid) * float(high - low), [low, high]))
     for codes in roundings:
-        rate = _LAYER_RATE * math.hypot(_coarseness(codes.quantizer.grid), 2 * _coarseness(codes.layer.input_grid))
+        rate = _LAYER_RATE * math.hypot(
+            _coarseness(codes.quantizer.grid), 2 * _coarseness(codes.layer.precision.activations)
+        )
         rated.append((rate * float((codes.bias - codes.start).abs().mean()), [codes.quantizer.bias_corrections]))
         rated += [(rate, [codes.quantizer.wts_scales])] if codes.quantizer.learns_steps else []
         rated += [(_ROUNDING_RATE, [codes.codes])] if rounding else []

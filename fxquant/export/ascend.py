@@ -18,6 +18,7 @@ from fxquant.export.onnx import is_large, save, translate
 from fxquant.export.onnx_graph import constant, drop_debug_information
 from fxquant.export.onnx_runtimes import verify_file
 from fxquant.export.subject import Subject
+from fxquant.formats import Format
 
 _DOMAIN = "fxquant"
 _OPSETS = {11: 6, 13: 7, 17: 8}  # with their IR versions. AMCT writes 11, and Huawei's compiler lags behind ONNX
@@ -32,12 +33,15 @@ class _Markers(Primitives):
         self.layers: list[IntegerLayer] = []
 
     def prepare(self, layer: IntegerLayer) -> int:
-        if layer.bias_scale is None or layer.geometry.is_transposed or layer.precision.activations.bits > 8:
+        if (
+            not (layer.is_plain_int8 and layer.input_grid and layer.input_grid.grid.is_uniform)
+            or layer.geometry.is_transposed
+        ):
             raise ExportError(f"`{layer.name}` is {layer.precision} or transposed, which an Ascend graph cannot hold")
         self.layers.append(layer)
         return len(self.layers) - 1
 
-    def requantize(self, x: Tensor, grid: FixedGrid) -> Tensor:
+    def requantize(self, x: Tensor, scale: Tensor, zero_point: Tensor, grid: Format) -> Tensor:
         return x
 
     def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
@@ -68,10 +72,10 @@ def write_pair(subject: Subject, output_names: Sequence[str] | None, simulation:
 
 
 def signed_offset(grid: FixedGrid) -> int:
-    return grid.offset - (1 << grid.grid.bits - 1)
+    return grid.plain_zero - int(grid.grid.lowest) - (1 << grid.grid.bits - 1)
 
 
-def distinct_steps(steps: Tensor) -> np.ndarray:
+def distinct_scales(steps: Tensor) -> np.ndarray:
     return (steps[:1] if bool((steps == steps[0]).all()) else steps).numpy()
 
 
@@ -111,7 +115,7 @@ class _Writer:
         return self.made[-1].outputs[0]
 
     def _quantize(self, x: ir.Value, name: str, grid: FixedGrid) -> ir.Value:
-        bits, offset, scale = grid.grid.bits, np.float32(signed_offset(grid)), np.float32(1 / grid.step)
+        bits, offset, scale = grid.grid.bits, np.float32(signed_offset(grid)), np.float32(1 / grid.plain_scale)
         if not self.is_simulation:
             return self._node(
                 "AscendQuant", f"{name}.quant", [x], scale=float(scale), offset=float(offset), dst_type=f"INT{bits}"
@@ -132,7 +136,7 @@ class _Writer:
         grid: Any = layer.input_grid
         product: Any = leave.inputs[0].producer()  # type: ignore[union-attr]
         x, name, self.made = product.inputs[0].producer().inputs[0], layer.name, []
-        if (key := (x, grid.step, grid.offset, grid.grid)) not in self.quantized:
+        if (key := (x, grid.plain_scale, grid.plain_zero, grid.grid)) not in self.quantized:
             self.quantized[key] = self._quantize(x, name, grid)
         is_linear = not layer.geometry.kernel
         weight, bias = (layer.weight.T if is_linear else layer.weight).contiguous(), layer.bias
@@ -146,12 +150,12 @@ class _Writer:
             [self.quantized[key], *stored],
             **({"transB": 0} if is_linear else product.attributes),
         )
-        steps: Any = layer.bias_scale
+        steps = layer.row_scales() * grid.scale
         if self.is_simulation:
             y = self._node(
                 "Mul", f"{name}.fakedequant", [y, ("scale", layer.geometry.per_channel(steps)[None].numpy())]
             )
         else:
-            parameter = distinct_steps(steps).view(np.uint32).astype(np.uint64)
+            parameter = distinct_scales(steps).view(np.uint32).astype(np.uint64)
             y = self._node("AscendDequant", f"{name}.dequant", [y, ("param", parameter)], dtype=0)
         ir.convenience.replace_nodes_and_values(self.graph, leave, [leave], self.made, leave.outputs, [y])

@@ -3,20 +3,19 @@
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from fxquant.errors import ExportError
-from fxquant.formats import Format, IntFormat
+from fxquant.formats import Float8Format, Format, PairLimit
 from fxquant.graph import analysis
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.nodes import Leaf, Observer
 from fxquant.graph.ops import Op, ops
-from fxquant.nn import ActivationQuantizer, QuantLayer
-from fxquant.nn.grids import keeps_grid
+from fxquant.nn import ActivationQuantizer, ChannelClip, DynamicQuantizer, QuantLayer
 from fxquant.nn.layer import Integers
-from fxquant.nn.quantizers import PairLimit
 from fxquant.passes import FoldBatchNorm
+from fxquant.placement import grids_of, quantizers_of
 
 
 class Primitives:
@@ -28,17 +27,24 @@ class Primitives:
     def prepare(self, layer: "IntegerLayer") -> Any:
         """Look at a layer before tracing hides its values. The result becomes its `note`."""
 
-    def requantize(self, x: Tensor, grid: "FixedGrid") -> Tensor:
-        low, high = grid.grid.lowest - grid.offset, grid.grid.highest - grid.offset
-        steps = (x / grid.scale).clamp(low, high)
-        rounded = steps.round() if isinstance(grid.grid, IntFormat) else steps.to(grid.zero_point.dtype).float()
-        return rounded * grid.scale
+    def requantize(self, x: Tensor, scale: Tensor, zero_point: Tensor, grid: Format) -> Tensor:
+        offset = zero_point.float()
+        steps = (x / scale).clamp(grid.lowest - offset, grid.highest - offset)
+        return (steps.to(_storage(grid)).float() if isinstance(grid, Float8Format) else grid.nearest(steps)) * scale
 
-    def dequantize(self, codes: Tensor, steps: Tensor) -> Tensor:
-        return codes.float() * steps.reshape(-1, *[1] * (codes.dim() - 1))
+    def dequantize(self, codes: Tensor, scales: Tensor, zero_points: Tensor | None = None, group: int = 0) -> Tensor:
+        """There is one scale, one for each row, or one for each `group` along axis 1."""
+
+        def spread(values: Tensor) -> Tensor:
+            if group:
+                return values.repeat_interleave(group, 1)[:, : codes.shape[1]]
+            return values.reshape(-1, *[1] * (codes.dim() - 1))
+
+        return (codes.float() if zero_points is None else codes.float() - spread(zero_points.float())) * spread(scales)
 
     def compute(self, x: Tensor, layer: "IntegerLayer") -> Tensor:
-        weight = self.dequantize(layer.weight, layer.weight_scale)
+        group = layer.precision.weight_scheme.group_size or 0
+        weight = self.dequantize(layer.weight, layer.weight_scale, layer.weight_zero_point, group)
         bias = layer.bias if layer.bias_scale is None else self.dequantize(layer.bias, layer.bias_scale)
         return layer.geometry.apply(x, weight, bias)
 
@@ -53,59 +59,98 @@ def _storage(grid: Format) -> torch.dtype:
 
 
 class FixedGrid(Leaf):
-    """An activation quantizer whose range is final. `step` and `offset` are its two buffers as plain numbers."""
+    """An activation quantizer whose range is final."""
 
     scale: Tensor
     zero_point: Tensor
 
     def __init__(self, quantizer: ActivationQuantizer, primitives: Primitives) -> None:
         super().__init__()
-        self.grid, self.primitives = quantizer.grid, primitives
+        self.scheme, self.grid, self.primitives = quantizer.scheme, quantizer.grid, primitives
         scale, zero_point = quantizer.scale_and_zero_point()
-        self.step, self.offset = float(scale), int(zero_point)
+        self.plain_scale, self.plain_zero = float(scale.max()), int(zero_point.max())
+        """The buffers as numbers, where there is one of each."""
         self.register_buffer("scale", scale.float())
         self.register_buffer("zero_point", zero_point.to(_storage(self.grid)))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.primitives.requantize(x, self)
+        return self.primitives.requantize(x, self.scale, self.zero_point, self.grid)
 
-    def clips_within(self, bounds: tuple[float, float]) -> bool:
-        """Whether clipping to `bounds` beforehand changes no code."""
+    @property
+    def is_uint8(self) -> bool:
+        """Whether torch's quantized tensors hold it."""
+        return self.scheme.is_one_grid and self.grid.is_uniform and self.grid.storage == torch.uint8
+
+    def clips_within(self, bounds: tuple[float, float]) -> list[bool]:
+        """For each of the bounds, whether clipping to it beforehand changes no code."""
         zero_point = self.zero_point.float()
-        low, high = self.grid.snap(torch.tensor(bounds) / self.scale, zero_point) + zero_point
-        return bool(low == self.grid.lowest and high == self.grid.highest)
+        codes = self.grid.snap(torch.tensor(bounds) / self.scale, zero_point) + zero_point
+        return (codes == torch.tensor([self.grid.lowest, self.grid.highest])).tolist()
+
+
+class DynamicGrid(Leaf):
+    def __init__(self, quantizer: DynamicQuantizer, primitives: Primitives) -> None:
+        super().__init__()
+        _storage(quantizer.grid)
+        self.quantizer, self.primitives = quantizer, primitives
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.quantizer(x, self.primitives.requantize)
 
 
 class IntegerLayer(Leaf):
-    """8-bit weights counted from zero, and an int32 bias if the input is an integer too."""
+    """Weights in their storage type, and an int32 bias if the input is an integer too.
+
+    The codes are counted from zero wherever the type holds them so, since integer kernels want no zero point.
+    """
 
     weight: Tensor
     weight_scale: Tensor
+    weight_zero_point: Tensor | None
     bias: Tensor
     bias_scale: Tensor | None
 
-    def __init__(self, op: Op, integers: Integers, grid: FixedGrid | None, primitives: Primitives) -> None:
+    def __init__(self, op: Op, integers: Integers, grid: Any, primitives: Primitives) -> None:
         super().__init__()
         layer, self.name, self.precision = op.module, op.name, op.module.precision
-        codes, steps, bias, bias_steps = integers
-        self.geometry, self.is_helper = layer.geometry, layer.is_helper
-        self.input_grid, self.primitives = grid, primitives
-        self.register_buffer("weight", self.geometry.to_filters(codes).to(_storage(layer.weight_quantizer.grid)))
-        self.register_buffer("weight_scale", steps)
-        self.register_buffer("bias", bias if bias_steps is None else bias.to(torch.int32))
-        self.register_buffer("bias_scale", bias_steps)
+        quantizer, (codes, scales, bias, bias_scales) = layer.weight_quantizer, integers
+        self.geometry, self.is_helper, self.primitives = layer.geometry, layer.is_helper, primitives
+        self.input_grid = grid if isinstance(grid, FixedGrid) and grid.scheme.is_one_grid else None
+
+        def as_stored(values: Tensor) -> Tensor:
+            if quantizer.scheme.group_size:
+                return self.geometry.to_filters(values)
+            return values[0].clone() if quantizer.scheme.per == "tensor" and not layer.scales_before_norm else values
+
+        storage, zero_points = _storage(quantizer.grid), quantizer.wts_offsets.round().expand_as(scales)
+        needs_zero_points = zero_points.any() and not (storage.is_signed and quantizer.grid.bits < 8 * storage.itemsize)
+        codes = codes + quantizer.zero_points if needs_zero_points else codes
+        self.register_buffer("weight", self.geometry.to_filters(codes).to(storage))
+        self.register_buffer("weight_scale", as_stored(scales))
+        self.register_buffer("weight_zero_point", as_stored(zero_points).to(storage) if needs_zero_points else None)
+        self.register_buffer("bias", bias if bias_scales is None else bias.to(torch.int32))
+        self.register_buffer("bias_scale", None if bias_scales is None else as_stored(bias_scales))
         self.note = primitives.prepare(self)
+
+    def row_scales(self) -> Tensor:
+        return self.weight_scale.expand(len(self.weight)).contiguous()
 
     def float_bias(self) -> Tensor:
         return self.bias if self.bias_scale is None else self.bias * self.bias_scale
+
+    @property
+    def is_plain_int8(self) -> bool:
+        """Whether it is int8 weights with no zero point, on integers of at most 8 bits."""
+        has_integers = self.bias_scale is not None and self.input_grid is not None and self.input_grid.grid.bits <= 8
+        return has_integers and self.weight.dtype == torch.int8 and self.weight_zero_point is None
 
     def suits_torch_kernels(self, weight: Tensor, run: int) -> bool:
         """Whether torch's uint8 kernels compute it exactly on any x86 CPU, if they pair `weight` along `run` columns.
 
         Unlike ONNX Runtime's and oneDNN's, FBGEMM's depthwise kernel adds pairs too.
         """
-        geometry, grid = self.geometry, self.input_grid
-        if self.is_helper or geometry.is_transposed or self.bias_scale is None or not grid or grid.grid.bits > 8:
+        grid = self.input_grid
+        if self.is_helper or self.geometry.is_transposed or not (self.is_plain_int8 and grid and grid.is_uint8):
             return False
         first, second = PairLimit(128, run).pairs(weight.movedim(1, -1).flatten(1).int())
         return bool(((first + second).abs() <= 128).all())
@@ -149,41 +194,53 @@ def _strip(graph: Captured) -> None:
 
 
 def _lower_graph(graph: Captured, prefix: str, primitives: Primitives) -> None:
-    editor = Editor(graph)
-    found = ops(graph, prefix)
-    grids: dict[Any, FixedGrid] = {
-        op.module: FixedGrid(op.module, primitives)
-        for op in found
-        if isinstance(op.module, ActivationQuantizer) and op.module.enabled
+    editor, found = Editor(graph), ops(graph, prefix)
+    quantizers = {
+        op.module: op for op in found[::-1] if isinstance(op.module, ActivationQuantizer) and op.module.enabled
     }
-    targets = {op.module: editor.add(grids[op.module], f"grids.{op.node.name}") for op in found if op.module in grids}
+    grids: dict[Any, Any] = {q: _final(q, primitives) for q in quantizers}
+    targets = {q: editor.add(grids[q], f"grids.{op.node.name}") for q, op in quantizers.items()}
+    on_grid = {
+        node: op.module for node, op in grids_of(found).items() if op.module in grids and op.module.grid.is_uniform
+    }
     overwritten = analysis.overwritten_nodes(graph)
-    on_grid: dict[fx.Node, str] = {}
     for op in found:
         node = op.node
-        is_stable = node not in overwritten
-        if op.spelling == "view" and is_stable and op.node.meta.get("dtype") == op.operands[0].meta.get("dtype"):
+        if (
+            op.spelling == "view"
+            and node not in overwritten
+            and node.meta.get("dtype") == op.operands[0].meta.get("dtype")
+        ):
             node.target = "reshape"  # an exporter may lay memory out otherwise than eager mode did
         if op.module in grids:
             node.target = targets[op.module]
-            on_grid.update({node: targets[op.module]} if is_stable and isinstance(op.module.grid, IntFormat) else {})
-            if primitives.drops_implied_clips and op.module.grid.bits <= 8:  # OpenVINO strips wider quantizers
-                _drop_implied_clip(op, grids[op.module])
+            is_narrow = op.module.scheme.is_one_grid and op.module.grid.bits <= 8  # OpenVINO strips wider quantizers
+            if primitives.drops_implied_clips and is_narrow:
+                _drop_implied_clip(op, grids[op.module], editor)
         elif isinstance(op.module, QuantLayer) and op.module.weight_quantizer.enabled:
-            source, sink = (*analysis.constant_value(graph, node.args[1:]), None, None)[:2]
+            source, sink = quantizers_of(op)
             layer = IntegerLayer(op, op.module.integers(source, sink), grids.get(source), primitives)
             node.target, node.args = editor.add(layer, op.path), node.args[:1]
-        elif keeps_grid(op) and op.operands[0] in on_grid and is_stable and analysis.readers(node):
+        elif node in on_grid and analysis.readers(node):
             # A runtime moves integers through an op only if it finds the same grid on both sides.
             if op.kind in ("identity", "dropout"):
                 node.replace_all_uses_with(op.operands[0])
             else:
-                target = on_grid[op.operands[0]]
-                on_grid[editor.insert_after(node, target, analysis.readers(node))] = target
+                editor.insert_after(node, targets[on_grid[node]], analysis.readers(node))
     editor.finish(annotate=False)
 
 
-def _drop_implied_clip(quantizer: Op, grid: FixedGrid) -> None:
+def _final(quantizer: ActivationQuantizer, primitives: Primitives) -> Leaf:
+    is_dynamic = isinstance(quantizer, DynamicQuantizer)
+    return (DynamicGrid if is_dynamic else FixedGrid)(quantizer, primitives)  # type: ignore[arg-type]
+
+
+def _drop_implied_clip(quantizer: Op, grid: FixedGrid, editor: Editor) -> None:
     clip = quantizer.at(quantizer.operands[0])
-    if clip.bounds and not clip.node.meta.get("writes") and grid.clips_within(clip.bounds):
+    if not clip.bounds or clip.node.meta.get("writes"):
+        return
+    has_low, has_high = grid.clips_within(clip.bounds)
+    if has_high and (has_low or (isinstance(clip.module, ChannelClip) and not clip.bounds[0])):
         quantizer.node.replace_input_with(clip.node, clip.operands[0])
+        if not has_low:  # a symmetric range reaches below zero
+            editor.insert_after(clip.operands[0], editor.add(nn.ReLU(), f"{clip.path}_floor"), [quantizer.node])

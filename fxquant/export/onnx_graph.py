@@ -9,7 +9,8 @@ import torch
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 from torch import Tensor
 
-from fxquant.export.lowering import FixedGrid, Primitives
+from fxquant.export.lowering import Primitives
+from fxquant.formats import Float8Format, Format
 
 OPSET = 21
 _MOVE_VALUES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
@@ -22,18 +23,25 @@ def _node(kind: str, inputs: list[Tensor], dtype: torch.dtype, **attributes: int
 class QuantizeDequantize(Primitives):
     """Written out explicitly, because torch's own translation drops ranges narrower than 8 bits."""
 
-    def requantize(self, x: Tensor, grid: FixedGrid) -> Tensor:
-        stored = grid.zero_point.dtype
+    def requantize(self, x: Tensor, scale: Tensor, zero_point: Tensor, grid: Format) -> Tensor:
+        stored, x = grid.storage or zero_point.dtype, x.float()
+        is_narrow = grid.is_uniform and grid.bits < 8
+        if not (is_narrow or isinstance(grid, Float8Format) or (grid.is_uniform and grid.bits in (8, 16))):
+            x = super().requantize(x, scale, zero_point, grid)  # QuantizeLinear knows only whole types
+        axis = {"axis": -scale.dim()} if scale.dim() else {}
+        scales, zero_points = (each.flatten() if axis else each for each in (scale, zero_point.to(stored)))
         # ONNX Runtime would merge a float8 QuantizeLinear into a clip or a pool before it, and then fail.
-        scaled = [x.float() / grid.scale, torch.ones(())] if stored.is_floating_point else [x.float(), grid.scale]
-        codes = _node("QuantizeLinear", [*scaled, grid.zero_point], stored)
-        if grid.grid.bits not in (8, 16):  # after the QuantizeLinear, which a conv needs right behind it
-            ends = [torch.tensor(end, dtype=stored) for end in (grid.grid.lowest, grid.grid.highest)]
+        scaled = [x / scale, torch.ones_like(scales)] if stored.is_floating_point else [x, scales]
+        codes = _node("QuantizeLinear", [*scaled, zero_points], stored, **axis)
+        if is_narrow:  # after the QuantizeLinear, which a conv needs right behind it
+            ends = [torch.tensor(end, dtype=stored) for end in (grid.lowest, grid.highest)]
             codes = _node("Clip", [codes, *ends], stored)
-        return _node("DequantizeLinear", [codes, grid.scale, grid.zero_point], torch.float32)
+        return _node("DequantizeLinear", [codes, scales, zero_points], torch.float32, **axis)
 
-    def dequantize(self, codes: Tensor, steps: Tensor) -> Tensor:
-        return _node("DequantizeLinear", [codes, steps], torch.float32, axis=0)
+    def dequantize(self, codes: Tensor, scales: Tensor, zero_points: Tensor | None = None, group: int = 0) -> Tensor:
+        inputs = [codes, scales] if zero_points is None else [codes, scales, zero_points]
+        units = {"axis": 1, "block_size": group} if group else {"axis": 0}
+        return _node("DequantizeLinear", inputs, torch.float32, **units)
 
 
 def finish(model: ir.Model) -> None:
@@ -56,11 +64,11 @@ def add_zero_points(graph: ir.Graph) -> None:
     """ONNX Runtime takes weights for its integer kernels only if their zero points are written out."""
     for node in graph:
         if node.op_type == "DequantizeLinear" and len(node.inputs) == 2:
-            codes, steps = node.inputs
-            if codes and steps and codes.dtype == ir.DataType.INT8:
-                size = steps.const_value.size  # type: ignore[union-attr]
+            codes, scales = node.inputs
+            if codes and scales and codes.dtype == ir.DataType.INT8 and "block_size" not in node.attributes:
+                zeros = np.zeros(scales.const_value.shape.numpy(), np.int8)  # type: ignore[union-attr]
                 node.resize_inputs(3)
-                node.replace_input_with(2, constant(graph, f"zero_points_{size}", np.zeros(size, np.int8)))
+                node.replace_input_with(2, constant(graph, f"zero_points_{zeros.size * zeros.ndim}", zeros))
 
 
 def shield_float_layers(graph: ir.Graph) -> None:

@@ -108,15 +108,15 @@ class _OneDnn(Primitives):
         geometry, grid = layer.geometry, layer.input_grid
         if not layer.note or not grid or (geometry.kernel and x.dim() != 4):
             return super().compute(x, layer)
-        codes = (x * (1 / grid.step) + (grid.offset + 0.5)).to(torch.uint8)  # x lies on the grid already
-        scales, zero_points = layer.weight_scale, torch.zeros(geometry.out_channels, dtype=torch.int64)
+        codes = (x * (1 / grid.plain_scale) + (grid.plain_zero + 0.5)).to(torch.uint8)  # x lies on the grid already
+        scales, zero_points = layer.row_scales(), torch.zeros(geometry.out_channels, dtype=torch.int64)
         result: Any = (1.0, 0, torch.float32, "none", [], "")
         if not geometry.kernel:
             packed = torch.ops.onednn.qlinear_prepack(layer.weight, None)
-            operands = (codes, grid.step, grid.offset, packed, scales, zero_points, layer.float_bias())
+            operands = (codes, grid.plain_scale, grid.plain_zero, packed, scales, zero_points, layer.float_bias())
             return torch.ops.onednn.qlinear_pointwise(*operands, *result)
         packed = torch.ops.onednn.qconv_prepack(
-            layer.weight, scales, grid.step, grid.offset, *geometry.conv_options, None
+            layer.weight, scales, grid.plain_scale, grid.plain_zero, *geometry.conv_options, None
         )
-        operands = (codes, grid.step, grid.offset, packed, scales, zero_points, layer.float_bias())
+        operands = (codes, grid.plain_scale, grid.plain_zero, packed, scales, zero_points, layer.float_bias())
         return torch.ops.onednn.qconv_pointwise(*operands, *geometry.conv_options, *result)

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.export.lowering import FixedGrid, IntegerLayer
-from fxquant.formats import IntFormat
 from fxquant.graph.analysis import overwritten_nodes, readers
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured
@@ -39,7 +38,10 @@ class _Kernel(nn.Module):
     def __init__(self, layer: IntegerLayer, sink: FixedGrid) -> None:
         super().__init__()
         self.kind = f"conv{len(layer.geometry.kernel)}d" if layer.geometry.kernel else "linear"
-        self.packed, self.sink = _packed(layer, self.kind, layer.weight_scale.double()), (sink.step, sink.offset)
+        self.packed, self.sink = (
+            _packed(layer, self.kind, layer.row_scales().double()),
+            (sink.plain_scale, sink.plain_zero),
+        )
         self.repeats_middle = _codes(layer).shape != layer.weight.shape
 
     def forward(self, x: Tensor) -> Tensor:
@@ -55,10 +57,10 @@ class _LinearToFloat(nn.Module):
     def __init__(self, layer: IntegerLayer) -> None:
         super().__init__()
         grid: Any = layer.input_grid
-        self.gain = 1 / grid.step if grid.step < _FINEST_DYNAMIC_STEP else 1.0
-        self.packed = _packed(layer, "linear", layer.weight_scale.double() / self.gain)
+        self.gain = 1 / grid.plain_scale if grid.plain_scale < _FINEST_DYNAMIC_STEP else 1.0
+        self.packed = _packed(layer, "linear", layer.row_scales().double() / self.gain)
         self.sizes = layer.geometry.in_channels, layer.geometry.out_channels
-        self.register_buffer("ends", (torch.tensor([0.0, 255.0]) - grid.offset) * (grid.step * self.gain))
+        self.register_buffer("ends", (torch.tensor([0.0, 255.0]) - grid.plain_zero) * (grid.plain_scale * self.gain))
 
     def forward(self, x: Tensor) -> Tensor:
         inputs, outputs = self.sizes
@@ -72,7 +74,7 @@ def _takes_kernel(op: Op) -> bool:
         return False
     rank = len(op.module.geometry.kernel)  # QNNPACK has no 3-D conv
     is_batched = len(op.shape or ()) >= rank + 2
-    if not is_batched or rank == 3 or op.module.weight.is_floating_point():
+    if not is_batched or rank == 3 or not op.module.is_plain_int8:
         return False
     codes = _codes(op.module)
     return all(op.module.suits_torch_kernels(codes, run) for run in (codes[0].numel(), codes.shape[1]))
@@ -86,7 +88,7 @@ def use_integer_kernels(graph: Captured) -> None:
     twins: dict[fx.Node, fx.Node] = {}
     for op in ops(graph):
         grid = op.module
-        if not isinstance(grid, FixedGrid) or not isinstance(grid.grid, IntFormat) or grid.grid.bits > 8:
+        if not isinstance(grid, FixedGrid) or not grid.is_uint8:
             continue
         source = op.at(op.operands[0])
         if op.node in overwritten or source.node in overwritten:
@@ -94,7 +96,9 @@ def use_integer_kernels(graph: Captured) -> None:
         with graph.graph.inserting_before(op.node):
             twin = _twin(source, grid, twins, editor)
             if grid.grid.bits < 8:
-                twin = graph.graph.call_method("clamp", (twin, None, (grid.grid.highest - grid.offset) * grid.step))
+                twin = graph.graph.call_method(
+                    "clamp", (twin, None, (grid.grid.highest - grid.plain_zero) * grid.plain_scale)
+                )
             floats = graph.graph.call_method("dequantize", (twin,))
         floats.meta, twin.meta["grid"] = op.node.meta, grid
         op.node.replace_all_uses_with(floats)
@@ -113,8 +117,12 @@ def _twin(source: Op, grid: FixedGrid, twins: dict[fx.Node, fx.Node], editor: Ed
             kernel = editor.add(_Kernel(source.module, grid), source.path)
             return graph.create_node("call_module", kernel, tuple(inputs))
         if source.kind in ("add", "mul") and len({source.at(node).shape for node in source.operands}) == 1:
-            return graph.call_function(getattr(torch.ops.quantized, source.kind), (*inputs, grid.step, grid.offset))
+            return graph.call_function(
+                getattr(torch.ops.quantized, source.kind), (*inputs, grid.plain_scale, grid.plain_zero)
+            )
         is_pool2d = source.kind == "max_pool" and len(source.shape or ()) == 4 and "2d" in source.spelling.__name__
         if is_pool2d and inputs[0].meta.get("grid") is grid:
             return graph.node_copy(source.node, lambda node: twins.get(node, node))
-    return graph.call_function(torch.quantize_per_tensor, (source.node, grid.step, grid.offset, torch.quint8))
+    return graph.call_function(
+        torch.quantize_per_tensor, (source.node, grid.plain_scale, grid.plain_zero, torch.quint8)
+    )

@@ -1,10 +1,12 @@
-"""Number formats, and fake quantization onto them."""
+"""Number formats, schemes, and fake quantization onto them."""
 
+from fxquant.formats.codes import PairLimit, Rounded
 from fxquant.formats.fake import fake_quantize, round_through
 from fxquant.formats.float8 import E4M3FN, E5M2, HIFLOAT8, Float8Format, decode_float8
 from fxquant.formats.format import Format, IntFormat
 from fxquant.formats.precision import Precision
 from fxquant.formats.scaled_cast import quant_max, quant_max_reference
+from fxquant.formats.scheme import Scheme
 
 __all__ = [
     "E4M3FN",
@@ -13,7 +15,10 @@ __all__ = [
     "Float8Format",
     "Format",
     "IntFormat",
+    "PairLimit",
     "Precision",
+    "Rounded",
+    "Scheme",
     "decode_float8",
     "fake_quantize",
     "quant_max",

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxquant.formats.format import Format, IntFormat
+from fxquant.formats.format import Format
 from fxquant.graph.layers import widened
 
 
@@ -20,7 +20,7 @@ def _rounded(x: Tensor, scale: Tensor, zero_point: Tensor, grid: Format) -> Tens
 
 def _has_kernel(x: Tensor, scale: Tensor, grid: Format) -> bool:
     is_plain = type(x) is Tensor and x.is_cpu and x.dtype == scale.dtype == torch.float32 and not scale.dim()
-    return is_plain and isinstance(grid, IntFormat) and not torch.compiler.is_compiling()
+    return is_plain and grid.is_uniform and not torch.compiler.is_compiling()
 
 
 class _FakeQuantize(torch.autograd.Function):

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-SMALLEST_STEP = 1e-12
-"""Keeps the product of two steps a normal float32."""
+from fxquant.errors import ConfigError
+
+SMALLEST_SCALE = 1e-12
+"""Keeps the product of two scales a normal float32."""
 
 
 class Format:
@@ -27,13 +29,21 @@ class Format:
         """The value to which the end of a range is scaled."""
         return self.highest
 
+    @property
+    def is_uniform(self) -> bool:
+        """Whether the grid is all the integers of its range, reached by rounding."""
+        return type(self).nearest is IntFormat.nearest
+
     def nearest(self, x: Tensor) -> Tensor:
         """The nearest value of the grid. `x` lies within its range, and may be overwritten."""
         raise NotImplementedError
 
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         """The scale and the unrounded zero point for a range that holds zero."""
-        return (torch.maximum(-low, high) / self.peak).clamp(min=SMALLEST_STEP), torch.zeros_like(low)
+        return (torch.maximum(-low, high) / self.peak).clamp(min=SMALLEST_SCALE), torch.zeros_like(low)
+
+    def fit_symmetric(self, reach: Tensor) -> tuple[Tensor, Tensor]:
+        return self.fit(-reach, reach)
 
     def snap(self, steps: Tensor, zero_point: Tensor) -> Tensor:
         """The nearest representable number of steps from zero."""
@@ -54,14 +64,16 @@ class Format:
 
 @dataclass(frozen=True)
 class IntFormat(Format):
-    """Weights are signed, and activations unsigned with a zero point. Ties go to even, as in ONNX."""
+    """Ties go to even, as in ONNX."""
 
     bits: int
     signed: bool
 
     def __post_init__(self) -> None:
-        storage = torch.int8 if self.signed else torch.uint8 if self.bits <= 8 else torch.uint16
-        name = f"{'int' if self.signed else 'uint'}{self.bits}"
+        if not isinstance(self.bits, int) or not 1 <= self.bits <= 32:
+            raise ConfigError(f"an IntFormat has 1 to 32 bits, not {self.bits!r}")
+        kind = "int" if self.signed else "uint"
+        name, storage = f"{kind}{self.bits}", getattr(torch, f"{kind}{max(8, 1 << (self.bits - 1).bit_length())}")
         vars(self).update(name=name, highest=self.lowest + (1 << self.bits) - 1, storage=storage)
 
     @property
@@ -72,5 +84,11 @@ class IntFormat(Format):
         return x.round_()
 
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        scale = ((high - low) / (self.highest - self.lowest)).clamp(min=SMALLEST_STEP)
+        scale = ((high - low) / (self.highest - self.lowest)).clamp(min=SMALLEST_SCALE)
         return scale, self.lowest - low / scale
+
+    def fit_symmetric(self, reach: Tensor) -> tuple[Tensor, Tensor]:
+        middle = (self.lowest + self.highest + 1) // 2
+        has_own_fit = type(self).fit is not IntFormat.fit
+        scale = self.fit(-reach, reach)[0] if has_own_fit else reach / (self.highest - middle)
+        return scale.clamp(min=SMALLEST_SCALE), torch.full_like(reach, middle)

@@ -1,19 +1,38 @@
-"""The formats of one layer's weights and input."""
+"""How one layer's weights and input are quantized."""
 
 import re
-from dataclasses import dataclass
-
-import torch
+from dataclasses import dataclass, field, replace
 
 from fxquant.errors import ConfigError
 from fxquant.formats.float8 import FLOAT8_FORMATS
 from fxquant.formats.format import Format, IntFormat
+from fxquant.formats.scheme import Scheme
+
+
+def weight_scheme(weights: Scheme | Format) -> Scheme:
+    """Below 8 bits the usual range is asymmetric: the codes still fit int8 once the zero point is taken off."""
+    if isinstance(weights, Scheme):
+        return weights
+    return Scheme(weights, "channel", symmetric=isinstance(weights, IntFormat) and weights.signed and weights.bits >= 8)
+
+
+def activation_scheme(activations: Scheme | Format) -> Scheme:
+    return activations if isinstance(activations, Scheme) else Scheme(activations)
 
 
 @dataclass(frozen=True)
 class Precision:
-    weights: Format
-    activations: Format
+    """A `Scheme` holds as it is, and a bare `Format` leaves the rest to the target. Activations of None stay float."""
+
+    weights: Scheme | Format
+    activations: Scheme | Format | None
+    is_named: bool = field(default=False, compare=False, repr=False, kw_only=True)
+    """A name such as `"w8a8"` gives only widths, and leaves even the signs to the target."""
+
+    def __post_init__(self) -> None:
+        weights, inputs = self.weight_scheme, self.input_scheme
+        if weights.dynamic or (inputs and inputs.group_size):
+            raise ConfigError(f"weights cannot be dynamic, nor activations in groups; they are {weights} and {inputs}")
 
     @staticmethod
     def of(name: "str | Precision") -> "Precision":
@@ -22,25 +41,48 @@ class Precision:
         text = name.strip().lower() if isinstance(name, str) else ""
         if text in FLOAT8_FORMATS:
             return Precision(FLOAT8_FORMATS[text], FLOAT8_FORMATS[text])
-        if not (found := re.fullmatch(r"w([2-8])a([4-8]|16)", text)):
+        if not (found := re.fullmatch(r"w([2-8])(?:a([4-8]|16)(-dynamic)?|g(\d{1,5}))", text)):
             raise ConfigError(
-                f"unknown precision {name!r}: write w<2..8>a<4..8 or 16>, such as 'w4a8', "
-                f"or one of {list(FLOAT8_FORMATS)}"
+                f"unknown precision {name!r}: write w<2..8>a<4..8 or 16>, such as 'w4a8' or 'w8a8-dynamic', "
+                f"w<2..8>g<group size>, one of {list(FLOAT8_FORMATS)}, or Precision(weights, activations)"
             )
-        return Precision(IntFormat(int(found[1]), signed=True), IntFormat(int(found[2]), signed=False))
+        weights = IntFormat(int(found[1]), signed=True)
+        if found[4]:
+            return Precision(replace(weight_scheme(weights), per=int(found[4])), None)
+        inputs = IntFormat(int(found[2]), signed=False)
+        return Precision(weights, Scheme(inputs, dynamic=True) if found[3] else inputs, is_named=True)
+
+    @property
+    def weight_scheme(self) -> Scheme:
+        return weight_scheme(self.weights)
+
+    @property
+    def input_scheme(self) -> Scheme | None:
+        return None if self.activations is None else activation_scheme(self.activations)
 
     @property
     def is_integer(self) -> bool:
-        """Whether an integer kernel can compute the layer."""
-        return self.weights.storage == torch.int8 and isinstance(self.activations, IntFormat)
+        """Whether each output is a sum of integers times one fixed scale, so that the bias is an integer too."""
+        weights, inputs = self.weight_scheme, self.input_scheme
+        if not (inputs and inputs.is_one_grid and isinstance(inputs.format, IntFormat)) or weights.group_size:
+            return False
+        return weights.format.storage is not None and not weights.format.storage.is_floating_point
 
     def at_least(self, bits: int) -> "Precision":
-        return Precision(
-            self.weights if self.weights.bits >= bits else IntFormat(bits, signed=True),
-            self.activations if self.activations.bits >= bits else IntFormat(bits, signed=False),
+        weights, inputs = self.weight_scheme.at_least(bits, signed=True), self.input_scheme
+        if self.weights.bits < bits and weights.format.lowest < 0:
+            weights = replace(weights, symmetric=True)
+        inputs = inputs and inputs.at_least(bits, signed=False)
+        return replace(
+            self,
+            weights=weights if isinstance(self.weights, Scheme) else weights.format,
+            activations=inputs if isinstance(self.activations, Scheme) else inputs and inputs.format,
         )
 
     def __str__(self) -> str:
-        if isinstance(self.weights, IntFormat) and isinstance(self.activations, IntFormat):
-            return f"w{self.weights.bits}a{self.activations.bits}"
-        return "/".join(dict.fromkeys((self.weights.name, self.activations.name)))
+        weights, inputs = self.weight_scheme, self.input_scheme
+        formats = [scheme.format for scheme in (weights, inputs) if scheme]
+        if not all(isinstance(grid, IntFormat) for grid in formats):
+            return "/".join(dict.fromkeys(grid.name for grid in formats))
+        name = f"w{weights.bits}" + (f"g{weights.per}" if weights.group_size else "")
+        return f"{name}a{inputs.bits}{'-dynamic' * inputs.dynamic}" if inputs else name

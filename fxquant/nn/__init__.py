@@ -2,14 +2,19 @@
 
 from fxquant.nn.channels import ChannelClip, ChannelScale
 from fxquant.nn.delayed import DelayedScaling
+from fxquant.nn.gain import ChannelGain
 from fxquant.nn.layer import QuantLayer
-from fxquant.nn.quantizers import ActivationQuantizer, Quantizer, WeightQuantizer, quantizers_off
+from fxquant.nn.quantizers import ActivationQuantizer, DynamicQuantizer, FixedQuantizer, Quantizer, quantizers_off
+from fxquant.nn.weights import WeightQuantizer
 
 __all__ = [
     "ActivationQuantizer",
     "ChannelClip",
+    "ChannelGain",
     "ChannelScale",
     "DelayedScaling",
+    "DynamicQuantizer",
+    "FixedQuantizer",
     "QuantLayer",
     "Quantizer",
     "WeightQuantizer",

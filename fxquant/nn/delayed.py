@@ -37,8 +37,7 @@ class DelayedScaling(ActivationQuantizer):
         peak: float | None = None,
         round_mode: str | None = None,
     ) -> None:
-        super().__init__(grid := float8_format(dst_type))
-        del self.acts_clip_min, self.acts_clip_max  # the history takes their place
+        super().__init__(grid := float8_format(dst_type), shape=None)
         if algorithm not in ("max", "most_recent"):
             raise ConfigError(f"algorithm must be 'max' or 'most_recent', not {algorithm!r}")
         if not isinstance(history, int) or history < 1 or (peak is not None and not 0 < peak <= grid.highest):

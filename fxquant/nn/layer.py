@@ -1,25 +1,29 @@
 """The one quantized layer: every conv rank, transposed convs and Linear."""
 
+import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fxquant.formats import Precision, round_through
+from fxquant.errors import ConfigError
+from fxquant.formats import Precision, Rounded, round_through
 from fxquant.graph.layers import Geometry, folded, norm_gain, widened
 from fxquant.graph.nodes import Leaf
-from fxquant.nn.quantizers import ActivationQuantizer, WeightQuantizer
+from fxquant.nn.quantizers import ActivationQuantizer
+from fxquant.nn.weights import WeightQuantizer
 
 _LARGEST_BIAS = 2.0**30  # half of int32, which leaves room for the products
 
 
 class Integers(NamedTuple):
-    """A layer as a runtime holds it. `bias` counts `bias_steps`, or is float if those are None."""
+    """A layer as a runtime holds it. `bias` counts `bias_scales`, or is float if those are None."""
 
     codes: Tensor
-    steps: Tensor
+    scales: Tensor
     bias: Tensor
-    bias_steps: Tensor | None
+    bias_scales: Tensor | None
 
 
 def _away_from_ties(multipliers: Tensor) -> Tensor:
@@ -42,6 +46,8 @@ class QuantLayer(Leaf):
 
     fx_kind = "quant_layer"
     never_writes_buffers = True
+    is_helper = False
+    """True for a `ChannelGain`, which a target's rule added and which is no layer of the model."""
     input_factors: Tensor
     output_factors: Tensor
 
@@ -49,24 +55,33 @@ class QuantLayer(Leaf):
         super().__init__()
         self.layer, self.norm = layer, norm
         self.geometry = Geometry.of(layer)
-        self.is_helper = False
-        """True for a fixed gain per channel that a target's rule added, which is no layer of the model."""
+        self.scales_before_norm = False
+        """As in AMCT, one scale for the tensor is that of the weights before the norm, which stretches it by row."""
         self.output_shift = 0.0
         self.output_floor: float | None = None
         """Outputs below this are all alike to what follows, so the range need not cover them."""
         rows = folded(layer)[0].detach()
         self.weight_quantizer = WeightQuantizer(rows, Precision.of(precision).weights)
-        self.input_grid = Precision.of(precision).activations
+        self.precision = Precision.of(precision)
         self.register_buffer("input_factors", rows.new_ones(self.geometry.in_channels))
         self.register_buffer("output_factors", rows.new_ones(self.geometry.out_channels))
 
     @property
     def precision(self) -> Precision:
-        return Precision(self.weight_quantizer.grid, self.input_grid)
+        return self._precision
 
     @precision.setter
     def precision(self, precision: Precision) -> None:
-        self.weight_quantizer.grid, self.input_grid = precision.weights, precision.activations
+        geometry, scheme = self.geometry, precision.weight_scheme
+        channels, size = geometry.in_channels // geometry.groups, scheme.group_size
+        if size and (channels < size or (channels % size and math.prod(geometry.kernel) > 1)):
+            if channels > size:
+                raise ConfigError(
+                    f"groups of {size} weights do not divide the {channels} input channels of {self.layer}"
+                )
+            precision = replace(precision, weights=replace(scheme, per="channel"))
+        self._precision = precision
+        self.weight_quantizer.use(precision.weight_scheme)
 
     def __getattr__(self, name: str) -> Any:
         """`weight`, `out_channels` and the like are the layer's, for code that reads them from its children."""
@@ -80,26 +95,40 @@ class QuantLayer(Leaf):
     def float_rows(self) -> tuple[Tensor, Tensor]:
         """The weight matrix and bias before any rounding."""
         rows, bias = folded(self.layer, self.norm)
-        rows = self.geometry.scale_inputs(rows, self.input_factors) / self.output_factors[:, None]
+        rows = self.geometry.scale_inputs(rows, self.input_factors).div_(self.output_factors[:, None])
         return rows, (bias + self.output_shift) / self.output_factors
 
     def gains(self) -> Tensor:
-        """By how much the norm and the output factors stretch each row."""
-        return (norm_gain(self.norm) / self.output_factors).abs()
+        """By how much each row's scale exceeds the one that its scheme speaks of."""
+        gains = (norm_gain(self.norm) / self.output_factors).abs()
+        return gains.where((gains > 1e-12) & self.scales_before_norm, 1)
+
+    @torch.no_grad()
+    def store(self, rounded: Rounded) -> None:
+        """From now on compute with these weights, which are given as rows. The master weights stay as they are."""
+        quantizer, (rows, bias) = self.weight_quantizer, self.float_rows()
+        size = quantizer.scheme.group_size or rows.shape[1]
+        scales, zero_points = (x.expand_as(rows)[:, ::size].reshape_as(quantizer.base_steps) for x in rounded[1:3])
+        quantizer.base_steps.copy_(scales)
+        quantizer.wts_scales.fill_(1)
+        quantizer.wts_offsets.copy_(zero_points[: len(quantizer.wts_offsets)])
+        torch.sub(rounded.codes, rows.div_(rounded.scales), out=quantizer.corrections)
+        quantizer.bias_corrections.copy_(rounded.bias - bias)
+        quantizer.enabled = True
 
     def integers(self, source: ActivationQuantizer | None, sink: ActivationQuantizer | None = None) -> Integers:
         """`source` quantized the input, and sets the int32 grid of the bias. `sink` will quantize the output."""
         rows, bias = self.float_rows()
         bias = bias + self.weight_quantizer.bias_corrections
         if source is None or not source.enabled or not self.precision.is_integer:
-            codes, steps = self.weight_quantizer(rows)
-            return Integers(codes, steps, bias, None)
-        input_step = source.scale_and_zero_point()[0].detach()
-        codes, steps = self.weight_quantizer(rows, bias.detach().abs() / (input_step * _LARGEST_BIAS))
-        if sink is not None and sink.enabled:
-            steps = steps * _away_from_ties(steps.detach() * input_step / sink.scale_and_zero_point()[0].detach())
-        bias_steps = steps.detach() * input_step
-        return Integers(codes, steps, round_through(bias / bias_steps), bias_steps)
+            codes, scales = self.weight_quantizer(rows)
+            return Integers(codes, scales, bias, None)
+        input_scale = source.scale_and_zero_point()[0].detach()
+        codes, scales = self.weight_quantizer(rows, bias.detach().abs() / (input_scale * _LARGEST_BIAS))
+        if sink is not None and sink.enabled and self.weight_quantizer.scheme.takes_any_scale:
+            scales = scales * _away_from_ties(scales.detach() * input_scale / sink.scale_and_zero_point()[0].detach())
+        bias_scales = scales.detach() * input_scale
+        return Integers(codes, scales, round_through(bias / bias_scales), bias_scales)
 
     def weights(
         self, source: ActivationQuantizer | None = None, sink: ActivationQuantizer | None = None
@@ -108,12 +137,12 @@ class QuantLayer(Leaf):
         if not self.weight_quantizer.enabled:
             rows, bias = self.float_rows()
             return self.geometry.to_filters(rows), bias
-        codes, steps, bias, bias_steps = self.integers(source, sink)
-        return self.geometry.to_filters(codes * steps[:, None]), bias if bias_steps is None else bias * bias_steps
+        codes, scales, bias, bias_scales = self.integers(source, sink)
+        return self.geometry.to_filters(
+            codes * self.weight_quantizer.by_column(scales)
+        ), bias if bias_scales is None else bias * bias_scales
 
     def compute(self, x: Tensor, filters: Tensor, bias: Tensor) -> Tensor:
-        if self.is_helper:  # one weight per channel, for which a conv kernel is slow
-            return torch.addcmul(self.geometry.per_channel(bias), x, self.geometry.per_channel(filters)).to(x.dtype)
         x = self.geometry.pad(x) if self.geometry.pads_first else x
         if x.element_size() < 4 and not torch.is_autocast_enabled(x.device.type):  # half precision cannot hold the grid
             return self.geometry.apply(widened(x), filters, bias).to(x.dtype)

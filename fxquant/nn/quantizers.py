@@ -1,28 +1,34 @@
-"""Quantizers for activations and weights, with learnable ranges."""
+"""What all quantizers share, and those of activations."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fxquant.formats import Format, IntFormat, fake_quantize, round_through
-from fxquant.formats.format import SMALLEST_STEP
+from fxquant.errors import Error
+from fxquant.formats import Format, Scheme, fake_quantize, round_through
+from fxquant.formats.precision import activation_scheme
+from fxquant.graph.layers import widened
 from fxquant.graph.nodes import Leaf
 
 
 class Quantizer(Leaf):
     """Passes values through unchanged until it is `enabled`, which calibration does."""
 
-    def __init__(self, grid: Format) -> None:
+    def __init__(self, grid: Scheme | Format) -> None:
         super().__init__()
-        self.grid = grid
+        self.scheme = activation_scheme(grid)
         self.enabled = False
 
+    @property
+    def grid(self) -> Format:
+        return self.scheme.format
+
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        def keep_precision(tensor: Tensor) -> Tensor:  # .half() would flush small steps to zero
+        def keep_precision(tensor: Tensor) -> Tensor:  # .half() would flush small scales to zero
             result = function(tensor)
             return tensor.to(result.device) if result.element_size() < 4 else result
 
@@ -35,7 +41,7 @@ class Quantizer(Leaf):
         self.enabled = bool(state)
 
     def extra_repr(self) -> str:
-        return self.grid.name + ("" if self.enabled else ", off")
+        return str(self.scheme) + ("" if self.enabled else ", off")
 
 
 @contextmanager
@@ -52,22 +58,31 @@ def quantizers_off(student: nn.Module) -> Iterator[nn.Module]:
 
 
 class ActivationQuantizer(Quantizer):
-    """One range for a whole tensor. It always holds zero, and never leaves `limits`."""
+    """A learnable range, which always holds zero and never leaves `limits`.
+
+    `shape` is that of its ends, which broadcast over the tensor. With None, a subclass gives the scale.
+    """
 
     fx_kind = "quantize"
 
-    def __init__(self, grid: Format, limits: tuple[float, float] = (-math.inf, math.inf)) -> None:
+    def __init__(
+        self,
+        grid: Scheme | Format,
+        limits: tuple[float, float] = (-math.inf, math.inf),
+        shape: Sequence[int] | None = (),
+    ) -> None:
         super().__init__(grid)
         self.limits = limits
         self.is_preset = False
         """Whether the range was given by the user, so that calibration must leave it."""
-        self.acts_clip_min = nn.Parameter(torch.tensor(max(-1.0, limits[0]), dtype=torch.float32))
-        self.acts_clip_max = nn.Parameter(torch.tensor(min(1.0, limits[1]), dtype=torch.float32))
+        if shape is not None:
+            self.acts_clip_min = nn.Parameter(torch.full(shape, max(-1.0, limits[0]), dtype=torch.float32))
+            self.acts_clip_max = nn.Parameter(torch.full(shape, min(1.0, limits[1]), dtype=torch.float32))
 
     def scale_and_zero_point(self) -> tuple[Tensor, Tensor]:
-        low = _clamp_through(self.acts_clip_min, self.limits[0], 0.0)
-        high = _clamp_through(self.acts_clip_max, 0.0, self.limits[1])
-        scale, zero_point = self.grid.fit(low, high)
+        low = clamp_through(self.acts_clip_min, self.limits[0], 0.0)
+        high = clamp_through(self.acts_clip_max, 0.0, self.limits[1])
+        scale, zero_point = self.scheme.fit(low, high)
         return scale, round_through(zero_point)
 
     @property
@@ -77,115 +92,52 @@ class ActivationQuantizer(Quantizer):
 
     def ends(self) -> tuple[float, float]:
         """The lowest and the highest value that it gives."""
-        scale, zero_point = (float(x.detach()) for x in self.scale_and_zero_point())
-        return (self.grid.lowest - zero_point) * scale, (self.grid.highest - zero_point) * scale
+        scale, zero_point = (x.detach() for x in self.scale_and_zero_point())
+        return float(((self.grid.lowest - zero_point) * scale).min()), float(
+            ((self.grid.highest - zero_point) * scale).max()
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         return fake_quantize(x, *self.scale_and_zero_point(), self.grid) if self.enabled else x
 
 
-def _clamp_through(x: Tensor, low: float, high: float) -> Tensor:
+def clamp_through(x: Tensor, low: float, high: float) -> Tensor:
     """Clamp, but let a value that training pushed outside find its way back."""
     return x.detach().clamp(low, high) + (x - x.detach()) * float(low < high)
 
 
-class PairLimit(NamedTuple):
-    """Codes 0 and 1, 2 and 3 and so on of each `run` columns add up to at most `most`. Some CPUs would saturate."""
+class FixedQuantizer(ActivationQuantizer):
+    """With the scale and zero point that a runtime prescribes."""
 
-    most: int
-    run: int
+    fixed: Tensor
 
-    def pairs(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Views of the first and of the second of each pair."""
-        runs = rows.unflatten(-1, (-1, self.run))
-        return runs[..., 0 : self.run // 2 * 2 : 2], runs[..., 1::2]
+    def __init__(self, grid: Scheme | Format, scale: float, zero_point: int) -> None:
+        super().__init__(grid, shape=None)
+        self.is_preset = True
+        self.register_buffer("fixed", torch.tensor([scale, zero_point], dtype=torch.float32))
 
-    def enforce(self, codes: Tensor) -> None:
-        first, second = self.pairs(codes)
-        sums = first + second
-        excess = sums.sub_(sums.clamp(-self.most, self.most))
-        half = (excess / 2).trunc_()
-        first -= half
-        second -= excess.sub_(half)
+    def scale_and_zero_point(self) -> tuple[Tensor, Tensor]:
+        return self.fixed[0], self.fixed[1]
 
 
-class WeightQuantizer(Quantizer):
-    """A step per row of a weight matrix, and all that distillation learns about the layer.
+class DynamicQuantizer(ActivationQuantizer):
+    """Its range is that of each input, or of each token in it. `axis` is that of the channels."""
 
-    The step is `base_steps * wts_scales`: `wts_scales` starts at one, so that any ordinary learning rate suits it.
-    `wts_offsets` are the zero points, which are zero at 8 bits. `corrections`, in base steps, and `bias_corrections`
-    are added before rounding, so that distillation never has to touch the master weights.
-    """
+    def __init__(self, grid: Scheme, axis: int) -> None:
+        super().__init__(grid, shape=None)
+        self.axis = axis
 
-    never_writes_buffers = True  # which spares each trial run a copy of them
-    base_steps: Tensor
-    corrections: Tensor
-    bias_corrections: Tensor
+    def scale_and_zero_point(self) -> tuple[Tensor, Tensor]:
+        raise Error("a dynamic quantizer has no scale until it is given a tensor")
 
-    def __init__(self, rows: Tensor, grid: Format, pair_limit: PairLimit | None = None) -> None:
-        super().__init__(grid)
-        self.pair_limit = pair_limit
-        self.is_symmetric = False
-        """Whether the zero points must be zero below 8 bits too."""
-        self.learns_steps = True
-        """Whether distillation may train `wts_scales`."""
-        self.wts_scales = nn.Parameter(rows.new_ones(len(rows)))
-        self.wts_offsets = nn.Parameter(rows.new_zeros(len(rows)), requires_grad=False)
-        self.register_buffer("base_steps", rows.new_ones(len(rows)))
-        self.register_buffer("corrections", torch.zeros_like(rows))
-        self.register_buffer("bias_corrections", rows.new_zeros(len(rows)))
-
-    def share_one_step(self) -> None:
-        """Quantize per tensor. The rows' steps then differ only by the gains of an absorbed norm."""
-        self.is_symmetric = True
-        self.wts_scales = nn.Parameter(self.base_steps.new_ones(1))
-        self.wts_offsets = nn.Parameter(self.base_steps.new_zeros(1), requires_grad=False)
-
-    @property
-    def is_per_tensor(self) -> bool:
-        return len(self.wts_scales) < len(self.base_steps)
-
-    @property
-    def has_zero_points(self) -> bool:
-        """Below 8 bits the range is asymmetric: its codes still fit int8 once the zero point is taken off."""
-        return isinstance(self.grid, IntFormat) and self.grid.bits < 8 and not self.is_symmetric
-
-    @property
-    def zero_points(self) -> Tensor:
-        return self.wts_offsets.detach().round().expand(len(self.base_steps))[:, None]
-
-    @property
-    def binding_pair_limit(self) -> PairLimit | None:
-        """The limit, if codes of this format can exceed it."""
-        limit = self.pair_limit
-        reach = self.grid.highest - self.grid.lowest if isinstance(self.grid, IntFormat) else self.grid.highest
-        return limit if limit and limit.run > 1 and 2 * reach > limit.most else None
-
-    def steps(self) -> Tensor:
-        return (self.base_steps * _clamp_through(self.wts_scales, 1e-2, math.inf)).clamp(min=SMALLEST_STEP)
-
-    def forward(self, rows: Tensor, smallest_steps: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Each weight's value on the grid, counted from zero, and each row's step."""
-        steps = self.steps() if smallest_steps is None else torch.maximum(self.steps(), smallest_steps)
-        return _Codes.apply(rows, steps, self), steps
-
-
-class _Codes(torch.autograd.Function):
-    """Straight through for every weight, so that one beyond the range can find its way back."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, steps: Tensor, quantizer: WeightQuantizer) -> Tensor:
-        grid, zero_points = quantizer.grid, quantizer.zero_points
-        exact = torch.addcmul(rows, quantizer.corrections, quantizer.base_steps[:, None]).div_(steps[:, None])
-        ctx.save_for_backward(exact, steps, grid.lowest - zero_points, grid.highest - zero_points)
-        codes = grid.snap(exact, zero_points)
-        if limit := quantizer.binding_pair_limit:
-            limit.enforce(codes)
-        return codes
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        exact, steps, low, high = ctx.saved_tensors
-        for_rows = gradient / steps[:, None]
-        inside = exact.clamp(low - 0.5, high + 0.5)
-        return for_rows, -inside.mul_(inside == exact).mul_(for_rows).sum(1), None
+    def forward(self, x: Tensor, quantize: Callable[..., Tensor] = fake_quantize) -> Tensor:
+        if not self.enabled:
+            return x
+        tokens = x.movedim(self.axis, -1)
+        rows = tokens.reshape(-1, tokens.shape[-1])
+        values = widened(rows.detach())
+        low, high = values.amin(1, keepdim=True), values.amax(1, keepdim=True)
+        if self.scheme.per == "tensor":
+            low, high = low.min(), high.max()
+        scale, zero_point = self.scheme.fit(low.clamp(max=0), high.clamp(min=0))
+        return quantize(rows, scale, zero_point.round(), self.grid).reshape(tokens.shape).movedim(-1, self.axis)

@@ -19,8 +19,9 @@ from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ChannelClip, ChannelScale, QuantLayer, quantizers_off
-from fxquant.nn.equalization import Reach, output_of, producer_of, reach_of
+from fxquant.nn.reach import Reach, output_of, producer_of, reach_of
 from fxquant.passes.base import TargetPass
+from fxquant.placement.grids import RUNS_ON_INTEGERS, quantizers_of
 from fxquant.targets import Target
 
 _SMALLEST_FACTOR = 2.0**-10
@@ -123,17 +124,17 @@ def _takes_product(tensor: Op, layers: list[Op], target: Target) -> bool:
     source = tensor.at(tensor.operands[0]) if is_quantizer else tensor
     if is_quantizer:
         producer = producer_of(source)
-        ends_a_kernel = isinstance(producer.module, QuantLayer) and len(producer.node.args) > 2
-        ends_a_kernel |= bool(producer.node.meta.get("runs_on_integers")) and not target.scales_channels_freely
+        ends_a_kernel = isinstance(producer.module, QuantLayer) and quantizers_of(producer)[1] is not None
+        ends_a_kernel |= bool(producer.node.meta.get(RUNS_ON_INTEGERS)) and not target.scales_channels_freely
         if ends_a_kernel or len(readers(tensor.node)) > len(layers):
             return False
-    elif len(layers[0].node.args) > 1:  # it lies on the grid of an earlier quantizer
+    elif quantizers_of(layers[0])[0] is not None:  # it lies on the grid of an earlier quantizer
         return False
-    if source.shape is None or any(user.meta.get("writes") for user in source.node.users):
+    if source.shape is None or not target.allows_float or any(user.meta.get("writes") for user in source.node.users):
         return False
     if not layers[0].module.geometry.kernel and len(source.shape) > 2:
         return True
-    return target.scales_channels_freely and is_quantizer and source.node.op != "placeholder"
+    return target.scales_channels_freely is not False and is_quantizer and source.node.op != "placeholder"
 
 
 def _rounded(site: _Site) -> list[Op]:
@@ -150,7 +151,10 @@ def _clips(site: _Site) -> list[Op]:
 
 def _roundings(site: _Site, tensors: dict[fx.Node, Channels]) -> list[balance.Rounding]:
     layers = site.reach.layers
-    grids = {op.node: op.module.grid if op.kind == "quantize" else layers[0].module.input_grid for op in _rounded(site)}
+    grids = {
+        op.node: op.module.grid if op.kind == "quantize" else layers[0].module.precision.activations
+        for op in _rounded(site)
+    }
     return [balance.of_activation(tensors[node], grid.bits) for node, grid in grids.items()] + [
         balance.of_weights(layer.module, tensors[layer.operands[0]], tensors[layer.node])
         for layer in layers

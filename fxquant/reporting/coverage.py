@@ -8,10 +8,11 @@ from torch import fx, nn
 
 from fxquant.graph.layers import WEIGHTED
 from fxquant.graph.module import Captured, fetch, join, opaque_modules, regions
-from fxquant.graph.ops import Op
+from fxquant.graph.ops import Op, ops
 from fxquant.nn import ActivationQuantizer, QuantLayer
-from fxquant.nn.grids import keeps_grid
 from fxquant.patterns import refusals
+from fxquant.placement import float_ops
+from fxquant.placement.grids import RUNS_ON_INTEGERS
 
 
 def _is_quantized(op: Op) -> bool:
@@ -47,10 +48,10 @@ def left_float(student: Captured, found: list[Op]) -> list[tuple[str, str]]:
     ]
     rows += refusals(student)
     explained = {name for name, _ in rows} | opaque.keys()
-    integer = _integer_nodes(found)
+    in_float = {op.node for _, graph in regions(student) for op in float_ops(ops(graph))}
     by_kind: dict[str, list[str]] = defaultdict(list)
     for op in found:
-        if op.name in explained or op.node in integer or not (op.is_float or op.module) or not op.spelling:
+        if op.name in explained or _is_quantized(op) or op.node.meta.get(RUNS_ON_INTEGERS):
             continue
         if isinstance(op.module, QuantLayer):
             rows.append((op.name, "the data never reached it"))
@@ -58,23 +59,9 @@ def left_float(student: Captured, found: list[Op]) -> list[tuple[str, str]]:
             rows.append((op.name, "it is TorchScript already, and is kept as it is"))
         elif op.module is not None and not isinstance(op.module, ActivationQuantizer) and list(op.module.parameters()):
             rows.append((op.name, f"{type(op.module).__name__} has no quantized form"))
-        elif op.is_float and not op.node.meta.get("bases", {op.node.name}).isdisjoint({op.node.name}):
+        elif op.node in in_float and not op.node.meta.get("bases", {op.node.name}).isdisjoint({op.node.name}):
             by_kind[op.kind].append(op.name)
     for kind, names in by_kind.items():
         label = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
         rows.append((label, f"the target runs {kind} in float here"))
     return list(dict.fromkeys(rows))
-
-
-def _integer_nodes(found: list[Op]) -> set[fx.Node]:
-    """Quantizers, layers, and the ops that run on integers between them."""
-    integer: set[fx.Node] = set()
-    on_grid: set[fx.Node] = set()
-    for op in found:
-        is_fed = bool(op.operands) and all(isinstance(source, fx.Node) and source in on_grid for source in op.operands)
-        is_fused_clip = op.bounds and op.operands[0] in integer and op.operands[0] not in on_grid
-        if op.kind == "quantize" or (is_fed and keeps_grid(op)):
-            on_grid.add(op.node)
-        if op.node in on_grid or _is_quantized(op) or is_fused_clip or op.node.meta.get("runs_on_integers"):
-            integer.add(op.node)
-    return integer

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.distillation import Batches
-from fxquant.distillation.blocks import input_quantizer, is_model_layer
+from fxquant.distillation.blocks import is_model_layer
 from fxquant.distillation.cache import Cache
 from fxquant.distillation.damage import damage_alone
 from fxquant.distillation.streams import FixedWeights, calls_by_graph, progress, stateless
@@ -25,6 +25,7 @@ from fxquant.graph.state import clone, isolated
 from fxquant.graph.trees import Noise
 from fxquant.nn import ActivationQuantizer, QuantLayer
 from fxquant.patterns import Rule
+from fxquant.placement import quantizers_of
 from fxquant.reporting.coverage import float_weights, left_float
 from fxquant.reporting.result import LayerRow, Report
 from fxquant.workflow import teacher_of, working_student
@@ -81,7 +82,7 @@ def report(model: nn.Module, student: fx.GraphModule, data: Any, *, rules: Itera
 
 
 def _row(op: Op, measures: _Measures) -> LayerRow:
-    layer, quantizer = op.module, input_quantizer(op.graph, op)
+    layer, quantizer = op.module, quantizers_of(op)[0]
     weights, seen = layer.weight.numel(), measures.seen[quantizer]
     return LayerRow(
         name=op.name,
@@ -99,7 +100,7 @@ def _row(op: Op, measures: _Measures) -> LayerRow:
 
 def _rounded_to_nearest(student: Captured, op: Op, x: Tensor) -> Tensor:
     """Without its corrections: they make up for the errors of other layers, and alone they would be errors too."""
-    layer, quantizer = clone(fetch(student, op.path)), input_quantizer(student, op)
+    layer, quantizer = clone(fetch(student, op.path)), quantizers_of(op, student)[0]
     layer.weight_quantizer.corrections.zero_()
     layer.weight_quantizer.bias_corrections.zero_()
     return layer(quantizer(x) if quantizer else x, quantizer)

@@ -19,14 +19,14 @@ from fxquant.graph.layers import Geometry
 from fxquant.graph.module import Scope
 from fxquant.graph.serialize import METHODS
 from fxquant.graph.stand_ins import Spread
-from fxquant.nn.quantizers import PairLimit
-from fxquant.targets import Target
+from fxquant.targets import FixedRange, Kernel, Target
 
 _REACH_OUTSIDE = frozenset({"from_file", "save", "print", "_print", "warn", "call", "attrgetter", "methodcaller"})
 _OP_NAMESPACES = ("aten", "torchvision", "quantized_decomposed", "fxquant")
 _OWN: tuple[Any, ...] = (
     *(nodes.guard, nodes.guard_eval_mode, nodes.unpack, nodes.by_mode, nodes.when_training),
-    *(nodes.Assemble, nodes.Observer, nodes.FrozenBatchNorm, Scope, Call, Geometry, PairLimit, Spread, Target),
+    *(nodes.Assemble, nodes.Observer, nodes.FrozenBatchNorm, Scope, Call, Geometry, Spread),
+    *(formats.PairLimit, formats.Scheme, FixedRange, Kernel, Target),
     *(formats.Precision, formats.quant_max, formats.decode_float8, formats.round_through),
     *filter(inspect.isclass, vars(fxquant.nn).values()),
 )

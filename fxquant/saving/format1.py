@@ -3,16 +3,18 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fxquant.errors import CheckpointError
-from fxquant.formats import Format, Precision
+from fxquant.formats import E5M2, Format, IntFormat, Precision, Scheme
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.module import Captured
+from fxquant.graph.ops import Op
 from fxquant.graph.trees import difference, fingerprint, tensors_in, with_tensors
 from fxquant.nn import Quantizer, QuantLayer, quantizers_off
 from fxquant.passes import (
@@ -30,13 +32,20 @@ from fxquant.passes import (
 from fxquant.passes.base import as_pass
 from fxquant.passes.insert_qat import by_exact_name
 from fxquant.patterns import GROUPS, Rule, fold_norm
+from fxquant.placement import Planner
+from fxquant.saving import format2
 from fxquant.saving.values import built_in_format
-from fxquant.targets import ONNXRUNTIME, TARGETS, Target
+from fxquant.targets import ONNXRUNTIME, TARGETS, Kernel, Target
+from fxquant.targets.kernel import layer_kernels
+from fxquant.targets.kinds import LAYER_KINDS
 from fxquant.tensor_files import FilePath, read_description, read_unchecked
 from fxquant.tracing import capture
 
-_FLAGS = ("enabled", "is_preset", "is_symmetric", "learns_steps")
+_FLAGS = ("enabled", "is_preset", "learns_steps")
 _PROBED_VALUES = 256
+_WIDE = Scheme(IntFormat(32, signed=True), "channel")
+_LAYER_KERNELS = tuple(replace(each, weights=each.weights and _WIDE) for each in layer_kernels(symmetric=True))
+"""Signed weights of any width had an integer kernel."""
 
 
 def read(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -64,7 +73,7 @@ def rebuild(
         capture(model, example, trainable=description["trainable"], leaves=leaves, more_inputs=seen)
     )
     _restore(student, description, tensors, known)
-    if not student.meta.get("target", ONNXRUNTIME).pairs_span_positions:  # no pair spanned positions then
+    if not student.meta.get("target", ONNXRUNTIME).kernels["conv"][0].pairs_span_positions:  # none did then
         for layer in (module for module in student.modules() if isinstance(module, QuantLayer)):
             if limit := layer.weight_quantizer.pair_limit:
                 layer.weight_quantizer.pair_limit = limit._replace(run=layer.weight.shape[1])
@@ -146,10 +155,33 @@ def _restore(student: Captured, description: dict[str, Any], tensors: dict[str, 
     for name, settings in description["quantizers"].items():
         quantizer: Any = student.get_submodule(owners.get(name, name))
         vars(quantizer).update({flag: settings[flag] for flag in _FLAGS if flag in settings})
-        quantizer.grid = known.format(settings["format"])
+        format2.set_scheme(quantizer, known.format(settings["format"]), settings.get("is_symmetric", False))
         if "limits" in settings:
             quantizer.limits = tuple(map(float, settings["limits"]))
+    for layer in student.modules():
+        if isinstance(layer, QuantLayer):
+            format2.set_precision(layer, layer.precision.activations)
     known.require_all()
+
+
+def _precision(weights: Format, activations: Format) -> Precision:
+    """Unsigned weights had no integer kernel. The file gives them their format afterwards."""
+    return Precision(E5M2 if weights and weights.lowest == 0 else weights or E5M2, activations)
+
+
+class _UnsignedPlanner(Planner):
+    """Whatever a layer read, the outputs of kernels were unsigned, and other ops took no signed copy."""
+
+    def output_scheme(self, kernel: Kernel, end: Op, inputs: list[Scheme]) -> Scheme:
+        wanted = self.wanted.get(end.node)
+        return Scheme(IntFormat(wanted.bits if wanted else max(8, *(each.bits for each in inputs)), signed=False))
+
+    def _kernels(self, op: Op) -> list[Kernel]:
+        return super()._kernels(op)[:1]
+
+
+class _PlaceUnsigned(PlaceQuantizers):
+    planner = _UnsignedPlanner
 
 
 class _Known:
@@ -185,17 +217,15 @@ class _Known:
         if not record["is_built_in"]:
             return self.find("pass", name)
         if fields := record.get("target"):
-            target = Target(
-                **fields | {"rules": self.rules(fields["rules"]), "integer_ops": frozenset(fields["integer_ops"])}
-            )
+            target = Target(**fields | {"rules": self.rules(fields["rules"])}, kernels=dict.fromkeys(LAYER_KINDS, _LAYER_KERNELS))
             return {
                 "FitTarget": FitTarget(target),
-                "PlaceQuantizers": PlaceQuantizers(target),
+                "PlaceQuantizers": _PlaceUnsigned(target),
                 "Equalize": Equalize(None, target),
             }[name]
         if name == "InsertQAT":
             found = record["formats"].items()
-            precisions = {layer: Precision(*map(self.format, names)) if names else "float" for layer, names in found}
+            precisions = {layer: _precision(*map(self.format, names)) if names else "float" for layer, names in found}
             return InsertQAT(overrides=by_exact_name(precisions))
         if name == "Rewrite":
             return Rewrite(self.rules(record["rules"]))

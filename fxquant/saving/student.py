@@ -18,7 +18,7 @@ from fxquant.graph.state import isolated, require_module, unwrap
 from fxquant.graph.trees import map_tensors
 from fxquant.patterns import Rule
 from fxquant.patterns.rules import as_rules
-from fxquant.saving import format1
+from fxquant.saving import format1, format2
 from fxquant.saving.brought import Brought
 from fxquant.saving.modules import ModuleReader, ModuleWriter
 from fxquant.saving.probes import first_difference, reliable_answers
@@ -28,7 +28,7 @@ from fxquant.tracing import capture
 from fxquant.tracing.prepare import bake_weights, working_copy
 from fxquant.workflow import require_student
 
-FORMAT = 2
+FORMAT = 3
 
 
 def save(student: fx.GraphModule, path: str | os.PathLike[str]) -> Path:
@@ -94,6 +94,8 @@ def _rebuild(
     own = first_float(work)
     values = Reader(tensors, own.device, Brought(work, [*extensions, *rules], named_by_model))
     student: Captured = ModuleReader(work, values).student(description["modules"])
+    if description["format"] == 2:
+        format2.upgrade(student)
     if problem := first_difference(student, dict(zip(description["answers"], tensors.get("answers", ()), strict=True))):
         raise CheckpointError(problem)
     for graph in (graph for prefix, graph in regions(student) if prefix):  # the example may not reach them all

@@ -1,18 +1,12 @@
 """What each runtime runs fast and exactly, as data."""
 
 from fxquant.errors import ConfigError
-from fxquant.targets.onnxruntime import ONNXRUNTIME
+from fxquant.targets.ascend import ASCEND
+from fxquant.targets.kernel import FixedRange, Kernel
+from fxquant.targets.onnxruntime import GATE_RULES, ONNXRUNTIME
+from fxquant.targets.openvino import OPENVINO
 from fxquant.targets.target import Target
 
-# OpenVINO fuses any activation, per-channel product and quantizer into the conv before them, so it needs no rewrites.
-OPENVINO = Target(
-    "openvino",
-    integer_ops=frozenset({"add", "concat", "avg_pool", "adaptive_avg_pool", "mean"}),
-    pair_limit=128,
-    pairs_span_positions=False,
-    scales_channels_freely=True,
-)
-ASCEND = Target("ascend", symmetric_weights=True, layers_own_quantizers=True)
 TARGETS = {target.name: target for target in (ONNXRUNTIME, OPENVINO, ASCEND)}
 
 
@@ -24,4 +18,4 @@ def as_target(target: str | Target) -> Target:
     return TARGETS[target.strip().lower()]
 
 
-__all__ = ["ASCEND", "ONNXRUNTIME", "OPENVINO", "TARGETS", "Target", "as_target"]
+__all__ = ["ASCEND", "GATE_RULES", "ONNXRUNTIME", "OPENVINO", "TARGETS", "FixedRange", "Kernel", "Target", "as_target"]

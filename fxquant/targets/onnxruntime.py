@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxquant.graph.layers import Geometry
-from fxquant.nn import QuantLayer
-from fxquant.nn.equalization import reach_of
+from fxquant.nn import ChannelGain, QuantLayer
+from fxquant.nn.reach import reach_of
 from fxquant.patterns import Op, Replace, mul, op, rule
+from fxquant.targets.kernel import BETWEEN_KERNELS, layer_kernels
 from fxquant.targets.target import Target
 
 _FLOORS = {"hardswish": -3.0, "silu": -8.0}
@@ -18,23 +19,12 @@ def _is_plain_conv(found: Op) -> bool:
     return bool(geometry.kernel) and not geometry.is_transposed and found.module.precision.is_integer
 
 
-quantized_conv = op(QuantLayer).where(_is_plain_conv)
+quantized_conv = op(QuantLayer, ChannelGain).where(_is_plain_conv)
 
 
 def _can_carry_factors(tensor: Op, conv: Op) -> bool:
     reach = reach_of(tensor, conv.module.geometry.channel_axis)
     return reach is not None and len(reach.sources) == 1
-
-
-def channel_gain(like: QuantLayer) -> QuantLayer:
-    """An identity 1x1 depthwise conv on the output of `like`: the one fast way to scale quantized channels."""
-    channels, rank = like.geometry.out_channels, len(like.geometry.kernel)
-    conv = getattr(nn, f"Conv{rank}d")(channels, channels, 1, groups=channels, bias=False, device="meta")
-    conv.weight = nn.Parameter(like.layer.weight.new_ones(conv.weight.shape), requires_grad=False)
-    gain = QuantLayer(conv, precision=f"w8a{max(8, like.input_grid.bits)}")
-    gain.is_helper = True
-    gain.weight_quantizer.requires_grad_(False)
-    return gain
 
 
 class _Gated(nn.Module):
@@ -54,7 +44,7 @@ def spell_out_gate(conv: Op, act: Op) -> list[Replace]:
     is_hard = act.kind == "hardswish"
     needs_gate = is_hard or _can_carry_factors(act, conv)
     conv.module.output_floor = _FLOORS[act.kind]
-    gated = _Gated(channel_gain(conv.module) if needs_gate else None, is_hard)
+    gated = _Gated(ChannelGain(conv.module) if needs_gate else None, is_hard)
     return [Replace(conv.module, [conv]), Replace(gated, [act], inline=True)]
 
 
@@ -71,13 +61,22 @@ def add_excitation_gain(conv: Op, gate: Op, product: Op) -> Replace | None:
     is_pooled = gate.shape is not None and set(gate.shape[2:]) == {1}
     if not is_pooled or not _can_carry_factors(gate, conv):
         return None
-    return Replace(nn.Sequential(nn.Sigmoid(), channel_gain(conv.module)), [gate])
+    return Replace(nn.Sequential(nn.Sigmoid(), ChannelGain(conv.module)), [gate])
 
+
+GATE_RULES = (add_excitation_gain, spell_out_gate, fold_hardsigmoid)
+"""They let equalization pass SiLU, Hardswish and squeeze-excite, and need kernels for `mul` and `sigmoid`."""
+_ON_INTEGERS = ("add", "mul", "concat", "avg_pool", "adaptive_avg_pool", "mean", "sigmoid", "leaky_relu")
 
 ONNXRUNTIME = Target(
     "onnxruntime",
-    rules=(add_excitation_gain, spell_out_gate, fold_hardsigmoid),
-    quantizes_conv_outputs=True,
-    integer_ops=frozenset({"add", "mul", "concat", "avg_pool", "adaptive_avg_pool", "mean", "sigmoid", "leaky_relu"}),
-    pair_limit=128,
+    rules=GATE_RULES,
+    kernels={
+        "conv": layer_kernels("own", pair_limit=128),
+        "depthwise_conv": layer_kernels("own"),
+        "conv_transpose": layer_kernels(),
+        "linear": layer_kernels(pair_limit=128),
+        **dict.fromkeys(_ON_INTEGERS, BETWEEN_KERNELS),
+    },
+    scales_channels_freely=False,
 )

@@ -1,28 +1,98 @@
 """The description of a runtime."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, InitVar, dataclass, field, replace
+from typing import Any
 
+from fxquant.errors import ConfigError
+from fxquant.formats import Precision
+from fxquant.graph.ops import Op
 from fxquant.patterns import Rule
+from fxquant.patterns.rules import as_rules
+from fxquant.targets.kernel import BETWEEN_KERNELS, Kernel, layer_kernels
+from fxquant.targets.kinds import LAYER_KINDS, checked_kinds, kind_of
+
+_AS_IT_IS: Any = ...
 
 
 @dataclass(frozen=True)
 class Target:
-    """Where a runtime wants quantizers. With the defaults, only the inputs of layers are quantized."""
+    """What a runtime runs. With the defaults, only the inputs of layers are quantized.
+
+    Args:
+        kernels: the table. For each kind of op, a `Kernel` or several, of which the first that fits is taken.
+        allows_float: False makes it an error that any op stays float.
+        rules: rewrites of a graph of `QuantLayer`s into the form that the kernels run.
+        scales_channels_freely: whether equalization may put a per-channel product ahead of a quantizer. By default it
+            may where the tensor is float anyway. With False, it may only ahead of a Linear over a sequence.
+        layers_own_quantizers: each layer has an input quantizer of its own, which stands below its name.
+        quantizes_conv_outputs: edits the table, as the next four do. A conv's output has a range of its own.
+        integer_ops: the kinds of op that run on integers between other kernels.
+        pair_limit: of convs that are not depthwise or transposed, and of Linears; see `Kernel`.
+        pairs_span_positions: likewise.
+        symmetric_weights: weights are symmetric below 8 bits too.
+    """
 
     name: str
-    rules: tuple[Rule, ...] = ()
-    """Rewrites of a graph of `QuantLayer`s into the form that the runtime's integer kernels run."""
-    quantizes_conv_outputs: bool = False
-    """Whether a conv runs on integers only if a quantizer follows it."""
-    integer_ops: frozenset[str] = frozenset()
-    """Kinds of op that run on quantized inputs and give an output with a range of its own."""
-    pair_limit: int | None = None
-    """The largest sum of two neighbouring weight codes that never saturates."""
-    pairs_span_positions: bool = True
-    """Whether, with an odd number of input channels, a pair reaches from one kernel position into the next."""
-    scales_channels_freely: bool = False
-    """Whether a per-channel product ahead of a quantizer costs next to nothing."""
-    symmetric_weights: bool = False
-    """Whether weights must be symmetric below 8 bits too."""
+    rules: Sequence[Rule] = ()
+    quantizes_conv_outputs: InitVar[bool] = _AS_IT_IS
+    integer_ops: InitVar[Collection[str]] = _AS_IT_IS
+    pair_limit: InitVar[int | None] = _AS_IT_IS
+    pairs_span_positions: InitVar[bool] = _AS_IT_IS
+    scales_channels_freely: bool | None = None
+    symmetric_weights: InitVar[bool] = _AS_IT_IS
     layers_own_quantizers: bool = False
-    """Whether each layer has an input quantizer of its own, which stands below its name."""
+    _: KW_ONLY
+    kernels: Mapping[str, Any] = field(
+        default_factory=lambda: dict.fromkeys(LAYER_KINDS, layer_kernels()), hash=False, repr=False
+    )
+    allows_float: bool = True
+
+    def __post_init__(self, own_outputs: Any, integer_ops: Any, limit: Any, spans: Any, symmetric: Any) -> None:
+        table = {kind: _checked(kind, self.kernels[kind]) for kind in checked_kinds(self.kernels)}
+
+        def edit(kinds: Sequence[str], given: Any, change: Any) -> None:
+            for kind in table.keys() & kinds if given is not _AS_IT_IS else ():
+                table[kind] = tuple(replace(each, **change(each)) if each.weights else each for each in table[kind])
+
+        edit(("conv", "depthwise_conv"), own_outputs, lambda _: {"output": "own" if own_outputs else "float"})
+        edit(("conv", "linear"), limit, lambda _: {"pair_limit": limit})
+        edit(("conv", "linear"), spans, lambda _: {"pairs_span_positions": spans})
+        edit(LAYER_KINDS, symmetric or _AS_IT_IS, lambda each: {"weights": replace(each.weights, symmetric=True)})
+        if integer_ops is not _AS_IT_IS:
+            others = {kind: kernels for kind, kernels in table.items() if kernels != BETWEEN_KERNELS}
+            table = dict.fromkeys(checked_kinds(integer_ops), BETWEEN_KERNELS) | others
+        vars(self).update(kernels=table, rules=tuple(as_rules(self.rules)))
+
+    @property
+    def requantizes(self) -> bool:
+        """Whether the runtime can take a layer's sums straight to the grid of a quantizer that follows."""
+        return any(kernel.output != "float" for kind in LAYER_KINDS for kernel in self.kernels.get(kind, ()))
+
+    def kernel_of(self, layer: Op) -> tuple[Kernel, Precision]:
+        """The first that runs a `QuantLayer`, and the layer's precision with nothing left open."""
+        kind, asked = kind_of(layer), layer.module.precision
+        kernels = self.kernels.get(kind) or self.kernels.get(kind.removeprefix("depthwise_"), ())
+        for kernel in kernels:
+            if precision := kernel.completed(asked):
+                return kernel, precision
+        wanted = (
+            asked
+            if asked.is_named
+            else f"weights of {asked.weight_scheme} on inputs of {asked.input_scheme or 'float'}"
+        )
+        raise ConfigError(
+            f"the target '{self.name}' cannot run `{layer.name}` with {wanted}. For a {kind} it has "
+            f"{'; or '.join(map(str, kernels)) or 'no kernel'}. "
+            "Choose another precision, or set this layer's in overrides="
+        )
+
+
+def _checked(kind: str, entry: Any) -> tuple[Kernel, ...]:
+    kernels = tuple(entry) if isinstance(entry, (tuple, list)) else (entry,)
+    for kernel in kernels:
+        if not isinstance(kernel, Kernel):
+            raise ConfigError(f"the table's entry for {kind!r} must be a Kernel or a list of them, not {kernel!r}")
+        if kind not in LAYER_KINDS and (kernel.weights or not (kernel.inputs and kernel.inputs.is_one_grid)):
+            raise ConfigError(f"a kernel for {kind!r} has no weights, and needs inputs with one static scale")
+    return kernels

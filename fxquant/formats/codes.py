@@ -1,0 +1,51 @@
+"""A layer's weights as codes, and the limit that some CPUs put on them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxquant.formats.format import Format, IntFormat
+
+
+class Rounded(NamedTuple):
+    """What a solver returns. The weights are `codes * scales`, and `codes + zero_points` lie on the format's grid."""
+
+    codes: Tensor
+    scales: Tensor
+    zero_points: Tensor
+    bias: Tensor
+
+
+class PairLimit(NamedTuple):
+    """Codes 0 and 1, 2 and 3 and so on of each `run` columns add up to at most `most`. Some CPUs would saturate."""
+
+    most: int
+    run: int
+    gapped: Format | None = None
+    """The codes' format, if it lacks some integers."""
+
+    def binds(self, grid: Format) -> bool:
+        """Whether codes of this format can exceed it."""
+        reach = grid.highest - grid.lowest if isinstance(grid, IntFormat) else grid.highest
+        return self.run > 1 and 2 * reach > self.most
+
+    def pairs(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of the first and of the second of each pair."""
+        runs = rows.unflatten(-1, (-1, self.run))
+        return runs[..., 0 : self.run // 2 * 2 : 2], runs[..., 1::2]
+
+    def enforce(self, codes: Tensor) -> None:
+        first, second = self.pairs(codes)
+        sums = first + second
+        if self.gapped:
+            is_over = sums.abs() > self.most
+            wanted = pairs = torch.stack([first[is_over], second[is_over]])
+            for share in torch.linspace(1, 0, 33):
+                pairs = pairs.where(pairs.sum(0).abs() <= self.most, self.gapped.nearest(wanted * share))
+            first[is_over], second[is_over] = pairs
+            return
+        excess = sums.sub_(sums.clamp(-self.most, self.most))
+        half = (excess / 2).trunc_()
+        first -= half
+        second -= excess.sub_(half)

@@ -1,0 +1,100 @@
+"""How one tensor is quantized."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fxquant.errors import ConfigError
+from fxquant.formats.format import Format, IntFormat
+
+_UNITS = ("tensor", "channel", "token")
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """A number format, and the scales and zero points that lay it over a tensor.
+
+    Args:
+        per: what shares a scale: `"tensor"`, `"channel"`, `"token"`, or a number of input channels of a weight's row.
+        symmetric: the zero point is 0, or the middle of an unsigned format.
+        power_of_two: each scale is one.
+        dynamic: the scales of an activation are found at run time, from its extremes.
+    """
+
+    format: Format
+    per: str | int = "tensor"
+    symmetric: bool = False
+    power_of_two: bool = False
+    dynamic: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.format, Format):
+            raise ConfigError(f"a Scheme takes a Format such as IntFormat(8, signed=True), not {self.format!r}")
+        if self.per not in _UNITS and not (type(self.per) is int and self.per > 1):
+            raise ConfigError(f"per must be one of {list(_UNITS)} or a group size above 1, not {self.per!r}")
+        if self.per != "tensor" and self.dynamic != (self.per == "token"):
+            raise ConfigError(
+                f"{self} is not possible: dynamic scales are per tensor or token, and a token's are dynamic"
+            )
+
+    def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """The scale and the unrounded zero point for a range that holds zero."""
+        grid = self.format
+        scale, zero_point = grid.fit_symmetric(torch.maximum(-low, high)) if self.symmetric else grid.fit(low, high)
+        if not self.power_of_two:
+            return scale, zero_point
+        power = (scale.detach().log2() - 1e-5).ceil().exp2()
+        if self.has_zero_points and isinstance(grid, IntFormat):  # the low end stays where it is
+            zero_point = grid.lowest + (zero_point - grid.lowest) * scale / power
+        return power + (scale - scale.detach()), zero_point
+
+    @property
+    def bits(self) -> int:
+        return self.format.bits
+
+    @property
+    def group_size(self) -> int | None:
+        return self.per if isinstance(self.per, int) else None
+
+    @property
+    def is_one_grid(self) -> bool:
+        """Whether all values lie on one fixed grid, as integer kernels need of an activation."""
+        return self.per == "tensor" and not self.dynamic
+
+    @property
+    def has_zero_points(self) -> bool:
+        """Whether they depend on the range."""
+        return not self.symmetric and type(self.format).fit is not Format.fit
+
+    @property
+    def takes_any_scale(self) -> bool:
+        """If not, only what `fit` returns is a scale, and nothing may tune it."""
+        return not self.power_of_two and type(self.format).fit in (Format.fit, IntFormat.fit)
+
+    def by_column(self, values: Tensor, columns: int) -> Tensor:
+        """Scales or zero points, with those of a row's groups on the last axis, made to broadcast over the weights."""
+        return values.repeat_interleave(self.group_size, -1)[..., :columns] if self.group_size else values
+
+    def at_least(self, bits: int, signed: bool) -> "Scheme":
+        """`signed` is for a format that is no integer."""
+        return (
+            self if self.bits >= bits else replace(self, format=IntFormat(bits, getattr(self.format, "signed", signed)))
+        )
+
+    def covers(self, other: "Scheme") -> bool:
+        """Whether a kernel for this scheme runs `other` too, which may be narrower, coarser or more restricted."""
+        wide, narrow = self.format, other.format
+        holds_integers = type(wide) is IntFormat and narrow.storage and not narrow.storage.is_floating_point
+        fits = holds_integers and wide.lowest <= narrow.lowest and narrow.highest <= wide.highest
+        return (
+            bool(wide == narrow or (fits and (wide.lowest < 0) == (narrow.lowest < 0)))
+            and other.per in (self.per, "tensor")
+            and self.dynamic == other.dynamic
+            and not (self.symmetric and other.has_zero_points)
+            and not (self.power_of_two and not other.power_of_two)
+        )
+
+    def __str__(self) -> str:
+        flags = [name.replace("_", " ") for name in ("symmetric", "power_of_two", "dynamic") if getattr(self, name)]
+        return ", ".join([f"{self.format.name} per {f'group of {self.per}' if self.group_size else self.per}", *flags])

@@ -1,0 +1,100 @@
+"""The quantizer of a layer's weights."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.formats import Format, PairLimit, Scheme
+from fxquant.formats.format import SMALLEST_SCALE
+from fxquant.formats.precision import weight_scheme
+from fxquant.nn.quantizers import Quantizer, clamp_through
+
+
+class WeightQuantizer(Quantizer):
+    """The scales of a weight matrix, and all that distillation learns about the layer.
+
+    A scale is `base_steps * wts_scales`: `wts_scales` starts at one, so that any ordinary learning rate suits it.
+    `wts_offsets` are the zero points. `corrections`, in base steps, and `bias_corrections` are added before rounding,
+    so that distillation never has to touch the master weights.
+    """
+
+    never_writes_buffers = True  # which spares each trial run a copy of them
+    base_steps: Tensor
+    corrections: Tensor
+    bias_corrections: Tensor
+
+    def __init__(self, rows: Tensor, grid: Scheme | Format, pair_limit: PairLimit | None = None) -> None:
+        super().__init__(weight_scheme(grid))
+        self.pair_limit = pair_limit
+        self.learns_steps = True
+        """Whether distillation may train `wts_scales`."""
+        self.wts_scales, self.wts_offsets = nn.Parameter(rows.new_ones(0)), nn.Parameter(rows.new_zeros(0), False)
+        self.register_buffer("base_steps", rows.new_ones(0))
+        self.register_buffer("corrections", torch.zeros_like(rows))
+        self.register_buffer("bias_corrections", rows.new_zeros(len(rows)))
+        self.use(self.scheme)
+
+    def use(self, scheme: Scheme) -> None:
+        """Change the scheme. Scales that change their number start again at one."""
+        rows, columns = self.corrections.shape
+        shape = (rows, math.ceil(columns / scheme.group_size)) if scheme.group_size else (rows,)
+        learned = (1,) if scheme.per == "tensor" else shape
+        if self.wts_scales.shape != learned:
+            self.base_steps = self.corrections.new_ones(shape)
+            self.wts_scales.data, self.wts_offsets.data = (
+                self.base_steps.new_ones(learned),
+                self.base_steps.new_zeros(learned),
+            )
+        self.scheme = scheme
+        if not scheme.takes_any_scale:
+            self.learns_steps = self.wts_scales.requires_grad = False
+
+    def by_column(self, values: Tensor) -> Tensor:
+        """Scales or zero points, made to broadcast over the weights."""
+        rows, columns = self.corrections.shape
+        return self.scheme.by_column(values.expand_as(self.base_steps).reshape(rows, -1), columns)
+
+    @property
+    def zero_points(self) -> Tensor:
+        return self.by_column(self.wts_offsets.detach().round())
+
+    @property
+    def binding_pair_limit(self) -> PairLimit | None:
+        return self.pair_limit if self.pair_limit and self.pair_limit.binds(self.grid) else None
+
+    def scales(self) -> Tensor:
+        return (self.base_steps * clamp_through(self.wts_scales, 1e-2, math.inf)).clamp(min=SMALLEST_SCALE)
+
+    def forward(self, rows: Tensor, smallest: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Each weight's value on the grid, counted from zero, and the scales, which are no less than `smallest`."""
+        scales = self.scales()
+        if smallest is not None:
+            smallest = smallest.max() if self.scheme.per == "tensor" else smallest
+            ends = (smallest * self.grid.lowest, smallest * self.grid.highest)
+            scales = scales.where(
+                scales >= smallest, smallest if self.scheme.takes_any_scale else self.scheme.fit(*ends)[0]
+            )
+        return _Codes.apply(rows, self.by_column(scales), self), scales
+
+
+class _Codes(torch.autograd.Function):
+    """Straight through for every weight, so that one beyond the range can find its way back."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, scales: Tensor, quantizer: WeightQuantizer) -> Tensor:
+        grid, zero_points = quantizer.grid, quantizer.zero_points
+        exact = torch.addcmul(rows, quantizer.corrections, quantizer.by_column(quantizer.base_steps)).div_(scales)
+        ctx.save_for_backward(exact, scales, grid.lowest - zero_points, grid.highest - zero_points)
+        codes = (grid.snap if any(ctx.needs_input_grad) else grid.snap_)(exact, zero_points)
+        if limit := quantizer.binding_pair_limit:
+            limit.enforce(codes)
+        return codes
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        exact, scales, low, high = ctx.saved_tensors
+        for_rows = gradient / scales
+        inside = exact.clamp(low - 0.5, high + 0.5)
+        return for_rows, -inside.mul_(inside == exact).mul_(for_rows).sum_to_size(scales.shape), None

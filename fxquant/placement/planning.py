@@ -1,0 +1,201 @@
+"""Decides from a target's table which tensors are quantized, without editing the graph."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+
+from fxquant.formats import Scheme
+from fxquant.graph.analysis import overwritten_nodes, readers
+from fxquant.graph.module import Captured
+from fxquant.graph.ops import Op, ops
+from fxquant.nn import QuantLayer
+from fxquant.nn.reach import spatial_mean_axes
+from fxquant.placement.grids import computes, keeps_grid
+from fxquant.targets import FixedRange, Kernel, Target
+from fxquant.targets.kernel import CLIPS
+
+UNLIMITED = (-math.inf, math.inf)
+_SIGMOID_INPUT = (-7.0, 7.0)  # beyond it, an 8-bit sigmoid no longer changes
+
+
+@dataclass(eq=False)
+class Range:
+    """One quantizer to be. All the places that hold this very object share it."""
+
+    scheme: Scheme
+    limits: tuple[float, float] = UNLIMITED
+    fixed: FixedRange | None = None
+
+
+@dataclass(frozen=True)
+class Placement:
+    outputs: dict[fx.Node, tuple[fx.Node, Range]] = field(default_factory=dict)
+    """For a kernel: the node in which it ends, and the range through which all read that."""
+    copies: dict[tuple[fx.Node, fx.Node], Range] = field(default_factory=dict)
+    """For a tensor and a reader: the range of a quantized copy that the tensor's other readers need not see."""
+    kernels: dict[fx.Node, Kernel] = field(default_factory=dict)
+
+
+def inputs_of(op: Op) -> list[Any]:
+    return [node for node in op.node.all_input_nodes if op.at(node).is_float] if op.kind == "output" else op.operands
+
+
+def why_no_kernel(op: Op, target: Target) -> str | None:
+    """For an op that is no layer."""
+    if op.is_layer:
+        return "it is not a quantized layer"
+    if op.kind not in target.kernels:
+        return f"the table has no kernel for {op.kind!r}"
+    if not all(isinstance(operand, fx.Node) for operand in inputs_of(op)) or "alpha" in op.node.kwargs:
+        return "a kernel takes tensors alone, and no plain number"
+    is_optional = all(kernel.optional for kernel in target.kernels[op.kind])
+    if (
+        is_optional
+        and op.kind == "mean"
+        and spatial_mean_axes(op) != list(range(2, len(op.at(op.operands[0]).shape or ())))
+    ):
+        return "it is no global pool"
+    return None if op.is_float or op.kind == "output" else "its result is no float tensor"
+
+
+class Planner:
+    def __init__(self, graph: Captured, target: Target, prefix: str = "") -> None:
+        self.target, self.placement = target, Placement()
+        self.ops = {op.node: op for op in ops(graph, prefix)}
+        self.overwritten = overwritten_nodes(graph)
+        """Tensors that do not stay on a grid."""
+        self.wanted: dict[fx.Node, Scheme | None] = {}
+        """Tensors that reach a kernel on integers, each with the widest scheme in which one reads its own values."""
+        self.on_grid: dict[fx.Node, Range] = {}
+        self._copies: dict[tuple[fx.Node, Scheme], Range] = {}
+        self._ends: set[fx.Node] = set()
+
+    def place(self) -> Placement:
+        for op in reversed(self.ops.values()):
+            self._look_ahead(op)
+        for op in self.ops.values():
+            if op.node.meta.get("writes"):
+                self._copies = {key: copy for key, copy in self._copies.items() if key[0] not in self.overwritten}
+            if isinstance(op.module, QuantLayer):
+                self._place_layer(op)
+            elif op.node in self._ends or self._place_kernel(op):
+                continue
+            elif keeps_grid(op) and op.operands[0] in self.on_grid and op.node not in self.overwritten:
+                self.on_grid[op.node] = self.on_grid[op.operands[0]]
+            elif not self.target.allows_float and not computes(op) and (scheme := self.wanted.get(op.node)):
+                self._end(op, op, Range(scheme))  # an input, which is quantized before anything moves its values
+        return self.placement
+
+    def output_scheme(self, kernel: Kernel, end: Op, inputs: list[Scheme]) -> Scheme:
+        """That of its readers, or else that of its inputs with at least 8 bits."""
+        widest = max(inputs, key=lambda scheme: scheme.bits)
+        choices = (self.wanted.get(end.node), widest.at_least(8, signed=False), widest)
+        return next((scheme for scheme in choices if scheme and kernel.takes(scheme)), kernel.inputs or widest)
+
+    def _kernels(self, op: Op) -> list[Kernel]:
+        kernels = () if why_no_kernel(op, self.target) else self.target.kernels[op.kind]
+        return [kernel for kernel in kernels if not kernel.optional or op.node in self.wanted or op.kind == "output"]
+
+    def _look_ahead(self, op: Op) -> None:
+        if isinstance(op.module, QuantLayer):
+            if not self.target.kernel_of(op)[0].inputs:
+                return
+            scheme = None if op.module.is_helper else op.module.precision.input_scheme
+        elif kernels := self._kernels(op):
+            scheme = self.wanted.get(op.node) if kernels[0].output == "same" or keeps_grid(op) else None
+        elif op.node in self.wanted and (keeps_grid(op) or op.bounds):
+            scheme = self.wanted[op.node] if keeps_grid(op) else None
+        else:
+            return
+        for source in inputs_of(op):
+            schemes = [each for each in (self.wanted.get(source), scheme) if each and each.is_one_grid]
+            self.wanted[source] = max(schemes, key=lambda each: each.bits, default=None)
+
+    def _place_layer(self, op: Op) -> None:
+        source, scheme, kernel = op.operands[0], op.module.precision.input_scheme, self.target.kernel_of(op)[0]
+        self.placement.kernels[op.node] = kernel
+        if scheme is None:
+            return
+        found = self.on_grid.get(source)
+        if self.target.layers_own_quantizers or not scheme.is_one_grid:
+            found = self.placement.copies[source, op.node] = Range(scheme)
+        elif not found or (found.scheme != scheme and not op.module.is_helper):
+            found = self._copy(source, op, scheme)
+        self._place_output(op, kernel, [(source, found)], [scheme])
+
+    def _place_kernel(self, op: Op) -> bool:
+        for kernel in self._kernels(op):
+            sources = inputs_of(op)
+            found = [self._at_hand(source, kernel) for source in sources]
+            if kernel.optional and not (all(found) and any(source in self.on_grid for source in sources)):
+                continue
+            inputs = []
+            for source, at_hand in zip(sources, found, strict=True):
+                inputs.append((source, at_hand or self._copy(source, op, kernel.inputs)))  # type: ignore[arg-type]
+                if at_hand and at_hand is not self.on_grid.get(source):
+                    self.placement.copies[source, op.node] = at_hand
+            self.placement.kernels[op.node] = kernel
+            self._place_output(op, kernel, inputs, [each.scheme for _, each in inputs])
+            return True
+        return False
+
+    def _at_hand(self, source: fx.Node, kernel: Kernel) -> Range | None:
+        """A copy that a layer reads in 8 bits or more is good enough too, as at the start of a skip path."""
+        copies = [copy for (node, scheme), copy in self._copies.items() if node is source and scheme.bits in (8, 16)]
+        choices = [self.on_grid.get(source), *sorted(copies, key=lambda copy: -copy.scheme.bits)]
+        return next((each for each in choices if each and kernel.takes(each.scheme)), None)
+
+    def _copy(self, source: fx.Node, reader: Op, scheme: Scheme) -> Range:
+        limits = UNLIMITED if source in self._ends else self.ops[source].bounds or UNLIMITED
+        copy = self.placement.copies[source, reader.node] = self._copies.get((source, scheme)) or Range(scheme, limits)
+        if source not in self.overwritten or source in self._ends:
+            self._copies[source, scheme] = copy
+        return copy
+
+    def _place_output(self, op: Op, kernel: Kernel, inputs: list[tuple[fx.Node, Range]], schemes: list[Scheme]) -> None:
+        """An activation that the kernel fuses is part of it. If that is a clip, the range does its work."""
+        if kernel.output == "float" or not readers(op.node):
+            return
+        following = [self.ops[node] for node in readers(op.node)]
+        only = following[0] if len(following) == 1 else None
+        end = only if only and only.kind in kernel.fuses and (only.bounds or only.kind not in CLIPS) else op
+        scheme, limits = self.output_scheme(kernel, end, schemes), end.bounds or UNLIMITED
+        if end.kind == "sigmoid" or (op.kind == "sigmoid" and not end.bounds):
+            limits = (0.0, 1.0)
+        if (
+            only
+            and end is op
+            and only.kind == "sigmoid"
+            and only.node in self.wanted
+            and max(s.bits for s in schemes) <= 8
+        ):
+            limits = _SIGMOID_INPUT
+        if isinstance(kernel.output, FixedRange):
+            self._end(op, end, Range(kernel.inputs or scheme, fixed=kernel.output))
+        else:
+            self._end(op, end, self._shared(op, inputs) if kernel.output == "same" else Range(scheme, limits))
+
+    def _end(self, op: Op, end: Op, output: Range) -> None:
+        if readers(end.node):
+            self.placement.outputs[op.node] = (end.node, output)
+            self._ends.add(end.node)
+            self.on_grid.update({} if end.node in self.overwritten else {end.node: output})
+
+    def _shared(self, op: Op, inputs: list[tuple[fx.Node, Range]]) -> Range:
+        """Make the inputs' ranges one. A fixed or narrower one cannot join, and its tensor is quantized again."""
+        ranges = list(dict.fromkeys(each for _, each in inputs))
+        if len(ranges) == 1 and op.kind not in ("add", "sub", "mul"):
+            return ranges[0]
+        shared = Range(max((each.scheme for each in ranges), key=lambda scheme: scheme.bits))
+        joining = [each for each in ranges if each.scheme == shared.scheme and not each.fixed]
+        if op.kind not in ("add", "sub", "mul"):  # whose results leave the limits of their inputs
+            shared.limits = (min(each.limits[0] for each in ranges), max(each.limits[1] for each in ranges))
+        self.placement.copies.update({(source, op.node): shared for source, each in inputs if each not in joining})
+        holders: list[dict[Any, Range]] = [self.on_grid, self._copies, self.placement.copies]
+        for holder in holders:
+            holder.update({key: shared for key, each in holder.items() if each in joining})
+        outputs = self.placement.outputs
+        outputs.update({key: (end, shared) for key, (end, each) in outputs.items() if each in joining})
+        return shared

@@ -1,0 +1,95 @@
+"""One way in which a runtime runs an op."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from fxquant.errors import ConfigError
+from fxquant.formats import Format, IntFormat, Precision, Scheme
+from fxquant.targets.kinds import checked_kinds
+
+CLIPS = frozenset({"relu", "relu6", "hardtanh", "clamp"})
+
+
+class FixedRange(NamedTuple):
+    """An output grid that the runtime prescribes, in the format of the kernel's inputs."""
+
+    scale: float
+    zero_point: int = 0
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One way in which a runtime runs an op.
+
+    Args:
+        inputs: the scheme of its inputs. It takes narrower and more restricted ones too. On a layer, None takes any.
+        weights: likewise, for a layer.
+        output: it has a range of its `"own"`, the `"same"` as all its inputs, a `FixedRange`, or is `"float"`.
+        fuses: kinds of activation that it applies before its output is quantized.
+        pair_limit: the largest sum of two neighbouring weight codes that never saturates.
+        pairs_span_positions: with an odd number of input channels, a pair reaches into the next kernel position.
+        optional: the op takes this kernel only where that keeps a path between two other kernels quantized.
+    """
+
+    inputs: Scheme | None = None
+    weights: Scheme | None = None
+    output: Literal["float", "own", "same"] | FixedRange = "own"
+    fuses: Collection[str] = CLIPS
+    pair_limit: int | None = None
+    pairs_span_positions: bool = True
+    optional: bool = False
+
+    def __post_init__(self) -> None:
+        if not all(isinstance(scheme, Scheme | None) for scheme in (self.inputs, self.weights)):
+            raise ConfigError(f"a Kernel takes Schemes, not {self.inputs!r} and {self.weights!r}")
+        if not isinstance(self.output, FixedRange) and self.output not in ("float", "own", "same"):
+            raise ConfigError(f"output must be 'float', 'own', 'same' or a FixedRange, not {self.output!r}")
+        if self.output != "float" and not (self.inputs and self.inputs.is_one_grid):
+            raise ConfigError(f"a Kernel whose inputs are {self.inputs or 'not given'} needs output='float'")
+        if isinstance(fixed := self.output, FixedRange) and self.inputs:
+            grid = self.inputs.format
+            if not (fixed.scale > 0 and fixed.zero_point % 1 == 0 and grid.lowest <= fixed.zero_point <= grid.highest):
+                raise ConfigError(f"{fixed} needs a scale above 0, and a zero point that {grid.name} holds")
+        vars(self).update(fuses=frozenset(checked_kinds(self.fuses)))
+
+    def takes(self, inputs: Scheme | None) -> bool:
+        if not self.inputs or not inputs:
+            return not self.inputs
+        is_plain = isinstance(inputs.format, IntFormat) or inputs.format == self.inputs.format
+        return is_plain and self.inputs.covers(inputs)
+
+    def completed(self, asked: Precision) -> Precision | None:
+        """With all that `asked` leaves open filled in, or None if this kernel cannot run it."""
+        weights = _completed(asked.weights, self.weights, asked.is_named) or asked.weight_scheme
+        inputs = _completed(asked.activations, self.inputs, asked.is_named) or asked.input_scheme
+        is_taken = self.takes(inputs) and (not self.weights or self.weights.covers(weights))
+        return Precision(weights, inputs) if is_taken else None
+
+    def __str__(self) -> str:
+        return f"weights of {self.weights or 'any scheme'} on inputs of {self.inputs or 'any scheme'}"
+
+
+def _completed(asked: Scheme | Format | None, own: Scheme | None, is_named: bool) -> Scheme | None:
+    if not own or not isinstance(asked, Format):
+        return None
+    if is_named and asked.bits == own.bits:
+        return own
+    is_signed = own.format.lowest < 0
+    return replace(own, format=IntFormat(asked.bits, is_signed) if is_named else asked)
+
+
+_INTEGERS = [Scheme(IntFormat(16, signed)) for signed in (False, True)]
+_NARROW, _INT8 = Scheme(IntFormat(7, signed=True), "channel"), Scheme(IntFormat(8, signed=True), "channel", True)
+
+BETWEEN_KERNELS = tuple(Kernel(inputs, optional=True) for inputs in _INTEGERS)
+"""For an op that is worth running on integers where its neighbours do."""
+
+
+def layer_kernels(
+    output: Literal["float", "own"] = "float", *, symmetric: bool = False, **pairs: int | None
+) -> tuple[Kernel, ...]:
+    """For Q/DQ files: int8 weights on integers, and anything else in float from the rounded values."""
+    weights = [_INT8] if symmetric else [_NARROW, _INT8]
+    on_integers = (Kernel(inputs, each, output, **pairs) for inputs in _INTEGERS for each in weights)  # type: ignore[arg-type]
+    return (*on_integers, Kernel(output="float"))
