@@ -81,7 +81,7 @@ def test_which_layers_are_quantizable(made):
 
 
 PRECEDENCE = """
-batch_num: 9 batch_num: 4  # the last one counts
+batch_num: 4  # of calibration
 data_dump: true
 distill_data_quant_config: { ulq_quantize: { fixed_min: true dst_type: INT4 } }
 distill_weight_quant_config { ulq_distill { channel_wise: true } }
@@ -106,6 +106,53 @@ def test_a_cfg_as_people_save_it(made):
     typed = PRECEDENCE.replace("INT4", "int4").replace("\n", "\r\n")
     assert made(b"\xef\xbb\xbf" + typed.encode() + "# 量化".encode("gbk")) == made(PRECEDENCE)
     assert made(PRECEDENCE.replace("\n", "\r")) == made(PRECEDENCE)
+
+
+@pytest.mark.parametrize("mark", ["", "\N{BYTE ORDER MARK}"])
+@pytest.mark.parametrize("encoding", ["UTF-16-LE", "UTF-16-BE", "UTF-32-LE", "UTF-32-BE"])
+def test_a_wide_cfg_is_named_and_a_wide_json_reads(encoding, mark, made, tmp_path):
+    model = Net(lambda self, x: self.tête(x), tête=conv())
+    with pytest.raises(ValueError, match=f"simple.cfg: it is encoded as {encoding[:6]}.*save it as UTF-8"):
+        made(f"{mark}# 量化\nbatch_num: 2".encode(encoding), model)
+    (path := tmp_path / "edited.json").write_text(mark + json.dumps(made(None, model), ensure_ascii=False), encoding)
+    assert amct.create_distill_model(path, model, images()).tête.weight_quantizer
+
+
+def test_a_name_that_is_not_utf_8_is_named(made, tmp_path):
+    model, text = Net(lambda self, x: self.b(self.tête(x)), tête=conv(), b=conv(4)), 'quant_skip_layers: "tête"'
+    config = made(text, model)
+    assert not config["tête"]["quant_enable"]
+    with pytest.raises(ValueError, match=r"simple\.cfg: a name in it is not valid UTF-8"):
+        made(text.encode("cp1252"), model)
+    (path := tmp_path / "edited.json").write_text(json.dumps(config, ensure_ascii=False), "cp1252")
+    with pytest.raises(ValueError, match=r"edited\.json: .*'utf-8' codec can't decode byte 0xea"):
+        amct.create_distill_model(path, model, images())
+
+
+@pytest.mark.parametrize(
+    ("text", "field"),
+    [
+        ("batch_num: 1 batch_num: 1", "batch_num"),
+        ("data_dump: false data_dump: true", "data_dump"),
+        ("distill_data_quant_config {} distill_data_quant_config {}", "distill_data_quant_config"),
+        ("distill_data_quant_config { ulq_quantize { clip_max_min { clip_max: 1 clip_max: 2 } } }", "clip_max"),
+        ("distill_weight_quant_config { arq_distill { dst_type: INT8 dst_type: INT4 } }", "dst_type"),
+        ("distill_weight_quant_config { arq_distill {} ulq_distill {} }", "ulq_distill.*arq_distill"),
+        ('distill_override_layers { layer_name: "3" layer_name: "5" }', "layer_name"),
+    ],
+)
+def test_a_field_twice_in_a_cfg_is_named(text, field, made):
+    with pytest.raises(ParseError, match=f'simple.cfg:2:.*(multiple|Field) "{field}"'):
+        made("\n" + text)
+
+
+def test_repeated_fields_may_repeat(made):
+    skips = 'quant_skip_layers: "3" quant_skip_layers: ["3", "1.0"]' + 'quant_skip_layer_types: "Linear"' * 2
+    by_name = "".join(f'distill_override_layers {{ layer_name: "{name}" }}' for name in ("3", "5"))
+    by_type = "".join(f'distill_override_layer_types {{ layer_type: "{kind}" }}' for kind in ("Conv2d", "Linear"))
+    config = made(skips + by_name + by_type + span("0.0", "0.1") + span("1.0", "3"))
+    assert [config[name]["quant_enable"] for name in ("0.0", "1.0", "3", "5")] == [True, False, False, False]
+    assert config["distill_group"][:2] == [["0.0", "0.1"], ["1.0", "1.1", "1.2", "3"]]
 
 
 def span(start, end):
@@ -142,7 +189,15 @@ def test_a_bad_cfg_is_named(text, error, cause, made, tmp_path):
     [
         ('"version": 1', '"version": 2', ValueError, "version must be 1"),
         ('"version": 1,', "", ValueError, "`version` is missing"),
-        ('"version": 1', '"version": 1, "version": 1', ValueError, "appears twice"),
+        ('"version": 1', '"version": 1, "version": 1', ValueError, "`version` appears twice"),
+        ('"3": {', '"3": {}, "3": {', ValueError, "`3` appears twice"),
+        ('"5": {', '"5": {"quant_enable": true, ', ValueError, "5: the key `quant_enable` appears twice"),
+        (
+            'false, "dst',
+            'false, "algo": "", "dst',
+            ValueError,
+            "5: distill_weight_config: the key `algo` appears twice",
+        ),
         ('"version": 1', '"version": 1,,', ValueError, "not valid JSON.*line 1"),
         ('"batch_num": 1', '"batch_num": "1"', TypeError, "batch_num must be a whole number"),
         ('"data_dump": false', '"data_dump": 0', TypeError, "data_dump must be true or false"),

@@ -2,12 +2,12 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fxquant.errors import ConfigError, Error
+from fxquant.errors import ConfigError, Error, nearest
 
 
 class ArgumentTypeError(Error, TypeError):
@@ -35,6 +35,11 @@ def as_runtime_errors() -> Iterator[None]:
 def require(name: str, value: Any, kind: Any, wanted: str) -> None:
     if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
         raise ArgumentTypeError(f"{name} must be {wanted}, not {type(value).__name__} {value!r:.60}")
+
+
+def require_known(name: str, known: Collection[str], complaint: str) -> None:
+    if name not in known:
+        raise ConfigError(f"{complaint}; {nearest(name, known)}")
 
 
 def file_path(name: str, value: Any) -> Path:

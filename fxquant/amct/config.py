@@ -9,23 +9,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fxquant.amct.arguments import ArgumentTypeError, require
-from fxquant.errors import ConfigError, nearest
+from fxquant.amct.arguments import ArgumentTypeError, require, require_known
+from fxquant.errors import ConfigError
 
 LARGEST_FILE = 16 << 20
 _GLOBAL_KEYS = ("version", "batch_num", "group_size", "data_dump", "distill_group")
 _DATA, _WEIGHT = "distill_data_config", "distill_weight_config"
+_REPEATED = object()  # refused after parsing, when the layer that holds it is known
 
 
 @dataclass(frozen=True)
 class LayerConfig:
     channel_wise: bool
-    is_enabled: bool = True
-    activation_bits: int = 8
-    clips: tuple[float, float] | None = None
-    fixed_min: bool | None = None
-    weight_bits: int = 8
-    weight_algorithm: str = "arq_distill"
+    is_enabled: bool
+    activation_bits: int
+    clips: tuple[float, float] | None
+    fixed_min: bool | None
+    weight_bits: int
+    weight_algorithm: str
 
     def __post_init__(self) -> None:
         if self.clips and not -math.inf < self.clips[0] < 0 < self.clips[1] < math.inf:
@@ -51,9 +52,9 @@ class LayerConfig:
 class Config:
     layers: dict[str, LayerConfig]
     groups: list[list[str]]
-    batch_num: int = 1
-    group_size: int = 1
-    data_dump: bool = False
+    batch_num: int
+    group_size: int
+    data_dump: bool
 
     def __post_init__(self) -> None:
         for key in ("batch_num", "group_size"):
@@ -92,7 +93,7 @@ def read_json(path: Path, layer_types: Mapping[str, str], members: Collection[st
     with within(path):
         content = read_small(path)
         try:
-            fields = json.loads(content, object_pairs_hook=_without_repeats)
+            fields = json.loads(content, object_pairs_hook=_mark_repeats)
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"not valid JSON: {error}") from None
         _check_keys(fields, (*_GLOBAL_KEYS, *layer_types), "is neither a setting nor a quantizable layer")
@@ -100,31 +101,28 @@ def read_json(path: Path, layer_types: Mapping[str, str], members: Collection[st
             raise ConfigError(f"the key `{missing[0]}` is missing")
         if _whole(fields, "version") != 1:
             raise ConfigError(f"version must be 1, not {fields['version']}")
-        require("data_dump", fields["data_dump"], bool, "true or false")
         require("distill_group", fields["distill_group"], list, "a list of lists of names")
         for group in fields["distill_group"]:
             require("each entry of distill_group", group, list, "a list of names")
             for name in group:
                 require("each name in distill_group", name, str, "a string")
-                if name not in members:
-                    raise ConfigError(
-                        f"distill_group: `{name}` is no conv, Linear, norm or activation; {nearest(name, members)}"
-                    )
+                require_known(name, members, f"distill_group: `{name}` is no conv, Linear, norm or activation")
         layers = {name: _layer(name, fields[name], kind) for name, kind in layer_types.items() if name in fields}
         numbers = (_whole(fields, "batch_num"), _whole(fields, "group_size"))
-        return Config(layers, fields["distill_group"], *numbers, fields["data_dump"])
+        return Config(layers, fields["distill_group"], *numbers, _flag(fields, "data_dump", False))
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
-        raise ValueError(f"the key `{repeated[0]}` appears twice")
-    return dict(pairs)
+def _mark_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    counts = Counter(key for key, _ in pairs)
+    return {key: _REPEATED if counts[key] > 1 else value for key, value in pairs}
 
 
 def _check_keys(fields: Any, known: Collection[str], complaint: str = "is unknown") -> None:
     require("it", fields, dict, "an object in braces")
-    if unknown := [key for key in fields if key not in known]:
-        raise ConfigError(f"the key `{unknown[0]}` {complaint}; {nearest(unknown[0], known)}")
+    for key, value in fields.items():
+        require_known(key, known, f"the key `{key}` {complaint}")
+        if value is _REPEATED:
+            raise ConfigError(f"the key `{key}` appears twice")
 
 
 def _whole(fields: dict[str, Any], key: str) -> int:

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 from torch import fx
 
-from fxquant.errors import ConfigError, nearest
+from fxquant.amct.arguments import require_known
+from fxquant.errors import ConfigError
 from fxquant.graph.analysis import ancestors, readers
 from fxquant.graph.layers import Geometry
 from fxquant.graph.module import Captured
@@ -35,7 +36,7 @@ class Outline:
     def type_of(self, layer: str) -> str:
         return "Linear" if self.layers[layer].kind == "linear" else "Conv2d"
 
-    def groups(self, size: int, spans: Iterable[tuple[str, str]] = ()) -> list[list[str]]:
+    def groups(self, size: int, spans: Iterable[tuple[str, str]]) -> list[list[str]]:
         """The user's spans, and chains of up to `size` units of the other layers, in the graph's order."""
         groups = [self._span(*span) for span in spans]
         taken = Counter(op.node for group in groups for op in group)
@@ -69,10 +70,7 @@ class Outline:
     def _span(self, start: str, end: str) -> list[Op]:
         """All that lies on a path from `start` to the first call of `end` after it."""
         for name in (start, end):
-            if name not in self.members:
-                raise ConfigError(
-                    f"the group's `{name}` is no conv, Linear, norm or activation; {nearest(name, self.members)}"
-                )
+            require_known(name, self.members, f"the group's `{name}` is no conv, Linear, norm or activation")
         first, *again = (op for op in self.ops.values() if op.name == start)
         if again:
             raise ConfigError(f"a group cannot start at `{start}`, which runs more than once")

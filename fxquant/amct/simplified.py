@@ -1,16 +1,16 @@
 """The simplified .cfg, in protobuf's text format."""
 
 import io
-from collections.abc import Iterable
-from dataclasses import replace
+import json
 from pathlib import Path
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
+from fxquant.amct.arguments import require_known
 from fxquant.amct.config import Config, LayerConfig, read_small, within
 from fxquant.amct.groups import Outline
-from fxquant.errors import ConfigError, nearest
+from fxquant.errors import ConfigError
 
 _BOTH = {"distill_data_quant_config": "Data", "distill_weight_quant_config": "Weights"}
 # Text needs no field numbers. A type in a list is repeated.
@@ -59,18 +59,28 @@ def _empty_message() -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("AMCTDistillConfig"))()
 
 
+def _parse(path: Path) -> Any:
+    content = read_small(path)
+    if not (encoding := json.detect_encoding(content)).startswith("utf-8"):
+        raise ConfigError(f"it is encoded as {encoding.upper()}; save it as UTF-8")
+    text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", "replace").read()  # comments may hold any bytes
+    try:
+        root = text_format.Parse(text, _empty_message())
+    except text_format.ParseError as error:
+        error.args = (f"{path}:{error}",)
+        raise
+    if "\N{REPLACEMENT CHARACTER}" in text_format.MessageToString(root, as_utf8=True):
+        raise ConfigError("a name in it is not valid UTF-8; save it as UTF-8")
+    return root
+
+
 def read_simplified(path: Path | None, outline: Outline) -> Config:
     """Without a path, the defaults."""
     with within(path or "the default config"):
-        text = io.TextIOWrapper(io.BytesIO(read_small(path)), "utf-8-sig", "replace").read() if path else ""
-        try:
-            root = text_format.Merge(text, _empty_message())
-        except text_format.ParseError as error:
-            error.args = (f"{path}:{error}",)
-            raise
+        root = _parse(path) if path else _empty_message()
         names, types = list(outline.layers), sorted({outline.type_of(name) for name in outline.layers})
-        _check("quant_skip_layers", set(root.quant_skip_layers), names)
-        _check("quant_skip_layer_types", set(root.quant_skip_layer_types), types)
+        _check("quant_skip_layers", sorted(set(root.quant_skip_layers)), names)
+        _check("quant_skip_layer_types", sorted(set(root.quant_skip_layer_types)), types)
         _check("distill_override_layers", [entry.layer_name for entry in root.distill_override_layers], names)
         _check("distill_override_layer_types", [entry.layer_type for entry in root.distill_override_layer_types], types)
         by_name = {entry.layer_name: entry for entry in root.distill_override_layers}
@@ -78,35 +88,32 @@ def read_simplified(path: Path | None, outline: Outline) -> Config:
         layers = {}
         for name in names:
             kind = outline.type_of(name)
-            with within(name):
-                layer = _layer(by_name.get(name, by_type.get(kind, root)), kind)
             is_skipped = name in root.quant_skip_layers or kind in root.quant_skip_layer_types
-            layers[name] = replace(layer, is_enabled=not is_skipped)
+            with within(name):
+                layers[name] = _layer(by_name.get(name, by_type.get(kind, root)), kind, is_skipped)
         batch_num, group_size = (getattr(root, key) if root.HasField(key) else 1 for key in ("batch_num", "group_size"))
         with within("distill_group"):
-            groups = outline.groups(
-                group_size, [(span.start_layer_name, span.end_layer_name) for span in root.distill_group]
-            )
+            spans = [(span.start_layer_name, span.end_layer_name) for span in root.distill_group]
+            groups = outline.groups(group_size, spans)
         if not groups:
             raise ConfigError("no group was found: each layer is followed by a BatchNorm that runs more than once")
         return Config(layers, groups, batch_num, group_size, root.data_dump)
 
 
-def _check(key: str, given: Iterable[str], known: list[str]) -> None:
-    given = list(given)
+def _check(key: str, given: list[str], known: list[str]) -> None:
     for name in given:
-        if name not in known:
-            raise ConfigError(f"{key}: {name!r} matches no quantizable layer of this model; {nearest(name, known)}")
+        require_known(name, known, f"{key}: {name!r} matches no quantizable layer of this model")
         if given.count(name) > 1:
             raise ConfigError(f"{key}: {name!r} is overridden twice")
 
 
-def _layer(entry: Any, kind: str) -> LayerConfig:
+def _layer(entry: Any, kind: str, is_skipped: bool) -> LayerConfig:
     data = entry.distill_data_quant_config.ulq_quantize
     algorithm = entry.distill_weight_quant_config.WhichOneof("algorithm") or "arq_distill"
     weights = getattr(entry.distill_weight_quant_config, algorithm)
     return LayerConfig(
         channel_wise=weights.channel_wise if weights.HasField("channel_wise") else kind == "Conv2d",
+        is_enabled=not is_skipped,
         activation_bits=8 if data.dst_type else 4,
         clips=(data.clip_max_min.clip_min, data.clip_max_min.clip_max) if data.HasField("clip_max_min") else None,
         fixed_min=data.fixed_min if data.HasField("fixed_min") else None,
