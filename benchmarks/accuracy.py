@@ -18,7 +18,7 @@ from benchmarks import cell, plot, rivals, subjects
 from benchmarks.measures import agreement, in_turns, with_interval
 from benchmarks.options import parser_with_images
 from benchmarks.subjects import Subject, open_file
-from fxquant.distillation.losses import divergences
+from fxquant.algorithms.metrics import divergences
 
 CACHE = Path("build/bench")
 HEADERS = ["tool", "KL (95% interval)", "agreement", "top-1", "latency", "size", "time", "memory (GB)"]

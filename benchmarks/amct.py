@@ -15,7 +15,7 @@ from benchmarks.measures import agreement, with_interval
 from benchmarks.options import parser_with_images
 from benchmarks.subjects import MOBILENET_V2, RESNET18, Subject, open_file
 from fxquant import amct
-from fxquant.distillation.losses import divergences
+from fxquant.algorithms.metrics import divergences
 
 
 def compare(subject: Subject, count: int, folder: Path) -> list[list[str]]:

@@ -10,7 +10,7 @@ import fxquant as fq
 from benchmarks.measures import agreement, with_interval
 from benchmarks.options import parser_with_images
 from benchmarks.subjects import MOBILENET_V2, RESNET18, Subject, open_file
-from fxquant.distillation.losses import divergences
+from fxquant.algorithms.metrics import divergences
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ import fxquant as fq
 from benchmarks.measures import in_turns
 from benchmarks.options import parser_with_images
 from benchmarks.subjects import RESNET18, Subject
-from fxquant.distillation.losses import divergences
+from fxquant.algorithms.metrics import divergences
 
 FILES = {
     fq.export_torchscript: torch.jit.load,

@@ -76,8 +76,8 @@ def _run_file(student: Any, example: Any, call: Call) -> list[torch.Tensor]:
 def check(zoo: dict[str, Any], name: str) -> Outcome:
     model, example = zoo["ZOO"][name]()
     outcome, call = Outcome(name), Call.of(zoo["fresh_inputs"](name, 3))
-    expected = call.rehearse(model)
-    wrong = [difference(expected, call.rehearse(step(model, example))) for step in (fq.capture, fq.fold_batchnorm)]
+    expected = call.dry_run(model)
+    wrong = [difference(expected, call.dry_run(step(model, example))) for step in (fq.capture, fq.fold_batchnorm)]
     outcome.captured = not any(wrong)
     outcome.require(outcome.captured, f"capture and folding give {wrong}")
 

@@ -1,6 +1,6 @@
 """Turn a float PyTorch model into a small, fast, accurate quantized one."""
 
-from fxquant import formats, nn, passes, patterns, targets
+from fxquant import algorithms, formats, nn, passes, patterns, targets
 from fxquant.errors import (
     CaptureError,
     CheckpointError,
@@ -42,6 +42,7 @@ __all__ = [
     "Report",
     "Scheme",
     "Target",
+    "algorithms",
     "capture",
     "choose_precisions",
     "decode_float8",

@@ -1,7 +1,9 @@
 """Every failure fxquant raises on purpose."""
 
 import difflib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class Error(Exception):
@@ -53,6 +55,16 @@ class QuantMaxError(Error, ValueError):
 def nearest(name: object, known: Iterable[str]) -> str:
     """A hint for a message about a name that is not known."""
     return f"the nearest names are {difflib.get_close_matches(str(name), list(known), cutoff=0.0)}"
+
+
+@contextmanager
+def unless_out_of_memory() -> Iterator[None]:
+    """Suppress what a trial raises. A lack of memory says nothing about the model, and must not pass for a result."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, MemoryError) or re.search("allocate memory|out of memory|bad_alloc", str(error)):
+            raise
 
 
 def summary(error: BaseException) -> str:

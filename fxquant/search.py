@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxquant.algorithms import Ridge, fit_scales
 from fxquant.distillation import Batches, observe
 from fxquant.distillation.blocks import is_own_layer
 from fxquant.distillation.cache import Cache
-from fxquant.distillation.damage import damage_alone
-from fxquant.distillation.moments import Moments
-from fxquant.distillation.solver import solve
-from fxquant.distillation.steps import choose_steps
-from fxquant.distillation.streams import calls_by_graph, stateless
+from fxquant.distillation.evaluation import calls_by_graph, stateless
+from fxquant.distillation.sensitivity import noise_alone
+from fxquant.distillation.solving import LayerProblem
 from fxquant.errors import ConfigError, DataError
 from fxquant.formats import Precision
 from fxquant.graph.module import Captured, fetch, join
@@ -57,7 +56,7 @@ def choose_precisions(
     target: str | Target = "onnxruntime",
     rules: Iterable[Rule] = (),
 ) -> dict[str, str]:
-    """`overrides` for `quantize` that give each layer a weight width, from the damage that it was measured to do.
+    """`overrides` for `quantize` that give each layer a weight width, from the noise that it was measured to cause.
 
     Args:
         bits: a size budget, as the most bits per weight on average.
@@ -73,7 +72,7 @@ def choose_precisions(
     with Batches.opened(data) as batches, isolated(seed=0), torch.no_grad():
         graph = capture_for(model, example_inputs, batches, rules, trainable=False)
         count = len(batches.calls(graph))
-        if batches.team.total(count > 1) < 1:
+        if batches.ranks.total(count > 1) < 1:
             raise DataError("the search holds data out, so it needs at least two samples or batches")
         fitting = batches.part(graph, (index for index in range(count) if index % 4 != 1))
         held_out = batches.part(graph, range(1, count, 4))
@@ -89,7 +88,7 @@ def choose_precisions(
             with stateless(graph), stateless(student):
                 for call in held_out.calls(graph):
                     noise.add(call.on(graph), call.on(student))
-            return batches.team.total(noise.noise) / batches.team.total(noise.signal)
+            return batches.ranks.total(noise.noise) / batches.ranks.total(noise.signal)
 
         if bits is not None:
             return overrides(list(_upgrades(layers, bits * sum(layer.weights for layer in layers.values())))[-1])
@@ -97,44 +96,52 @@ def choose_precisions(
 
 
 def _measure(teacher: Captured, fitting: Batches, held_out: Batches, widths: Sequence[int]) -> dict[str, _Layer]:
-    """Solve each layer at one width and run the model with it. Other widths scale by the error of their rounding."""
-    student, team = clone(teacher), fitting.team
+    """Solve each layer at one width, and see what the outputs suffer. Other widths scale by their rounding error."""
+    student, ranks = clone(teacher), fitting.ranks
     found = [op for op in all_ops(teacher) if is_own_layer(op)]
-    batches = team.total(len(fitting.calls(teacher)))
-    moments = {op.name: Moments(op.module.geometry, op.module.float_rows()[0], batches) for op in found}
+    for op in found:
+        fetch(student, op.name).precision = Precision.of(f"w{_MEASURED_WIDTH}a8")
+    problems = {op.name: LayerProblem(fetch(student, op.name), op.module, Ridge(), ranks.size) for op in found}
 
     def see(names: list[str], x: Tensor) -> None:
         for name in names:
-            moments[name].add(x, None)
+            problems[name].add(x, None, len(fitting.calls(teacher)))
 
     readers = {op.operands[0]: [other.name for other in found if other.operands[0] is op.operands[0]] for op in found}
     observe(teacher, fitting, {node: partial(see, names) for node, names in readers.items()}, "measuring inputs")
     layers, weights = {}, {}
-    for name, sums in moments.items():
-        sums.finish(team)
-        layer = fetch(student, name)
-        rows, bias = layer.float_rows()
-        importance = sums.variances.repeat_interleave(len(rows) // layer.geometry.groups, 0)
-        errors = {}
-        for width in (*widths, _MEASURED_WIDTH):
-            layer.precision = Precision.of(f"w{width}a8")
-            errors[width] = float(choose_steps(layer, rows, importance).sum())
-        solve(layer, sums, bias)
-        weights[name] = layer.weights()
-        layers[name] = _Layer(rows.numel(), {width: errors[width] / (errors[_MEASURED_WIDTH] or 1) for width in widths})
+    for name, problem in problems.items():
+        problem.moments.finish(ranks.add_up)
+        errors = {width: _rounding_error(problem, width) for width in (*widths, _MEASURED_WIDTH)}
+        layers[name] = _Layer(
+            problem.weight.numel(), {width: errors[width] / (errors[_MEASURED_WIDTH] or 1) for width in widths}
+        )
+        problem.solve(name)
+        weights[name] = problem.layer.weights()
 
     def rounded(prefix: str, op: Op, x: Tensor) -> Tensor:
         return op.module.compute(x, *weights[join(prefix, op.path)])
 
-    damage = dict.fromkeys(layers, 0.0)
+    caused = dict.fromkeys(layers, 0.0)
     with closing(Cache()) as cache:
         for prefix, graph, calls in calls_by_graph(teacher, held_out, cache):
-            alone = damage_alone(graph, islice(calls, _MEASURED_BATCHES), partial(rounded, prefix))
-            damage |= {join(prefix, path): noise.noise / (noise.signal or 1) for path, noise in alone.items()}
+            alone = noise_alone(graph, islice(calls, _MEASURED_BATCHES), partial(rounded, prefix))
+            caused |= {join(prefix, path): noise.noise / (noise.signal or 1) for path, noise in alone.items()}
     for name, layer in layers.items():
-        measured = team.total(damage[name]) / team.size
+        measured = ranks.total(caused[name]) / ranks.size
         layer.noises = {width: share * measured for width, share in layer.noises.items()}
     return layers
+
+
+def _rounding_error(problem: LayerProblem, width: int) -> float:
+    weight, importance, scheme = problem.weight, problem.moments.variances, Precision.of(f"w{width}a8").weight_scheme
+    limit = problem.layer.weight_quantizer.pair_limit
+    scales, zero_points = fit_scales(
+        weight, scheme, limit if limit and limit.binds(scheme.format) else None, importance
+    )
+    return float(
+        scheme.format.snap_(weight / scales, zero_points).mul_(scales).sub_(weight).square_().mul_(importance).sum()
+    )
 
 
 def _upgrades(layers: dict[str, _Layer], most_bits: float = float("inf")) -> Iterator[Widths]:

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import fx, nn
 
-from fxquant.distillation.plan import Loss
+from fxquant.algorithms import RangeEstimator, WeightSolver
+from fxquant.algorithms.metrics import Loss
 from fxquant.errors import ModelError, summary
 from fxquant.formats import Precision
 from fxquant.graph.calls import Call
@@ -18,6 +19,7 @@ from fxquant.graph.ops import all_ops
 from fxquant.graph.state import clone, isolated
 from fxquant.graph.trees import difference
 from fxquant.nn import QuantLayer
+from fxquant.nn.quantizers import quantizers_in
 from fxquant.passes import (
     Batches,
     Calibrate,
@@ -31,7 +33,6 @@ from fxquant.passes import (
     PlaceQuantizers,
     Rewrite,
 )
-from fxquant.passes.distill import float_twin
 from fxquant.passes.insert_qat import Overrides, by_exact_name, check_quantizable
 from fxquant.patterns import GROUPS, Match, Rule, find_matches
 from fxquant.patterns.rules import as_rules, module_types
@@ -59,6 +60,8 @@ def recipe(
     overrides: Overrides | None = None,
     rules: Iterable[Rule] = (),
     *,
+    ranges: str | RangeEstimator = "mse",
+    solver: str | WeightSolver | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Pipeline:
     """The pipeline that `quantize` runs on the captured model, to print, edit and call."""
@@ -70,8 +73,8 @@ def recipe(
         FitTarget(target),
         PlaceQuantizers(target),
         Equalize(batches, target),
-        Calibrate(batches),
-        Distill(batches, effort, checkpoint=checkpoint),
+        Calibrate(batches, ranges),
+        Distill(batches, effort, solver=solver, checkpoint=checkpoint),
         verify=True,
     )
 
@@ -86,6 +89,8 @@ def quantize(
     overrides: Overrides | None = None,
     rules: Iterable[Rule] = (),
     *,
+    ranges: str | RangeEstimator = "mse",
+    solver: str | WeightSolver | None = None,
     trainable: bool = False,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Captured:
@@ -94,17 +99,22 @@ def quantize(
     Args:
         example_inputs: a tensor, a tuple of positional arguments, or a dict of keyword arguments.
         data: any iterable of batches like the example; labels after the inputs are ignored.
-        precision: `"w8a8"`, any `w<2..8>a<4..8|16>`, `"fp8_e4m3"`, `"fp8_e5m2"` or `"hif8"`.
+        precision: a name such as `"w8a8"`, `"w4a8"`, `"w4g32"` or `"fp8_e4m3"`, or a `Precision` of schemes.
         target: the runtime that the student simulates.
         effort: `"fast"` is closed form; `"thorough"` adds a search and gradient distillation.
         overrides: name globs or module types, each with a precision or `"float"`.
         rules: your own rules, applied before the built-in ones.
+        ranges: what chooses activation ranges: `"mse"`, `"minmax"`, `"percentile"`, `"ifmr"`, or your own estimator.
+        solver: what rounds weights: `"nearest"`, `"arq"`, `"gptq"`, `"ridge"`, `"annealing"`, or your own. By
+            default it follows `effort`.
         trainable: see `capture`.
         checkpoint: a folder that keeps each finished stage, and from which a run that was cut short goes on.
     """
     rules = as_rules(rules)
     with Batches.opened(data) as batches, isolated(seed=0):
-        pipeline = recipe(batches, precision, target, effort, overrides, rules, checkpoint=checkpoint)
+        pipeline = recipe(
+            batches, precision, target, effort, overrides, rules, ranges=ranges, solver=solver, checkpoint=checkpoint
+        )
         return pipeline.apply(capture_for(model, example_inputs, batches, rules, trainable))
 
 
@@ -122,26 +132,29 @@ def distill(
     *,
     blocks: Iterable[Any] = (),
     loss: Loss | None = None,
+    ranges: str | RangeEstimator = "mse",
     rules: Iterable[Rule] = (),
     **options: Any,
 ) -> Captured:
     """A copy of `student`, fitted to `model` again on `data`, and never the worse for it on that data.
 
     `effort` is `"fast"` unless `blocks` or `loss` ask for training. Those and `options` are as for `Distill`.
+    The result of a `solver` that you choose is kept even if it is worse.
     A student that has since been trained needs the `rules` that it was made with.
     """
     with Batches.opened(data) as batches, isolated(seed=0):
-        step = Distill(
+        fitting = Distill(
             batches, effort or ("thorough" if blocks or loss else "fast"), blocks=blocks, loss=loss, **options
         )
         given = working_student(student, batches)
         teacher = teacher_of(model, given, rules)
-        fresh = step.apply(Calibrate(step.data).apply(clone(given)), teacher)
+        fresh = fitting.apply(Calibrate(fitting.data, ranges).apply(clone(given)), teacher)
         # Starting afresh suits new data, but throws away what earlier training found.
-        if step.error(fresh, teacher) < step.error(given, teacher):
+        if fitting.options.solver or fitting.error(fresh, teacher) < fitting.error(given, teacher):
             return fresh
-        step.plan = replace(step.plan, checkpoint=step.plan.checkpoint and Path(step.plan.checkpoint, "as-given"))
-        return step.apply(given, teacher)
+        folder = fitting.options.checkpoint
+        fitting.options = replace(fitting.options, checkpoint=folder and Path(folder, "as-given"))
+        return fitting.apply(given, teacher)
 
 
 def require_student(student: Any) -> Captured:
@@ -165,7 +178,9 @@ def teacher_of(
 
     `graph` is the captured model, if that is at hand already.
     """
-    twin, rules = float_twin(require_student(student)).eval(), as_rules(rules)
+    twin, rules = clone(require_student(student)).eval(), as_rules(rules)
+    for quantizer in quantizers_in(twin):
+        quantizer.enabled = False
     example = twin.example or Call()
     if graph is None:
         graph = capture(model, example, trainable=twin.meta.get("trainable", False), leaves=module_types(rules))
@@ -195,10 +210,10 @@ def teacher_of(
 
 
 def _mismatch(graph: Captured, twin: Captured) -> str | None:
-    theirs = dict(regions(graph))
+    originals = dict(regions(graph))
     for prefix, region in regions(twin):
-        if prefix in theirs and (example := region.example):
-            expected, actual = (example.rehearse(side, side.forward) for side in (theirs[prefix], region))
+        if prefix in originals and (example := region.example):
+            expected, actual = (example.dry_run(side, side.forward) for side in (originals[prefix], region))
             if problem := difference(expected, actual, 1e-3):
                 return problem
-    return None if theirs.keys() & dict(regions(twin)).keys() else "another structure"
+    return None if originals.keys() & dict(regions(twin)).keys() else "another structure"

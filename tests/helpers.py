@@ -70,7 +70,7 @@ def quantized(model, **options):
 
 def snr(model, other, inputs):
     call = Call.of(inputs)
-    return Noise().add(call.rehearse(model), call.rehearse(other)).decibels
+    return Noise().add(call.dry_run(model), call.dry_run(other)).decibels
 
 
 def count(model, cls):

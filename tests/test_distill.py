@@ -3,14 +3,14 @@ import tempfile
 import pytest
 import torch
 import torch.nn.functional as F
+from fxquant.distillation.ranges import Histogram
 from helpers import Net, batches, conv, count, images, quantized, small_resnet, snr, unit
 from torch import nn
 
 import fxquant as fq
+from fxquant.algorithms.metrics import output_loss, squared_error
 from fxquant.distillation import moments
 from fxquant.distillation.blocks import chosen_blocks, find_blocks, is_model_layer
-from fxquant.distillation.losses import output_loss, squared_error
-from fxquant.distillation.ranges import Histogram
 from fxquant.formats import IntFormat
 from fxquant.graph.layers import Geometry
 from fxquant.passes import Distill, Equalize

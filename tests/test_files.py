@@ -18,7 +18,7 @@ import fxquant as fq
 from fxquant import files
 from fxquant.distillation import data as data_module
 from fxquant.distillation import pair
-from fxquant.distillation.cache import Cache, Shelf
+from fxquant.distillation.cache import Cache, SpillList
 
 ACCESS_LIST = "system.posix_acl_access"
 
@@ -94,7 +94,7 @@ def test_spilled_items_come_back_and_their_space_is_used_again(tmp_path, monkeyp
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     items = [{"x": torch.randn(count)} for count in (0, 5, 100_000, 30_000)]
     with closing(Cache(0)) as cache:
-        shelf = Shelf(cache, items)
+        shelf = SpillList(cache, items)
         for _ in range(6):
             shelf.update(lambda item: {"x": -item["x"]})
         torch.testing.assert_close(list(shelf), items, rtol=0, atol=0)
@@ -121,8 +121,8 @@ def test_spilled_data_goes_away_on_failure(failure, tmp_path, monkeypatch):
 def test_spilled_data_goes_away_with_a_killed_process(tmp_path):
     script = """
 import os, signal, torch
-from fxquant.distillation.cache import Cache, Shelf
-shelf = Shelf(Cache(0), [torch.ones(9)])
+from fxquant.distillation.cache import Cache, SpillList
+shelf = SpillList(Cache(0), [torch.ones(9)])
 print(shelf[0].sum().item(), flush=True)
 os.kill(os.getpid(), signal.SIGKILL)
 """

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from fxquant.distillation.rounding import Rounder
+from fxquant.algorithms.rounding import Rounder
 from fxquant.formats import E4M3FN, IntFormat, PairLimit
 from fxquant.nn import WeightQuantizer
 

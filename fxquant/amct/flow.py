@@ -6,6 +6,7 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,15 +14,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fxquant.algorithms import RangeEstimator, Ridge, WeightSolver
+from fxquant.algorithms.metrics import Loss
+from fxquant.algorithms.ranges import as_estimator
 from fxquant.amct.arguments import FlowError, as_runtime_errors, file_path, make_room, require
 from fxquant.amct.config import Config, LayerConfig, read_json
 from fxquant.amct.groups import Outline
 from fxquant.amct.samples import DistillSampleBase, model_inputs
 from fxquant.amct.simplified import read_simplified
-from fxquant.distillation import Batches, Plan, calibrate, distill_in_place
+from fxquant.distillation import Batches, DistillOptions, calibrate, distill_in_place
 from fxquant.distillation.blocks import is_own_layer
 from fxquant.distillation.cache import MEMORY_BUDGET
-from fxquant.distillation.plan import Loss
+from fxquant.distillation.schedule import Distillation
+from fxquant.distillation.trainer import Trainer
 from fxquant.errors import ConfigError
 from fxquant.files import staged
 from fxquant.graph.calls import Call
@@ -29,6 +34,7 @@ from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.state import isolated, unwrap
 from fxquant.graph.trees import map_tensors
+from fxquant.nn.quantizers import quantizers_in
 from fxquant.passes import Equalize, FitTarget, InsertQAT, Normalize, Pipeline, PlaceQuantizers
 from fxquant.passes.insert_qat import by_exact_name, check_quantizable
 from fxquant.placement import quantizers_of
@@ -65,7 +71,9 @@ def create_distill_model(
     }
     steps = [InsertQAT(overrides=by_exact_name(precisions)), FitTarget(target), PlaceQuantizers(target)]
     with as_runtime_errors(), isolated(seed=0), torch.no_grad():
-        student = Pipeline(*steps, *([] if target.name == ASCEND.name else [Equalize(None, target)]), verify=True).apply(graph)
+        student = Pipeline(
+            *steps, *([] if target.name == ASCEND.name else [Equalize(None, target)]), verify=True
+        ).apply(graph)
         for name, op in _layers_of(student).items():
             _configure(op, layers[name])
     if isinstance(model, DistributedDataParallel):
@@ -83,8 +91,15 @@ def distill(
     sample_instance: DistillSampleBase | None = None,
     loss: Loss | None = None,
     optimizer: torch.optim.Optimizer | None = None,
+    *,
+    ranges: str | RangeEstimator = "mse",
+    solver: str | WeightSolver | None = None,
 ) -> nn.Module:
-    """Calibrate `compress_model` and fit its groups to the float `model`, in place. Returns it, in eval mode."""
+    """Calibrate `compress_model` and fit its groups to the float `model`, in place. Returns it, in eval mode.
+
+    `ranges` and `solver` are as for `fxquant.quantize`. AMCT's own are `"ifmr"` and `"arq"`.
+    """
+    estimator, solver = as_estimator(ranges), DistillOptions(solver=solver).solver
     require("compress_model", compress_model, nn.Module, "a torch.nn.Module")
     require("train_loader", train_loader, Iterable, "a DataLoader or another iterable of batches")
     require("epochs", epochs, numbers.Integral, "a whole number")
@@ -107,23 +122,42 @@ def distill(
         first = [map_tensors(torch.clone, batch) for batch in itertools.islice(loaded, config.batch_num)]
         with Batches.opened(itertools.chain(first, loaded)) as data, Batches.opened(first) as first_data:
             if not any(op.module.weight_quantizer.enabled for op in _layers_of(student).values()):
-                _calibrate(student, first_data, data, {name for block in blocks for name in block})
+                _calibrate(student, first_data, data, {name for block in blocks for name in block}, estimator)
             teacher = teacher_of(model, student, graph=graph)
             if blocks:
-                cached, steps = data.team.total(len(data.calls(student))), max(data.team.gather(next(counter)))
-                plan = Plan(
+                cached, steps = data.ranks.total(len(data.calls(student))), max(data.ranks.gather(next(counter)))
+                options = DistillOptions(
                     "thorough",
                     [[glob.escape(name) for name in block] for block in blocks],
                     loss or (nn.MSELoss() if optimizer else None),
                     steps=int(epochs) * steps,
                     memory=0 if config.data_dump else MEMORY_BUDGET,
-                    only_blocks=True,
-                    batches_per_step=math.ceil(cached / steps),
-                    rate=lr / _DEFAULT_RATE,
-                    optimizer=_optimizer_for(optimizer, student) if optimizer else None,
+                    solver=solver,
                 )
-                distill_in_place(student, teacher, data, plan)
+                training = (
+                    math.ceil(cached / steps),
+                    lr / _DEFAULT_RATE,
+                    optimizer and _optimizer_for(optimizer, student),
+                )
+                distill_in_place(student, teacher, data, options, lambda job: _fit_groups(job, *training))
     return student
+
+
+def _fit_groups(job: Distillation, *training: Any) -> None:
+    """AMCT's order of work: the layers of the groups alone, on the data as it is, with no end-to-end stage."""
+    error, trainer = (
+        job.judge(job.calls, job.held_out),
+        Trainer(job.training, job.held_out, job.ranks, job.cache, *training),
+    )
+    with nullcontext() if job.options.solver else job.undone_unless_better(quantizers_in(job.student), error):
+        job.solve(
+            "start", job.sweep(job.calls), [op for op in job.layers if op.node in job.chosen], job.training, Ridge()
+        )
+    with job.undone_unless_better([job.student], error):
+        for stage, first, block in job.blocks(sweep := job.sweep(job.calls), job.everything):
+            if any(op.node in job.chosen for op in block):
+                job.train_block(stage, sweep, first, block, trainer)
+    sweep.clear()
 
 
 def _normalized(model: nn.Module, input_data: Any) -> Captured:
@@ -157,8 +191,9 @@ def _configure(layer: Op, config: LayerConfig) -> None:
         inputs.limits = (0.0, inputs.limits[1])
     if config.clips:
         inputs.is_preset = True
-        inputs.acts_clip_max.fill_(config.clips[1])
-    inputs.acts_clip_min.fill_(max(inputs.limits[0], config.clips[0] if config.clips else -1.0))
+        for clip, end in zip(inputs.clips, config.clips, strict=True):
+            clip.fill_(end)
+    inputs.acts_clip_min.clamp_(min=inputs.limits[0])
 
 
 def _blocks(student: Captured, config: Config) -> list[list[str]]:
@@ -176,15 +211,17 @@ def _blocks(student: Captured, config: Config) -> list[list[str]]:
     return list(filter(None, blocks))
 
 
-def _calibrate(student: Captured, first: Batches, everything: Batches, grouped: set[str]) -> None:
+def _calibrate(
+    student: Captured, first: Batches, everything: Batches, grouped: set[str], estimator: RangeEstimator
+) -> None:
     """The inputs of layers in a group get their ranges from all the data, and others from the first batches."""
     if (target := student.meta.get("target", ASCEND)).name != ASCEND.name:
         Equalize(everything if grouped else first, target).apply(student)
     others = {quantizers_of(op)[0] for name, op in _layers_of(student).items() if name not in grouped}
     if others:
-        calibrate(student, first)
+        calibrate(student, first, estimator)
     if grouped:
-        calibrate(student, everything, keep=others)
+        calibrate(student, everything, estimator, keep=others)
 
 
 def _optimizer_for(given: torch.optim.Optimizer, student: Captured) -> Callable[[list[Any]], torch.optim.Optimizer]:

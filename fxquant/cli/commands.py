@@ -16,9 +16,9 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 import fxquant as fq
+from fxquant.algorithms.metrics import divergences
 from fxquant.cli.images import find_images, read_batches
 from fxquant.cli.models import load_model
-from fxquant.distillation.losses import divergences
 from fxquant.errors import summary
 from fxquant.files import staged
 from fxquant.graph.trees import Noise, tensors_in

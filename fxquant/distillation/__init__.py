@@ -1,9 +1,9 @@
-"""Fitting a student's quantizers to its float teacher, block by block, without labels."""
+"""Runs the data through student and teacher for the algorithms, without labels."""
 
+from fxquant.distillation.calibration import calibrate
 from fxquant.distillation.data import Batches
-from fxquant.distillation.engine import distill_in_place
-from fxquant.distillation.plan import Plan
-from fxquant.distillation.ranges import calibrate
-from fxquant.distillation.streams import observe
+from fxquant.distillation.evaluation import observe
+from fxquant.distillation.options import DistillOptions
+from fxquant.distillation.schedule import distill_in_place
 
-__all__ = ["Batches", "Plan", "calibrate", "distill_in_place", "observe"]
+__all__ = ["Batches", "DistillOptions", "calibrate", "distill_in_place", "observe"]

@@ -1,47 +1,60 @@
-"""Lists of tensors that stay within a memory budget by spilling to disk."""
+"""Tensors that are put aside: in memory up to a budget, and past it in a file that has no name."""
 
-import io
 import itertools
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from fxquant.errors import Error, summary
 from fxquant.graph.analysis import storage_of
-from fxquant.graph.trees import tensors_in
+from fxquant.graph.trees import map_tensors, tensors_in, with_tensors
 
-MEMORY_BUDGET = 1 << 30  # the heap fragments around it, so a process holds about twice as much
+MEMORY_BUDGET = 1 << 28
 _PAGE = 1 << 16
+_HOLE = torch.empty(0)
 
 
-def size_in_bytes(item: Any) -> int:
-    return sum({storage_of(tensor): tensor.untyped_storage().nbytes() for tensor in tensors_in(item)}.values())
-
-
-@dataclass
-class _Spilled:
+class _Bytes(NamedTuple):
     pages: list[int]
     size: int
+    device: torch.device
+
+
+class Cached(NamedTuple):
+    """An item without its tensors. Each of `views` is a storage's key and a layout, or a tensor that has neither."""
+
+    skeleton: Any
+    views: list[Any]
+    storages: dict[int, _Bytes]
 
 
 class Cache:
-    """The budget and the file that several `Shelf`s share. The file has no name, so it ends with the process."""
+    """Holds copies, and gives fresh ones whose views are as they were. Tensors kept as such would fragment the heap."""
 
     def __init__(self, budget: int = MEMORY_BUDGET) -> None:
-        self.free = budget
-        self._file: IO[bytes] | None = None
+        self._file = tempfile.SpooledTemporaryFile(max(budget, 1), prefix="fxquant-")  # noqa: SIM115
         self._free_pages: list[int] = []
         self._new_pages = itertools.count()
 
-    def spill(self, item: Any) -> _Spilled:
-        torch.save(item, buffer := io.BytesIO())
-        content, pages = buffer.getbuffer(), []
+    def put(self, item: Any) -> Cached:
+        result = Cached(map_tensors(lambda _: _HOLE, item), [], {})
+        for x in tensors_in(item):
+            if type(x) is not Tensor or x.layout != torch.strided or x.is_nested or x.is_quantized or x.is_conj():
+                result.views.append(x.detach())
+                continue
+            result.views.append((key := storage_of(x), x.dtype, x.storage_offset(), x.shape, x.stride()))
+            if key not in result.storages:
+                content = x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage())
+                result.storages[key] = _Bytes(self._write(content.cpu().numpy().data), len(content), x.device)
+        return result
+
+    def _write(self, content: memoryview) -> list[int]:
+        pages = []
         try:
-            self._file = self._file or tempfile.TemporaryFile(prefix="fxquant-")  # noqa: SIM115
             for start in range(0, len(content), _PAGE):
                 pages.append(self._free_pages.pop() if self._free_pages else next(self._new_pages))
                 self._file.seek(pages[-1] * _PAGE)
@@ -49,64 +62,59 @@ class Cache:
             self._file.flush()
         except OSError as error:
             raise Error(f"activations do not fit in {tempfile.gettempdir()} ({summary(error)}); set TMPDIR") from error
-        return _Spilled(pages, len(content))
+        return pages
 
-    def load(self, item: Any) -> Any:
-        if not isinstance(item, _Spilled) or not self._file:
-            return item
-        buffer = io.BytesIO()
-        for page in item.pages:
+    def get(self, cached: Cached) -> Any:
+        storages = {key: self._read(stored) for key, stored in cached.storages.items()}
+
+        def view(key: int, dtype: torch.dtype, *layout: Any) -> Tensor:
+            return storages[key].new_empty(0, dtype=dtype).set_(storages[key].untyped_storage(), *layout)
+
+        return with_tensors(cached.skeleton, [x.clone() if isinstance(x, Tensor) else view(*x) for x in cached.views])
+
+    def _read(self, stored: _Bytes) -> Tensor:
+        result = torch.empty(stored.size, dtype=torch.uint8, device="cpu")
+        content = result.numpy().data
+        for number, page in enumerate(stored.pages):
             self._file.seek(page * _PAGE)
-            buffer.write(self._file.read(min(_PAGE, item.size - buffer.tell())))
-        buffer.seek(0)
-        return torch.load(buffer, weights_only=False)  # values may be of any type, and only this process can write here
+            self._file.readinto(content[number * _PAGE : (number + 1) * _PAGE])
+        return result.to(stored.device)
 
-    def release(self, item: Any, size: int) -> None:
-        self.free += size
-        if isinstance(item, _Spilled):
-            self._free_pages += reversed(item.pages)
+    def take(self, cached: Cached) -> Any:
+        item = self.get(cached)
+        self.release(cached)
+        return item
+
+    def release(self, cached: Cached) -> None:
+        self._free_pages += reversed([page for stored in cached.storages.values() for page in stored.pages])
 
     def close(self) -> None:
-        if self._file:
-            with suppress(OSError):  # on a full disk it fails again to write what nobody needs
-                self._file.close()
+        with suppress(OSError):  # on a full disk it fails again to write what nobody needs
+            self._file.close()
+
+    __del__ = close
 
 
-class Shelf:
+class SpillList:
+    """A list whose items lie in a `Cache`."""
+
     def __init__(self, cache: Cache, items: Iterable[Any] = ()) -> None:
         self.cache = cache
-        self._entries: list[tuple[Any, int]] = []
-        for item in items:
-            self.append(item)
+        self._entries = [cache.put(item) for item in items]
 
     def append(self, item: Any) -> None:
-        size = size_in_bytes(item)
-        fits = size <= self.cache.free
-        self.cache.free -= size if fits else 0
-        self._entries.append((item, size) if fits else (self.cache.spill(item), 0))
+        self._entries.append(self.cache.put(item))
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def __getitem__(self, index: int) -> Any:
-        return self.cache.load(self._entries[index][0])
+        return self.cache.get(self._entries[index])
 
     def __iter__(self) -> Iterator[Any]:
-        return (self.cache.load(item) for item, _ in self._entries)
+        return map(self.cache.get, self._entries)
 
     def drain(self) -> Iterator[Any]:
         """Hand over each item and give up its space."""
-        while self._entries:
-            entry = self._entries.pop(0)
-            item = self.cache.load(entry[0])
-            self.cache.release(*entry)
-            yield item
-
-    def update(self, change: Callable[[Any], Any]) -> None:
-        """Replace each item by `change(item)`, with no more than one of them held twice."""
-        for item in itertools.islice(self.drain(), len(self)):
-            self.append(change(item))
-
-    def clear(self) -> None:
-        while self._entries:
-            self.cache.release(*self._entries.pop())
+        entries, self._entries = self._entries, []
+        return map(self.cache.take, entries)

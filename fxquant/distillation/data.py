@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxquant.distillation.cache import Cache, Shelf, size_in_bytes
-from fxquant.distillation.team import Team
-from fxquant.errors import DataError, summary
+from fxquant.distillation.cache import Cache, SpillList
+from fxquant.distillation.ranks import Ranks
+from fxquant.errors import DataError, summary, unless_out_of_memory
 from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.module import Captured, opaque_modules
 from fxquant.graph.state import isolated, unwrap
@@ -23,7 +23,6 @@ from fxquant.nn import quantizers_off
 
 MOST_BATCHES = 100_000
 MOST_BYTES = 32 << 30
-_MEMORY_BUDGET = 1 << 29
 _VALUES_PER_BATCH = 3_300_000  # of the largest activation. More would fall out of the cache and be slower
 _FEWEST_BATCHES = 8  # so that some can be held out
 
@@ -40,11 +39,11 @@ class Batches:
             data = [data]
         if isinstance(data, (str, bytes)) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
             raise DataError(f"data must be an iterable of batches, not a {type(data).__name__}")
-        self._data, self._split, self._cache = data, split, Cache(_MEMORY_BUDGET)
+        self._data, self._split, self._cache = data, split, Cache()
         self._unread: Iterator[Any] | None = None
         self._first: list[Any] = []
         self._shown: list[Any] = []
-        self._shelf: Shelf | None = None
+        self._calls: SpillList | None = None
         self._failure: DataError | None = None
 
     @staticmethod
@@ -63,13 +62,13 @@ class Batches:
                 batches._cache.close()
 
     @functools.cached_property
-    def team(self) -> Team:
-        return Team.of_all_ranks() if self._split else Team()
+    def ranks(self) -> Ranks:
+        return Ranks.of_all_ranks() if self._split else Ranks()
 
     def part(self, model: Captured, indices: Iterable[int]) -> "Batches":
         """Some of the batches that `calls` gives."""
         calls, result = self.calls(model), copy.copy(self)
-        result._shelf = Shelf(calls.cache, (calls[index] for index in indices))
+        result._calls = SpillList(calls.cache, (calls[index] for index in indices))
         return result
 
     def _peek(self) -> Any:
@@ -77,9 +76,9 @@ class Batches:
             with isolated(seed=0):  # a DataLoader draws numbers even when it does not shuffle
                 self._unread = iter(self._data)
                 self._first = [map_tensors(torch.clone, batch) for batch in itertools.islice(self._unread, 1)]
-            if self.team.size > 1:  # all ranks must capture the same graph, and one may have been given nothing
+            if self.ranks.size > 1:  # all ranks must capture the same graph, and one may have been given nothing
                 own = map_tensors(Tensor.cpu, self._first)
-                self._shown = next(filter(None, self.team.gather(own)), [])
+                self._shown = next(filter(None, self.ranks.gather(own)), [])
         if not (self._shown or self._first):
             raise DataError("the data is empty: it gave no batch. A generator that was already used up gives none")
         return (self._shown or self._first)[0]
@@ -104,39 +103,39 @@ class Batches:
             return Call.of({name: batch[name] for name in names if name in batch})
         return Call.of(batch[: len(names)] if isinstance(batch, (tuple, list)) else batch)
 
-    def calls(self, model: Captured) -> Shelf:
+    def calls(self, model: Captured) -> SpillList:
         """Every batch as a call to `model`."""
         if self._failure:  # the rest of a half-read iterator is not the data
             raise self._failure
-        if self._shelf is None:
+        if self._calls is None:
             try:
                 with isolated(seed=1):
-                    self._shelf = self._read(model)
+                    self._calls = self._read(model)
             except DataError as error:
                 self._failure = error
                 raise
-        return self._shelf
+        return self._calls
 
-    def _read(self, model: Captured) -> Shelf:
+    def _read(self, model: Captured) -> SpillList:
         example = model.example or self.example_for(model)
-        shelf = Shelf(self._cache)
+        stored = SpillList(self._cache)
         with quantizers_off(model):
             axes = _independent_axes(model, example)
             checked = self._checked(model, example, axes)
             samples = 0
             for call in checked:
                 samples += call.batch_size(axes) if axes else 0
-                shelf.append(call)
-        is_repeated = self.team.size > 1 and len(set(self.team.gather(fingerprint(shelf)))) == 1
-        share = (self.team.rank, None, self.team.size) if is_repeated else (None,)
+                stored.append(call)
+        is_repeated = self.ranks.size > 1 and len(set(self.ranks.gather(fingerprint(stored)))) == 1
+        share = (self.ranks.rank, None, self.ranks.size) if is_repeated else (None,)
         if axes is None:
-            return Shelf(shelf.cache, itertools.islice(shelf.drain(), *share))
-        samples = samples if is_repeated else int(self.team.total(samples))
+            return SpillList(stored.cache, itertools.islice(stored.drain(), *share))
+        samples = samples if is_repeated else int(self.ranks.total(samples))
         sizes = (math.prod(node.meta.get("shape") or ()) for node in model.graph.nodes if node.op != "get_attr")
         per_sample = max(1, *sizes, *(x.numel() for x in tensors_in(example))) / example.batch_size(axes)
         fitting = int(_VALUES_PER_BATCH * (1 if tensors_in(example)[0].is_cpu else 8) / per_sample)
-        recut = _recut(shelf.drain(), axes, max(1, min(fitting, samples // _FEWEST_BATCHES, 256)))
-        return Shelf(shelf.cache, _in_fastest_layout(model, itertools.islice(recut, *share), axes))
+        recut = _recut(stored.drain(), axes, max(1, min(fitting, samples // _FEWEST_BATCHES, 256)))
+        return SpillList(stored.cache, _in_fastest_layout(model, itertools.islice(recut, *share), axes))
 
     def _checked(self, model: Captured, example: Call, axes: BatchAxes | None) -> Iterator[Call]:
         names = list(inspect.signature(model.forward).parameters)
@@ -145,7 +144,7 @@ class Batches:
         self._peek()
         for index, batch in enumerate(itertools.chain(self._first, self._unread or ())):
             call = _fit(batch, example, names, index)
-            total += size_in_bytes(call)
+            total += sum(x.nbytes for x in tensors_in(call))
             if index >= MOST_BATCHES or total > MOST_BYTES:
                 raise DataError(
                     f"the data has more than {MOST_BATCHES:,} batches or {MOST_BYTES >> 30} GiB, and may never end. "
@@ -159,14 +158,14 @@ class Batches:
             if (shapes := tuple(x.shape for x in tensors_in(trial))) not in tried:
                 tried.add(shapes)
                 try:
-                    trial.rehearse(model)
+                    trial.dry_run(model)
                 except Exception as error:
                     found = [list(x.shape) for x in tensors_in(call)]
                     raise DataError(
                         f"batch {index}, of shapes {found}, does not fit the model: {summary(error)}"
                     ) from error
             yield call
-        if not self.team.total(len(tried)):
+        if not self.ranks.total(len(tried)):
             raise DataError("the data is empty: its batches hold no samples")
 
 
@@ -217,11 +216,10 @@ def _independent_axes(model: Captured, example: Call) -> BatchAxes | None:
     if axes is None:
         return None
     pair = example.resized(axes, 2).perturbed()
-    try:
-        alone, together = (tensors_in(call.rehearse(model)) for call in (pair.rows(axes, torch.tensor([1])), pair))
-    except Exception:
-        return None
-    return None if difference(alone, [x[1:] if x.dim() else x for x in together], 1e-2) else axes
+    with unless_out_of_memory():
+        alone, together = (tensors_in(call.dry_run(model)) for call in (pair.rows(axes, torch.tensor([1])), pair))
+        return None if difference(alone, [x[1:] if x.dim() else x for x in together], 1e-2) else axes
+    return None
 
 
 def _recut(calls: Iterable[Call], axes: BatchAxes, size: int) -> Iterator[Call]:
@@ -245,10 +243,9 @@ def _in_fastest_layout(model: Captured, calls: Iterable[Call], axes: BatchAxes) 
         return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
 
     def is_indifferent(pair: Call) -> bool:
-        try:
-            return not difference(pair.rehearse(model), map_tensors(channels_last, pair).rehearse(model), 1e-3)
-        except RuntimeError:
-            return False
+        with unless_out_of_memory():
+            return not difference(pair.dry_run(model), map_tensors(channels_last, pair).dry_run(model), 1e-3)
+        return False
 
     verdicts: dict[Any, bool] = {}
     for call in calls:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxquant.distillation.plan import Plan
-from fxquant.distillation.streams import FixedWeights, progress
-from fxquant.distillation.team import Team
-from fxquant.formats import Format
+from fxquant.distillation.cache import Cache
+from fxquant.distillation.evaluation import Evaluator, progress
+from fxquant.distillation.ranks import Ranks
+from fxquant.formats import Format, Scheme
 from fxquant.graph.layers import widened
 from fxquant.nn import ActivationQuantizer, QuantLayer
 
@@ -30,13 +30,16 @@ _WHOLE_MODEL_FACTOR = 0.2  # on those when the codes are fixed: the model's outp
 class Snapshot:
     """The tensors of some modules, to go back to."""
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
-        tensors = {x: None for module in modules for x in (*module.parameters(), *module.buffers())}
-        self._saved = [(x, x.detach().clone()) for x in tensors]
+    def __init__(self, modules: Iterable[nn.Module], cache: Cache) -> None:
+        self._tensors = list({x: None for module in modules for x in (*module.parameters(), *module.buffers())})
+        self._cache, self._values = cache, [cache.put(x.detach()) for x in self._tensors]
 
-    def restore(self) -> None:
-        for tensor, value in self._saved:
-            tensor.copy_(value)
+    def finish(self, keep: bool) -> None:
+        """Keep what the modules hold now, or go back."""
+        for tensor, value in zip(self._tensors, self._values, strict=True):
+            if not keep:
+                tensor.copy_(self._cache.get(value))
+            self._cache.release(value)
 
 
 class _Rounding:
@@ -55,11 +58,14 @@ class _Rounding:
     def _output_mean(self, codes: Tensor) -> Tensor:
         """The bias makes up for changes of this. Otherwise Adam's steps, which all share a sign, would shift it far."""
         groups, _, channels = self.input_mean.shape
-        sums = codes.unflatten(1, (-1, channels)).sum(1).view(groups, -1, channels)
-        return (sums * self.input_mean).sum(2).flatten() * self.quantizer.scales()
+        sums = self._scaled(codes).unflatten(1, (-1, channels)).sum(1).view(groups, -1, channels)
+        return (sums * self.input_mean).sum(2).flatten()
+
+    def _scaled(self, codes: Tensor) -> Tensor:
+        return codes * self.quantizer.by_column(self.quantizer.scales())
 
     def weights(self, *_: ActivationQuantizer) -> tuple[Tensor, Tensor]:
-        filters = self.layer.geometry.to_filters(self.codes * self.quantizer.scales()[:, None])
+        filters = self.layer.geometry.to_filters(self._scaled(self.codes))
         return filters, self.bias + self.quantizer.bias_corrections - self._output_mean(self.codes)
 
     def _nearest(self) -> Tensor:
@@ -74,10 +80,10 @@ class _Rounding:
     def commit(self) -> None:
         quantizer, codes = self.quantizer, self._nearest()
         quantizer.bias_corrections += self.start - self._output_mean(codes)
-        quantizer.corrections.copy_((codes * quantizer.scales()[:, None] - self.rows) / quantizer.base_steps[:, None])
+        quantizer.corrections.copy_((self._scaled(codes) - self.rows) / quantizer.by_column(quantizer.base_steps))
 
 
-class _InputMeans(FixedWeights):
+class _InputMeans(Evaluator):
     def __init__(self) -> None:
         super().__init__()
         self._means: dict[QuantLayer, list[Tensor]] = defaultdict(list)
@@ -89,10 +95,10 @@ class _InputMeans(FixedWeights):
             )
         return super().compute(layer, x, *weights)
 
-    def mean(self, layer: QuantLayer, team: Team) -> Tensor:
+    def mean(self, layer: QuantLayer, ranks: Ranks) -> Tensor:
         """`[groups, 1, channels]`."""
-        team.add_up(total := sum(self._means[layer], torch.zeros_like(layer.input_factors)))
-        return total.view(layer.geometry.groups, 1, -1) / max(1, team.total(len(self._means[layer])))
+        ranks.add_up(total := sum(self._means[layer], torch.zeros_like(layer.input_factors)))
+        return total.view(layer.geometry.groups, 1, -1) / max(1, ranks.total(len(self._means[layer])))
 
 
 def _drop_quantization(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
@@ -108,17 +114,22 @@ class Trainer:
 
     training: Sequence[int]
     held_out: Sequence[int]
-    plan: Plan
-    team: Team
+    ranks: Ranks
+    cache: Cache
+    batches_per_step: int | None = None
+    rate: float = 1.0
+    """A factor on the usual learning rates."""
+    optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = None
+    """Given the modules' parameters, the optimizer that trains them in place of the usual one."""
 
     @torch.no_grad()
     def train(
-        self, modules: Sequence[nn.Module], loss_on: Callable[[int, FixedWeights], Tensor], steps: int, rounding: bool
+        self, modules: Sequence[nn.Module], loss_on: Callable[[int, Evaluator], Tensor], steps: int, rounding: bool
     ) -> None:
         """Minimize `loss_on(batch number, ...)`. The result is kept only if it is better on the batches held out."""
 
-        def score(weights: FixedWeights) -> float:
-            return self.team.total(sum(float(loss_on(index, weights)) for index in self.held_out))
+        def score(weights: Evaluator) -> float:
+            return self.ranks.total(sum(float(loss_on(index, weights)) for index in self.held_out))
 
         ranges = [module for module in modules if isinstance(module, ActivationQuantizer) and module.enabled]
         layers = [m for m in modules if isinstance(m, QuantLayer) and m.weight_quantizer.enabled and not m.is_helper]
@@ -126,14 +137,14 @@ class Trainer:
         before = score(seen) if layers else 0
         if not 0 < abs(before) < math.inf:
             return
-        start = Snapshot(modules)
-        if self.plan.optimizer:
+        start = Snapshot(modules, self.cache)
+        if self.optimizer:
             tensors: list[Any] = list({x: None for m in modules for x in m.parameters() if x.requires_grad})
-            optimizer, roundings, unit = self.plan.optimizer(tensors), [], 1.0
+            optimizer, roundings, unit = self.optimizer(tensors), [], 1.0
         else:
-            roundings = [_Rounding(layer, seen.mean(layer, self.team)) for layer in layers]
+            roundings = [_Rounding(layer, seen.mean(layer, self.ranks)) for layer in layers]
             unit = abs(before)  # of the loss, or Adam's epsilon could swamp it
-            groups = _parameter_groups(ranges, roundings, rounding, self.plan.rate)
+            groups = _parameter_groups(ranges, roundings, rounding, self.rate)
             optimizer = torch.optim.Adam(groups, fused=True)
             tensors = [tensor for group in groups for tensor in group["params"]]
         with ExitStack() as stack:
@@ -144,7 +155,7 @@ class Trainer:
                 if rounding and quantizer.grid.bits < 8:
                     stack.enter_context(quantizer.register_forward_hook(_drop_quantization))
             for step, indices in zip(progress(range(steps), "training"), self._draws(), strict=False):
-                weights = FixedWeights({codes.layer: codes.weights for codes in roundings})
+                weights = Evaluator({codes.layer: codes.weights for codes in roundings})
                 self._backward((loss_on(index, weights) / unit for index in indices), tensors)
                 optimizer.step()
                 for tensor in tensors:
@@ -155,31 +166,30 @@ class Trainer:
                     codes.pull(_ROUNDING_RATE * (step / steps) ** 2)
         for codes in roundings:
             codes.commit()
-        if not score(FixedWeights()) < before:
-            start.restore()
+        start.finish(keep=score(Evaluator()) < before)
 
     def _draws(self) -> Iterator[list[int]]:
-        everyones = int(self.team.total(len(self.training)))
-        per_step = self.plan.batches_per_step or min(-(-everyones // _STEPS_PER_EPOCH), _MOST_PER_STEP)
+        everyones = int(self.ranks.total(len(self.training)))
+        per_step = self.batches_per_step or min(-(-everyones // _STEPS_PER_EPOCH), _MOST_PER_STEP)
         epochs = (torch.randperm(len(self.training)).tolist() for _ in itertools.count())
         order = (self.training[index] for epoch in (epochs if self.training else ()) for index in epoch)
         while True:
-            yield list(itertools.islice(order, -(-per_step // self.team.size)))
+            yield list(itertools.islice(order, -(-per_step // self.ranks.size)))
 
     def _backward(self, losses: Iterable[Tensor], tensors: list[Tensor]) -> None:
         """Give the tensors the gradient of the mean loss over all ranks."""
         with torch.enable_grad():
             found = list(losses)
-            count = self.team.total(len(found))
+            count = self.ranks.total(len(found))
             if any(loss.requires_grad for loss in found):
                 (torch.stack(found).sum() / count).backward(inputs=tensors)
-        for tensor in tensors if self.team.size > 1 else ():
+        for tensor in tensors if self.ranks.size > 1 else ():
             tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
-            self.team.add_up(tensor.grad)
+            self.ranks.add_up(tensor.grad)
 
 
-def _coarseness(grid: Format) -> float:
-    return 2.0**-grid.bits
+def _coarseness(grid: Scheme | Format | None) -> float:
+    return 2.0**-grid.bits if grid else 0.0
 
 
 def _parameter_groups(
@@ -189,7 +199,7 @@ def _parameter_groups(
     rated: list[tuple[float, list[Tensor]]] = []
     for quantizer in (quantizer for quantizer in ranges if quantizer.clips):
         low, high = quantizer.clips
-        rated.append((_RANGE_RATE * _coarseness(quantizer.grid) * float(high - low), [low, high]))
+        rated.append((_RANGE_RATE * _coarseness(quantizer.grid) * float((high - low).mean()), [low, high]))
     for codes in roundings:
         rate = _LAYER_RATE * math.hypot(
             _coarseness(codes.quantizer.grid), 2 * _coarseness(codes.layer.precision.activations)

@@ -21,6 +21,7 @@ from fxquant.graph.examples import give_example
 from fxquant.graph.module import Captured, opaque_modules
 from fxquant.graph.state import clone, unwrap
 from fxquant.graph.trees import map_tensors, tensors_in, with_tensors
+from fxquant.nn.quantizers import why_uncalibrated
 
 Run = Callable[[list[Tensor]], Any]
 _DRAWS = 4
@@ -59,10 +60,12 @@ class Subject:
             raise ModelError(
                 f"cannot export a {type(student).__name__}: pass the result of quantize, fold_batchnorm or capture"
             )
+        if problem := why_uncalibrated(student):
+            raise ExportError(f"the file would not be quantized: {problem}")
         self.model = copy_on_cpu(student)
         example = map_tensors(Tensor.cpu, Call.of(example_inputs))
         try:
-            self.output_dtypes = [stored(y).dtype for y in tensors_in(example.rehearse(self.model))]
+            self.output_dtypes = [stored(y).dtype for y in tensors_in(example.dry_run(self.model))]
         except Exception as error:
             raise DataError(f"the student does not run on example_inputs: {summary(error)}") from error
         if self.model.meta.get("is_made_up"):
@@ -122,7 +125,7 @@ class Subject:
         """At an edge the file may raise an error. At a size where the student gives NaN, it may give anything."""
         expected, broken_guard = [], None
         try:
-            expected = tensors_in(call.rehearse(self.model))
+            expected = tensors_in(call.dry_run(self.model))
         except GuardError as error:
             broken_guard = error
         except Exception:  # what the model does not take, the file need not

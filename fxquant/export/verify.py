@@ -28,7 +28,7 @@ def remembers_calls(student: Captured, example: Call) -> bool:
 
 def forget_last_call(student: Captured, example: Call) -> None:
     """Zero each buffer that a call overwrites and the result does not depend on. It may hold the last input."""
-    before, expected = {name: buffer.clone() for name, buffer in student.named_buffers()}, example.rehearse(student)
+    before, expected = {name: buffer.clone() for name, buffer in student.named_buffers()}, example.dry_run(student)
     with preserved(student.modules()), torch.no_grad():
         _other(student, example).on(student)
         names = [
@@ -36,7 +36,7 @@ def forget_last_call(student: Captured, example: Call) -> None:
         ]
     for name in names:
         student.get_buffer(name).zero_()
-        if difference(expected, example.rehearse(student), 0):
+        if difference(expected, example.dry_run(student), 0):
             student.get_buffer(name).copy_(before[name])
 
 
@@ -70,7 +70,7 @@ def _with_other_ties(student: Captured, call: Call, share: float) -> list[Tensor
 
 def _in_float(student: Captured, call: Call) -> list[Tensor]:
     with quantizers_off(student):
-        return tensors_in(call.rehearse(student))
+        return tensors_in(call.dry_run(student))
 
 
 def mismatch(student: Captured, call: Call, expected: list[Tensor], actual: list[Tensor], closely: bool) -> str | None:

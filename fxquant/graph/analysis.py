@@ -1,7 +1,7 @@
 """Running a graph node by node, and what that tells about each node."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -66,10 +66,12 @@ class Segment:
             if last_reader in self._dying and value.op != "output":
                 self._dying[last_reader].append(value.name)
 
-    def run(self, graph: fx.GraphModule, values: Values, watch: Watcher | None = None, step: Any = evaluate) -> Values:
+    def run(
+        self, graph: fx.GraphModule, values: Values, watch: Watcher | None = None, evaluate: Any = evaluate
+    ) -> Values:
         values = dict(values)
         for node in self.nodes:
-            result = step(graph, node, values)
+            result = evaluate(graph, node, values)
             if node.op != "get_attr":
                 values[node.name] = result
             if watch:
@@ -79,10 +81,14 @@ class Segment:
         return values
 
 
-def run(graph: fx.GraphModule, call: Call, watch: Watcher | None = None, step: Any = evaluate) -> Any:
+def run(graph: fx.GraphModule, call: Call, watch: Watcher | None = None, evaluate: Any = evaluate) -> Any:
     """What `graph.forward` returns, showing each node's value to `watch`."""
-    values = Segment(graph.graph.nodes).run(graph, bind(graph, call), watch, step)
+    values = Segment(graph.graph.nodes).run(graph, bind(graph, call), watch, evaluate)
     return values[graph.graph.output_node().name]
+
+
+def watching(watchers: Mapping[fx.Node, Callable[[Any], None]]) -> Watcher:
+    return lambda node, value: watchers[node](value) if node in watchers else None
 
 
 def storage_of(tensor: Tensor) -> int:
@@ -112,7 +118,7 @@ def annotate(graph: fx.GraphModule, example: Call) -> None:
         node.meta.update(shape=tuple(result.shape) if is_tensor else None, dtype=result.dtype if is_tensor else None)
         return result
 
-    example.rehearse(graph, lambda *args, **kwargs: run(graph, Call(args, kwargs), step=step))
+    example.dry_run(graph, lambda *args, **kwargs: run(graph, Call(args, kwargs), evaluate=step))
 
 
 def is_mode_flag(node: fx.Node) -> bool:

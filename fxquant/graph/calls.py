@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxquant.errors import DataError
+from fxquant.errors import DataError, unless_out_of_memory
 from fxquant.graph.state import in_full_precision, isolated, preserved
 from fxquant.graph.trees import map_tensors, tensors_in, with_tensors
 
@@ -45,7 +45,7 @@ class Call:
         fresh = self.copy()
         return function(*fresh.args, **fresh.kwargs)
 
-    def rehearse(self, module: nn.Module, function: Any = None) -> Any:
+    def dry_run(self, module: nn.Module, function: Any = None) -> Any:
         """Run `module`, or a `function` that uses it, with a fixed seed and without changing its state."""
         if function is None and isinstance(module, fx.GraphModule):  # whose own __call__ prints when it fails
             function = functools.partial(nn.Module.__call__, module)
@@ -78,11 +78,10 @@ class Call:
         return map_tensors(perturb, self)
 
     def is_accepted_by(self, model: nn.Module) -> bool:
-        try:
-            self.rehearse(model)
-        except Exception:
-            return False
-        return True
+        with unless_out_of_memory():
+            self.dry_run(model)
+            return True
+        return False
 
 
 def find_batch_axes(model: nn.Module, example: Call) -> BatchAxes | None:

@@ -21,7 +21,7 @@ def give_example(model: Captured, example: Call) -> None:
     with ExitStack() as stack:
         for graph in inner:
             stack.enter_context(graph.register_forward_pre_hook(record, with_kwargs=True))
-        example.rehearse(model)
+        example.dry_run(model)
     model.set_example(example, find_batch_axes(model, example))
     for graph in inner:
         if graph in received:

@@ -44,10 +44,14 @@ class Quantizer(Leaf):
         return str(self.scheme) + ("" if self.enabled else ", off")
 
 
+def quantizers_in(student: nn.Module) -> list[Quantizer]:
+    return [module for module in student.modules() if isinstance(module, Quantizer)]
+
+
 @contextmanager
 def quantizers_off(student: nn.Module) -> Iterator[nn.Module]:
     """Inside, the student computes in float from its master weights."""
-    enabled = [module for module in student.modules() if isinstance(module, Quantizer) and module.enabled]
+    enabled = [quantizer for quantizer in quantizers_in(student) if quantizer.enabled]
     try:
         for quantizer in enabled:
             quantizer.enabled = False
@@ -99,6 +103,17 @@ class ActivationQuantizer(Quantizer):
 
     def forward(self, x: Tensor) -> Tensor:
         return fake_quantize(x, *self.scale_and_zero_point(), self.grid) if self.enabled else x
+
+
+def why_uncalibrated(student: nn.Module) -> str | None:
+    """Single quantizers may be off, where the data never came. All of one kind are off only by mistake."""
+    for kind, is_of_activations in (("weight", False), ("activation", True)):
+        found = [each for each in quantizers_in(student) if isinstance(each, ActivationQuantizer) == is_of_activations]
+        if found and not any(each.enabled for each in found):
+            return (
+                f"all its {kind} quantizers are off. Calibrate turns them on, and takes your own estimator as ranges="
+            )
+    return None
 
 
 def clamp_through(x: Tensor, low: float, high: float) -> Tensor:

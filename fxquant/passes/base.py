@@ -176,4 +176,4 @@ def _float_outputs(model: Captured) -> dict[str, Any]:
     """Per graph, since what lies between graphs, such as NMS, can turn a rounding error into another result."""
     with quantizers_off(model):
         examples = {prefix: (graph, graph.example) for prefix, graph in regions(model)}
-        return {prefix: call.rehearse(graph, graph.forward) for prefix, (graph, call) in examples.items() if call}
+        return {prefix: call.dry_run(graph, graph.forward) for prefix, (graph, call) in examples.items() if call}

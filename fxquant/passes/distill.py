@@ -1,43 +1,49 @@
 """The passes that fit quantizers to data."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from fxquant.distillation import Batches, Plan, calibrate, distill_in_place
+from fxquant.algorithms import RangeEstimator, WeightSolver
+from fxquant.algorithms.metrics import Loss, output_error
+from fxquant.algorithms.ranges import as_estimator
+from fxquant.distillation import Batches, DistillOptions, calibrate, distill_in_place, schedule
 from fxquant.distillation.cache import MEMORY_BUDGET
-from fxquant.distillation.losses import output_error
-from fxquant.distillation.plan import STEPS, Loss
-from fxquant.distillation.streams import stateless
+from fxquant.distillation.evaluation import stateless
+from fxquant.distillation.options import STEPS
 from fxquant.errors import PassError
 from fxquant.graph.module import Captured
-from fxquant.graph.state import clone
-from fxquant.nn import Quantizer
+from fxquant.nn.quantizers import why_uncalibrated
 from fxquant.passes.base import Pass
 
 
 class Calibrate(Pass):
-    """Choose ranges and steps, round to nearest, and turn the quantizers on."""
+    """Choose each activation's range with the estimator `ranges`, round to nearest, and turn the quantizers on."""
 
-    def __init__(self, data: Any) -> None:
-        self.data = Batches.of(data)
+    def __init__(self, data: Any, ranges: str | RangeEstimator = "mse") -> None:
+        self.data, self.estimator = Batches.of(data), as_estimator(ranges)
 
     def apply(self, model: Captured) -> Captured:
-        calibrate(model, self.data)
+        calibrate(model, self.data, self.estimator)
         return model
+
+    def __repr__(self) -> str:
+        return f"Calibrate(ranges={type(self.estimator).__name__})"
 
 
 class Distill(Pass):
-    """Fit a calibrated student to its own float self, block by block. The result is kept only if it is better.
+    """Fit a calibrated student to its own float self, block by block.
 
     Args:
         effort: `"fast"` is closed form; `"thorough"` adds a search and gradient training.
+        solver: what rounds each layer. By default that follows `effort`, and the result is kept only if it is better.
         blocks: layers to train together, each a name glob, a list of globs or a pattern. The rest is cut automatically.
         loss: `loss(student_output, teacher_output)`, summed over the float outputs of each block and of the model.
+        augment: a function from the model's inputs to varied ones for training. True varies images, and False nothing.
         steps: gradient steps per block.
-        memory: bytes of cached activations to hold in memory; the rest goes to a temporary file.
+        memory: bytes of cached activations to hold in memory. Past it, they go to a temporary file.
         checkpoint: a folder that keeps each finished stage, and from which a run that was cut short goes on.
     """
 
@@ -46,36 +52,30 @@ class Distill(Pass):
         data: Any,
         effort: str = "fast",
         *,
+        solver: str | WeightSolver | None = None,
         blocks: Iterable[Any] = (),
         loss: Loss | None = None,
+        augment: Callable[..., Any] | bool = True,
         steps: int = STEPS,
         memory: int = MEMORY_BUDGET,
         checkpoint: str | os.PathLike[str] | None = None,
     ) -> None:
-        self.data, self.plan = Batches.of(data), Plan(effort, blocks, loss, steps, memory, checkpoint)
+        self.data = Batches.of(data)
+        self.options = DistillOptions(effort, blocks, loss, steps, memory, checkpoint, solver, augment)
 
     def apply(self, model: Captured, teacher: Captured | None = None) -> Captured:
-        if not any(isinstance(module, Quantizer) and module.enabled for module in model.modules()):
-            raise PassError("Distill needs a calibrated student: run Calibrate before it")
+        if problem := why_uncalibrated(model):
+            raise PassError(f"Distill needs a calibrated student, but {problem}")
         self.data.calls(model)
-        teacher = teacher or float_twin(model)
-        distill_in_place(model, teacher, self.data, self.plan)
+        distill_in_place(model, teacher or model, self.data, self.options, getattr(schedule, self.options.effort))
         return model
 
     def error(self, student: Captured, teacher: Captured) -> float:
         """The loss of the student's outputs on all the data."""
         with torch.no_grad(), stateless(student), stateless(teacher):
             results = ((call.on(student), call.on(teacher)) for call in self.data.calls(student))
-            return self.data.team.total(output_error(results, self.plan.loss))
+            return self.data.ranks.total(output_error(results, self.options.loss))
 
     def __repr__(self) -> str:
-        return f"Distill('{self.plan.effort}')"
-
-
-def float_twin(student: Captured) -> Captured:
-    """A copy with its quantizers off for good."""
-    twin = clone(student)
-    for module in twin.modules():
-        if isinstance(module, Quantizer):
-            module.enabled = False
-    return twin
+        solver = f", solver={type(self.options.solver).__name__}" if self.options.solver else ""
+        return f"Distill('{self.options.effort}'{solver})"

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxquant.distillation import Batches, balance
-from fxquant.distillation.cache import Cache, Shelf
-from fxquant.distillation.channels import Channels, measure
-from fxquant.distillation.streams import calls_by_graph, stateless
-from fxquant.distillation.team import Team
+from fxquant.algorithms import equalization
+from fxquant.algorithms.equalization import Channels
+from fxquant.distillation import Batches
+from fxquant.distillation.cache import Cache, SpillList
+from fxquant.distillation.evaluation import calls_by_graph, stateless
+from fxquant.distillation.ranks import Ranks
+from fxquant.distillation.sensitivity import measure_channels
 from fxquant.graph.analysis import readers
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured, regions
@@ -34,6 +37,8 @@ class _Site:
     producers: list[Op]
     reach: Reach
     factors: Tensor
+    stretch: float = 1.0
+    """What all channels are multiplied by, so that a clip's bound is the end of a grid whose scale is not free."""
 
 
 class Equalize(TargetPass):
@@ -48,11 +53,13 @@ class Equalize(TargetPass):
 
     def apply(self, model: Captured) -> Captured:
         found = {graph: sites for _, graph in regions(model) if (sites := _sites(graph, self.target))}
+        for site in (site for sites in found.values() for site in sites):
+            _stretch(site)
         if self.data and found:
             with closing(Cache()) as cache, quantizers_off(model), stateless(model):
                 for _, graph, calls in calls_by_graph(model, self.data, cache):
                     if graph in found:
-                        _equalize(graph, found[graph], calls, self.data.team)
+                        _equalize(graph, found[graph], calls, self.data.ranks)
         for graph, sites in found.items():
             editor = Editor(graph)
             for site in sites:
@@ -61,16 +68,19 @@ class Equalize(TargetPass):
         return model
 
 
-def _equalize(graph: Captured, sites: list[_Site], calls: Shelf, team: Team) -> None:
+def _equalize(graph: Captured, sites: list[_Site], calls: SpillList, ranks: Ranks) -> None:
     axes = {node: axis for site in sites for node, axis in site.reach.carriers.items()}
-    layers = [layer for site in sites for layer in site.reach.layers]
+    layers = [layer for site in sites for layer in (*site.reach.layers, *filter(_has_one_scale, site.producers))]
     peaked = {op.node for site in sites for op in (*_rounded(site), *_clips(site))}
-    axes = {node: axes[node] for node in (*peaked, *(layer.operands[0] for layer in layers))}
-    axes |= {layer.node: len(layer.shape or ()) + layer.module.geometry.channel_axis for layer in layers}
+    axes = {node: axes[node] for node in peaked}
+    for layer in layers:
+        axes |= dict.fromkeys(
+            (layer.operands[0], layer.node), len(layer.shape or ()) + layer.module.geometry.channel_axis
+        )
     tensors = {
         node: _channels(Op(graph, node), axes[node], layers[0].module.input_factors.device) for node in sorted(axes)
     }
-    measure(graph, calls, tensors, peaked, team)
+    measure_channels(graph, calls, tensors, peaked, ranks)
     with torch.no_grad():
         for site in sites * 2:  # a tensor after a gate carries the factors of two sites
             if not any(op.kind == "quantize" and op.module.is_preset for op in _rounded(site)):
@@ -149,31 +159,66 @@ def _clips(site: _Site) -> list[Op]:
     return [op for op in site.reach.sources if site.producers and op.bounds and op.bounds != (0, math.inf)]
 
 
-def _roundings(site: _Site, tensors: dict[fx.Node, Channels]) -> list[balance.Rounding]:
-    layers = site.reach.layers
-    grids = {
-        op.node: op.module.grid if op.kind == "quantize" else layers[0].module.precision.activations
-        for op in _rounded(site)
-    }
-    return [balance.of_activation(tensors[node], grid.bits) for node, grid in grids.items()] + [
-        balance.of_weights(layer.module, tensors[layer.operands[0]], tensors[layer.node])
-        for layer in layers
-        if layer.module.geometry.in_channels > layer.module.geometry.groups  # else each row has a step of its own
-    ]
+def _has_one_scale(layer: Op) -> bool:
+    return layer.module.precision.weight_scheme.per == "tensor" and not layer.module.scales_before_norm
+
+
+def _roundings(site: _Site, tensors: dict[fx.Node, Channels]) -> Iterator[equalization.Rounding]:
+    def weights_of(layer: Op) -> tuple[Any, ...]:
+        module = layer.module
+        return (
+            module.geometry,
+            module.float_rows()[0],
+            module.precision.weights.bits,
+            tensors[layer.operands[0]],
+            tensors[layer.node],
+        )
+
+    for op in _rounded(site):
+        scheme = op.module.scheme if op.kind == "quantize" else site.reach.layers[0].module.precision.activations
+        yield equalization.of_activation(tensors[op.node], scheme.bits)
+    for layer in site.reach.layers:
+        if _has_one_scale(layer):
+            yield equalization.of_one_scale(-1, *weights_of(layer))
+        elif layer.module.geometry.in_channels > layer.module.geometry.groups:  # else each channel has its own scales
+            yield equalization.of_rows(*weights_of(layer))
+    for layer in filter(_has_one_scale, site.producers):
+        yield equalization.of_one_scale(1, *weights_of(layer))
+
+
+@torch.no_grad()
+def _stretch(site: _Site) -> None:
+    """Otherwise the grid would reach past the bound, and the file would need the clip for each channel, in float."""
+    bounds = {clip.bounds[1] for clip in _clips(site) if clip.bounds}
+    rigid = [op.module for op in _rounded(site) if op.kind == "quantize" and not op.module.scheme.takes_any_scale]
+    if len(bounds) == 1 and (clipped := [each for each in rigid if each.limits[1] in bounds - {math.inf}]):
+        scale, zero_point = clipped[0].scheme.fit(*torch.tensor(clipped[0].limits))
+        site.stretch = float((clipped[0].grid.highest - zero_point.round()) * scale) / bounds.pop()
+        for quantizer in set(clipped):
+            quantizer.limits = tuple(limit * site.stretch for limit in quantizer.limits)
+        _divide(site, 1 / site.stretch)
+
+
+def _divide(site: _Site, factors: Tensor | float) -> None:
+    for layer in site.reach.layers:
+        layer.module.input_factors *= factors
+    for producer in site.producers:
+        producer.module.output_factors *= factors
 
 
 def _improve(site: _Site, tensors: dict[fx.Node, Channels]) -> None:
     # A ChannelClip relies on factors of at most one, and on peaks that stay within its bounds.
-    whole = site.factors * balance.balance(_roundings(site, tensors))
+    whole = site.factors * equalization.balance(list(_roundings(site, tensors)))
     whole = (whole / whole.max()).clamp(min=_SMALLEST_FACTOR)
     for clip in _clips(site):
         if (bound := max(map(abs, clip.bounds or ()))) < math.inf:
-            whole = torch.maximum(whole, tensors[clip.node].peaks * site.factors / bound).nan_to_num(1).clamp(max=1)
+            whole = (
+                torch.maximum(whole, tensors[clip.node].peaks * site.factors / (bound * site.stretch))
+                .nan_to_num(1)
+                .clamp(max=1)
+            )
     change, site.factors = whole / site.factors, whole
-    for layer in site.reach.layers:
-        layer.module.input_factors *= change
-    for producer in site.producers:
-        producer.module.output_factors *= change
+    _divide(site, change)
     for node in {*site.reach.carriers, *(producer.node for producer in site.producers)} & tensors.keys():
         tensors[node].divide(change)
 
@@ -194,5 +239,6 @@ def _insert_modules(editor: Editor, site: _Site) -> None:
     for old in _clips(site):
         factors = producer_of(old).module.geometry.per_channel(site.factors)
         factors = factors * old.module.factors if isinstance(old.module, ChannelClip) else factors.clone()
-        clip = editor.add(ChannelClip(old.bounds or (0, 0), factors), old.path)
+        low, high = old.bounds or (0, 0)
+        clip = editor.add(ChannelClip((low * site.stretch, high * site.stretch), factors), old.path)
         old.node.replace_all_uses_with(editor.call(clip, (old.operands[0],), old.node, old.node))

@@ -37,7 +37,7 @@ def computes(op: Op) -> bool:
 
 def quantizers_of(layer: Op, graph: fx.GraphModule | None = None) -> tuple[Any, Any]:
     """Those of a layer's input and of its output, each None if it has none. `graph` may be a copy of the layer's."""
-    source, sink, *_ = (*constant_value(graph or layer.graph, layer.node.args[1:]), None, None)
+    source, sink = constant_value(graph or layer.graph, (*layer.node.args[1:], None, None)[:2])
     return source, sink
 
 

@@ -15,8 +15,8 @@ from torch import Tensor, fx, nn
 from fxquant.distillation import Batches
 from fxquant.distillation.blocks import is_model_layer
 from fxquant.distillation.cache import Cache
-from fxquant.distillation.damage import damage_alone
-from fxquant.distillation.streams import FixedWeights, calls_by_graph, progress, stateless
+from fxquant.distillation.evaluation import Evaluator, calls_by_graph, progress, stateless
+from fxquant.distillation.sensitivity import noise_alone
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured, fetch, join
@@ -30,7 +30,7 @@ from fxquant.reporting.coverage import float_weights, left_float
 from fxquant.reporting.result import LayerRow, Report
 from fxquant.workflow import teacher_of, working_student
 
-_BATCHES_ALONE = 2  # each layer runs the rest of the model on them
+_BATCHES_ALONE = 2
 
 
 @dataclass
@@ -44,10 +44,13 @@ class _Seen:
 
     def add(self, x: Tensor, quantizer: ActivationQuantizer) -> None:
         if x.numel():
-            (low, high), margin = quantizer.ends(), float(quantizer.scale_and_zero_point()[0]) / 2
+            scale, zero_point = quantizer.scale_and_zero_point()
+            steps = x / scale + zero_point
             self.low, self.high = min(self.low, float(x.min())), max(self.high, float(x.max()))
             self.count += x.numel()
-            self.clipped += int(((x < low - margin) | (x > high + margin)).count_nonzero())
+            self.clipped += int(
+                ((steps < quantizer.grid.lowest - 0.5) | (steps > quantizer.grid.highest + 0.5)).count_nonzero()
+            )
 
 
 @dataclass
@@ -60,25 +63,23 @@ class _Measures:
 def report(model: nn.Module, student: fx.GraphModule, data: Any, *, rules: Iterable[Rule] = ()) -> Report:
     """Compare `student` with `model` on `data`, layer by layer. `rules` are as for `distill`."""
     with Batches.opened(data, split=False) as batches, isolated(seed=0), torch.no_grad(), closing(Cache()) as cache:
-        ours = working_student(student, batches)
-        teacher = teacher_of(model, ours, rules)
+        working = working_student(student, batches)
+        teacher = teacher_of(model, working, rules)
         measures, output = _Measures(), Noise()
         for prefix, graph, calls in calls_by_graph(teacher, batches, cache):
-            own, step = fetch(ours, prefix), FixedWeights()
-            for call in progress(calls, "comparing"):
-                results = _compare(own, graph, call, step, measures)
-                if graph is teacher:
-                    output.add(*results)
-            alone = damage_alone(graph, islice(calls, _BATCHES_ALONE), partial(_rounded_to_nearest, own))
+            own = fetch(working, prefix)
+            noise = _compare(own, graph, calls, measures)
+            output = noise if graph is teacher else output
+            alone = noise_alone(graph, islice(calls, _BATCHES_ALONE), partial(_rounded_to_nearest, own))
             measures.alone.update({join(prefix, path): noise for path, noise in alone.items()})
         for call in batches.calls(teacher) if teacher.is_opaque else ():
-            with stateless(teacher), stateless(ours):
-                output.add(call.on(teacher), call.on(ours))
-    found = all_ops(ours)
+            with stateless(teacher), stateless(working):
+                output.add(call.on(teacher), call.on(working))
+    found = all_ops(working)
     rows = [_row(op, measures) for op in {op.module: op for op in found if is_model_layer(op)}.values()]
     quantized = sum(row.weights for row in rows)
-    share = quantized / max(1, quantized + float_weights(ours, found))
-    return Report(rows, left_float(ours, found), output.decibels, share)
+    share = quantized / max(1, quantized + float_weights(working, found))
+    return Report(rows, left_float(working, found), output.decibels, share)
 
 
 def _row(op: Op, measures: _Measures) -> LayerRow:
@@ -91,9 +92,10 @@ def _row(op: Op, measures: _Measures) -> LayerRow:
         weights=weights,
         snr_db=measures.noises[layer].decibels,
         alone_db=measures.alone[op.name].decibels,
-        size_bytes=math.ceil(weights * layer.precision.weights.bits / 8) + 8 * layer.geometry.out_channels,
+        size_bytes=math.ceil(weights * layer.precision.weights.bits / 8)
+        + 4 * (layer.geometry.out_channels + layer.weight_quantizer.wts_scales.numel()),
         clipped=seen.clipped / max(1, seen.count),
-        input_range=quantizer.ends() if quantizer else (0.0, 0.0),
+        input_range=quantizer.ends() if quantizer and not quantizer.scheme.dynamic else (0.0, 0.0),
         input_seen=(seen.low, seen.high),
     )
 
@@ -106,17 +108,18 @@ def _rounded_to_nearest(student: Captured, op: Op, x: Tensor) -> Tensor:
     return layer(quantizer(x) if quantizer else x, quantizer)
 
 
-def _compare(
-    student: Captured, teacher: Captured, call: Call, step: FixedWeights, measures: _Measures
-) -> tuple[Any, Any]:
-    """Step both graphs together, so that no more than the live activations are held."""
-    ours, theirs = (analysis.bind(student, call.copy()) for _ in range(2))
-    for op in ops(student):
-        if isinstance(op.module, ActivationQuantizer):
-            measures.seen[op.module].add(analysis.arguments(student, op.node, ours)[0][0], op.module)
-        segment = analysis.Segment([op.node])
-        ours, theirs = segment.run(student, ours, step=step), segment.run(teacher, theirs, step=step)
-        if isinstance(op.module, QuantLayer) and op.node.name in ours:
-            measures.noises[op.module].add(theirs[op.node.name], ours[op.node.name])
-    name = student.graph.output_node().name
-    return theirs[name], ours[name]
+def _compare(student: Captured, teacher: Captured, calls: Iterable[Call], measures: _Measures) -> Noise:
+    """Step both graphs together, so that no more than the live activations are held. Returns the outputs' noise."""
+    found, output, evaluators = ops(student), Noise(), (Evaluator(), Evaluator())
+    segments = [analysis.Segment([op.node]) for op in found]
+    for call in progress(calls, "comparing"):
+        actual, expected = (analysis.bind(student, call.copy()) for _ in range(2))
+        for op, segment in zip(found, segments, strict=True):
+            if isinstance(op.module, ActivationQuantizer) and not op.module.scheme.dynamic:
+                measures.seen[op.module].add(analysis.arguments(student, op.node, actual)[0][0], op.module)
+            actual = segment.run(student, actual, evaluate=evaluators[0])
+            expected = segment.run(teacher, expected, evaluate=evaluators[1])
+            if isinstance(op.module, QuantLayer) and op.node.name in actual:
+                measures.noises[op.module].add(expected[op.node.name], actual[op.node.name])
+        output.add(expected[found[-1].node.name], actual[found[-1].node.name])
+    return output

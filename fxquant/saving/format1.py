@@ -96,7 +96,7 @@ def _answers(student: Captured, stand_ins: list[Tensor]) -> list[Tensor]:
     twin = copy_on_cpu(student)
     call = _like(twin.example or Call(), [made_up(x) if x.is_floating_point() else x for x in stand_ins])
     with quantizers_off(twin):
-        return [y.flatten()[:: y.numel() // _PROBED_VALUES or 1] for y in tensors_in(call.rehearse(twin))]
+        return [y.flatten()[:: y.numel() // _PROBED_VALUES or 1] for y in tensors_in(call.dry_run(twin))]
 
 
 def _numbered(tensors: dict[str, Tensor], group: str) -> list[Tensor]:
@@ -217,7 +217,9 @@ class _Known:
         if not record["is_built_in"]:
             return self.find("pass", name)
         if fields := record.get("target"):
-            target = Target(**fields | {"rules": self.rules(fields["rules"])}, kernels=dict.fromkeys(LAYER_KINDS, _LAYER_KERNELS))
+            target = Target(
+                **fields | {"rules": self.rules(fields["rules"])}, kernels=dict.fromkeys(LAYER_KINDS, _LAYER_KERNELS)
+            )
             return {
                 "FitTarget": FitTarget(target),
                 "PlaceQuantizers": _PlaceUnsigned(target),

@@ -49,8 +49,8 @@ class ModuleWriter:
                 for module in self._hooked_later:
                     module._forward_hooks.clear()
                     module._forward_pre_hooks.clear()
-                without_hooks = example.rehearse(self.student)
-            if difference(example.rehearse(self.student), without_hooks, 0):
+                without_hooks = example.dry_run(self.student)
+            if difference(example.dry_run(self.student), without_hooks, 0):
                 names = sorted(self._paths[module] for module in self._hooked_later)
                 raise ValueError(f"hooks that change values were added to {names}, and a file holds no code")
         self.values.anything(self.student)

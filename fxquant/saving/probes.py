@@ -105,7 +105,7 @@ def _run(graph: Captured, prefix: str, call: Call, answers: Answers) -> None:
             answers[f"`{join(prefix, str(node.target))}`, at {node.name}"] = _sample(shown)
         return result
 
-    analysis.run(graph, call, step=step)
+    analysis.run(graph, call, evaluate=step)
 
 
 def _quantizes(module: nn.Module) -> bool:

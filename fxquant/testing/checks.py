@@ -28,7 +28,7 @@ def assert_equivalent(expected: nn.Module, actual: nn.Module, inputs: Any, *, to
     """
     __tracebackhide__ = True
     call = Call.of(inputs)
-    problem = difference(call.rehearse(expected), call.rehearse(actual), tolerance)
+    problem = difference(call.dry_run(expected), call.dry_run(actual), tolerance)
     if problem is None:
         return
     graphs = [model if isinstance(model, fx.GraphModule) else capture(model, call) for model in (expected, actual)]
@@ -47,7 +47,7 @@ def _values(graph: fx.GraphModule, call: Call) -> dict[fx.Node, Tensor]:
         if isinstance(value, Tensor) and node.op not in ("get_attr", "output"):
             values[node] = value.clone()
 
-    call.rehearse(graph, lambda *args, **kwargs: analysis.run(graph, Call(args, kwargs), keep))
+    call.dry_run(graph, lambda *args, **kwargs: analysis.run(graph, Call(args, kwargs), keep))
     constants = analysis.constant_nodes(graph)
     return {node: value for node, value in values.items() if node not in constants}
 

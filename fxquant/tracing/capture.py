@@ -44,13 +44,13 @@ def capture(
     with isolated(), _plain_attention():
         work, example = working_copy(model), Call.of(example_inputs)
         try:
-            example.rehearse(work)
+            example.dry_run(work)
         except Exception as error:
             raise DataError(f"the model does not run on example_inputs: {summary(error)}") from error
         axes = find_batch_axes(work, example)
         others = [Call.of(inputs) for inputs in more_inputs]
         calls = [example, *probes(work, example, axes, others)]
-        expected = [call.rehearse(work) for call in calls]
+        expected = [call.dry_run(work) for call in calls]
         bake_weights(work)
         for path, module in work.named_modules():
             vars(module)[ORIGIN] = Origin.of(path, module)
@@ -62,7 +62,7 @@ def capture(
         graph.meta["trainable"] = trainable
         for call, result in zip(calls, expected, strict=True):
             try:
-                problem = difference(result, call.rehearse(graph))
+                problem = difference(result, call.dry_run(graph))
             except Exception as error:
                 problem = summary(error)
             if problem:
@@ -178,7 +178,7 @@ class _Capturer:
         for call in calls:
             expected = _original(tracer, call)
             try:
-                problem = difference(expected, call.rehearse(graph, graph.forward))
+                problem = difference(expected, call.dry_run(graph, graph.forward))
             except Exception as error:
                 raise _blame_failure(graph, call, error) from error
             if problem:
@@ -202,7 +202,7 @@ class _Capturer:
 
 
 def _original(tracer: Tracer, call: Call) -> Any:
-    return call.rehearse(tracer.root, None if tracer.is_model else tracer.root.forward)
+    return call.dry_run(tracer.root, None if tracer.is_model else tracer.root.forward)
 
 
 def _blame_failure(graph: Captured, call: Call, error: Exception) -> Untraceable:
@@ -213,7 +213,7 @@ def _blame_failure(graph: Captured, call: Call, error: Exception) -> Untraceable
         return analysis.evaluate(graph, node, values)
 
     try:
-        call.rehearse(graph, lambda *args, **kwargs: analysis.run(graph, Call(args, kwargs), step=step))
+        call.dry_run(graph, lambda *args, **kwargs: analysis.run(graph, Call(args, kwargs), evaluate=step))
     except Exception:
         if started and started[-1].target is not nodes.unpack:
             meta = started[-1].meta

@@ -22,8 +22,8 @@ def mark_guards_that_matter_at_one(graph: Captured, model: nn.Module, example: C
         broken: list[str] = []
         token = nodes.BROKEN_GUARDS.set(broken)
         try:
-            actual = call.rehearse(graph)
-            matters = broken and difference(call.rehearse(original), actual)
+            actual = call.dry_run(graph)
+            matters = broken and difference(call.dry_run(original), actual)
         except Exception:  # an error is no wrong result
             continue
         finally:

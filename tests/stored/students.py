@@ -71,7 +71,7 @@ class Case:
                 stack.enter_context(layer.register_forward_hook(project))
             for index in range(SAMPLES):
                 projections.clear()
-                outputs = tensors_in(Call.of(self.inputs(1, 100 + index)).rehearse(student))
+                outputs = tensors_in(Call.of(self.inputs(1, 100 + index)).dry_run(student))
                 rows.append(torch.cat([*(y.flatten().float() for y in outputs), sum(projections)[None]]))
         return torch.stack(rows)
 

@@ -1,14 +1,16 @@
 """How far a student's results are from its teacher's."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxquant.distillation.plan import Loss
 from fxquant.graph.layers import widened
 from fxquant.graph.trees import tensors_in
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""Takes one of the student's float outputs and the teacher's."""
 
 
 def _are_scores(x: Tensor) -> bool:
@@ -20,13 +22,13 @@ def without_offset(errors: Tensor) -> Tensor:
     return errors - 0.9 * errors.nan_to_num(0, 0, 0).mean(1, keepdim=True) if _are_scores(errors) else errors
 
 
-def squared_error(ours: Tensor, theirs: Tensor) -> Tensor:
+def squared_error(student: Tensor, teacher: Tensor) -> Tensor:
     """Relative to the tensor's own energy, so that outputs of different magnitudes all count."""
-    ours, theirs = widened(ours), widened(theirs)
-    if not (energy := torch.linalg.vector_norm(theirs).square()).isfinite():  # a masked score
-        ours, theirs = ours.where(theirs.isfinite(), 0), theirs.where(theirs.isfinite(), 0)
-        energy = theirs.square().sum()
-    return without_offset(ours - theirs).square().sum() / energy.clamp(min=1e-20)
+    student, teacher = widened(student), widened(teacher)
+    if not (energy := torch.linalg.vector_norm(teacher).square()).isfinite():  # a masked score
+        student, teacher = student.where(teacher.isfinite(), 0), teacher.where(teacher.isfinite(), 0)
+        energy = teacher.square().sum()
+    return without_offset(student - teacher).square().sum() / energy.clamp(min=1e-20)
 
 
 def divergences(exact: Tensor, other: Tensor) -> Tensor:
@@ -35,28 +37,28 @@ def divergences(exact: Tensor, other: Tensor) -> Tensor:
     return (exact.exp() * (exact - other)).sum(1)
 
 
-def output_loss(ours: Tensor, theirs: Tensor) -> Tensor:
+def output_loss(student: Tensor, teacher: Tensor) -> Tensor:
     """Squared error alone would prefer timid scores, so for those the KL divergence counts three times as much."""
-    error = squared_error(ours, theirs)
-    if not _are_scores(theirs) or not theirs.isfinite().all():
+    error = squared_error(student, teacher)
+    if not _are_scores(teacher) or not teacher.isfinite().all():
         return error
-    divergence = divergences(theirs, ours).mean().clamp(min=0) + 1e-3 * error.cpu()
+    divergence = divergences(teacher, student).mean().clamp(min=0) + 1e-3 * error.cpu()
     return ((divergence**3 * error.cpu() + 1e-80) ** 0.25).float().to(error.device)
 
 
-def error_at_own_gain(ours: Tensor, theirs: Tensor) -> Tensor:
+def error_at_own_gain(student: Tensor, teacher: Tensor) -> Tensor:
     """Blind to the overall gain. Plain squared error would pay a noisy block to shrink its output, which compounds."""
     with torch.no_grad():
-        flat, target = (widened(x).permute(ours.dim_order()).flatten() for x in (ours, theirs))
+        flat, target = (widened(x).permute(student.dim_order()).flatten() for x in (student, teacher))
         gain = (flat.dot(flat) / flat.dot(target)).nan_to_num(1, 1, 1).clamp(0.5, 2)
-    return squared_error(ours, theirs * gain)
+    return squared_error(student, teacher * gain)
 
 
-def summed(loss: Loss, ours: Any, theirs: Any) -> Tensor:
-    pairs = zip(tensors_in(ours), tensors_in(theirs), strict=False)
+def summed(loss: Loss, student: Any, teacher: Any) -> Tensor:
+    pairs = zip(tensors_in(student), tensors_in(teacher), strict=False)
     return sum((loss(a, b) for a, b in pairs if a.is_floating_point() and a.shape == b.shape), torch.zeros(()))
 
 
 def output_error(results: Iterable[tuple[Any, Any]], loss: Loss | None) -> float:
     """Summed over pairs of the student's result and the teacher's."""
-    return sum(float(summed(loss or output_loss, ours, theirs)) for ours, theirs in results)
+    return sum(float(summed(loss or output_loss, student, teacher)) for student, teacher in results)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxquant.distillation.team import Team
+from fxquant.distillation.ranks import Ranks
 from fxquant.errors import CheckpointError, summary
 from fxquant.files import DRAFT_PREFIX
 from fxquant.graph.state import isolated
@@ -27,24 +27,24 @@ Sources = dict[str, str]
 """A digest of each thing that a stage is computed from, under the name that a message gives it."""
 
 
-class Journal:
+class ResumeFolder:
     """Without a folder it keeps nothing. Only the first rank reads and writes, and it never changes a stage's file."""
 
     def __init__(
-        self, folder: str | os.PathLike[str] | None, team: Team, settings: Callable[[], dict[str, Any]]
+        self, folder: str | os.PathLike[str] | None, ranks: Ranks, settings: Callable[[], dict[str, Any]]
     ) -> None:
-        self.team, self._told = team, set[str]()
+        self.ranks, self._told = ranks, set[str]()
         self.folder = None if folder is None else Path(folder).expanduser()
         if self.folder:
             self._sources = {key: _digest(value) for key, value in {"release": _own_code(), **settings()}.items()}
             self._earlier = ""
-            if problem := team.gather(None if team.rank else _prepare(self.folder))[0]:
+            if problem := ranks.gather(None if ranks.rank else _prepare(self.folder))[0]:
                 raise CheckpointError(f"cannot use the checkpoint folder `{folder}`: {problem}")
 
     @contextmanager
     def seeded(self, name: str) -> Iterator[None]:
         """Random numbers that do not depend on which stages ran before."""
-        with isolated(seed=zlib.crc32(name.encode()) + self.team.rank), torch.no_grad():
+        with isolated(seed=zlib.crc32(name.encode()) + self.ranks.rank), torch.no_grad():
             yield
 
     def stage(
@@ -64,15 +64,15 @@ class Journal:
             for key, tensor in (*module.named_parameters(), *module.named_buffers())
         }
         with self.seeded(name):
-            own_loss = _digest([self._sources["loss"], self.team.gather(loss())])
+            own_loss = _digest([self._sources["loss"], self.ranks.gather(loss())])
         sources = self._sources | {"loss": own_loss, "earlier stages": self._earlier}
-        if saved := self.team.gather(None if self.team.rank else self._find(self.folder, name, sources))[0]:
+        if saved := self.ranks.gather(None if self.ranks.rank else self._find(self.folder, name, sources))[0]:
             for key, tensor in state.items():
                 tensor.copy_(saved[key])
         else:
             with self.seeded(name):
                 work()
-            if not self.team.rank:
+            if not self.ranks.rank:
                 self._keep(self.folder, name, sources, state)
         self._earlier = _digest([self._earlier, fingerprint(state.values())])
 

@@ -1,7 +1,7 @@
 """Running the data through a whole model: to watch its nodes, or to record what its graphs are given."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, fx
 from tqdm import tqdm
 
-from fxquant.distillation.cache import Cache, Shelf
+from fxquant.distillation.cache import Cache, SpillList
 from fxquant.distillation.data import Batches
 from fxquant.errors import DataError, Error, summary
 from fxquant.graph import analysis
@@ -27,27 +27,37 @@ def progress(items: Iterable[Item], title: str) -> Iterable[Item]:
     return tqdm(items, title, leave=False, disable=bool(is_follower) or None)  # None means quiet unless on a terminal
 
 
-class FixedWeights:
-    """Evaluates nodes, folding and rounding each layer's weights once and not for every batch."""
+class Evaluator:
+    """Evaluates nodes, folding and rounding each layer's weights once and not for every batch.
 
-    def __init__(self, stand_ins: Mapping[QuantLayer, Callable[..., tuple[Tensor, Tensor]]] | None = None) -> None:
-        self._stand_ins = stand_ins or {}
-        self._weights: dict[tuple[Captured, str], tuple[Tensor, Tensor]] = {}
+    The nodes in `in_float` run with their quantizers off, which makes a student its own teacher.
+    """
+
+    def __init__(
+        self,
+        stand_ins: Mapping[QuantLayer, Callable[..., tuple[Tensor, Tensor]]] | None = None,
+        in_float: Collection[fx.Node] = (),
+    ) -> None:
+        self._stand_ins, self._in_float = stand_ins or {}, in_float
+        self._weights: dict[fx.Node, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, graph: Captured, node: fx.Node, values: analysis.Values) -> Any:
-        layer = fetch(graph, str(node.target)) if node.op == "call_module" else None
-        if not isinstance(layer, QuantLayer):
+        if node.op != "call_module":
             return analysis.evaluate(graph, node, values)
-        x, *grids = analysis.arguments(graph, node, values)[0]
-        if (graph, node.name) not in self._weights:
-            self._weights[graph, node.name] = self._stand_ins.get(layer, layer.weights)(*grids)
-        return self.compute(layer, x, *self._weights[graph, node.name])
+        module, (args, kwargs) = fetch(graph, str(node.target)), analysis.arguments(graph, node, values)
+        if node not in self._weights:
+            with quantizers_off(module) if node in self._in_float else nullcontext():
+                if not isinstance(module, QuantLayer):
+                    return module(*args, **kwargs)
+                with torch.set_grad_enabled(torch.is_grad_enabled() and node not in self._in_float):
+                    self._weights[node] = self._stand_ins.get(module, module.weights)(*args[1:])
+        return self.compute(module, args[0], *self._weights[node])
 
     def compute(self, layer: QuantLayer, x: Tensor, *weights: Tensor) -> Tensor:
         return layer.compute(x, *weights)
 
     def running(self, graph: Captured) -> Callable[..., Any]:
-        return lambda *args, **kwargs: analysis.run(graph, Call(args, kwargs), step=self)
+        return lambda *args, **kwargs: analysis.run(graph, Call(args, kwargs), evaluate=self)
 
 
 def stateless(model: Captured) -> Any:
@@ -73,7 +83,7 @@ def _run_float(model: Captured, data: Batches, handler: Callable[[Captured, Call
     with torch.no_grad(), quantizers_off(model), _redirected(model, handler), stateless(model):
         for call in progress(calls, title):
             try:
-                call.on(model)
+                model(*call.args, **call.kwargs)
             except Error:
                 raise
             except Exception as error:
@@ -82,25 +92,20 @@ def _run_float(model: Captured, data: Batches, handler: Callable[[Captured, Call
 
 def observe(model: Captured, data: Batches, watchers: Mapping[fx.Node, Callable[[Any], None]], title: str) -> None:
     """Run the model in float on all the data, and show each watcher the values of its node."""
-
-    def watch(node: fx.Node, value: Any) -> None:
-        if node in watchers:
-            watchers[node](value)
-
-    step = FixedWeights()
-    _run_float(model, data, lambda graph, call: analysis.run(graph, call, watch, step), title)
+    watch, evaluator = analysis.watching(watchers), Evaluator()
+    _run_float(model, data, lambda graph, call: analysis.run(graph, call, watch, evaluator), title)
 
 
-def calls_by_graph(model: Captured, data: Batches, cache: Cache) -> list[tuple[str, Captured, Shelf]]:
+def calls_by_graph(model: Captured, data: Batches, cache: Cache) -> list[tuple[str, Captured, SpillList]]:
     """Each graph's path, the graph, and what it receives when the model runs in float. Inner graphs come first."""
-    shelves = {graph: Shelf(cache) for prefix, graph in regions(model) if prefix}
-    step = FixedWeights()
+    received = {graph: SpillList(cache) for prefix, graph in regions(model) if prefix}
+    evaluator = Evaluator()
 
     def record(graph: Captured, call: Call) -> Any:
-        if graph in shelves:
-            shelves[graph].append(call.copy())
-        return analysis.run(graph, call, step=step)
+        if graph in received:
+            received[graph].append(call)
+        return analysis.run(graph, call, evaluate=evaluator)
 
-    if shelves:
+    if received:
         _run_float(model, data, record, "recording calls")
-    return [(path, graph, shelves[graph] if path else data.calls(model)) for path, graph in regions(model)[::-1]]
+    return [(path, graph, received[graph] if path else data.calls(model)) for path, graph in regions(model)[::-1]]

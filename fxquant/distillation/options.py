@@ -5,22 +5,18 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-
+from fxquant.algorithms.metrics import Loss
+from fxquant.algorithms.solvers import as_solver
 from fxquant.distillation.cache import MEMORY_BUDGET
 from fxquant.errors import ConfigError
 
 EFFORTS = ("fast", "thorough")
 STEPS = 150
 
-Loss = Callable[[Tensor, Tensor], Tensor]
-"""Takes one of the student's float outputs and the teacher's."""
-
 
 @dataclass(frozen=True)
-class Plan:
-    """The first six fields are the options of `Distill`."""
+class DistillOptions:
+    """As for `Distill`."""
 
     effort: str = "fast"
     blocks: Iterable[Any] = ()
@@ -28,15 +24,13 @@ class Plan:
     steps: int = STEPS
     memory: int = MEMORY_BUDGET
     checkpoint: str | os.PathLike[str] | None = None
-    only_blocks: bool = False
-    """Fit the layers of `blocks` alone, on the data as it is, and leave out the end-to-end stage."""
-    batches_per_step: int | None = None
-    rate: float = 1.0
-    """A factor on the trainer's own learning rates."""
-    optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = None
-    """Given a block's parameters, the optimizer that trains them in place of the trainer's own."""
+    solver: Any = None
+    augment: Callable[..., Any] | bool = True
 
     def __post_init__(self) -> None:
+        vars(self).update(solver=None if self.solver is None else as_solver(self.solver))
+        if not callable(self.augment) and not isinstance(self.augment, bool):
+            raise ConfigError(f"augment must be True, False or a function of the model's inputs, not {self.augment!r}")
         if self.effort not in EFFORTS:
             raise ConfigError(f"unknown effort {self.effort!r}: choose one of {list(EFFORTS)}")
         if self.effort == "fast" and (self.blocks or self.loss):

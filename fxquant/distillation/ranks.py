@@ -11,19 +11,19 @@ from fxquant.graph.devices import reduce_over_ranks
 
 
 @dataclass(frozen=True)
-class Team:
+class Ranks:
     """All ranks must make the same calls in the same order, even one whose share is empty."""
 
     rank: int = 0
     size: int = 1
 
     @staticmethod
-    def of_all_ranks() -> "Team":
+    def of_all_ranks() -> "Ranks":
         if not dist.is_available() or not (dist.is_initialized() or dist.is_torchelastic_launched()):
-            return Team()
+            return Ranks()
         if not dist.is_initialized():
             dist.init_process_group("gloo")
-        return Team(dist.get_rank(), dist.get_world_size())
+        return Ranks(dist.get_rank(), dist.get_world_size())
 
     def add_up(self, *tensors: Tensor) -> None:
         """Replace each tensor by its sum over the ranks."""

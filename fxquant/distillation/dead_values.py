@@ -13,7 +13,7 @@ from fxquant.nn import QuantLayer
 Watchers = Mapping[fx.Node, Callable[[Any], None]]
 
 
-def floored(found: Iterable[Op], watchers: Watchers) -> Watchers:
+def without_dead_values(found: Iterable[Op], watchers: Watchers) -> Watchers:
     """Watchers that see their tensors raised to the floor, where there is one."""
     result = dict(watchers)
     sums: dict[fx.Node, list[_Term]] = {}

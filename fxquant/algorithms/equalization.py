@@ -1,0 +1,129 @@
+"""The factors on a tensor's channels that leave the least rounding noise in the model's outputs."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxquant.graph.layers import Geometry, widened
+from fxquant.graph.trees import map_tensors
+
+_SMALLEST_PEAK = 1 / 256  # of the largest: a channel that the data never excited must not be blown up
+_ROWS = 64  # of a weight matrix, enough to estimate its noise
+_LEFT_BY_DISTILLATION = 0.3  # of the noise of rounding weights to nearest
+_SHARPNESS = (2, 2, 4, 4, 8, 8, 16, 16, 32, 32, 32, 32)  # of the smooth maximum, in each iteration
+
+
+class Channels:
+    """Statistics of one tensor along `axis`, counted from the end."""
+
+    def __init__(self, size: int, axis: int, device: torch.device) -> None:
+        self.axis = axis
+        self.peaks = torch.zeros(size, device=device)
+        self._log_sums = torch.zeros(3, size, dtype=torch.float64)  # on the CPU: some GPUs have no float64
+        """Of the batches' peaks, to the powers 0, 1 and 2. A small tensor kept per batch would fragment the heap."""
+        self.variances = torch.zeros_like(self.peaks)
+        self.sensitivities = torch.zeros_like(self.peaks)
+        """The squared error of the outputs for noise of variance one in the channel, up to a common factor."""
+
+    def _by_channel(self, x: Tensor) -> Tensor:
+        return widened(x.detach()).movedim(self.axis, -1).reshape(-1, len(self.peaks))
+
+    def see(self, x: Tensor) -> None:
+        if x.numel():
+            rows = self._by_channel(x)
+            wide = rows.reshape(-1, math.gcd(len(rows), 16) * len(self.peaks))  # long rows reduce far faster
+            peaks = torch.maximum(-wide.amin(0), wide.amax(0)).view(-1, len(self.peaks)).amax(0)
+            self.peaks.clamp_(min=peaks)
+            logs = peaks.clamp(min=peaks.max() * 1e-4 + 1e-30).log().cpu().double()
+            self._log_sums += torch.stack([torch.ones_like(logs), logs, logs.square()])
+
+    def settle(self, add_up: Callable[..., None], gather: Callable[[Any], list[Any]]) -> None:
+        """Set the peaks to expect. A channel whose peak varies widely between batches will go higher on new data."""
+        add_up(self.variances, self.sensitivities, self._log_sums)
+        seen = torch.stack(gather(self.peaks.cpu())).amax(0).to(self.peaks.device)
+        mean, mean_square = self._log_sums[1:] / self._log_sums[0].clamp(min=1)
+        spread = (mean_square - mean.square()).clamp(min=0).sqrt().to(seen)
+        self.peaks = (seen * (2 * spread).exp()).clamp(seen.max() * _SMALLEST_PEAK, seen.max())
+
+    def see_gradient(self, x: Tensor, gradient: Tensor, batches: float) -> None:
+        x, gradient = self._by_channel(x), self._by_channel(gradient)
+        self.variances += (x - x.mean(0)).square_().mean(0) / batches
+        self.sensitivities += x.sign().mul_(gradient).square_().sum(0)  # a zero is never rounded
+
+    def divide(self, factors: Tensor) -> None:
+        self.peaks /= factors
+        self.variances /= factors.square()
+        self.sensitivities *= factors.square()
+
+
+class Rounding(NamedTuple):
+    """Rows of values that each share one step. Its noise is `Σ importance · max(peaks)² · Σ spread`.
+
+    Dividing the channels by `s` divides `peaks` by `s ** sign` and multiplies `spread` by `s ** (2 * sign)`.
+    """
+
+    peaks: Tensor
+    importance: Tensor
+    spread: Tensor
+    sign: int
+
+
+def of_activation(channels: Channels, bits: int) -> Rounding:
+    return Rounding(channels.peaks[None], channels.peaks.new_tensor([4.0**-bits]), channels.sensitivities, 1)
+
+
+def _weight_noise(geometry: Geometry, bits: int) -> float:
+    """The range is twice the peak, and every kernel position adds noise."""
+    return 4.0 ** (1 - bits) * math.prod(geometry.kernel) * _LEFT_BY_DISTILLATION
+
+
+def of_one_scale(
+    sign: int, geometry: Geometry, rows: Tensor, bits: int, inputs: Channels, outputs: Channels
+) -> Rounding:
+    """Of weights with one scale for all, in a layer that gives the channels (sign 1) or reads them (sign -1)."""
+    grouped = rows.abs().view(
+        geometry.groups, len(rows) // geometry.groups, -1, geometry.in_channels // geometry.groups
+    )
+    spread = outputs.sensitivities.view(geometry.groups, -1, 1) * inputs.variances.view(geometry.groups, 1, -1)
+    other = 2 if sign > 0 else 1
+    noise = rows.new_tensor([_weight_noise(geometry, bits)])
+    return Rounding(grouped.amax(2).amax(other).view(1, -1), noise, spread.sum(other).flatten(), sign)
+
+
+def of_rows(geometry: Geometry, rows: Tensor, bits: int, inputs: Channels, outputs: Channels) -> Rounding:
+    """Of weights with a scale for each row, in a layer that reads the channels."""
+    picked = torch.arange(len(rows), device=rows.device)[:: len(rows) // _ROWS or 1]
+    filters = rows[picked].abs().unflatten(1, (-1, geometry.in_channels // geometry.groups))
+    own_group = torch.nn.functional.one_hot(picked * geometry.groups // len(rows), geometry.groups)
+    peaks = (own_group[:, :, None] * filters.amax(1)[:, None]).flatten(1)
+    importance = outputs.sensitivities[picked] * (
+        _weight_noise(geometry, bits) * len(rows) / len(picked) / geometry.groups
+    )
+    return Rounding(peaks, importance, inputs.variances, -1)
+
+
+def balance(roundings: list[Rounding]) -> Tensor:
+    """Minimize the sum of the noises. With a smooth maximum it is convex in log s, and a fixed point finds it."""
+    like, roundings = roundings[0].spread, map_tensors(Tensor.cpu, roundings)  # some GPUs have no float64
+    logs = torch.zeros(len(like), dtype=torch.float64)
+    log_peaks = [rounding.peaks.double().clamp(min=1e-30).log() for rounding in roundings]
+    for sharpness in _SHARPNESS:
+        pulls = {1: torch.zeros_like(logs), -1: torch.zeros_like(logs)}  # toward larger and smaller factors
+        for peaks, (_, importance, spread, sign) in zip(log_peaks, roundings, strict=True):
+            scaled = peaks - sign * logs
+            largest = scaled.amax(1)
+            shares = scaled.sub_(largest[:, None]).mul_(sharpness).clamp_(min=-60).exp_()
+            sums = shares.sum(1)
+            ranges = importance * (2 * largest).exp() * sums ** (2 / sharpness)
+            spreads = spread * (2 * sign * logs).exp()
+            pulls[sign] += (ranges / sums) @ shares * spreads.sum()
+            pulls[-sign] += ranges.sum() * spreads
+        total = pulls[1].sum()
+        if not 0 < total < torch.inf:
+            break
+        tiny = total * 1e-6 / len(logs)  # a channel that nothing depends on stays where it is
+        logs += ((pulls[1] + tiny).log() - (pulls[-1] + tiny).log()) / (sharpness + 2)
+    return (logs - logs.max()).exp().float().to(like.device)

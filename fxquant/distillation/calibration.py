@@ -1,0 +1,95 @@
+"""Gives an estimator the values of each range, and rounds the weights to nearest."""
+
+import copy
+import itertools
+from collections.abc import Collection
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fxquant.algorithms import RangeEstimator, fit_scales
+from fxquant.distillation.data import Batches
+from fxquant.distillation.dead_values import without_dead_values
+from fxquant.distillation.evaluation import observe
+from fxquant.distillation.ranks import Ranks
+from fxquant.errors import DataError, PassError
+from fxquant.formats import Rounded
+from fxquant.graph.layers import widened
+from fxquant.graph.module import Captured
+from fxquant.graph.ops import Op, all_ops
+from fxquant.graph.stand_ins import Spread
+from fxquant.graph.trees import tensors_in
+from fxquant.nn import ActivationQuantizer, QuantLayer
+
+_BATCHES_FOR_SPREADS = 2  # from which an export draws inputs to verify its file on
+
+
+class _Range:
+    """One estimator for the tensor, or one for each channel."""
+
+    def __init__(self, quantizer: ActivationQuantizer, estimator: RangeEstimator) -> None:
+        self.quantizer, self.is_reached = quantizer, False
+        self.clips = [] if quantizer.is_preset else quantizer.clips
+        self.estimators = [copy.deepcopy(estimator) for _ in range(self.clips[0].numel() if self.clips else 0)]
+
+    def see(self, source: Op, x: Tensor) -> None:
+        if not x.numel():
+            return
+        x, self.is_reached, (low, high) = widened(x), True, self.quantizer.limits
+        if not x.sum().isfinite() and not x.isfinite().all():
+            raise DataError(f"`{source.name}` gives NaN or Inf on this data, which cannot be quantized")
+        if not source.bounds and (low > -torch.inf or high < torch.inf):
+            x = x.clamp(low, high)
+        parts = x.unbind(-self.clips[0].dim()) if len(self.estimators) > 1 else [x]
+        for estimator, part in zip(self.estimators, parts, strict=False):
+            estimator.add(part)
+
+    def settle(self, name: str, ranks: Ranks) -> None:
+        seen = [
+            estimators
+            for estimators in ranks.gather(self.estimators if self.is_reached else None)
+            if estimators is not None
+        ]
+        for index, (first, *others) in enumerate(zip(*seen, strict=True)):
+            for other in others:
+                first.merge(other)
+            low, high = map(float, first.range(self.quantizer.scheme))
+            if not -torch.inf < low <= high < torch.inf:
+                raise PassError(f"{type(first).__name__} gave the range {low} to {high} for `{name}`")
+            low, high = max(min(low, 0), self.quantizer.limits[0]), max(high, 0) if low or high else 1
+            for clip, end in zip(self.clips, (low, min(high, self.quantizer.limits[1])), strict=True):
+                clip.view(-1)[index] = end
+        self.quantizer.enabled |= bool(seen)
+
+
+@torch.no_grad()
+def calibrate(
+    model: Captured, data: Batches, estimator: RangeEstimator, keep: Collection[ActivationQuantizer] = ()
+) -> None:
+    """Set every range, but for those to `keep`, from one float pass. Quantizers that the data reaches turn on."""
+    found = all_ops(model)
+    quantizers = [op for op in found if isinstance(op.module, ActivationQuantizer) and op.module not in keep]
+    ranges = {op.module: _Range(op.module, estimator) for op in quantizers}
+    watchers = without_dead_values(
+        found, {op.node: partial(ranges[op.module].see, op.at(op.operands[0])) for op in quantizers}
+    )
+    layers, reached = [op for op in found if isinstance(op.module, QuantLayer)], set()
+    observe(
+        model, data, {**watchers, **{op.node: lambda _, op=op: reached.add(op.module) for op in layers}}, "calibrating"
+    )
+    few = itertools.islice(map(tensors_in, data.calls(model)), _BATCHES_FOR_SPREADS)
+    model.meta["input_spreads"] = [Spread.of(list(tensors)) for tensors in zip(*few, strict=False)]
+    for quantizer, op in {op.module: op for op in quantizers}.items():
+        ranges.pop(quantizer).settle(op.at(op.operands[0]).name, data.ranks)
+    for layer in dict.fromkeys(op.module for op in layers):
+        if data.ranks.total(layer in reached):
+            round_to_nearest(layer)
+
+
+def round_to_nearest(layer: QuantLayer) -> None:
+    """The quantizer does the rounding, so that training starts from the master weights as they are."""
+    quantizer, (rows, bias), gains = layer.weight_quantizer, layer.float_rows(), layer.gains()[:, None]
+    unstretched = rows / gains if layer.scales_before_norm else rows
+    scales, zero_points = fit_scales(unstretched, quantizer.scheme, quantizer.binding_pair_limit)
+    layer.store(Rounded(rows.div_(scales * gains), scales * gains, zero_points, bias))

@@ -1,0 +1,192 @@
+"""The order of work in a distillation, and the checks that it never ends worse than it began."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxquant.algorithms import Annealing, Ridge, WeightSolver
+from fxquant.algorithms.metrics import Loss, error_at_own_gain, output_error, output_loss, summed
+from fxquant.distillation.augment import augmented, holds_images
+from fxquant.distillation.blocks import after_layers, chosen_blocks, find_blocks, is_model_layer
+from fxquant.distillation.cache import Cache, SpillList
+from fxquant.distillation.data import Batches
+from fxquant.distillation.evaluation import Evaluator, calls_by_graph, progress, stateless
+from fxquant.distillation.options import DistillOptions
+from fxquant.distillation.resume import ResumeFolder
+from fxquant.distillation.solving import solve_layers
+from fxquant.distillation.sources import sources_of, value_and_slope
+from fxquant.distillation.sweep import Sweep
+from fxquant.distillation.trainer import Snapshot, Trainer
+from fxquant.errors import DataError
+from fxquant.graph import analysis
+from fxquant.graph.calls import Call
+from fxquant.graph.module import Captured, fetch
+from fxquant.graph.ops import Op, ops
+from fxquant.nn.quantizers import quantizers_in
+
+_JUDGED_BATCHES = 4
+_HELD_OUT_VARIATIONS = 3  # a few uncertain samples decide a KL divergence, so it needs many draws of the noise
+
+
+def distill_in_place(
+    student: Captured,
+    teacher: Captured,
+    data: Batches,
+    options: DistillOptions,
+    schedule: Callable[["Distillation"], None],
+) -> None:
+    """`teacher` has the student's graph, and computes in float. `schedule` is the work on each graph."""
+    chosen = chosen_blocks(student, options.blocks)
+    resume = ResumeFolder(options.checkpoint, data.ranks, lambda: sources_of(student, teacher, data, options, chosen))
+    with closing(Cache(options.memory)) as cache, torch.no_grad(), stateless(student), stateless(teacher):
+        for number, (path, graph, calls) in enumerate(calls_by_graph(teacher, data, cache)):
+            job = Distillation(f"graph{number}", fetch(student, path), graph, calls, cache, options, resume, chosen)
+            if job.count and job.layers:
+                schedule(job)
+        data.ranks.follow_first(*(x for each in quantizers_in(student) for x in (*each.parameters(), *each.buffers())))
+
+
+def fast(job: "Distillation") -> None:
+    """A solver that the user chose is taken at its word, so that its result can be compared with others."""
+    judged = job.everything[:: math.ceil(job.count / (_JUDGED_BATCHES if job.count >= 32 else 2))]
+    judged, student = range(0) if job.options.solver else judged, Evaluator().running(job.student)
+    before = SpillList(job.cache, (job.calls[index].on(student) for index in judged))
+    start, sweep = Snapshot(quantizers_in(job.student), job.cache), job.sweep(job.calls)
+    del student
+    solve_layers(f"{job.name}-fast", sweep, job.layers, job.everything, job.options.solver or Ridge(), job.resume)
+    after = (job.sweep(job.calls) if sweep.student.in_float else sweep).student
+    errors = [job.error(outputs, sweep.teacher.outputs(judged)) for outputs in (before.drain(), after.outputs(judged))]
+    start.finish(keep=errors[1] <= errors[0])
+    sweep.clear()
+
+
+def thorough(job: "Distillation") -> None:
+    if job.count < 2:
+        raise DataError("effort='thorough' holds data out, so it needs at least two samples or batches")
+    pool = SpillList(job.cache, job.calls)
+    training = job.varied(pool, job.training, 1)
+    held_out = job.varied(pool, job.held_out, _HELD_OUT_VARIATIONS)
+    error, trainer = job.judge(pool, held_out), Trainer(training, held_out, job.ranks, job.cache)
+    start, rival = Snapshot(quantizers_in(job.student), job.cache), error()
+    # The closed form on all the data would have seen the held-out batches; this one is a fair rival.
+    job.solve("start", job.sweep(job.calls), job.layers, job.training, Ridge())
+    rival, sweep = min(rival, error()), job.sweep(pool)
+    for stage, first, block in job.blocks(sweep, range(len(pool))):
+        own = [op for op in block if job.layer_calls[op.module] == 1]
+        job.solve(stage, sweep.fork(first), own, training, Annealing())
+        job.train_block(stage, sweep, first, block, trainer)
+
+    def loss_on(loss: Loss, index: int, evaluator: Evaluator) -> Tensor:
+        return summed(loss, analysis.run(job.student, pool[index], evaluate=evaluator), *sweep.teacher.outputs([index]))
+
+    job.train("whole", trainer, _modules(ops(job.student)), job.options.loss or output_loss, loss_on, rounding=False)
+    sweep.clear()
+    start.finish(keep=(is_better := error() < rival))
+    if not is_better:
+        fast(job)
+
+
+class Distillation:
+    """One graph, the calls that it receives, and the steps that a schedule is made of."""
+
+    def __init__(
+        self,
+        name: str,
+        student: Captured,
+        teacher: Captured,
+        calls: SpillList,
+        cache: Cache,
+        options: DistillOptions,
+        resume: ResumeFolder,
+        chosen: dict[fx.Node, int],
+    ) -> None:
+        self.name, self.student, self.teacher, self.calls, self.cache = name, student, teacher, calls, cache
+        self.options, self.resume, self.ranks, self.chosen = options, resume, resume.ranks, chosen
+        self.layers = [op for op in ops(student) if is_model_layer(op)]
+        self.layer_calls = Counter(op.module for op in self.layers)
+        counts = self.ranks.gather(len(calls))
+        self.count, first = sum(counts), sum(counts[: self.ranks.rank])
+        self.everything = range(len(calls))
+        self.held_out = [index for index in self.everything if (first + index) % 8 == min(self.count // 16, 7)]
+        self.training = [index for index in self.everything if index not in self.held_out or self.count == 1]
+
+    def sweep(self, calls: SpillList) -> Sweep:
+        return Sweep.over(calls, self.student, self.teacher, self.cache)
+
+    def error(self, outputs: Iterable[Any], answers: Iterable[Any]) -> float:
+        return self.ranks.total(output_error(zip(outputs, answers, strict=True), self.options.loss))
+
+    def judge(self, calls: SpillList, batches: Sequence[int]) -> Callable[[], float]:
+        """A function that gives the student's present error on these batches."""
+        answers = SpillList(self.cache, self.sweep(calls).teacher.outputs(batches))
+
+        def error() -> float:
+            student = Evaluator().running(self.student)
+            return self.error((calls[index].on(student) for index in batches), answers)
+
+        return error
+
+    @contextmanager
+    def undone_unless_better(self, modules: Iterable[nn.Module], error: Callable[[], float]) -> Iterator[None]:
+        start, before = Snapshot(modules, self.cache), error()
+        yield
+        start.finish(keep=error() <= before)
+
+    def solve(self, stage: str, sweep: Sweep, layers: list[Op], batches: Sequence[int], usual: WeightSolver) -> None:
+        solve_layers(f"{self.name}-{stage}", sweep, layers, batches, self.options.solver or usual, self.resume)
+        sweep.clear()
+
+    def varied(self, pool: SpillList, batches: Sequence[int], times: int) -> list[int]:
+        """Add variations of these batches to the pool. Returns the indices of both."""
+        first, augment = len(pool), self.options.augment
+        may_be_images = "stands_for" not in self.student.meta and len(self.layers[0].module.geometry.kernel) == 2
+        with self.resume.seeded(f"{self.name}-pool{times}"):
+            for call in (pool[index] for index in batches for _ in range(times if augment else 0)):
+                if callable(augment):
+                    pool.append(Call.of(call.on(augment)))
+                elif may_be_images and holds_images(call):
+                    pool.append(augmented(call))
+        return [*batches, *range(first, len(pool))]
+
+    def blocks(self, sweep: Sweep, batches: Sequence[int]) -> Iterator[tuple[str, int, list[Op]]]:
+        """Each with its name and its position, once the batches have arrived there."""
+        first = 0
+        for number, block in enumerate(progress(find_blocks(self.student, self.chosen), "distilling blocks")):
+            for stream in sweep:
+                stream.advance(first, batches)
+            yield f"block{number}", first, block
+            first += len(block)
+
+    def train_block(self, stage: str, sweep: Sweep, first: int, block: list[Op], trainer: Trainer) -> None:
+        names, segment = [node.name for node in sorted(after_layers(block))], analysis.Segment(op.node for op in block)
+        modules = _modules(op for op in block if self.layer_calls[op.module] <= 1)  # a shared one serves others
+        loss = self.options.loss or (output_loss if block[-1].node.op == "output" else error_at_own_gain)
+
+        def loss_on(loss: Loss, index: int, evaluator: Evaluator) -> Tensor:
+            inputs, answers = sweep.student.one(first, index), sweep.teacher.one(first + len(block), index)
+            sides = segment.run(self.student, inputs, evaluate=evaluator), answers
+            return summed(loss, *([values[name] for name in names if name in values] for values in sides))
+
+        sweep.teacher.advance(first + len(block), {*trainer.training, *trainer.held_out})
+        self.train(f"{stage}-trained", trainer, modules, loss, loss_on, rounding=True)
+
+    def train(
+        self, stage: str, trainer: Trainer, modules: list[nn.Module], loss: Loss, loss_on: Any, rounding: bool
+    ) -> None:
+        def starting_losses() -> list[float]:
+            evaluator, marked = Evaluator(), partial(value_and_slope, loss)
+            return [float(loss_on(marked, index, evaluator)) for index in (*trainer.training[:1], *trainer.held_out)]
+
+        steps = self.options.steps if rounding else math.ceil(self.options.steps / 4)
+        work = partial(trainer.train, modules, partial(loss_on, loss), steps, rounding)
+        self.resume.stage(f"{self.name}-{stage}", modules, work, starting_losses)
+
+
+def _modules(found: Iterable[Op]) -> list[nn.Module]:
+    return list(dict.fromkeys(op.module for op in found if op.module is not None))

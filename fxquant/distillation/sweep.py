@@ -1,0 +1,78 @@
+"""Takes the data through a graph of the student and through the same graph of its teacher, a stretch at a time."""
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import fx
+
+from fxquant.distillation.cache import Cache, Cached, SpillList
+from fxquant.distillation.evaluation import Evaluator
+from fxquant.graph.analysis import Segment, Values, bind
+from fxquant.graph.module import Captured
+
+
+class Stream:
+    """The values that are alive in one graph, for each batch. A batch goes only as far as it has been asked to.
+
+    So each node runs at most once on each, and one that early layers do not need passes them all in one go.
+    A position counts the nodes that have run. Those in `in_float` run with their quantizers off.
+    """
+
+    def __init__(
+        self, graph: Captured, cache: Cache, start: Callable[[int], Values], first: int, in_float: Collection[fx.Node]
+    ) -> None:
+        self.graph, self.cache, self.in_float = graph, cache, in_float
+        self._nodes, self._start, self._first = list(graph.graph.nodes), start, first
+        self._held: dict[int, tuple[int, Cached]] = {}
+
+    def at(self, position: int, batches: Iterable[int]) -> Iterator[Values]:
+        evaluator, segments = Evaluator(in_float=self.in_float), dict[int, Segment]()
+        for batch in batches:
+            reached, cached = self._held.get(batch, (self._first, None))
+            if cached and reached == position:
+                yield self.cache.get(cached)
+                continue
+            segments[reached] = segments.get(reached) or Segment(self._nodes[reached:position])
+            values = self.cache.take(cached) if cached else self._start(batch)
+            values = segments[reached].run(self.graph, values, evaluate=evaluator)
+            self._held[batch] = (position, self.cache.put(values))
+            yield values
+
+    def advance(self, position: int, batches: Iterable[int]) -> None:
+        deque(self.at(position, [batch for batch in batches if self._held.get(batch, [None])[0] != position]), 0)
+
+    def one(self, position: int, batch: int) -> Values:
+        return next(self.at(position, [batch]))
+
+    def outputs(self, batches: Iterable[int]) -> Iterator[Any]:
+        return (values[self._nodes[-1].name] for values in self.at(len(self._nodes), batches))
+
+    def fork(self, position: int) -> "Stream":
+        """One that goes on from `position`, while this one waits there."""
+        return Stream(self.graph, self.cache, lambda batch: self.one(position, batch), position, self.in_float)
+
+    def clear(self) -> None:
+        while self._held:
+            self.cache.release(self._held.popitem()[1][1])
+
+
+class Sweep(NamedTuple):
+    """The teacher has the student's graph, and may be the student itself: it computes in float."""
+
+    student: Stream
+    teacher: Stream
+
+    @staticmethod
+    def over(calls: SpillList, student: Captured, teacher: Captured, cache: Cache) -> "Sweep":
+        def start(batch: int) -> Values:
+            return bind(student, calls[batch])
+
+        return Sweep(Stream(student, cache, start, 0, ()), Stream(teacher, cache, start, 0, set(teacher.graph.nodes)))
+
+    def fork(self, position: int) -> "Sweep":
+        return Sweep(self.student.fork(position), self.teacher.fork(position))
+
+    def clear(self) -> None:
+        self.student.clear()
+        self.teacher.clear()
