@@ -2,15 +2,35 @@ import copy
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
-from helpers import exported, snr
+from helpers import Net, exported
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fxquant as fq
+from fxquant.graph.calls import Call
+from fxquant.graph.trees import Noise, tensors_in
 from fxquant.testing import assert_equivalent, networks
 
 precisions = st.sampled_from(["w8a8", "w4a8", "w4a4"])
+
+
+def assert_follows(student, file, model, inputs):
+    """The file is 6 dB nearer to the student than that is to the model, or within 90 dB. Energies admit all zeros."""
+    wanted, simulated, found = (tensors_in(Call.of(inputs).rehearse(module)) for module in (model, student, file))
+    assert [y.shape for y in found] == [y.shape for y in simulated]
+    assert all(y.isfinite().all() for y in (*wanted, *simulated, *found))
+    rounding, export = Noise().add(wanted, simulated), Noise().add(simulated, found)
+    assert export.noise <= max(rounding.noise * 10**-0.6, export.signal * 1e-9)
+
+
+def test_following_fails_on_nan_and_passes_on_zeros():
+    zeros, nans, x = Net(lambda _, x: x * 0), Net(lambda _, x: x * torch.nan), torch.ones(2)
+    assert_follows(zeros, zeros, zeros, x)
+    for student, file in [(nans, nans), (nans, zeros), (zeros, nans), (zeros, torch.nn.Identity())]:
+        with pytest.raises(AssertionError):
+            assert_follows(student, file, zeros, x)
 
 
 @given(networks(), st.integers(1, 5))
@@ -41,7 +61,7 @@ def test_the_exported_file_equals_the_student(net, precision):
     (inputs,) = net.batches(1, 64, seed=2)
     with tempfile.TemporaryDirectory() as folder:
         file = exported(student, net.inputs, Path(folder))
-        assert not snr(student, file, inputs) < min(snr(net.model, student, inputs) + 6, 90)
+        assert_follows(student, file, net.model, inputs)
 
 
 @settings(max_examples=settings().max_examples // 2)
@@ -52,7 +72,7 @@ def test_torchscript_and_a_checkpoint_equal_the_student(net, precision, target):
     with tempfile.TemporaryDirectory() as folder:
         file = torch.jit.load(fq.export_torchscript(student, net.inputs, Path(folder, "model.pt")))
         loaded = fq.load(net.model, net.inputs, fq.save(student, Path(folder, "student")))
-    assert not snr(student, file, inputs) < min(snr(net.model, student, inputs) + 6, 90)
+    assert_follows(student, file, net.model, inputs)
     assert_equivalent(student, loaded, inputs, tolerance=0)
 
 
@@ -64,6 +84,6 @@ def test_the_callers_model_is_unchanged(net, training):
     fq.fold_batchnorm(model, net.inputs)
     fq.report(model, fq.quantize(model, net.inputs, net.batches(2)), net.batches(1))
     torch.testing.assert_close((model.state_dict(), net.inputs), (before.state_dict(), inputs), rtol=0, atol=0)
-    for ours, theirs in zip(model.modules(), before.modules(), strict=True):
-        assert (ours.training, vars(ours).keys(), repr(ours)) == (training, vars(theirs).keys(), repr(theirs))
-        assert not ours._forward_hooks and all(p.requires_grad and p.grad is None for p in ours.parameters())
+    for used, kept in zip(model.modules(), before.modules(), strict=True):
+        assert (used.training, vars(used).keys(), repr(used)) == (training, vars(kept).keys(), repr(kept))
+        assert not used._forward_hooks and all(p.requires_grad and p.grad is None for p in used.parameters())
