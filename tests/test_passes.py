@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Net, batches, conv, count, images, norm, norms_in, small_resnet, snr, unit
+from safetensors.torch import load_file
 from torch import fx, nn
 from torchvision.ops import FrozenBatchNorm2d
 
@@ -104,8 +107,8 @@ def writes_its_input(self, x):
 def test_a_write_that_can_be_seen_stays_in_place(function):
     model, x = Net(function, conv=conv()), images()
     graph = Normalize()(fq.capture(model, x))
-    ours, theirs = x.clone(), x.clone()
-    assert torch.equal(graph(ours), model(theirs)) and torch.equal(ours, theirs)
+    for_graph, for_model = x.clone(), x.clone()
+    assert torch.equal(graph(for_graph), model(for_model)) and torch.equal(for_graph, for_model)
 
 
 def test_products_with_a_parameter_become_linears():
@@ -117,6 +120,41 @@ def test_products_with_a_parameter_become_linears():
     graph = Normalize()(fq.capture(model, torch.randn(2, 3)))
     assert count(graph, nn.Linear) == 2
     assert_equivalent(model, graph, torch.randn(6, 3))
+
+
+WEIGHTS = {
+    "normalized": (lambda self: F.normalize(self.table.weight, dim=1), True),
+    "sliced product": (lambda self: (F.normalize(self.table.weight) * self.norm.weight)[:3], True),
+    "through a module": (lambda self: self.norm(self.table.weight), True),
+    "looked up": (lambda self: self.table(torch.arange(3)), True),
+    "dropped in training": (lambda self: self.drop(self.table.weight), False),
+    "noisy": (lambda self: torch.normal(self.table.weight, 0.1), False),
+}
+
+
+def classifier(weight):
+    children = {"body": nn.Linear(3, 4), "table": nn.Embedding(5, 4), "norm": nn.LayerNorm(4), "drop": nn.Dropout()}
+    return Net(lambda self, x: F.linear(self.body(x).relu(), weight(self)), **children)
+
+
+@pytest.mark.parametrize(("weight", "is_layer"), WEIGHTS.values(), ids=WEIGHTS)
+def test_a_pure_function_of_parameters_is_a_weight(weight, is_layer):
+    model, x = classifier(weight), torch.randn(2, 3)
+    graph = Normalize()(fq.capture(model, x))
+    assert count(graph, nn.Linear) == 1 + is_layer
+    if is_layer:
+        assert [parameter.requires_grad for parameter in graph.parameters()] == [True] * 3
+        assert_equivalent(model, graph, x)
+
+
+def test_a_computed_weight_that_a_file_of_format_1_kept_float_stays_so(tmp_path):
+    model = classifier(lambda self: self.norm(F.normalize(self.table.weight)))
+    path = Path(__file__).parent / "stored/float_weight/format1.safetensors"
+    stored = load_file(path.with_suffix(".answers"))
+    student = fq.load(model, stored["inputs"], path)
+    assert count(student, fq.nn.QuantLayer) == 1
+    for loaded in (student, fq.load(model, stored["inputs"], fq.save(student, tmp_path / "again"))):
+        torch.testing.assert_close(loaded(stored["inputs"]), stored["answers"], rtol=0, atol=1e-3)
 
 
 def test_options_computed_from_sizes_do_not_keep_a_conv_float():
@@ -136,7 +174,7 @@ def test_an_output_size_is_honoured():
     model = Net(forward, down=conv(stride=2), up=nn.ConvTranspose2d(4, 3, 3, 2, 1))
     student = fq.quantize(model, images(), batches())
     assert count(student, fq.nn.QuantLayer) == 2
-    assert min(snr(model, student, images(2, size)) for size in (7, 8)) > 25
+    assert all(snr(model, student, images(2, size)) > 25 for size in (7, 8))
 
 
 def swap_relu(graph):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import fx, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from fxquant.graph.analysis import target_name
+from fxquant.graph.analysis import is_impure, overwritten_nodes, target_name
 from fxquant.graph.module import fetch, join, regions
 from fxquant.graph.nodes import FrozenBatchNorm
 
@@ -77,6 +77,10 @@ ACTIVATIONS = frozenset({
     "relu", "relu6", "hardtanh", "clamp", "leaky_relu", "prelu", "elu", "selu", "gelu", "silu", "mish", "softplus",
     "hardswish", "hardsigmoid", "sigmoid", "tanh",
 })
+_PURE_KINDS = ACTIVATIONS | {
+    "conv", "linear", "layer_norm", "GroupNorm", "RMSNorm", "Embedding", "softmax", "identity", "reshape", "Unflatten",
+    "resize", "max_pool", "avg_pool", "adaptive_avg_pool",
+}
 # fmt: on
 _ROWS = {spelling: row for row in SPELLINGS for spelling in row[1:]}
 
@@ -145,6 +149,10 @@ class Op:
         dtype = self.node.meta.get("dtype")
         return dtype is not None and dtype.is_floating_point
 
+    @property
+    def has_hooks(self) -> bool:
+        return self.module is not None and bool(self.module._forward_hooks or self.module._forward_pre_hooks)
+
     def at(self, node: fx.Node) -> "Op":
         return Op(self.graph, node, self.prefix)
 
@@ -187,6 +195,26 @@ class Op:
 
 def ops(graph: fx.GraphModule, prefix: str = "") -> list[Op]:
     return [Op(graph, node, prefix) for node in graph.graph.nodes]
+
+
+def fixed_nodes(graph: fx.GraphModule) -> set[fx.Node]:
+    """Nodes that pure functions and pure modules compute from parameters and buffers alone."""
+    overwritten = overwritten_nodes(graph)
+    fixed: set[fx.Node] = set()
+    for node in graph.graph.nodes:
+        if node not in overwritten and fixed.issuperset(node.all_input_nodes) and _is_pure(Op(graph, node)):
+            fixed.add(node)
+    return fixed
+
+
+def _is_pure(op: Op) -> bool:
+    if op.node.op == "get_attr":
+        return isinstance(fetch(op.graph, str(op.node.target)), torch.Tensor)
+    if op.module is not None:
+        is_stock = op.spelling.__module__.startswith("torch.nn.")
+        if not is_stock or op.kind not in _PURE_KINDS or op.has_hooks:
+            return False
+    return op.spelling is F.normalize or not is_impure(op.graph, op.node)  # by name, it passes for `normal`
 
 
 def all_ops(model: nn.Module) -> list[Op]:

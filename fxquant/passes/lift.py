@@ -11,7 +11,7 @@ from fxquant.graph import nodes
 from fxquant.graph.analysis import ancestors, constant_nodes, constant_value, is_mode_flag, readers, target_name
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import fetch, join, shallow_copy
-from fxquant.graph.ops import Op, ops
+from fxquant.graph.ops import Op, fixed_nodes, ops
 
 _CONV = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
@@ -22,7 +22,8 @@ _ARITHMETIC = ("mul", "add", "sub", "div")
 class Lifter:
     def __init__(self, editor: Editor) -> None:
         self.editor, self.graph = editor, editor.graph
-        self.constants = constant_nodes(self.graph)
+        # A file of format 1 holds tensors for the layers that its writer found, and for no others.
+        self.constants = (constant_nodes if self.graph.meta.get("is_format_1") else fixed_nodes)(self.graph)
         self._targets: dict[Any, str] = {}
         self._counted: set[str] = set()
         self._norm_paths = {path for path, module in self.graph.named_modules() if hasattr(module, "running_var")}
@@ -47,6 +48,9 @@ class Lifter:
         for node in self.graph.graph.find_nodes(op="call_function", target=nodes.when_training):
             if node.args[2].target in self._counted:  # the new module counts its own batches
                 self.graph.graph.erase_node(node)
+        for node in sorted(self.constants, reverse=True):
+            if not node.users:
+                self.graph.graph.erase_node(node)
 
     def _are_constant(self, arguments: Any) -> bool:
         found: list[fx.Node] = []
@@ -54,8 +58,13 @@ class Lifter:
         return self.constants.issuperset(found)
 
     def _tensor_paths(self, node: fx.Node) -> list[str]:
-        sources = (str(source.target) for source in ancestors(node) if source.op == "get_attr")
-        return [path for path in sources if fetch(self.graph, path).numel()]
+        paths = []
+        for source in (Op(self.graph, source) for source in ancestors(node)):
+            if source.module is not None:
+                paths += [path for path, _ in source.module.named_parameters(source.path)]
+            elif source.node.op == "get_attr":
+                paths.append(str(source.node.target))
+        return [path for path in paths if fetch(self.graph, path).numel()]
 
     def _swap(self, op: Op, x: fx.Node, key: Any, path: str, build: Callable[[], nn.Module]) -> fx.Node:
         if key not in self._targets:

@@ -201,7 +201,12 @@ class _Known:
             return Rewrite(self.rules(record["rules"]))
         if name == "UseDelayedScaling":
             return UseDelayedScaling(**record["options"])
-        return {"Normalize": Normalize(), "FoldBatchNorm": FoldBatchNorm()}.get(name)
+
+        def lift_as_then(model: Captured) -> None:
+            for graph in (module for module in model.modules() if isinstance(module, Captured)):
+                graph.meta["is_format_1"] = True
+
+        return {"Normalize": Pipeline(lift_as_then, Normalize()), "FoldBatchNorm": FoldBatchNorm()}.get(name)
 
     def require_all(self) -> None:
         if self.missing:
