@@ -101,6 +101,73 @@ def test_a_rule_may_edit_a_shared_module():
     assert_equivalent(model, result, images())
 
 
+@p.rule(p.mul.of(p.conv("c"), p.value("gain")))
+def absorb_gain(c, gain):
+    if gain.constant is None:
+        return p.Skip("the gain is computed at run time", c)
+    factors = gain.constant.flatten()
+    c.module.weight.data *= factors.view(-1, 1, 1) if c.module.transposed else factors.view(-1, 1, 1, 1)
+    c.module.bias.data *= factors
+    gain.constant.zero_()
+    return c.module
+
+
+GAINS = {
+    "parameter": (lambda self, x: self.gain * self.conv(x) + self.gain, 0),
+    "computed": (lambda self, x: self.conv(x) * F.normalize(self.gain, dim=0), 0),
+    "one for each call": (lambda self, x: self.conv(x) * self.gain.exp() + self.conv(-x) * self.gain.sin(), 0),
+    "not constant": (lambda self, x: self.conv(x) * (self.gain + x.mean()), 1),
+}
+
+
+@pytest.mark.parametrize("cls", [nn.Conv2d, nn.ConvTranspose2d])
+@pytest.mark.parametrize(("forward", "products"), GAINS.values(), ids=GAINS)
+def test_a_rule_absorbs_a_constant(forward, products, cls):
+    model = Net(forward, conv=cls(3, 4, 1), gain=nn.Parameter(torch.randn(4, 1, 1)))
+    result = Rewrite(absorb_gain)(fq.capture(model, images()))
+    assert len(p.find_matches(result, p.mul)) == products
+    assert_equivalent(model, result, images())
+
+
+def test_a_replacement_that_has_a_place_for_a_constant_gets_it():
+    class Product(fq.Leaf):
+        def forward(self, x, gain=1):
+            return x * gain
+
+    model = Net(lambda self, x: x * self.gain, gain=nn.Parameter(torch.randn(1)))
+    assert_equivalent(model, Rewrite(p.rule(p.mul)(lambda: Product()))(fq.capture(model, images())), images())
+
+
+def vandal(outcome):
+    @p.rule(p.mul.of(p.value("before") >> p.batch_norm("bn"), p.value("gain")))
+    def edit(before, bn, gain):
+        before.module.weight.data *= 2
+        before.module.bias = None
+        bn.module.running_var.add_(1)
+        bn.module.weight.requires_grad_(False).data = torch.zeros(4)
+        bn.module.eps = 1.0
+        gain.graph.gain.data.neg_()
+        return outcome or bn.module
+
+    return edit
+
+
+@pytest.mark.parametrize(("apply", "outcome"), [(p.find_matches, None), (p.rewrite, p.Skip("no"))])
+def test_finding_and_declining_leave_no_edit(apply, outcome):
+    model = Net(lambda self, x: self.unit(x) * self.gain, unit=unit()[:2], gain=nn.Parameter(torch.randn(1)))
+    graph = fq.capture(model, images())
+    assert apply(graph, vandal(outcome)) or fq.refusals(graph)
+    assert_equivalent(model, graph, images())
+    assert all(parameter.requires_grad for parameter in graph.parameters())
+
+
+def test_weights_stay_tied_through_a_rule():
+    model = nn.Sequential(conv(3, 3), conv(3, 3)).eval()
+    model[1].weight = model[0].weight
+    result = Rewrite(p.rule(p.conv("c"))(lambda c: c.module))(fq.capture(model, images()))
+    assert result.get_submodule("0").weight is result.get_submodule("1").weight
+
+
 def test_a_write_between_the_ops_of_a_group_is_respected():
     class ConvPlus(fq.Leaf):
         def __init__(self, layer):

@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import fx, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from fxquant.graph.analysis import is_impure, overwritten_nodes, target_name
+from fxquant.graph.analysis import constant_value, is_impure, overwritten_nodes, target_name
 from fxquant.graph.module import fetch, join, regions
 from fxquant.graph.nodes import FrozenBatchNorm
+from fxquant.graph.trees import map_tensors
 
 # fmt: off
 SPELLINGS: list[tuple[Any, ...]] = [
@@ -97,6 +98,7 @@ class Op:
     graph: fx.GraphModule
     node: fx.Node
     prefix: str = ""
+    _analyses: dict[str, Any] = field(default_factory=dict)  # shared by the ops of one graph
     module: Any = field(init=False)
     """The module that the node calls, or None."""
 
@@ -153,8 +155,22 @@ class Op:
     def has_hooks(self) -> bool:
         return self.module is not None and bool(self.module._forward_hooks or self.module._forward_pre_hooks)
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether it is a parameter or a buffer, or is computed from those and from literals alone."""
+        if "fixed" not in self._analyses:
+            self._analyses["fixed"] = fixed_nodes(self.graph)
+        return self.node in self._analyses["fixed"]
+
+    @property
+    def constant(self) -> Any:
+        """A copy of the value, or None if it is not constant."""
+        if not self.is_constant:
+            return None
+        return map_tensors(lambda x: x.detach().clone(), constant_value(self.graph, self.node))
+
     def at(self, node: fx.Node) -> "Op":
-        return Op(self.graph, node, self.prefix)
+        return Op(self.graph, node, self.prefix, self._analyses)
 
     @property
     def operands(self) -> list[Any]:
@@ -194,7 +210,8 @@ class Op:
 
 
 def ops(graph: fx.GraphModule, prefix: str = "") -> list[Op]:
-    return [Op(graph, node, prefix) for node in graph.graph.nodes]
+    analyses: dict[str, Any] = {}
+    return [Op(graph, node, prefix, analyses) for node in graph.graph.nodes]
 
 
 def fixed_nodes(graph: fx.GraphModule) -> set[fx.Node]:

@@ -16,6 +16,7 @@ from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import Op, ops
 from fxquant.patterns.language import Found
 from fxquant.patterns.rules import Outcome, Replace, Rule, Skip, as_rules
+from fxquant.patterns.snapshot import Snapshot
 
 
 @dataclass
@@ -48,10 +49,13 @@ def insertion_point(nodes: list[fx.Node]) -> fx.Node:
 
 
 class Matcher:
-    """Each node joins at most one match: an earlier rule wins, then a longer match."""
+    """Each node joins at most one match: an earlier rule wins, then a longer match.
 
-    def __init__(self, graph: fx.GraphModule, prefix: str = "") -> None:
-        self.graph = graph
+    What a rule edits is put back, unless the rule accepts the match and the matcher `keeps_edits`.
+    """
+
+    def __init__(self, graph: fx.GraphModule, prefix: str = "", *, keeps_edits: bool = False) -> None:
+        self.graph, self.keeps_edits = graph, keeps_edits
         self.declined: dict[fx.Node, str] = {}
         self._ops = ops(graph, prefix)
         self._claimed: set[fx.Node] = set()
@@ -93,19 +97,25 @@ class Matcher:
         captures = dict.fromkeys(rule.capture_names) | {
             name: own.get(op.node, op) for name, op in found.captures.items()
         }
+        # No built-in rule edits and then declines, and those of this package never edit.
+        is_trusted = rule.comes_from("fxquant" if self.keeps_edits else "fxquant.patterns")
+        snapshot = Snapshot([] if is_trusted else [*members, *filter(None, captures.values())])
         try:
             outcome = rule.function(**captures)
-        except Error:
-            raise
         except Exception as error:
+            snapshot.restore()
+            if isinstance(error, Error):
+                raise
             raise PassError(f"rule `{rule}` failed on {members}: {summary(error)}") from error
+        if isinstance(outcome, Skip) or not self.keeps_edits:
+            snapshot.restore()
         return outcome if isinstance(outcome, Skip) else Match(rule, members, captures, _replacements(rule, outcome))
 
     def _hazard(self, members: list[Op]) -> Skip | None:
         nodes, last = [op.node for op in members], members[-1]
         anchor = insertion_point(nodes)
         for op in members:
-            if op.module is not None and (op.module._forward_hooks or op.module._forward_pre_hooks):
+            if op.has_hooks:
                 return Skip(f"`{op.name}` has hooks; use fxquant.capture, which traces them", op)
             if op is last:
                 continue
@@ -148,11 +158,15 @@ def _replacements(rule: Rule, outcome: Outcome) -> list[Replace]:
     return items
 
 
+def matchers(graph: fx.GraphModule) -> list[Matcher]:
+    found = regions(graph) if isinstance(graph, Captured) else [("", graph)]
+    return [Matcher(region, prefix) for prefix, region in found]
+
+
 def find_matches(graph: fx.GraphModule, rules: Any) -> list[Match]:
     """Where `rules` (or bare patterns) apply in `graph` and in the graphs below its opaque modules."""
     matches = []
-    for prefix, region in regions(graph) if isinstance(graph, Captured) else [("", graph)]:
-        matcher = Matcher(region, prefix)
+    for matcher in matchers(graph):
         in_region = [match for rule in as_rules(rules) for match in matcher.find(rule)]
         matches += sorted(in_region, key=lambda match: match.ops[0].node)
     return matches

@@ -1,5 +1,6 @@
 """Carries out what rules return."""
 
+import inspect
 from typing import Any
 
 from torch import fx, nn
@@ -28,16 +29,16 @@ def rewrite(graph: Captured, rules: Any, prefix: str = "") -> None:
 
 
 def _sweep(graph: Captured, rule: Rule, prefix: str, done: set[fx.Node]) -> bool:
-    matcher, editor = Matcher(graph, prefix), Editor(graph)
+    matcher, editor = Matcher(graph, prefix, keeps_edits=True), Editor(graph)
     matches = matcher.find(rule, done)
     for node, reason in matcher.declined.items():
         node.meta["declined"] = node.meta.get("declined", {}) | {rule.name: reason}
     targets: dict[Any, str] = {}
-    for match in matches:
+    identities = [_identity(match) for match in matches]  # while the graph is still the one that was matched
+    for match, identity in zip(matches, identities, strict=True):
         for op in match.ops:
             op.node.meta.setdefault("group", match.kind)
             done.add(op.node)
-        identity = _identity(match)
         for index, replacement in enumerate(match.replacements):
             replaced = sorted(filter(None, replacement.ops or match.ops), key=lambda op: op.node)
             module = replacement.module
@@ -55,13 +56,24 @@ def _identity(match: Match) -> Any:
     """Equal for matches of the same weighted modules, used in the same way."""
     if not any(op.module is not None and op.module.state_dict() for op in match.ops):
         return match.ops[0].node
+
+    def constant_name(node: fx.Node) -> Any:
+        if node.op == "get_attr":
+            return node.target
+        may_be_absorbed = not match.rule.comes_from("fxquant") and match.ops[0].at(node).is_constant
+        return node.name if may_be_absorbed else None
+
     return tuple(
-        (op.node.target, repr(fx.node.map_arg((op.node.args, op.node.kwargs), _constant_name))) for op in match.ops
+        (op.node.target, repr(fx.node.map_arg((op.node.args, op.node.kwargs), constant_name))) for op in match.ops
     )
 
 
-def _constant_name(node: fx.Node) -> Any:
-    return node.target if node.op == "get_attr" else None
+def _takes(module: nn.Module, count: int) -> bool:
+    try:
+        inspect.signature(module.forward).bind(*range(count))
+    except TypeError:
+        return False
+    return not isinstance(module, nn.modules.conv._ConvTransposeNd)  # whose second argument is a size
 
 
 def _replace(
@@ -69,6 +81,8 @@ def _replace(
 ) -> list[fx.Node]:
     graph, nodes = editor.graph, [op.node for op in replaced]
     inputs = tuple(dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in nodes))
+    if len(inputs) > 1 and not _takes(replacement.module, len(inputs)):
+        inputs = tuple(source for source in inputs if not replaced[0].at(source).is_constant) or inputs[:1]
     anchor, last = insertion_point(nodes), nodes[-1]
     if inner:
         if len(wanted := inner.find_nodes(op="placeholder")) != len(inputs):

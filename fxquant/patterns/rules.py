@@ -24,6 +24,7 @@ class Skip:
 class Replace:
     """Put `module` in place of `ops`, by default the whole match. It is called with what flowed into them.
 
+    Constants are left out if its forward has no place for them.
     With `inline`, and for a `Sequential`, the module's forward becomes nodes that later rules can match.
     """
 
@@ -45,6 +46,9 @@ class Rule:
     @property
     def capture_names(self) -> list[str]:
         return list(dict.fromkeys(atom.name for atom in self.pattern.atoms() if atom.name))
+
+    def comes_from(self, package: str) -> bool:
+        return str(getattr(self.function, "__module__", "")).startswith(f"{package}.")
 
     def __repr__(self) -> str:
         return self.name
@@ -70,13 +74,17 @@ def rule(pattern: Pattern, *, exact: bool = True) -> Callable[[Callable[..., Out
     return make
 
 
+def accept(**captures: Op | None) -> None:
+    """The function of a bare pattern."""
+
+
 def as_rules(rules: Any) -> list[Rule]:
     """Read a rule, a pattern, or any number of them. A bare pattern accepts its matches as they are."""
     result = []
     for item in rules if isinstance(rules, Iterable) else [rules]:
         if not isinstance(item, (Rule, Pattern)):
             raise ConfigError(f"{item!r} is not a rule; make one with @fxquant.patterns.rule(pattern)")
-        result.append(item if isinstance(item, Rule) else Rule(item, lambda **_: None, "pattern"))
+        result.append(item if isinstance(item, Rule) else Rule(item, accept, "pattern"))
     return result
 
 

@@ -1,0 +1,32 @@
+"""Takes back a rule's edits. Giving the rule copies instead would untie the weights of the modules it returns."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxquant.graph.module import fetch
+from fxquant.graph.ops import Op
+
+
+class Snapshot:
+    """The attributes, children and tensors of the modules that `ops` call, and the tensors that they read."""
+
+    def __init__(self, ops: list[Op]) -> None:
+        fields = [vars(module) for op in set(ops) if op.module is not None for module in op.module.modules()]
+        inner = [value for held in fields for value in held.values() if isinstance(value, (dict, list, set))]
+        self._containers: list[tuple[Any, Any]] = [(held, copy.copy(held)) for held in (*fields, *inner)]
+        values = [fetch(op.graph, str(op.node.target)) for op in ops if op.node.op == "get_attr"]
+        values += [value for held in (*fields, *inner) for value in (held.values() if isinstance(held, dict) else held)]
+        tensors = {value for value in values if isinstance(value, Tensor) and value.is_leaf}
+        self._tensors = [(tensor, tensor.data, tensor.data.clone(), tensor.requires_grad) for tensor in tensors]
+
+    def restore(self) -> None:
+        for held, content in self._containers:
+            held.clear()
+            held.extend(content) if isinstance(held, list) else held.update(content)
+        for tensor, memory, values, requires_grad in self._tensors:
+            is_intact = memory.layout == torch.strided and torch.equal(memory, values)  # an expanded one takes no write
+            tensor.data = memory if is_intact else memory.copy_(values)
+            tensor.requires_grad = requires_grad
