@@ -72,7 +72,7 @@ def merge_branches(x, a, a_norm, b, b_norm):
 @pytest.mark.parametrize(("second_input", "convs"), [(lambda x: x, 1), (torch.neg, 2)])
 def test_a_name_used_twice_means_one_value(second_input, convs):
     model = Net(lambda self, x: self.a(x) + self.b(second_input(x)), a=unit(act=nn.Identity), b=unit(act=nn.Identity))
-    result = Pipeline(Normalize(), Rewrite(merge_branches))(fq.capture(model, images()))
+    result = Pipeline(Normalize(), Rewrite(merge_branches, warn=False))(fq.capture(model, images()))
     assert count(result, nn.Conv2d) == convs
     assert_equivalent(model, result, images(3))
 
@@ -83,7 +83,9 @@ def test_a_rule_that_declines_says_why_in_the_report():
         return p.Skip(f"{c.name} is too small", c)
 
     model = unit()
-    student = fq.quantize(model, images(), batches(), rules=[fussy])
+    with pytest.warns(p.UnmatchedRuleWarning, match=r"`fussy` matched nowhere.*0 \(conv\): 0 is too small") as caught:
+        student = fq.quantize(model, images(), batches(), rules=[fussy, p.relu, p.residual_group])
+    assert len(caught) == 1
     assert fq.refusals(student) == [("0", "0 is too small")]
     assert "0 is too small" in str(fq.report(model, student, batches()))
 
@@ -124,7 +126,7 @@ GAINS = {
 @pytest.mark.parametrize(("forward", "products"), GAINS.values(), ids=GAINS)
 def test_a_rule_absorbs_a_constant(forward, products, cls):
     model = Net(forward, conv=cls(3, 4, 1), gain=nn.Parameter(torch.randn(4, 1, 1)))
-    result = Rewrite(absorb_gain)(fq.capture(model, images()))
+    result = Rewrite(absorb_gain, warn=False)(fq.capture(model, images()))
     assert len(p.find_matches(result, p.mul)) == products
     assert_equivalent(model, result, images())
 
@@ -184,7 +186,7 @@ def test_a_write_between_the_ops_of_a_group_is_respected():
 
     fuse = p.rule(p.conv("c") >> p.add)(lambda c: ConvPlus(c.module))
     model = Net(forward, conv=conv(3, 3))
-    result = Rewrite(fuse)(fq.capture(model, images()))
+    result = Rewrite(fuse, warn=False)(fq.capture(model, images()))
     assert "writes in place" in fq.refusals(result)[0][1]
     assert_equivalent(model, result, images())
 
@@ -237,6 +239,45 @@ def test_hooks_on_a_stock_graph_block_the_match():
     result = fq.passes.FoldBatchNorm()(fx.symbolic_trace(model))
     assert "has hooks" in fq.refusals(result)[0][1]
     assert_equivalent(model, result, images())
+
+
+def is_wide(found):
+    return found.module.out_channels > 99
+
+
+MISSES = {
+    "expected a relu after stem.1 (batch_norm), but found stem.2 (gelu)": p.conv >> p.batch_norm >> p.relu,
+    "expected a linear before stem.1 (batch_norm), but found stem.0 (conv)": p.linear >> p.batch_norm >> p.activation,
+    "stem.0 (conv) fails `.where` test 1, `is_wide`": p.conv.where(is_wide) >> p.batch_norm,
+    "the output of `stem.2` also feeds `add`": p.activation >> p.op("neg"),
+    "the pattern calls both `x`": p.add.of(p.value("x"), p.value("x")),
+    "has 2 operands where `.of` lists 1": p.add.of(p.value),
+    "no op is `Mixer`. No Mixer is a leaf of the graph": p.op(Mixer),
+}
+
+
+@pytest.mark.parametrize(("cause", "pattern"), MISSES.items(), ids=range(len(MISSES)))
+def test_a_rule_that_never_matches_warns_of_its_nearest_miss(cause, pattern):
+    model = Net(lambda s, x: s.mixer((y := s.stem(x)).neg() + y), stem=unit(act=nn.GELU), mixer=Mixer())
+    graph = fq.capture(model, images())
+    with pytest.warns(p.UnmatchedRuleWarning) as caught:
+        Rewrite([pattern, p.conv])(graph)
+    assert [str(warning.message) for warning in caught] == [p.why_unmatched(graph, pattern)]
+    assert cause in p.why_unmatched(graph, pattern) and p.why_unmatched(graph, p.conv) is None
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_match_in_any_region_is_enough_and_a_rewrite_can_be_quiet():
+    model = Net(lambda s, x: s.b(s.a(x)) if x.sum() > -1e9 else x, a=unit(), b=unit(4, 4, nn.GELU))
+    graph = fq.capture(model, images())
+    assert fq.opaque_modules(graph)
+    Pipeline(Rewrite([p.relu, p.op(nn.GELU)]), Rewrite(p.linear, warn=False))(graph)
+
+
+def test_what_is_no_op_is_refused_with_near_names():
+    for spelling, near in [("rleu", "'relu'"), (nn.ReLU(), "'ReLU'"), (3, "not 3"), (p.relu, "module types")]:
+        with pytest.raises(fq.ConfigError, match=near):
+            p.op(spelling)
 
 
 def test_mistakes_in_rules_are_named():

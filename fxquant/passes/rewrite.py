@@ -1,23 +1,30 @@
 """Passes that apply rules."""
 
+import warnings
 from typing import Any
 
-from fxquant.graph.module import Captured
+from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import ops
 from fxquant.passes.base import Pass
 from fxquant.patterns import fold_norm, rewrite
-from fxquant.patterns.rules import as_rules
+from fxquant.patterns.misses import nearest_miss
+from fxquant.patterns.rules import accept, as_rules
 
 
 class Rewrite(Pass):
-    """Apply rules in order, each until it finds nothing new."""
+    """Apply rules in order, each until it finds nothing new. With `warn`, tell of each of yours that never matched."""
 
-    def __init__(self, rules: Any) -> None:
-        self.rules = as_rules(rules)
+    def __init__(self, rules: Any, *, warn: bool = True) -> None:
+        self.rules, self.warn = as_rules(rules), warn
         self.exact = all(rule.exact for rule in self.rules)
 
-    def edit(self, graph: Captured, prefix: str) -> None:
-        rewrite(graph, self.rules, prefix)
+    def apply(self, model: Captured) -> Captured:
+        for rule in self.rules:
+            matched = [rewrite(graph, rule, prefix) for prefix, graph in regions(model)]
+            is_callers = rule.function is accept or not rule.comes_from("fxquant")
+            if self.warn and is_callers and not any(matched) and (warning := nearest_miss(model, rule)):
+                warnings.warn(warning, stacklevel=2)
+        return model
 
     def __repr__(self) -> str:
         return f"Rewrite({self.rules})"

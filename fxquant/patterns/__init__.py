@@ -17,6 +17,7 @@ from fxquant.patterns.language import (
     value,
 )
 from fxquant.patterns.matcher import Match, find_matches
+from fxquant.patterns.misses import UnmatchedRuleWarning, why_unmatched
 from fxquant.patterns.rewriter import refusals, rewrite
 from fxquant.patterns.rules import Replace, Rule, Skip, rule
 
@@ -28,6 +29,7 @@ __all__ = [
     "Replace",
     "Rule",
     "Skip",
+    "UnmatchedRuleWarning",
     "activation",
     "add",
     "batch_norm",
@@ -47,4 +49,5 @@ __all__ = [
     "rule",
     "value",
     "why_not_absorbable",
+    "why_unmatched",
 ]

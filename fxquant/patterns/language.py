@@ -1,34 +1,47 @@
 """Patterns are values. `a >> b` means that a feeds only b; `a | b` is either."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import fx
+from torch import Tensor, fx, nn
 
-from fxquant.errors import ConfigError
+from fxquant.errors import ConfigError, nearest
 from fxquant.graph.ops import ACTIVATIONS, Op, same_operation
+
+
+class Miss(NamedTuple):
+    """`op` stands where `atom` should. Without a `problem`, it is another operation altogether."""
+
+    op: Op
+    atom: "OpPattern | None"
+    problem: str = ""
 
 
 @dataclass(frozen=True)
 class Found:
-    """One way in which a pattern fits. `feeds` are the nodes where a pattern to its left may end."""
+    """One way in which a pattern fits, but for its `misses`. `feeds` are where a pattern to its left may end."""
 
     captures: dict[str, Op] = field(default_factory=dict)
     ops: tuple[Op, ...] = ()
     feeds: tuple[fx.Node, ...] = ()
+    misses: tuple[Miss, ...] = ()
 
-    def joined(self, earlier: "Found") -> "Found | None":
-        """None if one name would stand for two nodes."""
-        if any(self.captures.get(name, op).node is not op.node for name, op in earlier.captures.items()):
-            return None
-        return Found(earlier.captures | self.captures, earlier.ops + self.ops, earlier.feeds)
+    def joined(self, earlier: "Found") -> "Found":
+        clashes = [
+            Miss(op, None, f"is not {self.captures[name]}, but the pattern calls both `{name}`")
+            for name, op in earlier.captures.items()
+            if self.captures.get(name, op).node is not op.node
+        ]
+        misses = (*earlier.misses, *self.misses, *clashes)
+        return Found(earlier.captures | self.captures, earlier.ops + self.ops, earlier.feeds, misses)
 
 
 class Pattern:
-    def fits(self, end: Op) -> Iterator[Found]:
-        """Each way to match with `end` as the last op, longest first."""
+    def fits(self, end: Op, tolerant: bool = False) -> Iterator[Found]:
+        """Each way to match with `end` as the last op, longest first. If `tolerant`, it goes on past a wrong op."""
         raise NotImplementedError
 
     def atoms(self) -> list["OpPattern"]:
@@ -52,6 +65,8 @@ class OpPattern(Pattern):
     """One operation. Call it with a name to capture the op under that name."""
 
     test: Callable[[Op], bool]
+    wanted: str
+    conditions: tuple[Callable[[Op], bool], ...] = ()
     name: str | None = None
     operands: tuple[Pattern, ...] = ()
     module_types: tuple[type, ...] = ()
@@ -62,7 +77,7 @@ class OpPattern(Pattern):
 
     def where(self, test: Callable[[Op], bool]) -> "OpPattern":
         """Match only the ops that also pass `test`."""
-        return replace(self, test=lambda op: self.test(op) and test(op))
+        return replace(self, conditions=(*self.conditions, test))
 
     def of(self, *operands: Pattern) -> "OpPattern":
         """Match the operands too. Those of an add or a mul match in either order."""
@@ -71,22 +86,31 @@ class OpPattern(Pattern):
     def atoms(self) -> list["OpPattern"]:
         return [self, *(atom for operand in self.operands for atom in operand.atoms())]
 
-    def fits(self, end: Op) -> Iterator[Found]:
+    def fits(self, end: Op, tolerant: bool = False) -> Iterator[Found]:
         if not self.test(end):
+            if tolerant:
+                yield Found(feeds=tuple(end.node.all_input_nodes) or (end.node,), misses=(Miss(end, self),))
             return
         sources = tuple(source for source in end.operands if isinstance(source, fx.Node))
         own = Found({self.name: end} if self.name else {}, (end,) if self.is_consumed else (), sources)
-        if not self.operands:
+        if problem := self._problem(end, len(sources)):
+            if tolerant:
+                yield replace(own, misses=(Miss(end, self, problem),))
+        elif not self.operands:
             yield own
-        elif len(sources) == len(self.operands):
+        else:
             for order in (sources, sources[::-1]) if end.kind in ("add", "mul") else (sources,):
-                choices = (pattern.fits(end.at(node)) for pattern, node in zip(self.operands, order, strict=True))
+                choices = (part.fits(end.at(node), tolerant) for part, node in zip(self.operands, order, strict=True))
                 for parts in itertools.product(*choices):
-                    whole: Found | None = own
-                    for part in reversed(parts):
-                        whole = whole and whole.joined(part)
-                    if whole:
-                        yield whole
+                    yield functools.reduce(Found.joined, reversed(parts), own)
+
+    def _problem(self, end: Op, operand_count: int) -> str | None:
+        for number, test in enumerate(self.conditions, 1):
+            if not test(end):
+                return f"fails `.where` test {number}, `{getattr(test, '__name__', test)}`"
+        if self.operands and operand_count != len(self.operands):
+            return f"has {operand_count} operands where `.of` lists {len(self.operands)}"
+        return None
 
 
 @dataclass(frozen=True)
@@ -99,20 +123,20 @@ class _Pair(Pattern):
 
 
 class _Chain(_Pair):
-    def fits(self, end: Op) -> Iterator[Found]:
-        for later in self.second.fits(end):
+    def fits(self, end: Op, tolerant: bool = False) -> Iterator[Found]:
+        for later in self.second.fits(end, tolerant):
             for node in later.feeds:
-                yield from filter(None, map(later.joined, self.first.fits(end.at(node))))
+                yield from map(later.joined, self.first.fits(end.at(node), tolerant))
 
 
 class _Either(_Pair):
-    def fits(self, end: Op) -> Iterator[Found]:
-        yield from self.first.fits(end)
-        yield from self.second.fits(end)
+    def fits(self, end: Op, tolerant: bool = False) -> Iterator[Found]:
+        yield from self.first.fits(end, tolerant)
+        yield from self.second.fits(end, tolerant)
 
 
 class _Nothing(Pattern):
-    def fits(self, end: Op) -> Iterator[Found]:
+    def fits(self, end: Op, tolerant: bool = False) -> Iterator[Found]:
         yield Found(feeds=(end.node,))
 
     def atoms(self) -> list[OpPattern]:
@@ -126,13 +150,22 @@ def optional(pattern: Pattern) -> Pattern:
 
 def op(*spellings: Any) -> OpPattern:
     """Any of these module types, functions or method names, and the other spellings of the same operations."""
+    for spelling in spellings or [None]:
+        if isinstance(spelling, str) and not hasattr(Tensor, spelling):
+            raise ConfigError(f"op({spelling!r}) names no method of a Tensor; {nearest(spelling, dir(Tensor))}")
+        if not (isinstance(spelling, str) or callable(spelling)) or isinstance(spelling, (nn.Module, Pattern)):
+            near = nearest(type(spelling).__name__, dir(nn))
+            raise ConfigError(
+                f"op takes module types, functions and method names, not {spelling!r}; in torch.nn, {near}"
+            )
+    wanted = " or ".join(f"`{getattr(spelling, '__name__', spelling)}`" for spelling in spellings)
     known = {same for spelling in spellings for same in same_operation(spelling)}
     types = tuple(spelling for spelling in spellings if isinstance(spelling, type))
-    return OpPattern(lambda found: found.spelling in known, module_types=types)
+    return OpPattern(lambda found: found.spelling in known, wanted, module_types=types)
 
 
-def _of_kind(*kinds: str) -> OpPattern:
-    return OpPattern(lambda found: found.kind in kinds)
+def _of_kind(kind: str) -> OpPattern:
+    return OpPattern(lambda found: found.kind == kind, f"a {kind}")
 
 
 def _combines_tensors(found: Op) -> bool:
@@ -147,12 +180,12 @@ def _combines_tensors(found: Op) -> bool:
 conv = _of_kind("conv")
 """A conv of 1 to 3 dimensions, transposed or not."""
 linear = _of_kind("linear")
-layer = OpPattern(lambda found: found.is_layer)
+layer = OpPattern(lambda found: found.is_layer, "a conv or a linear")
 batch_norm = _of_kind("batch_norm")
 relu = _of_kind("relu")
-activation = _of_kind(*ACTIVATIONS)
-add = _of_kind("add").where(_combines_tensors)
+activation = OpPattern(lambda found: found.kind in ACTIVATIONS, "an activation")
+add = OpPattern(lambda found: found.kind == "add" and _combines_tensors(found), "a sum of two float tensors")
 """The sum of two float tensors."""
-mul = _of_kind("mul").where(_combines_tensors)
-value = OpPattern(lambda _: True, is_consumed=False)
+mul = OpPattern(lambda found: found.kind == "mul" and _combines_tensors(found), "a product of two float tensors")
+value = OpPattern(lambda _: True, "a value", is_consumed=False)
 """Any value. It stays outside the match; one name used twice means the same node."""

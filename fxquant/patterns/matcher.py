@@ -57,9 +57,9 @@ class Matcher:
     def __init__(self, graph: fx.GraphModule, prefix: str = "", *, keeps_edits: bool = False) -> None:
         self.graph, self.keeps_edits = graph, keeps_edits
         self.declined: dict[fx.Node, str] = {}
-        self._ops = ops(graph, prefix)
+        self.ops = ops(graph, prefix)
         self._claimed: set[fx.Node] = set()
-        self._uses = Counter(op.node.target for op in self._ops if op.module is not None)
+        self._uses = Counter(op.node.target for op in self.ops if op.module is not None)
         self._uses.update(
             str(node.target).rpartition(".")[0]
             for node in graph.graph.find_nodes(op="get_attr", sort=False)
@@ -69,10 +69,10 @@ class Matcher:
     def find(self, rule: Rule, done: frozenset[fx.Node] | set[fx.Node] = frozenset()) -> list[Match]:
         """Matches made only of nodes that are `done` are passed over."""
         matches = []
-        for end in reversed(self._ops):
+        for end in reversed(self.ops):
             for found in rule.pattern.fits(end):
                 nodes = {op.node for op in found.ops}
-                if not nodes or not self._claimed.isdisjoint(nodes):
+                if found.misses or not nodes or not self._claimed.isdisjoint(nodes):
                     continue
                 outcome = None if nodes <= done else self._try(rule, found)
                 if isinstance(outcome, Skip):

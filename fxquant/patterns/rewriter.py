@@ -17,8 +17,9 @@ from fxquant.patterns.rules import Replace, Rule, as_rules
 _SWEEPS = 32
 
 
-def rewrite(graph: Captured, rules: Any, prefix: str = "") -> None:
-    """Apply each rule in turn, in place, until it finds nothing new. A rule sees what earlier ones made."""
+def rewrite(graph: Captured, rules: Any, prefix: str = "") -> bool:
+    """Apply each rule in turn, in place, until it finds nothing new, and tell whether any matched."""
+    has_matched = False
     for rule in as_rules(rules):
         done: set[fx.Node] = set()
         for _ in range(_SWEEPS):
@@ -26,6 +27,8 @@ def rewrite(graph: Captured, rules: Any, prefix: str = "") -> None:
                 break
         else:
             raise PassError(f"rule `{rule}` still finds new matches after {_SWEEPS} sweeps")
+        has_matched |= bool(done)
+    return has_matched
 
 
 def _sweep(graph: Captured, rule: Rule, prefix: str, done: set[fx.Node]) -> bool:

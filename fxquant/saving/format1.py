@@ -198,7 +198,7 @@ class _Known:
             precisions = {layer: Precision(*map(self.format, names)) if names else "float" for layer, names in found}
             return InsertQAT(overrides=by_exact_name(precisions))
         if name == "Rewrite":
-            return Rewrite(self.rules(record["rules"]))
+            return Rewrite(self.rules(record["rules"]), warn=False)
         if name == "UseDelayedScaling":
             return UseDelayedScaling(**record["options"])
 

@@ -1,0 +1,67 @@
+"""Tells why a rule matches nowhere."""
+
+import math
+from contextlib import suppress
+
+from torch import fx
+
+from fxquant.graph.ops import Op, same_operation
+from fxquant.patterns.language import Found, Pattern
+from fxquant.patterns.matcher import matchers
+from fxquant.patterns.rules import Rule, as_rules, module_types
+
+
+class UnmatchedRuleWarning(UserWarning):
+    """A rule matched nowhere. The higher its `progress`, the nearer it came."""
+
+    def __init__(self, message: str, progress: float = 0) -> None:
+        super().__init__(message)
+        self.progress = progress
+
+
+def why_unmatched(graph: fx.GraphModule, rule: Rule | Pattern) -> str | None:
+    """Where `rule` came nearest to a match in `graph`, and what failed there. None if it does match."""
+    warning = nearest_miss(graph, *as_rules(rule))
+    return str(warning) if warning else None
+
+
+def nearest_miss(graph: fx.GraphModule, rule: Rule) -> UnmatchedRuleWarning | None:
+    found = matchers(graph)
+    if any(matcher.find(rule) for matcher in found):
+        return None
+    start, ops = f"rule `{rule}` matched nowhere", [op for matcher in found for op in matcher.ops]
+    declined = {node: reason for matcher in found for node, reason in matcher.declined.items()}
+    if culprit := next((op for op in ops if op.node in declined), None):
+        return UnmatchedRuleWarning(f"{start}: it was declined at {culprit}: {declined[culprit.node]}", math.inf)
+    attempts: list[Found] = []
+    for op in ops:
+        with suppress(Exception):  # a `.where` test now meets ops that it was not written for
+            attempts += (attempt for attempt in rule.pattern.fits(op, tolerant=True) if attempt.ops and attempt.misses)
+    best = max(attempts, key=_progress, default=Found())
+    wanted = " or ".join(dict.fromkeys(atom.wanted for atom in rule.pattern.atoms() if atom.is_consumed))
+    cause = _first_miss(best) if attempts else f"no op is {wanted}" if wanted else "its pattern holds no operation"
+    return UnmatchedRuleWarning(f"{start}: {cause}{_traced_through(rule, ops)}", _progress(best))
+
+
+def _progress(attempt: Found) -> float:
+    """The ops that fit, and among equals the fewer misses."""
+    return len(attempt.ops) - len(attempt.misses) / (1 + len(attempt.misses))
+
+
+def _first_miss(attempt: Found) -> str:
+    for op, atom, problem in attempt.misses:
+        if problem or atom is None:
+            return f"{op} {problem}"
+        for other in attempt.ops:
+            if other.node in (*op.node.all_input_nodes, *op.node.users):
+                side = "before" if other.node in op.node.users else "after"
+                return f"expected {atom.wanted} {side} {other}, but found {op}"
+    return f"{op} does not fit"
+
+
+def _traced_through(rule: Rule, ops: list[Op]) -> str:
+    for cls in module_types([rule]):
+        if len(same_operation(cls)) == 1 and not any(isinstance(op.module, cls) for op in ops):
+            name = cls.__name__
+            return f". No {name} is a leaf of the graph; if one was traced through, capture with leaves=[{name}]"
+    return ""
