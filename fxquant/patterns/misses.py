@@ -52,10 +52,10 @@ def _first_miss(attempt: Found) -> str:
     for op, atom, problem in attempt.misses:
         if problem or atom is None:
             return f"{op} {problem}"
-        for other in attempt.ops:
-            if other.node in (*op.node.all_input_nodes, *op.node.users):
-                side = "before" if other.node in op.node.users else "after"
-                return f"expected {atom.wanted} {side} {other}, but found {op}"
+        if earlier := [other for other in attempt.ops if op.node in other.node.users]:
+            return f"expected {atom.wanted} after {earlier[-1]}, but found {op}"
+        if later := [other for other in attempt.ops if other.node in op.node.users]:
+            return f"expected {atom.wanted} before {later[0]}, but found {op}"
     return f"{op} does not fit"
 
 

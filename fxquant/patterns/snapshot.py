@@ -1,6 +1,7 @@
 """Takes back a rule's edits. Giving the rule copies instead would untie the weights of the modules it returns."""
 
 import copy
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -9,13 +10,15 @@ from torch import Tensor
 from fxquant.graph.module import fetch
 from fxquant.graph.ops import Op
 
+_CONTAINERS = (dict, OrderedDict, list, set)  # a subclass may be frozen
+
 
 class Snapshot:
     """The attributes, children and tensors of the modules that `ops` call, and the tensors that they read."""
 
     def __init__(self, ops: list[Op]) -> None:
         fields = [vars(module) for op in set(ops) if op.module is not None for module in op.module.modules()]
-        inner = [value for held in fields for value in held.values() if isinstance(value, (dict, list, set))]
+        inner = [value for held in fields for value in held.values() if type(value) in _CONTAINERS]
         self._containers: list[tuple[Any, Any]] = [(held, copy.copy(held)) for held in (*fields, *inner)]
         values = [fetch(op.graph, str(op.node.target)) for op in ops if op.node.op == "get_attr"]
         values += [value for held in (*fields, *inner) for value in (held.values() if isinstance(held, dict) else held)]
