@@ -1,18 +1,16 @@
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
 from helpers import conv, images, small_resnet
-from hypothesis import Phase, find, settings
+from hypothesis import Phase, find, given, settings
 from hypothesis.errors import InvalidArgument
 from torch import nn
 
 import fxquant as fq
 from fxquant import patterns as p
 from fxquant.passes import FoldBatchNorm, InsertQAT, Pipeline
-from fxquant.testing import assert_equivalent, check_pass, groups, layers, networks
+from fxquant.testing import Network, assert_equivalent, check_pass, groups, layers, networks, randomized
 
 
 def folded_copy(layer, norm, fault=None):
@@ -70,15 +68,66 @@ def test_the_default_budget_finds_each_classic_fault(fault):
         check_pass(step, shrink=False)
 
 
-def test_a_failure_shrinks_to_a_tiny_network_that_prints_as_runnable_source(tmp_path):
+def repeats(failure, capsys):
+    """Runs what was printed, alone, and expects the same error of it."""
+    code = capsys.readouterr().out
+    with pytest.raises(AssertionError) as again:
+        exec(code, {})
+    assert str(again.value) == str(failure.value) and "the graphs part" in str(again.value)
+    return code
+
+
+def test_a_failure_shrinks_to_a_tiny_network_that_prints_as_runnable_source(capsys):
     with pytest.raises(AssertionError) as failure:
         check_pass(fold_rule("lost sign"), groups())
-    source = "\n".join(failure.value.__notes__).split('"""')[1]
-    source = (
-        "\n".join(line.removeprefix("    ") for line in source.splitlines()) if "\n    import" in source else source
-    )
+    source = repeats(failure, capsys).partition("failing =")[2]
     assert "nn.Conv2d(1, 1, 1)" in source and "weight.data[0] = -1.0" in source and "act" not in source
-    subprocess.run([sys.executable, "-c", source + "\nmodel(*inputs)"], check=True, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("has_source", [True, False])
+def test_a_failure_on_a_model_of_ones_own_prints_as_runnable_source(has_source, capsys):
+    class Twice(nn.Module):
+        def forward(self, x):
+            return 2 * x
+
+    @p.rule(p.op(Twice))
+    def drop():
+        return nn.Identity()
+
+    pairs = randomized(lambda act: nn.Sequential(conv(), Twice(), act()), (3, 2, 2), act=[nn.Sigmoid, nn.Tanh])
+    with pytest.raises(AssertionError) as failure:
+        check_pass(drop, pairs if has_source else pairs.map(tuple), shrink=False)
+    assert ("failing =" in repeats(failure, capsys)) == has_source
+
+
+@pytest.mark.parametrize("examples", [layers(), randomized(conv, (3, 2, 2), outputs=[1, 2])], ids=["network", "pair"])
+def test_a_property_of_ones_own_prints_its_failing_example(examples, capsys):
+    outputs = []
+
+    def output(example):
+        return example.model(*example.inputs) if isinstance(example, Network) else example[0](example[1])
+
+    @given(examples)
+    def has_one_channel(example):
+        outputs.append(output(example))
+        assert outputs[-1].shape[1] == 1
+
+    with pytest.raises(AssertionError):
+        has_one_channel()
+    exec(capsys.readouterr().out, names := {})
+    assert torch.equal(output(names["failing"]), outputs[-1])
+
+
+def test_a_network_with_quotes_prints_as_itself():
+    network = Network('"""Mine."""\nmodel = "\\n"')
+    assert eval(repr(network)) == network
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_rule_that_changes_nothing_fails_with_its_nearest_miss():
+    never = p.rule(p.layer >> p.batch_norm >> p.op("flip"))(lambda: None)
+    with pytest.raises(AssertionError, match=r"changed none.*expected `flip` after \w+ \(batch_norm\)"):
+        check_pass(never, groups(), max_examples=10)
 
 
 def test_the_other_properties_can_fail_too():

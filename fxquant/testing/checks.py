@@ -1,9 +1,11 @@
 """Assertions about graphs and passes."""
 
+import ast
+import warnings
 from typing import Any
 
 import torch
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import HealthCheck, Phase, Verbosity, given, settings
 from hypothesis import strategies as st
 from torch import Tensor, fx, nn
 
@@ -14,9 +16,10 @@ from fxquant.graph.ops import Op
 from fxquant.graph.trees import difference, leaves
 from fxquant.nn import quantizers_off
 from fxquant.passes import Normalize, Pipeline, Rewrite
-from fxquant.patterns import Rule
+from fxquant.patterns import Rule, UnmatchedRuleWarning
 from fxquant.patterns.rules import as_rules, module_types
 from fxquant.testing.network import Network
+from fxquant.testing.replay import CallSite, Pair, script
 from fxquant.testing.strategies import networks
 from fxquant.tracing import capture
 
@@ -33,10 +36,10 @@ def assert_equivalent(expected: nn.Module, actual: nn.Module, inputs: Any, *, to
         return
     graphs = [model if isinstance(model, fx.GraphModule) else capture(model, call) for model in (expected, actual)]
     left, right = (_values(graph, call) for graph in graphs)
-    theirs, ours = _parting(graphs[0], left, right, tolerance), _parting(graphs[1], right, left, tolerance)
+    in_expected, in_actual = _parting(graphs[0], left, right, tolerance), _parting(graphs[1], right, left, tolerance)
     raise AssertionError(
-        f"the graphs part at {Op(graphs[1], ours)}, node `{ours.format_node()}`; the last values that the first graph "
-        f"shares go into {Op(graphs[0], theirs)}. The output has {problem}"
+        f"the graphs part at {Op(graphs[1], in_actual)}, node `{in_actual.format_node()}`; the last values that the "
+        f"first graph shares go into {Op(graphs[0], in_expected)}. The output has {problem}"
     )
 
 
@@ -104,19 +107,23 @@ def check_pass(
     is_rules = isinstance(step, (Rule, list, tuple))
     own_types = module_types(as_rules(step)) if is_rules else []
     run = Pipeline(Rewrite(step)) if is_rules else step
-    changes = []
+    site = CallSite("check_pass(step, examples)")
+    unchanged: list[Captured] = []
+    tried: list[Any] = []
 
     @settings(
         max_examples=max_examples,
         derandomize=True,
         deadline=None,
         database=None,
+        verbosity=Verbosity.quiet,
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
         phases=[Phase.generate, *([Phase.shrink] if shrink else [])],
     )
     @given(networks() if examples is None else examples)
     def holds(network: Any) -> None:
+        tried.append(network)
         model, inputs = (network.model, network.inputs) if isinstance(network, Network) else network
         graph: Captured = Normalize()(capture(model, inputs, leaves=own_types))
         before = _fingerprint(graph)
@@ -125,12 +132,42 @@ def check_pass(
         assert isinstance(result, fx.GraphModule), f"the pass returned {result!r}, not a GraphModule"
         result.graph.lint()
         after = _fingerprint(result)
-        changes.append(bool(difference(before, after, 0)))
+        if not difference(before, after, 0):
+            unchanged.append(graph)
         with quantizers_off(result), torch.no_grad():
             assert_equivalent(graph, result, inputs, tolerance=tolerance)
             for batch in network.batches(1, 3) if isinstance(network, Network) else ():
                 assert_equivalent(graph, result, batch, tolerance=tolerance)
         assert not difference(after, _fingerprint(run(result)), tolerance), "the pass is not idempotent"
 
-    holds()
-    assert any(changes), f"the pass changed none of {len(changes)} networks, so nothing was tested; give it examples="
+    try:
+        with warnings.catch_warnings(action="ignore", category=UnmatchedRuleWarning):
+            holds()
+    except Exception as error:
+        if tried:
+            print(code := _repetition(site, tried[-1], tolerance))
+            error.add_note(code)
+        raise
+    assert len(unchanged) < len(tried), (
+        f"the pass changed none of {len(tried)} networks, so nothing was tested; give it `examples`"
+        + _nearest_miss(run, unchanged)
+    )
+
+
+def _repetition(site: CallSite, example: Any, tolerance: float) -> str:
+    call = site.call()
+    if not isinstance(example, (Network, Pair)):  # it has no source, but the search is seeded
+        return script(None, site.definitions(ast.unparse(call)), ast.unparse(call))
+    step = ast.unparse(
+        call.args[0] if call.args else next(item.value for item in call.keywords if item.arg in ("step", None))
+    )
+    last = f"from hypothesis.strategies import just\ncheck_pass({step}, just(failing), tolerance={tolerance})"
+    return script(example, site.definitions(step), last)
+
+
+def _nearest_miss(run: Any, graphs: list[Captured]) -> str:
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for graph in graphs:
+            run(graph)
+    misses = [item.message for item in caught if isinstance(item.message, UnmatchedRuleWarning)]
+    return f". On the nearest, {max(misses, key=lambda miss: miss.progress)}" if misses else ""

@@ -74,7 +74,8 @@ class Network:
         return [tuple(torch.randn(size, *x.shape[1:], generator=generator) for x in self.inputs) for _ in range(count)]
 
     def __repr__(self) -> str:
-        return f'Network("""\n{self.source}""")'
+        is_plain = '"' not in self.source and "\\" not in self.source
+        return f'Network("""\n{self.source}""")' if is_plain else f"Network({self.source!r})"
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:  # how Hypothesis prints an example
         printer.text(repr(self))

@@ -5,12 +5,15 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from hypothesis import Verbosity, settings
 from hypothesis import strategies as st
+from hypothesis.control import current_build_context
 from hypothesis.errors import InvalidArgument
 from torch import Tensor, nn
 
 from fxquant.graph.state import isolated
 from fxquant.testing.network import Network
+from fxquant.testing.replay import CallSite, Pair, script
 
 FEATURES = frozenset(
     {"residuals", "branches", "concats", "pools", "shared_modules", "second_readers", "in_place", "functional"}
@@ -146,6 +149,13 @@ class _Builder:
         return Network.from_lines(self.init, self.forward, shape, self.draw(st.integers(0, 99)))
 
 
+def _shown(example: Any) -> Any:
+    """Hypothesis draws a failing example once more to report it."""
+    if current_build_context().is_final and settings().verbosity != Verbosity.quiet:
+        print(script(example, []))
+    return example
+
+
 def _strategy(
     build: Any, ranks: Sequence[int], max_channels: int, without: Collection[str]
 ) -> st.SearchStrategy[Network]:
@@ -159,7 +169,7 @@ def _strategy(
     @st.composite
     def drawn(draw: st.DrawFn) -> Network:
         builder = _Builder(draw, ranks, max_channels, without)
-        return builder.finish(build(builder))
+        return _shown(builder.finish(build(builder)))
 
     return drawn()
 
@@ -207,14 +217,25 @@ def randomized(
     """`(model, inputs)` pairs from a model of your own, with random weights and statistics.
 
     `build` is called with one of the `choices` for each keyword, shrinking toward the first. `shape` is one sample's.
+    The strategy's `at(seed, **indices)` gives one pair again, from the index of each choice.
     """
+    site = CallSite(f"randomized(build, {tuple(shape)}, **choices)")
 
-    def make(seed: int, **options: Any) -> tuple[nn.Module, Tensor]:
+    def at(seed: int, **indices: int) -> Pair:
         with isolated(seed), torch.no_grad():
-            model = build(**options).eval()
+            model = build(**{name: choices[name][index] for name, index in indices.items()}).eval()
             for name, tensor in model.state_dict().items():
                 if tensor.is_floating_point():
                     tensor.uniform_(*((0.3, 2) if name.endswith("running_var") else (-1, 1)))
-            return model, torch.randn(2, *shape)
+            pair = Pair((model, torch.randn(2, *shape)))
+        pair.site, pair.choices = site, {"seed": seed} | indices
+        return pair
 
-    return st.builds(make, st.integers(0, 2**16), **{name: st.sampled_from(values) for name, values in choices.items()})
+    @st.composite
+    def drawn(draw: st.DrawFn) -> Pair:
+        seed = draw(st.integers(0, 2**16))
+        return _shown(at(seed, **{name: draw(st.sampled_from(range(len(choices[name])))) for name in choices}))
+
+    strategy: Any = drawn()
+    strategy.at = at
+    return strategy
