@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import fx, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
-from fxquant.graph.analysis import target_name
+from fxquant.graph.analysis import constant_value, is_impure, overwritten_nodes, target_name
 from fxquant.graph.module import fetch, join, regions
 from fxquant.graph.nodes import FrozenBatchNorm
+from fxquant.graph.trees import map_tensors
 
 # fmt: off
 SPELLINGS: list[tuple[Any, ...]] = [
@@ -77,6 +78,10 @@ ACTIVATIONS = frozenset({
     "relu", "relu6", "hardtanh", "clamp", "leaky_relu", "prelu", "elu", "selu", "gelu", "silu", "mish", "softplus",
     "hardswish", "hardsigmoid", "sigmoid", "tanh",
 })
+_PURE_KINDS = ACTIVATIONS | {
+    "conv", "linear", "layer_norm", "GroupNorm", "RMSNorm", "Embedding", "softmax", "identity", "reshape", "Unflatten",
+    "resize", "max_pool", "avg_pool", "adaptive_avg_pool",
+}
 # fmt: on
 _ROWS = {spelling: row for row in SPELLINGS for spelling in row[1:]}
 
@@ -93,6 +98,7 @@ class Op:
     graph: fx.GraphModule
     node: fx.Node
     prefix: str = ""
+    _analyses: dict[str, Any] = field(default_factory=dict)  # shared by the ops of one graph
     module: Any = field(init=False)
     """The module that the node calls, or None."""
 
@@ -145,8 +151,26 @@ class Op:
         dtype = self.node.meta.get("dtype")
         return dtype is not None and dtype.is_floating_point
 
+    @property
+    def has_hooks(self) -> bool:
+        return self.module is not None and bool(self.module._forward_hooks or self.module._forward_pre_hooks)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether it is a parameter or a buffer, or is computed from those and from literals alone."""
+        if "fixed" not in self._analyses:
+            self._analyses["fixed"] = fixed_nodes(self.graph)
+        return self.node in self._analyses["fixed"]
+
+    @property
+    def constant(self) -> Any:
+        """A copy of the value, or None if it is not constant."""
+        if not self.is_constant:
+            return None
+        return map_tensors(lambda x: x.detach().clone(), constant_value(self.graph, self.node))
+
     def at(self, node: fx.Node) -> "Op":
-        return Op(self.graph, node, self.prefix)
+        return Op(self.graph, node, self.prefix, self._analyses)
 
     @property
     def operands(self) -> list[Any]:
@@ -186,7 +210,28 @@ class Op:
 
 
 def ops(graph: fx.GraphModule, prefix: str = "") -> list[Op]:
-    return [Op(graph, node, prefix) for node in graph.graph.nodes]
+    analyses: dict[str, Any] = {}
+    return [Op(graph, node, prefix, analyses) for node in graph.graph.nodes]
+
+
+def fixed_nodes(graph: fx.GraphModule) -> set[fx.Node]:
+    """Nodes that pure functions and pure modules compute from parameters and buffers alone."""
+    overwritten = overwritten_nodes(graph)
+    fixed: set[fx.Node] = set()
+    for node in graph.graph.nodes:
+        if node not in overwritten and fixed.issuperset(node.all_input_nodes) and _is_pure(Op(graph, node)):
+            fixed.add(node)
+    return fixed
+
+
+def _is_pure(op: Op) -> bool:
+    if op.node.op == "get_attr":
+        return isinstance(fetch(op.graph, str(op.node.target)), torch.Tensor)
+    if op.module is not None:
+        is_stock = op.spelling.__module__.startswith("torch.nn.")
+        if not is_stock or op.kind not in _PURE_KINDS or op.has_hooks:
+            return False
+    return op.spelling is F.normalize or not is_impure(op.graph, op.node)  # by name, it passes for `normal`
 
 
 def all_ops(model: nn.Module) -> list[Op]:

@@ -230,10 +230,15 @@ class _Known:
             precisions = {layer: _precision(*map(self.format, names)) if names else "float" for layer, names in found}
             return InsertQAT(overrides=by_exact_name(precisions))
         if name == "Rewrite":
-            return Rewrite(self.rules(record["rules"]))
+            return Rewrite(self.rules(record["rules"]), warn=False)
         if name == "UseDelayedScaling":
             return UseDelayedScaling(**record["options"])
-        return {"Normalize": Normalize(), "FoldBatchNorm": FoldBatchNorm()}.get(name)
+
+        def lift_as_then(model: Captured) -> None:
+            for graph in (module for module in model.modules() if isinstance(module, Captured)):
+                graph.meta["is_format_1"] = True
+
+        return {"Normalize": Pipeline(lift_as_then, Normalize()), "FoldBatchNorm": FoldBatchNorm()}.get(name)
 
     def require_all(self) -> None:
         if self.missing:
