@@ -191,7 +191,7 @@ def teacher_of(
             return twin
         # The student has been trained since, so its master weights are no longer the model's.
         quantized = {op.name for op in all_ops(twin) if isinstance(op.module, QuantLayer)}
-        source = Pipeline(Normalize(), Rewrite(rules), Normalize()).apply(clone(graph))
+        source = Pipeline(Normalize(), Rewrite(rules, warn=False), Normalize()).apply(clone(graph))
         chosen = {op.name: "w8a8" if op.name in quantized else "float" for op in all_ops(source) if op.is_layer}
         source = InsertQAT(overrides=by_exact_name(chosen)).apply(source)
         weights = {key: value for key, value in source.state_dict().items() if "weight_quantizer." not in key}

@@ -1,6 +1,7 @@
 import copy
 import json
 import os
+import tempfile
 import threading
 
 import numpy as np
@@ -16,7 +17,6 @@ from torch.utils.data import DataLoader, TensorDataset
 import fxquant as fq
 from fxquant import amct
 from fxquant.distillation import trainer
-from fxquant.distillation.cache import Cache
 
 W4 = "distill_weight_quant_config { arq_distill { dst_type: INT4 } }"
 A4 = "distill_data_quant_config { ulq_quantize { dst_type: INT4 } }"
@@ -364,8 +364,8 @@ def test_fault_17_a_linear_may_be_channel_wise_and_a_conv_per_tensor():
 
 
 def test_fault_18_dumps_go_to_a_temporary_file_and_change_nothing(monkeypatch):
-    model, data, spilled, spill = small_resnet(), batches(), [], Cache.spill
-    monkeypatch.setattr(Cache, "spill", lambda *args: spilled.append(0) or spill(*args))
+    model, data, spilled, spill = small_resnet(), batches(), [], tempfile.TemporaryFile
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **options: spilled.append(0) or spill(**options))
     in_memory = distilled(model, data=data).state_dict()
     assert not spilled
     assert_same(distilled(model, "data_dump: true", data).state_dict(), in_memory)

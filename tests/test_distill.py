@@ -3,13 +3,12 @@ import tempfile
 import pytest
 import torch
 import torch.nn.functional as F
-from fxquant.distillation.ranges import Histogram
 from helpers import Net, batches, conv, count, images, quantized, small_resnet, snr, unit
 from torch import nn
 
 import fxquant as fq
+from fxquant.algorithms import Mse, moments
 from fxquant.algorithms.metrics import output_loss, squared_error
-from fxquant.distillation import moments
 from fxquant.distillation.blocks import chosen_blocks, find_blocks, is_model_layer
 from fxquant.formats import IntFormat
 from fxquant.graph.layers import Geometry
@@ -118,22 +117,51 @@ def test_blocks_close_where_the_graph_does_or_where_the_caller_says():
         block_names(student, ["stage9"])
 
 
-def test_each_layer_runs_a_fixed_number_of_times(monkeypatch):
-    calls = []
-    compute = fq.nn.QuantLayer.compute
-    monkeypatch.setattr(fq.nn.QuantLayer, "compute", lambda *args: calls.append(0) or compute(*args))
-    per_layer = []
-    for depth in (3, 12):
-        calls.clear()
-        quantized(nn.Sequential(*(unit(3, 3) for _ in range(depth))))
-        per_layer.append(len(calls) / depth)
-    assert per_layer[1] < 1.2 * per_layer[0]
+def samples_per_layer(job, depth, monkeypatch):
+    sizes, compute = [], fq.nn.QuantLayer.compute
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            fq.nn.QuantLayer, "compute", lambda layer, x, *rest: sizes.append(len(x)) or compute(layer, x, *rest)
+        )
+        job(nn.Sequential(*(unit(3, 3) for _ in range(depth))).eval())
+    return sum(sizes) / depth
+
+
+@pytest.mark.parametrize("depth", [2, 10])
+def test_the_data_passes_each_layer_under_four_times(depth, monkeypatch):
+    data = batches(64, 64, size=4)  # in 16 batches, once they are cut anew
+    assert 1 < samples_per_layer(lambda model: fq.quantize(model, images(size=4), data), depth, monkeypatch) / 4096 < 4
+
+
+def test_a_report_runs_each_layer_as_often_at_any_depth(monkeypatch):
+    def reported(depth):
+        student = quantized(model := nn.Sequential(*(unit(3, 3) for _ in range(depth))).eval())
+        return samples_per_layer(lambda _: fq.report(model, student, batches()), depth, monkeypatch)
+
+    assert reported(10) == reported(2)
+
+
+def test_a_lack_of_memory_is_not_taken_for_a_lack_of_gradients(monkeypatch):
+    def exhausted(*_, **__):
+        torch.empty(1 << 60, dtype=torch.uint8)
+
+    monkeypatch.setattr(torch.autograd, "grad", exhausted)
+    with pytest.raises(fq.PassError, match="allocate memory"):
+        quantized(small_resnet())
+
+
+def test_training_varies_the_data_as_the_caller_says():
+    model, data, seen = small_resnet(), batches(), []
+    student = quantized(model, precision="w4a4")
+    varied = fq.distill(model, student, data, "thorough", steps=2, augment=lambda x: seen.append(x) or 2 * x)
+    plain = fq.distill(model, student, data, "thorough", steps=2, augment=False)
+    assert len(seen) >= 7 + 3 and not torch.equal(varied(data[0]), plain(data[0]))
 
 
 def test_spilling_to_disk_changes_nothing_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    saves, save = [], torch.save
-    monkeypatch.setattr(torch, "save", lambda *args: saves.append(args[1]) or save(*args))
+    saves, save = [], tempfile.TemporaryFile
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **options: saves.append(0) or save(**options))
     model, data = writes_through_a_view(), batches()
     student = calibrated(model, images(), data)
     assert torch.equal(Distill(data, memory=0)(student)(data[0]), Distill(data)(student)(data[0]))
@@ -189,17 +217,17 @@ def test_patches_times_rows_is_the_layer(layer):
     torch.testing.assert_close((found @ rows.mT).transpose(0, 1).flatten(1), expected)
 
 
-def test_a_layer_too_wide_for_its_covariance_is_still_corrected(monkeypatch):
-    monkeypatch.setattr(moments, "WIDEST", 4)
+def test_a_layer_too_wide_for_one_covariance_is_still_corrected(monkeypatch):
+    monkeypatch.setattr(moments, "WIDEST", 24)
     model, data, x = small_resnet(), batches(), images(32)
     assert snr(model, fq.quantize(model, x[:2], data, "w3a8"), x) > snr(model, calibrated(model, x[:2], data), x) + 2
 
 
 def test_a_streamed_range_is_near_the_known_optimum():
-    histogram = Histogram()
+    histogram = Mse()
     for x in torch.randn(200_000).abs().sort().values.split(20_000):  # the reach has to grow many times
-        histogram.add(torch.cat([x, -x]), -float(x.max()), float(x.max()))
-    low, high = histogram.best_range(IntFormat(4, signed=False))
+        histogram.add(torch.cat([x, -x]))
+    low, high = histogram.range(fq.Scheme(IntFormat(4, signed=False)))
     x = torch.randn(200_000)
 
     def error(step):  # of 16 levels, one of them zero; clipping counts three times

@@ -17,8 +17,8 @@ from helpers import batches, quantized, small_resnet
 import fxquant as fq
 from fxquant import files
 from fxquant.distillation import data as data_module
-from fxquant.distillation import pair
 from fxquant.distillation.cache import Cache, SpillList
+from fxquant.distillation.solving import LayerProblem
 
 ACCESS_LIST = "system.posix_acl_access"
 
@@ -90,14 +90,23 @@ def open_below(folder):
     return [link for link in Path("/proc/self/fd").iterdir() if str(folder) in os.path.realpath(link)]
 
 
+def test_cached_tensors_keep_their_views_and_are_copies():
+    x = torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last)
+    stored = SpillList(Cache(), [(x, x[:, 1:], "text", x.bfloat16(), x.to_sparse())])
+    whole, view, *rest = stored[0]
+    view.zero_()
+    assert whole.stride() == x.stride() and not whole[:, 1:].any() and torch.equal(whole[:, 0], x[:, 0])
+    assert torch.equal(stored[0][0], x) and rest[0] == "text" and torch.equal(rest[1], rest[2].to_dense().bfloat16())
+
+
 def test_spilled_items_come_back_and_their_space_is_used_again(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     items = [{"x": torch.randn(count)} for count in (0, 5, 100_000, 30_000)]
     with closing(Cache(0)) as cache:
-        shelf = SpillList(cache, items)
+        stored = SpillList(cache, items)
         for _ in range(6):
-            shelf.update(lambda item: {"x": -item["x"]})
-        torch.testing.assert_close(list(shelf), items, rtol=0, atol=0)
+            stored = SpillList(cache, stored.drain())
+        torch.testing.assert_close(list(stored), items, rtol=0, atol=0)
         (file,) = open_below(tmp_path)
         assert 520_000 < file.stat().st_size < 1_000_000
 
@@ -111,8 +120,8 @@ def test_spilled_data_goes_away_on_failure(failure, tmp_path, monkeypatch):
     model = small_resnet()
     student = quantized(model)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(data_module, "_MEMORY_BUDGET", 0)
-    monkeypatch.setattr(pair, "solve", fail)
+    monkeypatch.setattr(data_module, "Cache", lambda: Cache(0))
+    monkeypatch.setattr(LayerProblem, "solve", fail)
     with pytest.raises(failure) as kept:
         fq.distill(model, student, batches(), memory=0)
     assert kept.traceback and not open_below(tmp_path)
@@ -122,8 +131,8 @@ def test_spilled_data_goes_away_with_a_killed_process(tmp_path):
     script = """
 import os, signal, torch
 from fxquant.distillation.cache import Cache, SpillList
-shelf = SpillList(Cache(0), [torch.ones(9)])
-print(shelf[0].sum().item(), flush=True)
+stored = SpillList(Cache(0), [torch.ones(9)])
+print(stored[0].sum().item(), flush=True)
 os.kill(os.getpid(), signal.SIGKILL)
 """
     done = subprocess.run([sys.executable, "-c", script], env=os.environ | {"TMPDIR": tmp_path}, capture_output=True)

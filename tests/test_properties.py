@@ -18,7 +18,7 @@ precisions = st.sampled_from(["w8a8", "w4a8", "w4a4"])
 
 def assert_follows(student, file, model, inputs):
     """The file is 6 dB nearer to the student than that is to the model, or within 90 dB. Energies admit all zeros."""
-    wanted, simulated, found = (tensors_in(Call.of(inputs).rehearse(module)) for module in (model, student, file))
+    wanted, simulated, found = (tensors_in(Call.of(inputs).dry_run(module)) for module in (model, student, file))
     assert [y.shape for y in found] == [y.shape for y in simulated]
     assert all(y.isfinite().all() for y in (*wanted, *simulated, *found))
     rounding, export = Noise().add(wanted, simulated), Noise().add(simulated, found)

@@ -15,7 +15,8 @@ from helpers import batches, conv, images, small_resnet, unit
 from torch import nn
 
 import fxquant as fq
-from fxquant.distillation import journal, pair
+from fxquant.distillation import resume
+from fxquant.distillation.solving import LayerProblem
 from fxquant.distillation.trainer import Trainer
 from fxquant.passes import Distill
 
@@ -41,8 +42,8 @@ def lines(caplog):
 
 @pytest.fixture
 def solved(monkeypatch):
-    layers, solve = [], pair.solve
-    monkeypatch.setattr(pair, "solve", lambda layer, *rest: layers.append(layer) or solve(layer, *rest))
+    layers, solve = [], LayerProblem.solve
+    monkeypatch.setattr(LayerProblem, "solve", lambda layer, *rest: layers.append(layer) or solve(layer, *rest))
     return layers
 
 
@@ -90,7 +91,7 @@ def test_stages_of_another_release_are_left_alone(run, tmp_path, monkeypatch, li
     safetensors.torch.save_file({"0.base_steps": torch.ones(4)}, tmp_path / "graph0-fast-_0_0.safetensors")
     before = contents(tmp_path)
     run()
-    monkeypatch.setattr(journal, "_own_code", list)
+    monkeypatch.setattr(resume, "_own_code", list)
     run()
     assert len(solved) == 6 and before.items() < contents(tmp_path).items()
     assert ["another release" in line for line in lines()] == [True, True]

@@ -38,20 +38,24 @@ def fit_scales(
         needed = (sums.amax(-1, keepdim=True) if size else by_unit(sums, "amax")) / pair_limit.most
         stretch = (needed / Scheme(grid, symmetric=scheme.symmetric).fit(low, high)[0]).clamp(min=1)
         low, high = low * stretch, high * stretch
-    if not shares:
-        few = (
-            {8: [1.0], 7: [1.0, 0.95, 0.9]}.get(min(grid.bits, 8))
-            if scheme.takes_any_scale and scheme.per != "tensor"
-            else None
-        )
-        shares = few or torch.linspace(1, min(0.1 * grid.bits, 0.5 if grid.bits > 6 else 1), 16).tolist()
+    shares = shares or _shares(scheme)
     fits = [(scale, zero_point.round()) for scale, zero_point in (scheme.fit(low * x, high * x) for x in shares)]
 
     def error(scales: Tensor, zero_points: Tensor) -> Tensor:
         steps = weight / scheme.by_column(scales, width)
-        errors = grid.snap(steps, scheme.by_column(zero_points, width)).sub_(steps).square_()
+        codes = grid.snap(steps, scheme.by_column(zero_points, width))
+        if pair_limit:
+            pair_limit.enforce(codes)
+        errors = codes.sub_(steps).square_()
         return by_unit(errors if importance is None else errors.mul_(importance), "sum") * scales.square()
 
     best = torch.stack([error(*fit) if len(fits) > 1 else low for fit in fits]).argmin(0, keepdim=True)
     scales, zero_points = (torch.stack(each).gather(0, best)[0] for each in zip(*fits, strict=True))
     return scheme.by_column(scales, width), scheme.by_column(zero_points, width)
+
+
+def _shares(scheme: Scheme) -> list[float]:
+    """A fine grid gains nothing by clipping a row. A whole tensor has outliers, and the next power of two is half."""
+    if scheme.bits < 7 or scheme.per == "tensor" or not scheme.takes_any_scale:
+        return torch.linspace(1, min(0.1 * scheme.bits, 0.6), 16).tolist()
+    return [1.0] if scheme.bits > 7 else [1.0, 0.95, 0.9]

@@ -16,6 +16,7 @@ from fxquant.nn import ActivationQuantizer, ChannelClip, DynamicQuantizer, Quant
 from fxquant.nn.layer import Integers
 from fxquant.passes import FoldBatchNorm
 from fxquant.placement import grids_of, quantizers_of
+from fxquant.placement.grids import RUNS_IN_FLOAT
 
 
 class Primitives:
@@ -115,6 +116,7 @@ class IntegerLayer(Leaf):
         layer, self.name, self.precision = op.module, op.name, op.module.precision
         quantizer, (codes, scales, bias, bias_scales) = layer.weight_quantizer, integers
         self.geometry, self.is_helper, self.primitives = layer.geometry, layer.is_helper, primitives
+        self.runs_in_float = bool(grid and op.node.meta.get(RUNS_IN_FLOAT))
         self.input_grid = grid if isinstance(grid, FixedGrid) and grid.scheme.is_one_grid else None
 
         def as_stored(values: Tensor) -> Tensor:

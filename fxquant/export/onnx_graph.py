@@ -9,7 +9,7 @@ import torch
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 from torch import Tensor
 
-from fxquant.export.lowering import Primitives
+from fxquant.export.lowering import IntegerLayer, Primitives
 from fxquant.formats import Float8Format, Format
 
 OPSET = 21
@@ -42,6 +42,11 @@ class QuantizeDequantize(Primitives):
         inputs = [codes, scales] if zero_points is None else [codes, scales, zero_points]
         units = {"axis": 1, "block_size": group} if group else {"axis": 0}
         return _node("DequantizeLinear", inputs, torch.float32, **units)
+
+    def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
+        """ONNX Runtime would take integer weights for a kernel that saturates. A Sum of one term stops it."""
+        is_shielded = layer.runs_in_float and not layer.weight.is_floating_point()
+        return super().compute(_node("Sum", [x], x.dtype) if is_shielded else x, layer)
 
 
 def finish(model: ir.Model) -> None:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -29,7 +30,8 @@ def verify_file(subject: Subject, path: Path) -> None:
         subject.verify(run, runtime, closely=closely)
 
     optimized, as_written = (partial(_in_onnx_runtime, path, fuses) for fuses in (True, False))
-    if subject.model.meta.get("target", ONNXRUNTIME).name == OPENVINO.name:
+    target = subject.model.meta.get("target", ONNXRUNTIME)
+    if target.name == OPENVINO.name:
         verify("ONNX Runtime", as_written, closely=True)
         if importlib.util.find_spec("openvino"):
             verify("OpenVINO", partial(_in_openvino, path), closely=False)
@@ -38,7 +40,17 @@ def verify_file(subject: Subject, path: Path) -> None:
         verify("ONNX Runtime", optimized, closely=True)  # which usually settles both
     except ExportError:
         verify("ONNX Runtime", as_written, closely=True)
-        verify("ONNX Runtime", optimized, closely=False)
+        kernels = [kernel for kind in ("conv", "linear") for kernel in target.kernels.get(kind, ()) if kernel.weights]
+        try:
+            verify("ONNX Runtime", optimized, closely=False)
+        except ExportError:
+            if target.name == ONNXRUNTIME.name or all(kernel.pair_limit for kernel in kernels):
+                raise
+            warnings.warn(
+                f"the file is right for the target '{target.name}', but ONNX Runtime's integer kernels give other "
+                "results on this CPU. Run it there with ORT_DISABLE_ALL, or give the target pair_limit=128",
+                stacklevel=3,
+            )
 
 
 def _in_onnx_runtime(path: Path, fuses: bool) -> Run:

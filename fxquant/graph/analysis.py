@@ -176,21 +176,6 @@ def overwritten_nodes(graph: fx.GraphModule) -> set[fx.Node]:
     return {node for node in graph.graph.nodes if not written.isdisjoint(node.meta.get("bases", ()))}
 
 
-def constant_nodes(graph: fx.GraphModule) -> set[fx.Node]:
-    """Nodes computed from parameters and buffers alone, the same on every call."""
-    overwritten = overwritten_nodes(graph)
-    constants: set[fx.Node] = set()
-    for node in graph.graph.nodes:
-        if node.op == "get_attr":
-            is_constant = isinstance(fetch(graph, node.target), Tensor)
-        else:
-            is_operation = node.op in ("call_function", "call_method") and not is_impure(graph, node)
-            is_constant = is_operation and constants.issuperset(node.all_input_nodes)
-        if is_constant and node not in overwritten:
-            constants.add(node)
-    return constants
-
-
 def ancestors(node: fx.Node) -> list[fx.Node]:
     """The node and all that it is computed from, in graph order."""
     found, pending = {node}, [node]

@@ -159,7 +159,7 @@ class Op:
     def is_constant(self) -> bool:
         """Whether it is a parameter or a buffer, or is computed from those and from literals alone."""
         if "fixed" not in self._analyses:
-            self._analyses["fixed"] = fixed_nodes(self.graph)
+            self._analyses["fixed"] = constant_nodes(self.graph)
         return self.node in self._analyses["fixed"]
 
     @property
@@ -214,7 +214,7 @@ def ops(graph: fx.GraphModule, prefix: str = "") -> list[Op]:
     return [Op(graph, node, prefix, analyses) for node in graph.graph.nodes]
 
 
-def fixed_nodes(graph: fx.GraphModule) -> set[fx.Node]:
+def constant_nodes(graph: fx.GraphModule) -> set[fx.Node]:
     """Nodes that pure functions and pure modules compute from parameters and buffers alone."""
     overwritten = overwritten_nodes(graph)
     fixed: set[fx.Node] = set()

@@ -11,7 +11,16 @@ from fxquant.graph import nodes
 from fxquant.graph.module import CapturedGraph
 from fxquant.graph.state import own_attributes
 
-_KEPT_META = ("owner", "source", "group", "declined", "is_static", "matters_at_one", "runs_on_integers")
+_KEPT_META = (
+    "owner",
+    "source",
+    "group",
+    "declined",
+    "is_static",
+    "matters_at_one",
+    "runs_on_integers",
+    "runs_in_float",
+)
 _PROPERTIES = frozenset(name for name in dir(Tensor) if not name.startswith("_"))
 _OPERATORS = frozenset({"__len__", "__reversed__", "__contains__"})  # the others become functions of `operator`
 _BEYOND_VALUES = re.compile("hook|storage|^(apply_|map_|map2_|numpy|set_|share_memory_|backward|module_load)$")

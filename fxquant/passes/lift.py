@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.graph import nodes
-from fxquant.graph.analysis import ancestors, constant_nodes, constant_value, is_mode_flag, readers, target_name
+from fxquant.graph.analysis import ancestors, constant_value, is_mode_flag, readers, target_name
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import fetch, join, shallow_copy
-from fxquant.graph.ops import Op, fixed_nodes, ops
+from fxquant.graph.ops import Op, ops
 
 _CONV = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
@@ -20,10 +20,8 @@ _ARITHMETIC = ("mul", "add", "sub", "div")
 
 
 class Lifter:
-    def __init__(self, editor: Editor) -> None:
-        self.editor, self.graph = editor, editor.graph
-        # A file of format 1 holds tensors for the layers that its writer found, and for no others.
-        self.constants = (constant_nodes if self.graph.meta.get("is_format_1") else fixed_nodes)(self.graph)
+    def __init__(self, editor: Editor, constants: set[fx.Node]) -> None:
+        self.editor, self.graph, self.constants = editor, editor.graph, constants
         self._targets: dict[Any, str] = {}
         self._counted: set[str] = set()
         self._norm_paths = {path for path, module in self.graph.named_modules() if hasattr(module, "running_var")}

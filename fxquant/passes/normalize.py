@@ -6,7 +6,7 @@ from fxquant.distillation import Batches
 from fxquant.graph.editing import Editor
 from fxquant.graph.examples import give_example
 from fxquant.graph.module import Captured
-from fxquant.graph.ops import ops
+from fxquant.graph.ops import constant_nodes, ops
 from fxquant.passes.base import Pass
 from fxquant.passes.functionalize import functionalize
 from fxquant.passes.lift import Lifter
@@ -18,6 +18,8 @@ class Normalize(Pass):
     A graph that `capture` did not make has no example, and takes one from `data` if that is given.
     """
 
+    constants = staticmethod(constant_nodes)
+
     def __init__(self, data: Batches | None = None) -> None:
         self.data = data
 
@@ -27,7 +29,7 @@ class Normalize(Pass):
         return super().apply(model)
 
     def edit(self, graph: Captured, prefix: str) -> None:
-        for change in (_simplify, lambda editor: Lifter(editor).run()):
+        for change in (_simplify, lambda editor: Lifter(editor, self.constants(graph)).run()):
             editor = Editor(graph)
             change(editor)
             editor.finish()

@@ -5,12 +5,14 @@ from typing import Any
 
 from torch import fx
 
-from fxquant.graph.analysis import constant_nodes, constant_value, overwritten_nodes
+from fxquant.graph.analysis import constant_value, overwritten_nodes
 from fxquant.graph.ops import Op
 from fxquant.nn import ActivationQuantizer, QuantLayer
 
 RUNS_ON_INTEGERS = "runs_on_integers"
 """In the `meta` of a node that has a kernel and is no layer."""
+RUNS_IN_FLOAT = "runs_in_float"
+"""In that of a layer whose kernel takes any weights, and computes with their rounded values."""
 _MOVES_VALUES = ("identity", "dropout", "reshape", "transpose", "max_pool", "relu")
 
 
@@ -58,6 +60,6 @@ def float_ops(found: list[Op]) -> list[Op]:
     def has_kernel(op: Op) -> bool:
         return isinstance(op.module, QuantLayer) or op.node.meta.get(RUNS_ON_INTEGERS, False)
 
-    settled = grids_of(found).keys() | constant_nodes(found[0].graph)
+    settled = grids_of(found).keys() | {op.node for op in found if op.is_constant}
     others = (op for op in found if op.is_float and computes(op) and op.node not in settled and op.kind != "quantize")
     return [op for op in others if not (has_kernel(op) or (op.bounds and has_kernel(op.at(op.operands[0]))))]

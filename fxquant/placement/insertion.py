@@ -8,7 +8,7 @@ from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ActivationQuantizer, DynamicQuantizer, FixedQuantizer, QuantLayer
 from fxquant.nn.reach import producer_of
-from fxquant.placement.grids import RUNS_ON_INTEGERS, keeps_grid
+from fxquant.placement.grids import RUNS_IN_FLOAT, RUNS_ON_INTEGERS, keeps_grid
 from fxquant.placement.planning import Placement, Range, inputs_of
 from fxquant.targets import Target
 
@@ -39,6 +39,7 @@ def insert_quantizers(graph: Captured, placement: Placement, target: Target) -> 
                 op.node.replace_input_with(given, made[given, copy])
         if isinstance(op.module, QuantLayer):
             op.node.args, op.node.kwargs = (op.operands[0],), {}
+            op.node.meta[RUNS_IN_FLOAT] = not placement.kernels[op.node].weights
             if op.module.precision.input_scheme:
                 _tell(op.node, _quantizer_before(op.at(op.operands[0])))
         elif op.node in placement.kernels:

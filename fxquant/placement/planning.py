@@ -39,7 +39,9 @@ class Placement:
 
 
 def inputs_of(op: Op) -> list[Any]:
-    return [node for node in op.node.all_input_nodes if op.at(node).is_float] if op.kind == "output" else op.operands
+    """Its operands, and any other float tensors that it reads."""
+    floats = [node for node in op.node.all_input_nodes if op.at(node).is_float]
+    return floats if op.kind == "output" else [*op.operands, *(node for node in floats if node not in op.operands)]
 
 
 def why_no_kernel(op: Op, target: Target) -> str | None:

@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fxquant.errors import CheckpointError
 from fxquant.formats import E5M2, Format, IntFormat, Precision, Scheme
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.module import Captured
-from fxquant.graph.ops import Op
+from fxquant.graph.ops import Op, constant_nodes
 from fxquant.graph.trees import difference, fingerprint, tensors_in, with_tensors
 from fxquant.nn import Quantizer, QuantLayer, quantizers_off
 from fxquant.passes import (
@@ -169,6 +169,21 @@ def _precision(weights: Format, activations: Format) -> Precision:
     return Precision(E5M2 if weights and weights.lowest == 0 else weights or E5M2, activations)
 
 
+class _LiftFewer(Normalize):
+    @staticmethod
+    def constants(graph: fx.GraphModule) -> set[fx.Node]:
+        """A weight that came from a module or from `F.normalize` made no layer."""
+        found: set[fx.Node] = set()
+        for node in sorted(constant_nodes(graph)):
+            if (
+                node.op != "call_module"
+                and node.target is not nn.functional.normalize
+                and found.issuperset(node.all_input_nodes)
+            ):
+                found.add(node)
+        return found
+
+
 class _UnsignedPlanner(Planner):
     """Whatever a layer read, the outputs of kernels were unsigned, and other ops took no signed copy."""
 
@@ -233,12 +248,7 @@ class _Known:
             return Rewrite(self.rules(record["rules"]), warn=False)
         if name == "UseDelayedScaling":
             return UseDelayedScaling(**record["options"])
-
-        def lift_as_then(model: Captured) -> None:
-            for graph in (module for module in model.modules() if isinstance(module, Captured)):
-                graph.meta["is_format_1"] = True
-
-        return {"Normalize": Pipeline(lift_as_then, Normalize()), "FoldBatchNorm": FoldBatchNorm()}.get(name)
+        return {"Normalize": _LiftFewer(), "FoldBatchNorm": FoldBatchNorm()}.get(name)
 
     def require_all(self) -> None:
         if self.missing:

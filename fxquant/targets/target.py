@@ -13,6 +13,10 @@ from fxquant.targets.kernel import BETWEEN_KERNELS, Kernel, layer_kernels
 from fxquant.targets.kinds import LAYER_KINDS, checked_kinds, kind_of
 
 _AS_IT_IS: Any = ...
+# With the pair limit, the file is right in ONNX Runtime too, which runs what it can on integers.
+_INPUTS_ONLY = dict.fromkeys(LAYER_KINDS, layer_kernels()) | dict.fromkeys(
+    ("conv", "linear"), layer_kernels(pair_limit=128)
+)
 
 
 @dataclass(frozen=True)
@@ -43,9 +47,7 @@ class Target:
     symmetric_weights: InitVar[bool] = _AS_IT_IS
     layers_own_quantizers: bool = False
     _: KW_ONLY
-    kernels: Mapping[str, Any] = field(
-        default_factory=lambda: dict.fromkeys(LAYER_KINDS, layer_kernels()), hash=False, repr=False
-    )
+    kernels: Mapping[str, Any] = field(default_factory=_INPUTS_ONLY.copy, hash=False, repr=False)
     allows_float: bool = True
 
     def __post_init__(self, own_outputs: Any, integer_ops: Any, limit: Any, spans: Any, symmetric: Any) -> None:

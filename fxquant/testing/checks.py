@@ -12,7 +12,7 @@ from torch import Tensor, fx, nn
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured
-from fxquant.graph.ops import Op
+from fxquant.graph.ops import Op, constant_nodes
 from fxquant.graph.trees import difference, leaves
 from fxquant.nn import quantizers_off
 from fxquant.passes import Normalize, Pipeline, Rewrite
@@ -51,7 +51,7 @@ def _values(graph: fx.GraphModule, call: Call) -> dict[fx.Node, Tensor]:
             values[node] = value.clone()
 
     call.dry_run(graph, lambda *args, **kwargs: analysis.run(graph, Call(args, kwargs), keep))
-    constants = analysis.constant_nodes(graph)
+    constants = constant_nodes(graph)
     return {node: value for node, value in values.items() if node not in constants}
 
 

@@ -1,0 +1,176 @@
+from dataclasses import replace
+
+import onnx
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Net, OnnxModel, conv, count, images, quantized, small_resnet, snr, unit
+from onnx.numpy_helper import to_array
+from torch import nn
+
+import fxquant as fq
+from fxquant import FixedRange, Kernel, Scheme, Target
+from fxquant.formats import IntFormat, Precision
+from fxquant.graph.ops import ops
+from fxquant.passes import FitTarget, InsertQAT, Normalize, Pipeline
+from fxquant.placement import Planner, float_ops
+from fxquant.targets import ONNXRUNTIME
+
+INT8, WEIGHTS = Scheme(IntFormat(8, True)), Scheme(IntFormat(8, True), "channel", symmetric=True)
+TABLE = {
+    **dict.fromkeys(("conv", "linear"), Kernel(INT8, WEIGHTS)),
+    "add": Kernel(INT8),
+    **dict.fromkeys(("concat", "adaptive_avg_pool", "maximum"), Kernel(INT8, output="same")),
+    "sigmoid": Kernel(INT8, output=FixedRange(1 / 256, -128)),
+}
+PHONE = Target("phone", kernels=TABLE, allows_float=False)
+
+
+def branching():
+    def forward(self, x):
+        y = self.a(F.pad(x, (1, 1, 1, 1)))
+        joined = torch.cat([y, torch.maximum(self.b(y), self.c(y)), self.d(y).sigmoid()], 1)
+        return self.head(F.adaptive_avg_pool2d(joined, 1).flatten(1)).sigmoid()
+
+    return Net(forward, a=unit(), b=conv(4), c=conv(4), d=conv(4), head=nn.Linear(12, 5))
+
+
+def test_shared_and_fixed_ranges_and_quantized_outputs_reach_the_file(tmp_path):
+    model, x = branching(), images(16)
+    student = quantized(model, target=PHONE)
+    graph = onnx.load(path := fq.export_onnx(student, x, tmp_path / "model.onnx")).graph
+    stored, made = {t.name: to_array(t).tolist() for t in graph.initializer}, {n.output[0]: n for n in graph.node}
+
+    def grids(node):
+        (after,) = (other for other in graph.node if node.output[0] in other.input)
+        sides = [*(made[name] for name in node.input), after]
+        assert [side.op_type for side in sides] == ["DequantizeLinear"] * len(node.input) + ["QuantizeLinear"]
+        return [tuple(stored[name] for name in side.input[1:]) for side in sides]
+
+    sharing = [
+        node
+        for node in graph.node
+        if node.op_type in ("Concat", "Max", "GlobalAveragePool")
+        and node.input[0] in made
+        and made[node.input[0]].op_type == "DequantizeLinear"
+    ]
+    assert len(sharing) == 3 and len({grid for node in sharing for grid in grids(node)}) == 1
+    assert [grids(node)[1] for node in graph.node if node.op_type == "Sigmoid"] == [(1 / 256, -128)] * 2
+    assert made[graph.output[0].name].op_type == "DequantizeLinear" and snr(model, OnnxModel(path), x) > 35
+    assert not float_ops(ops(student)) and not fq.report(model, student, x).left_float
+    assert torch.equal(fq.load(model, x, fq.save(student, tmp_path / "student"))(x), student(x))
+
+
+def test_a_shared_range_covers_all_its_tensors():
+    model = Net(lambda self, x: torch.cat([self.a(x), self.b(x)], 1), a=unit(), b=conv())
+    model.b.bias.data -= 20
+    student = quantized(model, target=PHONE)
+    assert count(student, fq.nn.ActivationQuantizer) == 2 and snr(model, student, images()) > 35
+
+
+def test_an_output_kernel_quantizes_the_results_of_float_ops():
+    model = nn.Sequential(conv(), nn.GELU()).eval()
+    for table, most in ((TABLE, 10_000), (TABLE | {"output": Kernel(Scheme(IntFormat(4, True)))}, 16)):
+        assert most / 100 < len(quantized(model, target=Target("t", kernels=table))(images(16)).unique()) <= most
+
+
+def test_a_kernel_fuses_the_activations_that_it_lists():
+    def quantizers(**options):
+        table = {"conv": Kernel(INT8, WEIGHTS, **options), "hardswish": Kernel(INT8), "relu6": Kernel(INT8)}
+        model = nn.Sequential(unit(act=nn.Hardswish), unit(4, act=nn.ReLU6)).eval()
+        return count(quantized(model, target=Target("t", kernels=table, allows_float=False)), fq.nn.ActivationQuantizer)
+
+    assert [quantizers(fuses=()), quantizers(), quantizers(fuses={"relu6", "hardswish"})] == [5, 4, 3]
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (nn.Sequential(unit(act=nn.GELU), conv(4)), {}, "`0.2`: the table has no kernel for 'gelu'"),
+        (Net(lambda self, x: self.a(x) + 2, a=conv()), {}, "no plain number"),
+        (nn.Sequential(conv(), conv(4)), {"overrides": {"1": "float"}}, "`1`: it is not a quantized layer"),
+        (Net(lambda self, x: self.a(x if x.sum() > 0 else -x), a=conv()), {}, "runs its own Python"),
+        (nn.Sequential(nn.ConvTranspose2d(3, 3, 2)), {}, "For a conv_transpose it has no kernel"),
+        (unit(), {"precision": "w8a16"}, "cannot run `0` with w8a16"),
+        (unit(), {"precision": Precision(WEIGHTS, IntFormat(8, False))}, "inputs of uint8 per tensor"),
+        (unit(), {"precision": Precision(replace(WEIGHTS, symmetric=False), INT8)}, "int8 per channel, symmetric"),
+    ],
+)
+def test_what_a_target_cannot_do_is_named(model, options, message):
+    with pytest.raises(fq.ConfigError, match=message):
+        quantized(model.eval(), target=PHONE, **options)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Target("t", integer_ops={"addd"}), "'add'"),
+        (lambda: Target("t", kernels={"cat": Kernel(INT8)}), "write 'concat'"),
+        (lambda: Target("t", kernels={nn.Conv2d: Kernel(INT8)}), "write 'conv'"),
+        (lambda: Target("t", kernels={"add": INT8}), "must be a Kernel"),
+        (lambda: Target("t", kernels={"add": Kernel(INT8, WEIGHTS)}), "has no weights"),
+        (lambda: Kernel(INT8, fuses={"rleu"}), "'relu'"),
+        (lambda: Kernel(INT8, output="shared"), "output must be"),
+        (lambda: Kernel(INT8, output=FixedRange(1, 200)), "zero point that int8 holds"),
+        (lambda: Kernel(replace(INT8, dynamic=True)), "needs output='float'"),
+    ],
+)
+def test_a_malformed_table_is_named(make, message):
+    with pytest.raises(fq.ConfigError, match=message):
+        make()
+
+
+def test_a_name_gives_the_widths_and_the_table_the_rest():
+    layer = quantized(small_resnet(), target=PHONE, precision="w4a6").get_submodule("1.a.0")
+    assert layer.precision == Precision(replace(WEIGHTS, format=IntFormat(4, True)), Scheme(IntFormat(6, True)))
+
+
+def test_keywords_edit_a_table():
+    kinds = ("add", "mul", "concat", "avg_pool", "adaptive_avg_pool", "mean", "sigmoid", "leaky_relu")
+    assert Target("t", (), True, kinds, 128).kernels == ONNXRUNTIME.kernels
+    codes = quantized(unit(), target=replace(ONNXRUNTIME, pair_limit=None)).get_submodule("0").integers(None).codes
+    assert (codes[:, :-1:2] + codes[:, 1::2]).abs().max() > 128
+
+
+def test_a_new_target_evens_out_channels_by_default():
+    model = nn.Sequential(unit(3, 8, nn.Hardswish), conv(8, 8, groups=8)).eval()
+    with torch.no_grad():
+        model[0][1].weight[0] *= 100
+        model[1].weight[0] /= 100
+    plain, rigid = (quantized(model, target=t) for t in (Target("t"), Target("t", scales_channels_freely=False)))
+    assert snr(model, plain, x := images(16)) > snr(model, rigid, x) + 10
+
+
+def test_one_weight_scale_for_a_layer_is_equalized_for():
+    model, uneven = nn.Sequential(unit(3, 8), conv(8, 8, groups=8)).eval(), torch.logspace(0, 1.5, 8)
+    with torch.no_grad():  # a large bias keeps the activations even, while the weights are not
+        model[0][0].weight /= uneven[:, None, None, None]
+        model[0][1].bias += 3
+        model[1].weight *= uneven[:, None, None, None]
+    precision = Precision(Scheme(IntFormat(5, True), symmetric=True), IntFormat(16, False))
+    layer = quantized(model, overrides={"*": precision}, solver="nearest").get_submodule("1")
+    assert layer.integers(None).codes.abs().amax(1).min() >= 5
+
+
+def test_a_file_for_a_target_without_a_pair_limit_is_written(tmp_path, recwarn):
+    model, x = nn.Sequential(conv(8, 8), conv(8, 8)).eval(), torch.rand(16, 8, 6, 6)
+    model[0].weight.data.fill_(0.1)
+    path = fq.export_onnx(fq.quantize(model, x, x, target=PHONE), x, tmp_path / "model.onnx")
+    assert snr(model, OnnxModel(path, optimize=False), x) > 30
+    assert any("pair_limit" in str(each.message) for each in recwarn) == (snr(model, OnnxModel(path), x) < 30)
+
+
+def test_planning_leaves_the_graph_alone():
+    graph = Pipeline(Normalize(), InsertQAT(), FitTarget(PHONE))(fq.capture(branching(), images()))
+    before = str(graph.graph)
+    assert len(Planner(graph, PHONE).place().kernels) == 5 + 5 and str(graph.graph) == before
+
+
+def test_a_layer_sees_a_write_that_came_after_another_layer_read_the_tensor():
+    def forward(self, x):
+        before = self.b(y := self.a(x))
+        y[:, :2].mul_(0.25)
+        return before + self.c(y)
+
+    model = Net(forward, a=conv(), b=conv(4), c=conv(4))
+    assert snr(model, quantized(model), images(16)) > 30
