@@ -16,7 +16,7 @@ from fxquant.distillation.blocks import is_own_layer
 from fxquant.distillation.cache import Cache
 from fxquant.distillation.evaluation import calls_by_graph, stateless
 from fxquant.distillation.sensitivity import noise_alone
-from fxquant.distillation.solving import LayerProblem
+from fxquant.distillation.solving import USUAL, LayerProblem
 from fxquant.errors import ConfigError, DataError
 from fxquant.formats import Precision
 from fxquant.graph.module import Captured, fetch, join
@@ -101,7 +101,7 @@ def _measure(teacher: Captured, fitting: Batches, held_out: Batches, widths: Seq
     found = [op for op in all_ops(teacher) if is_own_layer(op)]
     for op in found:
         fetch(student, op.name).precision = Precision.of(f"w{_MEASURED_WIDTH}a8")
-    problems = {op.name: LayerProblem(fetch(student, op.name), op.module, Ridge(), ranks.size) for op in found}
+    problems = {op.name: LayerProblem(fetch(student, op.name), op.module, Ridge(), USUAL, ranks.size) for op in found}
 
     def see(names: list[str], x: Tensor) -> None:
         for name in names:

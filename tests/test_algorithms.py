@@ -7,7 +7,7 @@ from torch import nn
 
 import fxquant as fq
 from fxquant import Scheme, amct
-from fxquant.algorithms import Ifmr, MinMax, Moments, Mse, Nearest, Percentile, moments
+from fxquant.algorithms import Ifmr, MinMax, Moments, Mse, Nearest, Percentile
 from fxquant.algorithms.solvers import SOLVERS, why_invalid
 from fxquant.formats import E4M3FN, IntFormat, PairLimit
 from fxquant.graph.layers import Geometry
@@ -98,7 +98,7 @@ schemes = st.builds(
 def test_every_stock_solver_keeps_to_any_scheme(scheme, solver, is_limited, has_dead_row):
     weight, bias, x = torch.randn(1, 5, 10), torch.randn(1, 5), torch.randn(200, 10).cumsum(1)
     weight[0, 0] *= not has_dead_row
-    seen = Moments(Geometry(10, 5), weight, bias, scheme, solver)
+    seen = Moments(Geometry(10, 5), weight, bias, solver.needs, 10)
     seen.add(x, x @ weight[0].T + bias, 200)
     seen.finish()
     limit = PairLimit(128, 10) if is_limited and scheme.format == IntFormat(8, True) and scheme.symmetric else None
@@ -108,10 +108,9 @@ def test_every_stock_solver_keeps_to_any_scheme(scheme, solver, is_limited, has_
 
 
 @pytest.mark.parametrize("widest", [6, 100])
-def test_moments_are_those_of_the_patches(widest, monkeypatch):
-    monkeypatch.setattr(moments, "WIDEST", widest)
+def test_moments_are_those_of_the_patches(widest):
     weight, x, errors = torch.randn(1, 3, 10), torch.randn(3000, 10).cumsum(1) + 50, torch.randn(3000, 3) + 2
-    seen = Moments(Geometry(10, 3), weight, torch.ones(1, 3), Scheme(IntFormat(4, True)), SOLVERS["gptq"])
+    seen = Moments(Geometry(10, 3), weight, torch.ones(1, 3), "covariance", widest)
     for part in torch.arange(3000).split(700):
         seen.add(x[part], x[part] @ weight[0].T + 1 + errors[part], 700)
     seen.finish()

@@ -9,7 +9,9 @@ from torch import nn
 import fxquant as fq
 from fxquant.algorithms import Mse, moments
 from fxquant.algorithms.metrics import output_loss, squared_error
+from fxquant.distillation import schedule
 from fxquant.distillation.blocks import chosen_blocks, find_blocks, is_model_layer
+from fxquant.distillation.solving import Budget
 from fxquant.formats import IntFormat
 from fxquant.graph.layers import Geometry
 from fxquant.passes import Distill, Equalize
@@ -218,7 +220,7 @@ def test_patches_times_rows_is_the_layer(layer):
 
 
 def test_a_layer_too_wide_for_one_covariance_is_still_corrected(monkeypatch):
-    monkeypatch.setattr(moments, "WIDEST", 24)
+    monkeypatch.setattr(schedule, "USUAL", Budget(widest=24))
     model, data, x = small_resnet(), batches(), images(32)
     assert snr(model, fq.quantize(model, x[:2], data, "w3a8"), x) > snr(model, calibrated(model, x[:2], data), x) + 2
 

@@ -16,6 +16,11 @@ _LEFT_BY_DISTILLATION = 0.3  # of the noise of rounding weights to nearest
 _SHARPNESS = (2, 2, 4, 4, 8, 8, 16, 16, 32, 32, 32, 32)  # of the smooth maximum, in each iteration
 
 
+def _variances(power_sums: Tensor) -> Tensor:
+    mean, mean_square = power_sums[1:] / power_sums[0].clamp(min=1)
+    return (mean_square - mean.square()).clamp(min=0)
+
+
 class Channels:
     """Statistics of one tensor along `axis`, counted from the end."""
 
@@ -24,6 +29,8 @@ class Channels:
         self.peaks = torch.zeros(size, device=device)
         self._log_sums = torch.zeros(3, size, dtype=torch.float64)  # on the CPU: some GPUs have no float64
         """Of the batches' peaks, to the powers 0, 1 and 2. A small tensor kept per batch would fragment the heap."""
+        self._sums = torch.zeros_like(self._log_sums)
+        """Of the values likewise, so that the variances do not depend on how samples are batched."""
         self.variances = torch.zeros_like(self.peaks)
         self.sensitivities = torch.zeros_like(self.peaks)
         """The squared error of the outputs for noise of variance one in the channel, up to a common factor."""
@@ -42,15 +49,17 @@ class Channels:
 
     def settle(self, add_up: Callable[..., None], gather: Callable[[Any], list[Any]]) -> None:
         """Set the peaks to expect. A channel whose peak varies widely between batches will go higher on new data."""
-        add_up(self.variances, self.sensitivities, self._log_sums)
+        add_up(self._sums, self.sensitivities, self._log_sums)
+        self.variances = _variances(self._sums).to(self.peaks)
         seen = torch.stack(gather(self.peaks.cpu())).amax(0).to(self.peaks.device)
-        mean, mean_square = self._log_sums[1:] / self._log_sums[0].clamp(min=1)
-        spread = (mean_square - mean.square()).clamp(min=0).sqrt().to(seen)
+        spread = _variances(self._log_sums).sqrt().to(seen)
         self.peaks = (seen * (2 * spread).exp()).clamp(seen.max() * _SMALLEST_PEAK, seen.max())
 
-    def see_gradient(self, x: Tensor, gradient: Tensor, batches: float) -> None:
+    def see_gradient(self, x: Tensor, gradient: Tensor) -> None:
         x, gradient = self._by_channel(x), self._by_channel(gradient)
-        self.variances += (x - x.mean(0)).square_().mean(0) / batches
+        mean = x.mean(0)
+        mean, variance = (each.cpu().double() for each in (mean, (x - mean).square_().mean(0)))
+        self._sums += len(x) * torch.stack([torch.ones_like(mean), mean, variance + mean.square()])
         self.sensitivities += x.sign().mul_(gradient).square_().sum(0)  # a zero is never rounded
 
     def divide(self, factors: Tensor) -> None:

@@ -22,7 +22,9 @@ class Histogram:
         self.extremes: list[tuple[float, float]] = []
 
     def add(self, x: Tensor) -> None:
-        x = x.permute(x.dim_order()).flatten()  # in memory order, that copies nothing
+        x = x.permute(
+            sorted(range(x.dim()), key=x.stride, reverse=True)
+        ).flatten()  # in memory order, that copies nothing
         low, high = map(float, torch.aminmax(x))
         self.extremes.append((low, high))
         self._cover(max(-low, high))

@@ -2,18 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxquant.formats import Scheme
 from fxquant.graph.layers import Geometry, widened
 
-WIDEST = 8192
-"""Past this many inputs per output, one covariance would not fit."""
 _BAND = 384
 _PATCHES_PER_PRODUCT = 768
 
@@ -63,12 +59,11 @@ class Moments:
         with_errors: `[groups, K, rows]`, the covariance of inputs and errors. It is empty if there are several blocks.
     """
 
-    def __init__(self, geometry: Geometry, weight: Tensor, bias: Tensor, scheme: Scheme, solver: Any) -> None:
+    def __init__(self, geometry: Geometry, weight: Tensor, bias: Tensor, needs: str, widest: int) -> None:
         self._geometry, self._weight, self._bias, self.count = geometry, weight, bias[:, None], 0
         groups, rows, width = weight.shape
-        self.wanted, widest = _budget(geometry, scheme.bits, solver)
         size = math.ceil(width / math.ceil(width / widest) / 2) * 2  # even, so that pairs of codes stay together
-        starts = range(0, width if solver.needs == "covariance" else 0, size)
+        starts = range(0, width if needs == "covariance" else 0, size)
         sizes = {start: min(size, width - start) for start in starts}
         self.blocks = [(slice(start, start + n), weight.new_zeros(groups, n, n)) for start, n in sizes.items()]
         self.with_errors = weight.new_zeros(groups, width * (len(self.blocks) == 1), rows)
@@ -158,17 +153,3 @@ class Moments:
         diagonals = [block.triu_().add_(block.triu(1).mT).diagonal(dim1=1, dim2=2) for _, block in self.blocks]
         self.variances = (torch.cat(diagonals, 1)[:, None] if diagonals else self._xx).clamp(min=0)
         self.error_mean, self.error_variances = self._e, (self._ee - self._e.square()).clamp(min=0)
-
-
-def _budget(geometry: Geometry, bits: int, solver: Any) -> tuple[int, int]:
-    """The number of patches, and the widest covariance. At 8 bits the weights' rounding is the smaller error."""
-    import os
-
-    P = eval(os.environ.get("BUDGET", "(60, 10000, 4000, 8192)"))
-    width, factor = (
-        geometry.in_channels // geometry.groups * math.prod(geometry.kernel),
-        getattr(solver, "patch_factor", 1),
-    )
-    if bits >= 8 and factor == 1:
-        return max(P[0] * min(width, P[3]), P[2] if geometry.is_depthwise else P[1]), P[3]
-    return max(60 * width, 4_000 if geometry.is_depthwise else 10_000) * factor, WIDEST

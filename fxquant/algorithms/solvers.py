@@ -115,10 +115,9 @@ class Ridge(Gptq):
 
 
 class Annealing(Ridge):
-    """`Ridge` on eight times the patches, with a search of scales and zero points, and annealed codes."""
+    """`Ridge` with a search of scales and zero points, and annealed codes."""
 
     damping = 0.0025
-    patch_factor = 8
 
     def round(self, rounder: Rounder, *problem: Tensor) -> Codes:
         return rounder.thoroughly(*problem)

@@ -6,7 +6,7 @@ import math
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +26,7 @@ from fxquant.distillation import Batches, DistillOptions, calibrate, distill_in_
 from fxquant.distillation.blocks import is_own_layer
 from fxquant.distillation.cache import MEMORY_BUDGET
 from fxquant.distillation.schedule import Distillation
+from fxquant.distillation.solving import USUAL
 from fxquant.distillation.trainer import Trainer
 from fxquant.errors import ConfigError
 from fxquant.files import staged
@@ -149,15 +150,14 @@ def _fit_groups(job: Distillation, *training: Any) -> None:
         job.judge(job.calls, job.held_out),
         Trainer(job.training, job.held_out, job.ranks, job.cache, *training),
     )
-    with nullcontext() if job.options.solver else job.undone_unless_better(quantizers_in(job.student), error):
-        job.solve(
-            "start", job.sweep(job.calls), [op for op in job.layers if op.node in job.chosen], job.training, Ridge()
-        )
+    guard = nullcontext() if job.options.solver else job.undone_unless_better(quantizers_in(job.student), error)
+    with guard, closing(job.sweep(job.calls)) as sweep:
+        job.solve("start", sweep, [op for op in job.layers if op.node in job.chosen], job.training, Ridge(), USUAL)
     with job.undone_unless_better([job.student], error):
         for stage, first, block in job.blocks(sweep := job.sweep(job.calls), job.everything):
             if any(op.node in job.chosen for op in block):
                 job.train_block(stage, sweep, first, block, trainer)
-    sweep.clear()
+    sweep.close()
 
 
 def _normalized(model: nn.Module, input_data: Any) -> Captured:

@@ -44,7 +44,7 @@ class Cache:
         result = Cached(map_tensors(lambda _: _HOLE, item), [], {})
         for x in tensors_in(item):
             if type(x) is not Tensor or x.layout != torch.strided or x.is_nested or x.is_quantized or x.is_conj():
-                result.views.append(x.detach())
+                result.views.append(x.detach().clone())
                 continue
             result.views.append((key := storage_of(x), x.dtype, x.storage_offset(), x.shape, x.stride()))
             if key not in result.storages:

@@ -5,7 +5,8 @@ import functools
 import inspect
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+import random
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,6 +28,12 @@ _VALUES_PER_BATCH = 3_300_000  # of the largest activation. More would fall out 
 _FEWEST_BATCHES = 8  # so that some can be held out
 
 
+def share_of(batches: Sequence[int], share: float = 1.0) -> list[int]:
+    """Shuffled, so that the first few stand for all even if the data is sorted. Little data is used whole."""
+    order = random.Random(0).sample(batches, len(batches))
+    return order[: math.ceil(share * len(order))] if len(order) > _FEWEST_BATCHES + 2 else order
+
+
 class Batches:
     """Any iterable of batches, a one-shot generator included, made fit to be read again and again.
 
@@ -45,6 +52,8 @@ class Batches:
         self._shown: list[Any] = []
         self._calls: SpillList | None = None
         self._failure: DataError | None = None
+        self.axes: BatchAxes | None = None
+        """Once it has been read: the batch axes, if samples may be regrouped."""
 
     @staticmethod
     def of(data: Any) -> "Batches":
@@ -120,7 +129,7 @@ class Batches:
         example = model.example or self.example_for(model)
         stored = SpillList(self._cache)
         with quantizers_off(model):
-            axes = _independent_axes(model, example)
+            axes = self.axes = _independent_axes(model, example)
             checked = self._checked(model, example, axes)
             samples = 0
             for call in checked:

@@ -39,25 +39,27 @@ class Evaluator:
         in_float: Collection[fx.Node] = (),
     ) -> None:
         self._stand_ins, self._in_float = stand_ins or {}, in_float
-        self._weights: dict[fx.Node, tuple[Tensor, Tensor]] = {}
+        self._weights: dict[tuple[fx.Node, bool], tuple[Tensor, Tensor]] = {}
 
     def __call__(self, graph: Captured, node: fx.Node, values: analysis.Values) -> Any:
         if node.op != "call_module":
             return analysis.evaluate(graph, node, values)
         module, (args, kwargs) = fetch(graph, str(node.target)), analysis.arguments(graph, node, values)
-        if node not in self._weights:
+        if not isinstance(module, QuantLayer):
             with quantizers_off(module) if node in self._in_float else nullcontext():
-                if not isinstance(module, QuantLayer):
-                    return module(*args, **kwargs)
-                with torch.set_grad_enabled(torch.is_grad_enabled() and node not in self._in_float):
-                    self._weights[node] = self._stand_ins.get(module, module.weights)(*args[1:])
-        return self.compute(module, args[0], *self._weights[node])
+                return module(*args, **kwargs)
+        x = args[0]
+        key = node, x.dim() == 4 == len(module.geometry.kernel) + 2 and x.stride(1) < x.stride(3)
+        if key not in self._weights:
+            trains = torch.is_grad_enabled() and node not in self._in_float
+            with quantizers_off(module) if node in self._in_float else nullcontext(), torch.set_grad_enabled(trains):
+                filters, bias = self._stand_ins.get(module, module.weights)(*args[1:])
+            # Convs are quicker if both have their channels last.
+            self._weights[key] = filters.contiguous(memory_format=torch.channels_last) if key[1] else filters, bias
+        return self.compute(module, x, *self._weights[key])
 
     def compute(self, layer: QuantLayer, x: Tensor, *weights: Tensor) -> Tensor:
         return layer.compute(x, *weights)
-
-    def running(self, graph: Captured) -> Callable[..., Any]:
-        return lambda *args, **kwargs: analysis.run(graph, Call(args, kwargs), evaluate=self)
 
 
 def stateless(model: Captured) -> Any:

@@ -15,11 +15,11 @@ from fxquant.algorithms.metrics import Loss, error_at_own_gain, output_error, ou
 from fxquant.distillation.augment import augmented, holds_images
 from fxquant.distillation.blocks import after_layers, chosen_blocks, find_blocks, is_model_layer
 from fxquant.distillation.cache import Cache, SpillList
-from fxquant.distillation.data import Batches
+from fxquant.distillation.data import Batches, share_of
 from fxquant.distillation.evaluation import Evaluator, calls_by_graph, progress, stateless
 from fxquant.distillation.options import DistillOptions
 from fxquant.distillation.resume import ResumeFolder
-from fxquant.distillation.solving import solve_layers
+from fxquant.distillation.solving import FRUGAL, LAVISH, USUAL, Budget, solve_layers
 from fxquant.distillation.sources import sources_of, value_and_slope
 from fxquant.distillation.sweep import Sweep
 from fxquant.distillation.trainer import Snapshot, Trainer
@@ -30,7 +30,6 @@ from fxquant.graph.module import Captured, fetch
 from fxquant.graph.ops import Op, ops
 from fxquant.nn.quantizers import quantizers_in
 
-_JUDGED_BATCHES = 4
 _HELD_OUT_VARIATIONS = 3  # a few uncertain samples decide a KL divergence, so it needs many draws of the noise
 
 
@@ -54,16 +53,15 @@ def distill_in_place(
 
 def fast(job: "Distillation") -> None:
     """A solver that the user chose is taken at its word, so that its result can be compared with others."""
-    judged = job.everything[:: math.ceil(job.count / (_JUDGED_BATCHES if job.count >= 32 else 2))]
-    judged, student = range(0) if job.options.solver else judged, Evaluator().running(job.student)
-    before = SpillList(job.cache, (job.calls[index].on(student) for index in judged))
+    judged = [] if job.options.solver else share_of(job.everything)[: 4 if job.count >= 32 else 2]
+    before = SpillList(job.cache, job.outputs(job.calls, judged))
     start, sweep = Snapshot(quantizers_in(job.student), job.cache), job.sweep(job.calls)
-    del student
-    solve_layers(f"{job.name}-fast", sweep, job.layers, job.everything, job.options.solver or Ridge(), job.resume)
+    is_wide = all(op.module.precision == op.module.precision.at_least(8) for op in job.layers)
+    job.solve("fast", sweep, job.layers, job.everything, Ridge(), FRUGAL if is_wide else USUAL)
     after = (job.sweep(job.calls) if sweep.student.in_float else sweep).student
     errors = [job.error(outputs, sweep.teacher.outputs(judged)) for outputs in (before.drain(), after.outputs(judged))]
     start.finish(keep=errors[1] <= errors[0])
-    sweep.clear()
+    sweep.close()
 
 
 def thorough(job: "Distillation") -> None:
@@ -75,18 +73,20 @@ def thorough(job: "Distillation") -> None:
     error, trainer = job.judge(pool, held_out), Trainer(training, held_out, job.ranks, job.cache)
     start, rival = Snapshot(quantizers_in(job.student), job.cache), error()
     # The closed form on all the data would have seen the held-out batches; this one is a fair rival.
-    job.solve("start", job.sweep(job.calls), job.layers, job.training, Ridge())
+    with closing(job.sweep(job.calls)) as sweep:
+        job.solve("start", sweep, job.layers, job.training, Ridge(), USUAL)
     rival, sweep = min(rival, error()), job.sweep(pool)
     for stage, first, block in job.blocks(sweep, range(len(pool))):
         own = [op for op in block if job.layer_calls[op.module] == 1]
-        job.solve(stage, sweep.fork(first), own, training, Annealing())
+        with closing(sweep.fork(first)) as fork:
+            job.solve(stage, fork, own, training, Annealing(), LAVISH)
         job.train_block(stage, sweep, first, block, trainer)
 
     def loss_on(loss: Loss, index: int, evaluator: Evaluator) -> Tensor:
         return summed(loss, analysis.run(job.student, pool[index], evaluate=evaluator), *sweep.teacher.outputs([index]))
 
     job.train("whole", trainer, _modules(ops(job.student)), job.options.loss or output_loss, loss_on, rounding=False)
-    sweep.clear()
+    sweep.close()
     start.finish(keep=(is_better := error() < rival))
     if not is_better:
         fast(job)
@@ -119,18 +119,18 @@ class Distillation:
     def sweep(self, calls: SpillList) -> Sweep:
         return Sweep.over(calls, self.student, self.teacher, self.cache)
 
+    def outputs(self, calls: SpillList, batches: Sequence[int]) -> Iterator[Any]:
+        evaluator = Evaluator()
+        return (analysis.run(self.student, calls[index], evaluate=evaluator) for index in batches)
+
     def error(self, outputs: Iterable[Any], answers: Iterable[Any]) -> float:
         return self.ranks.total(output_error(zip(outputs, answers, strict=True), self.options.loss))
 
     def judge(self, calls: SpillList, batches: Sequence[int]) -> Callable[[], float]:
         """A function that gives the student's present error on these batches."""
-        answers = SpillList(self.cache, self.sweep(calls).teacher.outputs(batches))
-
-        def error() -> float:
-            student = Evaluator().running(self.student)
-            return self.error((calls[index].on(student) for index in batches), answers)
-
-        return error
+        with closing(self.sweep(calls)) as sweep:
+            answers = SpillList(self.cache, sweep.teacher.outputs(batches))
+        return lambda: self.error(self.outputs(calls, batches), answers)
 
     @contextmanager
     def undone_unless_better(self, modules: Iterable[nn.Module], error: Callable[[], float]) -> Iterator[None]:
@@ -138,9 +138,13 @@ class Distillation:
         yield
         start.finish(keep=error() <= before)
 
-    def solve(self, stage: str, sweep: Sweep, layers: list[Op], batches: Sequence[int], usual: WeightSolver) -> None:
-        solve_layers(f"{self.name}-{stage}", sweep, layers, batches, self.options.solver or usual, self.resume)
-        sweep.clear()
+    def solve(
+        self, stage: str, sweep: Sweep, layers: list[Op], batches: Sequence[int], usual: WeightSolver, budget: Budget
+    ) -> None:
+        """`usual` and `budget` hold unless the user chose a solver."""
+        solver = self.options.solver or usual
+        budget = LAVISH if isinstance(solver, Annealing) else USUAL if self.options.solver else budget
+        solve_layers(f"{self.name}-{stage}", sweep, layers, batches, solver, budget, self.resume)
 
     def varied(self, pool: SpillList, batches: Sequence[int], times: int) -> list[int]:
         """Add variations of these batches to the pool. Returns the indices of both."""

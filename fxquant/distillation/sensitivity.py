@@ -1,5 +1,6 @@
 """How much the model's outputs depend on its tensors, from gradients of random projections of the outputs."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
@@ -11,18 +12,18 @@ from fxquant.algorithms.equalization import Channels
 from fxquant.algorithms.metrics import without_offset
 from fxquant.distillation.blocks import is_own_layer
 from fxquant.distillation.cache import SpillList
+from fxquant.distillation.data import share_of
 from fxquant.distillation.dead_values import without_dead_values
 from fxquant.distillation.evaluation import Evaluator, progress
 from fxquant.distillation.ranks import Ranks
 from fxquant.errors import unless_out_of_memory
 from fxquant.graph import analysis
-from fxquant.graph.calls import Call
+from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.layers import widened
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, ops
 from fxquant.graph.trees import Noise, tensors_in
 
-_BATCHES_WITH_PEAKS = 24
 _BATCHES_WITH_GRADIENTS = 8
 _PROJECTIONS = 8  # for each sample; they leave a layer's noise uncertain by under a decibel
 
@@ -63,25 +64,35 @@ class _Gradients:
 
 
 def measure_channels(
-    graph: Captured, calls: SpillList, tensors: Mapping[fx.Node, Channels], peaked: set[fx.Node], ranks: Ranks
+    graph: Captured,
+    calls: SpillList,
+    axes: BatchAxes | None,
+    tensors: Mapping[fx.Node, Channels],
+    peaked: set[fx.Node],
+    ranks: Ranks,
 ) -> None:
-    """The peaks of the nodes in `peaked` come from a sample of the calls, and the rest from a few of those."""
+    """The peaks of the nodes in `peaked` come from all the calls, and the rest from a few samples.
+
+    A conv has channels that fire for few images. Over tokens, far fewer samples tell as much.
+    """
     watchers = without_dead_values(ops(graph), {node: tensors[node].see for node in peaked})
-    evaluator, sample = (
-        Evaluator(in_float=set(graph.graph.nodes)),
-        range(len(calls))[:: max(1, len(calls) // _BATCHES_WITH_PEAKS)],
-    )
-    few = range(len(calls))[:: max(8, len(calls) // _BATCHES_WITH_GRADIENTS)]
-    count = ranks.total(len(few))
+    evaluator = Evaluator(in_float=set(graph.graph.nodes))
+    few = range(len(calls))[:: max(1 if axes else 8, len(calls) // _BATCHES_WITH_GRADIENTS)]
+    has_tokens = all(channels.axis == -1 and len(node.meta["shape"]) > 2 for node, channels in tensors.items())
+    peak_share, gradient_share = (1 / 3, 1 / 24) if has_tokens else (1, 1 / 5)
     with torch.no_grad():
-        for index in progress(sample, "measuring channels"):
+        for index in progress(share_of(range(len(calls)), peak_share), "measuring channels"):
             analysis.run(graph, calls[index], analysis.watching(watchers), evaluator)
-        for index in few:
-            run = _Gradients(graph, calls[index], tensors, evaluator)
+        for call in (calls[index] for index in few):
+            if axes:
+                size = call.batch_size(axes)
+                wanted = math.ceil(size * len(calls) * gradient_share / len(few))
+                call = call.resized(axes, min(size, max(2, wanted)))
+            run = _Gradients(graph, call, tensors, evaluator)
             gradients = next(run.draws(1), {})
             while run.values:  # without gradients all channels count the same
                 node, x = run.values.popitem()
-                tensors[node].see_gradient(x, gradients.pop(node) if gradients else torch.ones_like(x), count)
+                tensors[node].see_gradient(x, gradients.pop(node) if gradients else torch.ones_like(x))
     for channels in tensors.values():
         channels.settle(ranks.add_up, ranks.gather)
 

@@ -5,12 +5,13 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from fxquant.algorithms.moments import Moments
 from fxquant.algorithms.solvers import SOLVERS, WeightSolver, why_invalid
+from fxquant.distillation.data import share_of
 from fxquant.distillation.evaluation import progress
 from fxquant.distillation.resume import ResumeFolder
 from fxquant.distillation.sweep import Sweep
@@ -26,16 +27,37 @@ _FEWEST_BATCHES = 8
 _POSITIONS_PER_PATCH = 2  # neighbouring patches say nearly the same
 
 
+class Budget(NamedTuple):
+    """What a solve may spend on a layer."""
+
+    patches_per_input: int = 60
+    patches: int = 10_000
+    depthwise_patches: int = 4_000
+    widest: int = 8192
+    """Past this many inputs to an output, the covariance is kept in blocks."""
+    share: float = 1.0
+    """Of the batches."""
+
+
+USUAL = Budget()
+LAVISH = Budget(480, 80_000, 32_000)
+FRUGAL = Budget(8, 6_000, 3_000, 1600, 0.5)
+"""Enough at 8 bits, where the rounding of weights is the smaller error."""
+
+
 class LayerProblem:
     """To make `layer` compute as `teacher` does in float. `parts` is the number of ranks and calls that add patches."""
 
-    def __init__(self, layer: QuantLayer, teacher: QuantLayer, solver: WeightSolver, parts: int = 1) -> None:
-        self.layer, self.solver, self.gains = layer, solver, layer.gains()
-        (rows, bias), groups, scheme = teacher.float_rows(), layer.geometry.groups, layer.weight_quantizer.scheme
-        self.weight = rows.div_(self.gains[:, None]).reshape(groups, -1, rows.shape[1])
-        self.bias = (bias / self.gains).view(groups, -1)
-        self.moments = Moments(layer.geometry, self.weight, self.bias, scheme, solver)
-        self.patches = math.ceil(self.moments.wanted / parts)
+    def __init__(
+        self, layer: QuantLayer, teacher: QuantLayer, solver: WeightSolver, budget: Budget, parts: int
+    ) -> None:
+        self.layer, self.solver, self.gains, geometry = layer, solver, layer.gains(), layer.geometry
+        rows, bias = teacher.float_rows()
+        self.weight = rows.div_(self.gains[:, None]).reshape(geometry.groups, -1, rows.shape[1])
+        self.bias = (bias / self.gains).view(geometry.groups, -1)
+        self.moments = Moments(geometry, self.weight, self.bias, solver.needs, budget.widest)
+        least = budget.depthwise_patches if geometry.is_depthwise else budget.patches
+        self.patches = math.ceil(max(least, budget.patches_per_input * min(rows.shape[1], budget.widest)) / parts)
 
     def add(self, x: Tensor, teacher_output: Tensor | None, batches: int) -> None:
         if teacher_output is not None and self.layer.scales_before_norm:
@@ -59,20 +81,26 @@ class LayerProblem:
 
 
 def solve_layers(
-    stage: str, sweep: Sweep, layers: Sequence[Op], batches: Sequence[int], solver: WeightSolver, resume: ResumeFolder
+    stage: str,
+    sweep: Sweep,
+    layers: Sequence[Op],
+    batches: Sequence[int],
+    solver: WeightSolver,
+    budget: Budget,
+    resume: ResumeFolder,
 ) -> None:
     """A layer that is called more than once is solved at its last call, on all of them."""
     calls, last = Counter(op.module for op in layers), {op.module: op for op in layers}
     # Later layers must not learn an error that is about to change.
     sweep.student.in_float = {op.node for op in layers if op is not last[op.module]}
     positions = {node: position for position, node in enumerate(sweep.student.graph.graph.nodes)}
-    order = [batches[i] for i in torch.randperm(len(batches), generator=torch.Generator().manual_seed(0)).tolist()]
+    order = share_of(batches, budget.share)
     problems: dict[QuantLayer, LayerProblem] = {}
 
     def work(op: Op) -> None:
         if op.module not in problems:
             teacher = fetch(sweep.teacher.graph, op.path)
-            problems[op.module] = LayerProblem(op.module, teacher, solver, resume.ranks.size * calls[op.module])
+            problems[op.module] = LayerProblem(op.module, teacher, solver, budget, resume.ranks.size * calls[op.module])
         if order and solver.needs != "nothing":
             _gather(problems[op.module], sweep, op, positions[op.node], order, calls[op.module] == 1)
         if op is last[op.module]:

@@ -52,7 +52,7 @@ class Stream:
         """One that goes on from `position`, while this one waits there."""
         return Stream(self.graph, self.cache, lambda batch: self.one(position, batch), position, self.in_float)
 
-    def clear(self) -> None:
+    def close(self) -> None:
         while self._held:
             self.cache.release(self._held.popitem()[1][1])
 
@@ -73,6 +73,6 @@ class Sweep(NamedTuple):
     def fork(self, position: int) -> "Sweep":
         return Sweep(self.student.fork(position), self.teacher.fork(position))
 
-    def clear(self) -> None:
-        self.student.clear()
-        self.teacher.clear()
+    def close(self) -> None:
+        self.student.close()
+        self.teacher.close()

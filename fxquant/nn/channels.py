@@ -1,6 +1,5 @@
 """Per-channel operations that channel equalization leaves in a graph."""
 
-import torch
 from torch import Tensor
 
 from fxquant.graph.nodes import Leaf
@@ -23,7 +22,7 @@ class ChannelClip(Leaf):
 
     def forward(self, x: Tensor) -> Tensor:
         low, high = ((bound / self.factors).to(x.dtype) for bound in self.fx_bounds)
-        return torch.minimum(torch.maximum(x, low), high)
+        return x.clamp(low, high)
 
 
 class ChannelScale(Leaf):

@@ -30,7 +30,7 @@ class WeightQuantizer(Quantizer):
         self.pair_limit = pair_limit
         self.learns_steps = True
         """Whether distillation may train `wts_scales`."""
-        self.wts_scales, self.wts_offsets = nn.Parameter(rows.new_ones(0)), nn.Parameter(rows.new_zeros(0), False)
+        self.wts_scales = nn.Parameter(rows.new_ones(0))
         self.register_buffer("base_steps", rows.new_ones(0))
         self.register_buffer("corrections", torch.zeros_like(rows))
         self.register_buffer("bias_corrections", rows.new_zeros(len(rows)))
@@ -43,10 +43,8 @@ class WeightQuantizer(Quantizer):
         learned = (1,) if scheme.per == "tensor" else shape
         if self.wts_scales.shape != learned:
             self.base_steps = self.corrections.new_ones(shape)
-            self.wts_scales.data, self.wts_offsets.data = (
-                self.base_steps.new_ones(learned),
-                self.base_steps.new_zeros(learned),
-            )
+            self.wts_scales = nn.Parameter(self.base_steps.new_ones(learned), self.wts_scales.requires_grad)
+            self.wts_offsets = nn.Parameter(self.base_steps.new_zeros(learned), requires_grad=False)
         self.scheme = scheme
         if not scheme.takes_any_scale:
             self.learns_steps = self.wts_scales.requires_grad = False

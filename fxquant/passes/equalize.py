@@ -18,6 +18,7 @@ from fxquant.distillation.evaluation import calls_by_graph, stateless
 from fxquant.distillation.ranks import Ranks
 from fxquant.distillation.sensitivity import measure_channels
 from fxquant.graph.analysis import readers
+from fxquant.graph.calls import BatchAxes
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import Op, ops
@@ -59,7 +60,9 @@ class Equalize(TargetPass):
             with closing(Cache()) as cache, quantizers_off(model), stateless(model):
                 for _, graph, calls in calls_by_graph(model, self.data, cache):
                     if graph in found:
-                        _equalize(graph, found[graph], calls, self.data.ranks)
+                        _equalize(
+                            graph, found[graph], calls, self.data.axes if graph is model else None, self.data.ranks
+                        )
         for graph, sites in found.items():
             editor = Editor(graph)
             for site in sites:
@@ -68,7 +71,9 @@ class Equalize(TargetPass):
         return model
 
 
-def _equalize(graph: Captured, sites: list[_Site], calls: SpillList, ranks: Ranks) -> None:
+def _equalize(
+    graph: Captured, sites: list[_Site], calls: SpillList, batch_axes: BatchAxes | None, ranks: Ranks
+) -> None:
     axes = {node: axis for site in sites for node, axis in site.reach.carriers.items()}
     layers = [layer for site in sites for layer in (*site.reach.layers, *filter(_has_one_scale, site.producers))]
     peaked = {op.node for site in sites for op in (*_rounded(site), *_clips(site))}
@@ -80,7 +85,7 @@ def _equalize(graph: Captured, sites: list[_Site], calls: SpillList, ranks: Rank
     tensors = {
         node: _channels(Op(graph, node), axes[node], layers[0].module.input_factors.device) for node in sorted(axes)
     }
-    measure_channels(graph, calls, tensors, peaked, ranks)
+    measure_channels(graph, calls, batch_axes, tensors, peaked, ranks)
     with torch.no_grad():
         for site in sites * 2:  # a tensor after a gate carries the factors of two sites
             if not any(op.kind == "quantize" and op.module.is_preset for op in _rounded(site)):
