@@ -23,6 +23,7 @@ nav:
   - index.md
   - Using:
       - quantizing.md
+      - schemes.md
       - training.md
       - reports.md
       - deploying.md
@@ -35,11 +36,14 @@ nav:
       - capture.md
       - patterns.md
       - passes.md
+      - targets.md
+      - adding-algorithms.md
       - testing.md
   - Reference:
       - benchmarks.md
       - limits.md
       - architecture.md
+      - algorithms.md
       - api.md
       - contributing.md
       - changelog.md

@@ -17,10 +17,12 @@ def code_of(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page.name != "README.md"], ids=lambda page: page.name)
-def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "page.py").write_text(code_of(page))
     assert runpy.run_path(str(tmp_path / "page.py")).keys() & {"fq", "amct"}
+    printed = capsys.readouterr().out
+    assert all(shown in printed for shown in re.findall(r"```text\n(.*?)```", page.read_text(), re.DOTALL))
 
 
 def test_the_readme_runs_on_the_built_wheel_outside_the_checkout(tmp_path):

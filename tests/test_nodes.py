@@ -1,6 +1,7 @@
 import copy
 import io
 import pickle
+import sys
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 import fxquant as fq
 from fxquant.formats import IntFormat, fake, fake_quantize
+from fxquant.formats.float8 import kernels_for
 from fxquant.nn import ActivationQuantizer, QuantLayer
 
 
@@ -153,3 +155,20 @@ def test_the_fused_kernels_equal_plain_torch(layout, monkeypatch):
         results.append([y, *torch.autograd.grad(y, leaves, layout(weights).contiguous())])
     torch.testing.assert_close(results[0][:2], results[1][:2], rtol=0, atol=0)
     torch.testing.assert_close(results[0][2:], results[1][2:], rtol=1e-3, atol=1e-3)
+
+
+def test_training_and_8_bit_floats_need_no_numba(monkeypatch):
+    def run():
+        x, student = torch.linspace(-3, 3, 384).view(2, 3, 8, 8), copy.deepcopy(original).train()
+        student(x).sum().backward()
+        return student.get_submodule("0").weight.grad, fq.quant_max(x, torch.ones(1))[0].view(torch.uint8)
+
+    original = quantized(unit())
+    with_numba = run()
+    monkeypatch.setitem(sys.modules, "numba", None)
+    monkeypatch.setitem(sys.modules, "fxquant.formats.cpu_kernels", None)
+    kernels_for.cache_clear()
+    try:
+        torch.testing.assert_close(run(), with_numba)
+    finally:
+        kernels_for.cache_clear()

@@ -1,3 +1,4 @@
+import copy
 from pathlib import Path
 
 import pytest
@@ -237,3 +238,30 @@ def test_checks_hold_where_cudnn_would_round_to_tf32(monkeypatch):
     folded = fq.fold_batchnorm(model, x)
     assert torch.backends.cudnn.enabled
     assert (folded(x) - model(x)).abs().max() > 1e-3 * model(x).abs().max()
+
+
+def test_a_recipe_on_a_generator_serves_models_that_read_it_differently():
+    data = [(images(8), torch.randn(8, 4)) for _ in range(4)]
+    recipe, (x, extra) = fq.recipe(iter(data)), data[0]
+
+    class TwoInputs(nn.Sequential):
+        def forward(self, x, extra):
+            return self[1](self[0](x).view(len(x), -1)) + extra - extra.mean(0)
+
+    first, second = nn.Sequential(conv(), conv(4)).eval(), TwoInputs(conv(), nn.Linear(256, 4)).eval()
+    with pytest.raises(fq.DataError):
+        recipe(fq.capture(nn.Linear(5, 5), torch.randn(2, 5)))
+    for model, example in ((first, (x,)), (second, (x, extra)), (copy.deepcopy(first).double(), (x.double(),))):
+        graph = fq.capture(model, example)
+        assert torch.equal(recipe(graph)(*example), fq.recipe(data)(graph)(*example))
+
+
+def test_a_recipe_does_not_go_on_with_what_is_left_of_a_broken_generator():
+    def broken():
+        yield from (images(), images())
+        raise OSError("the disk is gone")
+
+    recipe, graph = fq.recipe(broken()), fq.capture(conv(), images())
+    for _ in range(2):
+        with pytest.raises(fq.Error, match="the disk is gone"):
+            recipe(graph)

@@ -17,7 +17,7 @@ class Histogram:
     It counts about `sample` values of each batch, or all for None. `extremes` has each batch's true low and high.
     """
 
-    def __init__(self, sample: int | None = 32_000) -> None:
+    def __init__(self, sample: int | None = 100_000) -> None:
         self.sample, self.counts, self.reach = sample, torch.zeros(BINS), 0.0
         self.extremes: list[tuple[float, float]] = []
 

@@ -12,10 +12,10 @@ from torch import nn
 from fxquant.amct.arguments import FlowError, as_runtime_errors, file_path, make_room, require
 from fxquant.amct.flow import FileName, require_inputs
 from fxquant.export import ascend
+from fxquant.export.job import ExportJob
 from fxquant.export.lowering import IntegerLayer, Primitives
 from fxquant.export.onnx import save, staged_model, standard_model, storable
 from fxquant.export.onnx_runtimes import verify_file
-from fxquant.export.subject import Subject
 from fxquant.graph.state import isolated, unwrap
 from fxquant.nn import QuantLayer
 from fxquant.targets import ONNXRUNTIME
@@ -48,16 +48,16 @@ def save_distill_model(
         if not any(isinstance(layer, QuantLayer) and layer.weight_quantizer.enabled for layer in student.modules()):
             raise FlowError("the student has not been calibrated; call distill before saving it")
         free_dims = _free_dims(dynamic_axes or {}, output_names or ())
-        subject = Subject(student, input_data, input_names, free_dims, free_batch=False, stored=storable)
+        job = ExportJob(student, input_data, input_names, free_dims, free_batch=False, stored=storable)
         simulation, deployment, record = (stack.enter_context(staged_model(make_room(path))) for path in paths)
         if student.meta.get("target", ONNXRUNTIME).layers_own_quantizers:
-            ascend.write_pair(subject, output_names, simulation, deployment)
+            ascend.write_pair(job, output_names, simulation, deployment)
         else:  # a standard Q/DQ file both simulates and deploys
-            standard = standard_model(subject, output_names)
+            standard = standard_model(job, output_names)
             for draft in (simulation, deployment):
                 save(standard, draft)
-            verify_file(subject, deployment)
-        layers = [layer for layer in subject.lowered(Primitives()).modules() if isinstance(layer, IntegerLayer)]
+            verify_file(job, deployment)
+        layers = [layer for layer in job.lowered(Primitives()).modules() if isinstance(layer, IntegerLayer)]
         record.write_text("".join(_record(layer) for layer in layers if not layer.is_helper))
         for draft in (simulation, deployment):
             draft.chmod(0o640)

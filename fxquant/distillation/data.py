@@ -6,6 +6,7 @@ import inspect
 import itertools
 import math
 import random
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +18,7 @@ from fxquant.distillation.cache import Cache, SpillList
 from fxquant.distillation.ranks import Ranks
 from fxquant.errors import DataError, summary, unless_out_of_memory
 from fxquant.graph.calls import BatchAxes, Call
-from fxquant.graph.module import Captured, opaque_modules
+from fxquant.graph.module import Captured, first_float, opaque_modules
 from fxquant.graph.state import isolated, unwrap
 from fxquant.graph.trees import describe, difference, fingerprint, map_tensors, tensors_in, with_tensors
 from fxquant.nn import quantizers_off
@@ -37,7 +38,7 @@ def share_of(batches: Sequence[int], share: float = 1.0) -> list[int]:
 class Batches:
     """Any iterable of batches, a one-shot generator included, made fit to be read again and again.
 
-    Passes that are given the same `Batches` share one reading of the data. Under `torchrun`, ranks that were given the
+    Passes that are given the same `Batches` share one reading of the data, even for several models. Under `torchrun`, ranks that were given the
     same data each keep a share of it, and all ranks work together; with `split=False` this process works alone.
     """
 
@@ -50,7 +51,10 @@ class Batches:
         self._unread: Iterator[Any] | None = None
         self._first: list[Any] = []
         self._shown: list[Any] = []
+        self._kept: SpillList | None = SpillList(self._cache)
+        """The batches after the first, as they came, for any other model. None if only one will ask."""
         self._calls: SpillList | None = None
+        self._fitted_to: Any = None
         self._failure: DataError | None = None
         self.axes: BatchAxes | None = None
         """Once it has been read: the batch axes, if samples may be regrouped."""
@@ -64,6 +68,8 @@ class Batches:
     def opened(data: Any, split: bool = True) -> Iterator["Batches"]:
         """As `of`, but what spilled to disk goes at the end, even while a traceback still refers to it."""
         batches = data if isinstance(data, Batches) else Batches(data, split)
+        if batches is not data:
+            batches._kept = None
         try:
             yield batches
         finally:
@@ -77,6 +83,7 @@ class Batches:
     def part(self, model: Captured, indices: Iterable[int]) -> "Batches":
         """Some of the batches that `calls` gives."""
         calls, result = self.calls(model), copy.copy(self)
+        result._kept = None
         result._calls = SpillList(calls.cache, (calls[index] for index in indices))
         return result
 
@@ -114,15 +121,13 @@ class Batches:
 
     def calls(self, model: Captured) -> SpillList:
         """Every batch as a call to `model`."""
-        if self._failure:  # the rest of a half-read iterator is not the data
+        if self._failure:
             raise self._failure
-        if self._calls is None:
-            try:
-                with isolated(seed=1):
-                    self._calls = self._read(model)
-            except DataError as error:
-                self._failure = error
-                raise
+        like = first_float(model)
+        identity = model.meta.setdefault("identity", uuid.uuid4().hex), like.dtype, like.device  # its copies share it
+        if self._calls is None or (self._kept is not None and identity != self._fitted_to):
+            with isolated(seed=1):
+                self._calls, self._fitted_to = self._read(model), identity
         return self._calls
 
     def _read(self, model: Captured) -> SpillList:
@@ -146,12 +151,22 @@ class Batches:
         recut = _recut(stored.drain(), axes, max(1, min(fitting, samples // _FEWEST_BATCHES, 256)))
         return SpillList(stored.cache, _in_fastest_layout(model, itertools.islice(recut, *share), axes))
 
+    def _rest(self) -> Iterator[Any]:
+        try:
+            for batch in self._unread or ():
+                if self._kept is not None:
+                    self._kept.append(map_tensors(torch.clone, batch))  # a view would bring all that it is part of
+                yield batch
+        except (Exception, KeyboardInterrupt) as error:  # what a broken iterator still gives is not the data
+            self._failure = DataError(f"the data could not be read to its end: {summary(error)}")
+            raise
+
     def _checked(self, model: Captured, example: Call, axes: BatchAxes | None) -> Iterator[Call]:
         names = list(inspect.signature(model.forward).parameters)
         tried: set[Any] = set()
         total = 0
         self._peek()
-        for index, batch in enumerate(itertools.chain(self._first, self._unread or ())):
+        for index, batch in enumerate(itertools.chain(self._first, self._kept or (), self._rest())):
             call = _fit(batch, example, names, index)
             total += sum(x.nbytes for x in tensors_in(call))
             if index >= MOST_BATCHES or total > MOST_BYTES:

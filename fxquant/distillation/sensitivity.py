@@ -79,7 +79,7 @@ def measure_channels(
     evaluator = Evaluator(in_float=set(graph.graph.nodes))
     few = range(len(calls))[:: max(1 if axes else 8, len(calls) // _BATCHES_WITH_GRADIENTS)]
     has_tokens = all(channels.axis == -1 and len(node.meta["shape"]) > 2 for node, channels in tensors.items())
-    peak_share, gradient_share = (1 / 3, 1 / 24) if has_tokens else (1, 1 / 5)
+    peak_share, gradient_share = (0.6, 1 / 24) if has_tokens else (1, 1 / 5)
     with torch.no_grad():
         for index in progress(share_of(range(len(calls)), peak_share), "measuring channels"):
             analysis.run(graph, calls[index], analysis.watching(watchers), evaluator)

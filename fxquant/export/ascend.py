@@ -13,11 +13,11 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch import Tensor
 
 from fxquant.errors import ExportError
+from fxquant.export.job import ExportJob
 from fxquant.export.lowering import FixedGrid, IntegerLayer, Primitives
 from fxquant.export.onnx import is_large, save, translate
 from fxquant.export.onnx_graph import constant, drop_debug_information
 from fxquant.export.onnx_runtimes import verify_file
-from fxquant.export.subject import Subject
 from fxquant.formats import Format
 
 _DOMAIN = "fxquant"
@@ -54,20 +54,20 @@ class _Markers(Primitives):
         return mark("Leave", super().compute(mark("Enter", x), layer))
 
 
-def write_pair(subject: Subject, output_names: Sequence[str] | None, simulation: Path, deployment: Path) -> None:
+def write_pair(job: ExportJob, output_names: Sequence[str] | None, simulation: Path, deployment: Path) -> None:
     markers = _Markers()
-    marked = translate(subject, output_names, markers)
+    marked = translate(job, output_names, markers)
     drop_debug_information(marked.graph)
     for opset in () if is_large(marked) else _OPSETS:
         with suppress(ExportError, RuntimeError, onnx.version_converter.ConvertError):  # an op may be newer than that
             older = _converted(marked, opset)
             save(_spelled_out(older, markers.layers, is_simulation=True), simulation)
-            verify_file(subject, simulation)
+            verify_file(job, simulation)
             marked = older
             break
     else:
         save(_spelled_out(marked, markers.layers, is_simulation=True), simulation)
-        verify_file(subject, simulation)
+        verify_file(job, simulation)
     save(_spelled_out(marked, markers.layers, is_simulation=False), deployment)
 
 

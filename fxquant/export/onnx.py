@@ -15,10 +15,10 @@ from torch import Tensor, fx
 from fxquant.errors import ConfigError, summary
 from fxquant.export import onnx_graph
 from fxquant.export.flat import FreeDims, checked_names, refusal
+from fxquant.export.job import ExportJob, quiet
 from fxquant.export.lowering import Primitives
 from fxquant.export.onnx_optimizer import optimize
 from fxquant.export.onnx_runtimes import verify_file
-from fxquant.export.subject import Subject, quiet
 from fxquant.files import staged
 from fxquant.graph.state import isolated
 
@@ -47,15 +47,15 @@ def export_onnx(
         verify: run the file against the student, in the runtime that it is for, before it is moved into place.
     """
     with staged_model(path) as draft, isolated(seed=0):
-        subject = Subject(student, example_inputs, input_names, free_dims, free_batch, storable)
-        save(standard_model(subject, output_names), draft)
-        if verify or subject.has_python:  # nothing else would show that an opaque module's branch was frozen
-            verify_file(subject, draft)
+        job = ExportJob(student, example_inputs, input_names, free_dims, free_batch, storable)
+        save(standard_model(job, output_names), draft)
+        if verify or job.has_python:  # nothing else would show that an opaque module's branch was frozen
+            verify_file(job, draft)
     return Path(path)
 
 
-def standard_model(subject: Subject, output_names: Sequence[str] | None) -> ir.Model:
-    onnx_graph.finish(model := translate(subject, output_names, onnx_graph.QuantizeDequantize()))
+def standard_model(job: ExportJob, output_names: Sequence[str] | None) -> ir.Model:
+    onnx_graph.finish(model := translate(job, output_names, onnx_graph.QuantizeDequantize()))
     return model
 
 
@@ -63,12 +63,12 @@ def storable(x: Tensor) -> Tensor:
     return x.float() if x.dtype == torch.bfloat16 else x  # NumPy, and so most callers of a runtime, have no bfloat16
 
 
-def translate(subject: Subject, output_names: Sequence[str] | None, primitives: Primitives) -> ir.Model:
-    count, inputs = len(subject.output_dtypes), subject.interface.names
+def translate(job: ExportJob, output_names: Sequence[str] | None, primitives: Primitives) -> ir.Model:
+    count, inputs = len(job.output_dtypes), job.interface.names
     outputs = checked_names(output_names, "output", ["output"] if count == 1 else [f"output_{i}" for i in range(count)])
     if clash := set(outputs) & set(inputs):
         raise ConfigError(f"{sorted(clash)} would name both an input and an output; pass other output_names")
-    program = subject.program(primitives)
+    program = job.program(primitives)
     try:
         with quiet():
             names: Any = {"input_names": inputs, "output_names": outputs}
@@ -80,8 +80,8 @@ def translate(subject: Subject, output_names: Sequence[str] | None, primitives: 
     except Exception as error:
         while error.__cause__:
             error = error.__cause__  # type: ignore[assignment]
-        raise refusal(subject.model, summary(error)) from error
-    onnx_graph.rename_dimensions(exported.model.graph, subject.interface.free)
+        raise refusal(job.model, summary(error)) from error
+    onnx_graph.rename_dimensions(exported.model.graph, job.interface.free)
     return exported.model
 
 

@@ -15,22 +15,22 @@ from torch import Tensor
 
 from fxquant.errors import ExportError, summary
 from fxquant.export.flat import refusal
-from fxquant.export.subject import Run, Subject
+from fxquant.export.job import ExportJob, Run
 from fxquant.targets import ONNXRUNTIME, OPENVINO
 
 
-def verify_file(subject: Subject, path: Path) -> None:
+def verify_file(job: ExportJob, path: Path) -> None:
     """The graph as written must match closely. A runtime's own optimizer may round otherwise, but do no more."""
 
     def verify(runtime: str, start: Callable[[], Run], closely: bool) -> None:
         try:
             run = start()
         except Exception as error:
-            raise refusal(subject.model, f"{runtime} cannot load the file: {summary(error)}") from error
-        subject.verify(run, runtime, closely=closely)
+            raise refusal(job.model, f"{runtime} cannot load the file: {summary(error)}") from error
+        job.verify(run, runtime, closely=closely)
 
     optimized, as_written = (partial(_in_onnx_runtime, path, fuses) for fuses in (True, False))
-    target = subject.model.meta.get("target", ONNXRUNTIME)
+    target = job.model.meta.get("target", ONNXRUNTIME)
     if target.name == OPENVINO.name:
         verify("ONNX Runtime", as_written, closely=True)
         if importlib.util.find_spec("openvino"):

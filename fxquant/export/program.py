@@ -14,8 +14,8 @@ from torch import Tensor, fx
 from fxquant.errors import ExportError, summary
 from fxquant.export.archives import write_archive
 from fxquant.export.flat import FreeDims
+from fxquant.export.job import ExportJob, quiet
 from fxquant.export.lowering import IntegerLayer, Primitives
-from fxquant.export.subject import Subject, quiet
 from fxquant.files import staged
 from fxquant.graph.state import isolated
 from fxquant.graph.trees import map_tensors
@@ -35,8 +35,8 @@ def export_program(
     The program takes the tensors of `example_inputs`, flattened in order, and returns one tensor or a flat tuple.
     """
     with staged(path) as draft, isolated(seed=0), quiet():
-        subject = Subject(student, example_inputs, None, free_dims, free_batch)
-        program = subject.program(Primitives())
+        job = ExportJob(student, example_inputs, None, free_dims, free_batch)
+        program = job.program(Primitives())
         program.example_inputs = map_tensors(torch.zeros_like, program.example_inputs)  # they are the user's data
         for graph in program.graph_module.modules():
             for node in graph.graph.nodes if isinstance(graph, fx.GraphModule) else ():
@@ -46,10 +46,10 @@ def export_program(
         except RuntimeError as error:
             raise ExportError(f"torch cannot store the program: {summary(error)}") from error
         write_archive(content, draft)
-        if verify or subject.has_python:
+        if verify or job.has_python:
             with draft.open("rb") as file:  # by name, torch would insist on the suffix .pt2
                 loaded = torch.export.load(file).module()
-            subject.verify(lambda tensors: loaded(*tensors), "torch")
+            job.verify(lambda tensors: loaded(*tensors), "torch")
     return Path(path)
 
 
@@ -69,14 +69,14 @@ def export_package(
     from torch import _inductor  # slow to import
 
     with staged(path) as draft, isolated(seed=0), quiet(), torch.no_grad():
-        subject = Subject(student, example_inputs, None, free_dims, free_batch)
-        program, content = subject.program(_OneDnn()), io.BytesIO()
+        job = ExportJob(student, example_inputs, None, free_dims, free_batch)
+        program, content = job.program(_OneDnn()), io.BytesIO()
         try:
             _inductor.aoti_compile_and_package(program, package_path=content, inductor_configs={"freezing": True})
         except Exception as error:
             raise ExportError(f"AOTInductor cannot compile the model: {summary(error)}") from error
         write_archive(content, draft)
-        if verify or subject.has_python:
+        if verify or job.has_python:
             try:
                 with tempfile.TemporaryDirectory() as folder:  # torch insists on the suffix
                     loaded = _inductor.aoti_load_package(shutil.copy(draft, os.path.join(folder, "model.pt2")))
@@ -84,7 +84,7 @@ def export_package(
                 raise ExportError(f"torch cannot load the package: {summary(error)}") from error
             # Compiled code does not check sizes, and could crash at those that it was not made for.
             source = program.module(check_guards=False)
-            subject.verify(lambda tensors: loaded(*tensors), "torch", run_at_edges=lambda tensors: source(*tensors))
+            job.verify(lambda tensors: loaded(*tensors), "torch", run_at_edges=lambda tensors: source(*tensors))
     return Path(path)
 
 

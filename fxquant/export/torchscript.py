@@ -15,8 +15,8 @@ from torch import Tensor, fx, nn
 
 from fxquant.errors import Error, ExportError, summary
 from fxquant.export.archives import write_archive
+from fxquant.export.job import ExportJob, quiet
 from fxquant.export.lowering import Primitives
-from fxquant.export.subject import Subject, quiet
 from fxquant.export.torch_kernels import use_integer_kernels
 from fxquant.files import staged
 from fxquant.graph import nodes
@@ -53,17 +53,17 @@ def export_torchscript(
     Branches on values and loops survive. Sizes are free, and a guard raises in the file as it does in the student.
     """
     with staged(path) as draft, isolated(seed=0), quiet(), torch.no_grad():
-        subject = Subject(student, example_inputs)
-        example, lowered = subject.interface.example, subject.lowered(Primitives()).requires_grad_(False)
+        job = ExportJob(student, example_inputs)
+        example, lowered = job.interface.example, job.lowered(Primitives()).requires_grad_(False)
         for _, graph in regions(lowered):
             use_integer_kernels(graph)
-        compiled = _compiled(lowered, "", {}, example, subject.output_dtypes)
+        compiled = _compiled(lowered, "", {}, example, job.output_dtypes)
         _blank_unread_attributes(compiled)
         torch.jit.save(compiled, content := io.BytesIO())
         write_archive(content, draft)
         if verify:
             loaded = torch.jit.load(draft)
-            subject.verify(lambda tensors: with_tensors(example, tensors).on(loaded), "TorchScript")
+            job.verify(lambda tensors: with_tensors(example, tensors).on(loaded), "TorchScript")
     return Path(path)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxquant.formats.float8 import kernels_for
 from fxquant.formats.format import Format
 from fxquant.graph.layers import widened
 
@@ -20,7 +21,7 @@ def _rounded(x: Tensor, scale: Tensor, zero_point: Tensor, grid: Format) -> Tens
 
 def _has_kernel(x: Tensor, scale: Tensor, grid: Format) -> bool:
     is_plain = type(x) is Tensor and x.is_cpu and x.dtype == scale.dtype == torch.float32 and not scale.dim()
-    return is_plain and grid.is_uniform and not torch.compiler.is_compiling()
+    return is_plain and grid.is_uniform and not torch.compiler.is_compiling() and bool(kernels_for("cpu"))
 
 
 class _FakeQuantize(torch.autograd.Function):
@@ -32,9 +33,7 @@ class _FakeQuantize(torch.autograd.Function):
         ctx.grid = grid
         if not _has_kernel(x, scale, grid):
             return _rounded(x, scale, zero_point, grid)
-        from fxquant.formats import cpu_kernels  # Numba takes a moment to load
-
-        return cpu_kernels.fake_quantize(x, scale, grid.lowest - zero_point, grid.highest - zero_point)
+        return kernels_for("cpu").fake_quantize(x, scale, grid.lowest - zero_point, grid.highest - zero_point)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -43,9 +42,7 @@ class _FakeQuantize(torch.autograd.Function):
         x, scale, zero_point = ctx.saved_tensors
         low, high = ctx.grid.lowest - zero_point, ctx.grid.highest - zero_point
         if _has_kernel(x, scale, ctx.grid):
-            from fxquant.formats import cpu_kernels
-
-            inside, for_scale, outside = cpu_kernels.fake_quantize_backward(x, gradient, scale, low, high)
+            inside, for_scale, outside = kernels_for("cpu").fake_quantize_backward(x, gradient, scale, low, high)
         else:
             steps, gradient = widened(x) / scale, widened(gradient)
             inside = gradient.where((steps >= low - 0.5) & (steps <= high + 0.5), 0)

@@ -49,7 +49,7 @@ class Float8Format(Format):
             size = max(1, _PIECE * x.shape[axis] // x.numel())
             pieces = zip(y.split(size, axis), x.split(size, axis), strict=True)
             return torch.stack([self._cast_into(*piece, scale, round_mode) for piece in pieces]).amax(0)
-        if kernels := _kernels(x.device.type):
+        if kernels := kernels_for(x.device.type):
             table = _table(self, round_mode, x.device)
             return kernels.quant_max(x.contiguous(), scale.to(x.device), table, round_mode == "hybrid", y)
         y.copy_(self.encode(x.float() * scale.to(x.device), round_mode))
@@ -152,9 +152,11 @@ def _values(grid: Float8Format, device: torch.device) -> Tensor:
 
 
 @functools.cache
-def _kernels(device_type: str) -> Any:
-    """Imported on first use, since both compilers take a moment to load."""
-    if device_type == "cpu":
-        return importlib.import_module("fxquant.formats.cpu_kernels")
-    has_triton = device_type == "cuda" and importlib.util.find_spec("triton")
-    return importlib.import_module("fxquant.formats.gpu_kernels") if has_triton else None
+def kernels_for(device_type: str) -> Any:
+    """None if the device's compiler is not installed. They are imported on first use, since each takes a moment."""
+    compiler, module = {"cpu": ("numba", "cpu_kernels"), "cuda": ("triton", "gpu_kernels")}.get(device_type, ("", ""))
+    return (
+        importlib.import_module(f"fxquant.formats.{module}")
+        if compiler and importlib.util.find_spec(compiler)
+        else None
+    )

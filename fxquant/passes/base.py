@@ -88,7 +88,9 @@ class _Function(Pass):
         result = model if result is None else adopt(result)
         if result.example is None and model.example is not None:
             result.set_example(model.example, model.batch_axes)
-        result.meta = {key: model.meta[key] for key in ("trainable", "target") if key in model.meta} | result.meta
+        result.meta = {
+            key: model.meta[key] for key in ("trainable", "target", "identity") if key in model.meta
+        } | result.meta
         for _, graph in regions(result):
             graph.recompile()
         return result

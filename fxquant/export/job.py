@@ -44,7 +44,7 @@ def quiet() -> Iterator[None]:
         logging.disable(level)
 
 
-class Subject:
+class ExportJob:
     def __init__(
         self,
         student: Any,
