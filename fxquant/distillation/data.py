@@ -38,8 +38,9 @@ def share_of(batches: Sequence[int], share: float = 1.0) -> list[int]:
 class Batches:
     """Any iterable of batches, a one-shot generator included, made fit to be read again and again.
 
-    Passes that are given the same `Batches` share one reading of the data, even for several models. Under `torchrun`, ranks that were given the
-    same data each keep a share of it, and all ranks work together; with `split=False` this process works alone.
+    Passes that are given the same `Batches` share one reading of the data, even for several models. Under `torchrun`,
+    ranks that were given the same data each keep a share of it, and all ranks work together; with `split=False` this
+    process works alone.
     """
 
     def __init__(self, data: Any, split: bool = True) -> None:
