@@ -2,6 +2,8 @@
 
 from fxquant import algorithms, formats, nn, passes, patterns, targets
 from fxquant.errors import (
+    AccuracyError,
+    AccuracyWarning,
     CaptureError,
     CheckpointError,
     ConfigError,
@@ -26,6 +28,8 @@ from fxquant.tracing import capture
 from fxquant.workflow import distill, find_groups, fold_batchnorm, quantize, recipe
 
 __all__ = [
+    "AccuracyError",
+    "AccuracyWarning",
     "CaptureError",
     "CheckpointError",
     "ConfigError",

@@ -4,10 +4,19 @@ import difflib
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
+
+_LONGEST_LINE = 600
 
 
 class Error(Exception):
     """Base class. The message names the layer or the source line, and what to do."""
+
+    def __str__(self) -> str:
+        """A line that quotes a value may be of any length, and loses its middle."""
+        half = _LONGEST_LINE // 2
+        lines = super().__str__().split("\n")
+        return "\n".join(f"{line[:half]} ... {line[-half:]}" if len(line) > _LONGEST_LINE else line for line in lines)
 
 
 class ConfigError(Error, ValueError):
@@ -40,6 +49,18 @@ class ExportError(Error):
 
 class CheckpointError(Error):
     """A saved student is damaged, too new or needs other code, or it or a checkpoint folder cannot be written."""
+
+
+class AccuracyError(Error):
+    """The student is too far from the model. It is here all the same, as `student`, with its `report`."""
+
+    def __init__(self, message: str, student: Any = None, report: Any = None) -> None:
+        super().__init__(message)
+        self.student, self.report = student, report
+
+
+class AccuracyWarning(UserWarning):
+    """Layers were widened, the student is poor, or the data is unlike what the model was trained on."""
 
 
 class QuantMaxError(Error, ValueError):

@@ -10,20 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxquant.accuracy.judge import judge, worst
 from fxquant.algorithms import Ridge, fit_scales
 from fxquant.distillation import Batches, observe
 from fxquant.distillation.blocks import is_own_layer
 from fxquant.distillation.cache import Cache
-from fxquant.distillation.evaluation import calls_by_graph, stateless
+from fxquant.distillation.evaluation import calls_by_graph
 from fxquant.distillation.sensitivity import noise_alone
 from fxquant.distillation.solving import USUAL, LayerProblem
 from fxquant.errors import ConfigError, DataError
 from fxquant.formats import Precision
-from fxquant.graph.module import Captured, fetch, join
+from fxquant.graph.module import Captured, fetch
 from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.state import clone, isolated
 from fxquant.graph.trees import Noise
-from fxquant.passes import Calibrate, Distill
+from fxquant.passes import Calibrate, Distill, Repair
 from fxquant.passes.insert_qat import by_exact_name
 from fxquant.patterns import Rule
 from fxquant.patterns.rules import as_rules
@@ -31,7 +32,7 @@ from fxquant.targets import Target
 from fxquant.workflow import capture_for, recipe
 
 _MEASURED_WIDTH = 4
-_MEASURED_BATCHES = 4
+_MEASURED_BATCHES = 8
 _MOST_TRIALS = 4
 
 Widths = dict[str, int]
@@ -77,18 +78,19 @@ def choose_precisions(
         fitting = batches.part(graph, (index for index in range(count) if index % 4 != 1))
         held_out = batches.part(graph, range(1, count, 4))
         plain = recipe(fitting.part(graph, range(0, len(fitting.calls(graph)), 2)), "w4a8", target, rules=rules)
-        layers = _measure(plain.without(Calibrate, Distill).apply(clone(graph)), plain[-1].data, held_out, widths)
+        layers = _measure(
+            plain.without(Calibrate, Distill, Repair).apply(clone(graph)), plain[-1].data, held_out, widths
+        )
 
         def overrides(chosen: Widths) -> dict[str, str]:
             return by_exact_name({name: names[width] for name, width in chosen.items()})
 
         def noise_of(chosen: Widths) -> float:
-            student = recipe(fitting, names[widths[-1]], target, "fast", overrides(chosen), rules).apply(clone(graph))
-            noise = Noise()
-            with stateless(graph), stateless(student):
-                for call in held_out.calls(graph):
-                    noise.add(call.on(graph), call.on(student))
-            return batches.ranks.total(noise.noise) / batches.ranks.total(noise.signal)
+            pipeline = recipe(fitting, names[widths[-1]], target, "fast", overrides(chosen), rules, min_snr_db=None)
+            student = pipeline.apply(clone(graph))
+            if not (row := worst(judge(student, student, held_out))):
+                raise ConfigError("an error budget needs a float output to compare, and the model gives none")
+            return 10 ** (-row.snr_db / 10)
 
         if bits is not None:
             return overrides(list(_upgrades(layers, bits * sum(layer.weights for layer in layers.values())))[-1])
@@ -119,14 +121,15 @@ def _measure(teacher: Captured, fitting: Batches, held_out: Batches, widths: Seq
         problem.solve(name)
         weights[name] = problem.layer.weights()
 
-    def rounded(prefix: str, op: Op, x: Tensor) -> Tensor:
-        return op.module.compute(x, *weights[join(prefix, op.path)])
+    def error_of(op: Op, x: Tensor, exact: Tensor) -> Tensor:
+        return op.module.compute(x, *weights[op.name]) - exact
 
     caused = dict.fromkeys(layers, 0.0)
     with closing(Cache()) as cache:
-        for prefix, graph, calls in calls_by_graph(teacher, held_out, cache):
-            alone = noise_alone(graph, islice(calls, _MEASURED_BATCHES), partial(rounded, prefix))
-            caused |= {join(prefix, path): noise.noise / (noise.signal or 1) for path, noise in alone.items()}
+        for _, graph, calls in calls_by_graph(teacher, held_out, cache):
+            own = {op.node: op for op in found if op.graph is graph}
+            for node, noise in noise_alone(graph, islice(calls, _MEASURED_BATCHES), own, error_of).items():
+                caused[own[node].name] += noise
     for name, layer in layers.items():
         measured = ranks.total(caused[name]) / ranks.size
         layer.noises = {width: share * measured for width, share in layer.noises.items()}

@@ -31,9 +31,11 @@ from fxquant.passes import (
     Normalize,
     Pipeline,
     PlaceQuantizers,
+    Repair,
     Rewrite,
 )
 from fxquant.passes.insert_qat import Overrides, by_exact_name, check_quantizable
+from fxquant.passes.repair import MinSnr
 from fxquant.patterns import GROUPS, Match, Rule, find_matches
 from fxquant.patterns.rules import as_rules, module_types
 from fxquant.targets import Target
@@ -62,10 +64,12 @@ def recipe(
     *,
     ranges: str | RangeEstimator = "mse",
     solver: str | WeightSolver | None = None,
+    min_snr_db: MinSnr = "auto",
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Pipeline:
     """The pipeline that `quantize` runs on the captured model, to print, edit and call."""
     batches, rules = Batches.of(data), as_rules(rules)
+    fitting = Distill(batches, effort, solver=solver, checkpoint=checkpoint)
     return Pipeline(
         Normalize(batches),
         *([Rewrite(rules), Normalize()] if rules else []),
@@ -74,7 +78,8 @@ def recipe(
         PlaceQuantizers(target),
         Equalize(batches, target),
         Calibrate(batches, ranges),
-        Distill(batches, effort, solver=solver, checkpoint=checkpoint),
+        fitting,
+        Repair(batches, min_snr_db, ranges=ranges, distill=fitting),
         verify=True,
     )
 
@@ -91,6 +96,7 @@ def quantize(
     *,
     ranges: str | RangeEstimator = "mse",
     solver: str | WeightSolver | None = None,
+    min_snr_db: MinSnr = "auto",
     trainable: bool = False,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Captured:
@@ -107,13 +113,24 @@ def quantize(
         ranges: what chooses activation ranges: `"mse"`, `"minmax"`, `"percentile"`, `"ifmr"`, or your own estimator.
         solver: what rounds weights: `"nearest"`, `"arq"`, `"gptq"`, `"ridge"`, `"annealing"`, or your own. By
             default it follows `effort`.
+        min_snr_db: a signal-to-noise ratio that each output must reach on held-out samples, for which layers are
+            widened. By default only a few are, where an 8-bit student is under 20 dB. None switches the check off.
         trainable: see `capture`.
         checkpoint: a folder that keeps each finished stage, and from which a run that was cut short goes on.
     """
     rules = as_rules(rules)
     with Batches.opened(data) as batches, isolated(seed=0):
         pipeline = recipe(
-            batches, precision, target, effort, overrides, rules, ranges=ranges, solver=solver, checkpoint=checkpoint
+            batches,
+            precision,
+            target,
+            effort,
+            overrides,
+            rules,
+            ranges=ranges,
+            solver=solver,
+            min_snr_db=min_snr_db,
+            checkpoint=checkpoint,
         )
         return pipeline.apply(capture_for(model, example_inputs, batches, rules, trainable))
 
@@ -132,14 +149,14 @@ def distill(
     *,
     blocks: Iterable[Any] = (),
     loss: Loss | None = None,
-    ranges: str | RangeEstimator = "mse",
+    ranges: str | RangeEstimator | None = None,
     rules: Iterable[Rule] = (),
     **options: Any,
 ) -> Captured:
     """A copy of `student`, fitted to `model` again on `data`, and never the worse for it on that data.
 
     `effort` is `"fast"` unless `blocks` or `loss` ask for training. Those and `options` are as for `Distill`.
-    The result of a `solver` that you choose is kept even if it is worse.
+    The result of `ranges` or of a `solver` that you choose is kept even if it is worse.
     A student that has since been trained needs the `rules` that it was made with.
     """
     with Batches.opened(data) as batches, isolated(seed=0):
@@ -148,9 +165,9 @@ def distill(
         )
         given = working_student(student, batches)
         teacher = teacher_of(model, given, rules)
-        fresh = fitting.apply(Calibrate(fitting.data, ranges).apply(clone(given)), teacher)
+        fresh = fitting.apply(Calibrate(fitting.data, ranges or "mse").apply(clone(given)), teacher)
         # Starting afresh suits new data, but throws away what earlier training found.
-        if fitting.options.solver or fitting.error(fresh, teacher) < fitting.error(given, teacher):
+        if ranges or fitting.options.solver or fitting.error(fresh, teacher) < fitting.error(given, teacher):
             return fresh
         folder = fitting.options.checkpoint
         fitting.options = replace(fitting.options, checkpoint=folder and Path(folder, "as-given"))

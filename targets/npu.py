@@ -20,6 +20,7 @@ NPU = fq.Target(
         "add": Kernel(INT8),
         "mul": Kernel(INT8),
         "adaptive_avg_pool": Kernel(INT8),
+        "mean": Kernel(INT8),
         "concat": Kernel(INT8, output="same"),
         "sigmoid": Kernel(INT8, output=FixedRange(scale=2**-7)),
     },

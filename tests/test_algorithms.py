@@ -142,8 +142,9 @@ def test_a_solver_of_your_own_is_kept_even_if_it_is_worse():
         ({"codes": lambda x: x[0]}, r"codes of \[4, 27\]"),
         ({"scales": lambda x: x * torch.nan}, "NaN"),
         ({"scales": lambda x: x * (1 + torch.arange(27))}, "more scales"),
+        ({"scales": lambda x: x[0].T}, r"scales of \[1, 4\]"),
         ({"zero_points": lambda x: x + 1}, "zero points that"),
-        ({"bias": lambda _: None}, "four tensors"),
+        ({"bias": lambda _: None}, "bias of type NoneType"),
     ],
 )
 def test_a_result_that_the_scheme_cannot_hold_is_named(changes, message):
@@ -155,7 +156,7 @@ def test_unknown_algorithms_and_bad_ranges_are_named():
     for option, message in (("ranges", "'percentile'"), ("solver", "'gptq'")):
         with pytest.raises(fq.ConfigError, match=message):
             fq.recipe(batches(), **{option: "best"})
-    with pytest.raises(fq.PassError, match=r"Backwards gave the range 1.0 to -1.0"):
+    with pytest.raises(fq.PassError, match=r"Backwards gave \[1.0, -1.0\]"):
         quantized(unit(), ranges=type("Backwards", (Halved,), {"range": lambda *_: (1, -1)}))
 
 

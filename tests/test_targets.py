@@ -87,7 +87,8 @@ def test_a_kernel_fuses_the_activations_that_it_lists():
     ("model", "options", "message"),
     [
         (nn.Sequential(unit(act=nn.GELU), conv(4)), {}, "`0.2`: the table has no kernel for 'gelu'"),
-        (Net(lambda self, x: self.a(x) + 2, a=conv()), {}, "no plain number"),
+        (Net(lambda self, x: self.a(x).chunk(2, 1)[0], a=conv()), {}, "what `chunk` gives"),
+        (unit(), {"precision": Precision(WEIGHTS, IntFormat(4, False))}, "cannot run"),
         (nn.Sequential(conv(), conv(4)), {"overrides": {"1": "float"}}, "`1`: it is not a quantized layer"),
         (Net(lambda self, x: self.a(x if x.sum() > 0 else -x), a=conv()), {}, "runs its own Python"),
         (nn.Sequential(nn.ConvTranspose2d(3, 3, 2)), {}, "For a conv_transpose it has no kernel"),
@@ -152,12 +153,28 @@ def test_one_weight_scale_for_a_layer_is_equalized_for():
     assert layer.integers(None).codes.abs().amax(1).min() >= 5
 
 
-def test_a_file_for_a_target_without_a_pair_limit_is_written(tmp_path, recwarn):
+def test_a_file_for_a_target_without_a_pair_limit_is_written_with_a_warning(tmp_path):
     model, x = nn.Sequential(conv(8, 8), conv(8, 8)).eval(), torch.rand(16, 8, 6, 6)
     model[0].weight.data.fill_(0.1)
-    path = fq.export_onnx(fq.quantize(model, x, x, target=PHONE), x, tmp_path / "model.onnx")
+    with pytest.warns(UserWarning, match="pair_limit=128"):
+        path = fq.export_onnx(fq.quantize(model, x, x, "w8a8", PHONE), x, tmp_path / "model.onnx")
     assert snr(model, OnnxModel(path, optimize=False), x) > 30
-    assert any("pair_limit" in str(each.message) for each in recwarn) == (snr(model, OnnxModel(path), x) < 30)
+
+
+def test_a_table_decides_the_types_and_a_fixed_output_and_takes_plain_numbers():
+    wide = Scheme(IntFormat(16, True))
+    table = {"conv": Kernel(wide, WEIGHTS), "mul": Kernel(wide), "output": Kernel(wide, output=FixedRange(0.25))}
+    model, target = Net(lambda self, x: self.a(x) * 8, a=conv()), Target("t", kernels=table, allows_float=False)
+    with pytest.raises(fq.ConfigError, match="inputs of int16"):
+        quantized(model, target=target)
+    steps = quantized(model, target=target, precision="w8a16")(x := images()) * 4
+    assert torch.equal(steps, steps.round()) and (steps - 4 * model(x)).abs().max() < 2
+
+
+def test_signed_activations_pass_a_pool_in_one_dimension(tmp_path):
+    model = nn.Sequential(nn.Conv1d(3, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(8, 4)).eval()
+    student = fq.quantize(model, x := torch.randn(64, 3, 12), x, Precision(WEIGHTS, INT8))
+    assert snr(model, OnnxModel(fq.export_onnx(student, x, tmp_path / "model.onnx")), x) > 30
 
 
 def test_planning_leaves_the_graph_alone():

@@ -11,8 +11,9 @@ from fxquant.graph.layers import Geometry, widened
 from fxquant.graph.trees import map_tensors
 
 _SMALLEST_PEAK = 1 / 256  # of the largest: a channel that the data never excited must not be blown up
+_STEADY = 0.7  # the deviation of a channel's log peak, below which it is trusted however small it is
 _ROWS = 64  # of a weight matrix, enough to estimate its noise
-_LEFT_BY_DISTILLATION = 0.3  # of the noise of rounding weights to nearest
+LEFT_BY_DISTILLATION = 0.3  # of the noise of rounding weights to nearest
 _SHARPNESS = (2, 2, 4, 4, 8, 8, 16, 16, 32, 32, 32, 32)  # of the smooth maximum, in each iteration
 
 
@@ -26,10 +27,10 @@ class Channels:
 
     def __init__(self, size: int, axis: int, device: torch.device) -> None:
         self.axis = axis
-        self.peaks = torch.zeros(size, device=device)
-        self._log_sums = torch.zeros(3, size, dtype=torch.float64)  # on the CPU: some GPUs have no float64
-        """Of the batches' peaks, to the powers 0, 1 and 2. A small tensor kept per batch would fragment the heap."""
-        self._sums = torch.zeros_like(self._log_sums)
+        self.peaks, self._latest = torch.zeros(size, device=device), torch.zeros(size, device=device)
+        self._log_sums = torch.zeros(3, 2, size, dtype=torch.float64)  # on the CPU: some GPUs have no float64
+        """Of the logarithms of the batches' peaks, with and without a floor, to the powers 0, 1 and 2."""
+        self._sums = torch.zeros(3, size, dtype=torch.float64)
         """Of the values likewise, so that the variances do not depend on how samples are batched."""
         self.variances = torch.zeros_like(self.peaks)
         self.sensitivities = torch.zeros_like(self.peaks)
@@ -43,8 +44,14 @@ class Channels:
             rows = self._by_channel(x)
             wide = rows.reshape(-1, math.gcd(len(rows), 16) * len(self.peaks))  # long rows reduce far faster
             peaks = torch.maximum(-wide.amin(0), wide.amax(0)).view(-1, len(self.peaks)).amax(0)
+            self._latest.clamp_(min=peaks)
+
+    def end_batch(self) -> None:
+        """What `see` was shown since the last time is one batch."""
+        peaks, self._latest = self._latest, torch.zeros_like(self._latest)
+        if peaks.any():
             self.peaks.clamp_(min=peaks)
-            logs = peaks.clamp(min=peaks.max() * 1e-4 + 1e-30).log().cpu().double()
+            logs = torch.stack([peaks.clamp(min=peaks.max() * 1e-4), peaks.clamp(min=1e-30)]).log().cpu().double()
             self._log_sums += torch.stack([torch.ones_like(logs), logs, logs.square()])
 
     def settle(self, add_up: Callable[..., None], gather: Callable[[Any], list[Any]]) -> None:
@@ -52,8 +59,10 @@ class Channels:
         add_up(self._sums, self.sensitivities, self._log_sums)
         self.variances = _variances(self._sums).to(self.peaks)
         seen = torch.stack(gather(self.peaks.cpu())).amax(0).to(self.peaks.device)
-        spread = _variances(self._log_sums).sqrt().to(seen)
-        self.peaks = (seen * (2 * spread).exp()).clamp(seen.max() * _SMALLEST_PEAK, seen.max())
+        spread, true_spread = _variances(self._log_sums).sqrt().to(seen)
+        is_steady = (true_spread < _STEADY) & (seen > 0) & (self._log_sums[0, 0].to(seen) > 3)
+        expected = (seen * (2 * true_spread.where(is_steady, spread)).exp()).clamp(max=seen.max())
+        self.peaks = expected.where(is_steady, expected.clamp(min=seen.max() * _SMALLEST_PEAK))
 
     def see_gradient(self, x: Tensor, gradient: Tensor) -> None:
         x, gradient = self._by_channel(x), self._by_channel(gradient)
@@ -86,7 +95,7 @@ def of_activation(channels: Channels, bits: int) -> Rounding:
 
 def _weight_noise(geometry: Geometry, bits: int) -> float:
     """The range is twice the peak, and every kernel position adds noise."""
-    return 4.0 ** (1 - bits) * math.prod(geometry.kernel) * _LEFT_BY_DISTILLATION
+    return 4.0 ** (1 - bits) * math.prod(geometry.kernel) * LEFT_BY_DISTILLATION
 
 
 def of_one_scale(
@@ -112,6 +121,22 @@ def of_rows(geometry: Geometry, rows: Tensor, bits: int, inputs: Channels, outpu
         _weight_noise(geometry, bits) * len(rows) / len(picked) / geometry.groups
     )
     return Rounding(peaks, importance, inputs.variances, -1)
+
+
+def gain(roundings: list[Rounding], factors: Tensor) -> float:
+    """By what factor the noise falls when the channels are divided by `factors`."""
+
+    def noise(divisors: Tensor) -> float:
+        return sum(
+            float(
+                importance.cpu().double()
+                @ (peaks.cpu() / divisors**sign).amax(1).square()
+                * (spread.cpu() * divisors ** (2 * sign)).sum()
+            )
+            for peaks, importance, spread, sign in roundings
+        )
+
+    return noise(torch.ones(len(factors), dtype=torch.float64)) / max(noise(factors.cpu().double()), 1e-300)
 
 
 def balance(roundings: list[Rounding]) -> Tensor:

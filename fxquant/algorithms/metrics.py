@@ -22,6 +22,18 @@ def without_offset(errors: Tensor) -> Tensor:
     return errors - 0.9 * errors.nan_to_num(0, 0, 0).mean(1, keepdim=True) if _are_scores(errors) else errors
 
 
+def by_sample(x: Tensor) -> Tensor:
+    """A row of real numbers for each index of the first axis."""
+    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+    return widened(x).reshape(len(x) if x.dim() else 1, -1)
+
+
+def sample_weights(energies: Tensor) -> Tensor:
+    """With these, a sample counts for no more than a typical one, so that a loud one hides nothing."""
+    typical = energies[energies > 0].median() if (energies > 0).any() else energies.new_ones(())
+    return 1 / energies.clamp(min=typical)
+
+
 def squared_error(student: Tensor, teacher: Tensor) -> Tensor:
     """Relative to the tensor's own energy, so that outputs of different magnitudes all count."""
     student, teacher = widened(student), widened(teacher)
@@ -34,7 +46,7 @@ def squared_error(student: Tensor, teacher: Tensor) -> Tensor:
 def divergences(exact: Tensor, other: Tensor) -> Tensor:
     """The KL divergence for each row of scores, on the CPU: some GPUs have no float64."""
     exact, other = (x.cpu().double().log_softmax(1) for x in (exact, other))
-    return (exact.exp() * (exact - other)).sum(1)
+    return (exact.exp() * (exact - other)).where(exact > -torch.inf, 0).sum(1)
 
 
 def output_loss(student: Tensor, teacher: Tensor) -> Tensor:

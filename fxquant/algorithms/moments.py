@@ -8,8 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxquant.errors import ConfigError
 from fxquant.graph.layers import Geometry, widened
 
+_LOUD = {False: 20, True: 200}
+"""How many times as large as most a patch of a Linear, or of a conv, must be to be left out."""
 _BAND = 384
 _PATCHES_PER_PRODUCT = 768
 
@@ -47,6 +50,13 @@ def patches(geometry: Geometry, view: Tensor, picked: Tensor) -> Tensor:
     return found.permute(2, 0, 1, 3).reshape(geometry.groups, len(picked), -1)
 
 
+def _are_usual(rows: Tensor, loud: float) -> Tensor:
+    """One massive token, or padding with a sentinel, would decide the fit for all the other rows."""
+    sizes = torch.linalg.vector_norm(rows, dim=1)
+    live = sizes[sizes > 0]
+    return sizes <= loud * live.kthvalue(len(live) // 5 + 1).values if len(live) >= 5 else sizes >= 0
+
+
 class Moments:
     """What a sample of `count` patches `x` of a layer's input in the student tells. Each tensor has the groups first.
 
@@ -74,7 +84,8 @@ class Moments:
     @property
     def covariance(self) -> Tensor:
         """`[groups, K, K]`, centred. It is zero between blocks."""
-        parts = [block for _, block in self.blocks]
+        if not (parts := [block for _, block in self.blocks]):
+            raise ConfigError("a solver that reads moments.covariance must set needs = 'covariance'")
         return (
             parts[0]
             if len(parts) == 1
@@ -94,11 +105,17 @@ class Moments:
         positions = math.prod(view.shape[: view.dim() - 1 - len(self._geometry.kernel)])
         count, y = min(positions, most), None
         picked = (torch.arange(count) * positions + torch.randint(positions - count + 1, (count,))) // count
+        found = patches(self._geometry, view, picked)
+        if (
+            self._geometry.groups == 1
+            and not (is_usual := _are_usual(found[0], _LOUD[bool(self._geometry.kernel)])).all()
+        ):
+            found, picked = found[:, is_usual], picked[is_usual.cpu()]
         if teacher_output is not None and teacher_output.numel() == positions * groups * rows:
             y = teacher_output.movedim(self._geometry.channel_axis, -1).reshape(positions, groups, rows)
             y = widened(y.index_select(0, picked.to(y.device))).transpose(0, 1)
-        self.count += count
-        self._waiting.append((patches(self._geometry, view, picked), y))
+        self.count += len(picked)
+        self._waiting.append((found, y))
         if sum(x.shape[:2].numel() for x, _ in self._waiting) >= _PATCHES_PER_PRODUCT:
             self._sum_waiting()
 

@@ -101,4 +101,4 @@ ESTIMATORS = {"mse": Mse, "minmax": MinMax, "percentile": Percentile, "ifmr": If
 
 
 def as_estimator(ranges: Any) -> RangeEstimator:
-    return looked_up("ranges", ranges, ESTIMATORS, ("add", "range"))
+    return looked_up("ranges", "mse" if ranges is None else ranges, ESTIMATORS, ("add", "range"))

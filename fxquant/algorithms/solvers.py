@@ -135,10 +135,16 @@ def as_solver(solver: Any) -> WeightSolver:
 
 def why_invalid(result: Any, weight: Tensor, scheme: Scheme) -> str | None:
     """Why `scheme` cannot hold what a solver returned for `weight`."""
-    if not isinstance(result, Rounded) or not all(isinstance(part, Tensor) for part in result):
-        return f"a {type(result).__name__}, and not Rounded(codes, scales, zero_points, bias) of four tensors"
-    if result.codes.shape != weight.shape or result.bias.shape != weight.shape[:2]:
-        return f"codes of {list(result.codes.shape)} and a bias of {list(result.bias.shape)} for {list(weight.shape)}"
+    if not isinstance(result, Rounded):
+        return f"a {type(result).__name__}, and not Rounded(codes, scales, zero_points, bias)"
+    for name, part in result._asdict().items():
+        wanted = weight.shape[:2] if name == "bias" else weight.shape
+        if not isinstance(part, Tensor):
+            return f"{name} of type {type(part).__name__}, and not a tensor"
+        sizes = zip(part.shape[::-1], wanted[::-1], strict=False)
+        broadcasts = name in ("scales", "zero_points") and part.dim() <= 3 and all(n in (1, full) for n, full in sizes)
+        if part.shape != wanted and not broadcasts:
+            return f"{name} of {list(part.shape)} where {list(wanted)} is wanted"
     scales, zero_points = (x.expand_as(weight) for x in result[1:3])
     if not all(part.isfinite().all() for part in result) or not (scales > 0).all():
         return "NaN, Inf, or a scale that is not above zero"

@@ -1,9 +1,11 @@
 """`inspect`, `quantize` and `compare`."""
 
 import argparse
+import math
 import os
 import sys
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -22,7 +24,7 @@ from fxquant.cli.models import load_model
 from fxquant.errors import summary
 from fxquant.files import staged
 from fxquant.graph.trees import Noise, tensors_in
-from fxquant.passes import Distill, Equalize
+from fxquant.passes import Distill, Equalize, Repair
 
 _WRITERS: dict[str, Callable[..., Any]] = {
     ".onnx": fq.export_onnx,
@@ -41,6 +43,10 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _decibels(text: str) -> float | str | None:
+    return {"auto": "auto", "none": None}[text.lower()] if text.lower() in ("auto", "none") else float(text)
 
 
 def _override(text: str) -> tuple[str, str]:
@@ -85,6 +91,7 @@ def _parser() -> argparse.ArgumentParser:
                 text, is_required = f"{', '.join(suffixes)}; repeatable", "-o" in flags
                 add(*flags, type=_file_of(*suffixes), action="append", default=[], required=is_required, help=text)
             add("--effort", default="fast", help="fast (default) or thorough")
+            add("--min-snr-db", type=_decibels, default="auto", help="widen layers until each output has it; or none")
             add("--checkpoint", help="a folder from which a run that was cut short goes on")
             add("--device", default="cpu", help="such as cuda")
     return parser
@@ -99,7 +106,7 @@ def inspect(options: argparse.Namespace) -> None:
     graph = fq.capture(model, example)
     groups = [(match.kind, ", ".join(match.names)) for match in fq.find_groups(graph)]
     print(tabulate(groups, ("group", "modules"), disable_numparse=True), end="\n\n")
-    report = fq.report(model, recipe.without(Equalize, Distill)(graph), example)
+    report = fq.report(model, recipe.without(Equalize, Distill, Repair)(graph), example)
     if report.left_float:
         print(tabulate(report.left_float, ("left float", "reason"), disable_numparse=True), end="\n\n")
     print(f"{len(groups)} groups; {report.quantized_share:.1%} of conv and Linear weights would be quantized")
@@ -112,18 +119,21 @@ def quantize(options: argparse.Namespace) -> None:
             raise fq.ConfigError(f"`{path}` holds the float weights, and would be overwritten")
         with staged(path):
             pass
-    paths = find_images(options.images, options.count)
+    paths = find_images(options.images, options.count + math.ceil(options.count / 8))
     model, prepare = load_model(options)
-    data = list(read_batches(paths, prepare))
-    model, example = model.to(options.device), data[0][:2].to(options.device)
+    images = [image for batch in read_batches(paths, prepare) for image in batch.split(1)]
+    held_out = images[1::9]
+    data = [image for index, image in enumerate(images) if index % 9 != 1][: options.count]
+    model, example = model.to(options.device), data[0].to(options.device)
     settings = (options.precision, options.target, options.effort, dict(options.override))
-    student = fq.quantize(model, example, data, *settings, checkpoint=options.checkpoint)
+    student = fq.quantize(model, example, data, *settings, min_snr_db=options.min_snr_db, checkpoint=options.checkpoint)
     if int(os.environ.get("RANK", 0)):
         return
     # First the one form that cannot be refused.
     for path in sorted(options.output, key=lambda path: path.suffix.lower() != ".safetensors"):
         _WRITERS[path.suffix.lower()](student, example, path)
-    print(report := fq.report(model, student, data))
+    scored = "images that it was not quantized on" if held_out else "the one image that it was quantized on"
+    print(report := fq.report(model, student, held_out or data, data_name=scored))
     for path in options.report:
         report.save(path)
     print(f"quantized on {sum(map(len, data))} images; wrote", ", ".join(map(str, (*options.output, *options.report))))
@@ -178,7 +188,9 @@ def compare(options: argparse.Namespace) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        options.command(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print("fxquant: warning:", message, file=sys.stderr)
+            options.command(options)
     except KeyboardInterrupt:
         return 130
     except Exception as error:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fxquant.algorithms import RangeEstimator, fit_scales
+from fxquant.distillation.checks import require_variation, warn_if_unlike_training
 from fxquant.distillation.data import Batches
 from fxquant.distillation.dead_values import without_dead_values
 from fxquant.distillation.evaluation import observe
@@ -20,7 +21,7 @@ from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.stand_ins import Spread
 from fxquant.graph.trees import tensors_in
-from fxquant.nn import ActivationQuantizer, QuantLayer
+from fxquant.nn import ActivationQuantizer, Quantizer, QuantLayer
 
 _BATCHES_FOR_SPREADS = 2  # from which an export draws inputs to verify its file on
 
@@ -54,9 +55,10 @@ class _Range:
         for index, (first, *others) in enumerate(zip(*seen, strict=True)):
             for other in others:
                 first.merge(other)
-            low, high = map(float, first.range(self.quantizer.scheme))
-            if not -torch.inf < low <= high < torch.inf:
-                raise PassError(f"{type(first).__name__} gave the range {low} to {high} for `{name}`")
+            ends = [float(end) for end in torch.as_tensor(first.range(self.quantizer.scheme)).flatten()]
+            if len(ends) != 2 or not -torch.inf < ends[0] <= ends[1] < torch.inf:
+                raise PassError(f"{type(first).__name__} gave {ends} for `{name}`, and not a finite low and high")
+            low, high = ends
             low, high = max(min(low, 0), self.quantizer.limits[0]), max(high, 0) if low or high else 1
             for clip, end in zip(self.clips, (low, min(high, self.quantizer.limits[1])), strict=True):
                 clip.view(-1)[index] = end
@@ -64,10 +66,11 @@ class _Range:
 
 
 @torch.no_grad()
-def calibrate(
-    model: Captured, data: Batches, estimator: RangeEstimator, keep: Collection[ActivationQuantizer] = ()
-) -> None:
-    """Set every range, but for those to `keep`, from one float pass. Quantizers that the data reaches turn on."""
+def calibrate(model: Captured, data: Batches, estimator: RangeEstimator, keep: Collection[Quantizer] = ()) -> None:
+    """Set every quantizer, but for those to `keep`, from one float pass. Those that the data reaches turn on."""
+    require_variation(model, data)
+    if not keep:
+        warn_if_unlike_training(model, data)
     found = all_ops(model)
     quantizers = [op for op in found if isinstance(op.module, ActivationQuantizer) and op.module not in keep]
     ranges = {op.module: _Range(op.module, estimator) for op in quantizers}
@@ -83,7 +86,7 @@ def calibrate(
     for quantizer, op in {op.module: op for op in quantizers}.items():
         ranges.pop(quantizer).settle(op.at(op.operands[0]).name, data.ranks)
     for layer in dict.fromkeys(op.module for op in layers):
-        if data.ranks.total(layer in reached):
+        if layer.weight_quantizer not in keep and data.ranks.total(layer in reached):
             round_to_nearest(layer)
 
 

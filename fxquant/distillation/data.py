@@ -26,6 +26,8 @@ from fxquant.nn import quantizers_off
 MOST_BATCHES = 100_000
 MOST_BYTES = 32 << 30
 _VALUES_PER_BATCH = 3_300_000  # of the largest activation. More would fall out of the cache and be slower
+_FEWEST_TO_HOLD_OUT = 2
+_SHAPES_TRIED = 4
 _FEWEST_BATCHES = 8  # so that some can be held out
 
 
@@ -33,6 +35,13 @@ def share_of(batches: Sequence[int], share: float = 1.0) -> list[int]:
     """Shuffled, so that the first few stand for all even if the data is sorted. Little data is used whole."""
     order = random.Random(0).sample(batches, len(batches))
     return order[: math.ceil(share * len(order))] if len(order) > _FEWEST_BATCHES + 2 else order
+
+
+def held_out(count: int, ranks: Ranks, one_in: int = 16) -> list[int]:
+    """Those of a rank's `count` batches that no solver sees. Those of one in 16 are among those of one in 8."""
+    counts = ranks.gather(count)
+    first, place = sum(counts[: ranks.rank]), min(sum(counts) // 16, 7)
+    return [index for index in range(count) if (first + index) % one_in == place and sum(counts) >= _FEWEST_TO_HOLD_OUT]
 
 
 class Batches:
@@ -59,6 +68,8 @@ class Batches:
         self._failure: DataError | None = None
         self.axes: BatchAxes | None = None
         """Once it has been read: the batch axes, if samples may be regrouped."""
+        self.calls_per_batch = 1
+        """More than one where samples of differing sizes could not be joined."""
 
     @staticmethod
     def of(data: Any) -> "Batches":
@@ -81,12 +92,24 @@ class Batches:
     def ranks(self) -> Ranks:
         return Ranks.of_all_ranks() if self._split else Ranks()
 
-    def part(self, model: Captured, indices: Iterable[int]) -> "Batches":
-        """Some of the batches that `calls` gives."""
+    def part(self, model: Captured, indices: Iterable[int], most_values: float = math.inf) -> "Batches":
+        """Some of the batches that `calls` gives, each cut to as many samples as have `most_values`."""
+
+        def cut(call: Call) -> Call:
+            share = most_values / max(1, sum(x.numel() for x in tensors_in(call)))
+            return (
+                call.resized(self.axes, math.ceil(share * call.batch_size(self.axes)))
+                if self.axes and share < 1
+                else call
+            )
+
         calls, result = self.calls(model), copy.copy(self)
         result._kept = None
-        result._calls = SpillList(calls.cache, (calls[index] for index in indices))
+        result._calls = SpillList(calls.cache, (cut(calls[index]) for index in indices))
         return result
+
+    def held_out(self, model: Captured) -> list[int]:
+        return held_out(len(self.calls(model)), self.ranks)
 
     def _peek(self) -> Any:
         if self._unread is None:
@@ -149,8 +172,11 @@ class Batches:
         sizes = (math.prod(node.meta.get("shape") or ()) for node in model.graph.nodes if node.op != "get_attr")
         per_sample = max(1, *sizes, *(x.numel() for x in tensors_in(example))) / example.batch_size(axes)
         fitting = int(_VALUES_PER_BATCH * (1 if tensors_in(example)[0].is_cpu else 8) / per_sample)
-        recut = _recut(stored.drain(), axes, max(1, min(fitting, samples // _FEWEST_BATCHES, 256)))
-        return SpillList(stored.cache, _in_fastest_layout(model, itertools.islice(recut, *share), axes))
+        size = max(1, min(fitting, samples // _FEWEST_BATCHES, 256))
+        recut = itertools.islice(_recut(stored.drain(), axes, size), *share)
+        result = SpillList(stored.cache, _in_fastest_layout(model, recut, axes))
+        self.calls_per_batch = max(1, round(size * self.ranks.total(len(result)) / samples))
+        return result
 
     def _rest(self) -> Iterator[Any]:
         try:
@@ -276,8 +302,10 @@ def _in_fastest_layout(model: Captured, calls: Iterable[Call], axes: BatchAxes) 
     for call in calls:
         pair = call.resized(axes, 2)
         if (shapes := tuple(x.shape for x in tensors_in(pair))) not in verdicts:
+            is_settled = len(verdicts) >= _SHAPES_TRIED and 4 in map(len, shapes)
             with quantizers_off(model):
-                verdicts[shapes] = 4 in map(len, shapes) and not opaque_modules(model) and is_indifferent(pair)
+                is_open = 4 in map(len, shapes) and not opaque_modules(model)
+                verdicts[shapes] = all(verdicts.values()) if is_settled else is_open and is_indifferent(pair)
         yield map_tensors(channels_last, call) if verdicts[shapes] else call
 
 

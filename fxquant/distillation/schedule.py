@@ -15,9 +15,10 @@ from fxquant.algorithms.metrics import Loss, error_at_own_gain, output_error, ou
 from fxquant.distillation.augment import augmented, holds_images
 from fxquant.distillation.blocks import after_layers, chosen_blocks, find_blocks, is_model_layer
 from fxquant.distillation.cache import Cache, SpillList
-from fxquant.distillation.data import Batches, share_of
+from fxquant.distillation.data import Batches, held_out
 from fxquant.distillation.evaluation import Evaluator, calls_by_graph, progress, stateless
 from fxquant.distillation.options import DistillOptions
+from fxquant.distillation.outputs import Outputs
 from fxquant.distillation.resume import ResumeFolder
 from fxquant.distillation.solving import FRUGAL, LAVISH, USUAL, Budget, solve_layers
 from fxquant.distillation.sources import sources_of, value_and_slope
@@ -30,6 +31,7 @@ from fxquant.graph.module import Captured, fetch
 from fxquant.graph.ops import Op, ops
 from fxquant.nn.quantizers import quantizers_in
 
+_JUDGED_BATCHES = 16
 _HELD_OUT_VARIATIONS = 3  # a few uncertain samples decide a KL divergence, so it needs many draws of the noise
 
 
@@ -49,15 +51,18 @@ def distill_in_place(
             if job.count and job.layers:
                 schedule(job)
         data.ranks.follow_first(*(x for each in quantizers_in(student) for x in (*each.parameters(), *each.buffers())))
+    student.meta["is_distilled"] = True
 
 
 def fast(job: "Distillation") -> None:
     """A solver that the user chose is taken at its word, so that its result can be compared with others."""
-    judged = [] if job.options.solver else share_of(job.everything)[: 4 if job.count >= 32 else 2]
+    unseen = held_out(len(job.calls), job.ranks)
+    fitted = [index for index in job.everything if index not in unseen]
+    judged = [] if job.options.solver else (unseen if job.count > 1 else fitted)[:_JUDGED_BATCHES]
     before = SpillList(job.cache, job.outputs(job.calls, judged))
     start, sweep = Snapshot(quantizers_in(job.student), job.cache), job.sweep(job.calls)
     is_wide = all(op.module.precision == op.module.precision.at_least(8) for op in job.layers)
-    job.solve("fast", sweep, job.layers, job.everything, Ridge(), FRUGAL if is_wide else USUAL)
+    job.solve("fast", sweep, job.layers, fitted, Ridge(), FRUGAL if is_wide else USUAL)
     after = (job.sweep(job.calls) if sweep.student.in_float else sweep).student
     errors = [job.error(outputs, sweep.teacher.outputs(judged)) for outputs in (before.drain(), after.outputs(judged))]
     start.finish(keep=errors[1] <= errors[0])
@@ -69,8 +74,8 @@ def thorough(job: "Distillation") -> None:
         raise DataError("effort='thorough' holds data out, so it needs at least two samples or batches")
     pool = SpillList(job.cache, job.calls)
     training = job.varied(pool, job.training, 1)
-    held_out = job.varied(pool, job.held_out, _HELD_OUT_VARIATIONS)
-    error, trainer = job.judge(pool, held_out), Trainer(training, held_out, job.ranks, job.cache)
+    unseen = job.varied(pool, job.held_out, _HELD_OUT_VARIATIONS)
+    error, trainer = job.judge(pool, unseen), Trainer(training, unseen, job.ranks, job.cache)
     start, rival = Snapshot(quantizers_in(job.student), job.cache), error()
     # The closed form on all the data would have seen the held-out batches; this one is a fair rival.
     with closing(job.sweep(job.calls)) as sweep:
@@ -83,7 +88,7 @@ def thorough(job: "Distillation") -> None:
         job.train_block(stage, sweep, first, block, trainer)
 
     def loss_on(loss: Loss, index: int, evaluator: Evaluator) -> Tensor:
-        return summed(loss, analysis.run(job.student, pool[index], evaluate=evaluator), *sweep.teacher.outputs([index]))
+        return summed(loss, job.judged_by.run(job.student, pool[index], evaluator), *sweep.teacher.outputs([index]))
 
     job.train("whole", trainer, _modules(ops(job.student)), job.options.loss or output_loss, loss_on, rounding=False)
     sweep.close()
@@ -110,18 +115,18 @@ class Distillation:
         self.options, self.resume, self.ranks, self.chosen = options, resume, resume.ranks, chosen
         self.layers = [op for op in ops(student) if is_model_layer(op)]
         self.layer_calls = Counter(op.module for op in self.layers)
-        counts = self.ranks.gather(len(calls))
-        self.count, first = sum(counts), sum(counts[: self.ranks.rank])
-        self.everything = range(len(calls))
-        self.held_out = [index for index in self.everything if (first + index) % 8 == min(self.count // 16, 7)]
-        self.training = [index for index in self.everything if index not in self.held_out or self.count == 1]
+        self.count, self.everything = int(self.ranks.total(len(calls))), range(len(calls))
+        self.judged_by = Outputs(student, trusts_python=True)
+        self.held_out = held_out(len(calls), self.ranks, one_in=8)
+        self.training = [index for index in self.everything if index not in self.held_out]
+        self.held_out = self.held_out if self.count > 1 else self.training
 
     def sweep(self, calls: SpillList) -> Sweep:
         return Sweep.over(calls, self.student, self.teacher, self.cache)
 
     def outputs(self, calls: SpillList, batches: Sequence[int]) -> Iterator[Any]:
         evaluator = Evaluator()
-        return (analysis.run(self.student, calls[index], evaluate=evaluator) for index in batches)
+        return (self.judged_by.run(self.student, calls[index], evaluator) for index in batches)
 
     def error(self, outputs: Iterable[Any], answers: Iterable[Any]) -> float:
         return self.ranks.total(output_error(zip(outputs, answers, strict=True), self.options.loss))
@@ -168,7 +173,10 @@ class Distillation:
             first += len(block)
 
     def train_block(self, stage: str, sweep: Sweep, first: int, block: list[Op], trainer: Trainer) -> None:
-        names, segment = [node.name for node in sorted(after_layers(block))], analysis.Segment(op.node for op in block)
+        names, segment = (
+            [node.name for node in sorted(after_layers(block))],
+            analysis.Segment((op.node for op in block), self.judged_by.nodes),
+        )
         modules = _modules(op for op in block if self.layer_calls[op.module] <= 1)  # a shared one serves others
         loss = self.options.loss or (output_loss if block[-1].node.op == "output" else error_at_own_gain)
 

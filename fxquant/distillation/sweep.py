@@ -8,6 +8,7 @@ from torch import fx
 
 from fxquant.distillation.cache import Cache, Cached, SpillList
 from fxquant.distillation.evaluation import Evaluator
+from fxquant.distillation.outputs import Outputs
 from fxquant.graph.analysis import Segment, Values, bind
 from fxquant.graph.module import Captured
 
@@ -20,10 +21,17 @@ class Stream:
     """
 
     def __init__(
-        self, graph: Captured, cache: Cache, start: Callable[[int], Values], first: int, in_float: Collection[fx.Node]
+        self,
+        graph: Captured,
+        cache: Cache,
+        start: Callable[[int], Values],
+        first: int,
+        in_float: Collection[fx.Node],
+        outputs: Outputs | None = None,
     ) -> None:
         self.graph, self.cache, self.in_float = graph, cache, in_float
         self._nodes, self._start, self._first = list(graph.graph.nodes), start, first
+        self._outputs = outputs or Outputs(graph, trusts_python=True)
         self._held: dict[int, tuple[int, Cached]] = {}
 
     def at(self, position: int, batches: Iterable[int]) -> Iterator[Values]:
@@ -33,7 +41,7 @@ class Stream:
             if cached and reached == position:
                 yield self.cache.get(cached)
                 continue
-            segments[reached] = segments.get(reached) or Segment(self._nodes[reached:position])
+            segments[reached] = segments.get(reached) or Segment(self._nodes[reached:position], self._outputs.nodes)
             values = self.cache.take(cached) if cached else self._start(batch)
             values = segments[reached].run(self.graph, values, evaluate=evaluator)
             self._held[batch] = (position, self.cache.put(values))
@@ -46,11 +54,13 @@ class Stream:
         return next(self.at(position, [batch]))
 
     def outputs(self, batches: Iterable[int]) -> Iterator[Any]:
-        return (values[self._nodes[-1].name] for values in self.at(len(self._nodes), batches))
+        return map(self._outputs.among, self.at(len(self._nodes), batches))
 
     def fork(self, position: int) -> "Stream":
         """One that goes on from `position`, while this one waits there."""
-        return Stream(self.graph, self.cache, lambda batch: self.one(position, batch), position, self.in_float)
+        return Stream(
+            self.graph, self.cache, lambda batch: self.one(position, batch), position, self.in_float, self._outputs
+        )
 
     def close(self) -> None:
         while self._held:

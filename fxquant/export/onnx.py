@@ -21,6 +21,8 @@ from fxquant.export.onnx_optimizer import optimize
 from fxquant.export.onnx_runtimes import verify_file
 from fxquant.files import staged
 from fxquant.graph.state import isolated
+from fxquant.nn import WeightQuantizer
+from fxquant.targets import ONNXRUNTIME
 
 _BRIDGE = ".bridge"
 _LARGEST_PROTOBUF = 2**31 - 2**27  # with room for the graph itself
@@ -55,7 +57,10 @@ def export_onnx(
 
 
 def standard_model(job: ExportJob, output_names: Sequence[str] | None) -> ir.Model:
-    onnx_graph.finish(model := translate(job, output_names, onnx_graph.QuantizeDequantize()))
+    is_narrow = any(each.grid.bits < 8 for each in job.model.modules() if isinstance(each, WeightQuantizer))
+    # A converter for an NPU looks for the weights themselves.
+    packs_weights = is_narrow and job.model.meta.get("target", ONNXRUNTIME).allows_float
+    onnx_graph.finish(model := translate(job, output_names, onnx_graph.QuantizeDequantize()), packs_weights)
     return model
 
 

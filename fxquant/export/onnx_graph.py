@@ -49,9 +49,12 @@ class QuantizeDequantize(Primitives):
         return super().compute(_node("Sum", [x], x.dtype) if is_shielded else x, layer)
 
 
-def finish(model: ir.Model) -> None:
-    for step in (pool_spatial_means, shield_float_layers, add_zero_points, pack_narrow_weights, drop_debug_information):
+def finish(model: ir.Model, packs_weights: bool) -> None:
+    for step in (pool_spatial_means, shield_float_layers, carry_signed_grids, add_zero_points):
         step(model.graph)
+    if packs_weights:
+        pack_narrow_weights(model.graph)
+    drop_debug_information(model.graph)
     RemoveUnusedNodesPass()(model)
     NameFixPass()(model)
 
@@ -86,6 +89,20 @@ def shield_float_layers(graph: ir.Graph) -> None:
             if source and source.op_type == "DequantizeLinear":
                 graph.insert_before(node, shield := ir.node("Sum", node.inputs[:1]))
                 node.replace_input_with(0, shield.outputs[0])
+
+
+def carry_signed_grids(graph: ir.Graph) -> None:
+    """ONNX Runtime would put a grid after an op that moves values itself, and for int8 it gets the type wrong."""
+    for node in list(graph):
+        source = node.inputs[0] and node.inputs[0].producer() if node.op_type in _MOVE_VALUES else None
+        grid = source.inputs[1:] if source and source.op_type == "DequantizeLinear" else ()
+        is_signed = len(grid) == 2 and grid[1] and grid[1].dtype == ir.DataType.INT8 and grid[1].shape == ()
+        uses = [use for use in node.outputs[0].uses() if use.node.op_type != "QuantizeLinear"]
+        if is_signed and uses:
+            codes = ir.node("QuantizeLinear", [node.outputs[0], *grid])
+            graph.insert_after(node, [codes, values := ir.node("DequantizeLinear", [*codes.outputs, *grid])])
+            for use in uses:
+                use.node.replace_input_with(use.idx, values.outputs[0])
 
 
 def pool_spatial_means(graph: ir.Graph) -> None:

@@ -16,6 +16,8 @@ from torch import Tensor
 from fxquant.errors import ExportError, summary
 from fxquant.export.flat import refusal
 from fxquant.export.job import ExportJob, Run
+from fxquant.formats import PairLimit
+from fxquant.nn import QuantLayer
 from fxquant.targets import ONNXRUNTIME, OPENVINO
 
 
@@ -36,21 +38,30 @@ def verify_file(job: ExportJob, path: Path) -> None:
         if importlib.util.find_spec("openvino"):
             verify("OpenVINO", partial(_in_openvino, path), closely=False)
         return
+    if (
+        target.name != ONNXRUNTIME.name
+        and any(map(_may_saturate, job.model.modules()))
+        and not target.layers_own_quantizers
+    ):
+        verify("ONNX Runtime", as_written, closely=True)
+        warnings.warn(
+            f"the file is right for the target '{target.name}', but ONNX Runtime's integer kernels can saturate on it "
+            "on a CPU without VNNI. Run it there with ORT_DISABLE_ALL, or give the kernels pair_limit=128",
+            stacklevel=3,
+        )
+        return
     try:
         verify("ONNX Runtime", optimized, closely=True)  # which usually settles both
     except ExportError:
         verify("ONNX Runtime", as_written, closely=True)
-        kernels = [kernel for kind in ("conv", "linear") for kernel in target.kernels.get(kind, ()) if kernel.weights]
-        try:
-            verify("ONNX Runtime", optimized, closely=False)
-        except ExportError:
-            if target.name == ONNXRUNTIME.name or all(kernel.pair_limit for kernel in kernels):
-                raise
-            warnings.warn(
-                f"the file is right for the target '{target.name}', but ONNX Runtime's integer kernels give other "
-                "results on this CPU. Run it there with ORT_DISABLE_ALL, or give the target pair_limit=128",
-                stacklevel=3,
-            )
+        verify("ONNX Runtime", optimized, closely=False)
+
+
+def _may_saturate(layer: torch.nn.Module) -> bool:
+    if not isinstance(layer, QuantLayer) or layer.geometry.is_depthwise or layer.geometry.is_transposed:
+        return False
+    quantizer = layer.weight_quantizer
+    return layer.precision.is_integer and not quantizer.pair_limit and PairLimit(128, 2).binds(quantizer.grid)
 
 
 def _in_onnx_runtime(path: Path, fuses: bool) -> Run:

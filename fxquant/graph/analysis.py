@@ -1,7 +1,7 @@
 """Running a graph node by node, and what that tells about each node."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -56,14 +56,14 @@ def evaluate(graph: fx.GraphModule, node: fx.Node, values: Values) -> Any:
 
 
 class Segment:
-    """Consecutive nodes. It takes the values that are alive before them to those alive after."""
+    """Consecutive nodes. It takes the values that are alive before them to those alive after, and those `kept`."""
 
-    def __init__(self, nodes: Iterable[fx.Node]) -> None:
+    def __init__(self, nodes: Iterable[fx.Node], kept: Collection[fx.Node] = ()) -> None:
         self.nodes = list(nodes)
         self._dying: dict[fx.Node, list[str]] = {node: [] for node in self.nodes}
         for value in {source for node in self.nodes for source in (node, *node.all_input_nodes)}:
             last_reader = max(value.users, default=value)
-            if last_reader in self._dying and value.op != "output":
+            if last_reader in self._dying and value.op != "output" and value not in kept:
                 self._dying[last_reader].append(value.name)
 
     def run(

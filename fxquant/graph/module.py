@@ -2,10 +2,14 @@
 
 import copy
 import functools
+import json
+import keyword
 import pkgutil
 import types
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import fx, nn
@@ -13,7 +17,7 @@ from torch import fx, nn
 from fxquant.errors import Error
 from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.stand_ins import made_up, without_folders
-from fxquant.graph.state import own_attributes
+from fxquant.graph.state import ONE_AT_A_TIME, own_attributes
 from fxquant.graph.trees import map_tensors
 
 OPAQUE = "_fxquant_opaque"
@@ -59,14 +63,32 @@ def shallow_copy(module: nn.Module, cls: type[nn.Module], *, hooks: bool = False
     return result
 
 
+@contextmanager
+def any_module_names() -> Iterator[None]:
+    with ONE_AT_A_TIME, mock.patch.object(fx.graph, "_format_target", _spelled):
+        yield
+
+
 def first_float(module: nn.Module) -> torch.Tensor:
     """The tensor whose dtype and device count as the module's, both when tracing and for the anchor."""
     floats = (x for x in (*module.parameters(), *module.buffers()) if x.is_floating_point())
     return next(floats, torch.empty(0))
 
 
+def _spelled(base: str, path: str) -> str:
+    """fx would write a keyword or a quotation mark into the source as it is."""
+    for name in path.split("."):
+        is_plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+        base = f"{base}.{name}" if is_plain else f"getattr({base}, {json.dumps(name, ensure_ascii=False)})"
+    return base
+
+
 class CapturedGraph(fx.Graph):
-    """A graph whose dead-code removal keeps in-place writes, which fx takes for pure."""
+    """A graph that takes any module name, and keeps in-place writes, which fx takes for dead code."""
+
+    def python_code(self, *args: Any, **kwargs: Any) -> Any:
+        with any_module_names():
+            return super().python_code(*args, **kwargs)
 
     def eliminate_dead_code(self, is_impure_node: Any = None) -> bool:
         is_impure = is_impure_node or fx.Node.is_impure

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import threading
 import types
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,6 +19,7 @@ from fxquant.graph.trees import tensors_in
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 ORIGIN = "_fxquant_origin"
 """The attribute of a module that came from the model, which holds its `Origin`."""
+ONE_AT_A_TIME = threading.RLock()
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 
 
@@ -34,10 +36,15 @@ class Origin:
 
 @contextmanager
 def isolated(seed: int | None = None) -> Iterator[None]:
-    """Put every global random generator back afterwards, and set aside the caller's inference mode."""
+    """Put every global random generator back afterwards, and set aside the caller's inference mode and autocast.
+
+    Those generators, and what capture and export patch, belong to the process. So one thread is inside at a time.
+    """
     generators = [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
     generators += [torch.mps._get_default_mps_generator()] if torch.backends.mps.is_available() else []
-    with ExitStack() as stack:
+    with ONE_AT_A_TIME, ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
+            stack.enter_context(torch.autocast(device, enabled=False))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         for generator in generators:

@@ -70,6 +70,15 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
+def named_tensors(tree: Any, name: str, _path: tuple[int, ...] = ()) -> dict[str, Tensor]:
+    """Each under `name` and the keys that lead to it."""
+    if isinstance(tree, Tensor):
+        return {name: tree}
+    parts = {} if id(tree) in _path else tree._asdict() if hasattr(tree, "_asdict") else parts_of(tree) or {}
+    found = (named_tensors(part, f"{name}.{key}", (*_path, id(tree))) for key, part in parts.items())
+    return {label: x for each in found for label, x in each.items()}
+
+
 def with_tensors(tree: Any, tensors: list[Any] | tuple[Any, ...]) -> Any:
     """`tree` with its tensors replaced, in order."""
     remaining = iter(tensors)

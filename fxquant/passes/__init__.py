@@ -8,6 +8,7 @@ from fxquant.passes.equalize import Equalize
 from fxquant.passes.insert_qat import InsertQAT
 from fxquant.passes.normalize import Normalize
 from fxquant.passes.place import FitTarget, PlaceQuantizers
+from fxquant.passes.repair import Repair
 from fxquant.passes.rewrite import FoldBatchNorm, Rewrite
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Pass",
     "Pipeline",
     "PlaceQuantizers",
+    "Repair",
     "Rewrite",
     "UseDelayedScaling",
 ]

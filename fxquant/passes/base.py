@@ -89,7 +89,9 @@ class _Function(Pass):
         if result.example is None and model.example is not None:
             result.set_example(model.example, model.batch_axes)
         result.meta = {
-            key: model.meta[key] for key in ("trainable", "target", "identity") if key in model.meta
+            key: model.meta[key]
+            for key in ("trainable", "target", "identity", "is_distilled", "repairs")
+            if key in model.meta
         } | result.meta
         for _, graph in regions(result):
             graph.recompile()

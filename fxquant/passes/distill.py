@@ -27,6 +27,7 @@ class Calibrate(Pass):
 
     def apply(self, model: Captured) -> Captured:
         calibrate(model, self.data, self.estimator)
+        model.meta.pop("is_distilled", None)
         return model
 
     def __repr__(self) -> str:

@@ -52,16 +52,19 @@ class InsertQAT(Pass):
         layers = [op for op in all_ops(model) if op.is_layer]
         precisions: dict[str, Precision | None] = {op.name: self.precision for op in layers}
         precisions.update({op.name: self.precision.at_least(8) for op in _ends(model)})
-        for key, precision in self.overrides.items():
-            precisions.update(dict.fromkeys(_selected(key, layers), precision))
+        chosen = {name: each for key, each in self.overrides.items() for name in _selected(key, layers)}
+        precisions.update(chosen)
+        is_default = self.precision.is_named and self.precision == Precision.of("w8a8")
 
         @rule(layer_group.pattern)
         def quantize_layer(layer: Op, norm: Op | None, act: Op | None) -> Replace | Skip:
             if (precision := precisions[layer.name]) is None:
                 return Skip("an override keeps it float")
-            return why_not_absorbable(layer, norm) or Replace(
-                QuantLayer(layer.module, norm.module if norm else None, precision), [layer, norm]
-            )
+            if skip := why_not_absorbable(layer, norm):
+                return skip
+            quantized = QuantLayer(layer.module, norm.module if norm else None, precision)
+            quantized.is_chosen = layer.name in chosen or not is_default
+            return Replace(quantized, [layer, norm])
 
         for prefix, graph in regions(model):
             rewrite(graph, [quantize_layer, residual_group], prefix)

@@ -11,6 +11,7 @@ from fxquant.nn import QuantLayer
 from fxquant.passes.base import TargetPass
 from fxquant.patterns import rewrite
 from fxquant.placement import Planner, float_ops, insert_quantizers
+from fxquant.placement.grids import keeps_grid
 from fxquant.placement.planning import why_no_kernel
 from fxquant.targets import Kernel
 
@@ -58,6 +59,7 @@ class PlaceQuantizers(TargetPass):
                 op.module.precision = self.target.kernel_of(op)[1]
             insert_quantizers(graph, self.planner(graph, self.target, prefix).place(), self.target)
         if not self.target.allows_float and (left := float_ops(ops(graph, prefix))):
+            left = [op for op in left if not keeps_grid(op)] or left  # those only follow the others
             reasons = {why_no_kernel(op, self.target) or "its input is float": op for op in reversed(left)}
             self._refuse([f"`{op.name}`: {reason}" for reason, op in sorted(reasons.items(), key=lambda x: x[1].node)])
 

@@ -1,5 +1,8 @@
 """Carries out a placement."""
 
+from collections import Counter
+from typing import Any
+
 from torch import fx
 
 from fxquant.graph.analysis import readers
@@ -9,7 +12,7 @@ from fxquant.graph.ops import Op, ops
 from fxquant.nn import ActivationQuantizer, DynamicQuantizer, FixedQuantizer, QuantLayer
 from fxquant.nn.reach import producer_of
 from fxquant.placement.grids import RUNS_IN_FLOAT, RUNS_ON_INTEGERS, keeps_grid
-from fxquant.placement.planning import Placement, Range, inputs_of
+from fxquant.placement.planning import Placement, Planner, Range, inputs_of
 from fxquant.targets import Target
 
 
@@ -49,6 +52,35 @@ def insert_quantizers(graph: Captured, placement: Placement, target: Target) -> 
             quantized[end] = quantize(op.at(end), output, readers(end), op)
             end.meta.update({} if end is op.node or op.at(end).bounds else {RUNS_ON_INTEGERS: True})
     editor.finish()
+
+
+def place_again(graph: Captured, target: Target, prefix: str) -> list[ActivationQuantizer]:
+    """After layers have changed their precision. Returns the quantizers that stayed, with their ranges."""
+    old, editor = _quantizers_by_place(graph), Editor(graph)
+    for op in ops(graph):
+        op.node.meta.pop(RUNS_ON_INTEGERS, None)
+        if isinstance(op.module, QuantLayer):
+            op.node.args = op.node.args[:1]
+        elif isinstance(op.module, ActivationQuantizer):
+            op.node.replace_all_uses_with(op.operands[0])
+    editor.finish()
+    insert_quantizers(graph, Planner(graph, target, prefix).place(), target)
+    kept = {new: old[place] for place, new in _quantizers_by_place(graph).items() if place in old}
+    for module in list(graph.modules()):
+        module._modules.update({name: kept[child] for name, child in module._modules.items() if child in kept})
+    return list(kept.values())
+
+
+def _quantizers_by_place(graph: Captured) -> dict[Any, ActivationQuantizer]:
+    sources: dict[ActivationQuantizer, set[fx.Node]] = {}
+    for op in (op for op in ops(graph) if isinstance(op.module, ActivationQuantizer)):
+        source = op
+        while source.kind == "quantize":
+            source = source.at(source.operands[0])
+        sources.setdefault(op.module, set()).add(source.node)
+    places = Counter((type(each), each.scheme, frozenset(nodes)) for each, nodes in sources.items())
+    keys = (((type(each), each.scheme, frozenset(nodes)), each) for each, nodes in sources.items())
+    return {place: each for place, each in keys if places[place] == 1}
 
 
 def _quantizer(wanted: Range, reader: Op) -> ActivationQuantizer:

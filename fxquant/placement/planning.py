@@ -10,7 +10,7 @@ from fxquant.formats import Scheme
 from fxquant.graph.analysis import overwritten_nodes, readers
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, ops
-from fxquant.nn import QuantLayer
+from fxquant.nn import ChannelScale, QuantLayer
 from fxquant.nn.reach import spatial_mean_axes
 from fxquant.placement.grids import computes, keeps_grid
 from fxquant.targets import FixedRange, Kernel, Target
@@ -38,28 +38,31 @@ class Placement:
     kernels: dict[fx.Node, Kernel] = field(default_factory=dict)
 
 
-def inputs_of(op: Op) -> list[Any]:
-    """Its operands, and any other float tensors that it reads."""
-    floats = [node for node in op.node.all_input_nodes if op.at(node).is_float]
-    return floats if op.kind == "output" else [*op.operands, *(node for node in floats if node not in op.operands)]
+def inputs_of(op: Op) -> list[fx.Node]:
+    """Its operands but for plain numbers, and any other float tensors that it reads."""
+    operands = [] if op.kind == "output" else [node for node in op.operands if isinstance(node, fx.Node)]
+    return [*operands, *(node for node in op.node.all_input_nodes if op.at(node).is_float and node not in operands)]
 
 
 def why_no_kernel(op: Op, target: Target) -> str | None:
-    """For an op that is no layer."""
+    """For an op that is no `QuantLayer`."""
     if op.is_layer:
         return "it is not a quantized layer"
+    if whole := next(
+        (source for source in map(op.at, inputs_of(op)) if source.shape is None and op.kind == "getitem"), None
+    ):
+        return f"it takes a part of what `{whole.kind}` gives, which no kernel can; write slices instead"
     if op.kind not in target.kernels:
         return f"the table has no kernel for {op.kind!r}"
-    if not all(isinstance(operand, fx.Node) for operand in inputs_of(op)) or "alpha" in op.node.kwargs:
-        return "a kernel takes tensors alone, and no plain number"
-    is_optional = all(kernel.optional for kernel in target.kernels[op.kind])
-    if (
-        is_optional
-        and op.kind == "mean"
-        and spatial_mean_axes(op) != list(range(2, len(op.at(op.operands[0]).shape or ())))
-    ):
-        return "it is no global pool"
-    return None if op.is_float or op.kind == "output" else "its result is no float tensor"
+    if all(kernel.optional for kernel in target.kernels[op.kind]) and op.kind != "output":
+        if not all(isinstance(operand, fx.Node) for operand in op.operands) or "alpha" in op.node.kwargs:
+            return "an optional kernel takes no plain number"
+        if op.kind == "mean" and spatial_mean_axes(op) != list(range(2, len(op.at(op.operands[0]).shape or ()))):
+            return "it is no global pool"
+    is_float = op.is_float or op.kind == "output"
+    return (
+        None if is_float and all(op.at(node).is_float for node in inputs_of(op)) else "it is not on float tensors alone"
+    )
 
 
 class Planner:
@@ -100,6 +103,10 @@ class Planner:
         kernels = () if why_no_kernel(op, self.target) else self.target.kernels[op.kind]
         return [kernel for kernel in kernels if not kernel.optional or op.node in self.wanted or op.kind == "output"]
 
+    def _is_fused_product(self, op: Op) -> bool:
+        """Only a graph that is placed again has one."""
+        return isinstance(op.module, ChannelScale) and bool(self.target.scales_channels_freely)
+
     def _look_ahead(self, op: Op) -> None:
         if isinstance(op.module, QuantLayer):
             if not self.target.kernel_of(op)[0].inputs:
@@ -107,8 +114,8 @@ class Planner:
             scheme = None if op.module.is_helper else op.module.precision.input_scheme
         elif kernels := self._kernels(op):
             scheme = self.wanted.get(op.node) if kernels[0].output == "same" or keeps_grid(op) else None
-        elif op.node in self.wanted and (keeps_grid(op) or op.bounds):
-            scheme = self.wanted[op.node] if keeps_grid(op) else None
+        elif op.node in self.wanted and (keeps_grid(op) or op.bounds or self._is_fused_product(op)):
+            scheme = None if op.bounds and not keeps_grid(op) else self.wanted[op.node]
         else:
             return
         for source in inputs_of(op):
@@ -130,6 +137,10 @@ class Planner:
     def _place_kernel(self, op: Op) -> bool:
         for kernel in self._kernels(op):
             sources = inputs_of(op)
+            if op.kind == "output" and isinstance(kernel.output, FixedRange) and kernel.inputs:
+                self.placement.kernels[op.node], fixed = kernel, Range(kernel.inputs, fixed=kernel.output)
+                self.placement.copies.update({(source, op.node): fixed for source in sources})
+                return True
             found = [self._at_hand(source, kernel) for source in sources]
             if kernel.optional and not (all(found) and any(source in self.on_grid for source in sources)):
                 continue
@@ -163,6 +174,12 @@ class Planner:
         following = [self.ops[node] for node in readers(op.node)]
         only = following[0] if len(following) == 1 else None
         end = only if only and only.kind in kernel.fuses and (only.bounds or only.kind not in CLIPS) else op
+        products = [each for each in map(self.ops.__getitem__, readers(end.node)) if self._is_fused_product(each)]
+        end = (
+            products[0]
+            if len(products) == len(readers(end.node)) == 1 and not isinstance(op.module, QuantLayer)
+            else end
+        )
         scheme, limits = self.output_scheme(kernel, end, schemes), end.bounds or UNLIMITED
         if end.kind == "sigmoid" or (op.kind == "sigmoid" and not end.bounds):
             limits = (0.0, 1.0)

@@ -24,7 +24,7 @@ from fxquant.tracing.capture import KEEPS_STATE, running_python
 from fxquant.tracing.prepare import stateful_modules
 
 Record = dict[str, Any]
-_KEPT_META = ("trainable", "stay_in_eval", "target", "input_spreads")
+_KEPT_META = ("trainable", "stay_in_eval", "target", "input_spreads", "is_distilled", "repairs")
 _HOLDERS = ("_modules", "_parameters", "_buffers")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fxquant.errors import ConfigError
 from fxquant.formats import Format, IntFormat, Precision, Scheme
@@ -23,13 +23,15 @@ class Kernel:
     """One way in which a runtime runs an op.
 
     Args:
-        inputs: the scheme of its inputs. It takes narrower and more restricted ones too. On a layer, None takes any.
+        inputs: the scheme of its inputs. It takes more restricted ones too, and narrower ones of the same type. On a
+            layer, None takes any.
         weights: likewise, for a layer.
         output: it has a range of its `"own"`, the `"same"` as all its inputs, a `FixedRange`, or is `"float"`.
         fuses: kinds of activation that it applies before its output is quantized.
         pair_limit: the largest sum of two neighbouring weight codes that never saturates.
         pairs_span_positions: with an odd number of input channels, a pair reaches into the next kernel position.
         optional: the op takes this kernel only where that keeps a path between two other kernels quantized.
+        takes_smaller_types: a 16-bit scheme here stands for the 8-bit one too.
     """
 
     inputs: Scheme | None = None
@@ -39,6 +41,7 @@ class Kernel:
     pair_limit: int | None = None
     pairs_span_positions: bool = True
     optional: bool = False
+    takes_smaller_types: bool = False
 
     def __post_init__(self) -> None:
         if not all(isinstance(scheme, Scheme | None) for scheme in (self.inputs, self.weights)):
@@ -57,13 +60,16 @@ class Kernel:
         if not self.inputs or not inputs:
             return not self.inputs
         is_plain = isinstance(inputs.format, IntFormat) or inputs.format == self.inputs.format
-        return is_plain and self.inputs.covers(inputs)
+        return is_plain and self._covers(self.inputs, inputs)
+
+    def _covers(self, own: Scheme, other: Scheme) -> bool:
+        return own.covers(other) and (self.takes_smaller_types or own.format.storage == other.format.storage)
 
     def completed(self, asked: Precision) -> Precision | None:
         """With all that `asked` leaves open filled in, or None if this kernel cannot run it."""
         weights = _completed(asked.weights, self.weights, asked.is_named) or asked.weight_scheme
         inputs = _completed(asked.activations, self.inputs, asked.is_named) or asked.input_scheme
-        is_taken = self.takes(inputs) and (not self.weights or self.weights.covers(weights))
+        is_taken = self.takes(inputs) and (not self.weights or self._covers(self.weights, weights))
         return Precision(weights, inputs) if is_taken else None
 
     def __str__(self) -> str:
@@ -82,14 +88,16 @@ def _completed(asked: Scheme | Format | None, own: Scheme | None, is_named: bool
 _INTEGERS = [Scheme(IntFormat(16, signed)) for signed in (False, True)]
 _NARROW, _INT8 = Scheme(IntFormat(7, signed=True), "channel"), Scheme(IntFormat(8, signed=True), "channel", True)
 
-BETWEEN_KERNELS = tuple(Kernel(inputs, optional=True) for inputs in _INTEGERS)
+BETWEEN_KERNELS = tuple(Kernel(inputs, optional=True, takes_smaller_types=True) for inputs in _INTEGERS)
 """For an op that is worth running on integers where its neighbours do."""
 
 
 def layer_kernels(
-    output: Literal["float", "own"] = "float", *, symmetric: bool = False, **pairs: int | None
+    output: Literal["float", "own"] = "float", *, symmetric: bool = False, **pairs: Any
 ) -> tuple[Kernel, ...]:
     """For Q/DQ files: int8 weights on integers, and anything else in float from the rounded values."""
     weights = [_INT8] if symmetric else [_NARROW, _INT8]
-    on_integers = (Kernel(inputs, each, output, **pairs) for inputs in _INTEGERS for each in weights)  # type: ignore[arg-type]
+    on_integers = (
+        Kernel(inputs, each, output, takes_smaller_types=True, **pairs) for inputs in _INTEGERS for each in weights
+    )
     return (*on_integers, Kernel(output="float"))

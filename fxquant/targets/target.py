@@ -71,9 +71,9 @@ class Target:
         """Whether the runtime can take a layer's sums straight to the grid of a quantizer that follows."""
         return any(kernel.output != "float" for kind in LAYER_KINDS for kernel in self.kernels.get(kind, ()))
 
-    def kernel_of(self, layer: Op) -> tuple[Kernel, Precision]:
+    def kernel_of(self, layer: Op, asked: Precision | None = None) -> tuple[Kernel, Precision]:
         """The first that runs a `QuantLayer`, and the layer's precision with nothing left open."""
-        kind, asked = kind_of(layer), layer.module.precision
+        kind, asked = kind_of(layer), asked or layer.module.precision
         kernels = self.kernels.get(kind) or self.kernels.get(kind.removeprefix("depthwise_"), ())
         for kernel in kernels:
             if precision := kernel.completed(asked):
@@ -86,7 +86,8 @@ class Target:
         raise ConfigError(
             f"the target '{self.name}' cannot run `{layer.name}` with {wanted}. For a {kind} it has "
             f"{'; or '.join(map(str, kernels)) or 'no kernel'}. "
-            "Choose another precision, or set this layer's in overrides="
+            "Choose a precision that fits, or set this layer's in overrides=. "
+            "Only those keep the first and last layers under 8 bits"
         )
 
 

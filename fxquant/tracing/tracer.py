@@ -4,6 +4,7 @@ import functools
 import inspect
 import keyword
 import random
+import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -119,6 +120,12 @@ class Tracer:
         return graph
 
 
+def _while_recording(recorder: Recorder) -> Callable[[], bool]:
+    """Other threads get the true answer."""
+    owner, usual = threading.get_ident(), torch.compiler.is_compiling
+    return lambda: not recorder.is_paused if threading.get_ident() == owner else usual()
+
+
 def _python_randomness() -> Any:
     _, key, position, *_ = np.random.get_state()
     return random.getstate(), key.tobytes(), position  # type: ignore[attr-defined]
@@ -138,7 +145,7 @@ class _Run:
             for context in (isolated(seed=0), torch.enable_grad(), intercepted(root, self._call_module)):
                 stack.enter_context(context)
             # Libraries skip their checks of tensor values when they are told that a graph is being made.
-            stack.enter_context(mock.patch.object(torch.compiler, "is_compiling", lambda: not recorder.is_paused))
+            stack.enter_context(mock.patch.object(torch.compiler, "is_compiling", _while_recording(recorder)))
             for shadow in shadows:
                 shadow.namespace[shadow.name] = SHADOWS[shadow.name]
                 stack.callback(shadow.namespace.pop, shadow.name)

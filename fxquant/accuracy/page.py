@@ -51,13 +51,13 @@ def plot(title: str, explanation: str, names: list[str], series: list[Series]) -
     return f'<figure>{caption}<div class="bars">{"".join(rows)}</div></figure>'
 
 
-def fragment(summary: str, plots: list[str], tables: list[str]) -> str:
-    body = f'<p>{escape(summary)}</p><div class="plots">{"".join(plots)}</div>'
+def fragment(summary: list[str], plots: list[str], tables: list[str]) -> str:
+    body = f'<p>{"<br>".join(map(escape, summary))}</p><div class="plots">{"".join(plots)}</div>'
     body += "".join(f'<div class="table">{table}</div>' for table in tables)
     return f'<div class="fxquant"><style>{_STYLE}</style>{body}</div>'
 
 
-def document(body: str) -> str:
-    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>Quantization report</title>'
-    frame = '<body style="font-family: system-ui, sans-serif; margin: 24px"><h1>Quantization report</h1>'
+def document(body: str, title: str) -> str:
+    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(title)}</title>'
+    frame = f'<body style="font-family: system-ui, sans-serif; margin: 24px"><h1>{escape(title)}</h1>'
     return f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head>{frame}{body}</body></html>\n'

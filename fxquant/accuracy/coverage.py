@@ -8,8 +8,8 @@ from torch import fx, nn
 
 from fxquant.graph.layers import WEIGHTED
 from fxquant.graph.module import Captured, fetch, join, opaque_modules, regions
-from fxquant.graph.ops import Op, ops
-from fxquant.nn import ActivationQuantizer, QuantLayer
+from fxquant.graph.ops import Op, all_ops, ops
+from fxquant.nn import ActivationQuantizer, ChannelGain, Quantizer, QuantLayer
 from fxquant.patterns import refusals
 from fxquant.placement import float_ops
 from fxquant.placement.grids import RUNS_ON_INTEGERS
@@ -36,6 +36,23 @@ def float_weights(student: Captured, found: list[Op]) -> int:
     functional = {op.option("weight", 1) for op in found if op.is_layer and op.module is None}
     stored = sum(module.weight.numel() for module in modules if module is not None)
     return stored + sum(math.prod(node.meta.get("shape") or ()) for node in functional if isinstance(node, fx.Node))
+
+
+def sizes(student: Captured, quantized_bytes: int) -> tuple[int, int]:
+    """The bytes of all the model's parameters, with its quantized layers as they are stored, and in float32."""
+    layers = [each for each in student.modules() if isinstance(each, QuantLayer)]
+    own = {x for each in student.modules() if isinstance(each, (Quantizer, ChannelGain)) for x in each.parameters()}
+    stored = {x for layer in layers if layer.weight_quantizer.enabled for x in layer.parameters()}
+    tied = {
+        x
+        for op in all_ops(student)
+        if op.module is not None and op.kind != "quant_layer"
+        for x in op.module.parameters(recurse=False)
+    }
+    parameters = set(student.parameters()) - own
+    return quantized_bytes + 4 * sum(x.numel() for x in parameters - (stored - tied)), 4 * sum(
+        x.numel() for x in parameters
+    )
 
 
 def left_float(student: Captured, found: list[Op]) -> list[tuple[str, str]]:

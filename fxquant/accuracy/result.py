@@ -3,14 +3,14 @@
 import json
 import math
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from tabulate import tabulate
 
+from fxquant.accuracy import page
 from fxquant.errors import ConfigError
 from fxquant.files import staged
-from fxquant.reporting import page
 
 
 @dataclass(frozen=True)
@@ -22,12 +22,30 @@ class LayerRow:
     snr_db: float
     """Signal to noise of the layer's output against the teacher's, with the error of all earlier layers in it."""
     alone_db: float
-    """Signal to noise of the model's outputs when only this layer's input and weights are rounded."""
+    """Signal to noise of the model's outputs if this layer's share of the noise were all of it."""
+    gain_db: float
+    """By how much the outputs would gain if this layer's input, weights and output were not rounded."""
     size_bytes: int
     clipped: float
     """The share of its input's values that lay outside `input_range`."""
     input_range: tuple[float, float]
     input_seen: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class OutputRow:
+    name: str
+    samples: int
+    snr_db: float
+    """Signal to noise, with no sample counting for more than a typical one."""
+    kl: float | None
+    """If the output is scores: the mean KL divergence from the teacher's, and how often the first choices agree."""
+    agreement: float | None
+    cosine: float | None
+    """The mean similarity of each sample to the teacher's, as for embeddings."""
+    metrics: dict[str, float]
+    signal: float = field(repr=False)
+    noise: float = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -38,38 +56,61 @@ class Report:
     output_snr_db: float
     quantized_share: float
     """Of the weights in conv and Linear layers that the model runs."""
+    outputs: list[OutputRow]
+    model_bytes: int
+    """Of all the model's parameters, quantized or not."""
+    float_model_bytes: int
+    repairs: list[tuple[str, str, str]]
+    """The layers that `quantize` widened, each with its precision and the reason."""
+    model: str
+    settings: str
+    data: str
 
     @property
     def ranking(self) -> list[LayerRow]:
-        """The layers by the damage that each does alone, worst first."""
+        """The layers by their share of the noise, worst first."""
         return sorted(self.layers, key=lambda row: math.inf if math.isnan(row.alone_db) else row.alone_db)
 
     @property
     def size_bytes(self) -> int:
-        """Of the quantized layers' codes, steps and biases."""
+        """Of the quantized layers' codes, scales and biases."""
         return sum(row.size_bytes for row in self.layers)
 
     def _summary(self) -> str:
         return (
-            f"{self.quantized_share:.1%} of conv and Linear weights quantized, to {self.size_bytes / 1e3:,.1f} kB "
-            f"from {4 * sum(row.weights for row in self.layers) / 1e3:,.1f} kB; output SNR {self.output_snr_db:.1f} dB"
+            f"{self.model or 'The student'}: {self.settings}\n"
+            f"The whole model takes {_size(self.model_bytes)}, from {_size(self.float_model_bytes)}; "
+            f"{self.quantized_share:.1%} of its conv and Linear weights are quantized\n"
+            f"Scored on {self.data}; output SNR {self.output_snr_db:.1f} dB"
         )
 
     def _tables(self, style: str) -> list[str]:
         ranks = {row.name: rank for rank, row in enumerate(self.ranking, 1)}
-        headers = ("layer", "group", "precision", "weights", "bytes", "clipped", "SNR (dB)", "alone (dB)", "rank")
+        headers = (
+            "layer",
+            "group",
+            "precision",
+            "weights",
+            "bytes",
+            "clipped",
+            "SNR (dB)",
+            "gain if widened (dB)",
+            "rank",
+        )
         rows = [
             (
                 *(row.name, row.group, row.precision, f"{row.weights:,}", f"{row.size_bytes:,}", f"{row.clipped:.3%}"),
-                *(f"{row.snr_db:.1f}", f"{row.alone_db:.1f}", ranks[row.name]),
+                *(f"{row.snr_db:.1f}", f"{row.gain_db:.1f}", ranks[row.name]),
             )
             for row in self.layers
         ]
         alignment = ("left",) * 3 + ("right",) * 6 if rows else None
         tables = [tabulate(rows, headers, style, disable_numparse=True, colalign=alignment)]
+        if self.repairs:
+            tables.append(tabulate(self.repairs, ("widened", "to", "because"), style, disable_numparse=True))
         if self.left_float:
             tables.append(tabulate(self.left_float, ("left float", "reason"), style, disable_numparse=True))
-        return tables
+        return [*tables, tabulate(list(map(_cells, self.outputs)), "keys", style, disable_numparse=True)]
 
     def __str__(self) -> str:
         return "\n\n".join([*self._tables("simple"), self._summary()])
@@ -79,14 +120,14 @@ class Report:
     def _repr_html_(self) -> str:
         names, ranked = [row.name for row in self.layers], self.ranking
         depth = page.Series("signal to noise", [(0, row.snr_db) for row in self.layers])
-        alone = page.Series("signal to noise", [(0, row.alone_db) for row in ranked])
+        alone = page.Series("gain", [(0, row.gain_db) for row in ranked])
         seen = page.Series("values seen", [row.input_seen for row in self.layers])
         covered = page.Series("range", [row.input_range for row in self.layers])
         plots = [
             page.plot("Error along the depth", "Each layer's output against the teacher's, in dB.", names, [depth]),
             page.plot(
                 "Sensitivity",
-                "The model's outputs with one layer rounded, in dB. The shortest bar does the most damage.",
+                "What the outputs would gain, in dB, if one layer were widened.",
                 [row.name for row in ranked],
                 [alone],
             ),
@@ -97,11 +138,11 @@ class Report:
                 [seen, covered],
             ),
         ]
-        return page.fragment(self._summary(), plots, self._tables("html"))
+        return page.fragment(self._summary().split("\n"), plots, self._tables("html"))
 
     def to_html(self) -> str:
         """One page that needs no other file and runs no script."""
-        return page.document(self._repr_html_())
+        return page.document(self._repr_html_(), f"Quantization report: {self.model or 'student'}")
 
     def to_json(self) -> str:
         """A ratio that is not finite, because there was no noise or no data, is null."""
@@ -116,3 +157,13 @@ class Report:
         with staged(path) as draft:
             draft.write_text(form(), encoding="utf-8")
         return Path(path)
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:,.1f} kB"
+
+
+def _cells(row: OutputRow) -> dict[str, str]:
+    usual = {"KL, if scores": (row.kl, ".4f"), "agreement": (row.agreement, ".1%"), "cosine": (row.cosine, ".5f")}
+    figures = {"SNR (dB)": (row.snr_db, ".1f"), **usual, **{name: (x, ".4g") for name, x in row.metrics.items()}}
+    return {"output": row.name} | {name: "" if x is None else format(x, form) for name, (x, form) in figures.items()}

@@ -1,0 +1,127 @@
+"""Compares a student's outputs with its teacher's, each output apart and sample by sample."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxquant.accuracy.result import OutputRow
+from fxquant.algorithms.metrics import by_sample, divergences, sample_weights
+from fxquant.distillation import Batches
+from fxquant.distillation.cache import Cache
+from fxquant.distillation.evaluation import Evaluator, calls_by_graph, stateless
+from fxquant.distillation.outputs import Outputs
+from fxquant.graph.module import Captured, fetch, join, opaque_modules
+from fxquant.graph.trees import Noise, named_tensors
+from fxquant.nn import QuantLayer, quantizers_off
+
+Metric = Callable[[Tensor, Tensor], Tensor | float]
+"""Takes one output of the student and the teacher's."""
+Pairs = dict[str, tuple[Tensor, Tensor]]
+
+
+@dataclass
+class _Sums:
+    signals: list[float] = field(default_factory=list)
+    noises: list[float] = field(default_factory=list)
+    means: dict[str, list[tuple[float, int]]] = field(default_factory=dict)
+    """By measure: each batch's value and its number of samples."""
+
+    def add(self, actual: Tensor, expected: Tensor, metrics: Mapping[str, Metric] | None) -> None:
+        if actual.shape != expected.shape:
+            self.signals, self.noises = [*self.signals, 1.0], [*self.noises, math.inf]
+            return
+        if not expected.numel():
+            return
+        rows, actual_rows = (by_sample(x).cpu().double() for x in (expected, actual))
+        is_finite = rows.isfinite()
+        rows, actual_rows = rows.where(is_finite, 0), actual_rows.where(is_finite, 0)
+        self.signals += rows.square().sum(1).tolist()
+        self.noises += (rows - actual_rows).square().sum(1).nan_to_num(math.inf).tolist()
+        if metrics is not None:
+            found = {"cosine": F.cosine_similarity(rows, actual_rows, eps=1e-30), **_as_scores(actual, expected)}
+            for name, value in (found | {name: metric(actual, expected) for name, metric in metrics.items()}).items():
+                self.means.setdefault(name, []).append((float(torch.as_tensor(value).cpu().double().mean()), len(rows)))
+
+
+def _as_scores(actual: Tensor, expected: Tensor) -> dict[str, Tensor]:
+    """Classes lie on the last axis, or on axis 1 of an image."""
+    axis = 1 if expected.dim() > 3 else -1
+    if expected.dim() < 2 or expected.shape[axis] < 2 or expected.is_complex():
+        return {}
+    actual, expected = (x.movedim(axis, -1).flatten(0, -2) for x in (actual, expected))
+    return {"kl": divergences(expected, actual), "agreement": actual.argmax(1) == expected.argmax(1)}
+
+
+@torch.no_grad()
+def judge(
+    student: Captured, teacher: Captured, data: Batches, metrics: Mapping[str, Metric] | None = None
+) -> list[OutputRow]:
+    """A row for each float output. With `metrics`, even none, the usual ones besides the noise are measured too."""
+    sums: dict[str, _Sums] = defaultdict(_Sums)
+    with stateless(student), stateless(teacher), closing(Cache()) as cache:
+        for compared in (_of_the_whole, _of_each_graph):
+            sums.clear()
+            is_comparable = True
+            for pairs in compared(student, teacher, data, cache):
+                if not (is_comparable := pairs is not None):
+                    break
+                for name, pair in pairs.items():
+                    sums[name].add(*pair, metrics)
+            if all(data.ranks.gather(is_comparable)):
+                break
+    everyones = data.ranks.gather(dict(sums))
+    names = dict.fromkeys(name for each in everyones for name in each)
+    return [_row(name, [each[name] for each in everyones if name in each]) for name in names]
+
+
+def _of_the_whole(student: Captured, teacher: Captured, data: Batches, _: Cache) -> Iterator[Pairs | None]:
+    """For a model that runs Python of its own. None as soon as its results show a decision."""
+    if not opaque_modules(student) or not (student.is_opaque or Outputs(student, trusts_python=True).is_direct):
+        yield None
+    for call in data.calls(student):
+        with quantizers_off(teacher):
+            expected = named_tensors(call.on(teacher), "output")
+        actual = named_tensors(call.on(student), "output")
+        shapes = [{name: x.shape for name, x in side.items()} for side in (actual, expected)]
+        is_plain = shapes[0] == shapes[1] and expected and all(x.is_floating_point() for x in expected.values())
+        yield {name: (actual[name], x) for name, x in expected.items()} if is_plain else None
+
+
+def _of_each_graph(student: Captured, teacher: Captured, data: Batches, cache: Cache) -> Iterator[Pairs]:
+    """Each on what it receives in float, since after a decision the two sides' inputs no longer correspond."""
+    for prefix, graph, calls in calls_by_graph(teacher, data, cache):
+        own = fetch(student, prefix)
+        if any(isinstance(module, QuantLayer) for module in own.modules()):
+            outputs, evaluators = Outputs(own), (Evaluator(), Evaluator(in_float=set(own.graph.nodes)))
+            for call in calls:
+                actual, expected = outputs.run(own, call.copy(), evaluators[0]), outputs.run(graph, call, evaluators[1])
+                yield {join(prefix, name): (actual[name], x) for name, x in expected.items()}
+
+
+def _row(name: str, parts: list[_Sums]) -> OutputRow:
+    signals, noises = (
+        torch.tensor([x for part in parts for x in getattr(part, side)], dtype=torch.float64)
+        for side in ("signals", "noises")
+    )
+    weights, means = sample_weights(signals), {}
+    for key in parts[0].means:
+        values, counts = torch.tensor(
+            [pair for part in parts for pair in part.means.get(key, ())], dtype=torch.float64
+        ).T
+        means[key] = float(values @ counts / counts.sum())
+    snr_db = Noise(float(weights @ signals), float(weights @ noises)).decibels
+    kl, agreement, cosine = (means.pop(key, None) for key in ("kl", "agreement", "cosine"))
+    return OutputRow(
+        name, len(signals), snr_db, kl, agreement, cosine, means, float(signals.sum()), float(noises.sum())
+    )
+
+
+def worst(rows: list[OutputRow]) -> OutputRow | None:
+    """Of those that have a figure. An output that is zero on both sides has none."""
+    return min((row for row in rows if not math.isnan(row.snr_db)), key=lambda row: row.snr_db, default=None)

@@ -1,0 +1,187 @@
+"""Judges a student on samples that it was not solved on, and widens the layers that ruin it."""
+
+import copy
+import math
+import numbers
+import warnings
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from fxquant.accuracy import OutputRow, measure
+from fxquant.accuracy.blame import noise_shares
+from fxquant.accuracy.judge import judge, worst
+from fxquant.accuracy.widening import Widening, choose_widenings
+from fxquant.algorithms import RangeEstimator
+from fxquant.algorithms.ranges import as_estimator
+from fxquant.distillation import Batches, calibrate
+from fxquant.distillation.blocks import is_model_layer
+from fxquant.errors import AccuracyError, AccuracyWarning, ConfigError
+from fxquant.graph.module import Captured, fetch, regions
+from fxquant.graph.ops import Op, all_ops
+from fxquant.graph.state import clone
+from fxquant.nn.quantizers import why_uncalibrated
+from fxquant.passes.base import Pass
+from fxquant.passes.distill import Distill
+from fxquant.passes.place import FitTarget
+from fxquant.placement import place_again
+from fxquant.placement.sites import drop_needless_products
+from fxquant.targets import ONNXRUNTIME
+
+GOOD_DB = 20.0
+RUINED_DB = 6.0
+_REPAIRED_DB = 28.0  # a repair that has begun aims this high, since few samples judge it
+_LEAST_GAIN_DB = 6.0
+_BADLY_HURT_DB = 14.0
+_FEW_LAYERS = 3
+_FEW_SHARE = 0.1
+
+MinSnr = float | Literal["auto"] | None
+
+
+class Repair(Pass):
+    """Judge each output on held-out samples, and give the layers that ruin it a wider form.
+
+    Args:
+        min_snr_db: `"auto"` repairs a few layers where an output of an 8-bit student is under 20 dB, and raises
+            `AccuracyError` under 6 dB. A number is met or raises. None does nothing.
+        ranges: the estimator for new quantizers.
+        distill: the pass that fits a repaired student again, if it had been distilled.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        min_snr_db: MinSnr = "auto",
+        *,
+        ranges: str | RangeEstimator = "mse",
+        distill: Distill | None = None,
+    ) -> None:
+        is_number = (
+            isinstance(min_snr_db, numbers.Real) and not isinstance(min_snr_db, bool) and math.isfinite(min_snr_db)
+        )
+        if not is_number and min_snr_db not in ("auto", None):
+            raise ConfigError(f"min_snr_db must be a number of decibels, 'auto' or None, not {min_snr_db!r}")
+        self.data, self.min_snr_db, self.estimator = Batches.of(data), min_snr_db, as_estimator(ranges)
+        self.required = float(min_snr_db) if is_number else None  # type: ignore[arg-type]
+        self.distill = distill or Distill(self.data)
+
+    @torch.no_grad()
+    def apply(self, model: Captured) -> Captured:
+        if self.min_snr_db is None or (self.required is None and why_uncalibrated(model)):
+            return model
+        if problem := why_uncalibrated(model):
+            raise ConfigError(f"min_snr_db needs a calibrated student, but {problem}")
+        indices = self.data.held_out(model)
+        is_held_out = bool(self.data.ranks.total(len(indices)))
+        judged = self.data.part(model, indices) if is_held_out else self.data
+        samples = "held-out samples" if is_held_out else "samples that it was fitted to, too few to hold any out"
+        is_narrow = any(op.module.precision != op.module.precision.at_least(8) for op in _layers(model))
+        first = rows = judge(model, model, judged)
+        if self.required is not None or not is_narrow:
+            model, rows = self._repaired(model, rows, judged)
+        row = worst(rows)
+        if row is None:
+            return self._tell(model, judged, samples, "no float output could be compared", self.required is not None)
+        figure = f"`{row.name}` is {row.snr_db:.1f} dB from the model's on {row.samples} {samples}"
+        if rows is not first:
+            details = "".join(f"\n  `{name}` is now {to}: {why}" for name, to, why in model.meta["repairs"][:10])
+            figure += (
+                f", and the worst output was at {_figure(first):.1f} dB before these layers were widened:{details}\n"
+            )
+        if self.required is not None:
+            is_met = row.snr_db >= self.required
+            return (
+                model
+                if is_met
+                else self._tell(model, judged, samples, f"min_snr_db={self.required:g} is out of reach: {figure}", True)
+            )
+        if rows is not first or row.snr_db < (RUINED_DB if is_narrow else GOOD_DB):
+            advice = (
+                ""
+                if row.snr_db >= GOOD_DB
+                else " Pass min_snr_db=NUMBER to widen as many layers as that takes, or None to skip this check"
+            )
+            text = figure + ("" if rows is not first else ".") + advice
+            self._tell(model, judged, samples, text.strip(), row.snr_db < RUINED_DB and not is_narrow)
+        return model
+
+    def _tell(self, model: Captured, judged: Batches, samples: str, text: str, is_fatal: bool) -> Captured:
+        if is_fatal:
+            raise AccuracyError(text, model, measure(model, model, judged, {}, "", samples))
+        warnings.warn(text, AccuracyWarning, stacklevel=2)
+        return model
+
+    def _repaired(self, model: Captured, rows: list[OutputRow], judged: Batches) -> tuple[Captured, list[OutputRow]]:
+        """By default a few layers, and for a student that is badly hurt up to half. A small gain is given up."""
+        count, before = len({op.name for op in _layers(model)}), _figure(rows)
+        if self.required is not None:
+            return self._widen_until(self.required, count, model, rows, judged)
+        if before >= GOOD_DB:
+            return model, rows
+        result = self._widen_until(_REPAIRED_DB, max(_FEW_LAYERS, int(_FEW_SHARE * count)), model, rows, judged)
+        if before < _BADLY_HURT_DB and _figure(result[1]) < GOOD_DB:
+            result = self._widen_until(GOOD_DB + 1, count // 2, *result, judged)
+        return result if _figure(result[1]) >= min(before + _LEAST_GAIN_DB, max(GOOD_DB, before + 3)) else (model, rows)
+
+    def _widen_until(
+        self, goal: float, most: int, model: Captured, rows: list[OutputRow], judged: Batches
+    ) -> tuple[Captured, list[OutputRow]]:
+        """Each round widens what the last one showed to be the cause, in no more than `most` layers in all."""
+        is_asked, best, rounds = self.required is not None, (model, rows), 0
+        while _figure(rows) < goal:
+            rounds += 1
+            reasons = {name: reason for name, _, reason in model.meta.get("repairs", ())}
+            shares = noise_shares(model, judged, [row.name for row in rows if row.snr_db < goal])
+            enough = 10 ** ((max(_figure(rows), -30) - goal - rounds) / 10)
+            chosen, left = choose_widenings(model, shares, enough, set(reasons), most, overrules=is_asked)
+            precisions = {op.name: op.module.precision for op in _layers(model)} | {
+                name: each.precision for name, each in chosen.items()
+            }
+            is_like_float = all(each.weights.bits > 8 and not each.activations for each in precisions.values())
+            is_thin = left > 10 ** (-(1 if reasons else _LEAST_GAIN_DB) / 10)
+            if not chosen or (is_like_float if is_asked else is_thin):
+                break
+            model = self._widen(model, chosen, len(reasons) + rounds)
+            reasons = {name: each.reason for name, each in chosen.items()} | reasons
+            model.meta["repairs"] = [
+                (name, str(each), reasons[name]) for name, each in precisions.items() if name in reasons
+            ]
+            rows = judge(model, model, judged)
+            best = (model, rows) if _figure(rows) > _figure(best[1]) + (0 if is_asked else 1) else best
+        return best
+
+    def _widen(self, model: Captured, chosen: dict[str, Widening], number: int) -> Captured:
+        model, target = clone(model), model.meta.get("target", ONNXRUNTIME)
+        for name, widening in chosen.items():
+            fetch(model, name).precision = widening.precision
+        FitTarget(replace(target, rules=())).apply(model)
+        kept: list[Any] = [each for prefix, graph in regions(model) for each in place_again(graph, target, prefix)]
+        for _, graph in regions(model):
+            drop_needless_products(graph)
+        if not model.meta.get("is_distilled"):
+            kept += [
+                op.module.weight_quantizer
+                for op in _layers(model)
+                if op.module.precision.activations and op.name not in chosen
+            ]
+        calibrate(model, self.data, self.estimator, keep=kept)
+        if not model.meta.get("is_distilled"):
+            return model
+        # Later layers have learned to correct the errors that are now gone.
+        distill, folder = copy.copy(self.distill), self.distill.options.checkpoint
+        distill.options = replace(distill.options, checkpoint=folder and Path(folder, f"repair{number}"))
+        return distill.apply(model)
+
+    def __repr__(self) -> str:
+        return f"Repair(min_snr_db={self.min_snr_db!r})"
+
+
+def _layers(model: Captured) -> list[Op]:
+    return list(filter(is_model_layer, all_ops(model)))
+
+
+def _figure(rows: list[OutputRow]) -> float:
+    return row.snr_db if (row := worst(rows)) else math.inf

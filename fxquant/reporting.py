@@ -1,0 +1,38 @@
+"""What was quantized and how well, and what was left in float and why."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import fx, nn
+
+from fxquant.accuracy import LayerRow, OutputRow, Report, measure
+from fxquant.accuracy.judge import Metric
+from fxquant.distillation import Batches
+from fxquant.graph.state import isolated, unwrap
+from fxquant.patterns import Rule
+from fxquant.workflow import teacher_of, working_student
+
+
+def report(
+    model: nn.Module,
+    student: fx.GraphModule,
+    data: Any,
+    *,
+    metrics: Mapping[str, Metric] | None = None,
+    data_name: str = "",
+    rules: Iterable[Rule] = (),
+) -> Report:
+    """Compare `student` with `model` on `data`, which should not be what it was quantized on.
+
+    Args:
+        metrics: by name, functions of one output of the student and of the model, averaged over the batches.
+        data_name: how the report speaks of the data, such as `"validation images"`.
+        rules: as for `distill`.
+    """
+    with Batches.opened(data, split=False) as batches, isolated(seed=0):
+        working = working_student(student, batches)
+        teacher = teacher_of(model, working, rules)
+        return measure(working, teacher, batches, metrics or {}, type(unwrap(model)).__name__, data_name)
+
+
+__all__ = ["LayerRow", "OutputRow", "Report", "report"]
