@@ -17,12 +17,11 @@ from fxquant.distillation.evaluation import calls_by_graph, stateless
 from fxquant.distillation.sensitivity import noise_alone
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops
-from fxquant.graph.state import clone
 from fxquant.nn import ActivationQuantizer, QuantLayer
 from fxquant.placement import quantizers_of
 
 _BATCHES = 2
-_MOST_VALUES = 1_300_000  # of the inputs of each
+_MOST_VALUES = 700_000  # of the inputs of each
 
 
 def noise_shares(student: Captured, data: Batches, outputs: Collection[str] = ()) -> dict[str, float]:
@@ -58,10 +57,10 @@ class _Errors:
         if not isinstance(op.module, QuantLayer):
             return op.module(x) - exact
         # The corrections make up for the errors of other layers, and alone they would be errors too.
-        layer = clone(op.module)
-        layer.weight_quantizer.corrections.zero_()
-        layer.weight_quantizer.bias_corrections.zero_()
-        error = layer(x) - exact
+        layer, quantizer = op.module, op.module.weight_quantizer
+        (rows, bias), scales = layer.float_rows(), quantizer.by_column(quantizer.scales())
+        misses = quantizer.grid.snap_(rows / scales, quantizer.zero_points).mul_(scales).sub_(rows)
+        error = layer.compute(x, layer.geometry.to_filters(misses), torch.zeros_like(bias))
         if not self.is_distilled or not error.numel():
             return error
         means = error.movedim(layer.geometry.channel_axis, -1).reshape(-1, layer.geometry.out_channels).mean(0)

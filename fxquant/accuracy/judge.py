@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxquant.accuracy.result import OutputRow
-from fxquant.algorithms.metrics import by_sample, divergences, sample_weights
+from fxquant.algorithms.metrics import are_scores, by_sample, divergences, sample_weights
 from fxquant.distillation import Batches
 from fxquant.distillation.cache import Cache
 from fxquant.distillation.evaluation import Evaluator, calls_by_graph, stateless
@@ -43,9 +43,12 @@ class _Sums:
         rows, actual_rows = rows.where(is_finite, 0), actual_rows.where(is_finite, 0)
         self.signals += rows.square().sum(1).tolist()
         self.noises += (rows - actual_rows).square().sum(1).nan_to_num(math.inf).tolist()
-        if metrics is not None:
-            found = {"cosine": F.cosine_similarity(rows, actual_rows, eps=1e-30), **_as_scores(actual, expected)}
-            for name, value in (found | {name: metric(actual, expected) for name, metric in metrics.items()}).items():
+        scores = _as_scores(actual, expected) if metrics is not None or are_scores(expected) else {}
+        if scores or metrics is not None:
+            found = {"cosine": F.cosine_similarity(rows, actual_rows, eps=1e-30), **scores}
+            for name, value in (
+                found | {name: metric(actual, expected) for name, metric in (metrics or {}).items()}
+            ).items():
                 self.means.setdefault(name, []).append((float(torch.as_tensor(value).cpu().double().mean()), len(rows)))
 
 
@@ -55,7 +58,8 @@ def _as_scores(actual: Tensor, expected: Tensor) -> dict[str, Tensor]:
     if expected.dim() < 2 or expected.shape[axis] < 2 or expected.is_complex():
         return {}
     actual, expected = (x.movedim(axis, -1).flatten(0, -2) for x in (actual, expected))
-    return {"kl": divergences(expected, actual), "agreement": actual.argmax(1) == expected.argmax(1)}
+    agreement, certainty = actual.argmax(1) == expected.argmax(1), divergences(expected, torch.zeros_like(expected))
+    return {"kl": divergences(expected, actual), "agreement": agreement, "certainty": certainty}
 
 
 @torch.no_grad()
@@ -116,9 +120,9 @@ def _row(name: str, parts: list[_Sums]) -> OutputRow:
         ).T
         means[key] = float(values @ counts / counts.sum())
     snr_db = Noise(float(weights @ signals), float(weights @ noises)).decibels
-    kl, agreement, cosine = (means.pop(key, None) for key in ("kl", "agreement", "cosine"))
+    kl, agreement, cosine, certainty = (means.pop(key, None) for key in ("kl", "agreement", "cosine", "certainty"))
     return OutputRow(
-        name, len(signals), snr_db, kl, agreement, cosine, means, float(signals.sum()), float(noises.sum())
+        name, len(signals), snr_db, kl, agreement, cosine, means, float(signals.sum()), float(noises.sum()), certainty
     )
 
 

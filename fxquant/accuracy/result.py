@@ -46,6 +46,8 @@ class OutputRow:
     metrics: dict[str, float]
     signal: float = field(repr=False)
     noise: float = field(repr=False)
+    certainty: float | None = field(repr=False)
+    """The KL divergence of the teacher's probabilities from even ones."""
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ def choose_widenings(
         changes = {}
         for key, op in involved.items():
             now = chosen[key].precision if key in chosen else op.module.precision
-            if not for_weights and now.input_scheme != op.module.precision.input_scheme:
+            if key in chosen and (for_weights or now.input_scheme != op.module.precision.input_scheme):
                 changes[key] = chosen[key]
             elif (overrules or not op.module.is_chosen) and (precision := _wider(op, now, for_weights, target)):
                 reason = (

@@ -27,6 +27,8 @@ class Channels:
 
     def __init__(self, size: int, axis: int, device: torch.device) -> None:
         self.axis = axis
+        self.is_dense = False
+        """Whether small channels may be trusted even if they are few. Among a conv's, those are all but dead."""
         self.peaks, self._latest = torch.zeros(size, device=device), torch.zeros(size, device=device)
         self._log_sums = torch.zeros(3, 2, size, dtype=torch.float64)  # on the CPU: some GPUs have no float64
         """Of the logarithms of the batches' peaks, with and without a floor, to the powers 0, 1 and 2."""
@@ -61,6 +63,8 @@ class Channels:
         seen = torch.stack(gather(self.peaks.cpu())).amax(0).to(self.peaks.device)
         spread, true_spread = _variances(self._log_sums).sqrt().to(seen)
         is_steady = (true_spread < _STEADY) & (seen > 0) & (self._log_sums[0, 0].to(seen) > 3)
+        if not self.is_dense and (is_steady & (seen < seen.max() * _SMALLEST_PEAK)).float().mean() < 0.5:
+            is_steady.zero_()
         expected = (seen * (2 * true_spread.where(is_steady, spread)).exp()).clamp(max=seen.max())
         self.peaks = expected.where(is_steady, expected.clamp(min=seen.max() * _SMALLEST_PEAK))
 

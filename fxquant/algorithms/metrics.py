@@ -13,13 +13,13 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 """Takes one of the student's float outputs and the teacher's."""
 
 
-def _are_scores(x: Tensor) -> bool:
+def are_scores(x: Tensor) -> bool:
     return x.dim() == 2 and x.shape[1] >= 10 and x.is_floating_point()
 
 
 def without_offset(errors: Tensor) -> Tensor:
     """An offset to all of a sample's scores changes no probability, yet it would outweigh the errors that do."""
-    return errors - 0.9 * errors.nan_to_num(0, 0, 0).mean(1, keepdim=True) if _are_scores(errors) else errors
+    return errors - 0.9 * errors.nan_to_num(0, 0, 0).mean(1, keepdim=True) if are_scores(errors) else errors
 
 
 def by_sample(x: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ def divergences(exact: Tensor, other: Tensor) -> Tensor:
 def output_loss(student: Tensor, teacher: Tensor) -> Tensor:
     """Squared error alone would prefer timid scores, so for those the KL divergence counts three times as much."""
     error = squared_error(student, teacher)
-    if not _are_scores(teacher) or not teacher.isfinite().all():
+    if not are_scores(teacher) or not teacher.isfinite().all():
         return error
     divergence = divergences(teacher, student).mean().clamp(min=0) + 1e-3 * error.cpu()
     return ((divergence**3 * error.cpu() + 1e-80) ** 0.25).float().to(error.device)

@@ -34,7 +34,7 @@ _FEWEST_BATCHES = 8  # so that some can be held out
 def share_of(batches: Sequence[int], share: float = 1.0) -> list[int]:
     """Shuffled, so that the first few stand for all even if the data is sorted. Little data is used whole."""
     order = random.Random(0).sample(batches, len(batches))
-    return order[: math.ceil(share * len(order))] if len(order) > _FEWEST_BATCHES + 2 else order
+    return order[: math.ceil(share * len(order))] if len(order) > _FEWEST_BATCHES else order
 
 
 def held_out(count: int, ranks: Ranks, one_in: int = 16) -> list[int]:
@@ -98,7 +98,7 @@ class Batches:
         def cut(call: Call) -> Call:
             share = most_values / max(1, sum(x.numel() for x in tensors_in(call)))
             return (
-                call.resized(self.axes, math.ceil(share * call.batch_size(self.axes)))
+                call.first(self.axes, math.ceil(share * call.batch_size(self.axes)))
                 if self.axes and share < 1
                 else call
             )
@@ -255,7 +255,8 @@ def _like(value: Any, like: Any, name: str) -> Any:
         if x.is_floating_point() != model.is_floating_point():
             raise DataError(f"{name} does not fit the example: it is {x.dtype}, not {model.dtype}")
         x = x.detach().to(model.device, model.dtype, copy=True)
-        if x.isnan().any() or (x.isinf().any() and not model.isinf().any()):  # a mask may hold -inf
+        # A mask may hold -inf.
+        if not x.sum().isfinite() and (x.isnan().any() or (x.isinf().any() and not model.isinf().any())):
             raise DataError(f"{name} holds NaN or Inf; the data must be finite")
         converted.append(x)
     return with_tensors(like, converted)

@@ -107,7 +107,7 @@ def measure_channels(
     for call in (calls[index] for index in few):
         if axes:
             size = call.batch_size(axes)
-            call = call.resized(axes, min(size, max(2, math.ceil(size * len(calls) * gradient_share / len(few)))))
+            call = call.first(axes, max(2, math.ceil(size * len(calls) * gradient_share / len(few))))
         run = _Gradients(graph, call, tensors, evaluator, outputs)
         gradients = next(run.draws(1, _by_size), {})
         while run.values:  # without gradients all channels count the same

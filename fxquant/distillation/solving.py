@@ -41,7 +41,7 @@ class Budget(NamedTuple):
 
 USUAL = Budget()
 LAVISH = Budget(480, 80_000, 32_000)
-FRUGAL = Budget(8, 6_000, 3_000, 1600, 0.5)
+FRUGAL = Budget(8, 5_000, 2_000, 1600, 0.5)
 """Enough at 8 bits, where the rounding of weights is the smaller error."""
 
 

@@ -9,7 +9,7 @@ from fxquant.errors import ExportError
 from fxquant.formats import Float8Format, Format, PairLimit
 from fxquant.graph import analysis
 from fxquant.graph.editing import Editor
-from fxquant.graph.module import Captured, regions
+from fxquant.graph.module import Captured, Scope, is_plain_name, join, regions
 from fxquant.graph.nodes import Leaf, Observer
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ActivationQuantizer, ChannelClip, DynamicQuantizer, QuantLayer
@@ -180,6 +180,28 @@ def lower(model: Captured, primitives: Primitives) -> None:
     FoldBatchNorm().apply(model)
     for prefix, graph in regions(model):
         _lower_graph(graph, prefix, primitives)
+        _rename_odd_members(graph)
+
+
+def _rename_odd_members(graph: Captured) -> None:
+    """torch's exporters write names into source as they are. A parent's own Python may need them, though."""
+    pending: list[tuple[nn.Module, str]] = [] if "stands_for" in graph.meta else [(graph, "")]
+    uses = [(node, node.target.split(".")) for node in graph.graph.nodes if node.op in ("call_module", "get_attr")]
+    for module, prefix in pending:
+        outer = prefix.split(".") if prefix else []
+        for members in (module._modules, module._parameters, module._buffers):
+            for name in [name for name in members if not (name.isdigit() or is_plain_name(name)) or name == "torch"]:
+                members[new := f"renamed_{name.encode().hex()}"] = members.pop(name)  # type: ignore[assignment]
+                for _, parts in (use for use in uses if use[1][: len(outer) + 1] == [*outer, name]):
+                    parts[len(outer)] = new
+        pending += [
+            (child, join(prefix, name))
+            for name, child in module._modules.items()
+            if isinstance(child, (Scope, IntegerLayer))
+        ]
+    for node, parts in uses:
+        node.target = ".".join(parts)
+    graph.recompile()
 
 
 def _strip(graph: Captured) -> None:

@@ -64,6 +64,13 @@ class Call:
         picked = [x if axis is None else x.index_select(axis, indices.to(x.device)) for x, axis in pairs]
         return with_tensors(self, picked)
 
+    def first(self, axes: BatchAxes, count: int) -> "Call":
+        """At most so many samples, in the same memory format."""
+        pairs = zip(tensors_in(self), axes, strict=True)
+        return with_tensors(
+            self, [x if axis is None else x.narrow(axis, 0, min(count, x.shape[axis])).clone() for x, axis in pairs]
+        )
+
     def resized(self, axes: BatchAxes, size: int) -> "Call":
         return self.rows(axes, torch.arange(size) % self.batch_size(axes))
 

@@ -7,7 +7,6 @@ import keyword
 import pkgutil
 import types
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -63,23 +62,25 @@ def shallow_copy(module: nn.Module, cls: type[nn.Module], *, hooks: bool = False
     return result
 
 
-@contextmanager
-def any_module_names() -> Iterator[None]:
-    with ONE_AT_A_TIME, mock.patch.object(fx.graph, "_format_target", _spelled):
-        yield
-
-
 def first_float(module: nn.Module) -> torch.Tensor:
     """The tensor whose dtype and device count as the module's, both when tracing and for the anchor."""
     floats = (x for x in (*module.parameters(), *module.buffers()) if x.is_floating_point())
     return next(floats, torch.empty(0))
 
 
+def is_plain_name(name: str) -> bool:
+    """Whether it can follow a dot in source, and is no attribute of a graph's own."""
+    return name.isascii() and name.isidentifier() and not keyword.iskeyword(name) and name not in _TAKEN_NAMES
+
+
 def _spelled(base: str, path: str) -> str:
     """fx would write a keyword or a quotation mark into the source as it is."""
-    for name in path.split("."):
-        is_plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
-        base = f"{base}.{name}" if is_plain else f"getattr({base}, {json.dumps(name, ensure_ascii=False)})"
+    for place, name in enumerate(path.split(".")):
+        text = json.dumps(name, ensure_ascii=False)
+        if base == "self" and not place and name in _TAKEN_NAMES:
+            base = f"self.get_member({text})"
+        else:
+            base = f"{base}.{name}" if is_plain_name(name) else f"getattr({base}, {text})"
     return base
 
 
@@ -87,7 +88,7 @@ class CapturedGraph(fx.Graph):
     """A graph that takes any module name, and keeps in-place writes, which fx takes for dead code."""
 
     def python_code(self, *args: Any, **kwargs: Any) -> Any:
-        with any_module_names():
+        with ONE_AT_A_TIME, mock.patch.object(fx.graph, "_format_target", _spelled):
             return super().python_code(*args, **kwargs)
 
     def eliminate_dead_code(self, is_impure_node: Any = None) -> bool:
@@ -138,6 +139,17 @@ class Captured(fx.GraphModule):
         if "stands_for" not in self.meta:
             raise AttributeError("python_forward")
         return types.MethodType(self.meta["stands_for"].forward, self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The model may have a child that is called `graph` or `meta` too."""
+        is_own = name in _TAKEN_NAMES and not isinstance(value, (nn.Module, torch.Tensor))
+        (object.__setattr__ if is_own else nn.Module.__setattr__)(self, name, value)
+
+    def get_member(self, name: str) -> Any:
+        return fetch(self, name)
+
+    def get_submodule(self, target: str) -> nn.Module:
+        return fetch(self, target) if target.partition(".")[0] in _TAKEN_NAMES else super().get_submodule(target)
 
     def set_example(self, example: Call, axes: BatchAxes | None = None) -> None:
         like = first_float(self)
@@ -192,6 +204,7 @@ class Captured(fx.GraphModule):
         self.graph = graph
 
 
+_TAKEN_NAMES = {*dir(Captured), *_GRAPH_FIELDS} - {*dir(nn.Module), "python_forward"}
 _NOT_INHERITED = _GRAPH_FIELDS | {"forward", "graph", "code"}
 
 
@@ -252,4 +265,9 @@ def join(*paths: str) -> str:
 
 
 def fetch(root: nn.Module, path: str) -> Any:
-    return functools.reduce(getattr, path.split("."), root) if path else root
+    found: Any = root
+    for name in path.split(".") if path else ():
+        fields = getattr(found, "__dict__", {})
+        held = (fields[kind][name] for kind in ("_modules", "_parameters", "_buffers") if name in fields.get(kind, ()))
+        found = getattr(found, name) if (child := next(held, None)) is None else child
+    return found

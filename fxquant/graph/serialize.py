@@ -75,7 +75,7 @@ def _is_held(root: nn.Module, path: str) -> bool:
         root = child
     held = ("training", *root._modules, *root._parameters, *root._buffers)
     is_plain_attribute = name in own_attributes(root) and isinstance(vars(root)[name], (Tensor, int, float))
-    return (name in held or is_plain_attribute) and path.isprintable() and not {'"', "\\"} & set(path)
+    return (name in held or is_plain_attribute) and path.isprintable()
 
 
 def _check(root: nn.Module, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

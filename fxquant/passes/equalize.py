@@ -73,9 +73,10 @@ def _watched(sites: list[Site]) -> tuple[Tensors, set[fx.Node]]:
             (layer.operands[0], layer.node), len(layer.shape or ()) + layer.module.geometry.channel_axis
         )
     device, shapes = any_layer.module.input_factors.device, {node: node.meta["shape"] for node in sorted(axes)}
-    return {
-        node: Channels(shape[axes[node]], axes[node] - len(shape), device) for node, shape in shapes.items()
-    }, peaked
+    tensors = {node: Channels(shape[axes[node]], axes[node] - len(shape), device) for node, shape in shapes.items()}
+    for op in (op for site in sites if not (site.producers and site.reach.layers) for op in site.rounded()):
+        tensors[op.node].is_dense = True
+    return tensors, peaked
 
 
 def _has_one_scale(layer: Op) -> bool:

@@ -37,6 +37,9 @@ _LEAST_GAIN_DB = 6.0
 _BADLY_HURT_DB = 14.0
 _FEW_LAYERS = 3
 _FEW_SHARE = 0.1
+_GOOD_SCORES_DB = 12.0
+_CERTAIN = 2.0  # nats
+_MOST_KL = 0.02  # of the certainty
 
 MinSnr = float | Literal["auto"] | None
 
@@ -80,6 +83,8 @@ class Repair(Pass):
         samples = "held-out samples" if is_held_out else "samples that it was fitted to, too few to hold any out"
         is_narrow = any(op.module.precision != op.module.precision.at_least(8) for op in _layers(model))
         first = rows = judge(model, model, judged)
+        if self.required is None and rows and all(map(_is_good, rows)):
+            return model
         if self.required is not None or not is_narrow:
             model, rows = self._repaired(model, rows, judged)
         row = worst(rows)
@@ -181,6 +186,12 @@ class Repair(Pass):
 
 def _layers(model: Captured) -> list[Op]:
     return list(filter(is_model_layer, all_ops(model)))
+
+
+def _is_good(row: OutputRow) -> bool:
+    """Most of a classifier's scores are too low to matter, so it may be a little noisier if its probabilities hold."""
+    holds = row.kl is not None and (row.certainty or 0) >= max(_CERTAIN, row.kl / _MOST_KL)
+    return row.snr_db >= (_GOOD_SCORES_DB if holds else GOOD_DB)
 
 
 def _figure(rows: list[OutputRow]) -> float:

@@ -1,0 +1,243 @@
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Net, OnnxModel, batches, conv, count, images, quantized, small_resnet, snr, unit
+from torch import nn
+
+import fxquant as fq
+from fxquant import Kernel, Scheme
+from fxquant.distillation.solving import LayerProblem
+from fxquant.formats import IntFormat
+from fxquant.passes import Distill, Repair
+
+pytestmark = pytest.mark.filterwarnings("error::fxquant.AccuracyWarning")
+
+
+def mlp(*sizes):
+    layers = nn.Sequential(*(m for pair in pairwise(sizes) for m in (nn.Linear(*pair), nn.GELU())))[:-1]
+    for layer in layers[::2]:
+        nn.init.kaiming_normal_(layer.weight)
+    return layers.eval()
+
+
+def phases(after=lambda y: y):
+    """The first layer's output goes round the circle hundreds of times."""
+    body = mlp(16, 16, 16, 8)
+    return Net(lambda self, x: after(self.body((300 * self.angle(x)).sin())), angle=nn.Linear(4, 16), body=body)
+
+
+def rows(count=256, width=4):
+    return torch.randn(count, width)
+
+
+def test_the_one_layer_that_ruins_a_student_is_widened_and_named(tmp_path):
+    model, data = phases(), rows()
+    unjudged = fq.quantize(model, data, data, min_snr_db=None)
+    with pytest.warns(fq.AccuracyWarning, match="`angle` is now w16: rounding its") as told:
+        student = fq.quantize(model, data, data)
+    x = rows()
+    assert (
+        len(told) == 1
+        and snr(model, unjudged, x) < 20
+        and snr(model, OnnxModel(fq.export_onnx(student, x, tmp_path / "m.onnx")), x) > 28
+    )
+    loaded = fq.load(model, x, fq.save(student, tmp_path / "student"))
+    report = fq.report(model, loaded, x)
+    assert [row.precision for row in report.layers] == ["w16"] + ["w8a8"] * 3 and report.repairs[0][:2] == (
+        "angle",
+        "w16",
+    )
+
+
+def test_a_repair_keeps_the_ranges_that_it_need_not_change():
+    model, data = phases(), rows()
+    student = fq.recipe(data, min_snr_db=None).without(Distill)(fq.capture(model, data))
+    last = list(student.quantizers.children())[-1]
+    last.acts_clip_max.data *= 1.1
+    with pytest.warns(fq.AccuracyWarning):
+        repaired = Repair(data)(student)
+    assert last.ends() in [each.ends() for each in repaired.quantizers.children()]
+    assert not repaired.get_submodule("body.0").weight_quantizer.corrections.any()
+
+
+def best_rows(_, y):
+    return (y[y[:, 0] > y[:, 0].median()], y[:, 0].argsort()) if y.isfinite().all() else None
+
+
+@pytest.mark.parametrize(
+    "decide",
+    [
+        lambda _, y: y.argmax(1),
+        lambda _, y: (y > 0).float(),
+        lambda _, y: y.topk(2).indices,
+        lambda _, y: y.round(),
+        best_rows,
+    ],
+    ids=["argmax", "threshold", "topk", "round", "python"],
+)
+def test_behind_a_decision_the_last_floats_are_judged(decide):
+    model, data = nn.Sequential(phases(), Net(decide)), rows()
+    with pytest.warns(fq.AccuracyWarning, match="angle"):
+        student = fq.quantize(model, data, data)
+    assert 25 < fq.report(model, student, rows()).output_snr_db < 80
+
+
+def test_a_loud_output_or_sample_hides_nothing():
+    quiet = Net(lambda self, x: (1e4 * self.loud(x), self.faint(x)), loud=nn.Linear(4, 4), faint=phases())
+    with pytest.warns(fq.AccuracyWarning, match="faint.angle"):
+        fq.quantize(quiet, x := rows(), x)
+    model = nn.Sequential(nn.Linear(4, 4, bias=False))
+    x[::8] *= 300
+    report = fq.report(model, fq.quantize(model, x, x, min_snr_db=None), x)
+    assert report.outputs[0].snr_db < 10 and report.output_snr_db > 30
+
+
+def test_damage_that_is_spread_thin_is_told_once_and_left():
+    branches = nn.ModuleList(nn.Linear(16, 16, bias=False) for _ in range(24))
+    for first, second in zip(branches[::2], branches[1::2], strict=True):
+        second.weight.data = 0.06 * torch.randn(16, 16) * first.weight.std() - first.weight.data
+    model = Net(lambda self, x: sum(branch(x) for branch in self.branches), branches=branches)
+    with pytest.warns(fq.AccuracyWarning, match=r"is 1\d.\d dB .* held-out samples. Pass min_snr_db") as told:
+        student = fq.quantize(model, x := rows(width=16), x)
+    assert len(told) == 1 and {row.precision for row in fq.report(model, student, x).layers} == {"w8a8"}
+
+
+def test_a_choice_is_undone_only_with_a_number():
+    model, data = phases(lambda y: y - y.mean(0)), rows()
+    with pytest.raises(fq.AccuracyError, match="dB from the model") as caught:
+        fq.quantize(model, data, data, overrides={"angle": "w8a8"})
+    assert caught.value.report.ranking[0].name == "angle" and snr(model, caught.value.student, data) < 6
+    with pytest.warns(fq.AccuracyWarning, match="min_snr_db"):
+        assert str(fq.quantize(model, data, data, "w4a8").get_submodule("body.2").precision) == "w4a8"
+
+
+def test_a_number_is_met_or_raises():
+    model, x = small_resnet(), images(64)
+    with pytest.warns(fq.AccuracyWarning, match="widened"):
+        student = quantized(model, precision="w2a4", min_snr_db=30)
+    assert snr(model, student, x) > 28 > snr(model, quantized(model, precision="w2a4"), x)
+    with pytest.raises(fq.AccuracyError, match="min_snr_db=150 is out of reach"):
+        quantized(unit(), min_snr_db=150)
+    with pytest.raises(fq.ConfigError, match="min_snr_db must be"):
+        quantized(model, min_snr_db="high")
+
+
+def test_a_target_without_float_ops_is_repaired_with_its_own_wider_kernels():
+    weights = Scheme(IntFormat(8, True), "channel", symmetric=True)
+    kernels = [Kernel(Scheme(IntFormat(bits, True)), weights) for bits in (8, 16)]
+    target = fq.Target("t", kernels={"linear": kernels}, allows_float=False)
+    model, x = nn.Sequential(nn.Linear(4, 4, bias=False)), rows()
+    x[::16] *= 300
+    with pytest.warns(fq.AccuracyWarning, match="now w8a16"):
+        assert not fq.report(model, fq.quantize(model, x, x, target=target), x).left_float
+
+
+def test_no_solver_sees_the_samples_that_judge(monkeypatch):
+    seen, add = [], LayerProblem.add
+    monkeypatch.setattr(LayerProblem, "add", lambda self, x, *rest: seen.append(len(x)) or add(self, x, *rest))
+    fq.quantize(nn.Linear(4, 4), x := rows(64), x)
+    assert sum(seen) == 56
+
+
+def test_columns_in_raw_units_and_a_loud_channel_need_no_repair():
+    units, table = torch.logspace(-2, 5, 6), mlp(6, 16, 16, 4)
+    table[0].weight.data /= units
+    table[2].weight.data[0] *= 2000
+    table[4].weight.data[:, 0] /= 2000
+    assert snr(table, fq.quantize(table, x := torch.rand(256, 6) * units, x), torch.rand(64, 6) * units) > 30
+    bands = unit(3, 8)
+    bands[0].weight.data /= units[::2, None, None]
+    assert (
+        snr(bands, fq.quantize(bands, x := images(64) * units[::2, None, None], x), images(8) * units[::2, None, None])
+        > 30
+    )
+    assert not count(quantized(small_resnet()), fq.nn.ChannelScale)
+
+
+def test_the_quiet_channels_of_a_head_keep_their_detail_and_its_integer_kernel(tmp_path):
+    model, x = nn.Sequential(unit(3, 8), conv(8, 4)).eval(), images(16)
+    model[1].weight.data[:2] *= 200
+    file = OnnxModel(fq.export_onnx(quantized(model), x, tmp_path / "m.onnx"))
+    assert snr(Net(lambda _, x: model(x)[:, 2:]), Net(lambda _, x: file(x)[0][:, 2:]), x) > 30
+    assert file.kernels()["QLinearConv"] == 2
+
+
+def test_rows_that_reach_no_output_do_not_steer_the_solver():
+    def frames():
+        return torch.randn(64, 8, 16).masked_fill((torch.arange(8) > torch.randint(1, 8, (64, 1)))[..., None], -999)
+
+    model = Net(lambda self, x: self.body(x) * (x[..., :1] > -900), body=mlp(16, 16, 8))
+    with pytest.warns(fq.AccuracyWarning, match="is now w8:"):
+        assert snr(model, fq.quantize(model, frames(), frames()), frames()) > 35
+
+
+def test_the_student_hardly_depends_on_how_samples_of_differing_sizes_arrive():
+    model = nn.Sequential(nn.Conv1d(4, 32, 3), nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), mlp(32, 32, 8)).eval()
+    clips, x = (torch.randn(64, 4, 90) + 2 * torch.randn(64, 4, 1) for _ in range(2))
+    singles = [clip[None, :, : 26 + index] for index, clip in enumerate(clips)]
+    assert snr(model, fq.quantize(model, singles[0], singles), x) > snr(model, fq.quantize(model, x, clips), x) - 2
+
+
+def test_data_that_cannot_calibrate_is_named():
+    model, data = unit(), batches()
+    with pytest.raises(fq.DataError, match=r"constant: every value is 0\.0"):
+        fq.quantize(model, images(), [0 * x for x in data])
+    model[1].momentum = None
+    with torch.no_grad():
+        model.train()(torch.cat(data))
+    fq.quantize(model.eval(), images(), data)
+    for wrong in (lambda x: 60 * x + 120, lambda x: 0.22 * x + 0.45):
+        with pytest.warns(fq.AccuracyWarning, match="first BatchNorm, at `0`"):
+            fq.quantize(model, images(), map(wrong, data), min_snr_db=None)
+
+
+def test_a_report_has_a_row_for_each_output_and_the_size_of_the_whole_model():
+    def forward(self, tokens):
+        y = self.head(self.rnn(self.embed(tokens))[0][:, -1])
+        return {"scores": y, "vector": F.normalize(y[:, :3])}
+
+    model = Net(forward, embed=nn.Embedding(500, 8), rnn=nn.LSTM(8, 8, batch_first=True), head=nn.Linear(8, 12))
+    data, x = torch.randint(500, (2, 64, 5))
+    student, metric = fq.quantize(model, data, data), lambda actual, expected: (actual - expected).abs().mean()
+    report = fq.report(model, student, x, metrics={"L1": metric}, data_name="<held out>")
+    (scores, vector), (actual, expected) = report.outputs, (each(x) for each in (student, model))
+    assert (scores.name, vector.name, scores.samples) == ("output.scores", "output.vector", 64)
+    kl = F.kl_div(
+        *(side["scores"].double().log_softmax(1) for side in (actual, expected)), reduction="batchmean", log_target=True
+    )
+    assert scores.kl == pytest.approx(kl.item(), rel=1e-3) and scores.metrics["L1"] == pytest.approx(
+        metric(actual["scores"], expected["scores"]).item()
+    )
+    assert vector.cosine == pytest.approx(F.cosine_similarity(actual["vector"], expected["vector"]).mean().item())
+    assert report.float_model_bytes == 4 * sum(p.numel() for p in model.parameters())
+    assert report.model_bytes == report.float_model_bytes - 4 * (96 + 12) + report.size_bytes
+    assert all(text in report.to_html() for text in ("Net", "onnxruntime", "64 samples", "&lt;held out&gt;", "L1"))
+
+
+def test_the_gain_of_a_layer_is_what_widening_it_brings():
+    model, x, options = mlp(16, 32, 32, 16), rows(512, 16), {"overrides": {"2": "w5a8"}, "min_snr_db": None}
+    report = fq.report(model, fq.quantize(model, x, x, **options), fresh := rows(512, 16))
+    widened = snr(model, fq.quantize(model, x, x, overrides={"2": "float"}), fresh)
+    assert report.ranking[0].name == "2" and all(row.alone_db >= report.output_snr_db for row in report.layers)
+    assert report.ranking[0].gain_db == pytest.approx(widened - report.output_snr_db, abs=4)
+
+
+def test_an_error_budget_is_checked_behind_an_argmax():
+    model, x = Net(lambda self, x: self.body(x).argmax(1), body=mlp(4, 16, 16, 8)), rows()
+    loose, tight = (fq.choose_precisions(model, x, x, snr_db=decibels) for decibels in (15, 35))
+    assert sum(int(name[1]) for name in loose.values()) < sum(int(name[1]) for name in tight.values())
+
+
+def test_confident_scores_may_be_noisier():
+    head = nn.Linear(8, 200, bias=False)
+    model = Net(
+        lambda self, x: self.a(x) - self.b(x) + 20 * F.one_hot(x[:, 0].abs().long(), 200),
+        a=head,
+        b=nn.Linear(8, 200, bias=False),
+    )
+    model.a.weight.data *= 40
+    model.b.weight.data = model.a.weight.data + 0.01 * torch.randn(200, 8)
+    x, options = rows(width=8), {"overrides": {"*": "w8a8"}, "solver": "nearest"}
+    assert 12 < snr(model, fq.quantize(model, x, x, **options), x) < 20
