@@ -17,6 +17,7 @@ from fxquant.distillation.cache import Cache
 from fxquant.distillation.evaluation import Evaluator, calls_by_graph, stateless
 from fxquant.distillation.outputs import Outputs
 from fxquant.graph.module import Captured, fetch, join, opaque_modules
+from fxquant.graph.state import isolated
 from fxquant.graph.trees import Noise, named_tensors
 from fxquant.nn import QuantLayer, quantizers_off
 
@@ -90,8 +91,8 @@ def _of_the_whole(student: Captured, teacher: Captured, data: Batches, _: Cache)
         yield None
     for call in data.calls(student):
         with quantizers_off(teacher):
-            expected = named_tensors(call.on(teacher), "output")
-        actual = named_tensors(call.on(student), "output")
+            expected = named_tensors(call.dry_run(teacher), "output")
+        actual = named_tensors(call.dry_run(student), "output")
         shapes = [{name: x.shape for name, x in side.items()} for side in (actual, expected)]
         is_plain = shapes[0] == shapes[1] and expected and all(x.is_floating_point() for x in expected.values())
         yield {name: (actual[name], x) for name, x in expected.items()} if is_plain else None
@@ -104,7 +105,11 @@ def _of_each_graph(student: Captured, teacher: Captured, data: Batches, cache: C
         if any(isinstance(module, QuantLayer) for module in own.modules()):
             outputs, evaluators = Outputs(own), (Evaluator(), Evaluator(in_float=set(own.graph.nodes)))
             for call in calls:
-                actual, expected = outputs.run(own, call.copy(), evaluators[0]), outputs.run(graph, call, evaluators[1])
+                sides = []
+                for side, evaluator in zip((own, graph), evaluators, strict=True):
+                    with isolated(seed=0), stateless(side):  # so that chance and state are the same on both sides
+                        sides.append(outputs.run(side, call.copy(), evaluator))
+                actual, expected = sides
                 yield {join(prefix, name): (actual[name], x) for name, x in expected.items()}
 
 

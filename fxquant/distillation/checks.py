@@ -26,7 +26,7 @@ def require_variation(model: Captured, data: Batches) -> None:
     for call in data.calls(model):
         tensors = [x for x in tensors_in(call) if x.numel()]
         if varies := any(
-            (x != firsts.setdefault(place, x.flatten()[0].item())).any() for place, x in enumerate(tensors)
+            (x != firsts.setdefault(place, x.flatten()[0].item() + 0)).any() for place, x in enumerate(tensors)
         ):
             break
     if not any(data.ranks.gather(varies)):
