@@ -1,8 +1,10 @@
+import functools
 import os
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from torch.onnx._internal._lazy_import import onnxscript_apis
 
 os.environ["CI"] = "true"  # or importing OpenVINO would report to its makers
 settings.register_profile(
@@ -12,6 +14,8 @@ settings.register_profile("deep", settings.get_profile("seeded"), max_examples=5
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the workers run side by side
 os.environ["OMP_NUM_THREADS"] = "1"  # and so do the processes that they start
+# torch builds this table anew for each ONNX export, in half a second.
+onnxscript_apis.get_torchlib_ops = functools.cache(onnxscript_apis.get_torchlib_ops)
 
 
 @pytest.fixture(autouse=True)

@@ -23,6 +23,7 @@ nav:
   - index.md
   - Using:
       - quantizing.md
+      - accuracy.md
       - schemes.md
       - training.md
       - reports.md

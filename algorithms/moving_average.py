@@ -25,7 +25,7 @@ class MovingAverage:
 
 def test_one_outlier_does_not_set_the_range():
     model, data, x = nn.Sequential(nn.Linear(16, 16)), torch.randn(4096, 16), torch.randn(64, 16)
-    data[0, 0] = 200
-    students = [fq.quantize(model, x, data, ranges=ranges) for ranges in (MovingAverage(), "minmax")]
+    data[0] = 200
+    students = [fq.quantize(model, x, data, ranges=ranges, min_snr_db=None) for ranges in (MovingAverage(), "minmax")]
     averaged, widest = (fq.report(model, student, x).output_snr_db for student in students)
     assert averaged > widest + 10

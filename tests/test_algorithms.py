@@ -59,10 +59,10 @@ def test_an_estimator_is_taken_everywhere_and_copied_for_each_range():
     model, data, estimator = nn.Sequential(unit(), conv(4)).eval(), batches(), Halved()
     half = float(torch.cat(data).abs().max()) / 2
     students = [
-        fq.quantize(model, images(), data, ranges=estimator),
-        fq.recipe(data, ranges=Halved)(fq.capture(model, images())),
+        fq.quantize(model, images(), data, ranges=estimator, min_snr_db=None),
+        fq.recipe(data, ranges=Halved, min_snr_db=None)(fq.capture(model, images())),
         Calibrate(data, ranges=estimator)(quantized(model)),
-        fq.distill(model, quantized(model), data, ranges=estimator, solver="nearest"),
+        fq.distill(model, quantized(model), data, ranges=estimator),
     ]
     assert all(input_range(student) == pytest.approx((-half, half), rel=0.01) for student in students)
     assert estimator.peak == 0 and len({each.ends() for each in students[0].quantizers.children()}) == 3
@@ -130,7 +130,7 @@ class Changed(Nearest):
 
 
 def test_a_solver_of_your_own_is_kept_even_if_it_is_worse():
-    student = quantized(small_resnet(), solver=Changed(codes=torch.sign, bias=torch.zeros_like))
+    student = quantized(small_resnet(), solver=Changed(codes=torch.sign, bias=torch.zeros_like), min_snr_db=None)
     integers = student.get_submodule("1.a.0").integers(None)
     assert integers.codes.abs().max() == 1 and not integers.bias.any()
 

@@ -237,7 +237,7 @@ def test_fault_1_weights_keep_a_float_master_and_inference_changes_nothing():
 
 @pytest.mark.parametrize("algorithm", ["arq_distill", "ulq_distill"])
 def test_fault_2_only_ulq_learns_weight_scales(algorithm, monkeypatch):
-    monkeypatch.setattr(trainer.Snapshot, "restore", lambda self: None)
+    monkeypatch.setattr(trainer.Snapshot, "finish", lambda self, keep: None)
     scales = distilled(unit(), W4.replace("arq_distill", algorithm)).get_submodule("0").weight_quantizer.wts_scales
     assert bool((scales != 1).any()) == scales.requires_grad == (algorithm == "ulq_distill")
 
@@ -359,7 +359,7 @@ def test_fault_17_a_linear_may_be_channel_wise_and_a_conv_per_tensor():
         student = distilled(model, f"distill_weight_quant_config {{ arq_distill {{ channel_wise: {flag} }} }}")
         first, last = student.get_submodule("0.0"), student.get_submodule("6")
         assert tuple(len(layer.weight_quantizer.wts_scales) for layer in (first, last)) == sizes
-    before_the_norm = first.integers(None).steps / first.gains()
+    before_the_norm = first.integers(None).scales / first.gains()
     torch.testing.assert_close(before_the_norm, before_the_norm[:1].expand(8))
 
 

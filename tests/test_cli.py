@@ -52,7 +52,8 @@ def test_quantize_writes_every_kind_of_file_and_compare_reads_them(home, capsys)
     )
     printed = capsys.readouterr()
     assert (
-        "quantized on 10 images" in printed.out
+        "quantized on 9 images" in printed.out
+        and "not quantized on" in printed.out
         and printed.err.count("skipped") == printed.err.count("broken.jpg") - 1 == 1
     )
     assert [row["precision"] for row in json.loads((home / "r.json").read_text())["layers"]] == ["w8a8", "w4a8"]

@@ -14,7 +14,7 @@ from fxquant.distillation.blocks import chosen_blocks, find_blocks, is_model_lay
 from fxquant.distillation.solving import Budget
 from fxquant.formats import IntFormat
 from fxquant.graph.layers import Geometry
-from fxquant.passes import Distill, Equalize
+from fxquant.passes import Distill, Equalize, Repair
 
 
 def calibrated(model, example, data, precision="w3a8"):
@@ -184,7 +184,7 @@ def test_equalization_rescues_small_channels(act):
         model[0][1].weight[0] *= 3
         model[1].weight[1:] *= 60
     graph, x = fq.capture(model, images()), images(16)
-    assert snr(model, fq.recipe(data)(graph), x) > snr(model, fq.recipe(data).without(Equalize)(graph), x) + 6
+    assert snr(model, fq.recipe(data)(graph), x) > snr(model, fq.recipe(data).without(Equalize, Repair)(graph), x) + 6
 
 
 def test_equalization_evens_out_what_a_squeeze_excite_gate_made_uneven():
@@ -195,7 +195,7 @@ def test_equalization_evens_out_what_a_squeeze_excite_gate_made_uneven():
         gate[1].bias.copy_(torch.tensor([2.0] + [-2.9] * 7))
         model.out.weight[:, 1:] *= 50
     graph, data, x = fq.capture(model, images()), batches(), images(16)
-    assert snr(model, fq.recipe(data)(graph), x) > snr(model, fq.recipe(data).without(Equalize)(graph), x) + 6
+    assert snr(model, fq.recipe(data)(graph), x) > snr(model, fq.recipe(data).without(Equalize, Repair)(graph), x) + 6
 
 
 @pytest.mark.parametrize(
@@ -248,7 +248,7 @@ def test_a_residual_stream_is_equalized_as_a_whole():
             reader.weight /= uneven[:, None, None]
         model[6].weight /= uneven
     graph, data, x = fq.capture(model, images()), batches(), images(32)
-    assert snr(model, fq.recipe(data)(graph), x) > snr(model, fq.recipe(data).without(Equalize)(graph), x) + 6
+    assert snr(model, fq.recipe(data)(graph), x) > snr(model, fq.recipe(data).without(Equalize, Repair)(graph), x) + 6
 
 
 def test_no_range_is_spent_on_what_an_add_and_a_relu_turn_into_zero():

@@ -224,7 +224,7 @@ def test_passes_accept_a_stock_graph():
 def test_the_recipe_is_what_quantize_runs():
     model, x, data = small_resnet(), images(), batches()
     pipeline = fq.recipe(iter(data), precision="w4a8")
-    assert "InsertQAT('w4a8')" in str(pipeline) and isinstance(pipeline[-1], Distill)
+    assert "InsertQAT('w4a8')" in str(pipeline) and isinstance(pipeline[-2], Distill)
     assert torch.equal(pipeline(fq.capture(model, x))(x), fq.quantize(model, x, data, precision="w4a8")(x))
 
 

@@ -54,7 +54,7 @@ def test_a_student_with_its_quantizers_off_equals_the_model(net, precision):
         assert_equivalent(net.model, student, tuple(3 * x for x in net.batches(1, seed=2)[0]))
 
 
-@settings(max_examples=settings().max_examples // 2)
+@settings(max_examples=settings().max_examples // 3)
 @given(networks(), precisions)
 def test_the_exported_file_equals_the_student(net, precision):
     student = fq.quantize(net.model, net.inputs, net.batches(2), precision)

@@ -297,7 +297,7 @@ def test_bad_files_and_wrong_models_are_named(tmp_path):
         ("checksum", flipped),
         ("checksum", content.replace(b"uint8", b"uint4", 1)),
         ("checksum", content.replace(b'"F32"', b'"I32"', 1)),
-        ("newer", safetensors.torch.save({}, {"fxquant": json.dumps({"format": 3})})),
+        ("newer", safetensors.torch.save({}, {"fxquant": json.dumps({"format": 99})})),
         ("not written by", safetensors.torch.save({}, {"fxquant": json.dumps({"format": "2"})})),
         ("not written by", safetensors.torch.save(model.state_dict())),
     ]

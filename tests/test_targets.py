@@ -133,13 +133,10 @@ def test_keywords_edit_a_table():
     assert (codes[:, :-1:2] + codes[:, 1::2]).abs().max() > 128
 
 
-def test_a_new_target_evens_out_channels_by_default():
+def test_a_new_target_evens_out_float_tensors_by_default():
     model = nn.Sequential(unit(3, 8, nn.Hardswish), conv(8, 8, groups=8)).eval()
-    with torch.no_grad():
-        model[0][1].weight[0] *= 100
-        model[1].weight[0] /= 100
-    plain, rigid = (quantized(model, target=t) for t in (Target("t"), Target("t", scales_channels_freely=False)))
-    assert snr(model, plain, x := images(16)) > snr(model, rigid, x) + 10
+    targets = (Target("t"), Target("t", scales_channels_freely=False))
+    assert [count(quantized(model, target=target), fq.nn.ChannelScale) for target in targets] == [1, 0]
 
 
 def test_one_weight_scale_for_a_layer_is_equalized_for():

@@ -251,7 +251,22 @@ ARCHITECTURES = {
     ]
     for name, build in builders.items()
 }
-CASES = FEATURES | ARCHITECTURES
+INT8 = fq.Scheme(IntFormat(8, signed=True), symmetric=True, power_of_two=True)
+TABLE = {
+    **dict.fromkeys(("conv", "linear"), fq.Kernel(INT8, INT8, pair_limit=128)),
+    "mul": fq.Kernel(INT8),
+    "adaptive_avg_pool": fq.Kernel(INT8, output="same"),
+    "sigmoid": fq.Kernel(INT8, output=fq.FixedRange(2**-7)),
+}
+BY_CHANNEL = Precision(fq.Scheme(IntFormat(8, signed=False)), fq.Scheme(IntFormat(8, signed=True), "channel"))
+SINCE_FORMAT_3 = {
+    "table": Case(
+        gated, with_defaults(target=fq.Target("npu", fq.targets.GATE_RULES, kernels=TABLE, allows_float=False))
+    ),
+    "schemes": Case(small_resnet, with_defaults(overrides={"1.a": "w4g4", "1.b": "w8a8-dynamic", "3": BY_CHANNEL})),
+    "repaired": Case(gated, with_defaults(min_snr_db=45)),
+}
+CASES = FEATURES | ARCHITECTURES | SINCE_FORMAT_3
 
 
 @torch.no_grad()
@@ -267,7 +282,7 @@ def lively(model):
 
 def write(folder, names):
     folder.mkdir(exist_ok=True)
-    for name, case in ((name, CASES[name]) for name in (*FEATURES, *names)):
+    for name, case in ((name, CASES[name]) for name in (*FEATURES, *SINCE_FORMAT_3, *names)):
         if not (path := folder / f"{name}.safetensors").exists():
             torch.manual_seed(0)
             student = case.make(lively(case.build()), case.inputs(2, 0), [case.inputs(4, seed) for seed in range(1, 9)])
