@@ -99,7 +99,7 @@ def test_damage_that_is_spread_thin_is_told_once_and_left():
     for first, second in zip(branches[::2], branches[1::2], strict=True):
         second.weight.data = 0.06 * torch.randn(16, 16) * first.weight.std() - first.weight.data
     model = Net(lambda self, x: sum(branch(x) for branch in self.branches), branches=branches)
-    with pytest.warns(fq.AccuracyWarning, match=r"is 1\d.\d dB .* held-out samples. Pass min_snr_db") as told:
+    with pytest.warns(fq.AccuracyWarning, match=r"is 1\d.\d dB .* held-out samples\nPass min_snr_db") as told:
         student = fq.quantize(model, x := rows(width=16), x)
     assert len(told) == 1 and {row.precision for row in fq.report(model, student, x).layers} == {"w8a8"}
 
@@ -240,3 +240,9 @@ def test_confident_scores_may_be_noisier():
     model.b.weight.data = model.a.weight.data + 0.01 * torch.randn(200, 8)
     x, options = rows(width=8), {"overrides": {"*": "w8a8"}, "solver": "nearest"}
     assert 12 < snr(model, fq.quantize(model, x, x, **options), x) < 20
+
+
+def test_one_held_out_value_near_zero_condemns_no_student():
+    model, x = nn.Linear(4, 1), rows(8)
+    model.bias.data -= model(x[0]).detach() - 1e-6
+    assert not fq.report(model, fq.quantize(model, x, x), x).repairs

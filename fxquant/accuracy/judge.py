@@ -30,6 +30,7 @@ Pairs = dict[str, tuple[Tensor, Tensor]]
 class _Sums:
     signals: list[float] = field(default_factory=list)
     noises: list[float] = field(default_factory=list)
+    values: int = 0
     means: dict[str, list[tuple[float, int]]] = field(default_factory=dict)
     """By measure: each batch's value and its number of samples."""
 
@@ -40,6 +41,7 @@ class _Sums:
         if not expected.numel():
             return
         rows, actual_rows = (by_sample(x).cpu().double() for x in (expected, actual))
+        self.values += rows.numel()
         is_finite = rows.isfinite()
         rows, actual_rows = rows.where(is_finite, 0), actual_rows.where(is_finite, 0)
         self.signals += rows.square().sum(1).tolist()
@@ -126,9 +128,8 @@ def _row(name: str, parts: list[_Sums]) -> OutputRow:
         means[key] = float(values @ counts / counts.sum())
     snr_db = Noise(float(weights @ signals), float(weights @ noises)).decibels
     kl, agreement, cosine, certainty = (means.pop(key, None) for key in ("kl", "agreement", "cosine", "certainty"))
-    return OutputRow(
-        name, len(signals), snr_db, kl, agreement, cosine, means, float(signals.sum()), float(noises.sum()), certainty
-    )
+    totals = sum(part.values for part in parts), float(signals.sum()), float(noises.sum())
+    return OutputRow(name, len(signals), snr_db, kl, agreement, cosine, means, *totals, certainty)
 
 
 def worst(rows: list[OutputRow]) -> OutputRow | None:

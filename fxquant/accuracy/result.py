@@ -44,6 +44,7 @@ class OutputRow:
     cosine: float | None
     """The mean similarity of each sample to the teacher's, as for embeddings."""
     metrics: dict[str, float]
+    values: int = field(repr=False)
     signal: float = field(repr=False)
     noise: float = field(repr=False)
     certainty: float | None = field(repr=False)

@@ -40,6 +40,9 @@ _FEW_SHARE = 0.1
 _GOOD_SCORES_DB = 12.0
 _CERTAIN = 2.0  # nats
 _MOST_KL = 0.02  # of the certainty
+_FEWEST_VALUES = 8
+_LISTED = 8
+_ADVICE = "Pass min_snr_db=NUMBER to widen as many layers as that takes, or None to skip this check"
 
 MinSnr = float | Literal["auto"] | None
 
@@ -77,47 +80,33 @@ class Repair(Pass):
             return model
         if problem := why_uncalibrated(model):
             raise ConfigError(f"min_snr_db needs a calibrated student, but {problem}")
-        indices = self.data.held_out(model)
-        is_held_out = bool(self.data.ranks.total(len(indices)))
-        judged = self.data.part(model, indices) if is_held_out else self.data
-        samples = "held-out samples" if is_held_out else "samples that it was fitted to, too few to hold any out"
-        is_narrow = any(op.module.precision != op.module.precision.at_least(8) for op in _layers(model))
-        first = rows = judge(model, model, judged)
-        if self.required is None and rows and all(map(_is_good, rows)):
+        judged, first = self._first_verdict(model)
+        if self.required is None and first and all(map(_is_good, first)):
             return model
-        if self.required is not None or not is_narrow:
-            model, rows = self._repaired(model, rows, judged)
-        row = worst(rows)
-        if row is None:
-            return self._tell(model, judged, samples, "no float output could be compared", self.required is not None)
-        figure = f"`{row.name}` is {row.snr_db:.1f} dB from the model's on {row.samples} {samples}"
-        if rows is not first:
-            details = "".join(f"\n  `{name}` is now {to}: {why}" for name, to, why in model.meta["repairs"][:10])
-            figure += (
-                f", and the worst output was at {_figure(first):.1f} dB before these layers were widened:{details}\n"
-            )
+        is_narrow = any(op.module.precision != op.module.precision.at_least(8) for op in _layers(model))
+        model, rows = (model, first) if is_narrow and self.required is None else self._repaired(model, first, judged)
+        samples = "samples that it was fitted to" if judged is self.data else "held-out samples"
+        text, figure = _verdict(model, rows, first, samples), _figure(rows) if worst(rows) else math.nan
         if self.required is not None:
-            is_met = row.snr_db >= self.required
-            return (
-                model
-                if is_met
-                else self._tell(model, judged, samples, f"min_snr_db={self.required:g} is out of reach: {figure}", True)
-            )
-        if rows is not first or row.snr_db < (RUINED_DB if is_narrow else GOOD_DB):
-            advice = (
-                ""
-                if row.snr_db >= GOOD_DB
-                else " Pass min_snr_db=NUMBER to widen as many layers as that takes, or None to skip this check"
-            )
-            text = figure + ("" if rows is not first else ".") + advice
-            self._tell(model, judged, samples, text.strip(), row.snr_db < RUINED_DB and not is_narrow)
-        return model
-
-    def _tell(self, model: Captured, judged: Batches, samples: str, text: str, is_fatal: bool) -> Captured:
+            is_fatal, is_told = not figure >= self.required, False
+            text = f"min_snr_db={self.required:g} is out of reach: {text}"
+        else:
+            is_fatal = figure < RUINED_DB and not is_narrow
+            is_told = rows is not first or not figure >= (RUINED_DB if is_narrow else GOOD_DB)
+            text += "" if figure >= GOOD_DB else f"\n{_ADVICE}"
         if is_fatal:
             raise AccuracyError(text, model, measure(model, model, judged, {}, "", samples))
-        warnings.warn(text, AccuracyWarning, stacklevel=2)
+        if is_told:
+            warnings.warn(text, AccuracyWarning, stacklevel=2)
         return model
+
+    def _first_verdict(self, model: Captured) -> tuple[Batches, list[OutputRow]]:
+        """On the held-out batches, unless those hold so few values that chance would decide."""
+        held_out = self.data.part(model, self.data.held_out(model))
+        rows = judge(model, model, held_out)
+        if rows and all(row.values >= _FEWEST_VALUES or _is_good(row) for row in rows):
+            return held_out, rows
+        return self.data, judge(model, model, self.data)
 
     def _repaired(self, model: Captured, rows: list[OutputRow], judged: Batches) -> tuple[Captured, list[OutputRow]]:
         """By default a few layers, and for a student that is badly hurt up to half. A small gain is given up."""
@@ -182,6 +171,18 @@ class Repair(Pass):
 
     def __repr__(self) -> str:
         return f"Repair(min_snr_db={self.min_snr_db!r})"
+
+
+def _verdict(model: Captured, rows: list[OutputRow], first: list[OutputRow], samples: str) -> str:
+    if not (row := worst(rows)):
+        return "no float output could be compared with the model's"
+    text = f"`{row.name}` is {row.snr_db:.1f} dB from the model's on {row.samples} {samples}"
+    if rows is first:
+        return text
+    repairs = model.meta["repairs"]
+    lines = [f"`{name}` is now {precision}: {reason}" for name, precision, reason in repairs[:_LISTED]]
+    lines += [f"and {len(repairs) - _LISTED} more, which the report lists"] * (len(repairs) > _LISTED)
+    return "\n  ".join([f"{text}, up from {_figure(first):.1f} dB, since these layers were widened:", *lines])
 
 
 def _layers(model: Captured) -> list[Op]:
