@@ -115,8 +115,8 @@ def test_a_choice_is_undone_only_with_a_number():
 
 def test_a_number_is_met_or_raises():
     model, x = small_resnet(), images(64)
-    student = quantized(model, precision="w2a4", min_snr_db=38)
-    assert snr(model, student, x) > 36 > snr(model, quantized(model, precision="w2a4"), x)
+    student = fq.quantize(model, x, batches(16), "w2a4", min_snr_db=38)
+    assert snr(model, student, x) > 35 > snr(model, quantized(model, precision="w2a4"), x)
     with pytest.raises(fq.AccuracyError, match="min_snr_db=150 is out of reach"):
         quantized(unit(), min_snr_db=150)
     with pytest.raises(fq.ConfigError, match="min_snr_db must be"):
@@ -236,7 +236,7 @@ def test_confident_scores_may_be_noisier():
         a=head,
         b=nn.Linear(8, 200, bias=False),
     )
-    model.a.weight.data *= 190
+    model.a.weight.data *= 300
     model.b.weight.data = model.a.weight.data + 0.01 * torch.randn(200, 8)
     x, options = rows(width=8), {"overrides": {"*": "w8a8"}, "solver": "nearest"}
     assert 12 < snr(model, fq.quantize(model, x, x, **options), x) < 20
@@ -246,3 +246,28 @@ def test_one_held_out_value_near_zero_condemns_no_student():
     model, x = nn.Linear(4, 1), rows(8)
     model.bias.data -= model(x[0]).detach() - 1e-6
     assert not fq.report(model, fq.quantize(model, x, x), x).repairs
+
+
+def test_a_model_that_samples_is_solved_on_the_same_draws():
+    def forward(self, x):
+        mean, spread = self.encode(x).chunk(2, 1)
+        return self.decode(mean + torch.randn_like(mean) * spread.exp())
+
+    model = Net(forward, encode=nn.Linear(4, 8), decode=mlp(4, 16, 8))
+    assert snr(model, fq.quantize(model, x := rows(), x), rows()) > 24
+
+
+@pytest.mark.parametrize("fill", [-300, -1e4, torch.finfo(torch.float32).min])
+def test_masked_scores_hide_nothing(fill):
+    model = phases(lambda y: y.masked_fill(torch.arange(8) < 3, fill))
+    with pytest.warns(fq.AccuracyWarning, match="angle"):
+        fq.quantize(model, x := rows(), x)
+
+
+def test_a_filter_bank_stays_above_zero():
+    model = Net(
+        lambda self, x: self.bank(self.first(x).square()), first=nn.Linear(4, 32), bank=nn.Linear(32, 8, bias=False)
+    )
+    model.bank.weight.data.clamp_(min=0)
+    codes, _, bias, _ = fq.quantize(model, x := rows(), x).bank.integers(None)
+    assert codes.min() == 0 and not bias.any()

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxquant.accuracy.result import OutputRow
-from fxquant.algorithms.metrics import are_scores, by_sample, divergences, sample_weights
+from fxquant.algorithms.metrics import are_masked, are_scores, by_sample, divergences, sample_weights
 from fxquant.distillation import Batches
 from fxquant.distillation.cache import Cache
 from fxquant.distillation.evaluation import Evaluator, calls_by_graph, stateless
@@ -42,8 +42,10 @@ class _Sums:
             return
         rows, actual_rows = (by_sample(x).cpu().double() for x in (expected, actual))
         self.values += rows.numel()
-        is_finite = rows.isfinite()
-        rows, actual_rows = rows.where(is_finite, 0), actual_rows.where(is_finite, 0)
+        is_masked, differs = are_masked(rows), rows != actual_rows
+        if differs.any():  # any constant that is louder than all that was computed
+            is_masked |= ~differs & (rows.abs() > 2 * rows[differs].abs().max())
+        rows, actual_rows = rows.masked_fill(is_masked, 0), actual_rows.masked_fill(is_masked, 0)
         self.signals += rows.square().sum(1).tolist()
         self.noises += (rows - actual_rows).square().sum(1).nan_to_num(math.inf).tolist()
         scores = _as_scores(actual, expected) if metrics is not None or are_scores(expected) else {}
@@ -109,7 +111,7 @@ def _of_each_graph(student: Captured, teacher: Captured, data: Batches, cache: C
             for call in calls:
                 sides = []
                 for side, evaluator in zip((own, graph), evaluators, strict=True):
-                    with isolated(seed=0), stateless(side):  # so that chance and state are the same on both sides
+                    with isolated(seed=0), stateless(side), torch.no_grad():  # the same chance and state
                         sides.append(outputs.run(side, call.copy(), evaluator))
                 actual, expected = sides
                 yield {join(prefix, name): (actual[name], x) for name, x in expected.items()}

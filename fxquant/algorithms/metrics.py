@@ -9,6 +9,8 @@ from torch import Tensor
 from fxquant.graph.layers import widened
 from fxquant.graph.trees import tensors_in
 
+_MASK = 9000
+
 Loss = Callable[[Tensor, Tensor], Tensor]
 """Takes one of the student's float outputs and the teacher's."""
 
@@ -26,6 +28,12 @@ def by_sample(x: Tensor) -> Tensor:
     """A row of real numbers for each index of the first axis."""
     x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
     return widened(x).reshape(len(x) if x.dim() else 1, -1)
+
+
+def are_masked(x: Tensor) -> Tensor:
+    """Scores are masked by -inf, or by a constant far below all the others. Such a value is no signal."""
+    is_low = ~x.isfinite() | (x < -_MASK)
+    return is_low if not is_low.all() and x[~is_low].abs().max() < _MASK / 10 else ~x.isfinite()
 
 
 def sample_weights(energies: Tensor) -> Tensor:

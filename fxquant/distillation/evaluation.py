@@ -1,5 +1,6 @@
 """Running the data through a whole model: to watch its nodes, or to record what its graphs are given."""
 
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -16,7 +17,7 @@ from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured, fetch, regions
 from fxquant.graph.nodes import Observer
-from fxquant.graph.state import ORIGIN, preserved
+from fxquant.graph.state import ORIGIN, isolated, preserved
 from fxquant.nn import QuantLayer, quantizers_off
 
 Item = TypeVar("Item")
@@ -25,6 +26,12 @@ Item = TypeVar("Item")
 def progress(items: Iterable[Item], title: str) -> Iterable[Item]:
     is_follower = dist.is_available() and dist.is_initialized() and dist.get_rank()
     return tqdm(items, title, leave=False, disable=bool(is_follower) or None)  # None means quiet unless on a terminal
+
+
+def _may_draw(graph: Captured, node: fx.Node) -> bool:
+    if node.op == "call_module":
+        return not type(fetch(graph, str(node.target))).__module__.startswith(("torch.nn.", "fxquant.nn."))
+    return node.op != "get_attr" and (analysis.is_random(name := analysis.target_name(node)) or "dropout" in name)
 
 
 class Evaluator:
@@ -39,9 +46,22 @@ class Evaluator:
         in_float: Collection[fx.Node] = (),
     ) -> None:
         self._stand_ins, self._in_float = stand_ins or {}, in_float
+        self.batch: int | None = None
         self._weights: dict[tuple[fx.Node, bool], tuple[Tensor, Tensor]] = {}
 
     def __call__(self, graph: Captured, node: fx.Node, values: analysis.Values) -> Any:
+        if self.batch is not None and _may_draw(graph, node):
+            wants_gradients = torch.is_grad_enabled()
+            with isolated(zlib.crc32(node.name.encode()) + self.batch), torch.set_grad_enabled(wants_gradients):
+                return self._evaluate(graph, node, values)
+        return self._evaluate(graph, node, values)
+
+    def on(self, batch: int) -> "Evaluator":
+        """From now on an op that draws random numbers draws the same ones as it does for this batch anywhere else."""
+        self.batch = batch
+        return self
+
+    def _evaluate(self, graph: Captured, node: fx.Node, values: analysis.Values) -> Any:
         if node.op != "call_module":
             return analysis.evaluate(graph, node, values)
         module, (args, kwargs) = fetch(graph, str(node.target)), analysis.arguments(graph, node, values)

@@ -29,6 +29,7 @@ from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured, fetch
 from fxquant.graph.ops import Op, ops
+from fxquant.nn import QuantLayer
 from fxquant.nn.quantizers import quantizers_in
 
 _JUDGED_BATCHES = 16
@@ -88,7 +89,9 @@ def thorough(job: "Distillation") -> None:
         job.train_block(stage, sweep, first, block, trainer)
 
     def loss_on(loss: Loss, index: int, evaluator: Evaluator) -> Tensor:
-        return summed(loss, job.judged_by.run(job.student, pool[index], evaluator), *sweep.teacher.outputs([index]))
+        return summed(
+            loss, job.judged_by.run(job.student, pool[index], evaluator.on(index)), *sweep.teacher.outputs([index])
+        )
 
     job.train("whole", trainer, _modules(ops(job.student)), job.options.loss or output_loss, loss_on, rounding=False)
     sweep.close()
@@ -126,7 +129,7 @@ class Distillation:
 
     def outputs(self, calls: SpillList, batches: Sequence[int]) -> Iterator[Any]:
         evaluator = Evaluator()
-        return (self.judged_by.run(self.student, calls[index], evaluator) for index in batches)
+        return (self.judged_by.run(self.student, calls[index], evaluator.on(index)) for index in batches)
 
     def error(self, outputs: Iterable[Any], answers: Iterable[Any]) -> float:
         return self.ranks.total(output_error(zip(outputs, answers, strict=True), self.options.loss))
@@ -148,6 +151,7 @@ class Distillation:
     ) -> None:
         """`usual` and `budget` hold unless the user chose a solver."""
         solver = self.options.solver or usual
+        layers = layers if self.options.solver else [op for op in layers if _gains_by_solving(op.module)]
         budget = LAVISH if isinstance(solver, Annealing) else USUAL if self.options.solver else budget
         solve_layers(f"{self.name}-{stage}", sweep, layers, batches, solver, budget, self.resume)
 
@@ -182,7 +186,7 @@ class Distillation:
 
         def loss_on(loss: Loss, index: int, evaluator: Evaluator) -> Tensor:
             inputs, answers = sweep.student.one(first, index), sweep.teacher.one(first + len(block), index)
-            sides = segment.run(self.student, inputs, evaluate=evaluator), answers
+            sides = segment.run(self.student, inputs, evaluate=evaluator.on(index)), answers
             return summed(loss, *([values[name] for name in names if name in values] for values in sides))
 
         sweep.teacher.advance(first + len(block), {*trainer.training, *trainer.held_out})
@@ -198,6 +202,12 @@ class Distillation:
         steps = self.options.steps if rounding else math.ceil(self.options.steps / 4)
         work = partial(trainer.train, modules, partial(loss_on, loss), steps, rounding)
         self.resume.stage(f"{self.name}-{stage}", modules, work, starting_losses)
+
+
+def _gains_by_solving(layer: QuantLayer) -> bool:
+    """Wide weights are all but exact. A filter bank must stay above zero, since a log or a root may follow."""
+    rows, bias = layer.float_rows()
+    return layer.precision.weights.bits < 16 and not (rows.min() >= 0 and not bias.any())
 
 
 def _modules(found: Iterable[Op]) -> list[nn.Module]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.algorithms.equalization import Channels
-from fxquant.algorithms.metrics import by_sample, sample_weights, without_offset
+from fxquant.algorithms.metrics import are_masked, by_sample, sample_weights, without_offset
 from fxquant.distillation.cache import SpillList
 from fxquant.distillation.data import Batches, share_of
 from fxquant.distillation.dead_values import without_dead_values
@@ -50,7 +50,7 @@ class _Gradients:
     def draws(self, count: int, weigh: Callable[[Tensor], Tensor]) -> Iterator[dict[fx.Node, Tensor]]:
         """Their squares estimate the Gauss-Newton matrix. Some in-place writes leave no gradients, and so no draws."""
         outputs, inputs = list(self.outputs.values()), list(self.values.values())
-        weights = [weigh(widened(y.detach()).nan_to_num(0, 0, 0)) for y in outputs]
+        weights = [weigh(widened(y.detach()).masked_fill(are_masked(y), 0)) for y in outputs]
         for left in reversed(range(count if outputs and inputs else 0)):
             directions = [
                 (without_offset(torch.randn_like(y)) * w).to(y.dtype) for y, w in zip(outputs, weights, strict=True)

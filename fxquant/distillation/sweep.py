@@ -43,7 +43,7 @@ class Stream:
                 continue
             segments[reached] = segments.get(reached) or Segment(self._nodes[reached:position], self._outputs.nodes)
             values = self.cache.take(cached) if cached else self._start(batch)
-            values = segments[reached].run(self.graph, values, evaluate=evaluator)
+            values = segments[reached].run(self.graph, values, evaluate=evaluator.on(batch))
             self._held[batch] = (position, self.cache.put(values))
             yield values
 

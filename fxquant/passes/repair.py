@@ -41,6 +41,8 @@ _GOOD_SCORES_DB = 12.0
 _CERTAIN = 2.0  # nats
 _MOST_KL = 0.02  # of the certainty
 _FEWEST_VALUES = 8
+_FEW_BATCHES = 9
+_MARGIN_DB = 2.0
 _LISTED = 8
 _ADVICE = "Pass min_snr_db=NUMBER to widen as many layers as that takes, or None to skip this check"
 
@@ -85,7 +87,7 @@ class Repair(Pass):
             return model
         is_narrow = any(op.module.precision != op.module.precision.at_least(8) for op in _layers(model))
         model, rows = (model, first) if is_narrow and self.required is None else self._repaired(model, first, judged)
-        samples = "samples that it was fitted to" if judged is self.data else "held-out samples"
+        samples = "samples of the data" if judged is self.data else "held-out samples"
         text, figure = _verdict(model, rows, first, samples), _figure(rows) if worst(rows) else math.nan
         if self.required is not None:
             is_fatal, is_told = not figure >= self.required, False
@@ -101,18 +103,20 @@ class Repair(Pass):
         return model
 
     def _first_verdict(self, model: Captured) -> tuple[Batches, list[OutputRow]]:
-        """On the held-out batches, unless those hold so few values that chance would decide."""
+        """On the held-out batches. Where those are few, on all the data if that shows more, or chance would decide."""
         held_out = self.data.part(model, self.data.held_out(model))
         rows = judge(model, model, held_out)
-        if rows and all(row.values >= _FEWEST_VALUES or _is_good(row) for row in rows):
+        is_telling = bool(rows) and all(row.values >= _FEWEST_VALUES or _is_good(row) for row in rows)
+        if is_telling and self.data.ranks.total(len(self.data.calls(model))) > _FEW_BATCHES:
             return held_out, rows
-        return self.data, judge(model, model, self.data)
+        on_all = judge(model, model, self.data)
+        return (held_out, rows) if is_telling and _figure(rows) <= _figure(on_all) else (self.data, on_all)
 
     def _repaired(self, model: Captured, rows: list[OutputRow], judged: Batches) -> tuple[Captured, list[OutputRow]]:
         """By default a few layers, and for a student that is badly hurt up to half. A small gain is given up."""
         count, before = len({op.name for op in _layers(model)}), _figure(rows)
         if self.required is not None:
-            return self._widen_until(self.required, count, model, rows, judged)
+            return self._widen_until(self.required + _MARGIN_DB * (before < self.required), count, model, rows, judged)
         if before >= GOOD_DB:
             return model, rows
         result = self._widen_until(_REPAIRED_DB, max(_FEW_LAYERS, int(_FEW_SHARE * count)), model, rows, judged)
