@@ -170,6 +170,7 @@ def test_rows_that_reach_no_output_do_not_steer_the_solver():
     model = Net(lambda self, x: self.body(x) * (x[..., :1] > -900), body=mlp(16, 16, 8))
     with pytest.warns(fq.AccuracyWarning, match="is now w8:"):
         assert snr(model, fq.quantize(model, frames(), frames()), frames()) > 35
+    assert snr(model, fq.quantize(model, frames(), frames(), overrides={"*": "w4g8"}, solver="ridge"), frames()) > 15
 
 
 def test_the_student_hardly_depends_on_how_samples_of_differing_sizes_arrive():
@@ -269,5 +270,11 @@ def test_a_filter_bank_stays_above_zero():
         lambda self, x: self.bank(self.first(x).square()), first=nn.Linear(4, 32), bank=nn.Linear(32, 8, bias=False)
     )
     model.bank.weight.data.clamp_(min=0)
-    codes, _, bias, _ = fq.quantize(model, x := rows(), x).bank.integers(None)
+    codes, _, bias, _ = fq.quantize(model, x := rows(), x, overrides={"first": "w3a8"}).bank.integers(None)
     assert codes.min() == 0 and not bias.any()
+
+
+def test_only_the_last_of_a_chain_of_graphs_is_judged_and_with_the_errors_of_all():
+    model = Net(lambda self, x: best_rows(self, self.head(self.body(x))), body=phases(), head=mlp(8, 8, 4))
+    report = fq.report(model, fq.quantize(model, x := rows(), x, min_snr_db=None), x)
+    assert [row.name for row in report.outputs] == ["head.output"] and report.output_snr_db < 15

@@ -146,8 +146,8 @@ def test_one_weight_scale_for_a_layer_is_equalized_for():
         model[0][1].bias += 3
         model[1].weight *= uneven[:, None, None, None]
     precision = Precision(Scheme(IntFormat(5, True), symmetric=True), IntFormat(16, False))
-    layer = quantized(model, overrides={"*": precision}, solver="nearest").get_submodule("1")
-    assert layer.integers(None).codes.abs().amax(1).min() >= 5
+    layer = quantized(model, overrides={"*": precision}, solver="nearest", min_snr_db=None).get_submodule("1")
+    assert layer.integers(None).codes.abs().amax(1).min() >= 8
 
 
 def test_a_file_for_a_target_without_a_pair_limit_is_written_with_a_warning(tmp_path):
@@ -187,4 +187,4 @@ def test_a_layer_sees_a_write_that_came_after_another_layer_read_the_tensor():
         return before + self.c(y)
 
     model = Net(forward, a=conv(), b=conv(4), c=conv(4))
-    assert snr(model, quantized(model), images(16)) > 30
+    assert snr(model, quantized(model, min_snr_db=None), images(16)) > 30

@@ -3,8 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,12 +13,13 @@ from torch import Tensor
 from fxquant.accuracy.result import OutputRow
 from fxquant.algorithms.metrics import are_masked, are_scores, by_sample, divergences, sample_weights
 from fxquant.distillation import Batches
-from fxquant.distillation.cache import Cache
-from fxquant.distillation.evaluation import Evaluator, calls_by_graph, stateless
+from fxquant.distillation.evaluation import Evaluator, redirected, stateless
 from fxquant.distillation.outputs import Outputs
-from fxquant.graph.module import Captured, fetch, join, opaque_modules
+from fxquant.graph import analysis
+from fxquant.graph.calls import Call
+from fxquant.graph.module import Captured, fetch, join, opaque_modules, regions
 from fxquant.graph.state import isolated
-from fxquant.graph.trees import Noise, named_tensors
+from fxquant.graph.trees import Noise, map_tensors, named_tensors, tensors_in
 from fxquant.nn import QuantLayer, quantizers_off
 
 Metric = Callable[[Tensor, Tensor], Tensor | float]
@@ -73,11 +74,11 @@ def judge(
 ) -> list[OutputRow]:
     """A row for each float output. With `metrics`, even none, the usual ones besides the noise are measured too."""
     sums: dict[str, _Sums] = defaultdict(_Sums)
-    with stateless(student), stateless(teacher), closing(Cache()) as cache:
+    with stateless(student), stateless(teacher):
         for compared in (_of_the_whole, _of_each_graph):
             sums.clear()
             is_comparable = True
-            for pairs in compared(student, teacher, data, cache):
+            for pairs in compared(student, teacher, data):
                 if not (is_comparable := pairs is not None):
                     break
                 for name, pair in pairs.items():
@@ -89,7 +90,7 @@ def judge(
     return [_row(name, [each[name] for each in everyones if name in each]) for name in names]
 
 
-def _of_the_whole(student: Captured, teacher: Captured, data: Batches, _: Cache) -> Iterator[Pairs | None]:
+def _of_the_whole(student: Captured, teacher: Captured, data: Batches) -> Iterator[Pairs | None]:
     """For a model that runs Python of its own. None as soon as its results show a decision."""
     if not opaque_modules(student) or not (student.is_opaque or Outputs(student, trusts_python=True).is_direct):
         yield None
@@ -102,19 +103,52 @@ def _of_the_whole(student: Captured, teacher: Captured, data: Batches, _: Cache)
         yield {name: (actual[name], x) for name, x in expected.items()} if is_plain else None
 
 
-def _of_each_graph(student: Captured, teacher: Captured, data: Batches, cache: Cache) -> Iterator[Pairs]:
-    """Each on what it receives in float, since after a decision the two sides' inputs no longer correspond."""
-    for prefix, graph, calls in calls_by_graph(teacher, data, cache):
-        own = fetch(student, prefix)
+def _of_each_graph(student: Captured, teacher: Captured, data: Batches) -> Iterator[Pairs]:
+    """The teacher leads, since after a decision the two sides' tensors no longer correspond.
+
+    Where a graph is handed another's result, the student gets its own version, and only the later graph is judged.
+    """
+    prefixes = {graph: prefix for prefix, graph in regions(teacher)}
+    students = {graph: fetch(student, prefix) for graph, prefix in prefixes.items()}
+    outputs = {graph: Outputs(own) for graph, own in students.items()}
+    quantized, in_float = Evaluator(), Evaluator(in_float={node for graph in prefixes for node in graph.graph.nodes})
+    versions: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+    """By the identity and the version of a teacher's tensor: itself, and the student's."""
+    pending: list[tuple[str, Tensor, Tensor, Tensor]] = []
+    """A name, the student's tensor, the teacher's, and a copy of that, which later code cannot write to."""
+    is_students_turn = False
+
+    def run_both(graph: Captured, call: Call) -> Any:
+        nonlocal is_students_turn
+        if is_students_turn:  # which is its own teacher, and has reached a graph within a graph
+            return analysis.run(graph, call, evaluate=quantized)
+        own, output, given = students[graph], graph.graph.output_node().name, {_key(x) for x in tensors_in(call)}
+        own_call = map_tensors(lambda x: versions.get(_key(x), (x, x))[1], call).copy()
+        pending[:] = [each for each in pending if _key(each[2]) not in given & versions.keys()]
+        is_students_turn = True
+        with isolated(seed=0), stateless(own), torch.no_grad():  # so that chance and state are the same on both sides
+            actual = outputs[graph].values(own, own_call, quantized)
+        is_students_turn = False
+        with isolated(seed=0), torch.no_grad():
+            expected = outputs[graph].values(graph, call, in_float)
+        if outputs[graph].is_direct:
+            results = zip(tensors_in(expected[output]), tensors_in(actual[output]), strict=False)
+            versions.update({_key(x): (x, version) for x, version in results if x.shape == version.shape})
         if any(isinstance(module, QuantLayer) for module in own.modules()):
-            outputs, evaluators = Outputs(own), (Evaluator(), Evaluator(in_float=set(own.graph.nodes)))
-            for call in calls:
-                sides = []
-                for side, evaluator in zip((own, graph), evaluators, strict=True):
-                    with isolated(seed=0), stateless(side), torch.no_grad():  # the same chance and state
-                        sides.append(outputs.run(side, call.copy(), evaluator))
-                actual, expected = sides
-                yield {join(prefix, name): (actual[name], x) for name, x in expected.items()}
+            sides = outputs[graph].among(actual), outputs[graph].among(expected)
+            pending.extend((join(prefixes[graph], name), sides[0][name], x, x.clone()) for name, x in sides[1].items())
+        return expected[output]
+
+    with redirected(teacher, run_both):
+        for call in data.calls(student):
+            teacher(*call.args, **call.kwargs)
+            yield from ({name: (actual, expected)} for name, actual, _, expected in pending)
+            pending.clear()
+            versions.clear()
+
+
+def _key(x: Tensor) -> tuple[int, int]:
+    return id(x), x._version
 
 
 def _row(name: str, parts: list[_Sums]) -> OutputRow:

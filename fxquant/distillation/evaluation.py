@@ -88,7 +88,7 @@ def stateless(model: Captured) -> Any:
 
 
 @contextmanager
-def _redirected(model: Captured, handler: Callable[[Captured, Call], Any]) -> Iterator[None]:
+def redirected(model: Captured, handler: Callable[[Captured, Call], Any]) -> Iterator[None]:
     """Make each graph in `model` call `handler` in place of its forward."""
     graphs = [graph for _, graph in regions(model)]
     for graph in graphs:
@@ -102,7 +102,7 @@ def _redirected(model: Captured, handler: Callable[[Captured, Call], Any]) -> It
 
 def _run_float(model: Captured, data: Batches, handler: Callable[[Captured, Call], Any], title: str) -> None:
     calls = data.calls(model)
-    with torch.no_grad(), quantizers_off(model), _redirected(model, handler), stateless(model):
+    with torch.no_grad(), quantizers_off(model), redirected(model, handler), stateless(model):
         for call in progress(calls, title):
             try:
                 model(*call.args, **call.kwargs)

@@ -58,5 +58,8 @@ class Outputs:
         found = {label: x for name, node in pairs for label, x in named_tensors(values[node.name], name).items()}
         return {label: x for label, x in found.items() if x.is_floating_point() or x.is_complex()}
 
+    def values(self, graph: Captured, call: Call, evaluate: Callable[..., Any]) -> analysis.Values:
+        return self._whole.run(graph, analysis.bind(graph, call), evaluate=evaluate)
+
     def run(self, graph: Captured, call: Call, evaluate: Callable[..., Any]) -> dict[str, Tensor]:
-        return self.among(self._whole.run(graph, analysis.bind(graph, call), evaluate=evaluate))
+        return self.among(self.values(graph, call, evaluate))

@@ -137,7 +137,7 @@ class Pipeline(Pass):
                 self.timings.append((repr(step), time.perf_counter() - started))
                 _refresh(model)
                 before, outputs = outputs, _float_outputs(model) if self.verify and step.exact else None
-            except Error:
+            except (Error, Warning):  # a warning that the caller turned into an error
                 raise
             except Exception as error:
                 raise PassError(f"{step} failed, after {done}: {summary(error)}") from error
