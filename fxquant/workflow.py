@@ -2,8 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from torch import fx, nn
@@ -169,9 +167,7 @@ def distill(
         # Starting afresh suits new data, but throws away what earlier training found.
         if ranges or fitting.options.solver or fitting.error(fresh, teacher) < fitting.error(given, teacher):
             return fresh
-        folder = fitting.options.checkpoint
-        fitting.options = replace(fitting.options, checkpoint=folder and Path(folder, "as-given"))
-        return fitting.apply(given, teacher)
+        return fitting.in_subfolder("as-given").apply(given, teacher)
 
 
 def require_student(student: Any) -> Captured:

@@ -62,8 +62,8 @@ def fast(job: "Distillation") -> None:
     judged = [] if job.options.solver else (unseen if job.count > 1 else fitted)[:_JUDGED_BATCHES]
     before = SpillList(job.cache, job.outputs(job.calls, judged))
     start, sweep = Snapshot(quantizers_in(job.student), job.cache), job.sweep(job.calls)
-    is_wide = all(op.module.precision == op.module.precision.at_least(8) for op in job.layers)
-    job.solve("fast", sweep, job.layers, fitted, Ridge(), FRUGAL if is_wide else USUAL)
+    is_narrow = any(op.module.precision.is_narrow for op in job.layers)
+    job.solve("fast", sweep, job.layers, fitted, Ridge(), USUAL if is_narrow else FRUGAL)
     after = (job.sweep(job.calls) if sweep.student.in_float else sweep).student
     errors = [job.error(outputs, sweep.teacher.outputs(judged)) for outputs in (before.drain(), after.outputs(judged))]
     start.finish(keep=errors[1] <= errors[0])

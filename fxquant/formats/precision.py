@@ -68,6 +68,11 @@ class Precision:
             return False
         return weights.format.storage is not None and not weights.format.storage.is_floating_point
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether the weights or the activations have fewer than 8 bits."""
+        return self != self.at_least(8)
+
     def at_least(self, bits: int) -> "Precision":
         weights, inputs = self.weight_scheme.at_least(bits, signed=True), self.input_scheme
         if self.weights.bits < bits and weights.format.lowest < 0:

@@ -1,7 +1,10 @@
 """The passes that fit quantizers to data."""
 
+import copy
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -70,6 +73,12 @@ class Distill(Pass):
         self.data.calls(model)
         distill_in_place(model, teacher or model, self.data, self.options, getattr(schedule, self.options.effort))
         return model
+
+    def in_subfolder(self, name: str) -> "Distill":
+        """The same pass for a second fit, whose stages are kept apart from the first one's."""
+        other, folder = copy.copy(self), self.options.checkpoint
+        other.options = replace(self.options, checkpoint=folder and Path(folder, name))
+        return other
 
     def error(self, student: Captured, teacher: Captured) -> float:
         """The loss of the student's outputs on all the data."""

@@ -1,11 +1,9 @@
 """Judges a student on samples that it was not solved on, and widens the layers that ruin it."""
 
-import copy
 import math
 import numbers
 import warnings
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -85,7 +83,7 @@ class Repair(Pass):
         judged, first = self._first_verdict(model)
         if self.required is None and first and all(map(_is_good, first)):
             return model
-        is_narrow = any(op.module.precision != op.module.precision.at_least(8) for op in _layers(model))
+        is_narrow = any(op.module.precision.is_narrow for op in _layers(model))
         model, rows = (model, first) if is_narrow and self.required is None else self._repaired(model, first, judged)
         samples = "samples of the data" if judged is self.data else "held-out samples"
         text, figure = _verdict(model, rows, first, samples), _figure(rows) if worst(rows) else math.nan
@@ -169,9 +167,7 @@ class Repair(Pass):
         if not model.meta.get("is_distilled"):
             return model
         # Later layers have learned to correct the errors that are now gone.
-        distill, folder = copy.copy(self.distill), self.distill.options.checkpoint
-        distill.options = replace(distill.options, checkpoint=folder and Path(folder, f"repair{number}"))
-        return distill.apply(model)
+        return self.distill.in_subfolder(f"repair{number}").apply(model)
 
     def __repr__(self) -> str:
         return f"Repair(min_snr_db={self.min_snr_db!r})"
