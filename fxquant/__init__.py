@@ -1,6 +1,7 @@
 """Turn a float PyTorch model into a small, fast, accurate quantized one."""
 
 from fxquant import algorithms, formats, nn, passes, patterns, targets
+from fxquant.cutting import cut
 from fxquant.errors import (
     AccuracyError,
     AccuracyWarning,
@@ -15,7 +16,7 @@ from fxquant.errors import (
     PassError,
     QuantMaxError,
 )
-from fxquant.export import export_onnx, export_package, export_program, export_torchscript
+from fxquant.export import FreeDim, export_onnx, export_package, export_program, export_torchscript
 from fxquant.formats import Scheme, decode_float8, quant_max
 from fxquant.graph import Leaf, opaque_modules
 from fxquant.nn import quantizers_off
@@ -37,6 +38,7 @@ __all__ = [
     "Error",
     "ExportError",
     "FixedRange",
+    "FreeDim",
     "GuardError",
     "Kernel",
     "Leaf",
@@ -49,6 +51,7 @@ __all__ = [
     "algorithms",
     "capture",
     "choose_precisions",
+    "cut",
     "decode_float8",
     "distill",
     "export_onnx",

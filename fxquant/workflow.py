@@ -8,6 +8,7 @@ from torch import fx, nn
 
 from fxquant.algorithms import RangeEstimator, WeightSolver
 from fxquant.algorithms.metrics import Loss
+from fxquant.distillation.survey import unserved
 from fxquant.errors import ModelError, summary
 from fxquant.formats import Precision
 from fxquant.graph.calls import Call
@@ -38,6 +39,8 @@ from fxquant.patterns import GROUPS, Match, Rule, find_matches
 from fxquant.patterns.rules import as_rules, module_types
 from fxquant.targets import Target
 from fxquant.tracing.capture import capture, capture_below
+
+_MOST_CAPTURES = 4
 
 
 def find_groups(graph: fx.GraphModule, rules: Any = GROUPS) -> list[Match]:
@@ -134,9 +137,16 @@ def quantize(
 
 
 def capture_for(model: nn.Module, example_inputs: Any, data: Batches, rules: list[Rule], trainable: bool) -> Captured:
+    """A graph that serves every size in the data, and holds every layer that the data reaches."""
     check_quantizable(model)
-    samples = data.samples(model, Call.of(example_inputs))
-    return capture(model, example_inputs, trainable=trainable, leaves=module_types(rules), more_inputs=samples)
+    example = Call.of(example_inputs)
+    samples = data.samples(model, example)
+    for _ in range(_MOST_CAPTURES):
+        graph = capture(model, example, trainable=trainable, leaves=module_types(rules), more_inputs=samples)
+        if not (missed := unserved(graph, model, example, data, samples)):
+            break
+        samples += missed
+    return graph
 
 
 def distill(

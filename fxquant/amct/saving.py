@@ -14,8 +14,7 @@ from fxquant.amct.flow import FileName, require_inputs
 from fxquant.export import ascend
 from fxquant.export.job import ExportJob
 from fxquant.export.lowering import IntegerLayer, Primitives
-from fxquant.export.onnx import save, staged_model, standard_model, storable
-from fxquant.export.onnx_runtimes import verify_file
+from fxquant.export.onnx import save, staged_model, storable, write_standard
 from fxquant.graph.state import isolated, unwrap
 from fxquant.nn import QuantLayer
 from fxquant.targets import ONNXRUNTIME
@@ -53,10 +52,7 @@ def save_distill_model(
         if student.meta.get("target", ONNXRUNTIME).layers_own_quantizers:
             ascend.write_pair(job, output_names, simulation, deployment)
         else:  # a standard Q/DQ file both simulates and deploys
-            standard = standard_model(job, output_names)
-            for draft in (simulation, deployment):
-                save(standard, draft)
-            verify_file(job, deployment)
+            save(write_standard(job, job.output_names(output_names), deployment), simulation)
         layers = [layer for layer in job.lowered(Primitives()).modules() if isinstance(layer, IntegerLayer)]
         record.write_text("".join(_record(layer) for layer in layers if not layer.is_helper))
         for draft in (simulation, deployment):

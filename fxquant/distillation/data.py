@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from fxquant.distillation.cache import Cache, SpillList
 from fxquant.distillation.ranks import Ranks
 from fxquant.errors import DataError, summary, unless_out_of_memory
+from fxquant.graph.batch_axes import are_independent
 from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.module import Captured, first_float, opaque_modules
 from fxquant.graph.state import isolated, unwrap
@@ -63,6 +64,7 @@ class Batches:
         self._shown: list[Any] = []
         self._kept: SpillList | None = SpillList(self._cache)
         """The batches after the first, as they came, for any other model. None if only one will ask."""
+        self._is_read_once = False
         self._calls: SpillList | None = None
         self._fitted_to: Any = None
         self._failure: DataError | None = None
@@ -127,9 +129,13 @@ class Batches:
         """A little real data for capture to see, which may take branches that the example does not."""
         if any(x.isnan().any() or x.isposinf().any() for x in tensors_in(example) if x.is_floating_point()):
             raise DataError("example_inputs holds NaN or Inf; only a mask's -inf is allowed")
-        call = self.first_call(model, example)
-        shapes = [[x.shape[1:] for x in tensors_in(each)] for each in (call, example)]
-        return [call] if shapes[0] == shapes[1] else []
+        return [self.first_call(model, example)]
+
+    def as_given(self, model: nn.Module, example: Call) -> Iterator[Call]:
+        """Each batch as a call, ahead of the reading that `calls` does."""
+        if self._kept is None:
+            self._kept, self._is_read_once = SpillList(self._cache), True
+        return self._fitted(example, list(inspect.signature(unwrap(model).forward).parameters), self._kept)
 
     def first_call(self, model: nn.Module, example: Call) -> Call:
         return _fit(self._peek(), example, list(inspect.signature(unwrap(model).forward).parameters), 0)
@@ -188,12 +194,10 @@ class Batches:
             self._failure = DataError(f"the data could not be read to its end: {summary(error)}")
             raise
 
-    def _checked(self, model: Captured, example: Call, axes: BatchAxes | None) -> Iterator[Call]:
-        names = list(inspect.signature(model.forward).parameters)
-        tried: set[Any] = set()
+    def _fitted(self, example: Call, names: list[str], kept: Iterable[Any]) -> Iterator[Call]:
         total = 0
         self._peek()
-        for index, batch in enumerate(itertools.chain(self._first, self._kept or (), self._rest())):
+        for index, batch in enumerate(itertools.chain(self._first, kept, self._rest())):
             call = _fit(batch, example, names, index)
             total += sum(x.nbytes for x in tensors_in(call))
             if index >= MOST_BATCHES or total > MOST_BYTES:
@@ -201,6 +205,14 @@ class Batches:
                     f"the data has more than {MOST_BATCHES:,} batches or {MOST_BYTES >> 30} GiB, and may never end. "
                     "A few hundred samples are enough: use itertools.islice"
                 )
+            yield call
+
+    def _checked(self, model: Captured, example: Call, axes: BatchAxes | None) -> Iterator[Call]:
+        kept: Iterable[Any] = self._kept or ()
+        if self._is_read_once and self._kept is not None:
+            kept, self._kept = self._kept.drain(), None
+        tried: set[Any] = set()
+        for index, call in enumerate(self._fitted(example, list(inspect.signature(model.forward).parameters), kept)):
             if axes and len(set(call.batch_sizes(axes))) > 1:
                 raise DataError(f"batch {index} does not fit the example: its tensors differ in batch size")
             if axes and not call.batch_size(axes):
@@ -265,13 +277,7 @@ def _like(value: Any, like: Any, name: str) -> Any:
 def _independent_axes(model: Captured, example: Call) -> BatchAxes | None:
     """The batch axes, if samples do not affect each other and may therefore be regrouped."""
     axes = model.batch_axes
-    if axes is None:
-        return None
-    pair = example.resized(axes, 2).perturbed()
-    with unless_out_of_memory():
-        alone, together = (tensors_in(call.dry_run(model)) for call in (pair.rows(axes, torch.tensor([1])), pair))
-        return None if difference(alone, [x[1:] if x.dim() else x for x in together], 1e-2) else axes
-    return None
+    return axes if axes and are_independent(model, example, axes) else None
 
 
 def _recut(calls: Iterable[Call], axes: BatchAxes, size: int) -> Iterator[Call]:

@@ -1,7 +1,8 @@
 """One lowering to integers, and the writers of files."""
 
+from fxquant.export.interface import FreeDim
 from fxquant.export.onnx import export_onnx
 from fxquant.export.program import export_package, export_program
 from fxquant.export.torchscript import export_torchscript
 
-__all__ = ["export_onnx", "export_package", "export_program", "export_torchscript"]
+__all__ = ["FreeDim", "export_onnx", "export_package", "export_program", "export_torchscript"]

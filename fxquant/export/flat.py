@@ -1,186 +1,156 @@
 """From a student to a `torch.export` program over flat tensors, or a refusal that names the line."""
 
-import inspect
+import functools
 import traceback
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from fxquant.errors import ConfigError, ExportError, summary
-from fxquant.export.sizes import Assumptions, Sizes
+from fxquant.errors import ExportError
+from fxquant.export.forms import Forms
+from fxquant.export.interface import Interface, Sizes
+from fxquant.export.refusals import ON_VALUES, TiedToSizes, refusal, to_fix, untraceable, users_line
+from fxquant.export.sizes import Assumptions, Pinned
 from fxquant.graph import nodes
-from fxquant.graph.calls import Call
-from fxquant.graph.module import Captured, opaque_modules, regions
+from fxquant.graph.module import Captured, fetch, opaque_modules, regions
+from fxquant.graph.state import preserved
 from fxquant.graph.trees import tensors_in, with_tensors
-from fxquant.tracing.symbols import is_users, source_line
-
-FreeDims = Mapping[str, Mapping[int, str]]
+from fxquant.tracing.symbols import is_users
 
 
-@dataclass
-class Interface:
-    """The inputs of a file: the example, a name for each of its tensors, and a name for each free axis."""
-
-    example: Call
-    names: list[str]
-    free: list[dict[int, str]]
-
-    @staticmethod
-    def of(
-        student: Captured, example: Call, names: Sequence[str] | None, free_dims: FreeDims | None, free_batch: bool
-    ) -> "Interface":
-        tensors = tensors_in(example)
-        names = checked_names(names, "input", _argument_names(student, example))
-        axes = student.batch_axes if free_batch else None
-        free = [{} if axis is None else {axis: "batch"} for axis in axes or [None] * len(tensors)]
-        if len(free) != len(tensors):
-            raise ConfigError(
-                f"example_inputs has {len(tensors)} tensors, but the student was captured with {len(free)}"
-            )
-        for name, dims in (free_dims or {}).items():
-            rank = tensors[names.index(name)].dim() if name in names else 0
-            if not isinstance(dims, Mapping) or not dims or not all(axis in range(-rank, rank) for axis in dims):
-                raise ConfigError(
-                    f"free_dims must map one of the inputs {names} to {{axis: name}}, not {name!r} to {dims!r}"
-                )
-            free[names.index(name)].update({axis % rank: str(label) for axis, label in dims.items()})
-        return Interface(example, names, free)
-
-    def resized(self, sizes: Mapping[str, int]) -> Call:
-        """The example with the named dimensions cut or repeated to these sizes."""
-        tensors = []
-        for x, dims in zip(tensors_in(self.example), self.free, strict=True):
-            for axis, label in dims.items():
-                x = x.index_select(axis, torch.arange(sizes.get(label, x.shape[axis]), device=x.device) % x.shape[axis])
-            tensors.append(x)
-        return with_tensors(self.example, tensors)
-
-    def shapes(self, sizes: Mapping[str, int]) -> list[list[int]]:
-        return [
-            [sizes.get(dims.get(axis, ""), size) for axis, size in enumerate(x.shape)]
-            for x, dims in zip(tensors_in(self.example), self.free, strict=True)
-        ]
-
-    @property
-    def sizes(self) -> dict[str, int]:
-        pairs = zip(tensors_in(self.example), self.free, strict=True)
-        return {label: x.shape[axis] for x, dims in pairs for axis, label in dims.items()}
+def raising_unless(x: Tensor, is_fine: Tensor) -> Tensor:
+    """`x`, by way of an index that is out of range unless `is_fine`. A file has no other way to raise an error."""
+    zero = torch.zeros(1, dtype=x.dtype).index_select(0, 1 - is_fine.long().reshape(1)).reshape(())
+    return x | zero if x.dtype == torch.bool else x + zero
 
 
-def checked_names(given: Sequence[str] | None, what: str, defaults: list[str]) -> list[str]:
-    names = defaults if given is None else [given] if isinstance(given, str) else list(given)
-    if (
-        len(set(names)) != len(names)
-        or len(names) != len(defaults)
-        or not all(isinstance(name, str) and name for name in names)
-    ):
-        raise ConfigError(f"{what}_names must be {len(defaults)} different names, one for each tensor, not {given!r}")
-    return names
-
-
-def _argument_names(student: Captured, example: Call) -> list[str]:
-    parameters = list(inspect.signature(student.python_forward if student.is_opaque else student.forward).parameters)
-    named = [
-        (parameters[index] if index < len(parameters) else f"input{index}", value)
-        for index, value in enumerate(example.args)
-    ]
-    return [
-        name if isinstance(value, Tensor) else f"{name}_{index}"
-        for name, value in (*named, *example.kwargs.items())
-        for index in range(len(tensors_in(value)))
-    ]
-
-
-class _Flat(nn.Module):
+class Flat(nn.Module):
     """Takes and returns plain tensors. It computes in float32, and converts at its edges."""
 
-    def __init__(self, model: nn.Module, interface: Interface, dtypes: list[torch.dtype], seen: Assumptions) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        interface: Interface,
+        dtypes: list[torch.dtype],
+        *contexts: Callable[[tuple[Tensor, ...]], AbstractContextManager[Any]],
+    ) -> None:
         super().__init__()
-        self.model, self.example, self.free, self.dtypes = model, interface.example, interface.free, dtypes
-        self.watching = seen.watching
+        self.model, self.interface, self.dtypes, self.contexts = model, interface, dtypes, contexts
+        self.eval().requires_grad_(False)
 
-    def forward(self, *tensors: Tensor) -> Any:
-        sizes: dict[str, int] = {}
-        for x, dims in zip(tensors, self.free, strict=True):
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        sizes: dict[str, Any] = {}
+        inputs = [x.float().clone() if x.is_floating_point() else x.clone() for x in tensors]
+        for index, dims in enumerate(self.interface.free):
             for axis, label in dims.items():
-                torch._check(x.size(axis) == sizes.setdefault(label, x.size(axis)))  # one label, one size
-        call = with_tensors(self.example, [x.float().clone() if x.is_floating_point() else x.clone() for x in tensors])
-        with self.watching(tensors, self.free):
+                size = tensors[index].size(axis)
+                if label in sizes and not torch.jit.is_tracing():
+                    torch._check(size == sizes[label])  # one label, one size
+                if label not in sizes and label in self.interface.multiples:
+                    rest = torch.zeros((), dtype=torch.long) + size % self.interface.multiples[label]
+                    inputs[index] = raising_unless(inputs[index], rest == 0)
+                sizes[label] = size
+        call = with_tensors(self.interface.example, inputs)
+        with ExitStack() as stack:
+            for context in self.contexts:
+                stack.enter_context(context(tensors))
             results = tensors_in(self.model(*call.args, **call.kwargs))
-        outputs = tuple(y.to(dtype).contiguous() for y, dtype in zip(results, self.dtypes, strict=True))
+        return tuple(y.to(dtype).contiguous() for y, dtype in zip(results, self.dtypes, strict=True))
+
+
+class _Unwrapped(Flat):
+    def forward(self, *tensors: Tensor) -> Any:
+        outputs = super().forward(*tensors)
         return outputs[0] if len(outputs) == 1 else outputs
 
 
-def _guard_for_every_size(holds: Any, message: str) -> None:
-    if not statically_known_true(holds):
-        _guard_for_fixed_sizes(holds, message)
+class Exported(NamedTuple):
+    program: torch.export.ExportedProgram
+    edges: list[Sizes]
+    """The sizes at which it has yet to be shown right."""
+    has_decided: bool
+    """Whether the model's own Python decided on a free size."""
 
 
-def _guard_for_fixed_sizes(holds: Any, message: str) -> None:
-    """For a guard that a size of one would break, which torch does not think possible."""
-    if holds is not True:
-        raise ExportError(f"a file has no guards, so it cannot leave a dimension free that this depends on: {message}")
+class FlatExport:
+    def __init__(self, lowered: Captured, interface: Interface, dtypes: list[torch.dtype], forms: type[Forms]) -> None:
+        self.model, self.interface, self.dtypes, self.forms = lowered, interface, dtypes, forms
+        self.seen = Assumptions(interface)
+        for _, graph in regions(lowered):
+            for node in graph.graph.find_nodes(op="call_function", target=nodes.guard):
+                node.target = self._guard_function(node.meta.get("matters_at_one", False))
+            graph.recompile()
 
+    def _guard_function(self, matters_at_one: bool) -> Callable[[Any, str], None]:
+        def guard(holds: Any, message: str) -> None:
+            problem = f"a file has no guards, so it cannot leave a dimension free that this depends on: {message}"
+            if not isinstance(holds, torch.SymBool):
+                if not holds:
+                    raise refusal(self.model, problem, kind=TiedToSizes)
+            elif not self.seen.knows(condition := holds.node.expr):
+                if not guard_or_false(holds):
+                    raise refusal(self.model, problem, way_out=ON_VALUES)
+            else:
+                for sizes in self.seen.other_sides(condition) if condition.free_symbols else ():
+                    if matters_at_one or set(sizes.values()) != {1}:
+                        raise refusal(self.model, problem, None, self._way_out(condition, sizes), TiedToSizes)
 
-def export_flat(
-    lowered: Captured, interface: Interface, output_dtypes: list[torch.dtype]
-) -> tuple[torch.export.ExportedProgram, list[Sizes], bool]:
-    """The program, the sizes at which it has yet to be shown right, and whether the model's Python decided on any."""
-    for _, graph in regions(lowered):
-        for node in graph.graph.find_nodes(op="call_function", target=nodes.guard):
-            node.target = _guard_for_fixed_sizes if node.meta.get("matters_at_one") else _guard_for_every_size
-        graph.recompile()
+        return guard
 
-    def traced(tensors: list[Tensor], seen: Assumptions, shapes: Any = None) -> torch.export.ExportedProgram:
-        flat = _Flat(lowered, interface, output_dtypes, seen).eval().requires_grad_(False)
-        return torch.export.export(flat, tuple(tensors), dynamic_shapes=shapes, strict=False)
+    def _way_out(self, condition: Any, sizes: Sizes) -> str:
+        labels = list(sizes)
+        if step := self.seen.multiple_that_settles(condition, labels):
+            declared = ", ".join(f"fxquant.FreeDim({label!r}, multiple_of={step})" for label in labels)
+            return f"It holds for multiples of {step}, which {declared} declares in free_dims. {to_fix(labels)}"
+        return to_fix(labels)
 
-    def is_rejected(sizes: Sizes, anywhere: bool = False) -> bool:
+    def _traced(self, tensors: list[Tensor], seen: Assumptions, shapes: Any = None) -> torch.export.ExportedProgram:
+        forms = functools.partial(self.forms.applied, self.model)
+        flat = _Unwrapped(self.model, self.interface, self.dtypes, seen.watching, lambda _: forms())
+        with preserved(fetch(self.model, path) for path in opaque_modules(self.model)):  # which may keep a size
+            return torch.export.export(flat, tuple(tensors), dynamic_shapes=shapes, strict=False)
+
+    def _is_rejected(self, sizes: Sizes, anywhere: bool = False) -> bool:
         """Whether the model's own code raises an error there. No values are computed, so any size will do."""
-        pairs = zip(tensors_in(interface.example), interface.shapes(sizes), strict=True)
+        pairs = zip(tensors_in(self.interface.example), self.interface.shapes(sizes), strict=True)
         try:
-            traced([x.new_zeros(()).expand(shape) for x, shape in pairs], Assumptions())
+            self._traced([x.new_zeros(()).expand(shape) for x, shape in pairs], Assumptions(self.interface))
         except Exception as error:
             is_wrong_size = anywhere and not isinstance(error, ExportError)  # which a broken guard raises
             return is_wrong_size or is_users(traceback.extract_tb(error.__traceback__)[-1].filename)
         return False
 
-    # torch.export takes a size of one for a constant.
-    example, seen = interface.resized({label: 2 for label, size in interface.sizes.items() if size == 1}), Assumptions()
-    shapes = tuple(dict.fromkeys(dims, torch.export.Dim.DYNAMIC) for dims in interface.free)
-    try:
-        program = traced(tensors_in(example), seen, (shapes,))
-    except ExportError:
-        raise
-    except Exception as error:
-        raise refusal(lowered, summary(error), error, advises=True) from error
-    for condition, line in dict.fromkeys(seen.decisions):
-        for sizes in seen.other_sides(condition):
-            if set(sizes.values()) != {1} and not is_rejected(sizes):  # verification tries the size one
-                raise refusal(
-                    lowered, f"{line} decides otherwise at {sizes}, and a file holds only one side", advises=True
-                )
-    edges = seen.edges()
-    affordable = seen.affordable(program, edges)
-    for sizes in edges:
-        is_nearest = all(sizes != {label: 2 * size for label, size in other.items()} for other in edges)
-        if is_nearest and sizes not in affordable and not is_rejected(sizes, anywhere=True):
-            raise refusal(lowered, f"torch.export vouches for the graph only short of {sizes}, too large a size to try")
-    return program, affordable, bool(seen.decisions)
+    def _program(self) -> torch.export.ExportedProgram:
+        # torch.export takes a size of zero or one for a constant.
+        example = self.interface.resized({label: 2 for label, size in self.interface.sizes.items() if size < 2})
+        shapes = tuple(dict.fromkeys(dims, torch.export.Dim.DYNAMIC) for dims in self.interface.free)
+        try:
+            return self._traced([x.contiguous() for x in tensors_in(example)], self.seen, (shapes,))
+        except ExportError:
+            raise
+        except Pinned as pinned:
+            problem = f"it needs `{pinned.label}` as a plain number, as a loop over it does"
+            way_out = f"{to_fix([pinned.label])}. export_torchscript keeps loops"
+            raise refusal(self.model, problem, users_line(self.model, pinned.stack), way_out) from None
+        except Exception as error:
+            raise untraceable(self.model, error) from error
 
-
-def refusal(model: Captured, problem: str, error: BaseException | None = None, advises: bool = False) -> ExportError:
-    """Say where in the user's code the trouble is, as well as that is known."""
-    frames = traceback.extract_tb(error.__traceback__) if error else []
-    lines = [source_line(frame.filename, frame.lineno) for frame in frames if is_users(frame.filename) and frame.line]
-    opaque = [f"\n  `{path or 'the model'}` runs its own Python: {why}" for path, why in opaque_modules(model).items()]
-    where = f" at {lines[-1]}" if opaque and lines else ""
-    advice = (
-        "\nOnly export_torchscript can branch on values or loop over a free dimension; "
-        "free_batch=False fixes the batch size."
-    ) * advises
-    return ExportError(f"the model cannot be exported{where}: {problem}{''.join(opaque[:5])}{advice}")
+    def run(self) -> Exported:
+        program, seen = self._program(), self.seen
+        for condition, line in dict.fromkeys(seen.decisions):
+            for sizes in seen.other_sides(condition):
+                if set(sizes.values()) != {1} and not self._is_rejected(sizes):  # verification tries the size one
+                    problem = f"{line} decides otherwise at {sizes}, and a file holds only one side"
+                    raise refusal(self.model, problem, None, self._way_out(condition, sizes), TiedToSizes)
+        edges = seen.edges()
+        affordable = seen.affordable(program, edges)
+        for sizes in edges:
+            is_nearest = all(sizes != {label: 2 * size for label, size in other.items()} for other in edges)
+            if is_nearest and sizes not in affordable and not self._is_rejected(sizes, anywhere=True):
+                problem = f"torch.export vouches for the graph only short of {sizes}, too large a size to try"
+                raise refusal(self.model, problem, None, to_fix(sizes), TiedToSizes)
+        return Exported(program, affordable, bool(seen.decisions))

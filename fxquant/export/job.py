@@ -5,23 +5,31 @@ import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from fxquant.errors import DataError, ExportError, GuardError, ModelError, summary
-from fxquant.export.flat import FreeDims, Interface, export_flat, refusal
+from fxquant.distillation.evaluation import progress
+from fxquant.errors import ConfigError, DataError, ExportError, GuardError, ModelError, summary
+from fxquant.export.flat import FlatExport
+from fxquant.export.forms import Forms
+from fxquant.export.interface import FreeDims, Interface, Sizes, checked_names, output_names_of
 from fxquant.export.lowering import Primitives, lower
-from fxquant.export.sizes import Sizes
+from fxquant.export.refusals import refusal, to_fix
+from fxquant.export.sizes import smallest
+from fxquant.export.taps import Taps
 from fxquant.export.verify import forget_last_call, mismatch, remembers_calls
+from fxquant.graph import nodes
+from fxquant.graph.analysis import remove_dead_code
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.examples import give_example
-from fxquant.graph.module import Captured, opaque_modules
+from fxquant.graph.module import Captured, opaque_modules, regions
 from fxquant.graph.state import clone, unwrap
 from fxquant.graph.trees import map_tensors, tensors_in, with_tensors
 from fxquant.nn.quantizers import why_uncalibrated
+from fxquant.tracing.caches import forget_caches
 
 Run = Callable[[list[Tensor]], Any]
 _DRAWS = 4
@@ -42,6 +50,20 @@ def quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(level)
+
+
+class _Trial(NamedTuple):
+    sizes: Sizes
+    draws: Sequence[Callable[[Call], Call]]
+    """Each makes an input from the example. It is enough that one passes."""
+    is_rough: bool = False
+    is_edge: bool = False
+
+
+def _checks_in(model: Captured) -> list[fx.Node]:
+    """The guards that stand for the model's own assertions."""
+    guards = (graph.graph.find_nodes(op="call_function", target=nodes.guard) for _, graph in regions(model))
+    return [node for found in guards for node in found if node.meta.get("only_checks")]
 
 
 class ExportJob:
@@ -65,29 +87,52 @@ class ExportJob:
         self.model = copy_on_cpu(student)
         example = map_tensors(Tensor.cpu, Call.of(example_inputs))
         try:
-            self.output_dtypes = [stored(y).dtype for y in tensors_in(example.dry_run(self.model))]
+            result = example.dry_run(self.model)
         except Exception as error:
             raise DataError(f"the student does not run on example_inputs: {summary(error)}") from error
         if self.model.meta.get("is_made_up"):
             give_example(self.model, example)
         self.interface = Interface.of(self.model, map_tensors(stored, example), input_names, free_dims, free_batch)
+        self.output_dtypes = [stored(y).dtype for y in tensors_in(result)]
+        self._output_names = output_names_of(result, self.interface.names)
         self.model.float()
         self.has_python = bool(opaque_modules(self.model))
-        self._edges: list[Sizes] = []
+        self.taps = Taps()
+        self._edges = smallest(self.interface)
+        self._checks = {node.args[1] for node in _checks_in(self.model)}
+
+    def output_names(self, given: Sequence[str] | None) -> list[str]:
+        names = checked_names(given, "output", self._output_names)
+        if clash := set(names) & set(self.interface.names):
+            raise ConfigError(f"{sorted(clash)} would name both an input and an output; pass other output_names")
+        return names
 
     def lowered(self, primitives: Primitives) -> Captured:
         lower(result := clone(self.model), primitives)
         return result
 
-    def program(self, primitives: Primitives) -> torch.export.ExportedProgram:
+    def stateless(self, primitives: Primitives) -> Captured:
+        """Lowered, for a file that keeps no state and repeats none of the model's checks of its input."""
         example = in_float32(self.interface.example)
         if self.has_python and remembers_calls(self.model, example):
             raise refusal(self.model, "its result depends on earlier calls, and a file keeps no state")
         if self.has_python:
             forget_last_call(self.model, example)
+            forget_caches(self.model, example, self.model.batch_axes)
         lowered = self.lowered(primitives)
+        for node in _checks_in(lowered):
+            node.graph.erase_node(node)
+        for _, graph in regions(lowered):
+            remove_dead_code(graph)
+            graph.recompile()
+        return lowered
+
+    def program(self, primitives: Primitives) -> torch.export.ExportedProgram:
+        return self.exported(self.stateless(primitives), Forms)
+
+    def exported(self, lowered: Captured, forms: type[Forms]) -> torch.export.ExportedProgram:
         with quiet():
-            program, self._edges, has_decided = export_flat(lowered, self.interface, self.output_dtypes)
+            program, self._edges, has_decided = FlatExport(lowered, self.interface, self.output_dtypes, forms).run()
         self.has_python |= has_decided
         return program
 
@@ -96,53 +141,69 @@ class ExportJob:
 
         At sizes that `torch.export` gave no promise for, the file may raise an error, but not give a wrong result.
         """
-        self._require({}, runtime, self._problem(run, in_float32(self.interface.example), {}, closely=False))
-        usual = [
-            {label: 1 if size > 1 else 3} if label == "batch" else {label: size * 2}
-            for label, size in self.interface.sizes.items()
-        ]
-        edges = [sizes for sizes in self._edges if sizes not in usual]
-        trials: list[tuple[Sizes, Callable[[Call], Call]]] = [({}, Call.perturbed)]
-        for sizes, vary in trials + [(sizes, self._like_the_data) for sizes in ({}, *usual, *edges)]:
-            is_edge = sizes in edges
+        for trial in progress(self._trials(), "verifying"):
             # A rounding may fall otherwise in the file and not in the student. A fault shows in every draw.
-            for _ in range(_DRAWS):
-                call = in_float32(vary(self.interface.resized(sizes)))
-                problem = self._problem((run_at_edges or run) if is_edge else run, call, sizes, closely, is_edge)
-                if not problem:
+            for vary in trial.draws:
+                call = in_float32(vary(self.interface.resized(trial.sizes)))
+                own = (run_at_edges or run) if trial.is_edge else run
+                if not (
+                    problem := self._problem(own, call, trial.sizes, closely and not trial.is_rough, trial.is_edge)
+                ):
                     break
-            self._require(sizes, runtime, problem)
+            self._require(trial.sizes, runtime, problem)
 
-    def _like_the_data(self, call: Call) -> Call:
+    def _trials(self) -> list["_Trial"]:
+        usual = []
+        for label, size in self.interface.sizes.items():
+            step = self.interface.step(label)
+            usual.append({label: (step if size > step else 3 * step) if label == "batch" else max(2 * size, 3 * step)})
+        drawn = [self.like_the_data] * _DRAWS
+        # Python may take another side of a branch for other values, and select otherwise after the least difference.
+        opposite = [_Trial({}, [lambda call: call.perturbed(-1.0)] * _DRAWS)] * self.has_python
+        return [
+            _Trial({}, [Call.copy] + [Call.perturbed] * bool(self.taps.names), is_rough=True),
+            _Trial({}, [Call.perturbed] * _DRAWS),
+            *opposite,
+            *(_Trial(sizes, drawn) for sizes in usual or [{}]),
+            *(_Trial(sizes, drawn, is_edge=True) for sizes in self._edges if sizes not in usual),
+        ]
+
+    def like_the_data(self, call: Call) -> Call:
         """An example of zeros, or of the wrong magnitude, would leave layers idle and hide their faults."""
         spreads, tensors = self.model.meta.get("input_spreads", ()), tensors_in(call.perturbed())
         drawn = [spread.draw(x) for spread, x in zip(spreads, tensors, strict=False)] + tensors[len(spreads) :]
         floats_only = [new if new.is_floating_point() else old for new, old in zip(drawn, tensors, strict=True)]
         choices = (with_tensors(call, choice) for choice in (drawn, floats_only))
+        if all(x.is_floating_point() for x in drawn) and not self.has_python:  # a graph takes any floats
+            return next(choices)
         return next((choice for choice in choices if in_float32(choice).is_accepted_by(self.model)), call.perturbed())
 
     def _problem(self, run: Run, call: Call, sizes: Sizes, closely: bool, is_edge: bool = False) -> str | None:
         """At an edge the file may raise an error. At a size where the student gives NaN, it may give anything."""
-        expected, broken_guard = [], None
-        try:
-            expected = tensors_in(call.dry_run(self.model))
-        except GuardError as error:
-            broken_guard = error
-        except Exception:  # what the model does not take, the file need not
-            return None
         pairs = zip(tensors_in(call), tensors_in(self.interface.example), strict=True)
+        actual, failure = [], None
         try:
             with torch.no_grad():
                 actual = tensors_in(run([x.to(like.dtype, copy=True) for x, like in pairs]))
         except Exception as error:
-            return None if is_edge or broken_guard else summary(error)
-        if broken_guard:  # capture has looked into those that a size of one breaks
-            return None if 1 in sizes.values() else f"it gives a result although {broken_guard}"
-        if sizes and any(y.isnan().any() for y in expected):
+            failure = summary(error)
+        if failure and is_edge:
             return None
-        return mismatch(self.model, call, expected, actual, closely)
+        student = self.taps.around(self.model, actual)
+        try:
+            expected = tensors_in(call.dry_run(student))
+        except GuardError as error:  # capture has looked into those that a size of one breaks
+            is_excused = failure or 1 in sizes.values() or error.args[0] in self._checks
+            return None if is_excused else f"it gives a result although {error}"
+        except Exception:  # what the model does not take, the file need not
+            return None
+        if failure or (sizes and any(y.isnan().any() for y in expected)):
+            return failure
+        return mismatch(student, call, expected, actual, closely)
 
     def _require(self, sizes: Sizes, runtime: str, problem: str | None) -> None:
         if problem:
             problem = f"in {runtime} the file differs from the student{f' at {sizes}' if sizes else ''}: {problem}"
-            raise refusal(self.model, problem) if sizes or self.has_python else ExportError(problem)
+            if sizes or self.has_python:
+                raise refusal(self.model, problem, way_out=to_fix(sizes) if sizes else "")
+            raise ExportError(problem)

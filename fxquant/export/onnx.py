@@ -2,9 +2,10 @@
 
 import glob
 import os
+import re
 import secrets
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,28 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, fx
 
-from fxquant.errors import ConfigError, summary
-from fxquant.export import onnx_graph
-from fxquant.export.flat import FreeDims, checked_names, refusal
-from fxquant.export.job import ExportJob, quiet
+from fxquant.distillation.evaluation import progress
+from fxquant.errors import ExportError
+from fxquant.export import detectors, onnx_graph
+from fxquant.export.interface import FreeDims
+from fxquant.export.job import ExportJob, in_float32, quiet
 from fxquant.export.lowering import Primitives
-from fxquant.export.onnx_optimizer import optimize
+from fxquant.export.onnx_branches import separate_branches
+from fxquant.export.onnx_forms import OnnxForms
+from fxquant.export.onnx_jit import traced_model
+from fxquant.export.onnx_names import name_dimensions
+from fxquant.export.onnx_nodes import DOMAIN, OPSET, TRANSLATIONS, StandIns
+from fxquant.export.onnx_optimizer import optimize, share_equals
 from fxquant.export.onnx_runtimes import verify_file
+from fxquant.export.refusals import NO_SUCH_OPERATOR, TiedToSizes, places_in, untranslatable, users_line
+from fxquant.export.taps import Taps
 from fxquant.files import staged
+from fxquant.graph.module import Captured
 from fxquant.graph.state import isolated
 from fxquant.nn import WeightQuantizer
 from fxquant.targets import ONNXRUNTIME
 
+Exporter = Callable[[ExportJob, Captured, list[str]], ir.Model]
 _BRIDGE = ".bridge"
 _LARGEST_PROTOBUF = 2**31 - 2**27  # with room for the graph itself
 
@@ -50,17 +61,60 @@ def export_onnx(
     """
     with staged_model(path) as draft, isolated(seed=0):
         job = ExportJob(student, example_inputs, input_names, free_dims, free_batch, storable)
-        save(standard_model(job, output_names), draft)
-        if verify or job.has_python:  # nothing else would show that an opaque module's branch was frozen
-            verify_file(job, draft)
+        # Nothing else would show that an opaque module's branch was frozen.
+        write_standard(job, job.output_names(output_names), draft, verify or job.has_python)
     return Path(path)
 
 
-def standard_model(job: ExportJob, output_names: Sequence[str] | None) -> ir.Model:
+def write_standard(job: ExportJob, outputs: list[str], path: Path, verify: bool = True) -> ir.Model:
+    """Through `torch.export`, or else through torch's older exporter, whose files are always verified."""
+    if detectors.has_detector(job.model):
+        job.taps = Taps(job.model, in_float32(job.interface.example))
+        return _write(job, outputs, traced_model, path, verify=True)
+    try:
+        return _write(job, outputs, exported_model, path, verify)
+    except TiedToSizes:
+        raise
+    except ExportError:
+        with suppress(ExportError):
+            return _write(job, outputs, traced_model, path, verify=True)
+        raise
+
+
+def _write(job: ExportJob, outputs: list[str], exporter: Exporter, path: Path, verify: bool) -> ir.Model:
+    steps, stand_ins = iter(progress(range(4), "exporting")), StandIns()
+    next(steps)
+    stand_ins.put_into(lowered := job.stateless(onnx_graph.QuantizeDequantize()))
+    next(steps)
+    with stand_ins.known():
+        model = exporter(job, lowered, outputs)
+    next(steps)
+    with quiet():
+        optimize(model)
+    stand_ins.spell_out(model.graph)
+    share_equals(model)
+    sources = {node.name: node.metadata_props.get("pkg.torch.onnx.stack_trace", "") for node in model.graph}
     is_narrow = any(each.grid.bits < 8 for each in job.model.modules() if isinstance(each, WeightQuantizer))
     # A converter for an NPU looks for the weights themselves.
-    packs_weights = is_narrow and job.model.meta.get("target", ONNXRUNTIME).allows_float
-    onnx_graph.finish(model := translate(job, output_names, onnx_graph.QuantizeDequantize()), packs_weights)
+    onnx_graph.finish(model, packs_weights=is_narrow and job.model.meta.get("target", ONNXRUNTIME).allows_float)
+    separate_branches(model.graph)
+    name_dimensions(model, job.interface)
+    model.opset_imports.pop(DOMAIN, None)
+    save(model, path)
+    next(steps)
+    try:
+        if verify or job.has_python:
+            verify_file(job, path)
+    except ExportError as error:
+        blamed = (sources[word] for word in re.findall(r"\w+", error.args[0]) if word in sources)
+        if line := users_line(lowered, places_in(next(blamed, ""))):
+            raise ExportError(f"{error.args[0]}\nThat node is from {line}. {NO_SUCH_OPERATOR}.") from error
+        raise
+    if job.taps.names:
+        del model.graph.outputs[len(outputs) :]
+        onnx_graph.RemoveUnusedNodesPass()(model)
+        save(model, path)
+    next(steps, None)
     return model
 
 
@@ -68,26 +122,29 @@ def storable(x: Tensor) -> Tensor:
     return x.float() if x.dtype == torch.bfloat16 else x  # NumPy, and so most callers of a runtime, have no bfloat16
 
 
-def translate(job: ExportJob, output_names: Sequence[str] | None, primitives: Primitives) -> ir.Model:
-    count, inputs = len(job.output_dtypes), job.interface.names
-    outputs = checked_names(output_names, "output", ["output"] if count == 1 else [f"output_{i}" for i in range(count)])
-    if clash := set(outputs) & set(inputs):
-        raise ConfigError(f"{sorted(clash)} would name both an input and an output; pass other output_names")
-    program = job.program(primitives)
+def exported_model(job: ExportJob, lowered: Captured, outputs: list[str]) -> ir.Model:
+    program = job.exported(lowered, OnnxForms)
+    options: Any = {"input_names": job.interface.names, "output_names": outputs, "opset_version": OPSET}
     try:
         with quiet():
-            names: Any = {"input_names": inputs, "output_names": outputs}
             exported = torch.onnx.export(
-                program, **names, opset_version=onnx_graph.OPSET, optimize=False, verbose=False
+                program, **options, custom_translation_table=TRANSLATIONS, optimize=False, verbose=False
             )
-            assert exported is not None
-            optimize(exported.model)
     except Exception as error:
-        while error.__cause__:
-            error = error.__cause__  # type: ignore[assignment]
-        raise refusal(job.model, summary(error)) from error
-    onnx_graph.rename_dimensions(exported.model.graph, job.interface.free)
+        raise untranslatable(lowered, error) from error
+    assert exported is not None
     return exported.model
+
+
+def translate(job: ExportJob, output_names: Sequence[str] | None, primitives: Primitives) -> ir.Model:
+    """With each node as `primitives` spell it, and no last touches."""
+    model = exported_model(job, job.stateless(primitives), job.output_names(output_names))
+    with quiet():
+        optimize(model)
+    share_equals(model)
+    separate_branches(model.graph)
+    name_dimensions(model, job.interface)
+    return model
 
 
 def is_large(model: ir.Model) -> bool:

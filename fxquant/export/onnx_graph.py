@@ -10,14 +10,10 @@ from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 from torch import Tensor
 
 from fxquant.export.lowering import IntegerLayer, Primitives
+from fxquant.export.onnx_nodes import node as _node
 from fxquant.formats import Float8Format, Format
 
-OPSET = 21
 _MOVE_VALUES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
-
-
-def _node(kind: str, inputs: list[Tensor], dtype: torch.dtype, **attributes: int) -> Tensor:
-    return torch.onnx.ops.symbolic(kind, inputs, dict(attributes), dtype=dtype, shape=inputs[0].shape, version=OPSET)
 
 
 class QuantizeDequantize(Primitives):
@@ -178,11 +174,3 @@ def drop_debug_information(graph: ir.Graph) -> None:
         node.metadata_props.clear()
         for value in node.outputs:
             value.metadata_props.clear()
-
-
-def rename_dimensions(graph: ir.Graph, free_dims: list[dict[int, str]]) -> None:
-    inputs = zip(graph.inputs, free_dims, strict=True)
-    labels = {str(value.shape[axis]): label for value, dims in inputs for axis, label in dims.items() if value.shape}
-    for value in (*graph.inputs, *(output for node in graph.all_nodes() for output in node.outputs)):
-        if value.shape is not None:
-            value.shape = ir.Shape([dim if isinstance(dim, int) else labels.get(str(dim), dim) for dim in value.shape])

@@ -52,7 +52,11 @@ def optimize(model: ir.Model) -> None:
     for _ in range(_ROUNDS):
         optimizer.fold_constants(model, onnx_shape_inference=True)
         rewriter.rewrite(model, kept)
+
+
+def share_equals(model: ir.Model) -> None:
     ir.passes.Sequential(
+        passes.NameFixPass(),
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
         passes.LiftSubgraphInitializersToMainGraphPass(),
         passes.DeduplicateInitializersPass(),

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from fxquant.errors import ExportError, summary
-from fxquant.export.flat import refusal
 from fxquant.export.job import ExportJob, Run
+from fxquant.export.refusals import refusal
 from fxquant.formats import PairLimit
 from fxquant.nn import QuantLayer
 from fxquant.targets import ONNXRUNTIME, OPENVINO

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from fxquant.errors import ExportError, summary
 from fxquant.export.archives import write_archive
-from fxquant.export.flat import FreeDims
+from fxquant.export.interface import FreeDims
 from fxquant.export.job import ExportJob, quiet
 from fxquant.export.lowering import IntegerLayer, Primitives
 from fxquant.files import staged

@@ -2,8 +2,9 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -12,9 +13,10 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils._sympy.printers import PythonPrinter
 
+from fxquant.export.interface import Interface, Sizes
+from fxquant.export.refusals import Place
 from fxquant.tracing.symbols import is_users, source_line
 
-Sizes = dict[str, int]
 _NEARBY = 64
 _MOST_VALUES = 1 << 25
 _LARGEST_POWER = 22  # torch decides on sizes near 2**31 too, but only how to count
@@ -27,17 +29,25 @@ class Decision(NamedTuple):
     line: str
 
 
+class Pinned(BaseException):
+    """Something needed a free size as a plain number. Not an Exception, so that torch cannot swallow it."""
+
+    def __init__(self, label: str, stack: list[Place]) -> None:
+        self.label, self.stack = label, stack
+
+
 class Assumptions:
-    def __init__(self) -> None:
+    def __init__(self, interface: Interface) -> None:
         self.decisions: list[Decision] = []
+        self._interface = interface
         self._labels: dict[Any, str] = {}
         self._sizes: Sizes = {}
         self._environment: Any = None
 
     @contextmanager
-    def watching(self, tensors: tuple[Tensor, ...], free: list[dict[int, str]]) -> Iterator[None]:
+    def watching(self, tensors: tuple[Tensor, ...]) -> Iterator[None]:
         """For the time in which the model runs on these symbolic inputs."""
-        pairs = zip(tensors, free, strict=True)
+        pairs = zip(tensors, self._interface.free, strict=True)
         for size, label in ((x.size(axis), label) for x, dims in pairs for axis, label in dims.items()):
             if isinstance(size, torch.SymInt):
                 self._labels[size.node._expr], self._sizes[label] = label, size.node.hint
@@ -52,16 +62,28 @@ class Assumptions:
                 self.decisions.append(Decision(expression, source_line(frame.f_code.co_filename, frame.f_lineno)))
             return outcome
 
-        with mock.patch.object(torch.SymBool, "__bool__", record):
+        def replace(symbol: Any, value: Any, reason: str) -> None:
+            if symbol in self._labels and value.is_number:
+                stack = traceback.extract_stack()
+                raise Pinned(self._labels[symbol], [(frame.filename, frame.lineno) for frame in stack])
+            type(self._environment)._set_replacement(self._environment, symbol, value, reason)
+
+        with ExitStack() as stack:
+            stack.enter_context(mock.patch.object(torch.SymBool, "__bool__", record))
+            if self._environment:
+                stack.enter_context(mock.patch.object(self._environment, "_set_replacement", replace))
             yield
+
+    def knows(self, condition: Any) -> bool:
+        """Whether it depends on the free sizes alone, and not on a count of values."""
+        return condition.free_symbols <= self._labels.keys()
 
     def edges(self) -> list[Sizes]:
         """Sizes at which the graph was not promised to hold. torch takes for granted that none is one."""
         conditions = [guard.expr for guard in self._environment.guards] if self._environment else []
         found = [sizes for condition in conditions for sizes in self.other_sides(condition)]
-        found = [sizes for sizes in found if max(sizes.values()) < 2**_LARGEST_POWER]
-        found += [{label: 1} for label in self._sizes] + [dict.fromkeys(self._sizes, 1)]
-        return [dict(sizes) for sizes in dict.fromkeys(tuple(sizes.items()) for sizes in found) if sizes]
+        found = [sizes for sizes in found if max(sizes.values()) < 2**_LARGEST_POWER] + smallest(self._interface)
+        return [dict(sizes) for sizes in dict.fromkeys(tuple(sizes.items()) for sizes in found)]
 
     def affordable(self, program: torch.export.ExportedProgram, edges: list[Sizes]) -> list[Sizes]:
         """Those at which the largest tensor stays small enough to run the model for a check."""
@@ -86,23 +108,38 @@ class Assumptions:
 
         return value
 
-    def other_sides(self, condition: Any) -> Iterator[Sizes]:
+    def other_sides(self, condition: Any, multiples: Mapping[str, int] | None = None) -> Iterator[Sizes]:
         """The nearest sizes below and above the example's, of each dimension and of all, that turn `condition` over."""
-        if not condition.free_symbols or not condition.free_symbols <= self._labels.keys():
+        if not condition.free_symbols or not self.knows(condition):
             return
-        holds = self._as_function(condition)
+        holds, multiples = self._as_function(condition), multiples or self._interface.multiples
         as_traced = holds({})
         labels = sorted({self._labels[symbol] for symbol in condition.free_symbols})
-        numbers = {abs(int(atom)) + step for atom in condition.atoms() if atom.is_Integer for step in (-1, 0, 1)}
+        numbers = {abs(int(atom)) for atom in condition.atoms() if atom.is_Integer}
         for group in dict.fromkeys([*((label,) for label in labels), tuple(labels)]):
-            own = self._sizes[group[0]]
-            tried = sorted(
-                {*range(1, own + _NEARBY), *numbers, *(2**power for power in range(_LARGEST_POWER))} - {0, -1}
-            )
+            own, step = self._sizes[group[0]], math.lcm(*(multiples.get(label, 1) for label in group))
+            around = {number // step + offset for number in numbers for offset in (-1, 0, 1)}
+            counts = {*range(1, own // step + _NEARBY), *around, *(2**power for power in range(_LARGEST_POWER))}
+            tried = sorted(count * step for count in counts if count > 0)
             for side in ([size for size in tried[::-1] if size <= own], [size for size in tried if size > own]):
                 others = (dict.fromkeys(group, size) for size in side)
                 if nearest := next((sizes for sizes in others if holds(sizes) is (not as_traced)), None):
                     yield nearest
                     # Both sides may give nearly the same at the very edge.
-                    farther = {label: size * 2 if size > own else max(1, size // 2) for label, size in nearest.items()}
+                    size = nearest[group[0]]
+                    farther = dict.fromkeys(group, size * 2 if size > own else max(1, size // step // 2) * step)
                     yield from [farther] if holds(farther) is (not as_traced) else []
+
+    def multiple_that_settles(self, condition: Any, labels: list[str]) -> int | None:
+        """The smallest number for whose multiples `condition` is always as it was for the example."""
+        common = math.gcd(*(self._interface.sizes[label] for label in labels))
+        for step in (step for step in range(2, min(common, 256) + 1) if common % step == 0):
+            if not any(self.other_sides(condition, self._interface.multiples | dict.fromkeys(labels, step))):
+                return step
+        return None
+
+
+def smallest(interface: Interface) -> list[Sizes]:
+    """Each dimension at its smallest, and all at once."""
+    least = {label: interface.step(label) for label in interface.sizes}
+    return [{label: size} for label, size in least.items()] + [least] * (len(least) > 1)

@@ -2,11 +2,10 @@
 
 import inspect
 import io
-import math
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +14,11 @@ from torch import Tensor, fx, nn
 
 from fxquant.errors import Error, ExportError, summary
 from fxquant.export.archives import write_archive
+from fxquant.export.jit import keep_sizes_free
 from fxquant.export.job import ExportJob, quiet
 from fxquant.export.lowering import Primitives
 from fxquant.export.torch_kernels import use_integer_kernels
 from fxquant.files import staged
-from fxquant.graph import nodes
 from fxquant.graph.calls import Call
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import OPAQUE, Captured, join, regions, shallow_copy
@@ -31,18 +30,6 @@ def _guarded(result: Tensor, holds: Tensor, message: str) -> Tensor:
     """A trace keeps only what a result depends on."""
     assert bool(holds), message
     return result
-
-
-# In a trace a size is a tensor. Python's own functions would freeze it.
-_ON_TRACED_SIZES: dict[Any, Callable[..., Any]] = {
-    math.ceil: lambda x: torch.ceil(x).long(),
-    math.floor: lambda x: torch.floor(x).long(),
-    math.trunc: Tensor.long,
-    round: lambda x, *digits: torch.round(x, decimals=digits[0]) if digits else torch.round(x).long(),
-    torch.sym_int: Tensor.long,
-    torch.sym_float: Tensor.double,
-    torch.sym_not: torch.logical_not,
-}
 
 
 def export_torchscript(
@@ -135,26 +122,15 @@ class _Flat(nn.Module):
 
 def _traced(graph: Captured, example: Any, dtypes: list[torch.dtype] | None) -> torch.jit.ScriptModule:
     flat = _Flat(graph, example, dtypes).eval()
-    replacements = _ON_TRACED_SIZES | {nodes.guard: lambda *guard: flat.guards.append(guard)}
     graph.meta.pop("stands_for", None)  # so that the float weights, kept for a parent to read, are dropped
     Editor(graph).finish(annotate=False)
-    for node in graph.graph.nodes:
-        if node.op == "call_function" and node.target in replacements:
-            node.target = _on_tensors(replacements[node.target], node.target)
-    graph.recompile()
+    keep_sizes_free(graph, lambda *guard: flat.guards.append(guard))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Converting a tensor|Using len|Iterating over", torch.jit.TracerWarning)
         warnings.filterwarnings("ignore", module=r"torch\.")  # its functions only check their arguments that way
         traced = torch.jit.trace(flat, tuple(tensors_in(example.copy())), check_trace=False)
     settings = {name: value for name, value in own_attributes(graph).items() if _is_plain(value) and name[0] != "_"}
     return _Entry(traced, _entry_source(graph, example, flat.results[-1]), settings).eval()
-
-
-def _on_tensors(special: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
-    def on_size(x: Any, *options: Any) -> Any:
-        return (special if isinstance(x, Tensor) else usual)(x, *options)
-
-    return on_size
 
 
 def _is_plain(value: Any) -> bool:

@@ -3,7 +3,7 @@
 import functools
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured
@@ -55,10 +55,10 @@ def _energy(expected: Tensor, actual: Tensor) -> float:
     )
 
 
-def _with_other_ties(student: Captured, call: Call, share: float) -> list[Tensor]:
+def _with_other_ties(student: nn.Module, call: Call, share: float) -> list[Tensor]:
     """The student's outputs when values near a tie round the other way, as they may in any runtime."""
 
-    def nudge(_: torch.nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    def nudge(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         return inputs[0] * (1 + share * torch.randn_like(inputs[0]))
 
     quantizers = [module for module in student.modules() if isinstance(module, ActivationQuantizer)]
@@ -68,12 +68,12 @@ def _with_other_ties(student: Captured, call: Call, share: float) -> list[Tensor
         return tensors_in(call.on(student))
 
 
-def _in_float(student: Captured, call: Call) -> list[Tensor]:
+def _in_float(student: nn.Module, call: Call) -> list[Tensor]:
     with quantizers_off(student):
         return tensors_in(call.dry_run(student))
 
 
-def mismatch(student: Captured, call: Call, expected: list[Tensor], actual: list[Tensor], closely: bool) -> str | None:
+def mismatch(student: nn.Module, call: Call, expected: list[Tensor], actual: list[Tensor], closely: bool) -> str | None:
     """Why the file's outputs are not the student's, or None.
 
     One rounding that falls the other way changes others in the next layer, so the two need not be equal. The file may

@@ -89,19 +89,3 @@ class Call:
             self.dry_run(model)
             return True
         return False
-
-
-def find_batch_axes(model: nn.Module, example: Call) -> BatchAxes | None:
-    """Try likely layouts at another batch size. None if the model takes only the example's."""
-    shapes = [tuple(x.shape) for x in tensors_in(example)]
-    first = next((shape for shape in shapes if shape), (0,))
-    size = first[0]
-    layouts: list[BatchAxes] = [
-        tuple(0 if shape[:1] == (size,) else None for shape in shapes),
-        tuple(shape.index(size) if size in shape else None for shape in shapes),
-        tuple(0 if shape == first else None for shape in shapes),
-    ]
-    for axes in dict.fromkeys(layouts if size else []):
-        if example.resized(axes, 2 if size == 3 else 3).is_accepted_by(model):
-            return axes
-    return None

@@ -6,8 +6,10 @@ from typing import Any
 from torch import nn
 
 from fxquant.graph.analysis import annotate
-from fxquant.graph.calls import Call, find_batch_axes
+from fxquant.graph.batch_axes import find_batch_axes
+from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured, regions
+from fxquant.graph.trees import tensors_in
 
 
 def give_example(model: Captured, example: Call) -> None:
@@ -22,7 +24,12 @@ def give_example(model: Captured, example: Call) -> None:
         for graph in inner:
             stack.enter_context(graph.register_forward_pre_hook(record, with_kwargs=True))
         example.dry_run(model)
-    model.set_example(example, find_batch_axes(model, example))
+    axes, tensors = model.batch_axes or (), tensors_in(example)
+    # The data may have shown what the example alone does not.
+    fits = len(axes) == len(tensors) and all(
+        axis is None or axis < x.dim() for axis, x in zip(axes, tensors, strict=True)
+    )
+    model.set_example(example, axes if fits else find_batch_axes(model, example))
     for graph in inner:
         if graph in received:
             graph.set_example(received[graph])

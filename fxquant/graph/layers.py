@@ -1,6 +1,7 @@
 """Convs of every rank, transposed convs and Linear, seen as one thing: a matrix with a row per output channel."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +71,18 @@ class Geometry:
         """Stride, padding, dilation and groups, for an input that is padded already if the layer `pads_first`."""
         padding = [0] * len(self.kernel) if self.pads_first else list(self.padding[::-2])
         return list(self.stride), padding, list(self.dilation), self.groups
+
+    def output_sizes(self, sizes: Sequence[Any]) -> list[Any]:
+        """Along the kernel's dimensions, for an input as `apply` takes it."""
+        stride, padding, dilation, _ = self.conv_options
+        results = []
+        for axis, size in enumerate(sizes):
+            reach = dilation[axis] * (self.kernel[axis] - 1) + 1 - 2 * padding[axis]
+            if self.output_padding is None:
+                results.append((size - reach) // stride[axis] + 1)
+            else:
+                results.append((size - 1) * stride[axis] + reach + self.output_padding[axis])
+        return results
 
     def per_channel(self, values: Tensor) -> Tensor:
         """Shape a vector to broadcast along the channels of an activation."""

@@ -18,6 +18,7 @@ _KEPT_META = (
     "declined",
     "is_static",
     "matters_at_one",
+    "only_checks",
     "runs_on_integers",
     "runs_in_float",
 )

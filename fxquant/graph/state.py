@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.errors import ModelError, summary
+from fxquant.graph.branches import as_if_statement, conditions_as
 from fxquant.graph.nodes import Observer
 from fxquant.graph.trees import tensors_in
 
@@ -52,7 +53,7 @@ def isolated(seed: int | None = None) -> Iterator[None]:
         if seed is not None:
             for set_seed in (random.seed, np.random.seed, *(generator.manual_seed for generator in generators)):
                 set_seed(seed % 2**32)
-        with torch.inference_mode(False):
+        with torch.inference_mode(False), conditions_as(as_if_statement):
             yield
 
 

@@ -8,6 +8,7 @@ from fxquant.graph.examples import give_example
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import constant_nodes, ops
 from fxquant.passes.base import Pass
+from fxquant.passes.contractions import spell_out_contractions
 from fxquant.passes.functionalize import functionalize
 from fxquant.passes.lift import Lifter
 
@@ -19,6 +20,7 @@ class Normalize(Pass):
     """
 
     constants = staticmethod(constant_nodes)
+    spell_out = staticmethod(spell_out_contractions)
 
     def __init__(self, data: Batches | None = None) -> None:
         self.data = data
@@ -29,10 +31,12 @@ class Normalize(Pass):
         return super().apply(model)
 
     def edit(self, graph: Captured, prefix: str) -> None:
-        for change in (_simplify, lambda editor: Lifter(editor, self.constants(graph)).run()):
-            editor = Editor(graph)
-            change(editor)
-            editor.finish()
+        _simplify(editor := Editor(graph))
+        editor.finish()
+        if self.spell_out(graph):
+            Editor(graph).finish()
+        Lifter(editor := Editor(graph), self.constants(graph)).run()
+        editor.finish()
 
 
 def _simplify(editor: Editor) -> None:

@@ -170,6 +170,8 @@ def _precision(weights: Format, activations: Format) -> Precision:
 
 
 class _LiftFewer(Normalize):
+    spell_out = staticmethod(lambda graph: False)
+
     @staticmethod
     def constants(graph: fx.GraphModule) -> set[fx.Node]:
         """A weight that came from a module or from `F.normalize` made no layer."""

@@ -24,7 +24,7 @@ from fxquant.tracing.capture import KEEPS_STATE, running_python
 from fxquant.tracing.prepare import stateful_modules
 
 Record = dict[str, Any]
-_KEPT_META = ("trainable", "stay_in_eval", "target", "input_spreads", "is_distilled", "repairs")
+_KEPT_META = ("trainable", "stay_in_eval", "target", "batch_axes", "input_spreads", "is_distilled", "repairs")
 _HOLDERS = ("_modules", "_parameters", "_buffers")
 
 
@@ -219,7 +219,9 @@ class ModuleReader:
         module.meta |= {key: self.values.anything(x) for key, x in record.get("meta", {}).items() if key in _KEPT_META}
         module.graph = running_python() if module.is_opaque else rows_to_graph(record["graph"], module, self.values)
         if "example" in record:
+            axes = module.batch_axes
             module.set_example(self.values.anything(record["example"]))
+            module.meta["batch_axes"] = axes
 
     def _fill_script(self, record: Record, module: nn.Module, _: Any) -> None:
         state = dict(module.named_parameters()) | dict(module.named_buffers())

@@ -10,12 +10,14 @@ from torch import fx, nn
 
 from fxquant.errors import CaptureError, DataError, GuardError, summary
 from fxquant.graph import analysis, nodes
-from fxquant.graph.calls import Call, find_batch_axes
+from fxquant.graph.batch_axes import find_batch_axes
+from fxquant.graph.calls import Call
 from fxquant.graph.layers import WEIGHTED
 from fxquant.graph.module import OPAQUE, Captured, CapturedGraph, fetch, regions
 from fxquant.graph.state import ORIGIN, Origin, isolated, preserved
 from fxquant.graph.trees import describe, difference, tensors_in
 from fxquant.tracing import modes
+from fxquant.tracing.caches import forget_caches
 from fxquant.tracing.ones import mark_guards_that_matter_at_one
 from fxquant.tracing.prepare import bake_weights, probes, stateful_modules, working_copy
 from fxquant.tracing.symbols import Untraceable
@@ -47,14 +49,15 @@ def capture(
             example.dry_run(work)
         except Exception as error:
             raise DataError(f"the model does not run on example_inputs: {summary(error)}") from error
-        axes = find_batch_axes(work, example)
         others = [Call.of(inputs) for inputs in more_inputs]
+        axes = find_batch_axes(work, example, others)
+        forget_caches(work, example, axes)
         calls = [example, *probes(work, example, axes, others)]
         expected = [call.dry_run(work) for call in calls]
         bake_weights(work)
         for path, module in work.named_modules():
             vars(module)[ORIGIN] = Origin.of(path, module)
-        capturer = _Capturer(trainable, tuple(leaves))
+        capturer = _Capturer(trainable, tuple(leaves), merges_sizes=bool(others))
         graph = capturer.capture(work, calls, is_model=True)
         if not isinstance(graph, Captured):
             graph = Captured.around(graph, running_python(), type(graph))
@@ -111,10 +114,18 @@ def running_python() -> fx.Graph:
     return graph
 
 
+class _BrokenGuard(Untraceable):
+    def __init__(self, path: str, source: str) -> None:
+        super().__init__(path, f"its trace depends on a size that varies at {source}")
+        self.source = source
+
+
 @dataclass
 class _Capturer:
     trainable: bool
     leaf_types: tuple[type, ...]
+    merges_sizes: bool = False
+    """Whether to look for one path that serves sizes on both sides of a decision."""
 
     def capture(self, module: nn.Module, calls: list[Call], is_model: bool = False) -> nn.Module:
         """A graph for `module`; or the module itself, opaque, with graphs for its children."""
@@ -123,8 +134,7 @@ class _Capturer:
         tracer.opaque.update(dict.fromkeys(stateful, KEEPS_STATE))
         while "" not in tracer.opaque:
             try:
-                graph = self._trace_both_modes(tracer, calls[0])
-                self._check(tracer, graph, calls)
+                graph = self._checked_trace(tracer, calls)
             except Untraceable as refusal:
                 path = refusal.path
                 while path in tracer.opaque:
@@ -138,6 +148,22 @@ class _Capturer:
         vars(module)[OPAQUE] = tracer.opaque[""]
         self._capture_children(module, calls, is_model)
         return module
+
+    def _checked_trace(self, tracer: Tracer, calls: list[Call]) -> Captured:
+        """Much code resizes or pads only if two sizes differ. If that does no harm elsewhere, it always runs."""
+        try:
+            graph = self._trace_both_modes(tracer, calls[0])
+            self._check(tracer, graph, calls)
+        except _BrokenGuard as broken:
+            if not self.merges_sizes or broken.source in tracer.unequal_at:
+                raise
+            tracer.unequal_at.add(broken.source)
+            try:
+                return self._checked_trace(tracer, calls)
+            except Untraceable:
+                tracer.unequal_at.remove(broken.source)
+                raise broken from None
+        return graph
 
     def _capture_children(self, parent: nn.Module, calls: list[Call], is_model: bool = False) -> None:
         called = _record_calls(Tracer(parent, is_model), calls)
@@ -217,8 +243,9 @@ def _blame_failure(graph: Captured, call: Call, error: Exception) -> Untraceable
     except Exception:
         if started and started[-1].target is not nodes.unpack:
             meta = started[-1].meta
-            what = "depends on a size that varies" if isinstance(error, GuardError) else f"fails ({summary(error)})"
-            return Untraceable(meta.get("owner", ""), f"its trace {what} at {meta.get('source')}")
+            if isinstance(error, GuardError):
+                return _BrokenGuard(meta.get("owner", ""), meta.get("source", ""))
+            return Untraceable(meta.get("owner", ""), f"its trace fails ({summary(error)}) at {meta.get('source')}")
     owner = started[-1].meta.get("owner", "") if started else ""
     return Untraceable(owner, "the structure of its values varies from call to call")
 

@@ -2,7 +2,7 @@
 
 import operator
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -34,6 +34,12 @@ _STATIC = frozenset(
 )
 _SIZES = frozenset({"size", "shape", "stride", "numel", "nelement", "__len__"})
 _COUNTING = frozenset({"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"})
+_OTHERWISE_IF_EQUAL = {
+    operator.lt: operator.le,
+    operator.le: operator.lt,
+    operator.gt: operator.ge,
+    operator.ge: operator.gt,
+}
 _ARGUMENT_TYPES = (*LITERALS, torch.layout, torch.memory_format)
 
 # torch would hand attention to the recorder whole. Without that dispatch, its projections are seen.
@@ -47,12 +53,12 @@ _open_attention = types.FunctionType(
 class Recorder(TorchFunctionMode):
     """Pairs each live tensor with its node. `path` is the module whose code is running."""
 
-    def __init__(self, root: nn.Module, training: bool) -> None:
+    def __init__(self, root: nn.Module, training: bool, unequal_at: Collection[str] = ()) -> None:
         super().__init__()
         self.graph = CapturedGraph()
         self.path = ""
         self.extras: dict[str, Tensor | nn.Module] = {}
-        self._training = training
+        self._training, self._unequal_at = training, unequal_at
         self._paused = False
         self._names = {
             id(x): name for name, x in (*root.named_modules(), *root.named_buffers(), *root.named_parameters())
@@ -159,24 +165,30 @@ class Recorder(TorchFunctionMode):
             return value
         return self._symbol(value, self._once("call_function", function, *operands), self.depends(operands), text)
 
-    def decide(self, comparison: Callable[..., Any], left: Symbol, right: Any) -> bool:
+    def decide(self, comparison: Callable[..., Any], left: Symbol, right: Any, is_branch: bool = True) -> bool:
         outcome = bool(comparison(left.value, plain(right)))
         if self._paused or (isinstance(right, Symbol) and right.source is left.source):
             return outcome
         if self.depends((left, right)) >= Depends.VALUES:
             raise self.refuse("branches on tensor values")
+        if is_branch and self._unequal_at and current_line() in self._unequal_at:
+            if comparison in (operator.eq, operator.ne):
+                return comparison is operator.ne
+            comparison = _OTHERWISE_IF_EQUAL[comparison]
+            outcome = bool(comparison(left.value, plain(right)))
         condition = f"{left.text} {symbols.COMPARISONS[comparison]} {text_of(right)}"
         holds = self._once("call_function", comparison, left, right)
         self._guard(holds if outcome else self._once("call_function", torch.sym_not, holds), condition, outcome)
         return outcome
 
     def _guard(self, holds: fx.Node, condition: str, outcome: bool = True) -> None:
-        if all(user.target is not nodes.guard for user in holds.users):
+        is_check = symbols.only_checks(symbols.users_frame())
+        if all(user.target is not nodes.guard or user.meta["only_checks"] > is_check for user in holds.users):
             message = (
                 f"the graph holds only while `{condition}` is {outcome}, as it was for the example, "
                 f"because of {current_line()}; capture the model with an example like this input"
             )
-            self.node("call_function", nodes.guard, (holds, message))
+            self.node("call_function", nodes.guard, (holds, message)).meta["only_checks"] = is_check
 
     def _size(self, name: str, tensor: Tensor, result: Any, dim: Any) -> Any:
         if self.depends(tensor) == Depends.WEIGHTS:

@@ -1,12 +1,16 @@
 """Numbers that stand in for sizes during a trace: arithmetic on them is recorded, and decisions leave guards."""
 
+import ast
 import builtins
 import enum
+import functools
+import itertools
 import linecache
 import math
 import operator
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any, Protocol
@@ -68,6 +72,33 @@ def current_line() -> str:
     return source_line(frame.f_code.co_filename, frame.f_lineno)
 
 
+def only_checks(frame: FrameType) -> bool:
+    """Whether what the frame now decides can do nothing but raise an error."""
+    while frame.f_back and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    line, _, column, _ = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+    place = (line or 0, column or 0)
+    return any(start <= place < end for start, end in _checks_in("".join(linecache.getlines(frame.f_code.co_filename))))
+
+
+@functools.lru_cache(64)
+def _checks_in(source: str) -> list[tuple[Any, Any]]:
+    """Where each assertion begins and ends, and each `if` that only raises."""
+    found = []
+    with suppress(SyntaxError):  # as in a notebook's cell
+        for part in ast.walk(ast.parse(source)):
+            is_raising = isinstance(part, ast.If) and isinstance(part.body[0], ast.Raise)
+            is_call = isinstance(part, ast.Call) and ast.unparse(part.func) in (
+                "torch._assert",
+                "torch._check",
+                "_assert",
+            )
+            if is_raising or is_call or isinstance(part, ast.Assert):
+                last = part.test if isinstance(part, ast.If) else part
+                found.append(((part.lineno, part.col_offset), (last.end_lineno, last.end_col_offset)))  # type: ignore[attr-defined]
+    return found
+
+
 def ask_for_shadow(name: str) -> None:
     frame = users_frame()
     if name in frame.f_code.co_names and name not in frame.f_globals:
@@ -76,7 +107,7 @@ def ask_for_shadow(name: str) -> None:
 
 class Recorder(Protocol):
     def compute(self, function: Callable[..., Any], operands: tuple[Any, ...], text: str) -> Any: ...
-    def decide(self, comparison: Callable[..., Any], left: "Symbol", right: Any) -> bool: ...
+    def decide(self, comparison: Callable[..., Any], left: "Symbol", right: Any, is_branch: bool = True) -> bool: ...
     def refuse(self, what: str) -> Untraceable: ...
 
 
@@ -97,7 +128,7 @@ class Symbol:
 
     def pinned(self) -> Any:
         """The plain number, under a guard that it stays so."""
-        self.recorder.decide(operator.eq, self, self.value)
+        self.recorder.decide(operator.eq, self, self.value, is_branch=False)
         return self.value
 
     def __bool__(self) -> bool:

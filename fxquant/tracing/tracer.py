@@ -5,6 +5,7 @@ import inspect
 import keyword
 import random
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -54,6 +55,10 @@ def intercepted(root: nn.Module, handler: Callable[..., Any]) -> Iterator[None]:
         yield
 
 
+class Stop(BaseException):
+    """Ends a trace early. Not an Exception, so that the model cannot swallow it."""
+
+
 @dataclass
 class Tracer:
     """Traces `root`. It is told between attempts which modules to keep whole.
@@ -67,6 +72,10 @@ class Tracer:
     opaque: dict[str, str] = field(default_factory=dict)
     kept_whole: set[str] = field(default_factory=set)
     active_hooks: list[Any] = field(default_factory=list)
+    unequal_at: set[str] = field(default_factory=set)
+    """Source lines at which equal sizes are sent the way of unequal ones."""
+    awaited: Counter[str] = field(default_factory=Counter)
+    """If there are any, the trace ends once these modules have returned so many times, and gives their tensors."""
     _shadows: list[NeedsShadow] = field(default_factory=list)
 
     def trace(self, call: Call, training: bool = False) -> Captured:
@@ -134,7 +143,8 @@ def _python_randomness() -> Any:
 class _Run:
     def __init__(self, tracer: Tracer, whole: Collection[str], training: bool) -> None:
         self.tracer, self.whole, self.training = tracer, whole, training
-        self.recorder = Recorder(tracer.root, training)
+        self.recorder = Recorder(tracer.root, training, tracer.unequal_at)
+        self._awaited, self._kept = Counter(tracer.awaited), list[Any]()
         self._randomness = None
 
     def record(self, call: Call, shadows: list[NeedsShadow]) -> None:
@@ -157,6 +167,8 @@ class _Run:
             try:
                 with recorder:
                     result = self._traced(root if self.tracer.is_model else root.forward, call.args, call.kwargs)
+            except Stop:
+                result = self._kept
             except Exception as error:
                 raise Untraceable(recorder.path, f"tracing it raised {summary(error)}") from error
         if describe(call) != structure or inputs != [id(tensor) for tensor in tensors_in(call)]:
@@ -221,9 +233,18 @@ class _Run:
         return result
 
     def _call_module(self, path: str, _: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        recorder = self.recorder
-        if recorder.is_paused:
+        if self.recorder.is_paused:
             return forward(*args, **kwargs)
+        result = self._result_of_module(path, forward, args, kwargs)
+        if path in self._awaited:
+            self._kept += tensors_in(result)
+            self._awaited -= Counter([path])
+            if not self._awaited:
+                raise Stop
+        return result
+
+    def _result_of_module(self, path: str, forward: Any, args: Any, kwargs: Any) -> Any:
+        recorder = self.recorder
         if path not in self.whole:
             caller, recorder.path = recorder.path, path
             result = self._traced(forward, args, kwargs)

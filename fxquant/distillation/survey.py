@@ -1,0 +1,63 @@
+"""Looks through the data for batches that a captured graph does not serve."""
+
+import functools
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.distillation.data import Batches
+from fxquant.errors import GuardError, unless_out_of_memory
+from fxquant.graph import nodes
+from fxquant.graph.calls import Call
+from fxquant.graph.layers import WEIGHTED
+from fxquant.graph.module import Captured, first_float, opaque_modules, regions
+from fxquant.graph.trees import map_tensors, tensors_in
+from fxquant.tracing.prepare import working_copy
+
+_MOST_FOUND = 4
+
+
+def unserved(graph: Captured, model: nn.Module, example: Call, data: Batches, seen: list[Call]) -> list[Call]:
+    """A few that break a guard, or that reach a layer on a branch that those `seen` did not take."""
+    idle, axes = _outside_graphs(graph), graph.batch_axes
+    if not idle and not any(
+        region.graph.find_nodes(op="call_function", target=nodes.guard) for _, region in regions(graph)
+    ):
+        return []
+    found: list[Call] = []
+    tried, reached = set[tuple[torch.Size, ...]](), set[nn.Module]()
+
+    original = functools.cache(lambda: working_copy(model))
+
+    def is_new(call: Call) -> bool:
+        before = len(reached)
+        with unless_out_of_memory():  # the reading of the data says what is wrong with a batch
+            try:
+                call.dry_run(graph)
+            except GuardError:
+                return call.is_accepted_by(original())
+        return len(reached) > before
+
+    with ExitStack() as stack:
+        for layer in idle:
+            stack.enter_context(layer.register_forward_pre_hook(lambda module, _: reached.add(module)))
+        for call in seen if idle else ():
+            is_new(call)
+        for call in data.as_given(model, example):
+            trial = call.first(axes, 2) if axes and len(axes) == len(tensors_in(call)) and reached == idle else call
+            shapes = tuple(x.shape for x in tensors_in(trial))
+            if len(found) < _MOST_FOUND and (reached != idle or shapes not in tried) and is_new(trial):
+                found.append(trial)
+            tried.add(shapes)
+    if data.ranks.size == 1:
+        return found
+    shared = [call for each in data.ranks.gather(map_tensors(Tensor.cpu, found)) for call in each]
+    return map_tensors(lambda x: x.to(first_float(graph).device), shared[:_MOST_FOUND])
+
+
+def _outside_graphs(graph: Captured) -> set[nn.Module]:
+    """The layers below opaque modules that no graph calls."""
+    below = {layer for path in opaque_modules(graph) for layer in graph.get_submodule(path).modules()}
+    held = {layer for path, region in regions(graph) if path for layer in region.modules()}
+    return {layer for layer in below - held if isinstance(layer, WEIGHTED)}

@@ -1,0 +1,172 @@
+"""The inputs and outputs of a file: their names, and which of their dimensions are free."""
+
+import inspect
+import warnings
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxquant.errors import ConfigError
+from fxquant.graph.batch_axes import are_independent, leading_axes
+from fxquant.graph.calls import Call
+from fxquant.graph.module import Captured
+from fxquant.graph.trees import named_tensors, tensors_in, with_tensors
+from fxquant.nn import quantizers_off
+
+Sizes = dict[str, int]
+
+
+@dataclass(frozen=True)
+class FreeDim:
+    """A free dimension whose size is always a multiple of a number. At any other size, the file raises an error."""
+
+    label: str
+    multiple_of: int = 1
+
+    def __post_init__(self) -> None:
+        if type(self.multiple_of) is not int or self.multiple_of < 1:
+            raise ConfigError(f"multiple_of must be a whole number above 0, not {self.multiple_of!r}")
+
+
+FreeDims = Mapping[str, Mapping[int, str | FreeDim]]
+
+
+@dataclass
+class Interface:
+    """The example, a name for each of its tensors, and a label for each free axis."""
+
+    example: Call
+    names: list[str]
+    free: list[dict[int, str]]
+    multiples: Sizes = field(default_factory=dict)
+
+    @staticmethod
+    def of(
+        student: Captured, example: Call, names: Sequence[str] | None, free_dims: FreeDims | None, free_batch: bool
+    ) -> "Interface":
+        tensors = tensors_in(example)
+        names = checked_names(names, "input", _argument_names(student, example))
+        if student.batch_axes and len(student.batch_axes) != len(tensors):
+            raise ConfigError(
+                f"example_inputs has {len(tensors)} tensors, but the student was captured with "
+                f"{len(student.batch_axes)}"
+            )
+        result = Interface(example, names, [{} for _ in tensors])
+        for name, dims in (free_dims or {}).items():
+            result._declare(name, dims)
+        if free_batch:
+            result._free_batch(student)
+        return result
+
+    def _declare(self, name: str, dims: Mapping[int, str | FreeDim]) -> None:
+        shape = tensors_in(self.example)[self.names.index(name)].shape if name in self.names else ()
+        if (
+            not isinstance(dims, Mapping)
+            or not dims
+            or not all(axis in range(-len(shape), len(shape)) for axis in dims)
+        ):
+            raise ConfigError(
+                f"free_dims must map one of the inputs {self.names} to {{axis: name}}, not {name!r} to {dims!r}"
+            )
+        for axis, given in dims.items():
+            dim, size = given if isinstance(given, FreeDim) else FreeDim(str(given)), shape[axis]
+            if size % dim.multiple_of:
+                raise ConfigError(f"`{dim.label}` is {size} in the example, which is no multiple of {dim.multiple_of}")
+            if (other := self.sizes.get(dim.label, size)) != size:
+                raise ConfigError(f"`{dim.label}` is both {other} and {size} in the example; one label is one size")
+            self.free[self.names.index(name)][axis % len(shape)] = dim.label
+            self.multiples |= {dim.label: dim.multiple_of} if dim.multiple_of > 1 else {}
+
+    def _free_batch(self, student: Captured) -> None:
+        if not (axes := student.batch_axes):
+            if not self.sizes and not any(
+                isinstance(x, list) for x in (*self.example.args, *self.example.kwargs.values())
+            ):
+                warnings.warn(
+                    "the file takes only the example's sizes, since no axis was found along which the model takes "
+                    "another batch. Name the axes in free_dims, or pass free_batch=False",
+                    stacklevel=5,
+                )
+            return
+        layouts = [axes]
+        with quantizers_off(student):  # where rows are as separate as samples, either may be what the user counts
+            if (leading := leading_axes(self.example)) != axes and are_independent(student, self.example, leading):
+                layouts.append(leading)
+        for layout in layouts:
+            open_axes = [
+                (dims, axis) for dims, axis in zip(self.free, layout, strict=True) if axis not in (None, *dims)
+            ]
+            is_other = "batch" in self.sizes and (
+                layout != axes or self.sizes["batch"] != self.example.batch_size(axes)
+            )
+            for dims, axis in open_axes:
+                dims[axis] = "rows" if is_other else "batch"  # type: ignore[index]
+
+    def resized(self, sizes: Mapping[str, int]) -> Call:
+        """The example with the named dimensions cut or repeated to these sizes. An empty one grows with zeros."""
+        tensors = []
+        for x, shape in zip(tensors_in(self.example), self.shapes(sizes), strict=True):
+            x = x if x.numel() else x.new_zeros(shape)
+            for axis, size in enumerate(shape):
+                x = x if size == x.shape[axis] else x.index_select(axis, torch.arange(size) % x.shape[axis])
+            tensors.append(x)
+        return with_tensors(self.example, tensors)
+
+    def shapes(self, sizes: Mapping[str, int]) -> list[list[int]]:
+        return [
+            [sizes.get(dims.get(axis, ""), size) for axis, size in enumerate(x.shape)]
+            for x, dims in zip(tensors_in(self.example), self.free, strict=True)
+        ]
+
+    @property
+    def sizes(self) -> Sizes:
+        pairs = zip(tensors_in(self.example), self.free, strict=True)
+        return {label: x.shape[axis] for x, dims in pairs for axis, label in dims.items()}
+
+    def step(self, label: str) -> int:
+        """From one size that the dimension may have to the next."""
+        return self.multiples.get(label, 1)
+
+
+def checked_names(given: Sequence[str] | None, what: str, defaults: list[str]) -> list[str]:
+    names = defaults if given is None else [given] if isinstance(given, str) else list(given)
+    if (
+        len(set(names)) != len(names)
+        or len(names) != len(defaults)
+        or not all(isinstance(name, str) and name for name in names)
+    ):
+        raise ConfigError(f"{what}_names must be {len(defaults)} different names, one for each tensor, not {given!r}")
+    return names
+
+
+def output_names_of(result: Any, inputs: list[str]) -> list[str]:
+    """The keys and fields that lead to each tensor. Where several have the same, each gets a number."""
+    paths = [path.split(".") for path in named_tensors(result, "")]
+    stems = [".".join(part for part in path if part and not part.isdigit()) for path in paths]
+    counts, seen, names = Counter(stems), Counter[str](), []
+    for index, stem in enumerate(stems):
+        if stem:
+            names.append(f"{stem}_{seen[stem]}" if counts[stem] > 1 else stem)
+        else:
+            names.append(f"output_{index}" if len(stems) > 1 else "output")
+        seen[stem] += 1
+        while names[-1] in (*inputs, *names[:-1]):
+            names[-1] += "_out"
+    return names if len(names) == len(tensors_in(result)) else [f"output_{i}" for i in range(len(tensors_in(result)))]
+
+
+def _argument_names(student: Captured, example: Call) -> list[str]:
+    parameters = list(inspect.signature(student.python_forward if student.is_opaque else student.forward).parameters)
+    named = [
+        (parameters[index] if index < len(parameters) else f"input{index}", value)
+        for index, value in enumerate(example.args)
+    ]
+    return [
+        name if isinstance(value, Tensor) else f"{name}_{index}"
+        for name, value in (*named, *example.kwargs.items())
+        for index in range(len(tensors_in(value)))
+    ]

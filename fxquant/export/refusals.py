@@ -1,0 +1,94 @@
+"""Why a model cannot be exported: the operation, the user's line, and a way out."""
+
+import linecache
+import re
+import traceback
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from torch import fx
+
+from fxquant.errors import ExportError, summary
+from fxquant.graph.module import Captured, opaque_modules, regions
+from fxquant.tracing.symbols import is_users, source_line
+
+Place = tuple[str, int | None]
+"""A file and a line in it."""
+
+_OUTERMOST = str(Path(__file__).with_name("flat.py"))  # above it lies the program that asked for the export
+
+ON_VALUES = (
+    "Write the decision with torch.where or torch.cond, export the part before it with fxquant.cut, "
+    "or use export_torchscript, which keeps branches and loops"
+)
+NO_SUCH_OPERATOR = (
+    "Write that line with other operations, export the part before it with fxquant.cut, or use export_torchscript"
+)
+
+
+class TiedToSizes(ExportError):
+    """The model itself is in the way, and not the exporter, so no other exporter is tried."""
+
+
+def refusal(
+    model: Captured, problem: str, line: str | None = None, way_out: str = "", kind: type[ExportError] = ExportError
+) -> ExportError:
+    opaque = [f"\n  `{path or 'the model'}` runs its own Python: {why}" for path, why in opaque_modules(model).items()]
+    where, advice = f" at {line}" if line else "", f"\n{way_out}." if way_out else ""
+    return kind(f"the model cannot be exported{where}: {problem}{''.join(opaque[:5])}{advice}")
+
+
+def to_fix(labels: Iterable[str]) -> str:
+    """The way out where these dimensions cannot be free."""
+    steps = ["pass free_batch=False" if label == "batch" else f"leave `{label}` out of free_dims" for label in labels]
+    return f"To fix that size, {' and '.join(steps)}"
+
+
+def users_line(model: Captured, stack: Iterable[Place]) -> str | None:
+    """The innermost line of the model's own code. A line of a graph stands for the one that it was traced from."""
+    graphs = {type(graph).forward.__code__.co_filename: graph for _, graph in regions(model)}
+    for filename, number in reversed(list(stack)):
+        if filename == _OUTERMOST:
+            break
+        if filename in graphs:
+            name = linecache.getline(filename, number or 0).partition("=")[0].strip()
+            node = next((node for node in graphs[filename].graph.nodes if node.name == name), None)
+            if node and node.meta.get("source"):
+                return node.meta["source"]
+        elif is_users(filename) and not filename.startswith("<") and not re.search("sympy|onnx(script|_ir)", filename):
+            return source_line(filename, number)
+    return None
+
+
+def places_in(stack_trace: str) -> list[Place]:
+    return [(filename, int(number)) for filename, number in re.findall(r'File "(.+?)", line (\d+)', stack_trace)]
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def untraceable(model: Captured, error: BaseException) -> ExportError:
+    """For an error that `torch.export` raised while it ran the model."""
+    line = users_line(model, [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)])
+    if re.search("data-dependent|DataDependent|\\.numpy\\(\\)", f"{type(error)} {error}"):
+        return refusal(model, "it needs tensor values in Python", line, ON_VALUES)
+    return refusal(model, summary(error), line, NO_SUCH_OPERATOR)
+
+
+def untranslatable(model: Captured, error: BaseException) -> ExportError:
+    """For an error in translating a program. The node that was being worked on is still on the stack."""
+    variables = [
+        value
+        for cause in _causes(error)
+        for frame, _ in traceback.walk_tb(cause.__traceback__)
+        for value in frame.f_locals.values()
+    ]
+    *_, root_cause = _causes(error)
+    node = next((x for x in reversed(variables) if isinstance(x, fx.Node) and x.op == "call_function"), None)
+    if node is None:
+        return refusal(model, summary(root_cause), way_out=NO_SUCH_OPERATOR)
+    line = users_line(model, places_in(node.meta.get("stack_trace") or ""))
+    return refusal(model, f"`{node.target}` cannot be written as ONNX ({summary(root_cause)})", line, NO_SUCH_OPERATOR)

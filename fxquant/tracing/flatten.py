@@ -1,0 +1,96 @@
+"""One graph for the start of a model whose later Python cannot be traced, with the graphs below it written in."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from torch import fx, nn
+
+from fxquant.errors import ModelError
+from fxquant.graph import analysis, nodes
+from fxquant.graph.calls import Call
+from fxquant.graph.module import OPAQUE, Captured, Scope, fetch, join, opaque_modules, regions, shallow_copy
+from fxquant.tracing.symbols import Untraceable
+from fxquant.tracing.tracer import Tracer, intercepted
+
+
+def _holds(outer: str, inner: str) -> bool:
+    return not outer or f"{inner}.".startswith(f"{outer}.")
+
+
+def flattened(model: Captured, example: Call, names: Sequence[str]) -> tuple[Captured, dict[str, Any]]:
+    """A graph in which these modules have run, and the results of those that were graphs of their own."""
+    opened = {path for path in opaque_modules(model) if any(_holds(path, name) for name in names)}
+    if not opened:
+        return model, {}
+    graphs = {path: graph for path, graph in regions(model) if path and not any(_holds(path, each) for each in opened)}
+    root = shallow_copy(model, model.meta["stands_for"], hooks=True) if model.is_opaque else model
+    # The trace ends when the last of these has returned for the last time.
+    awaited = {next((path for path in graphs if _holds(path, name)), name) for name in names}
+    tracer = Tracer(root, True, kept_whole={*graphs, *opaque_modules(model)} - opened)
+    tracer.awaited = _count_calls(root, example, awaited)
+    if not tracer.awaited:
+        return model, {}
+    try:
+        result = tracer.trace(example)
+    except Untraceable as refusal:
+        raise ModelError(
+            f"`{refusal.path or 'the model'}` cannot be part of a graph, since {refusal.reason}. Name earlier modules"
+        ) from None
+    result.meta |= {key: model.meta[key] for key in ("trainable", "target", "input_spreads") if key in model.meta}
+    for module in (fetch(result, path) for path in opened):
+        vars(module).pop(OPAQUE, None)
+    results: dict[str, list[Any]] = {}
+    for node in result.graph.find_nodes(op="call_module"):
+        if node.target in graphs:
+            results.setdefault(node.target, []).append(_write_in(result, node, graphs[node.target]))
+    for path in results:
+        outer, _, name = path.rpartition(".")
+        fetch(result, outer)._modules[name] = shallow_copy(graphs[path], Scope)
+    result.recompile()
+    return result, {path: found[0] if len(found) == 1 else found for path, found in results.items()}
+
+
+def _count_calls(root: nn.Module, example: Call, paths: set[str]) -> Counter[str]:
+    counts = Counter[str]()
+
+    def count(path: str, _: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        counts.update({path} & paths)
+        return forward(*args, **kwargs)
+
+    with intercepted(root, count):
+        example.dry_run(root)
+    return counts
+
+
+def _tensors(value: Any) -> list[fx.Node]:
+    """The nodes of a nested value, in the order of its tensors."""
+    found: list[fx.Node] = []
+    fx.node.map_arg(value, found.append)
+    return [each for node in found for each in (_tensors(node.args) if node.meta.get("assembles") else [node])]
+
+
+def _write_in(outer: Captured, call: fx.Node, inner: Captured) -> Any:
+    """Replace a call of `inner` by its nodes, and return its result."""
+    path, graph = str(call.target), outer.graph
+    given = analysis.bind(inner, Call(call.args, dict(call.kwargs)))
+    copies: dict[fx.Node, Any] = {node: given[node.name] for node in inner.graph.find_nodes(op="placeholder")}
+    with graph.inserting_before(call):
+        for node in (node for node in inner.graph.nodes if node.op not in ("placeholder", "output")):
+            copies[node] = copy = graph.node_copy(node, copies.__getitem__)
+            copy.target = join(path, str(node.target)) if node.op in ("call_module", "get_attr") else node.target
+            copy.meta["owner"] = join(path, node.meta.get("owner", ""))
+            copy.meta["assembles"] = node.op == "call_module" and isinstance(
+                fetch(inner, str(node.target)), nodes.Assemble
+            )
+    result = fx.node.map_arg(inner.graph.output_node().args[0], copies.__getitem__)
+    for user in list(call.users):
+        user.args, user.kwargs = fx.node.map_arg((user.args, user.kwargs), lambda x: result if x is call else x)
+    graph.erase_node(call)
+    for unpacking in graph.find_nodes(op="call_function", target=nodes.unpack):
+        if not isinstance(value := unpacking.args[0], fx.Node) or value.meta.get("assembles") or value is result:
+            for item in list(unpacking.users):  # what was packed only to be handed over
+                item.replace_all_uses_with(_tensors(value)[item.args[1]])
+                graph.erase_node(item)
+            graph.erase_node(unpacking)
+    return result
