@@ -51,7 +51,7 @@ def cut(model: nn.Module, example_inputs: Any, *, last: str | Sequence[str], fir
         if inputs is not None:
             example = Call(tuple(_values_of(graph, example, inputs)))
             graph.meta.pop("input_spreads", None)
-        graph.graph = _between(graph, inputs)
+        graph.graph = _between(graph, inputs, _inside(graph, start)[0].node if start else None)
         editor.finish(annotate=False)
         graph.set_example(example, find_batch_axes(graph, example) if start else graph.batch_axes)
         analysis.annotate(graph, graph.meta["example"])
@@ -148,7 +148,7 @@ def _values_of(graph: Captured, example: Call, wanted: list[fx.Node]) -> Iterabl
     return (values[node] for node in wanted)
 
 
-def _between(graph: Captured, inputs: list[fx.Node] | None) -> fx.Graph:
+def _between(graph: Captured, inputs: list[fx.Node] | None, first: fx.Node | None) -> fx.Graph:
     """What the output needs, with the writes and guards that concern it. `inputs` take the placeholders' place."""
     output, needed = graph.graph.output_node(), set(inputs or graph.graph.find_nodes(op="placeholder"))
     given = set(needed)
@@ -176,7 +176,7 @@ def _between(graph: Captured, inputs: list[fx.Node] | None) -> fx.Graph:
         is_bookkeeping = node.meta.get("shape") is None and node.op not in ("placeholder", "call_module")
         if (is_bookkeeping or node.op == "get_attr") and known.issuperset(node.all_input_nodes):
             known.add(node)
-            if node.target in nodes.SIDE_EFFECTS and node < last:
+            if node.target in nodes.SIDE_EFFECTS and (first or node) <= node < last:
                 require(node)
     result, copies = CapturedGraph(), dict[fx.Node, fx.Node]()
     for index, node in enumerate(inputs or ()):

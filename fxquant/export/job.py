@@ -19,7 +19,7 @@ from fxquant.export.lowering import Primitives, lower
 from fxquant.export.refusals import refusal, to_fix
 from fxquant.export.sizes import smallest
 from fxquant.export.taps import Taps
-from fxquant.export.verify import forget_last_call, mismatch, remembers_calls
+from fxquant.export.verify import forget_last_call, mismatch, remembers_calls, rounding_once
 from fxquant.graph import nodes
 from fxquant.graph.analysis import remove_dead_code
 from fxquant.graph.calls import Call
@@ -114,11 +114,12 @@ class ExportJob:
     def stateless(self, primitives: Primitives) -> Captured:
         """Lowered, for a file that keeps no state and repeats none of the model's checks of its input."""
         example = in_float32(self.interface.example)
-        if self.has_python and remembers_calls(self.model, example):
-            raise refusal(self.model, "its result depends on earlier calls, and a file keeps no state")
-        if self.has_python:
-            forget_last_call(self.model, example)
-            forget_caches(self.model, example, self.model.batch_axes)
+        with rounding_once(self.model):
+            if self.has_python and remembers_calls(self.model, example):
+                raise refusal(self.model, "its result depends on earlier calls, and a file keeps no state")
+            if self.has_python:
+                forget_last_call(self.model, example)
+                forget_caches(self.model, example, self.model.batch_axes)
         lowered = self.lowered(primitives)
         for node in _checks_in(lowered):
             node.graph.erase_node(node)
@@ -141,16 +142,19 @@ class ExportJob:
 
         At sizes that `torch.export` gave no promise for, the file may raise an error, but not give a wrong result.
         """
-        for trial in progress(self._trials(), "verifying"):
-            # A rounding may fall otherwise in the file and not in the student. A fault shows in every draw.
-            for vary in trial.draws:
-                call = in_float32(vary(self.interface.resized(trial.sizes)))
-                own = (run_at_edges or run) if trial.is_edge else run
-                if not (
-                    problem := self._problem(own, call, trial.sizes, closely and not trial.is_rough, trial.is_edge)
-                ):
-                    break
-            self._require(trial.sizes, runtime, problem)
+        with rounding_once(self.model):
+            for trial in progress(self._trials(), "verifying"):
+                self._try(
+                    trial, (run_at_edges or run) if trial.is_edge else run, runtime, closely and not trial.is_rough
+                )
+
+    def _try(self, trial: _Trial, run: Run, runtime: str, closely: bool) -> None:
+        # A rounding may fall otherwise in the file and not in the student. A fault shows in every draw.
+        for vary in trial.draws:
+            call = in_float32(vary(self.interface.resized(trial.sizes)))
+            if not (problem := self._problem(run, call, trial.sizes, closely, trial.is_edge)):
+                break
+        self._require(trial.sizes, runtime, problem)
 
     def _trials(self) -> list["_Trial"]:
         usual = []
@@ -161,7 +165,7 @@ class ExportJob:
         # Python may take another side of a branch for other values, and select otherwise after the least difference.
         opposite = [_Trial({}, [lambda call: call.perturbed(-1.0)] * _DRAWS)] * self.has_python
         return [
-            _Trial({}, [Call.copy] + [Call.perturbed] * bool(self.taps.names), is_rough=True),
+            _Trial({}, [Call.copy] + [Call.perturbed] * _DRAWS * bool(self.taps.names), is_rough=True),
             _Trial({}, [Call.perturbed] * _DRAWS),
             *opposite,
             *(_Trial(sizes, drawn) for sizes in usual or [{}]),

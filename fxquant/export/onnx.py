@@ -89,8 +89,6 @@ def _write(job: ExportJob, outputs: list[str], exporter: Exporter, path: Path, v
     with stand_ins.known():
         model = exporter(job, lowered, outputs)
     next(steps)
-    with quiet():
-        optimize(model)
     stand_ins.spell_out(model.graph)
     share_equals(model)
     sources = {node.name: node.metadata_props.get("pkg.torch.onnx.stack_trace", "") for node in model.graph}
@@ -111,8 +109,7 @@ def _write(job: ExportJob, outputs: list[str], exporter: Exporter, path: Path, v
             raise ExportError(f"{error.args[0]}\nThat node is from {line}. {NO_SUCH_OPERATOR}.") from error
         raise
     if job.taps.names:
-        del model.graph.outputs[len(outputs) :]
-        onnx_graph.RemoveUnusedNodesPass()(model)
+        job.taps.remove_from(model)
         save(model, path)
     next(steps, None)
     return model
@@ -130,17 +127,16 @@ def exported_model(job: ExportJob, lowered: Captured, outputs: list[str]) -> ir.
             exported = torch.onnx.export(
                 program, **options, custom_translation_table=TRANSLATIONS, optimize=False, verbose=False
             )
+            assert exported is not None
+            optimize(exported.model)
     except Exception as error:
         raise untranslatable(lowered, error) from error
-    assert exported is not None
     return exported.model
 
 
 def translate(job: ExportJob, output_names: Sequence[str] | None, primitives: Primitives) -> ir.Model:
     """With each node as `primitives` spell it, and no last touches."""
     model = exported_model(job, job.stateless(primitives), job.output_names(output_names))
-    with quiet():
-        optimize(model)
     share_equals(model)
     separate_branches(model.graph)
     name_dimensions(model, job.interface)

@@ -1,9 +1,11 @@
 """TorchScript. Graphs are traced, and the opaque modules around them are scripted, so that control flow survives."""
 
+import functools
 import inspect
 import io
 import os
 import re
+import types
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -68,10 +70,8 @@ def _compiled(
         module._modules[name] = child if child is None else _compiled(child, join(path, name), done)
     try:
         if OPAQUE in vars(module):
-            is_graph = isinstance(module, Captured)
-            done[module] = torch.jit.script(
-                shallow_copy(module, module.meta["stands_for"], hooks=True) if is_graph else module
-            )
+            cls = module.meta["stands_for"] if isinstance(module, Captured) else type(module)
+            done[module] = torch.jit.script(shallow_copy(module, _without_calls_into_graphs(cls, module), hooks=True))
         else:
             done[module] = (
                 _traced(module, example or module.example, dtypes) if isinstance(module, Captured) else module
@@ -83,6 +83,24 @@ def _compiled(
         details = "\n".join(str(error).strip().splitlines()[:12]) or summary(error)
         raise ExportError(f"TorchScript cannot hold `{path or 'the model'}`.{reason}\n{details}") from error
     return done[module]
+
+
+def _without_calls_into_graphs(cls: type[nn.Module], module: nn.Module) -> type[nn.Module]:
+    """A graph has no method but `forward`. Those of its parent that need another, such as a loss, raise an error."""
+    lost = {name for child in module.modules() if isinstance(child, _Entry) for name in child.lost_methods}
+    methods = {
+        name: found for name in dir(cls) if inspect.isfunction(found := getattr(cls, name)) and name != "forward"
+    }
+    unused = {
+        name: torch.jit.unused(
+            functools.wraps(method)(
+                types.FunctionType(method.__code__, method.__globals__, name, method.__defaults__, method.__closure__)
+            )
+        )
+        for name, method in methods.items()
+        if lost.intersection(method.__code__.co_names)
+    }
+    return type(cls.__name__, (cls,), unused | {"__module__": cls.__module__}) if unused else cls
 
 
 def _blank_unread_attributes(compiled: Any) -> None:
@@ -122,7 +140,7 @@ class _Flat(nn.Module):
 
 def _traced(graph: Captured, example: Any, dtypes: list[torch.dtype] | None) -> torch.jit.ScriptModule:
     flat = _Flat(graph, example, dtypes).eval()
-    graph.meta.pop("stands_for", None)  # so that the float weights, kept for a parent to read, are dropped
+    cls = graph.meta.pop("stands_for", nn.Module)  # so that the float weights, kept for a parent to read, are dropped
     Editor(graph).finish(annotate=False)
     keep_sizes_free(graph, lambda *guard: flat.guards.append(guard))
     with warnings.catch_warnings():
@@ -130,7 +148,9 @@ def _traced(graph: Captured, example: Any, dtypes: list[torch.dtype] | None) -> 
         warnings.filterwarnings("ignore", module=r"torch\.")  # its functions only check their arguments that way
         traced = torch.jit.trace(flat, tuple(tensors_in(example.copy())), check_trace=False)
     settings = {name: value for name, value in own_attributes(graph).items() if _is_plain(value) and name[0] != "_"}
-    return _Entry(traced, _entry_source(graph, example, flat.results[-1]), settings).eval()
+    entry = _Entry(traced, _entry_source(graph, example, flat.results[-1]), settings).eval()
+    vars(entry)["lost_methods"] = {name for name in {*dir(cls)} - {*dir(nn.Module)} if callable(getattr(cls, name))}
+    return entry
 
 
 def _is_plain(value: Any) -> bool:

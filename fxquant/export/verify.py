@@ -1,6 +1,10 @@
 """Checks a written file against the student."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +13,25 @@ from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured
 from fxquant.graph.state import isolated, preserved
 from fxquant.graph.trees import difference, tensors_in
-from fxquant.nn import ActivationQuantizer, quantizers_off
+from fxquant.nn import ActivationQuantizer, QuantLayer, quantizers_off
 
 # The share by which values are moved before they are rounded, to see how far roundings that fall otherwise carry.
 _FLOAT_ERROR = 3e-6
 _ROUGH_ERROR = 2e-4
+
+
+@contextmanager
+def rounding_once(student: nn.Module) -> Iterator[None]:
+    """A student rounds its weights on every call, which for a small input is most of its work."""
+
+    def remembering(layer: QuantLayer) -> Any:
+        usual, rounded = layer.weights, functools.cache(layer.weights)
+        return lambda *quantizers: (rounded if layer.weight_quantizer.enabled else usual)(*quantizers)
+
+    with ExitStack() as stack:
+        for layer in (module for module in student.modules() if isinstance(module, QuantLayer)):
+            stack.enter_context(mock.patch.object(layer, "weights", remembering(layer)))
+        yield
 
 
 def remembers_calls(student: Captured, example: Call) -> bool:

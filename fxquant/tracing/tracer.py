@@ -99,7 +99,7 @@ class Tracer:
             if module in copies or isinstance(module, torch.jit.ScriptModule):
                 return copies.get(module, module)
             path = paths[module]
-            if path in whole:
+            if path in whole and not isinstance(module, fx.GraphModule):
                 result = shallow_copy(module, type(module))  # its hooks are in the graph now
                 result._modules = module._modules  # closures over the original see captured children too
             else:
