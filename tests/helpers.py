@@ -24,6 +24,11 @@ class Net(nn.Module):
         return self.function(self, x)
 
 
+class Pair(Net):
+    def forward(self, x, y):
+        return self.function(self, x, y)
+
+
 def norm(channels, cls=nn.BatchNorm2d, **options):
     """Far from the identity, so that a wrong fold shows."""
     result = cls(channels, **options)

@@ -1,14 +1,19 @@
 import json
 import subprocess
 import sys
+from argparse import Namespace
 
 import numpy as np
 import pytest
+import timm
 import torch
+import torchvision
 from PIL import Image
 
 from fxquant.cli import main
+from fxquant.cli.files import kind_of
 from fxquant.cli.images import find_images, read_image
+from fxquant.cli.models import load_model
 
 MODEL = """
 import torch
@@ -94,6 +99,41 @@ def test_an_error_is_one_line(words, cause, home, capsys):
     assert main(words.split()) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
+
+
+def test_a_file_of_another_size_is_compared_at_that_size(home, capsys):
+    outputs = ["m.onnx", "m.pt2", "m.safetensors"]
+    (home / "images/phone.HEIC").touch()
+    words = ["my_net:bare", "--images", "images", *(word for name in outputs for word in ("-o", name))]
+    assert main(["quantize", "--size", "6", "11", *words]) == 0
+    assert "left out 1 in a format that cannot be read (1 .heic)" in capsys.readouterr().err
+    assert [kind_of(home / name).picture_size(home / name) for name in outputs] == [(6, 11)] * 3
+    assert main(["compare", "my_net:build", "m.onnx", "--images", "images"]) == 0
+    assert 15 < float(capsys.readouterr().out.splitlines()[0].split()[-1]) < 60
+
+
+def loaded(name, weights, size=None):
+    return load_model(Namespace(model=name, weights=str(weights), size=size, mean=None, std=None))
+
+
+def test_a_timm_training_checkpoint_brings_its_classes_and_its_preprocessing(home):
+    trained = timm.create_model("test_resnet", num_classes=3).eval()
+    arguments = Namespace(img_size=48, mean=[0.0] * 3, std=[1.0] * 3)
+    state = {f"module.{key}": x for key, x in trained.state_dict().items()}
+    torch.save({"epoch": 3, "state_dict": state, "args": arguments, "optimizer": {}}, "last.pth.tar")
+    for size, shape in {None: (3, 48, 48), (20, 30): (3, 20, 30)}.items():
+        model, prepare = loaded("timm:test_resnet", "last.pth.tar", size)
+        x = prepare(Image.new("RGB", (60, 60), "white"))
+        assert torch.equal(x, torch.ones(shape)) and torch.equal(model(x[None]), trained(x[None]))
+
+
+def test_torchvisions_models_are_built_as_for_their_weights_and_download_nothing(home, monkeypatch):
+    monkeypatch.setattr(torch.hub, "download_url_to_file", lambda *_, **__: pytest.fail("it downloads"))
+    trained = torchvision.models.googlenet(num_classes=4, transform_input=True, init_weights=False).eval()
+    torch.save(trained.state_dict(), "tuned.pt")
+    x = torch.randn(1, 3, 32, 32)
+    assert torch.equal(loaded("torchvision:googlenet", "tuned.pt")[0](x), trained(x))
+    assert loaded("torchvision:lraspp_mobilenet_v3_large", "random")[0](x)["out"].shape == (1, 21, 32, 32)
 
 
 def test_a_usage_error_is_one_line_too(home):

@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import re
 import sys
 import time
 import warnings
@@ -11,14 +12,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
-import onnxruntime
 import torch
 from PIL import Image
 from tabulate import tabulate
-from torch import Tensor, nn
+from torch import Tensor
 
 import fxquant as fq
 from fxquant.algorithms.metrics import divergences
+from fxquant.cli.files import KINDS, kind_of
 from fxquant.cli.images import find_images, read_batches
 from fxquant.cli.models import load_model
 from fxquant.errors import summary
@@ -26,12 +27,7 @@ from fxquant.files import staged
 from fxquant.graph.trees import Noise, tensors_in
 from fxquant.passes import Distill, Equalize, Repair
 
-_WRITERS: dict[str, Callable[..., Any]] = {
-    ".onnx": fq.export_onnx,
-    ".pt": fq.export_torchscript,
-    ".pt2": fq.export_program,
-    ".safetensors": lambda student, _, path: fq.save(student, path),
-}
+_LONGEST_SIDE = 16_384
 
 
 class _Parser(argparse.ArgumentParser):
@@ -43,6 +39,22 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def _size(text: str) -> tuple[int, int]:
+    sides = [_positive(side) for side in re.split("[xX,\u00d7]", text, maxsplit=1)]
+    if max(sides) > _LONGEST_SIDE:
+        raise argparse.ArgumentTypeError(f"{text!r} has a side of more than {_LONGEST_SIDE} pixels")
+    return sides[0], sides[-1]
+
+
+def _with_sizes_joined(words: Sequence[str]) -> list[str]:
+    """An option with a varying number of values would also take a file name that follows it."""
+    joined: list[str] = []
+    for word in words:
+        is_width = joined[-2:-1] == ["--size"] and word.isdecimal() and joined[-1].isdecimal()
+        joined.append(f"{joined.pop()}x{word}" if is_width else word)
+    return joined
 
 
 def _decibels(text: str) -> float | str | None:
@@ -73,21 +85,21 @@ def _parser() -> argparse.ArgumentParser:
         own.set_defaults(command=command)
         add = own.add_argument
         add("model", help="timm:NAME, torchvision:NAME, or MODULE:FUNCTION that returns (model, transform)")
-        add("--weights", help="a state_dict to load in place of the pretrained weights, or 'random'")
-        add("--size", type=_positive, help="resize and crop to this, in place of the model's own preprocessing")
-        add("--mean", type=float, nargs="+", default=[0.485, 0.456, 0.406], help="with --size; default: ImageNet's")
-        add("--std", type=float, nargs="+", default=[0.229, 0.224, 0.225], help="with --size; default: ImageNet's")
+        add("--weights", help="a state_dict or training checkpoint in place of the pretrained weights, or 'random'")
+        add("--size", type=_size, metavar="HEIGHT [WIDTH]", help="resize and crop to this")
+        for name in ("--mean", "--std"):
+            add(name, type=float, nargs="+", help="with --size; default: the model's own, or else ImageNet's")
         if command is not inspect:
             add("--images", type=lambda text: Path(text).expanduser(), required=True, help="a folder of images")
             add("--count", type=_positive, default=256, help="the most images to use (default: 256)")
         if command is compare:
-            add("file", type=_file_of(*_WRITERS), help="what quantize wrote")
+            add("file", type=_file_of(*KINDS), help="what quantize wrote")
             continue
         add("--precision", default="w8a8", help="such as w8a8 (default), w4a8 or fp8_e4m3")
         add("--target", default="onnxruntime", help="onnxruntime (default), openvino or ascend")
         add("--override", type=_override, action="append", default=[], metavar="NAME=PRECISION", help="repeatable")
         if command is quantize:
-            for flags, suffixes in (("-o", "--output"), list(_WRITERS)), (("--report",), [".html", ".json"]):
+            for flags, suffixes in (("-o", "--output"), list(KINDS)), (("--report",), [".html", ".json"]):
                 text, is_required = f"{', '.join(suffixes)}; repeatable", "-o" in flags
                 add(*flags, type=_file_of(*suffixes), action="append", default=[], required=is_required, help=text)
             add("--effort", default="fast", help="fast (default) or thorough")
@@ -131,7 +143,7 @@ def quantize(options: argparse.Namespace) -> None:
         return
     # First the one form that cannot be refused.
     for path in sorted(options.output, key=lambda path: path.suffix.lower() != ".safetensors"):
-        _WRITERS[path.suffix.lower()](student, example, path)
+        kind_of(path).write(student, example, path)
     scored = "images that it was not quantized on" if held_out else "the one image that it was quantized on"
     print(report := fq.report(model, student, held_out or data, data_name=scored))
     for path in options.report:
@@ -139,28 +151,19 @@ def quantize(options: argparse.Namespace) -> None:
     print(f"quantized on {sum(map(len, data))} images; wrote", ", ".join(map(str, (*options.output, *options.report))))
 
 
-def _open(path: Path, model: nn.Module, example: Tensor) -> Callable[[Tensor], Any]:
-    if not path.is_file():
-        raise fq.ConfigError(f"`{path}` does not exist")
-    suffix = path.suffix.lower()
-    if suffix == ".onnx":
-        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-        return lambda x: [torch.as_tensor(y) for y in session.run(None, {session.get_inputs()[0].name: x.numpy()})]
-    if suffix == ".safetensors":
-        return fq.load(model, example, path)
-    return torch.jit.load(path) if suffix == ".pt" else torch.export.load(path).module()
-
-
 @torch.no_grad()
 def compare(options: argparse.Namespace) -> None:
     """Run a quantized file beside the float model. Use other images than it was quantized on."""
     paths = find_images(options.images, options.count)
-    model, prepare = load_model(options)
+    if not options.file.is_file():
+        raise fq.ConfigError(f"`{options.file}` does not exist")
+    kind = kind_of(options.file)
+    model, prepare = load_model(options, kind.picture_size(options.file))
     noise, seconds, quantized = Noise(), [0.0, 0.0], None
     errors: list[Tensor] = []
     agreements: list[Tensor] = []
     for x in read_batches(paths, prepare):
-        quantized = quantized or _open(options.file, model, x[:2])
+        quantized = quantized or kind.open(options.file, model, x[:2])
         results = []
         functions: list[Callable[[Tensor], Any]] = [model, quantized]
         for side, function in enumerate(functions):
@@ -186,7 +189,7 @@ def compare(options: argparse.Namespace) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = _parser().parse_args(_with_sizes_joined(sys.argv[1:] if arguments is None else arguments))
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: print("fxquant: warning:", message, file=sys.stderr)

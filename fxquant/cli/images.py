@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -12,22 +13,30 @@ from torch import Tensor
 from fxquant.errors import DataError, summary
 
 _BATCH = 8
+_READABLE = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
+_UNREADABLE = {".heic", ".heif", ".hif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"}
+_UNREADABLE |= {".exr", ".psd", ".svg", ".dcm"}
 
 
 def find_images(folder: Path, most: int) -> list[Path]:
     """Up to `most`, spread evenly over the folders below. Hidden files and files of other kinds are passed over."""
     if not folder.is_dir():
         raise DataError(f"`{folder}` is not a folder")
-    suffixes = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
     found, visited = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         is_new = (real := os.path.realpath(parent)) not in visited  # a link may lead back up
         visited.add(real)
         folders[:] = sorted(name for name in folders if is_new and not name.startswith("."))
         paths = (Path(parent, name) for name in sorted(names) if is_new and not name.startswith("."))
-        found += [path for path in paths if path.suffix.lower() in suffixes and path.is_file()]
-    if not found:
-        raise DataError(f"`{folder}` holds no images ({', '.join(sorted(suffixes))})")
+        found += [path for path in paths if path.suffix.lower() in _READABLE | _UNREADABLE and path.is_file()]
+    others = Counter(suffix for path in found if (suffix := path.suffix.lower()) in _UNREADABLE)
+    counts = ", ".join(f"{count} {suffix}" for suffix, count in others.most_common())
+    notice = f"{others.total()} in a format that cannot be read ({counts}); convert them to JPEG or PNG"
+    if not (found := [path for path in found if path.suffix.lower() in _READABLE]):
+        kinds = f"but for {notice}" if others else f"({', '.join(sorted(_READABLE))})"
+        raise DataError(f"`{folder}` holds no images {kinds}")
+    if others:
+        print(f"fxquant: of the pictures, left out {notice}", file=sys.stderr)
     return [found[index * len(found) // min(most, len(found))] for index in range(min(most, len(found)))]
 
 

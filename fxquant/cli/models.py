@@ -1,39 +1,51 @@
 """A model by name, with its own preprocessing."""
 
 import argparse
+import functools
 import importlib.util
 import pkgutil
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-import safetensors.torch
-import torch
 import torchvision
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torchvision import transforms
 
+from fxquant.cli.weights import load_fine_tuned, read_checkpoint
 from fxquant.errors import ConfigError, ModelError, summary
 
 Prepare = Callable[[Image.Image], Tensor]
+Size = tuple[int, int]
 
 
-def load_model(options: argparse.Namespace) -> tuple[nn.Module, Prepare]:
+def load_model(options: argparse.Namespace, size_of_file: Size | None = None) -> tuple[nn.Module, Prepare]:
     source, _, name = (
         options.model.rpartition(":") if not options.model.startswith("timm:") else options.model.partition(":")
     )
     try:
-        loader = {"": _from_timm, "timm": _from_timm, "torchvision": _from_torchvision}.get(source)
-        model, prepare = loader(name, options.weights is None) if loader else _from_function(source, name)
-        if options.weights not in (None, "random"):
-            model.load_state_dict(_read_weights(Path(options.weights).expanduser()))
+        stored = None if options.weights in (None, "random") else read_checkpoint(Path(options.weights).expanduser())
+        if source in ("", "timm"):
+            model, prepare = _from_timm(name, options.weights is None, stored.arguments if stored else {})
+        elif source == "torchvision":
+            model, prepare = _from_torchvision(name, options.weights is None)
+        else:
+            model, prepare = _from_function(source, name)
+        if stored:
+            load_fine_tuned(model, stored.state)
     except Exception as error:
         details = " ".join(str(error).split())[:300] if isinstance(error, RuntimeError) else summary(error)
         raise ModelError(f"cannot load `{options.model}`: {details}") from error
-    if options.size:
-        prepare = _plain_preprocessing(options.size, options.mean, options.std)
+    pictures = (Image.new("RGB", size) for size in ((300, 200), (200, 300)))
+    if prepare and size_of_file and all(prepare(picture).shape[-2:] == size_of_file for picture in pictures):
+        size_of_file = None
+    if size := options.size or size_of_file:
+        mean, std = _normalization(prepare)
+        prepare = _plain_preprocessing(size, options.mean or mean, options.std or std)
     if prepare is None:
         raise ConfigError(
             f"`{options.model}` brings no preprocessing: return (model, transform) from it, "
@@ -42,27 +54,20 @@ def load_model(options: argparse.Namespace) -> tuple[nn.Module, Prepare]:
     return model.eval(), prepare
 
 
-def _read_weights(path: Path) -> Any:
-    is_safetensors = path.suffix == ".safetensors"
-    state: Any = safetensors.torch.load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
-    state = state.get("state_dict", state)
-    nn.modules.utils.consume_prefix_in_state_dict_if_present(state, "module.")
-    return state
-
-
-def _from_timm(name: str, pretrained: bool) -> tuple[nn.Module, Prepare | None]:
+def _from_timm(name: str, pretrained: bool, arguments: dict[str, Any]) -> tuple[nn.Module, Prepare | None]:
+    """`arguments` are those of timm's training script, which say how it prepared its pictures."""
     if importlib.util.find_spec("timm") is None:
         raise ModelError("timm is not installed; install fxquant with its `timm` extra")
     import timm
 
-    model = timm.create_model(name, pretrained=pretrained)
-    return model, _timm_preprocessing(model)
+    model = timm.create_model(name, pretrained=pretrained, in_chans=arguments.get("in_chans"))
+    return model, _timm_preprocessing(model, arguments)
 
 
-def _timm_preprocessing(model: nn.Module) -> Prepare:
+def _timm_preprocessing(model: nn.Module, arguments: dict[str, Any] | None = None) -> Prepare:
     from timm import data
 
-    config = data.resolve_model_data_config(model)
+    config = data.resolve_model_data_config(model, arguments)
     prepare: Any = data.create_transform(**config)
     return transforms.Compose([transforms.Grayscale(), prepare]) if config["input_size"][0] == 1 else prepare
 
@@ -70,7 +75,11 @@ def _timm_preprocessing(model: nn.Module) -> Prepare:
 def _from_torchvision(name: str, pretrained: bool) -> tuple[nn.Module, Prepare | None]:
     architecture, _, version = name.partition(".")
     weights = torchvision.models.get_model_weights(architecture)[version or "DEFAULT"]
-    return torchvision.models.get_model(architecture, weights=weights if pretrained else None), weights.transforms()
+    with ExitStack() as stack:
+        if not pretrained:  # built as for those weights, which may need `transform_input` or another size
+            stack.enter_context(mock.patch.object(type(weights), "get_state_dict", lambda *_, **__: {}, create=True))
+            stack.enter_context(mock.patch.object(nn.Module, "load_state_dict"))
+        return torchvision.models.get_model(architecture, weights=weights), weights.transforms()
 
 
 def _from_function(source: str, name: str) -> tuple[nn.Module, Prepare | None]:
@@ -83,13 +92,22 @@ def _from_function(source: str, name: str) -> tuple[nn.Module, Prepare | None]:
     return model, prepare or (_timm_preprocessing(model) if hasattr(model, "pretrained_cfg") else None)
 
 
-def _plain_preprocessing(size: int, mean: list[float], std: list[float]) -> Prepare:
+def _normalization(prepare: Any) -> tuple[list[float], list[float]]:
+    """The mean and deviation of the model's own preprocessing, or else ImageNet's."""
+    steps = [prepare]
+    for step in steps:
+        steps += getattr(step, "transforms", ())
+        if hasattr(step, "mean") and hasattr(step, "std"):
+            return list(map(float, step.mean)), list(map(float, step.std))
+    return [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+
+
+def _plain_preprocessing(size: Size, mean: list[float], std: list[float]) -> Prepare:
     if len(mean) != len(std) or len(mean) not in (1, 3):
         raise ConfigError("--mean and --std must both have three numbers, or one for a model that takes grey images")
     colour = [transforms.Grayscale()] if len(mean) == 1 else []
     steps = [
-        transforms.Resize(size),
-        transforms.CenterCrop(size),
+        functools.partial(ImageOps.fit, size=size[::-1], method=Image.Resampling.BILINEAR),
         transforms.ToTensor(),
         transforms.Normalize(mean, std),
     ]

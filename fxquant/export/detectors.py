@@ -1,7 +1,7 @@
 """torchvision's detectors. They have a second path of code for the older exporter, with a few faults to mend."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -15,6 +15,7 @@ from torchvision.models.detection import _utils, roi_heads, rpn, transform
 from fxquant.graph.module import OPAQUE
 
 _PARTS = (transform.GeneralizedRCNNTransform, rpn.RegionProposalNetwork, roi_heads.RoIHeads)
+_usual_resizing = transform._resize_image_and_masks
 
 
 def has_detector(model: nn.Module) -> bool:
@@ -29,28 +30,39 @@ def is_torchvisions(filename: str) -> bool:
     return any(Path(filename).is_relative_to(folder / part) for part in ("ops", "models/detection"))
 
 
+def _resized(
+    image: Tensor,
+    shorter: int,
+    longer: int,
+    target: dict[str, Tensor] | None = None,
+    fixed_size: tuple[int, int] | None = None,
+) -> tuple[Tensor, dict[str, Tensor] | None]:
+    """torchvision exports the scale in float32, which for some pictures gives one pixel fewer than the model."""
+    if fixed_size is not None or target is not None:
+        return _usual_resizing(image, shorter, longer, target, fixed_size)
+    sizes = torch._shape_as_tensor(image)[-2:].double()
+    scale = (torch.tensor([shorter, longer]).double() / torch.stack([sizes.min(), sizes.max()])).min()
+    height, width = (sizes * scale).long().unbind()
+    size: list[int] = [int(height), int(width)] if torch.jit.is_scripting() else _as_traced(height, width)
+    return F.interpolate(image[None], size, mode="bilinear")[0], target
+
+
+@torch.jit.unused
+def _as_traced(height: Tensor, width: Tensor) -> list[int]:
+    return [height, width]  # type: ignore[list-item]
+
+
+def _decoded(coder: Any, codes: Tensor, boxes: list[Tensor]) -> Tensor:
+    """torchvision branches on whether there is any box."""
+    corners = coder.decode_single(codes.flatten(1), torch.cat(boxes))
+    return corners.reshape(-1, corners.shape[1] // 4, 4)
+
+
 @contextmanager
 def exact_forms() -> Iterator[None]:
-    resize, decode = transform._resize_image_and_masks, _utils.BoxCoder.decode
-
-    def resized(image: Tensor, shorter: int, longer: int, target: Any = None, fixed_size: Any = None) -> Any:
-        """torchvision traces the scale in float32, which for some pictures gives one pixel fewer than the model."""
-        if fixed_size or not torch.jit.is_tracing():
-            return resize(image, shorter, longer, target, fixed_size)
-        sizes = torch.stack(image.shape[-2:]).double()  # type: ignore[arg-type]
-        scale = (torch.tensor([shorter, longer]).double() / torch.stack([sizes.min(), sizes.max()])).min()
-        size: Any = (sizes * scale).long().unbind()
-        return F.interpolate(image[None], size, mode="bilinear")[0], target
-
-    def decoded(coder: Any, codes: Tensor, boxes: list[Tensor]) -> Tensor:
-        """torchvision branches on whether there is any box."""
-        if not torch.jit.is_tracing():
-            return decode(coder, codes, boxes)
-        corners = coder.decode_single(codes.flatten(1), torch.cat(boxes))
-        return corners.reshape(-1, corners.shape[1] // 4, 4)
-
-    with (
-        mock.patch.object(transform, "_resize_image_and_masks", resized),
-        mock.patch.object(_utils.BoxCoder, "decode", decoded),
-    ):
+    """For the time in which a model is scripted or traced. Other threads' models compute what they did."""
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(transform, "_resize_image_and_masks", _resized))
+        if torch.jit.is_tracing():
+            stack.enter_context(mock.patch.object(_utils.BoxCoder, "decode", _decoded))
         yield

@@ -40,9 +40,12 @@ class Flat(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.interface, self.dtypes, self.contexts = model, interface, dtypes, contexts
+        self.conditions: list[Tensor] = []
+        """What the model's graphs require of the input, as they come to it. Where one is false, the file raises."""
         self.eval().requires_grad_(False)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        self.conditions.clear()
         sizes: dict[str, Any] = {}
         inputs = [x.float().clone() if x.is_floating_point() else x.clone() for x in tensors]
         for index, dims in enumerate(self.interface.free):
@@ -59,6 +62,8 @@ class Flat(nn.Module):
             for context in self.contexts:
                 stack.enter_context(context(tensors))
             results = tensors_in(self.model(*call.args, **call.kwargs))
+        for holds in self.conditions:
+            results[0] = raising_unless(results[0], holds)
         return tuple(y.to(dtype).contiguous() for y, dtype in zip(results, self.dtypes, strict=True))
 
 
@@ -80,24 +85,27 @@ class FlatExport:
     def __init__(self, lowered: Captured, interface: Interface, dtypes: list[torch.dtype], forms: type[Forms]) -> None:
         self.model, self.interface, self.dtypes, self.forms = lowered, interface, dtypes, forms
         self.seen = Assumptions(interface)
+        self._flat: Flat
+        self._guards: list[tuple[Any, str, bool]] = []
         for _, graph in regions(lowered):
             for node in graph.graph.find_nodes(op="call_function", target=nodes.guard):
-                node.target = self._guard_function(node.meta.get("matters_at_one", False))
+                node.target = self._guard_function(node.meta)
             graph.recompile()
 
-    def _guard_function(self, matters_at_one: bool) -> Callable[[Any, str], None]:
+    def _guard_function(self, meta: dict[str, Any]) -> Callable[[Any, str], None]:
         def guard(holds: Any, message: str) -> None:
             problem = f"a file has no guards, so it cannot leave a dimension free that this depends on: {message}"
             if not isinstance(holds, torch.SymBool):
                 if not holds:
                     raise refusal(self.model, problem, kind=TiedToSizes)
             elif not self.seen.knows(condition := holds.node.expr):
-                if not guard_or_false(holds):
+                if not meta.get("only_checks") and not guard_or_false(holds):
                     raise refusal(self.model, problem, way_out=ON_VALUES)
-            else:
-                for sizes in self.seen.other_sides(condition) if condition.free_symbols else ():
-                    if matters_at_one or set(sizes.values()) != {1}:
-                        raise refusal(self.model, problem, None, self._way_out(condition, sizes), TiedToSizes)
+            elif not meta.get("only_checks"):
+                self._guards.append((condition, problem, meta.get("matters_at_one", False)))
+            elif any(self.seen.other_sides(condition)):  # the model's own assertion, which the file repeats
+                self.seen.require(condition)
+                self._flat.conditions.append(torch.scalar_tensor(holds, dtype=torch.bool))
 
         return guard
 
@@ -110,7 +118,7 @@ class FlatExport:
 
     def _traced(self, tensors: list[Tensor], seen: Assumptions, shapes: Any = None) -> torch.export.ExportedProgram:
         forms = functools.partial(self.forms.applied, self.model)
-        flat = _Unwrapped(self.model, self.interface, self.dtypes, seen.watching, lambda _: forms())
+        self._flat = flat = _Unwrapped(self.model, self.interface, self.dtypes, seen.watching, lambda _: forms())
         with preserved(fetch(self.model, path) for path in opaque_modules(self.model)):  # which may keep a size
             return torch.export.export(flat, tuple(tensors), dynamic_shapes=shapes, strict=False)
 
@@ -141,6 +149,10 @@ class FlatExport:
 
     def run(self) -> Exported:
         program, seen = self._program(), self.seen
+        for condition, problem, matters_at_one in dict.fromkeys(self._guards):
+            for sizes in seen.other_sides(condition):
+                if matters_at_one or set(sizes.values()) != {1}:
+                    raise refusal(self.model, problem, None, self._way_out(condition, sizes), TiedToSizes)
         for condition, line in dict.fromkeys(seen.decisions):
             for sizes in seen.other_sides(condition):
                 if set(sizes.values()) != {1} and not self._is_rejected(sizes):  # verification tries the size one

@@ -82,29 +82,32 @@ class Interface:
             self.multiples |= {dim.label: dim.multiple_of} if dim.multiple_of > 1 else {}
 
     def _free_batch(self, student: Captured) -> None:
-        if not (axes := student.batch_axes):
-            if not self.sizes and not any(
-                isinstance(x, list) for x in (*self.example.args, *self.example.kwargs.values())
-            ):
+        layouts = [axes] if (axes := student.batch_axes) else []
+        with quantizers_off(student):  # where rows are as separate as samples, either may be what the user counts
+            if axes and (leading := leading_axes(self.example)) != axes:
+                layouts += [leading] * are_independent(student, self.example, leading)
+        for layout in layouts:
+            size = self.example.batch_size(layout)
+            is_taken = self.sizes.get("batch", size) != size or (layout != axes and "batch" in self.sizes)
+            for dims, axis in zip(self.free, layout, strict=True):
+                dims |= {} if axis is None or axis in dims else {axis: "rows" if is_taken else "batch"}
+        if not any(isinstance(value, list) for value in (*self.example.args, *self.example.kwargs.values())):
+            self._free_ragged(student)
+            if not self.sizes:
                 warnings.warn(
                     "the file takes only the example's sizes, since no axis was found along which the model takes "
                     "another batch. Name the axes in free_dims, or pass free_batch=False",
                     stacklevel=5,
                 )
-            return
-        layouts = [axes]
-        with quantizers_off(student):  # where rows are as separate as samples, either may be what the user counts
-            if (leading := leading_axes(self.example)) != axes and are_independent(student, self.example, leading):
-                layouts.append(leading)
-        for layout in layouts:
-            open_axes = [
-                (dims, axis) for dims, axis in zip(self.free, layout, strict=True) if axis not in (None, *dims)
-            ]
-            is_other = "batch" in self.sizes and (
-                layout != axes or self.sizes["batch"] != self.example.batch_size(axes)
-            )
-            for dims, axis in open_axes:
-                dims[axis] = "rows" if is_other else "batch"  # type: ignore[index]
+
+    def _free_ragged(self, student: Captured) -> None:
+        """A batch of bags or of graphs is laid end to end, so each of its tensors grows by itself."""
+        for name, x, dims in zip(self.names, tensors_in(self.example), self.free, strict=True):
+            for axis in dict.fromkeys([0] if x.is_floating_point() else [0, x.dim() - 1]) if x.dim() else ():
+                if not dims and x.shape[axis] > 1:
+                    dims[axis] = label = f"{name}_rows"
+                    if not self.resized({label: x.shape[axis] + 1}).is_accepted_by(student):
+                        dims.clear()
 
     def resized(self, sizes: Mapping[str, int]) -> Call:
         """The example with the named dimensions cut or repeated to these sizes. An empty one grows with zeros."""
@@ -112,7 +115,7 @@ class Interface:
         for x, shape in zip(tensors_in(self.example), self.shapes(sizes), strict=True):
             x = x if x.numel() else x.new_zeros(shape)
             for axis, size in enumerate(shape):
-                x = x if size == x.shape[axis] else x.index_select(axis, torch.arange(size) % x.shape[axis])
+                x = x if size == x.shape[axis] else x.index_select(axis, _places(x, axis, size))
             tensors.append(x)
         return with_tensors(self.example, tensors)
 
@@ -130,6 +133,17 @@ class Interface:
     def step(self, label: str) -> int:
         """From one size that the dimension may have to the next."""
         return self.multiples.get(label, 1)
+
+
+def is_in_order(x: Tensor) -> bool:
+    """Whether it may be offsets or sorted lengths, which mean nothing in another order."""
+    is_list = x.dim() == 1 and not (x.is_floating_point() or x.is_complex())
+    return is_list and bool((x[1:] >= x[:-1]).all() or (x[1:] <= x[:-1]).all())
+
+
+def _places(x: Tensor, axis: int, size: int) -> Tensor:
+    places = torch.arange(size) % x.shape[axis]
+    return places.sort().values if is_in_order(x) else places
 
 
 def checked_names(given: Sequence[str] | None, what: str, defaults: list[str]) -> list[str]:

@@ -8,24 +8,22 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from fxquant.distillation.evaluation import progress
 from fxquant.errors import ConfigError, DataError, ExportError, GuardError, ModelError, summary
 from fxquant.export.flat import FlatExport
 from fxquant.export.forms import Forms
-from fxquant.export.interface import FreeDims, Interface, Sizes, checked_names, output_names_of
+from fxquant.export.interface import FreeDims, Interface, Sizes, checked_names, is_in_order, output_names_of
 from fxquant.export.lowering import Primitives, lower
 from fxquant.export.refusals import refusal, to_fix
 from fxquant.export.sizes import smallest
 from fxquant.export.taps import Taps
 from fxquant.export.verify import forget_last_call, mismatch, remembers_calls, rounding_once
-from fxquant.graph import nodes
-from fxquant.graph.analysis import remove_dead_code
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.examples import give_example
-from fxquant.graph.module import Captured, opaque_modules, regions
+from fxquant.graph.module import Captured, opaque_modules
 from fxquant.graph.state import clone, unwrap
 from fxquant.graph.trees import map_tensors, tensors_in, with_tensors
 from fxquant.nn.quantizers import why_uncalibrated
@@ -58,12 +56,6 @@ class _Trial(NamedTuple):
     """Each makes an input from the example. It is enough that one passes."""
     is_rough: bool = False
     is_edge: bool = False
-
-
-def _checks_in(model: Captured) -> list[fx.Node]:
-    """The guards that stand for the model's own assertions."""
-    guards = (graph.graph.find_nodes(op="call_function", target=nodes.guard) for _, graph in regions(model))
-    return [node for found in guards for node in found if node.meta.get("only_checks")]
 
 
 class ExportJob:
@@ -99,7 +91,6 @@ class ExportJob:
         self.has_python = bool(opaque_modules(self.model))
         self.taps = Taps()
         self._edges = smallest(self.interface)
-        self._checks = {node.args[1] for node in _checks_in(self.model)}
 
     def output_names(self, given: Sequence[str] | None) -> list[str]:
         names = checked_names(given, "output", self._output_names)
@@ -112,7 +103,7 @@ class ExportJob:
         return result
 
     def stateless(self, primitives: Primitives) -> Captured:
-        """Lowered, for a file that keeps no state and repeats none of the model's checks of its input."""
+        """Lowered, for a file that keeps no state."""
         example = in_float32(self.interface.example)
         with rounding_once(self.model):
             if self.has_python and remembers_calls(self.model, example):
@@ -120,13 +111,7 @@ class ExportJob:
             if self.has_python:
                 forget_last_call(self.model, example)
                 forget_caches(self.model, example, self.model.batch_axes)
-        lowered = self.lowered(primitives)
-        for node in _checks_in(lowered):
-            node.graph.erase_node(node)
-        for _, graph in regions(lowered):
-            remove_dead_code(graph)
-            graph.recompile()
-        return lowered
+        return self.lowered(primitives)
 
     def program(self, primitives: Primitives) -> torch.export.ExportedProgram:
         return self.exported(self.stateless(primitives), Forms)
@@ -175,7 +160,8 @@ class ExportJob:
     def like_the_data(self, call: Call) -> Call:
         """An example of zeros, or of the wrong magnitude, would leave layers idle and hide their faults."""
         spreads, tensors = self.model.meta.get("input_spreads", ()), tensors_in(call.perturbed())
-        drawn = [spread.draw(x) for spread, x in zip(spreads, tensors, strict=False)] + tensors[len(spreads) :]
+        drawn = [x if is_in_order(x) else spread.draw(x) for spread, x in zip(spreads, tensors, strict=False)]
+        drawn += tensors[len(spreads) :]
         floats_only = [new if new.is_floating_point() else old for new, old in zip(drawn, tensors, strict=True)]
         choices = (with_tensors(call, choice) for choice in (drawn, floats_only))
         if all(x.is_floating_point() for x in drawn) and not self.has_python:  # a graph takes any floats
@@ -197,7 +183,7 @@ class ExportJob:
         try:
             expected = tensors_in(call.dry_run(student))
         except GuardError as error:  # capture has looked into those that a size of one breaks
-            is_excused = failure or 1 in sizes.values() or error.args[0] in self._checks
+            is_excused = failure or 1 in sizes.values()
             return None if is_excused else f"it gives a result although {error}"
         except Exception:  # what the model does not take, the file need not
             return None

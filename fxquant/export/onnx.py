@@ -23,9 +23,10 @@ from fxquant.export.onnx_branches import separate_branches
 from fxquant.export.onnx_forms import OnnxForms
 from fxquant.export.onnx_jit import traced_model
 from fxquant.export.onnx_names import name_dimensions
-from fxquant.export.onnx_nodes import DOMAIN, OPSET, TRANSLATIONS, StandIns
+from fxquant.export.onnx_nodes import DOMAIN, OPSET
 from fxquant.export.onnx_optimizer import optimize, share_equals
 from fxquant.export.onnx_runtimes import verify_file
+from fxquant.export.onnx_stand_ins import TRANSLATIONS, StandIns
 from fxquant.export.refusals import NO_SUCH_OPERATOR, TiedToSizes, places_in, untranslatable, users_line
 from fxquant.export.taps import Taps
 from fxquant.files import staged
@@ -82,9 +83,9 @@ def write_standard(job: ExportJob, outputs: list[str], path: Path, verify: bool 
 
 
 def _write(job: ExportJob, outputs: list[str], exporter: Exporter, path: Path, verify: bool) -> ir.Model:
-    steps, stand_ins = iter(progress(range(4), "exporting")), StandIns()
+    steps = iter(progress(range(4), "exporting"))
     next(steps)
-    stand_ins.put_into(lowered := job.stateless(onnx_graph.QuantizeDequantize()))
+    stand_ins = StandIns(lowered := job.stateless(onnx_graph.QuantizeDequantize()))
     next(steps)
     with stand_ins.known():
         model = exporter(job, lowered, outputs)

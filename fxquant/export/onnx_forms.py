@@ -52,7 +52,11 @@ class OnnxForms(Forms):
     def applied(cls, model: nn.Module) -> Iterator[Any]:
         with super().applied(model) as forms, ExitStack() as stack:
             for module in model.modules():
-                if type(module).forward in (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward):
+                if isinstance(module, nn.RNNBase) and type(module).forward in (
+                    nn.LSTM.forward,
+                    nn.GRU.forward,
+                    nn.RNN.forward,
+                ):
                     stack.enter_context(mock.patch.object(module, "forward", functools.partial(forms._call, module)))
             yield forms
 

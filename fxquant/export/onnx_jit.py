@@ -18,11 +18,12 @@ from torch import Tensor
 
 from fxquant.errors import ExportError, summary
 from fxquant.export import detectors
-from fxquant.export.flat import Flat, raising_unless
+from fxquant.export.flat import Flat
 from fxquant.export.forms import Forms
 from fxquant.export.jit import keep_sizes_free
 from fxquant.export.job import ExportJob, in_float32, quiet
 from fxquant.export.onnx_nodes import DOMAIN, OPSET
+from fxquant.export.onnx_stand_ins import SCHEMA, sizes_after
 from fxquant.export.refusals import NO_SUCH_OPERATOR, ON_VALUES, refusal
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.trees import leaves, tensors_in
@@ -86,23 +87,8 @@ def _wrongly_padded(*_: Any) -> Any:
     raise ExportError("the older exporter pads a packed sequence to its input's length")
 
 
-class _Guarded(Flat):
-    """The graphs' guards stay in the file, since nothing here can tell whether a free size breaks one."""
-
-    conditions: list[Tensor]
-
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        self.conditions.clear()
-        first, *others = super().forward(*tensors)
-        for holds in self.conditions:
-            first = raising_unless(first, holds)
-        return first, *others
-
-
 def traced_model(job: ExportJob, lowered: Captured, outputs: list[str]) -> ir.Model:
-    interface, frozen, conditions = job.interface, list[str](), list[Tensor]()
-    for _, graph in regions(lowered):
-        keep_sizes_free(graph, lambda holds, _: conditions.append(holds))
+    interface, frozen = job.interface, list[str]()
 
     @contextmanager
     def with_forms(_: Any) -> Iterator[None]:
@@ -110,8 +96,10 @@ def traced_model(job: ExportJob, lowered: Captured, outputs: list[str]) -> ir.Mo
             forms.frozen = frozen
             yield
 
-    flat = _Guarded(job.taps.around(lowered), interface, job.output_dtypes + job.taps.dtypes, with_forms)
-    flat.conditions, names = conditions, outputs + job.taps.names
+    flat = Flat(job.taps.around(lowered), interface, job.output_dtypes + job.taps.dtypes, with_forms)
+    names = outputs + job.taps.names
+    for _, graph in regions(lowered):  # nothing here can tell whether a free size breaks a guard, so all stay
+        keep_sizes_free(graph, lambda holds, _: flat.conditions.append(holds))
     # An output that is not listed would be taken to keep the example's sizes.
     axes = dict(zip(interface.names, interface.free, strict=True)) | {name: dict[int, str]() for name in names}
     options: Any = {"input_names": interface.names, "output_names": names, "dynamic_axes": axes, "f": io.BytesIO()}
@@ -119,7 +107,10 @@ def traced_model(job: ExportJob, lowered: Captured, outputs: list[str]) -> ir.Mo
     torch.onnx.register_custom_op_symbolic(f"{DOMAIN}::stand_in", _stand_in, _NEWEST_OPSET)
     try:
         with quiet(), torch.no_grad(), mock.patch.object(torch._C, "_jit_onnx_log"):  # which prints a failed graph
-            torch.onnx.export(flat, example, dynamo=False, opset_version=_NEWEST_OPSET, **options)
+            # The exporter's own trace cannot call a TorchScript submodule.
+            has_script = any(isinstance(module, torch.jit.ScriptModule) for module in lowered.modules())
+            traced = torch.jit.trace(flat, example, check_trace=False) if has_script else flat
+            torch.onnx.export(traced, example, dynamo=False, opset_version=_NEWEST_OPSET, **options)
     except ExportError:
         raise
     except Exception as error:
@@ -134,6 +125,7 @@ def traced_model(job: ExportJob, lowered: Captured, outputs: list[str]) -> ir.Mo
 
 
 def _stand_in(context: Any, x: Any, index: Any) -> Any:
-    result = context.op(f"{DOMAIN}::StandIn", x, index_i=int(index.node().t("value")))
-    traced = context.original_node.output().type()
-    return result.setType(traced.with_sizes([None] * traced.dim()))
+    number, kind = int(index.node().t("value")), torch._C.TensorType.get().with_dtype(torch.float32)
+    rank = x.type().dim() or context.original_node.output().type().dim()
+    sizes = rank and sizes_after(number, x.type().varyingSizes() or [None] * rank)
+    return context.op(f"{DOMAIN}::{SCHEMA.name}", x, index_i=number).setType(kind.with_sizes(sizes) if rank else kind)

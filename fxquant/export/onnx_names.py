@@ -7,6 +7,8 @@ from onnx_ir.passes.common import NameFixPass
 
 from fxquant.export.interface import Interface
 
+_ROUNDED_DOWN = re.compile(r"\b(\d+)\*\(+([a-z]\d+)//\1\)\)")
+
 
 def name_dimensions(model: ir.Model, interface: Interface) -> None:
     """A size that follows from the labels is written as a formula in them. Any other is named after its output."""
@@ -15,8 +17,11 @@ def name_dimensions(model: ir.Model, interface: Interface) -> None:
         labels |= {str(value.shape[axis]): label for axis, label in dims.items() if value.shape}
     symbol, counts = re.compile(r"\b[a-z]\d+\b"), dict[str, str]()
 
+    def exactly(match: re.Match[str]) -> str:
+        return match[0] if interface.step(labels.get(match[2], "")) % int(match[1]) else match[2]
+
     def named(dim: int | ir.SymbolicDim, fallback: str | None) -> int | str | None:
-        text = str(dim)
+        text = _ROUNDED_DOWN.sub(exactly, str(dim))
         if isinstance(dim, int) or text in labels:
             return dim if isinstance(dim, int) else labels[text]
         if (found := symbol.findall(text)) and labels.keys() >= set(found):

@@ -16,6 +16,7 @@ Place = tuple[str, int | None]
 """A file and a line in it."""
 
 _OUTERMOST = str(Path(__file__).with_name("flat.py"))  # above it lies the program that asked for the export
+_PLUMBING = re.compile(r"^<|[\\/](sympy|onnxscript|onnx_ir|unittest|contextlib)\b")
 
 ON_VALUES = (
     "Write the decision with torch.where or torch.cond, export the part before it with fxquant.cut, "
@@ -55,7 +56,7 @@ def users_line(model: Captured, stack: Iterable[Place]) -> str | None:
             node = next((node for node in graphs[filename].graph.nodes if node.name == name), None)
             if node and node.meta.get("source"):
                 return node.meta["source"]
-        elif is_users(filename) and not filename.startswith("<") and not re.search("sympy|onnx(script|_ir)", filename):
+        elif is_users(filename) and not _PLUMBING.search(filename):
             return source_line(filename, number)
     return None
 

@@ -43,6 +43,7 @@ class Assumptions:
         self._labels: dict[Any, str] = {}
         self._sizes: Sizes = {}
         self._environment: Any = None
+        self._required: list[Callable[[Sizes], Any]] = []
 
     @contextmanager
     def watching(self, tensors: tuple[Tensor, ...]) -> Iterator[None]:
@@ -77,6 +78,10 @@ class Assumptions:
     def knows(self, condition: Any) -> bool:
         """Whether it depends on the free sizes alone, and not on a count of values."""
         return condition.free_symbols <= self._labels.keys()
+
+    def require(self, condition: Any) -> None:
+        """The file raises an error where this is false, so those sizes need no further thought."""
+        self._required.append(self._as_function(condition))
 
     def edges(self) -> list[Sizes]:
         """Sizes at which the graph was not promised to hold. torch takes for granted that none is one."""
@@ -114,6 +119,10 @@ class Assumptions:
             return
         holds, multiples = self._as_function(condition), multiples or self._interface.multiples
         as_traced = holds({})
+
+        def is_other_side(sizes: Sizes) -> bool:
+            return holds(sizes) is (not as_traced) and all(required(sizes) for required in self._required)
+
         labels = sorted({self._labels[symbol] for symbol in condition.free_symbols})
         numbers = {abs(int(atom)) for atom in condition.atoms() if atom.is_Integer}
         for group in dict.fromkeys([*((label,) for label in labels), tuple(labels)]):
@@ -122,13 +131,12 @@ class Assumptions:
             counts = {*range(1, own // step + _NEARBY), *around, *(2**power for power in range(_LARGEST_POWER))}
             tried = sorted(count * step for count in counts if count > 0)
             for side in ([size for size in tried[::-1] if size <= own], [size for size in tried if size > own]):
-                others = (dict.fromkeys(group, size) for size in side)
-                if nearest := next((sizes for sizes in others if holds(sizes) is (not as_traced)), None):
+                if nearest := next(filter(is_other_side, (dict.fromkeys(group, size) for size in side)), None):
                     yield nearest
                     # Both sides may give nearly the same at the very edge.
                     size = nearest[group[0]]
                     farther = dict.fromkeys(group, size * 2 if size > own else max(1, size // step // 2) * step)
-                    yield from [farther] if holds(farther) is (not as_traced) else []
+                    yield from [farther] if is_other_side(farther) else []
 
     def multiple_that_settles(self, condition: Any, labels: list[str]) -> int | None:
         """The smallest number for whose multiples `condition` is always as it was for the example."""

@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 
 from fxquant.errors import Error, ExportError, summary
 from fxquant.export.archives import write_archive
+from fxquant.export.detectors import exact_forms
 from fxquant.export.jit import keep_sizes_free
 from fxquant.export.job import ExportJob, quiet
 from fxquant.export.lowering import Primitives
@@ -46,7 +47,8 @@ def export_torchscript(
         example, lowered = job.interface.example, job.lowered(Primitives()).requires_grad_(False)
         for _, graph in regions(lowered):
             use_integer_kernels(graph)
-        compiled = _compiled(lowered, "", {}, example, job.output_dtypes)
+        with exact_forms():
+            compiled = _compiled(lowered, "", {}, example, job.output_dtypes)
         _blank_unread_attributes(compiled)
         torch.jit.save(compiled, content := io.BytesIO())
         write_archive(content, draft)
@@ -149,7 +151,10 @@ def _traced(graph: Captured, example: Any, dtypes: list[torch.dtype] | None) -> 
         traced = torch.jit.trace(flat, tuple(tensors_in(example.copy())), check_trace=False)
     settings = {name: value for name, value in own_attributes(graph).items() if _is_plain(value) and name[0] != "_"}
     entry = _Entry(traced, _entry_source(graph, example, flat.results[-1]), settings).eval()
-    vars(entry)["lost_methods"] = {name for name in {*dir(cls)} - {*dir(nn.Module)} if callable(getattr(cls, name))}
+    own = (base for base in cls.__mro__ if not base.__module__.startswith(("torch.", "builtins")))
+    vars(entry)["lost_methods"] = {name for base in own for name, x in vars(base).items() if inspect.isfunction(x)} - {
+        *dir(nn.Module)
+    }
     return entry
 
 

@@ -71,18 +71,22 @@ def _differing(example: Call, call: Call) -> BatchAxes | None:
 
 
 def _layouts(example: Call, axis: int) -> Iterator[BatchAxes]:
-    """With the first input's samples along `axis`, the plainest first. Inputs of one shape have the same axis."""
+    """With the first input's samples along `axis`, the plainest first. Inputs of one shape tend to share it."""
     shapes = [tuple(x.shape) for x in tensors_in(example)]
     first = next((shape for shape in shapes if shape), ())
     if len(first) <= axis or not (size := first[axis]):
         return
 
-    def choices(shape: tuple[int, ...]) -> list[int | None]:
+    def choices(shape: tuple[int, ...], is_first: bool) -> list[int | None]:
         fitting = sorted((place for place, each in enumerate(shape) if each == size), key=lambda place: place != axis)
-        return [axis] if shape == first else [*fitting, None]
+        return [axis] if is_first else [*fitting, None]
 
     distinct = list(dict.fromkeys(shapes))
     yield tuple(axis if shape[axis : axis + 1] == (size,) else None for shape in shapes)
-    for chosen in itertools.islice(itertools.product(*map(choices, distinct)), _MOST_TRIED):
+    for chosen in itertools.islice(
+        itertools.product(*(choices(shape, shape == first) for shape in distinct)), _MOST_TRIED
+    ):
         yield tuple(chosen[distinct.index(shape)] for shape in shapes)
+    each = (choices(shape, index == shapes.index(first)) for index, shape in enumerate(shapes))
+    yield from itertools.islice(itertools.product(*each), _MOST_TRIED)
     yield tuple(axis if shape == first else None for shape in shapes)

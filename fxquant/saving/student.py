@@ -76,6 +76,16 @@ def load(
         raise CheckpointError(f"`{path}` cannot be loaded with this model and example: {summary(error)}") from error
 
 
+def example_shape(path: str | os.PathLike[str]) -> list[int]:
+    """That of the first input that a saved student was captured with, or nothing if the file does not say."""
+    match read_description(path):
+        case {
+            "modules": [{"example": {"object": {"fields": {"args": {"tuple": [{"stand_in": [shape, *_]}, *_]}}}}}, *_]
+        }:
+            return shape["tuple"]
+    return []
+
+
 def _rebuild(
     description: dict[str, Any],
     tensors: dict[str, torch.Tensor],

@@ -1,0 +1,9 @@
+"""Other spellings of torch's functions, for those that an exporter refuses, gets wrong, or ties to one size.
+
+A form takes the function's own arguments. It returns `NotImplemented` for a call that is better left as it is.
+"""
+
+from fxquant.export.forms import scatter, sizes, spectra
+from fxquant.export.forms.mode import Forms
+
+__all__ = ["Forms", "scatter", "sizes", "spectra"]
