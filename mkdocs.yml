@@ -28,6 +28,7 @@ nav:
       - training.md
       - reports.md
       - deploying.md
+      - detectors.md
       - saving.md
       - distributed.md
       - command.md

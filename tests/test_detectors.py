@@ -86,7 +86,7 @@ def test_a_detector_whose_head_has_a_loss_is_scripted(tmp_path):
 def test_the_part_before_the_post_processing_is_one_graph(tmp_path):
     model, student = student_of(retinanet)
     part, example = fq.cut(student, pictures(), first="backbone", last="head")
-    file, x = exported(part, example, tmp_path), torch.rand(3, 3, 32, 32) * 2 - 1
+    file, x = exported(part, example, tmp_path), torch.rand(3, 3, 64, 64) * 2 - 1
     assert not fq.opaque_modules(part) and snr(Net(lambda _, x: model.head([model.backbone(x)])), file, x) > 20
     assert [output.name for output in file.session.get_outputs()] == ["head.cls_logits", "head.bbox_regression"]
 

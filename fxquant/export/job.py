@@ -127,6 +127,7 @@ class ExportJob:
 
         At sizes that `torch.export` gave no promise for, the file may raise an error, but not give a wrong result.
         """
+        closely &= not self.taps.names  # a runtime resizes pictures less exactly than that would need
         with rounding_once(self.model):
             for trial in progress(self._trials(), "verifying"):
                 self._try(

@@ -70,7 +70,9 @@ def export_onnx(
 def write_standard(job: ExportJob, outputs: list[str], path: Path, verify: bool = True) -> ir.Model:
     """Through `torch.export`, or else through torch's older exporter, whose files are always verified."""
     if detectors.has_detector(job.model):
-        job.taps = Taps(job.model, in_float32(job.interface.example))
+        with torch.no_grad():  # an R-CNN keeps the strides that it works out on its first call, as the file will
+            (example := in_float32(job.interface.example)).on(job.model)
+        job.taps = Taps(job.model, example)
         return _write(job, outputs, traced_model, path, verify=True)
     try:
         return _write(job, outputs, exported_model, path, verify)

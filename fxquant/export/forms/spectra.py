@@ -1,13 +1,35 @@
 """Short-time Fourier transforms as convs."""
 
+import functools
 import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from fxquant.export.forms.mode import form_of
+
+
+def _window(function: Any, length: Any, *args: Any, **options: Any) -> Any:
+    """As its values. The exporter has other coefficients for Hamming's, and lacks some of the others."""
+    if not isinstance(length, int):
+        return NotImplemented
+    with _disable_current_modes():
+        window = function(length, *args, **options)
+        values = window.tolist()
+    return torch.tensor(values, dtype=window.dtype)
+
+
+for _function in (
+    torch.hamming_window,
+    torch.hann_window,
+    torch.blackman_window,
+    torch.bartlett_window,
+    torch.kaiser_window,
+):
+    form_of(_function)(functools.partial(_window, _function))
 
 
 def _basis(n_fft: int, window: Tensor | None, width: int | None) -> Tensor:
