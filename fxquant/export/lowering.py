@@ -14,6 +14,7 @@ from fxquant.graph.nodes import Leaf, Observer
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ActivationQuantizer, ChannelClip, DynamicQuantizer, QuantLayer
 from fxquant.nn.layer import Integers
+from fxquant.nn.reach import output_of
 from fxquant.passes import FoldBatchNorm
 from fxquant.placement import grids_of, quantizers_of
 from fxquant.placement.grids import RUNS_IN_FLOAT
@@ -27,6 +28,10 @@ class Primitives:
 
     def prepare(self, layer: "IntegerLayer") -> Any:
         """Look at a layer before tracing hides its values. The result becomes its `note`."""
+
+    def round(self, x: Tensor, grid: "FixedGrid") -> Tensor:
+        """For a file that needs more of a grid than `requantize` is given, such as its scale as a number."""
+        return self.requantize(x, grid.scale, grid.zero_point, grid.grid)
 
     def requantize(self, x: Tensor, scale: Tensor, zero_point: Tensor, grid: Format) -> Tensor:
         offset = zero_point.float()
@@ -75,7 +80,7 @@ class FixedGrid(Leaf):
         self.register_buffer("zero_point", zero_point.to(_storage(self.grid)))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.primitives.requantize(x, self.scale, self.zero_point, self.grid)
+        return self.primitives.round(x, self)
 
     @property
     def is_uint8(self) -> bool:
@@ -111,13 +116,16 @@ class IntegerLayer(Leaf):
     bias: Tensor
     bias_scale: Tensor | None
 
-    def __init__(self, op: Op, integers: Integers, grid: Any, primitives: Primitives) -> None:
+    def __init__(self, op: Op, integers: Integers, grid: Any, output: Any, primitives: Primitives) -> None:
         super().__init__()
         layer, self.name, self.precision = op.module, op.name, op.module.precision
         quantizer, (codes, scales, bias, bias_scales) = layer.weight_quantizer, integers
         self.geometry, self.is_helper, self.primitives = layer.geometry, layer.is_helper, primitives
         self.runs_in_float = bool(grid and op.node.meta.get(RUNS_IN_FLOAT))
         self.input_grid = grid if isinstance(grid, FixedGrid) and grid.scheme.is_one_grid else None
+        self.output_grid: FixedGrid | None
+        """The grid through which alone its output is read, perhaps after a clip."""
+        vars(self).update(output_grid=output)  # no child, so that its buffers keep their names
 
         def as_stored(values: Tensor) -> Tensor:
             if quantizer.scheme.group_size:
@@ -243,7 +251,9 @@ def _lower_graph(graph: Captured, prefix: str, primitives: Primitives) -> None:
                 _drop_implied_clip(op, grids[op.module], editor)
         elif isinstance(op.module, QuantLayer) and op.module.weight_quantizer.enabled:
             source, sink = quantizers_of(op)
-            layer = IntegerLayer(op, op.module.integers(source, sink), grids.get(source), primitives)
+            is_sole = [op.at(reader).module for reader in analysis.readers(output_of(op).node)] == [sink]
+            ends = grids.get(source), grids.get(sink) if is_sole else None
+            layer = IntegerLayer(op, op.module.integers(source, sink), *ends, primitives)
             node.target, node.args = editor.add(layer, op.path), node.args[:1]
         elif node in on_grid and analysis.readers(node):
             # A runtime moves integers through an op only if it finds the same grid on both sides.

@@ -1,0 +1,54 @@
+"""`.pte` files for ExecuTorch, delegated to XNNPACK."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import fx
+
+from fxquant.errors import ExportError, summary
+from fxquant.export.executorch.grids import put_on_integers
+from fxquant.export.executorch.primitives import XnnpackPrimitives
+from fxquant.export.executorch.spellings import decompositions
+from fxquant.export.flat import refusal
+from fxquant.export.job import ExportJob, quiet
+from fxquant.files import staged
+from fxquant.graph.state import isolated
+from fxquant.targets import EXECUTORCH
+
+
+def export_executorch(
+    student: fx.GraphModule, example_inputs: Any, path: str | os.PathLike[str], *, verify: bool = True
+) -> Path:
+    """Write a student made with `target="executorch"` as a `.pte` file that runs on XNNPACK. Returns the path.
+
+    Its method `forward` takes the tensors of `example_inputs`, at their sizes, and returns those of the result, both
+    flattened in order.
+
+    Args:
+        verify: run the file in ExecuTorch against the student before it is moved into place.
+    """
+    try:
+        with quiet():
+            from fxquant.export.executorch import backend
+    except ImportError as error:
+        raise ExportError(f'a .pte file needs: pip install "fxquant[executorch]" ({summary(error)})') from error
+
+    with staged(path) as draft, isolated(seed=0):
+        job = ExportJob(student, example_inputs, free_batch=False)
+        program = job.program(XnnpackPrimitives(job.model.meta.get("target", EXECUTORCH).name))
+        try:
+            with quiet():
+                program = program.run_decompositions(decompositions())
+                put_on_integers(program.graph_module)
+                content = backend.serialize(program)
+        except Exception as error:
+            raise refusal(job.model, f"ExecuTorch cannot lower it: {summary(error)}") from error
+        draft.write_bytes(content)
+        if verify or job.has_python:
+            try:
+                run = backend.load(draft.read_bytes())
+            except RuntimeError as error:
+                raise refusal(job.model, f"ExecuTorch cannot load the file: {summary(error)}") from error
+            job.verify(run, "ExecuTorch", closely=False)
+    return Path(path)

@@ -1,0 +1,82 @@
+"""All that needs ExecuTorch itself: partitioning, serializing and running."""
+
+from typing import Any
+
+import torch
+from executorch import exir
+from executorch.backends.xnnpack.partition import config
+from executorch.backends.xnnpack.partition.config.generic_node_configs import GenericNodePartitionerConfig
+from executorch.backends.xnnpack.partition.config.xnnpack_config import ConfigPrecisionType
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.backends.xnnpack.utils.quant_utils import is_dequant, is_quant
+from executorch.exir.passes.constant_prop_pass import constant_prop_pass
+from executorch.runtime import Runtime
+from torch import Tensor, fx
+
+from fxquant.export.job import Run
+
+_TABLES = {"sigmoid", "tanh", "hardswish", "gelu", "leaky_relu"}
+_ON_ONE_GRID = {"view_copy", "permute_copy", "slice_copy", "cat", "max_pool2d", "constant_pad_nd"}
+
+
+def _has_integer_kernel(name: str, node: fx.Node) -> bool:
+    """For an op between quantizers. With other scales than these, XNNPACK would refuse to load the file."""
+    (result,), sources = node.users, node.all_input_nodes
+    if name in _ON_ONE_GRID:
+        return all(source.args[1:] == result.args[1:] for source in sources)
+    ratios: list[float] = [source.args[1] / result.args[1] for source in sources]  # type: ignore[operator]
+    if name in ("add", "sub"):
+        return all(2**-10 <= ratio < 2**8 for ratio in ratios)
+    return name != "mul" or 2**-16 <= ratios[0] * sources[-1].args[1] < 2**8  # type: ignore[operator]
+
+
+def _with_integers(base: Any) -> Any:
+    """XNNPACK has more integer kernels than its partitioner asks for, and fewer than it takes for granted."""
+    name = base.target_name.partition(".")[0]
+    if not issubclass(base, GenericNodePartitionerConfig) or "quantize" in name:
+        return base
+
+    class Config(base):
+        def supported_precision_types(self) -> list[ConfigPrecisionType]:
+            is_added = name in _TABLES | _ON_ONE_GRID
+            return [*super().supported_precision_types(), *[ConfigPrecisionType.STATIC_QUANT] * is_added]
+
+        def check_constraints(self, node: fx.Node, program: torch.export.ExportedProgram) -> bool:
+            """Its own check takes a concat of one tensor with itself for a concat of one."""
+            return bool((self.check_common_constraints if name == "cat" else super().check_constraints)(node, program))
+
+        def get_node_and_deps(self, node: fx.Node, program: torch.export.ExportedProgram) -> list[fx.Node]:
+            is_between = all(map(is_dequant, node.all_input_nodes)) and [*map(is_quant, node.users)] == [True]
+            is_integer = is_between and _has_integer_kernel(name, node)
+            return super().get_node_and_deps(node, program) if is_integer else [node]
+
+    return Config
+
+
+def _folded(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """With all constants computed, but for the weights of layers that have work to do."""
+    weights = torch.ops.quantized_decomposed.dequantize_per_channel
+    live: set[fx.Node] = set()
+    for node in program.graph.nodes:
+        if node.name in program.graph_signature.user_inputs or not live.isdisjoint(node.all_input_nodes):
+            live.add(node)
+    for node in program.graph.find_nodes(op="call_function", target=weights.default):
+        node.target = weights if live.isdisjoint(node.users) else weights.default
+    return constant_prop_pass(program, custom_skip_targets={weights.default})
+
+
+def serialize(program: torch.export.ExportedProgram) -> bytes:
+    partitioner = XnnpackPartitioner([_with_integers(each) for each in config.ALL_PARTITIONER_CONFIGS])
+    options = exir.EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True)
+    lowered = exir.to_edge_transform_and_lower(_folded(program), partitioner=[partitioner], compile_config=options)
+    return bytes(lowered.to_executorch().buffer)
+
+
+def load(content: bytes) -> Run:
+    program = Runtime.get().load_program(content)
+    method = program.load_method("forward")
+
+    def run(tensors: list[Tensor], keeps_alive: Any = program) -> list[Tensor]:
+        return [y.clone() for y in method.execute([x.contiguous() for x in tensors])]
+
+    return run

@@ -1,0 +1,102 @@
+"""Edits an ATen graph so that its codes stay integers wherever ops only move them."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+aten = torch.ops.aten
+MOVES_VALUES = (
+    aten.view_copy.default,
+    aten.permute_copy.default,
+    aten.slice.Tensor,
+    aten.cat.default,
+    aten.max_pool2d.default,
+    aten.constant_pad_nd.default,
+    aten.relu.default,
+)
+_BROADCASTS = (aten.add, aten.sub, aten.mul, aten.div, aten.maximum, aten.minimum)
+
+Grid = tuple[Any, ...]
+
+
+def put_on_integers(module: fx.GraphModule) -> None:
+    """XNNPACK runs an op on integers if it has a dequantize of its own before each input, and a quantize after it."""
+    _forget_layouts(module.graph)
+    grids = _drop_repeated_roundings(module.graph)
+    _merge_views(module.graph)
+    for node in list(module.graph.nodes):
+        if getattr(node.target, "overloadpacket", None) in _BROADCASTS:
+            _align_ranks(node, grids)
+    for node, grid in grids.items():
+        if node.users:
+            _dequantize_for_each_reader(node, grid)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+
+
+def _call(target: Any, args: tuple[Any, ...], before: fx.Node, value: torch.Tensor) -> fx.Node:
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args)
+    node.meta["val"] = value
+    return node
+
+
+def _forget_layouts(graph: fx.Graph) -> None:
+    """In a file every tensor is contiguous, so no op need make it so."""
+    copies = {aten.view.default: aten.view_copy.default, aten.permute.default: aten.permute_copy.default}
+    for node in list(graph.nodes):
+        node.target = copies.get(node.target, node.target)
+        node.kwargs = {name: value for name, value in node.kwargs.items() if name != "memory_format"}
+        if node.target is aten.clone.default and node.all_input_nodes[0].op != "placeholder":
+            node.replace_all_uses_with(node.all_input_nodes[0])
+        elif node.target is aten.clone.default:  # it may be an output too, which no input can be
+            node.target, node.args = aten.view_copy.default, (node.args[0], list(node.meta["val"].shape))
+
+
+def _drop_repeated_roundings(graph: fx.Graph) -> dict[fx.Node, Grid]:
+    """Returns the grid of each tensor that lies on one."""
+    grids: dict[fx.Node, Grid] = {}
+    for node in list(graph.nodes):
+        if node.target is torch.ops.quantized_decomposed.dequantize_per_tensor.default:
+            if grids.get(source := node.args[0].args[0]) == node.args[1:]:
+                node.replace_all_uses_with(source)
+            else:
+                grids[node] = node.args[1:]
+        elif node.target in MOVES_VALUES and not (node.target is aten.constant_pad_nd.default and any(node.args[2:])):
+            first, *others = map(grids.get, node.all_input_nodes)
+            if first and all(other == first for other in others):
+                grids[node] = first
+    return grids
+
+
+def _merge_views(graph: fx.Graph) -> None:
+    """Each view would cost two transposes, since XNNPACK holds images with their channels last."""
+    for node in graph.find_nodes(op="call_function", target=aten.view_copy.default):
+        source = node.all_input_nodes[0]
+        if source.target is aten.view_copy.default:
+            node.replace_input_with(source, source := source.all_input_nodes[0])
+        is_output = any(user.op == "output" for user in node.users)
+        if source.meta["val"].shape == node.meta["val"].shape and not (is_output and source.op == "placeholder"):
+            node.replace_all_uses_with(source)
+    graph.eliminate_dead_code()
+
+
+def _align_ranks(node: fx.Node, grids: dict[fx.Node, Grid]) -> None:
+    """An operand of lower rank would likewise bring the other back to channels first."""
+    for operand in node.all_input_nodes:
+        value = operand.meta["val"]
+        if missing := node.meta["val"].dim() - value.dim():
+            shape = [1] * missing + list(value.shape)
+            node.replace_input_with(operand, view := _call(aten.view_copy.default, (operand, shape), node, value.reshape(shape)))
+            grids.update({view: grids[operand]} if operand in grids else {})
+
+
+def _dequantize_for_each_reader(node: fx.Node, grid: Grid) -> None:
+    quantized, value, readers = torch.ops.quantized_decomposed, node.meta["val"], list(node.users)
+    if node.target in MOVES_VALUES:
+        codes = _call(quantized.quantize_per_tensor.default, (node, *grid), node.next, value.to(torch.int8))
+    else:
+        codes = node.all_input_nodes[0]
+    for reader in readers:
+        reader.replace_input_with(node, _call(quantized.dequantize_per_tensor.default, (codes, *grid), reader, value))
