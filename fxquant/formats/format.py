@@ -64,21 +64,25 @@ class Format:
 
 @dataclass(frozen=True)
 class IntFormat(Format):
-    """Ties go to even, as in ONNX."""
+    """Ties go to even, as in ONNX. A `narrow` one leaves out its lowest code, so that int8 ends at ±127."""
 
     bits: int
     signed: bool
+    narrow: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.bits, int) or not 1 <= self.bits <= 32:
             raise ConfigError(f"an IntFormat has 1 to 32 bits, not {self.bits!r}")
+        if self.narrow and not (self.signed and self.bits > 1):
+            raise ConfigError("only a signed IntFormat of 2 bits or more can be narrow")
         kind = "int" if self.signed else "uint"
         name, storage = f"{kind}{self.bits}", getattr(torch, f"{kind}{max(8, 1 << (self.bits - 1).bit_length())}")
-        vars(self).update(name=name, highest=self.lowest + (1 << self.bits) - 1, storage=storage)
+        highest = (1 << self.bits - self.signed) - 1
+        vars(self).update(name=name + "-narrow" * self.narrow, highest=highest, storage=storage)
 
     @property
     def lowest(self) -> int:
-        return -(1 << self.bits - 1) if self.signed else 0
+        return self.narrow - (1 << self.bits - 1) if self.signed else 0
 
     def nearest(self, x: Tensor) -> Tensor:
         return x.round_()

@@ -78,6 +78,8 @@ ACTIVATIONS = frozenset({
     "relu", "relu6", "hardtanh", "clamp", "leaky_relu", "prelu", "elu", "selu", "gelu", "silu", "mish", "softplus",
     "hardswish", "hardsigmoid", "sigmoid", "tanh",
 })
+DROPS_PATHS = frozenset({"StochasticDepth", "DropPath"})
+"""torchvision's and timm's modules, which do nothing in eval mode."""
 _PURE_KINDS = ACTIVATIONS | {
     "conv", "linear", "layer_norm", "GroupNorm", "RMSNorm", "Embedding", "softmax", "identity", "reshape", "Unflatten",
     "resize", "max_pool", "avg_pool", "adaptive_avg_pool",

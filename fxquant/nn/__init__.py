@@ -5,6 +5,7 @@ from fxquant.nn.delayed import DelayedScaling
 from fxquant.nn.gain import ChannelGain
 from fxquant.nn.layer import QuantLayer
 from fxquant.nn.quantizers import ActivationQuantizer, DynamicQuantizer, FixedQuantizer, Quantizer, quantizers_off
+from fxquant.nn.root import InverseRoot
 from fxquant.nn.weights import WeightQuantizer
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "DelayedScaling",
     "DynamicQuantizer",
     "FixedQuantizer",
+    "InverseRoot",
     "QuantLayer",
     "Quantizer",
     "WeightQuantizer",

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from torch import fx
 
 from fxquant.graph.analysis import readers
-from fxquant.graph.ops import Op
+from fxquant.graph.ops import DROPS_PATHS, Op
 from fxquant.nn.layer import QuantLayer
 
-_ELEMENTWISE = ("relu", "leaky_relu", "identity", "dropout", "quantize")
+_ELEMENTWISE = ("relu", "leaky_relu", "identity", "dropout", "quantize", *DROPS_PATHS)
 _SPATIAL = ("max_pool", "avg_pool", "adaptive_avg_pool", "resize")
 
 

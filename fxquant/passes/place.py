@@ -6,13 +6,13 @@ from dataclasses import replace
 from fxquant.errors import ConfigError
 from fxquant.formats import PairLimit
 from fxquant.graph.module import Captured, opaque_modules
-from fxquant.graph.ops import ops
+from fxquant.graph.ops import Op, ops
 from fxquant.nn import QuantLayer
 from fxquant.passes.base import TargetPass
 from fxquant.patterns import rewrite
 from fxquant.placement import Planner, float_ops, insert_quantizers
-from fxquant.placement.grids import keeps_grid
-from fxquant.placement.planning import why_no_kernel
+from fxquant.placement.grids import fixed_by_sizes, keeps_grid
+from fxquant.placement.planning import BY_TARGET, why_no_kernel
 from fxquant.targets import Kernel
 
 
@@ -47,21 +47,33 @@ class PlaceQuantizers(TargetPass):
     planner = Planner
 
     def apply(self, model: Captured) -> Captured:
-        model.meta["target"] = replace(self.target, rules=())  # they have done their work, and are code
+        model.meta["target"] = replace(self.target, rules=(), why_not=None)  # a saved student holds no code
         for path, reason in () if self.target.allows_float else opaque_modules(model).items():
             self._refuse([f"`{path or 'the model'}` runs its own Python, because {reason}"])
         return super().apply(model)
 
     def edit(self, graph: Captured, prefix: str) -> None:
         found = ops(graph, prefix)
+        declined = self._ask_target(found)
         if not any(op.kind == "quantize" for op in found):
             for op in (op for op in found if isinstance(op.module, QuantLayer)):
                 op.module.precision = self.target.kernel_of(op)[1]
             insert_quantizers(graph, self.planner(graph, self.target, prefix).place(), self.target)
-        if not self.target.allows_float and (left := float_ops(ops(graph, prefix))):
-            left = [op for op in left if not keeps_grid(op)] or left  # those only follow the others
+        if not self.target.allows_float and (left := declined + float_ops(ops(graph, prefix))):
+            left = [op for op in left if op in declined or not keeps_grid(op)] or left  # those only follow the others
             reasons = {why_no_kernel(op, self.target) or "its input is float": op for op in reversed(left)}
             self._refuse([f"`{op.name}`: {reason}" for reason, op in sorted(reasons.items(), key=lambda x: x[1].node)])
+
+    def _ask_target(self, found: list[Op]) -> list[Op]:
+        """The ops that its `why_not` declines. The reason stays on the node, for the report and for a repair."""
+        fixed, declined = fixed_by_sizes(found), []
+        for op in (op for op in found if op.node not in fixed and op.kind != "quantize"):
+            if self.target.why_not and (reason := self.target.why_not(op)):
+                if isinstance(op.module, QuantLayer):
+                    raise ConfigError(f"the target '{self.target.name}' cannot run `{op.name}`: {reason}")
+                op.node.meta["declined"] = op.node.meta.get("declined", {}) | {BY_TARGET: reason}
+                declined.append(op)
+        return declined
 
     def _refuse(self, reasons: list[str]) -> None:
         details = "".join(f"\n  {reason}" for reason in reasons[:8])

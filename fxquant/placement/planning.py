@@ -12,10 +12,12 @@ from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ChannelScale, QuantLayer
 from fxquant.nn.reach import spatial_mean_axes
-from fxquant.placement.grids import computes, keeps_grid
+from fxquant.placement.grids import computes, fixed_by_sizes, keeps_grid
 from fxquant.targets import FixedRange, Kernel, Target
 from fxquant.targets.kernel import CLIPS
 
+BY_TARGET = "target"
+"""Among the `declined` of a node: what its target's `why_not` said."""
 UNLIMITED = (-math.inf, math.inf)
 _SIGMOID_INPUT = (-7.0, 7.0)  # beyond it, an 8-bit sigmoid no longer changes
 
@@ -41,6 +43,8 @@ class Placement:
 def inputs_of(op: Op) -> list[fx.Node]:
     """Its operands but for plain numbers, and any other float tensors that it reads."""
     operands = [] if op.kind == "output" else [node for node in op.operands if isinstance(node, fx.Node)]
+    if op.kind in ("view_as", "reshape_as", "expand_as"):  # which read only the size of the other
+        return operands
     return [*operands, *(node for node in op.node.all_input_nodes if op.at(node).is_float and node not in operands)]
 
 
@@ -48,10 +52,10 @@ def why_no_kernel(op: Op, target: Target) -> str | None:
     """For an op that is no `QuantLayer`."""
     if op.is_layer:
         return "it is not a quantized layer"
-    if whole := next(
-        (source for source in map(op.at, inputs_of(op)) if source.shape is None and op.kind == "getitem"), None
-    ):
-        return f"it takes a part of what `{whole.kind}` gives, which no kernel can; write slices instead"
+    if reason := op.node.meta.get("declined", {}).get(BY_TARGET):
+        return str(reason)
+    if op.kind == "getitem" and (whole := op.at(op.operands[0])).shape is None:
+        return f"it takes a part of what `{whole.kind}` gives, which no kernel can"
     if op.kind not in target.kernels:
         return f"the table has no kernel for {op.kind!r}"
     if all(kernel.optional for kernel in target.kernels[op.kind]) and op.kind != "output":
@@ -66,11 +70,15 @@ def why_no_kernel(op: Op, target: Target) -> str | None:
 
 
 class Planner:
+    keeps_grid = staticmethod(keeps_grid)
+
     def __init__(self, graph: Captured, target: Target, prefix: str = "") -> None:
         self.target, self.placement = target, Placement()
         self.ops = {op.node: op for op in ops(graph, prefix)}
         self.overwritten = overwritten_nodes(graph)
         """Tensors that do not stay on a grid."""
+        self.fixed = fixed_by_sizes(list(self.ops.values()))
+        """Tensors that a file holds as constants, and that only their readers quantize."""
         self.wanted: dict[fx.Node, Scheme | None] = {}
         """Tensors that reach a kernel on integers, each with the widest scheme in which one reads its own values."""
         self.on_grid: dict[fx.Node, Range] = {}
@@ -87,10 +95,10 @@ class Planner:
                 self._place_layer(op)
             elif op.node in self._ends or self._place_kernel(op):
                 continue
-            elif keeps_grid(op) and op.operands[0] in self.on_grid and op.node not in self.overwritten:
+            elif self.keeps_grid(op) and op.operands[0] in self.on_grid and op.node not in self.overwritten:
                 self.on_grid[op.node] = self.on_grid[op.operands[0]]
-            elif not self.target.allows_float and not computes(op) and (scheme := self.wanted.get(op.node)):
-                self._end(op, op, Range(scheme))  # an input, which is quantized before anything moves its values
+            elif not self.target.allows_float and not computes(op) and op.node not in self.fixed:
+                self._place_input(op)
         return self.placement
 
     def output_scheme(self, kernel: Kernel, end: Op, inputs: list[Scheme]) -> Scheme:
@@ -100,7 +108,7 @@ class Planner:
         return next((scheme for scheme in choices if scheme and kernel.takes(scheme)), kernel.inputs or widest)
 
     def _kernels(self, op: Op) -> list[Kernel]:
-        kernels = () if why_no_kernel(op, self.target) else self.target.kernels[op.kind]
+        kernels = () if op.node in self.fixed or why_no_kernel(op, self.target) else self.target.kernels[op.kind]
         return [kernel for kernel in kernels if not kernel.optional or op.node in self.wanted or op.kind == "output"]
 
     def _is_fused_product(self, op: Op) -> bool:
@@ -113,14 +121,21 @@ class Planner:
                 return
             scheme = None if op.module.is_helper else op.module.precision.input_scheme
         elif kernels := self._kernels(op):
-            scheme = self.wanted.get(op.node) if kernels[0].output == "same" or keeps_grid(op) else None
-        elif op.node in self.wanted and (keeps_grid(op) or op.bounds or self._is_fused_product(op)):
-            scheme = None if op.bounds and not keeps_grid(op) else self.wanted[op.node]
+            scheme = self.wanted.get(op.node) if kernels[0].output == "same" or self.keeps_grid(op) else None
+        elif op.node in self.wanted and (self.keeps_grid(op) or op.bounds or self._is_fused_product(op)):
+            scheme = None if op.bounds and not self.keeps_grid(op) else self.wanted[op.node]
         else:
             return
         for source in inputs_of(op):
             schemes = [each for each in (self.wanted.get(source), scheme) if each and each.is_one_grid]
             self.wanted[source] = max(schemes, key=lambda each: each.bits, default=None)
+
+    def _place_input(self, op: Op) -> None:
+        """It is quantized before anything moves its values, in the scheme of its own readers or of the first layer."""
+        layers = (each.module for each in self.ops.values() if isinstance(each.module, QuantLayer))
+        schemes = (self.wanted.get(op.node), *(layer.precision.input_scheme for layer in layers))
+        if op.is_float and (scheme := next((each for each in schemes if each and each.is_one_grid), None)):
+            self._end(op, op, Range(scheme if self.wanted.get(op.node) else scheme.at_least(8, signed=False)))
 
     def _place_layer(self, op: Op) -> None:
         source, scheme, kernel = op.operands[0], op.module.precision.input_scheme, self.target.kernel_of(op)[0]

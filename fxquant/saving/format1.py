@@ -33,6 +33,7 @@ from fxquant.passes.base import as_pass
 from fxquant.passes.insert_qat import by_exact_name
 from fxquant.patterns import GROUPS, Rule, fold_norm
 from fxquant.placement import Planner
+from fxquant.placement.grids import OTHER_MOVES, keeps_grid
 from fxquant.saving import format2
 from fxquant.saving.values import built_in_format
 from fxquant.targets import ONNXRUNTIME, TARGETS, Kernel, Target
@@ -186,6 +187,10 @@ class _LiftFewer(Normalize):
 
 class _UnsignedPlanner(Planner):
     """Whatever a layer read, the outputs of kernels were unsigned, and other ops took no signed copy."""
+
+    @staticmethod
+    def keeps_grid(op: Op) -> bool:
+        return keeps_grid(op) and op.kind not in OTHER_MOVES and op.option("mode", 3) != "nearest-exact"
 
     def output_scheme(self, kernel: Kernel, end: Op, inputs: list[Scheme]) -> Scheme:
         wanted = self.wanted.get(end.node)

@@ -68,6 +68,8 @@ class Kernel:
     def completed(self, asked: Precision) -> Precision | None:
         """With all that `asked` leaves open filled in, or None if this kernel cannot run it."""
         weights = _completed(asked.weights, self.weights, asked.is_named) or asked.weight_scheme
+        if self.weights and getattr(own := self.weights.format, "narrow", False):  # a bound, as the pair limit is
+            weights = replace(weights, format=own) if weights.format == IntFormat(own.bits, signed=True) else weights
         inputs = _completed(asked.activations, self.inputs, asked.is_named) or asked.input_scheme
         is_taken = self.takes(inputs) and (not self.weights or self._covers(self.weights, weights))
         return Precision(weights, inputs) if is_taken else None

@@ -1,6 +1,6 @@
 """The description of a runtime."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass, field, replace
 from typing import Any
 
@@ -26,6 +26,7 @@ class Target:
     Args:
         kernels: the table. For each kind of op, a `Kernel` or several, of which the first that fits is taken.
         allows_float: False makes it an error that any op stays float.
+        why_not: for limits that the table cannot hold. It gives the reason why the runtime cannot run an op, or None.
         rules: rewrites of a graph of `QuantLayer`s into the form that the kernels run.
         scales_channels_freely: whether equalization may put a per-channel product ahead of a quantizer. By default it
             may where the tensor is float anyway. With False, it may only ahead of a Linear over a sequence.
@@ -49,6 +50,7 @@ class Target:
     _: KW_ONLY
     kernels: Mapping[str, Any] = field(default_factory=_INPUTS_ONLY.copy, hash=False, repr=False)
     allows_float: bool = True
+    why_not: Callable[[Op], str | None] | None = field(default=None, repr=False)
 
     def __post_init__(self, own_outputs: Any, integer_ops: Any, limit: Any, spans: Any, symmetric: Any) -> None:
         table = {kind: _checked(kind, self.kernels[kind]) for kind in checked_kinds(self.kernels)}

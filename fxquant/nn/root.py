@@ -1,0 +1,18 @@
+"""The one step of a norm that is no plain arithmetic."""
+
+from torch import Tensor
+
+from fxquant.graph.nodes import Leaf
+
+
+class InverseRoot(Leaf):
+    """`rsqrt` of a value that is at least `least`, unless it was rounded to zero. A runtime's table saturates there."""
+
+    fx_kind = "rsqrt"
+
+    def __init__(self, least: float) -> None:
+        super().__init__()
+        self.least = least
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.clamp(min=self.least).rsqrt()
