@@ -1,6 +1,7 @@
 """Reads a `.pte` file back: what runs outside XNNPACK, and in which types XNNPACK runs the rest."""
 
 import json
+import re
 import tempfile
 from collections import Counter
 from dataclasses import dataclass
@@ -46,4 +47,4 @@ def _graph(blob: bytes) -> dict[str, Any]:
         schema.write_bytes(xnnpack._get_schema_bytes())
         binary.write_bytes(blob[header.flatbuffer_offset :][: header.flatbuffer_size])
         _flatbuffer._flatc_decompile(folder, str(schema), str(binary), ["--raw-binary"])
-        return json.loads(binary.with_suffix(".json").read_text())
+        return json.loads(re.sub(r"\binf\b", "Infinity", binary.with_suffix(".json").read_text()))

@@ -9,12 +9,12 @@ from torch import fx
 from fxquant.errors import ExportError, summary
 from fxquant.export.executorch.grids import put_on_integers
 from fxquant.export.executorch.primitives import XnnpackPrimitives
-from fxquant.export.executorch.spellings import decompositions
 from fxquant.export.flat import refusal
 from fxquant.export.job import ExportJob, quiet
 from fxquant.files import staged
 from fxquant.graph.state import isolated
 from fxquant.targets import EXECUTORCH
+from fxquant.targets.executorch.spellings import decompositions
 
 
 def export_executorch(
@@ -39,7 +39,7 @@ def export_executorch(
         program = job.program(XnnpackPrimitives(job.model.meta.get("target", EXECUTORCH).name))
         try:
             with quiet():
-                program = program.run_decompositions(decompositions())
+                program = program.run_decompositions(dict(decompositions()))
                 put_on_integers(program.graph_module)
                 content = backend.serialize(program)
         except Exception as error:

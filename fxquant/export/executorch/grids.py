@@ -28,6 +28,8 @@ def put_on_integers(module: fx.GraphModule) -> None:
     for node in list(module.graph.nodes):
         if getattr(node.target, "overloadpacket", None) in _BROADCASTS:
             _align_ranks(node, grids)
+            if node.meta["val"].is_floating_point():  # or a conversion would run outside the delegate
+                node.args = tuple(float(arg) if isinstance(arg, int) else arg for arg in node.args)
     for node, grid in grids.items():
         if node.users:
             _dequantize_for_each_reader(node, grid)
@@ -88,7 +90,9 @@ def _align_ranks(node: fx.Node, grids: dict[fx.Node, Grid]) -> None:
         value = operand.meta["val"]
         if missing := node.meta["val"].dim() - value.dim():
             shape = [1] * missing + list(value.shape)
-            node.replace_input_with(operand, view := _call(aten.view_copy.default, (operand, shape), node, value.reshape(shape)))
+            node.replace_input_with(
+                operand, view := _call(aten.view_copy.default, (operand, shape), node, value.reshape(shape))
+            )
             grids.update({view: grids[operand]} if operand in grids else {})
 
 

@@ -83,7 +83,9 @@ def _on_integers(x: Tensor, geometry: Geometry, codes: Tensor, layer: IntegerLay
         blocks = codes.unflatten(0, (groups, -1))[:, :, None]
         codes = (blocks * torch.eye(groups, dtype=codes.dtype).reshape(groups, 1, groups, 1, 1, 1)).flatten(2, 3)
         codes = codes.flatten(0, 1)
-    weight = QUANTIZED.dequantize_per_channel.default(codes.transpose(0, 1).contiguous(), scales, zero_points, 1, *_INT8)
+    weight = QUANTIZED.dequantize_per_channel.default(
+        codes.transpose(0, 1).contiguous(), scales, zero_points, 1, *_INT8
+    )
     return F.conv_transpose2d(x, weight, bias, stride, padding, geometry.output_padding or 0, 1, dilation)
 
 

@@ -1,0 +1,65 @@
+"""`export_executorch` beside PT2E's `XNNPACKQuantizer` and the float file, at batch 1 on one thread."""
+
+import copy
+from functools import partial
+from pathlib import Path
+
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
+from executorch.exir import to_edge_transform_and_lower
+from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
+from tabulate import tabulate
+from torch import nn
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+import fxquant as fq
+from benchmarks.device_runs import Trial, parse
+from benchmarks.measures import in_turns
+from benchmarks.pte import Contents
+from fxquant.export.executorch.backend import load
+
+
+def _lower(model: nn.Module, trial: Trial, path: Path) -> None:
+    program = torch.export.export(model, (trial.example,))
+    path.write_bytes(to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer)
+
+
+@torch.no_grad()
+def _with_pt2e(trial: Trial, path: Path) -> None:
+    config = xnnpack_quantizer.get_symmetric_quantization_config(is_per_channel=True)
+    graph = torch.export.export(copy.deepcopy(trial.teacher), (trial.example,)).module()
+    observed = prepare_pt2e(graph, xnnpack_quantizer.XNNPACKQuantizer().set_global(config))
+    for photo in torch.cat(trial.data).split(1):
+        observed(photo)
+    _lower(convert_pt2e(observed), trial, path)
+
+
+def rows_of(trial: Trial) -> list[list[str]]:
+    writers = {
+        "float": partial(_lower, trial.teacher, trial),
+        "PT2E": partial(_with_pt2e, trial),
+        "fxquant": lambda path: fq.export_executorch(trial.student("executorch"), trial.example, path),
+    }
+    paths = {name: trial.file(f"{name}.pte", write) for name, write in writers.items()}
+    runs = {name: load(path.read_bytes()) for name, path in paths.items()}
+    times = in_turns({name: partial(run, [trial.example]) for name, run in runs.items()})
+    rows = []
+    for name in ("PT2E", "fxquant"):
+        kl, contents = trial.kl(lambda photo, run=runs[name]: run([photo])[0]), Contents.of(paths[name])
+        sizes = [f"{paths[name].stat().st_size / 1e6:.2f}", f"{times[name] / times['float']:.2f}"]
+        counts = [len(contents.graphs), len(contents.outside), contents.nodes(on_integers=False).total()]
+        rows.append([trial.name, name, f"{kl:.4f}", *sizes, *map(str, counts)])
+    return [*rows, [trial.name, "fxquant's ONNX file", f"{trial.kl_in_onnx_runtime(trial.onnx_file('onnxruntime')):.4f}"]]
+
+
+def main() -> None:
+    options = parse(__doc__, scored=200)
+    _unsafe_reset_threadpool(1)
+    rows = [row for name in options.models for row in rows_of(Trial(name, options))]
+    headers = ["Model", "Flow", "KL", "MB", "Time / float", "Delegates", "Kernels outside", "Float ops inside"]
+    print(tabulate(rows, headers, "github", disable_numparse=True))
+
+
+if __name__ == "__main__":
+    main()

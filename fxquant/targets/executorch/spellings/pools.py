@@ -1,0 +1,80 @@
+"""Pools."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxquant.targets.executorch.spellings.table import aten, spells
+
+
+def _pair(sizes: Sequence[int]) -> list[int]:
+    return list(sizes) * (2 // len(sizes))
+
+
+@spells(aten.avg_pool2d.default)
+def _avg_pool(
+    x: Tensor,
+    kernel: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> Any:
+    """XNNPACK leaves padding out of the count, and has no `ceil_mode`."""
+    kernel, stride, padding = _pair(kernel), _pair(stride or kernel), _pair(padding)
+    if kernel == [1, 1]:
+        return x[..., :: stride[0], :: stride[1]] * (1 / (divisor or 1))
+    if not ceil_mode and not divisor and not (counts_padding and any(padding)):
+        return NotImplemented
+    widths, counts, is_even = [], [], not divisor
+    for size, window, step, pad in zip(x.shape[-2:], kernel, stride, padding, strict=True):
+        last = range(-pad, min(size + pad - window + (step - 1) * ceil_mode + 1, size), step)[-1]
+        low, high = (-pad, size + pad) if counts_padding else (0, size)
+        starts = torch.arange(-pad, last + 1, step, dtype=x.dtype)
+        widths = [pad, max(last + window - size, 0), *widths]
+        counts.append((starts + window).clamp(max=high) - starts.clamp(min=low))
+        is_even &= low <= -pad and last + window <= high
+    pooled = F.avg_pool2d(F.pad(x, widths) if any(widths) else x, kernel, stride)
+    return pooled if is_even else pooled * (math.prod(kernel) / (divisor or counts[0][:, None] * counts[1]))
+
+
+@spells(aten._adaptive_avg_pool2d.default)
+def _adaptive_avg_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
+    if not any(length % size for length, size in zip(x.shape[-2:], sizes, strict=True)):
+        return F.avg_pool2d(x, [length // size for length, size in zip(x.shape[-2:], sizes, strict=True)])
+    for axis, size in zip((-2, -1), sizes, strict=True):
+        ends = [(index * x.shape[axis] // size, -((index + 1) * -x.shape[axis] // size)) for index in range(size)]
+        x = torch.cat([x.narrow(axis, start, end - start).mean(axis, keepdim=True) for start, end in ends], axis)
+    return x
+
+
+@spells(aten.adaptive_max_pool2d.default)
+def _adaptive_max_pool(x: Tensor, sizes: Sequence[int]) -> Any:
+    if any(length % size for length, size in zip(x.shape[-2:], sizes, strict=True)):
+        return NotImplemented
+    kernel = [length // size for length, size in zip(x.shape[-2:], sizes, strict=True)]
+    return torch.max_pool2d(x, kernel), aten.max_pool2d_with_indices(x, kernel)[1]
+
+
+@spells(aten.max_pool2d.default)
+def _max_pool(
+    x: Tensor, kernel: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil_mode: bool = False
+) -> Any:
+    """XNNPACK takes no window of one value."""
+    if _pair(kernel) != [1, 1]:
+        return NotImplemented
+    rows, columns = _pair(stride or kernel)
+    return x[..., ::rows, ::columns]
+
+
+@spells(aten.max_pool1d.default)
+def _max_pool1d(
+    x: Tensor, kernel: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil_mode: bool = False
+) -> Tensor:
+    options = ([1, *kernel], [1, *(stride or kernel)], [0, *padding], [1, *dilation], ceil_mode)
+    return torch.max_pool2d(x.unsqueeze(-2), *options).squeeze(-2)
