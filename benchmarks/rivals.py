@@ -26,7 +26,7 @@ def write_float(subject: Subject, _: Path, path: Path) -> float:
     return time.perf_counter() - started
 
 
-class _Reader(quantization.CalibrationDataReader):
+class Reader(quantization.CalibrationDataReader):
     def __init__(self, subject: Subject) -> None:
         self.feeds = iter([{"x": batch.numpy()} for batch in subject.batches("calib")])
 
@@ -35,7 +35,7 @@ class _Reader(quantization.CalibrationDataReader):
 
 
 def with_onnxruntime(subject: Subject, source: Path, path: Path, reduce_range: bool) -> float:
-    reader, started = _Reader(subject), time.perf_counter()
+    reader, started = Reader(subject), time.perf_counter()
     quantization.quant_pre_process(source, path, skip_symbolic_shape=True)
     options = {"per_channel": True, "reduce_range": reduce_range, "activation_type": quantization.QuantType.QUInt8}
     quantization.quantize_static(onnx.load(path), path, reader, **options)

@@ -186,7 +186,7 @@ def test_the_runtime_leaves_a_float_layer_float(tmp_path):
 
 
 def in_openvino(student, x, folder):
-    return onnx_runtimes._in_openvino(fq.export_onnx(student, x[:2], folder / "model.onnx"))([x])[0]
+    return onnx_runtimes.openvino.load(fq.export_onnx(student, x[:2], folder / "model.onnx"))([x])[0]
 
 
 def with_a_depth_multiplier():
@@ -210,8 +210,8 @@ def test_openvino_keeps_clips_before_wide_quantizers(tmp_path):
 
 def test_a_file_is_verified_in_its_own_runtime(tmp_path, monkeypatch):
     student, x = with_a_depth_multiplier()
-    start = onnx_runtimes._in_openvino
-    monkeypatch.setattr(onnx_runtimes, "_in_openvino", lambda path: lambda x: [start(path)(x)[0] * 1.1])
+    start = onnx_runtimes.openvino.load
+    monkeypatch.setattr(onnx_runtimes.openvino, "load", lambda path: lambda x: [start(path)(x)[0] * 1.1])
     with pytest.raises(fq.ExportError, match="in OpenVINO the file differs"):
         fq.export_onnx(student, x[:2], tmp_path / "model.onnx")
 

@@ -18,6 +18,7 @@ from fxquant.nn.reach import output_of
 from fxquant.passes import FoldBatchNorm
 from fxquant.placement import grids_of, quantizers_of
 from fxquant.placement.grids import RUNS_IN_FLOAT
+from fxquant.targets import Target
 
 
 class Primitives:
@@ -25,6 +26,12 @@ class Primitives:
 
     drops_implied_clips = True
     """Whether to leave out a clip, such as a ReLU, whose work the quantizer after it does."""
+    widest_clipping_grid = 8
+    """In bits. OpenVINO strips wider quantizers."""
+
+    def suited_to(self, target: Target | None) -> "Primitives":
+        """The spellings to use for a student that was made for `target`."""
+        return self
 
     def prepare(self, layer: "IntegerLayer") -> Any:
         """Look at a layer before tracing hides its values. The result becomes its `note`."""
@@ -145,6 +152,14 @@ class IntegerLayer(Leaf):
     def row_scales(self) -> Tensor:
         return self.weight_scale.expand(len(self.weight)).contiguous()
 
+    def without_groups(self) -> Tensor:
+        """The codes as those of a layer with one group. A transposed conv has no other axis for its scales."""
+        groups, (rows, width, *kernel) = self.geometry.groups, self.weight.shape
+        dense = self.weight.new_zeros(rows, groups * width, *kernel)
+        for index, (part, block) in enumerate(zip(dense.chunk(groups), self.weight.chunk(groups), strict=True)):
+            part[:, index * width : (index + 1) * width] = block
+        return dense
+
     def float_bias(self) -> Tensor:
         return self.bias if self.bias_scale is None else self.bias * self.bias_scale
 
@@ -180,6 +195,7 @@ class IntegerLayer(Leaf):
 @torch.no_grad()
 def lower(model: Captured, primitives: Primitives) -> None:
     """Lower a float32 copy of a student in place. Afterwards it runs only where `primitives` do."""
+    primitives = primitives.suited_to(model.meta.get("target"))
     for name, tensor in model.named_parameters():
         if not tensor.isfinite().all():
             raise ExportError(f"`{name}` holds NaN or Inf; training may have diverged")
@@ -246,7 +262,7 @@ def _lower_graph(graph: Captured, prefix: str, primitives: Primitives) -> None:
             node.target = "reshape"  # an exporter may lay memory out otherwise than eager mode did
         if op.module in grids:
             node.target = targets[op.module]
-            is_narrow = op.module.scheme.is_one_grid and op.module.grid.bits <= 8  # OpenVINO strips wider quantizers
+            is_narrow = op.module.scheme.is_one_grid and op.module.grid.bits <= primitives.widest_clipping_grid
             if primitives.drops_implied_clips and is_narrow:
                 _drop_implied_clip(op, grids[op.module], editor)
         elif isinstance(op.module, QuantLayer) and op.module.weight_quantizer.enabled:

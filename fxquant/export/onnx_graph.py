@@ -6,22 +6,29 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
+import torch.nn.functional as F
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 from torch import Tensor
 
 from fxquant.export.lowering import IntegerLayer, Primitives
 from fxquant.formats import Float8Format, Format
+from fxquant.targets import Target
 
 OPSET = 21
 _MOVE_VALUES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
 
 
-def _node(kind: str, inputs: list[Tensor], dtype: torch.dtype, **attributes: int) -> Tensor:
+def symbolic(kind: str, inputs: list[Tensor], dtype: torch.dtype, **attributes: int) -> Tensor:
     return torch.onnx.ops.symbolic(kind, inputs, dict(attributes), dtype=dtype, shape=inputs[0].shape, version=OPSET)
 
 
 class QuantizeDequantize(Primitives):
     """Written out explicitly, because torch's own translation drops ranges narrower than 8 bits."""
+
+    def suited_to(self, target: Target | None) -> Primitives:
+        from fxquant.export.onnx_runtimes import runtime_of  # whose files build on this class
+
+        return runtime_of(target).primitives()
 
     def requantize(self, x: Tensor, scale: Tensor, zero_point: Tensor, grid: Format) -> Tensor:
         stored, x = grid.storage or zero_point.dtype, x.float()
@@ -32,25 +39,42 @@ class QuantizeDequantize(Primitives):
         scales, zero_points = (each.flatten() if axis else each for each in (scale, zero_point.to(stored)))
         # ONNX Runtime would merge a float8 QuantizeLinear into a clip or a pool before it, and then fail.
         scaled = [x / scale, torch.ones_like(scales)] if stored.is_floating_point else [x, scales]
-        codes = _node("QuantizeLinear", [*scaled, zero_points], stored, **axis)
+        codes = symbolic("QuantizeLinear", [*scaled, zero_points], stored, **axis)
         if is_narrow:  # after the QuantizeLinear, which a conv needs right behind it
             ends = [torch.tensor(end, dtype=stored) for end in (grid.lowest, grid.highest)]
-            codes = _node("Clip", [codes, *ends], stored)
-        return _node("DequantizeLinear", [codes, scales, zero_points], torch.float32, **axis)
+            codes = symbolic("Clip", [codes, *ends], stored)
+        return symbolic("DequantizeLinear", [codes, scales, zero_points], torch.float32, **axis)
 
     def dequantize(self, codes: Tensor, scales: Tensor, zero_points: Tensor | None = None, group: int = 0) -> Tensor:
         inputs = [codes, scales] if zero_points is None else [codes, scales, zero_points]
         units = {"axis": 1, "block_size": group} if group else {"axis": 0}
-        return _node("DequantizeLinear", inputs, torch.float32, **units)
+        return symbolic("DequantizeLinear", inputs, torch.float32, **units)
 
     def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
         """ONNX Runtime would take integer weights for a kernel that saturates. A Sum of one term stops it."""
         is_shielded = layer.runs_in_float and not layer.weight.is_floating_point()
-        return super().compute(_node("Sum", [x], x.dtype) if is_shielded else x, layer)
+        return super().compute(symbolic("Sum", [x], x.dtype) if is_shielded else x, layer)
+
+
+class DirectWeights(QuantizeDequantize):
+    """For a compiler that looks for a layer's codes one DequantizeLinear away from it. They have no zero points."""
+
+    def prepare(self, layer: IntegerLayer) -> None:
+        if layer.geometry.is_transposed:
+            layer.weight = layer.without_groups().transpose(0, 1).contiguous()
+
+    def apply(self, x: Tensor, layer: IntegerLayer, bias: Tensor) -> Tensor:
+        geometry, codes, axis = layer.geometry, layer.weight, int(layer.geometry.is_transposed)
+        weight = symbolic("DequantizeLinear", [codes, layer.weight_scale], torch.float32, axis=axis)
+        if not geometry.is_transposed:
+            return geometry.apply(x, weight, bias)
+        stride, padding, dilation, _ = geometry.conv_options
+        transposed = getattr(F, f"conv_transpose{len(geometry.kernel)}d")
+        return transposed(x, weight, bias, stride, padding, geometry.output_padding, 1, dilation)
 
 
 def finish(model: ir.Model, packs_weights: bool) -> None:
-    for step in (pool_spatial_means, shield_float_layers, carry_signed_grids, add_zero_points):
+    for step in (pool_spatial_means, shield_float_layers, carry_signed_grids, add_zero_points, unshare_codes):
         step(model.graph)
     if packs_weights:
         pack_narrow_weights(model.graph)
@@ -77,6 +101,20 @@ def add_zero_points(graph: ir.Graph) -> None:
                 zeros = np.zeros(scales.const_value.shape.numpy(), np.int8)  # type: ignore[union-attr]
                 node.resize_inputs(3)
                 node.replace_input_with(2, constant(graph, f"zero_points_{zeros.size * zeros.ndim}", zeros))
+
+
+def unshare_codes(graph: ir.Graph) -> None:
+    """The QNN provider gives a stored tensor the scales of its first reader, and equal tensors have been merged.
+
+    All `ChannelGain`s of one width have equal codes. The calls of one layer differ too little in scale to matter.
+    """
+    for name, value in list(graph.initializers.items()):
+        readers = [use.node for use in value.uses() if use.node.op_type == "DequantizeLinear" and use.idx == 0]
+        scales = [ir.convenience.get_const_tensor(reader.inputs[1]) for reader in readers]  # type: ignore[arg-type]
+        for index, (reader, own) in enumerate(zip(readers, scales, strict=True)):
+            if own is not None and scales[0] is not None and value.const_value is not None:
+                if own.shape != scales[0].shape or not np.allclose(own.numpy(), scales[0].numpy(), 2.5e-3, 0):
+                    reader.replace_input_with(0, constant(graph, f"{name}.{index}", value.const_value.numpy()))
 
 
 def shield_float_layers(graph: ir.Graph) -> None:

@@ -28,6 +28,7 @@ class XnnpackPrimitives(Primitives):
     def prepare(self, layer: IntegerLayer) -> bool:
         """Whether it runs on integers."""
         if layer.is_plain_int8 and _fits_int8(layer.output_grid):
+            layer.weight = layer.without_groups() if layer.geometry.is_transposed else layer.weight
             return True
         if self.target != EXECUTORCH.name:  # else the student knows that this layer computes in float
             raise ExportError(
@@ -78,11 +79,7 @@ def _on_integers(x: Tensor, geometry: Geometry, codes: Tensor, layer: IntegerLay
     zero_points = torch.zeros(len(scales), dtype=torch.int64)
     if not geometry.is_transposed:
         return geometry.apply(x, QUANTIZED.dequantize_per_channel.default(codes, scales, zero_points, 0, *_INT8), bias)
-    stride, padding, dilation, groups = geometry.conv_options
-    if groups > 1:  # XNNPACK takes no groups here with a scale for each channel, so zeros stand between them
-        blocks = codes.unflatten(0, (groups, -1))[:, :, None]
-        codes = (blocks * torch.eye(groups, dtype=codes.dtype).reshape(groups, 1, groups, 1, 1, 1)).flatten(2, 3)
-        codes = codes.flatten(0, 1)
+    stride, padding, dilation, _ = geometry.conv_options
     weight = QUANTIZED.dequantize_per_channel.default(
         codes.transpose(0, 1).contiguous(), scales, zero_points, 1, *_INT8
     )

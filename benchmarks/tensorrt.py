@@ -1,0 +1,48 @@
+"""The `"tensorrt"` target beside `quantize_static` with symmetric int8 activations. ONNX Runtime runs both as written."""
+
+from functools import partial
+from pathlib import Path
+
+import onnx
+from onnxruntime import quantization
+from tabulate import tabulate
+
+from benchmarks.device_runs import Trial, parse
+from benchmarks.rivals import Reader, write_float
+from fxquant.export.onnx_runtimes import onnxruntime, tensorrt
+
+
+def _with_quantize_static(trial: Trial, kinds: list[str] | None, path: Path) -> None:
+    """With `kinds`, in the form that TensorRT prefers: only the inputs of those ops are quantized."""
+    source = trial.file("float.onnx", partial(write_float, trial, path))
+    quantization.quant_pre_process(source, path, skip_symbolic_shape=True)
+    extras = {"ActivationSymmetric": True, "QuantizeBias": False, "OpTypesToExcludeOutputQuantization": kinds or []}
+    options = {"per_channel": True, "activation_type": quantization.QuantType.QInt8, "op_types_to_quantize": kinds}
+    quantization.quantize_static(onnx.load(path), path, Reader(trial), extra_options=extras, **options)
+
+
+def rows_of(trial: Trial) -> list[list[str]]:
+    paths = {
+        "quantize_static": trial.file("symmetric.onnx", partial(_with_quantize_static, trial, None)),
+        "quantize_static, layers' inputs only": trial.file(
+            "symmetric-inputs.onnx", partial(_with_quantize_static, trial, ["Conv", "Gemm"])
+        ),
+        "fxquant, INT8": trial.onnx_file("tensorrt"),
+        "fxquant, FP8": trial.onnx_file("tensorrt", "fp8_e4m3"),
+    }
+    rows = []
+    for name, path in paths.items():
+        run = onnxruntime.load(path, fuses=False)  # its integer kernels would saturate on the rival's weights
+        kl = trial.kl(lambda photo, run=run: run([photo])[0])
+        rows.append([trial.name, name, f"{kl:.4f}", str(len(tensorrt.violations(path)))])
+    return rows
+
+
+def main() -> None:
+    options = parse(__doc__, scored=100)
+    rows = [row for name in options.models for row in rows_of(Trial(name, options))]
+    print(tabulate(rows, ["Model", "Flow", "KL", "Rules broken"], "github", disable_numparse=True))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""For each target that reads ONNX: how its file is spelled, and how that file is checked against the student."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from fxquant.export.job import ExportJob
+from fxquant.export.onnx_graph import QuantizeDequantize
+from fxquant.export.onnx_runtimes import onnxruntime, openvino, qnn, tensorrt
+from fxquant.targets import ONNXRUNTIME, OPENVINO, QNN, TENSORRT, Target
+
+
+class Runtime(NamedTuple):
+    checks: tuple[Callable[[ExportJob, Path], None], ...]
+    primitives: type[QuantizeDequantize] = QuantizeDequantize
+    takes_free_sizes: bool = True
+
+
+_RUNTIMES = {
+    ONNXRUNTIME.name: Runtime((onnxruntime.verify_optimized,)),
+    OPENVINO.name: Runtime((onnxruntime.verify_as_written, openvino.verify)),
+    QNN.name: Runtime((onnxruntime.verify_as_written, qnn.verify), qnn.HtpPrimitives, takes_free_sizes=False),
+    TENSORRT.name: Runtime((tensorrt.verify_rules, onnxruntime.verify_optimized), tensorrt.TensorRtPrimitives),
+}
+_ANY_OTHER = Runtime((onnxruntime.verify_for_another_target,))
+
+
+def runtime_of(target: Target | None) -> Runtime:
+    return _RUNTIMES.get((target or ONNXRUNTIME).name, _ANY_OTHER)
+
+
+def verify_file(job: ExportJob, path: Path) -> None:
+    for check in runtime_of(job.model.meta.get("target")).checks:
+        check(job, path)

@@ -1,0 +1,96 @@
+"""Checks on Qualcomm's HTP, which onnxruntime-qnn emulates on x86."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+from torch import Tensor, nn
+
+from fxquant.errors import ExportError, summary
+from fxquant.export.job import ExportJob, Run, in_float32
+from fxquant.export.lowering import IntegerLayer
+from fxquant.export.onnx_graph import DirectWeights
+from fxquant.export.onnx_runtimes.onnxruntime import as_function
+from fxquant.graph.calls import Call
+from fxquant.graph.trees import tensors_in, with_tensors
+from fxquant.nn import quantizers_off
+
+_MANY_VALUES = 64
+
+
+class HtpPrimitives(DirectWeights):
+    """An op stays on integers only with a quantizer right behind it."""
+
+    widest_clipping_grid = 16
+
+    def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
+        bias = layer.bias if layer.bias_scale is None else self.dequantize(layer.bias, layer.bias_scale)
+        result = self.apply(x, layer, bias)
+        return layer.output_grid(result) if layer.output_grid else result
+
+
+def verify(job: ExportJob, path: Path) -> None:
+    try:
+        _plugin()
+    except ImportError as error:
+        raise ExportError(
+            'checking a file for \'qnn\' needs: pip install "fxquant[qnn]". verify=False writes it unchecked'
+        ) from error
+    sessions: dict[tuple[int, ...], Run] = {}
+
+    def run(tensors: list[Tensor]) -> list[Tensor]:
+        """The HTP compiles a graph for one set of sizes."""
+        pairs = zip(tensors, job.interface.free, strict=True)
+        sizes = {label: x.shape[axis] for x, dims in pairs for axis, label in dims.items()}
+        if (key := tuple(sizes.values())) not in sessions:
+            try:
+                sessions[key] = load(path, sizes)
+            except Exception as error:
+                raise ExportError(f"it does not load with every node on the HTP ({summary(error)})") from error
+        call = in_float32(with_tensors(job.interface.example, tensors))
+        return _if_near(job.model, call, sessions[key](tensors))
+
+    job.verify(run, "QNN")
+
+
+def _if_near(student: nn.Module, call: Call, found: list[Tensor]) -> list[Tensor]:
+    """The student's outputs, if those `found` are no farther from them than the HTP's arithmetic explains.
+
+    Its kernels miss a few codes in a hundred by one, which adds about as much noise as quantizing does.
+    """
+    expected = tensors_in(call.dry_run(student))
+    with quantizers_off(student):
+        exact = tensors_in(call.dry_run(student))
+    for index, (want, got, unrounded) in enumerate(zip(expected, found, exact, strict=True)):
+        error, noise, size = (float((want.double() - y).norm()) for y in (got.reshape(want.shape), unrounded, 0))
+        if not error <= max((2 if want.numel() >= _MANY_VALUES else 4) * noise, size / 100):
+            raise ExportError(f"output {index} is off by {error:.3g} in {size:.3g}, more than rounding accounts for")
+    return expected
+
+
+@functools.cache
+def _plugin() -> Any:
+    import onnxruntime_qnn
+
+    if not _devices(onnxruntime_qnn):
+        onnxruntime.register_execution_provider_library(onnxruntime_qnn.EP_NAME, onnxruntime_qnn.get_library_path())
+    return onnxruntime_qnn
+
+
+def _devices(plugin: Any) -> list[Any]:
+    return [device for device in onnxruntime.get_ep_devices() if device.ep_name == plugin.EP_NAME]
+
+
+def load(path: Path, sizes: Mapping[str, int] | None = None) -> Run:
+    """With no fallback to the CPU. `sizes` fixes the free dimensions."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    for label, size in (sizes or {}).items():
+        options.add_free_dimension_override_by_name(label, size)
+    settings = {"backend_path": _plugin().get_qnn_htp_path(), "offload_graph_io_quantization": "0"}
+    options.add_provider_for_devices(_devices(_plugin()), settings)
+    session = onnxruntime.InferenceSession(path, options, enable_fallback=False)
+    return as_function(session)
