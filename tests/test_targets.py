@@ -174,6 +174,50 @@ def test_signed_activations_pass_a_pool_in_one_dimension(tmp_path):
     assert snr(model, OnnxModel(fq.export_onnx(student, x, tmp_path / "model.onnx")), x) > 30
 
 
+def test_the_parts_of_a_split_keep_its_range(tmp_path):
+    def forward(self, x):
+        left, right = self.a(x).chunk(2, 1)
+        return self.b(left) + self.c(right.split([1, 3], 1)[1])
+
+    model, x = Net(forward, a=unit(3, 8), b=conv(4), c=conv(3)), images(16)
+    student = quantized(model, target=replace(PHONE, pair_limit=128))
+    assert count(student, fq.nn.ActivationQuantizer) == 5 and not float_ops(ops(student))
+    assert snr(student, OnnxModel(fq.export_onnx(student, x, tmp_path / "model.onnx")), x) > 50
+
+
+def test_what_why_not_declines_stays_float_and_is_reported_after_loading(tmp_path):
+    def why_not(op):
+        return "only images" if op.kind == "add" and len(op.shape) != 4 else None
+
+    model, x = Net(lambda self, x: (y := self.a(x).flatten(1)) + y, a=conv()), images(16)
+    student = quantized(model, target=replace(PHONE, allows_float=True, why_not=why_not))
+    assert ("add", "only images") in fq.report(model, fq.load(model, x, fq.save(student, tmp_path / "s")), x).left_float
+    with pytest.raises(fq.ConfigError, match="`add`: only images"):
+        quantized(model, target=replace(PHONE, why_not=why_not))
+
+
+@pytest.mark.parametrize(("target", "lowest"), [(PHONE, -128), ("litert", -127)])
+def test_narrow_weights_never_take_the_lowest_code(target, lowest):
+    layer = quantized(unit(), target=target).get_submodule("0")
+    layer.weight_quantizer.wts_scales.data.fill_(0.5)  # as training might
+    assert layer.integers(None).codes.min() == lowest
+
+
+def test_without_float_ops_channels_are_evened_out_through_a_transpose():
+    model = Net(lambda self, x: self.b(self.a(x).permute(0, 2, 3, 1)), a=conv(3, 8), b=nn.Linear(8, 4))
+    uneven = torch.logspace(0, 2, 8)
+    model.a.weight.data *= uneven[:, None, None, None]
+    model.b.weight.data /= uneven
+    assert snr(model, quantized(model, target=PHONE, min_snr_db=None), images(16)) > 30
+
+
+def test_a_target_with_nothing_wider_says_so():
+    model, x = nn.Sequential(nn.Linear(4, 4, bias=False)), torch.randn(256, 4)
+    x[::16] *= 100
+    with pytest.raises(fq.AccuracyError, match="'phone' runs nothing wider"):
+        fq.quantize(model, x, x, target=PHONE)
+
+
 def test_planning_leaves_the_graph_alone():
     graph = Pipeline(Normalize(), InsertQAT(), FitTarget(PHONE))(fq.capture(branching(), images()))
     before = str(graph.graph)

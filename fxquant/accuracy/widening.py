@@ -49,6 +49,12 @@ def _wider(layer: Op, precision: Precision, for_weights: bool, target: Target) -
     return None
 
 
+def can_widen(student: Captured) -> bool:
+    """Whether its target runs any of its layers in a wider form."""
+    target, layers = student.meta.get("target", ONNXRUNTIME), filter(is_model_layer, all_ops(student))
+    return any(_wider(op, op.module.precision, for_weights, target) for op in layers for for_weights in (False, True))
+
+
 def choose_widenings(
     student: Captured, shares: dict[str, float], enough: float, widened: set[str], most: int, overrules: bool
 ) -> tuple[dict[str, Widening], float]:

@@ -3,9 +3,10 @@
 import math
 from typing import NamedTuple
 
+import torch
 from torch import fx
 
-from fxquant.graph.analysis import readers
+from fxquant.graph.analysis import evaluate, readers
 from fxquant.graph.ops import DROPS_PATHS, Op
 from fxquant.nn.layer import QuantLayer
 
@@ -22,7 +23,7 @@ class Reach(NamedTuple):
     """Where the factor comes in. Both sides of an add need it, so a residual stream has several."""
 
 
-def reach_of(start: Op, channel_axis: int) -> Reach | None:
+def reach_of(start: Op, channel_axis: int, through_transposes: bool = False) -> Reach | None:
     """None unless every use of `start` leads to a layer, through ops that commute with scaling its channels."""
     if start.shape is None:
         return None
@@ -42,6 +43,9 @@ def reach_of(start: Op, channel_axis: int) -> Reach | None:
                     axes[reader.node] = axis
                     pending.append(reader)
                     sums.append((reader, axis))
+            elif through_transposes and (order := _permutation(reader)):
+                axes[reader.node] = order.index(axis)
+                pending.append(reader)
             elif reader.node in axes or not _commutes(reader, source, axis):  # met twice, a product squares the factor
                 return None
             else:
@@ -67,6 +71,16 @@ def output_of(layer: Op) -> Op:
 
 def producer_of(output: Op) -> Op:
     return output.at(output.operands[0]) if output.bounds else output
+
+
+def _permutation(op: Op) -> list[int] | None:
+    """Of a transpose whose axes are literals. The strides of its result tell it, however it is spelled."""
+    node = op.node
+    if op.kind != "transpose" or op.shape is None or node.all_input_nodes != list(node.args[:1]):
+        return None
+    rank = len(op.shape)
+    view = evaluate(op.graph, node, {op.operands[0].name: torch.empty([2] * rank, device="meta")})
+    return [rank - stride.bit_length() for stride in view.stride()]
 
 
 def _is_plain_sum(op: Op) -> bool:

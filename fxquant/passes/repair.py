@@ -11,7 +11,7 @@ import torch
 from fxquant.accuracy import OutputRow, measure
 from fxquant.accuracy.blame import noise_shares
 from fxquant.accuracy.judge import judge, worst
-from fxquant.accuracy.widening import Widening, choose_widenings
+from fxquant.accuracy.widening import Widening, can_widen, choose_widenings
 from fxquant.algorithms import RangeEstimator
 from fxquant.algorithms.ranges import as_estimator
 from fxquant.distillation import Batches, calibrate
@@ -42,7 +42,6 @@ _FEWEST_VALUES = 8
 _FEW_BATCHES = 9
 _MARGIN_DB = 2.0
 _LISTED = 8
-_ADVICE = "Pass min_snr_db=NUMBER to widen as many layers as that takes, or None to skip this check"
 
 MinSnr = float | Literal["auto"] | None
 
@@ -93,7 +92,7 @@ class Repair(Pass):
         else:
             is_fatal = figure < RUINED_DB and not is_narrow
             is_told = rows is not first or not figure >= (RUINED_DB if is_narrow else GOOD_DB)
-            text += "" if figure >= GOOD_DB else f"\n{_ADVICE}"
+            text += "" if figure >= GOOD_DB else f"\n{_advice(model)}"
         if is_fatal:
             raise AccuracyError(text, model, measure(model, model, judged, {}, "", samples))
         if is_told:
@@ -113,6 +112,8 @@ class Repair(Pass):
     def _repaired(self, model: Captured, rows: list[OutputRow], judged: Batches) -> tuple[Captured, list[OutputRow]]:
         """By default a few layers, and for a student that is badly hurt up to half. A small gain is given up."""
         count, before = len({op.name for op in _layers(model)}), _figure(rows)
+        if not can_widen(model):
+            return model, rows
         if self.required is not None:
             return self._widen_until(self.required + _MARGIN_DB * (before < self.required), count, model, rows, judged)
         if before >= GOOD_DB:
@@ -183,6 +184,15 @@ def _verdict(model: Captured, rows: list[OutputRow], first: list[OutputRow], sam
     lines = [f"`{name}` is now {precision}: {reason}" for name, precision, reason in repairs[:_LISTED]]
     lines += [f"and {len(repairs) - _LISTED} more, which the report lists"] * (len(repairs) > _LISTED)
     return "\n  ".join([f"{text}, up from {_figure(first):.1f} dB, since these layers were widened:", *lines])
+
+
+def _advice(model: Captured) -> str:
+    target = model.meta.get("target", ONNXRUNTIME)
+    if can_widen(model):
+        return "Pass min_snr_db=NUMBER to widen as many layers as that takes, or None to skip this check"
+    return (
+        f"The target '{target.name}' runs nothing wider. Try effort='thorough', or skip this check with min_snr_db=None"
+    )
 
 
 def _layers(model: Captured) -> list[Op]:

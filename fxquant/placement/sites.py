@@ -97,7 +97,7 @@ class Site:
 def find_sites(graph: Captured, target: Target) -> list[Site]:
     found = ops(graph)
     layers = [op for op in found if isinstance(op.module, QuantLayer)]
-    calls, sites = Counter(op.module for op in found), _between_layers(layers)
+    calls, sites = Counter(op.module for op in found), _between_layers(layers, target)
     served = {layer.node for site in sites for layer in site.reach.layers}
     by_input: dict[fx.Node, list[Op]] = {}
     for layer in (layer for layer in layers if layer.node not in served):
@@ -136,14 +136,15 @@ def drop_needless_products(graph: Captured) -> None:
     editor.finish()
 
 
-def _between_layers(layers: list[Op]) -> list[Site]:
+def _between_layers(layers: list[Op], target: Target) -> list[Site]:
+    """Behind a transpose, a target with float ops can put a product ahead of the layer instead."""
     calls, sites, claimed = Counter(op.module for op in layers), [], set[fx.Node]()
     for layer in layers:
         tensor = output_of(layer)
         is_activation_gate = layer.module.is_helper and tensor is not layer
         if is_activation_gate or layer.node in claimed:
             continue
-        if reach := reach_of(tensor, layer.module.geometry.channel_axis):
+        if reach := reach_of(tensor, layer.module.geometry.channel_axis, through_transposes=not target.allows_float):
             producers = [producer_of(source) for source in reach.sources]
             is_free = claimed.isdisjoint(op.node for op in producers)
             if is_free and _can_be_scaled(reach, calls) and all(calls[op.module] == 1 for op in producers):

@@ -12,7 +12,7 @@ from fxquant.export.litert.layers import NHWC, write_layer
 from fxquant.export.litert.layout import Value
 from fxquant.export.litert.moves import MOVES
 from fxquant.export.litert.operators import OPERATORS, clipped
-from fxquant.export.litert.step import Step, codes_of, grid_of, refusal
+from fxquant.export.litert.step import CLIPS, Step, codes_of, grid_of, refusal
 from fxquant.export.lowering import FixedGrid, IntegerLayer
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
@@ -28,6 +28,15 @@ def _ignores_values(op: Op) -> bool:
     return analysis.reads_only_size(op.node) or op.kind in ("len", "is_floating_point", "is_contiguous")
 
 
+def _drop_unread_clips(lowered: Captured) -> None:
+    """One whose work a quantizer does is still there if the model reads its size."""
+    for op in (op for op in ops(lowered) if op.kind in CLIPS and not analysis.readers(op.node)):
+        if not op.node.meta.get("writes"):
+            op.node.replace_all_uses_with(op.operands[0])
+            lowered.graph.erase_node(op.node)
+    lowered.recompile()
+
+
 class Translation:
     """Tensors are known by identity, so an op that only hands one on, such as dropout, needs no operator."""
 
@@ -40,6 +49,7 @@ class Translation:
         self._constants: dict[Tensor, Grid] = {}
         example = map_tensors(torch.clone, example)  # one tensor may have been given twice
         self._given: dict[Tensor, Value | int | None] = dict.fromkeys(tensors_in(example))
+        _drop_unread_clips(lowered)
         analysis.annotate(lowered, example)
         self._ops = {op.node: op for op in ops(lowered)}
         results = tensors_in(analysis.run(lowered, example, evaluate=self._evaluate))
