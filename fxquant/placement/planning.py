@@ -156,6 +156,10 @@ class Planner:
                 self.placement.kernels[op.node], fixed = kernel, Range(kernel.inputs, fixed=kernel.output)
                 self.placement.copies.update({(source, op.node): fixed for source in sources})
                 return True
+            if kernel.joins_conv:
+                if self._join_conv(op, kernel, sources):
+                    return True
+                continue
             found = [self._at_hand(source, kernel) for source in sources]
             if kernel.optional and not (all(found) and any(source in self.on_grid for source in sources)):
                 continue
@@ -167,6 +171,18 @@ class Planner:
             self.placement.kernels[op.node] = kernel
             self._place_output(op, kernel, inputs, [each.scheme for _, each in inputs])
             return True
+        return False
+
+    def _join_conv(self, op: Op, kernel: Kernel, sources: list[fx.Node]) -> bool:
+        for conv in (self.ops[source] for source in sources if readers(source) == [op.node]):
+            layer = conv.module if isinstance(conv.module, QuantLayer) and conv.module.geometry.kernel else None
+            scheme = layer.precision.input_scheme if layer else None
+            if scheme and kernel.takes(scheme) and all(self.ops[source].shape == op.shape for source in sources):
+                self.placement.kernels[op.node] = kernel
+                for source in sources:
+                    if source is not conv.node and source not in self.on_grid:
+                        self._copy(source, op, scheme)
+                return True
         return False
 
     def _at_hand(self, source: fx.Node, kernel: Kernel) -> Range | None:

@@ -32,6 +32,8 @@ class Kernel:
         pairs_span_positions: with an odd number of input channels, a pair reaches into the next kernel position.
         optional: the op takes this kernel only where that keeps a path between two other kernels quantized.
         takes_smaller_types: a 16-bit scheme here stands for the 8-bit one too.
+        joins_conv: the op is the last step of a conv that makes one of its operands for it alone. That operand is not
+            rounded, and the others take the conv's input scheme. Without such a conv, the op has no kernel.
     """
 
     inputs: Scheme | None = None
@@ -42,6 +44,7 @@ class Kernel:
     pairs_span_positions: bool = True
     optional: bool = False
     takes_smaller_types: bool = False
+    joins_conv: bool = False
 
     def __post_init__(self) -> None:
         if not all(isinstance(scheme, Scheme | None) for scheme in (self.inputs, self.weights)):
