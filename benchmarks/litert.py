@@ -73,18 +73,19 @@ def rows_of(trial: Trial) -> list[list[str]]:
     runs = {name: Loaded(path) for name, path in paths.items()}
     for run in runs.values():
         run(trial.example)
-    times = in_turns({name: run.interpreter.invoke for name, run in runs.items()}, 100)
+    times = in_turns({name: run.interpreter.invoke for name, run in runs.items()}, 60)
     rows = []
     for name, path in list(paths.items())[1:]:
-        scores = [trial.kl(runs[name]), trial.kl(Loaded(path, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES))]
+        built_in = Loaded(path, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)  # slow, so for our file alone
+        scores = [f"{trial.kl(runs[name]):.4f}", f"{trial.kl(built_in):.4f}" if name == "fxquant" else ""]
         sizes = [f"{path.stat().st_size / 1e6:.2f}", f"{times[name] / times['float']:.3f}"]
-        rows.append([trial.name, name, *(f"{kl:.4f}" for kl in scores), *sizes, str(left_on_cpu(path))])
+        rows.append([trial.name, name, *scores, *sizes, str(left_on_cpu(path))])
     in_onnx = trial.kl_in_onnx_runtime(trial.onnx_file("onnxruntime"))
     return [*rows, [trial.name, "fxquant's ONNX file", f"{in_onnx:.4f}"]]
 
 
 def main() -> None:
-    options = parse(__doc__, scored=200)
+    options = parse(__doc__, scored=100)
     rows = [row for name in options.models for row in rows_of(Trial(name, options))]
     headers = ["Model", "Flow", "KL", "KL, built-in kernels", "MB", "Time / float", "Off the NPU"]
     print(tabulate(rows, headers, "github", disable_numparse=True))

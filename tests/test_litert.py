@@ -75,7 +75,7 @@ CASES = {
         sequence, a=nn.Conv1d(4, 6, 5, 2, 2), b=nn.Conv1d(6, 6, 3, groups=6), c=nn.ConvTranspose1d(6, 2, 2, 2)
     ),
     "three dimensions": lambda: after_conv(
-        volume, 8, a=nn.Conv3d(2, 4, 3, 1, 1), b=nn.Conv3d(4, 4, (3, 1, 1), (2, 1, 1), (1, 0, 0)),
+        volume, 8, a=nn.Conv3d(2, 4, 3, 1, 1), b=nn.Conv3d(4, 4, (3, 1, 1), (2, 1, 1), (1, 0, 0), groups=2),
         c=nn.Conv3d(4, 6, 1, 2)
     ),
     "max pools": lambda: after_conv(lambda _, y: [
@@ -93,7 +93,7 @@ CASES = {
     ]),
     "parts": lambda: after_conv(lambda _, y: [
         *y.chunk(2, 1), y.split([1, 3], 1)[1], y[:, 1, ::2, 1:-1], y[..., None, 3], y.narrow(2, 1, 3),
-        torch.stack(y.unbind(1), -1), y[:, :1].expand_as(y),
+        torch.stack(y.unbind(1), -1), y[:, :1].expand_as(y), y.repeat(1, 2, 1, 1),
     ]),
     "shuffles": lambda: after_conv(lambda _, y: [
         y.view(-1, 2, 4, 8, 8).transpose(1, 2).reshape(y.shape), F.channel_shuffle(y, 4), F.pixel_shuffle(y, 2),
@@ -110,7 +110,8 @@ CASES = {
         Net(excited, a=conv(8, 4, 1), b=conv(4, 8, 1), gate=nn.Sigmoid()), conv(8),
     ),
     "arithmetic": lambda: after_conv(lambda self, y: [
-        y * 0.3 + 1e-7, 1 - y, y / -4, y - y.mean((2, 3), keepdim=True), y * self.table, torch.maximum(y, y * -1),
+        y * 0.3 + 1e-7, 1 - y, y / -4, y - y.mean((2, 3), keepdim=True), y * self.table, torch.maximum(y, -y),
+        y**2, y * y.shape[1] ** -0.5, y / self.table.exp().sum(), y.max(1, keepdim=True)[0], y.float().detach(),
     ], table=nn.Parameter(torch.randn(8, 8))),
     "shared range": lambda: Net(
         lambda self, x: self.d(torch.cat([self.a(x), self.b(x) * 4, self.c(x), x], 1)),
@@ -126,6 +127,7 @@ CASES = {
         gamma=nn.Parameter(torch.randn(16, 1, 1)),
     ),
     "group norm": lambda: nn.Sequential(conv(3, 8), affine(nn.GroupNorm(2, 8)), nn.ReLU(), conv(8)),
+    "instance norm": lambda: nn.Sequential(conv(), affine(nn.InstanceNorm2d(4, affine=True)), conv(4)),
     "attention": lambda: after_conv(attention, a=nn.Linear(4, 24)),
     "constants": lambda: after_conv(positions, a=conv(4)),
 }

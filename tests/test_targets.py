@@ -88,6 +88,7 @@ def test_a_kernel_fuses_the_activations_that_it_lists():
     [
         (nn.Sequential(unit(act=nn.GELU), conv(4)), {}, "`0.2`: the table has no kernel for 'gelu'"),
         (Net(lambda self, x: self.a(x).sort(1)[0], a=conv()), {}, "what `sort` gives"),
+        (Net(lambda self, x: self.b(self.a(x).flatten(2))[0], a=conv(), b=nn.GRU(64, 2)), {}, "no kernel for 'GRU'"),
         (unit(), {"precision": Precision(WEIGHTS, IntFormat(4, False))}, "cannot run"),
         (nn.Sequential(conv(), conv(4)), {"overrides": {"1": "float"}}, "`1`: it is not a quantized layer"),
         (Net(lambda self, x: self.a(x if x.sum() > 0 else -x), a=conv()), {}, "runs its own Python"),

@@ -6,12 +6,13 @@ from dataclasses import replace
 from fxquant.errors import ConfigError
 from fxquant.formats import PairLimit
 from fxquant.graph.module import Captured, opaque_modules
+from fxquant.graph.nodes import Assemble
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import QuantLayer
 from fxquant.passes.base import TargetPass
 from fxquant.patterns import rewrite
 from fxquant.placement import Planner, float_ops, insert_quantizers
-from fxquant.placement.grids import fixed_by_sizes, keeps_grid
+from fxquant.placement.grids import computes, fixed_by_sizes, keeps_grid
 from fxquant.placement.planning import BY_TARGET, why_no_kernel
 from fxquant.targets import Kernel
 
@@ -41,6 +42,13 @@ def _pair_limit(layer: QuantLayer, kernel: Kernel) -> PairLimit | None:
     return PairLimit(kernel.pair_limit, run, None if grid.is_uniform else grid)
 
 
+def _making_tuples(found: list[Op]) -> list[Op]:
+    """Those that compute several tensors, as an LSTM does. No kernel can, and its results would pass for inputs."""
+    fixed = fixed_by_sizes(found)
+    fresh = (op for op in found if op.node.name in op.node.meta.get("bases", ()) and op.node not in fixed)
+    return [op for op in fresh if op.shape is None and computes(op) and not isinstance(op.module, Assemble)]
+
+
 class PlaceQuantizers(TargetPass):
     """Quantize the inputs and outputs of all that the target's table has a kernel for."""
 
@@ -59,7 +67,7 @@ class PlaceQuantizers(TargetPass):
             for op in (op for op in found if isinstance(op.module, QuantLayer)):
                 op.module.precision = self.target.kernel_of(op)[1]
             insert_quantizers(graph, self.planner(graph, self.target, prefix).place(), self.target)
-        if not self.target.allows_float and (left := declined + float_ops(ops(graph, prefix))):
+        if not self.target.allows_float and (left := declined + _making_tuples(found) + float_ops(ops(graph, prefix))):
             left = [op for op in left if op in declined or not keeps_grid(op)] or left  # those only follow the others
             reasons = {why_no_kernel(op, self.target) or "its input is float": op for op in reversed(left)}
             self._refuse([f"`{op.name}`: {reason}" for reason, op in sorted(reasons.items(), key=lambda x: x[1].node)])

@@ -18,6 +18,7 @@ SPLITS = frozenset({"split", "chunk", "unbind", "tensor_split", "split_with_size
 OTHER_MOVES = SPLITS | DROPS_PATHS | {
     "narrow", "select", "movedim", "swapaxes", "unflatten", "Unflatten", "view_as", "reshape_as", "expand", "expand_as",
     "pixel_shuffle", "PixelShuffle", "pixel_unshuffle", "PixelUnshuffle", "channel_shuffle", "ChannelShuffle",
+    "repeat", "tile", "detach", "float", "to", "type_as",
 }
 """Ops that move values and have no kind of their own."""
 # fmt: on

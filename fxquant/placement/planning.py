@@ -43,7 +43,8 @@ class Placement:
 def inputs_of(op: Op) -> list[fx.Node]:
     """Its operands but for plain numbers, and any other float tensors that it reads."""
     operands = [] if op.kind == "output" else [node for node in op.operands if isinstance(node, fx.Node)]
-    if op.kind in ("view_as", "reshape_as", "expand_as"):  # which read only the size of the other
+    operands = [node for node in operands if node.meta.get("bases", True)]  # a size is a plain number too
+    if op.kind in ("view_as", "reshape_as", "expand_as", "type_as", "to"):  # which read no value of the other
         return operands
     return [*operands, *(node for node in op.node.all_input_nodes if op.at(node).is_float and node not in operands)]
 
@@ -59,7 +60,7 @@ def why_no_kernel(op: Op, target: Target) -> str | None:
     if op.kind not in target.kernels:
         return f"the table has no kernel for {op.kind!r}"
     if all(kernel.optional for kernel in target.kernels[op.kind]) and op.kind != "output":
-        if not all(isinstance(operand, fx.Node) for operand in op.operands) or "alpha" in op.node.kwargs:
+        if not all(operand in inputs_of(op) for operand in op.operands) or "alpha" in op.node.kwargs:
             return "an optional kernel takes no plain number"
         if op.kind == "mean" and spatial_mean_axes(op) != list(range(2, len(op.at(op.operands[0]).shape or ()))):
             return "it is no global pool"

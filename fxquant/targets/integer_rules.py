@@ -1,5 +1,6 @@
 """Rules for runtimes without float ops. They write norms and rarer ops in terms of convs and plain arithmetic."""
 
+import operator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ _PAD_MODES = {
     "ReflectionPad": "reflect",
     "ReplicationPad": "replicate",
 }
+_INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 _PADS = {getattr(nn, f"{name}{rank}d"): mode for name, mode in _PAD_MODES.items() for rank in (1, 2, 3)}
 
 
@@ -135,6 +137,15 @@ def spell_out_group_norm(norm: Op) -> Replace:
     return Replace(_Norm(2, norm.option("num_groups", 1), norm.option("eps", 4, 1e-5), weight, bias), inline=True)
 
 
+@rule(op(*_INSTANCE_NORMS).where(_has_one_input).where(lambda found: not found.module.track_running_stats)("norm"))
+def spell_out_instance_norm(norm: Op) -> Replace | None:
+    rank, module = len(norm.shape or ()), norm.module
+    if rank != 3 + _INSTANCE_NORMS.index(norm.spelling):  # it has no batch
+        return None
+    weight, bias = (x if x is None else x.reshape(-1, *[1] * (rank - 2)) for x in (module.weight, module.bias))
+    return Replace(_Norm(2, (norm.shape or ())[1], module.eps, weight, bias), inline=True)
+
+
 class _UnitLength(nn.Module):
     def __init__(self, axis: int, eps: float) -> None:
         super().__init__()
@@ -179,6 +190,33 @@ def expose_slopes(act: Op) -> Replace:
     return Replace(_Formula(F.prelu, act.module.weight.detach().clone()), inline=True)
 
 
+@rule(op(operator.truediv).where(_has_one_input)("quotient"))
+def divide_by_product(quotient: Op) -> Replace | None:
+    divisor = quotient.operands[1]
+    stored = quotient.at(divisor).constant if isinstance(divisor, fx.Node) else None
+    if not isinstance(stored, Tensor) or quotient.node.kwargs.get("rounding_mode"):
+        return None
+    return Replace(_Formula(operator.mul, 1 / stored), inline=True)
+
+
+def _square(x: Tensor) -> Tensor:
+    return x * x
+
+
+@rule(op(operator.pow, torch.pow, "pow", torch.square, "square").where(_has_one_input)("power"))
+def square_by_product(power: Op) -> Replace | None:
+    is_square = power.kind == "square" or power.option("exponent", 1) == 2
+    return Replace(_Formula(_square), inline=True) if is_square else None
+
+
+@rule(op(torch.max, "max")("largest") >> op(operator.getitem)("part"))
+def max_without_indices(largest: Op, part: Op) -> Replace | None:
+    axis, keeps = largest.option("dim", 1), largest.option("keepdim", 2, False)
+    if not isinstance(axis, int) or part.node.args[1] != 0:
+        return None
+    return Replace(_Formula(partial(torch.amax, dim=axis, keepdim=keeps)), inline=True)
+
+
 @rule(op(*_PADS)("pad"))
 def pad_as_function(pad: Op) -> Replace:
     widths, mode, value = pad.module.padding, _PADS[pad.spelling], getattr(pad.module, "value", None)
@@ -188,10 +226,14 @@ def pad_as_function(pad: Op) -> Replace:
 INTEGER_RULES = (
     spell_out_layer_norm,
     spell_out_group_norm,
+    spell_out_instance_norm,
     spell_out_normalize,
     affine_as_conv,
     spell_out_activation,
     expose_slopes,
+    divide_by_product,
+    square_by_product,
+    max_without_indices,
     pad_as_function,
 )
-"""They need kernels for `depthwise_conv`, `add`, `sub`, `mul`, `mean`, `sum`, `rsqrt` and `sigmoid`."""
+"""They need kernels for `depthwise_conv`, `add`, `sub`, `mul`, `mean`, `sum`, `rsqrt`, `amax` and `sigmoid`."""

@@ -21,7 +21,7 @@ _POOLS = ("max_pool", "avg_pool", "adaptive_avg_pool", "resize")
 ADAPTIVE_MAX_POOLS = ("AdaptiveMaxPool1d", "AdaptiveMaxPool2d", "adaptive_max_pool1d", "adaptive_max_pool2d")
 # fmt: off
 _OWN_RANGE = (
-    "add", "sub", "mul", "div", "matmul", "mean", "sum", "adaptive_avg_pool", "rsqrt", "abs", "exp",
+    "add", "sub", "mul", "div", "neg", "matmul", "mean", "sum", "adaptive_avg_pool", "rsqrt", "abs", "exp",
     "relu6", "hardtanh", "clamp", "leaky_relu", "prelu", "elu", "gelu", "hardswish",
 )
 _SAME_RANGE = ("concat", "stack", "avg_pool", "resize", "maximum", "minimum", "amax", *ADAPTIVE_MAX_POOLS)
@@ -51,7 +51,7 @@ def why_not(op: Op) -> str | None:
     if op.spelling is operator.getitem and source and not all(_is_plain_index(op, each) for each in _indices(op)):
         return "only slices and single indices can pick from a tensor"
     if op.kind == "div" and isinstance(op.operands[1], fx.Node) and op.at(op.operands[1]).shape is not None:
-        return "only a number, or a constant for each channel, can divide"
+        return "only a constant can divide"
     if op.kind in ("add", "sub", "div") and (
         op.node.kwargs.get("alpha", 1) != 1 or op.node.kwargs.get("rounding_mode")
     ):
@@ -60,7 +60,7 @@ def why_not(op: Op) -> str | None:
         return "both sides of a matmul need two axes or more"
     if op.kind in ("clamp", "hardtanh") and any(op.at(node).shape is not None for node in op.node.all_input_nodes[1:]):
         return "only numbers can be bounds"
-    if "softmax" in op.kind.lower() and op.option("dim", 1) is None:
+    if op.kind in ("softmax", "log_softmax", "LogSoftmax") and op.option("dim", 1) is None:
         return "a softmax needs its `dim`"
     return "ELU takes only alpha=1" if op.kind == "elu" and op.option("alpha", 1, 1) != 1 else None
 
@@ -77,9 +77,7 @@ def _why_not_layer(op: Op, source: tuple[int, ...]) -> str | None:
     geometry = op.module.geometry
     if geometry.kernel and len(source) != len(geometry.kernel) + 2:
         return "a conv needs a batch axis"
-    if len(geometry.kernel) == 3 and (geometry.is_transposed or (geometry.groups > 1 and geometry.kernel[0] > 1)):
-        return "a 3-D conv cannot be transposed, nor have groups and a kernel that is deeper than one"
-    return None
+    return "a 3-D conv cannot be transposed" if len(geometry.kernel) == 3 and geometry.is_transposed else None
 
 
 def _why_not_pool(op: Op, source: tuple[int, ...], result: tuple[int, ...]) -> str | None:

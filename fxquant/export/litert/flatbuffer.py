@@ -63,8 +63,9 @@ class File:
 
     def tensor(self, shape: Sequence[int], grid: Grid | None, data: np.ndarray | None = None) -> int:
         """Of int8 on `grid`, or else of floats."""
-        described = ("int8", [grid.scale], grid.zero_point) if grid else ("float32", (), 0)
-        return self._add(FileTensor(self.scope, tuple(shape), *described, data=data))
+        if grid is None:
+            return self._add(FileTensor(self.scope, tuple(shape), "float32"))
+        return self._add(FileTensor(self.scope, tuple(shape), "int8", [grid.scale], grid.zero_point, data=data))
 
     def stored(self, data: Any, scales: Sequence[float] = (), axis: int = 0) -> int:
         """An array with a scale for each index along `axis`, or plain whole numbers."""

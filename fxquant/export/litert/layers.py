@@ -48,7 +48,8 @@ def write_layer(layer: IntegerLayer, x: Value, shape: tuple[int, ...], grid: Gri
     windows = [Window(*each) for each in zip(x.shape[2:], shape[2:], spans, geometry.stride, befores, strict=True)]
     dilation = (1, *geometry.dilation)[-2:]
     if len(windows) == 3:
-        x, filters = _frames_as_channels(x, windows[0], geometry.dilation[0]), filters.transpose(1, 2).flatten(1, 2)
+        x = _frames_as_channels(x, windows[0], geometry.dilation[0], geometry.groups)
+        filters = filters.transpose(1, 2).flatten(1, 2)
         result = convolved(x, filters, scales, layer.bias, windows[1:], dilation, grid)
         return result.reshaped((shape[0], shape[2], shape[1], *shape[3:])).permuted((0, 2, 1, 3, 4))
     write = _transposed if geometry.is_transposed else convolved
@@ -91,16 +92,15 @@ def convolved(
     )
 
 
-def _frames_as_channels(x: Value, depth: Window, dilation: int) -> Value:
+def _frames_as_channels(x: Value, depth: Window, dilation: int, groups: int) -> Value:
     """There is no 3-D conv on integers. Each result's frames are stacked as the channels of one image of a batch."""
     x = x.arranged(channels_last(5))
     flat = x.reshaped((*x.shape[:3], x.shape[3] * x.shape[4])).padded([(depth.before, depth.after), (0, 0)])
     last = (depth.results - 1) * depth.stride
     frames = [flat.along(2, range(first, first + last + 1, depth.stride)) for first in range(0, depth.span, dilation)]
-    return (
-        joined(frames, 1)
-        .permuted((0, 2, 1, 3))
-        .reshaped((x.shape[0] * depth.results, len(frames) * x.shape[1], *x.shape[3:]))
+    stacked = joined([each.reshaped((x.shape[0], groups, x.shape[1] // groups, *each.shape[2:])) for each in frames], 2)
+    return stacked.permuted((0, 3, 1, 2, 4)).reshaped(
+        (x.shape[0] * depth.results, len(frames) * x.shape[1], *x.shape[3:])
     )
 
 
@@ -116,10 +116,10 @@ def _transposed(
     """Zeros stand in for groups and dilation, which the operator lacks. It gives all rows, and padding cuts some."""
     groups, (rows, columns) = x.shape[1] // filters.shape[1], windows
     whole = filters.new_zeros(len(filters), x.shape[1], rows.span, columns.span)
-    for part, inputs, own in zip(
+    for part, channels, own in zip(
         whole.chunk(groups), torch.arange(x.shape[1]).chunk(groups), filters.chunk(groups), strict=True
     ):
-        part[:, inputs, :: dilation[0], :: dilation[1]] = own
+        part[:, channels, :: dilation[0], :: dilation[1]] = own
     spans = [max(w.span, w.stride, w.before + w.results - (w.size - 1) * w.stride) for w in windows]
     whole = F.pad(whole, (0, spans[1] - columns.span, 0, spans[0] - rows.span))
     sizes = [(window.size - 1) * window.stride + span for window, span in zip(windows, spans, strict=True)]

@@ -21,7 +21,7 @@ from fxquant.targets.windows import Window, padding_of, pool_windows
 _UNARY = {"sigmoid": "LOGISTIC", "hardswish": "HARD_SWISH"} | {
     kind: kind.upper() for kind in ("tanh", "leaky_relu", "elu", "gelu", "rsqrt", "abs", "exp")
 }
-_FUSED = {(0, math.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
+_FUSED: dict[tuple[float, float], str] = {(0, math.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
 _FUSING = ("IntegerLayer", "add", "sub", "mul")
 _FINEST_TERM = 1 / 256  # of the sum's scale; XNNPACK takes no term whose scale is far below that
 
@@ -94,8 +94,8 @@ def _number(like: Value, number: float, finest: float) -> Value:
 
 def _arithmetic(step: Step) -> Value:
     kind, grid, operands = step.op.kind, step.grid, step.operands
-    if kind == "div":
-        kind, operands = "mul", [operands[0], 1 / operands[1]]
+    if kind in ("div", "neg"):
+        kind, operands = "mul", [operands[0], 1 / operands[1] if kind == "div" else -1]
     values = [step.value_of(x).with_rank(len(step.shape)) if isinstance(x, Tensor) else x for x in operands]
     like = step.largest([x for x in values if isinstance(x, Value)])
     finest = 0 if kind == "mul" else grid.scale * _FINEST_TERM
@@ -207,7 +207,7 @@ OPERATORS = table(
     (_clip, *CLIPS),
     (_unary, *_UNARY),
     (_softmax, "softmax", "log_softmax", "LogSoftmax"),
-    (_arithmetic, "add", "sub", "mul", "div"),
+    (_arithmetic, "add", "sub", "mul", "div", "neg"),
     (_extreme, "maximum", "minimum"),
     (_prelu, "prelu"),
     (_matmul, "matmul"),

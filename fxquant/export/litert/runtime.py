@@ -41,7 +41,7 @@ def verify_file(job: ExportJob, lowered: Captured, translation: Translation, con
             for number, (index, want) in enumerate(zip(translation.outputs, expected, strict=True)):
                 got, tensor = outputs[index], translation.file.tensors[index]
                 got = (got.float() - tensor.zero_point) * tensor.scales[0] if tensor.scales else got
-                want = want.permute(*translation.order_at_edge(want.dim()))
+                want = want.permute(translation.order_at_edge(want.dim()))
                 if not (got - want).abs().max() <= 1e-5 * want.abs().max().clamp(min=1e-3):
                     raise ExportError(f"with {name}, output {number} is not what its operators give one by one")
         return call.dry_run(lowered)
@@ -91,10 +91,10 @@ def _run(
 ) -> dict[int, Tensor]:
     given = {}
     for index, x in zip(translation.inputs, tensors, strict=True):
-        tensor, x = translation.file.tensors[index], x.float().permute(*translation.order_at_edge(x.dim()))
+        tensor, x = translation.file.tensors[index], x.float().permute(translation.order_at_edge(x.dim()))
         given[index] = codes_of(x, Grid(tensor.scales[0], tensor.zero_point)) if tensor.scales else x
         interpreter.set_tensor(index, given[index].contiguous().numpy())
     interpreter.invoke()
     return {
-        index: given[index] if index in given else torch.from_numpy(interpreter.get_tensor(index)) for index in wanted
+        index: given[index] if index in given else torch.as_tensor(interpreter.get_tensor(index)) for index in wanted
     }

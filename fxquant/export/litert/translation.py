@@ -1,6 +1,5 @@
 """Runs a lowered student on its example, and writes an operator for whatever depends on the inputs' values."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -42,13 +41,12 @@ class Translation:
 
     def __init__(self, lowered: Captured, example: Call, is_int8: bool, channels_last: bool) -> None:
         self.file, self.is_int8, self.channels_last = File(), is_int8, channels_last
-        self.inputs: list[int] = []
         self.rounded: dict[fx.Node, Value] = {}
         """The result of each quantizer."""
         self._values: dict[Tensor, Value] = {}
         self._constants: dict[Tensor, Grid] = {}
         example = map_tensors(torch.clone, example)  # one tensor may have been given twice
-        self._given: dict[Tensor, Value | int | None] = dict.fromkeys(tensors_in(example))
+        self._given: dict[Tensor, int | None] = dict.fromkeys(tensors_in(example))
         _drop_unread_clips(lowered)
         analysis.annotate(lowered, example)
         self._ops = {op.node: op for op in ops(lowered)}
@@ -57,11 +55,11 @@ class Translation:
         self.outputs: list[int] = []
         for number, result in enumerate(results):
             if result not in self._values and result not in self._constants:
-                raise ExportError(f"output {number} is not quantized. Make the student with target='litert'")
+                raise ExportError(f"output {number} is a constant, or the student was not made with target='litert'")
             self.outputs.append(self._output(self._value_of(result)))
 
-    def order_at_edge(self, rank: int) -> Sequence[int]:
-        return NHWC if rank == 4 and self.channels_last else range(rank)
+    def order_at_edge(self, rank: int) -> tuple[int, ...]:
+        return NHWC if rank == 4 and self.channels_last else tuple(range(rank))
 
     def _evaluate(self, graph: fx.GraphModule, node: fx.Node, values: dict[str, Any]) -> Any:
         op, result = self._ops[node], analysis.evaluate(graph, node, values)
@@ -98,12 +96,12 @@ class Translation:
             raise refusal(op, f"it has no int8 operator for {op.kind!r}")
         if reason := why_not(op):
             raise refusal(op, reason)
-        return _WRITERS[op.kind](step)  # type: ignore[no-any-return]
+        return _WRITERS[op.kind](step)
 
     def _round(self, step: Step) -> Value:
         x, grid, codes = step.operands[0], grid_of(step.op), step.op.module.grid
         if x in self._given:
-            order, index = tuple(self.order_at_edge(x.dim())), self._input(x, grid)
+            order, index = self.order_at_edge(x.dim()), self._input(x, grid)
             tensor = self.file.tensors[index]
             if tensor.scales:
                 value = Value(self.file, index, step.shape, order, Grid(tensor.scales[0], tensor.zero_point))
