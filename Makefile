@@ -3,7 +3,7 @@ BIN := .venv/bin
 ZOO ?= $(wildcard ../shared/cases/zoo.py)
 LOW := w8a8 w4a8 w4a8-thorough w4a4-thorough w2a4-thorough w4a4-thorough-inputs w2a4-thorough-inputs mixed4 mixed5.4 w8a8-tenfold
 
-.PHONY: demo test test-oldest lint docs zoo bench bench-8bit bench-low bench-amct bench-float8 bench-torch
+.PHONY: demo test test-oldest test-arm lint docs zoo bench bench-8bit bench-low bench-amct bench-float8 bench-torch bench-devices
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py $(if $(IMAGES),--images "$$IMAGES")
@@ -18,6 +18,14 @@ test-oldest:
 	build/oldest/bin/pip install --quiet --constraint build/oldest/bounds.txt --editable ".[tests]"
 	build/oldest/bin/pytest -q -n 2
 
+# The default ONNX file on emulated ARM CPUs. The set-up needs Debian's apt.
+test-arm: .venv/.dev build/arm/.ready
+	$(BIN)/pytest -q tests/arm/emulated.py
+
+build/arm/.ready: tests/arm/set_up.sh | .venv/.dev
+	tests/arm/set_up.sh $(@D) $(BIN)/pip
+	touch $@
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -30,7 +38,7 @@ docs: .venv/.dev
 zoo: .venv/.dev
 	$(BIN)/python -m benchmarks.zoo $(if $(ZOO),--zoo "$(ZOO)") $(ARGS)
 
-bench: bench-8bit bench-low bench-amct bench-float8 bench-torch
+bench: bench-8bit bench-low bench-amct bench-float8 bench-torch bench-devices
 
 bench-8bit: .venv/.bench
 	$(BIN)/python -m benchmarks.accuracy --images "$$IMAGES" $(ARGS)
@@ -48,6 +56,9 @@ bench-float8: .venv/.bench
 
 bench-torch: .venv/.bench
 	$(BIN)/python -m benchmarks.torch_files --images "$$IMAGES"
+
+bench-devices: .venv/.bench
+	for runtime in executorch litert qnn tensorrt; do $(BIN)/python -m benchmarks.$$runtime --images "$$IMAGES" || exit; done
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

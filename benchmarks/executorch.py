@@ -50,7 +50,10 @@ def rows_of(trial: Trial) -> list[list[str]]:
         sizes = [f"{paths[name].stat().st_size / 1e6:.2f}", f"{times[name] / times['float']:.2f}"]
         counts = [len(contents.graphs), len(contents.outside), contents.nodes(on_integers=False).total()]
         rows.append([trial.name, name, f"{kl:.4f}", *sizes, *map(str, counts)])
-    return [*rows, [trial.name, "fxquant's ONNX file", f"{trial.kl_in_onnx_runtime(trial.onnx_file('onnxruntime')):.4f}"]]
+    return [
+        *rows,
+        [trial.name, "fxquant's ONNX file", f"{trial.kl_in_onnx_runtime(trial.onnx_file('onnxruntime')):.4f}"],
+    ]
 
 
 def main() -> None:

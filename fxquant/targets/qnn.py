@@ -113,7 +113,9 @@ def _why_not(found: Op) -> str | None:
 
 def _overhangs(pool: Op, source: tuple[int, ...]) -> bool:
     rank, kernel = len(source) - 2, pool.option("kernel_size", 1)
-    settings = (per_axis(each, rank) for each in (kernel, pool.option("stride", 2) or kernel, pool.option("padding", 3, 0)))
+    settings = (
+        per_axis(each, rank) for each in (kernel, pool.option("stride", 2) or kernel, pool.option("padding", 3, 0))
+    )
     axes = zip(source[2:], (pool.shape or ())[2:], *settings, strict=True)
     return any((count - 1) * step + window > size + 2 * pad for size, count, window, step, pad in axes)
 

@@ -27,7 +27,9 @@ def _why_not(op: Op) -> str | None:
         return None
     precision = op.module.precision
     if precision.is_narrow or not any(kernel.completed(precision) for kernel in _layer_kernels()[:-1]):
-        return f"it takes 'w8a8' and 'fp8_e4m3', both symmetric, and not {precision}. An override can keep a layer 'float'"
+        return (
+            f"it takes 'w8a8' and 'fp8_e4m3', both symmetric, and not {precision}. An override can keep a layer 'float'"
+        )
     return None
 
 
@@ -37,7 +39,7 @@ TENSORRT = Target(
         # With the pair limit, the file is right in ONNX Runtime too, where most people try it first.
         **dict.fromkeys(("conv", "linear"), _layer_kernels(pair_limit=128)),
         **dict.fromkeys(("depthwise_conv", "conv_transpose"), _layer_kernels()),
-        #ADD
+        "add": [Kernel(inputs, output="float", joins_conv=True) for inputs in (_INT8, _FP8)],
     },
     why_not=_why_not,
 )

@@ -1,6 +1,9 @@
 """`.pte` files for ExecuTorch, delegated to XNNPACK."""
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,17 @@ from fxquant.targets import EXECUTORCH
 from fxquant.targets.executorch.spellings import decompositions
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Lowering makes millions of small objects, and each sweep for cycles would visit all of torch's too."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def export_executorch(
     student: fx.GraphModule, example_inputs: Any, path: str | os.PathLike[str], *, verify: bool = True
 ) -> Path:
@@ -30,6 +44,8 @@ def export_executorch(
     """
     try:
         with quiet():
+            import executorch  # noqa: F401
+
             from fxquant.export.executorch import backend
     except ImportError as error:
         raise ExportError(f'a .pte file needs: pip install "fxquant[executorch]" ({summary(error)})') from error
@@ -38,7 +54,7 @@ def export_executorch(
         job = ExportJob(student, example_inputs, free_batch=False)
         program = job.program(XnnpackPrimitives(job.model.meta.get("target", EXECUTORCH).name))
         try:
-            with quiet():
+            with quiet(), _without_collection():
                 program = program.run_decompositions(dict(decompositions()))
                 put_on_integers(program.graph_module)
                 content = backend.serialize(program)

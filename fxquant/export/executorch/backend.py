@@ -1,9 +1,12 @@
 """All that needs ExecuTorch itself: partitioning, serializing and running."""
 
 from typing import Any
+from unittest import mock
 
 import torch
 from executorch import exir
+from executorch.backends.xnnpack import xnnpack_preprocess
+from executorch.backends.xnnpack._passes import XNNPACKPassManager
 from executorch.backends.xnnpack.partition import config
 from executorch.backends.xnnpack.partition.config.generic_node_configs import GenericNodePartitionerConfig
 from executorch.backends.xnnpack.partition.config.xnnpack_config import ConfigPrecisionType
@@ -14,9 +17,22 @@ from executorch.runtime import Runtime
 from torch import Tensor, fx
 
 from fxquant.export.job import Run
+from fxquant.targets.executorch.spellings import KEPT_WHOLE
 
 _TABLES = {"sigmoid", "tanh", "hardswish", "gelu", "leaky_relu"}
 _ON_ONE_GRID = {"view_copy", "permute_copy", "slice_copy", "cat", "max_pool2d", "constant_pad_nd"}
+_PASSES_FOR: dict[str, set[str]] = {
+    "XNNPACKRemoveCloneOpsTransform": {"clone"},
+    "ConvertToLinearPass": {"addmm", "mm"},
+    "FuseActivationPass": {"relu", "hardtanh"},
+    "DecomposeConcatenate": {"cat"},
+    "RemoveGetItemPass": {"getitem"},
+    "InsertPadQDQPass": {"constant_pad_nd"},
+    # The spellings leave these nothing.
+    **{name: set() for name in ("DimOrderOpsRevertPass", "ConstPropPass", "PropagateCustomMetaPass")},
+    **{name: set() for name in ("FuseBatchNormPass", "DecomposeBatchNorm", "PReLUReshapePass")},
+    **{name: set() for name in ("ConvertToUpsampleBilinear2d", "ConvertToSDPAPass")},
+}
 
 
 def _has_integer_kernel(name: str, node: fx.Node) -> bool:
@@ -65,11 +81,22 @@ def _folded(program: torch.export.ExportedProgram) -> torch.export.ExportedProgr
     return constant_prop_pass(program, custom_skip_targets={weights.default})
 
 
+def _needed_passes(program: torch.export.ExportedProgram, passes: None) -> XNNPACKPassManager:
+    """Each pass traces the whole graph again, whether or not it has work to do. This halves the time of an export."""
+    names = {
+        getattr(node.target, "__name__", "").removeprefix("aten.").partition(".")[0] for node in program.graph.nodes
+    }
+    manager = XNNPACKPassManager(program, passes)
+    manager.passes = [each for each in manager.passes if names & _PASSES_FOR.get(each.__name__, names)]
+    return manager
+
+
 def serialize(program: torch.export.ExportedProgram) -> bytes:
     partitioner = XnnpackPartitioner([_with_integers(each) for each in config.ALL_PARTITIONER_CONFIGS])
-    options = exir.EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True)
-    lowered = exir.to_edge_transform_and_lower(_folded(program), partitioner=[partitioner], compile_config=options)
-    return bytes(lowered.to_executorch().buffer)
+    options = exir.EdgeCompileConfig(preserve_ops=list(KEPT_WHOLE), _check_ir_validity=False, _skip_dim_order=True)
+    edge = exir.to_edge(_folded(program), compile_config=options)
+    with mock.patch.object(xnnpack_preprocess, "XNNPACKPassManager", _needed_passes):
+        return bytes(edge.to_backend(partitioner).to_executorch().buffer)
 
 
 def load(content: bytes) -> Run:

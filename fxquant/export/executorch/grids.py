@@ -6,9 +6,9 @@ import torch
 from torch import fx
 
 aten = torch.ops.aten
-MOVES_VALUES = (
-    aten.view_copy.default,
-    aten.permute_copy.default,
+_REARRANGES = (aten.view_copy.default, aten.permute_copy.default)
+_MOVES_VALUES = (
+    *_REARRANGES,
     aten.slice.Tensor,
     aten.cat.default,
     aten.max_pool2d.default,
@@ -23,6 +23,7 @@ Grid = tuple[Any, ...]
 def put_on_integers(module: fx.GraphModule) -> None:
     """XNNPACK runs an op on integers if it has a dequantize of its own before each input, and a quantize after it."""
     _forget_layouts(module.graph)
+    _round_before_moving(module.graph)
     grids = _drop_repeated_roundings(module.graph)
     _merge_views(module.graph)
     for node in list(module.graph.nodes):
@@ -56,6 +57,21 @@ def _forget_layouts(graph: fx.Graph) -> None:
             node.target, node.args = aten.view_copy.default, (node.args[0], list(node.meta["val"].shape))
 
 
+def _round_before_moving(graph: fx.Graph) -> None:
+    """So that an op which was spelled with a view behind it has its quantizer right behind it again."""
+    quantized = torch.ops.quantized_decomposed
+    for node in graph.find_nodes(op="call_function", target=quantized.quantize_per_tensor.default):
+        first, grid = node, node.args[1:]
+        while (source := first.all_input_nodes[0]).target in _REARRANGES and len(source.users) == 1:
+            first = source
+        if first is not node:
+            value = source.meta["val"]
+            codes = _call(quantized.quantize_per_tensor.default, (source, *grid), first, value.to(torch.int8))
+            first.replace_input_with(
+                source, _call(quantized.dequantize_per_tensor.default, (codes, *grid), first, value)
+            )
+
+
 def _drop_repeated_roundings(graph: fx.Graph) -> dict[fx.Node, Grid]:
     """Returns the grid of each tensor that lies on one."""
     grids: dict[fx.Node, Grid] = {}
@@ -65,7 +81,7 @@ def _drop_repeated_roundings(graph: fx.Graph) -> dict[fx.Node, Grid]:
                 node.replace_all_uses_with(source)
             else:
                 grids[node] = node.args[1:]
-        elif node.target in MOVES_VALUES and not (node.target is aten.constant_pad_nd.default and any(node.args[2:])):
+        elif node.target in _MOVES_VALUES and not (node.target is aten.constant_pad_nd.default and any(node.args[2:])):
             first, *others = map(grids.get, node.all_input_nodes)
             if first and all(other == first for other in others):
                 grids[node] = first
@@ -98,7 +114,7 @@ def _align_ranks(node: fx.Node, grids: dict[fx.Node, Grid]) -> None:
 
 def _dequantize_for_each_reader(node: fx.Node, grid: Grid) -> None:
     quantized, value, readers = torch.ops.quantized_decomposed, node.meta["val"], list(node.users)
-    if node.target in MOVES_VALUES:
+    if node.target in _MOVES_VALUES:
         codes = _call(quantized.quantize_per_tensor.default, (node, *grid), node.next, value.to(torch.int8))
     else:
         codes = node.all_input_nodes[0]

@@ -1,6 +1,5 @@
 """Checks on Qualcomm's HTP, which onnxruntime-qnn emulates on x86."""
 
-import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -36,7 +35,7 @@ def verify(job: ExportJob, path: Path) -> None:
         _plugin()
     except ImportError as error:
         raise ExportError(
-            'checking a file for \'qnn\' needs: pip install "fxquant[qnn]". verify=False writes it unchecked'
+            "checking a file for 'qnn' needs: pip install \"fxquant[qnn]\". verify=False writes it unchecked"
         ) from error
     sessions: dict[tuple[int, ...], Run] = {}
 
@@ -70,7 +69,6 @@ def _if_near(student: nn.Module, call: Call, found: list[Tensor]) -> list[Tensor
     return expected
 
 
-@functools.cache
 def _plugin() -> Any:
     import onnxruntime_qnn
 

@@ -40,7 +40,9 @@ class TensorRtPrimitives(DirectWeights):
         return symbolic("DequantizeLinear", [codes, scale, zero_point], scale.dtype)
 
     def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
-        return self.apply(x, layer, layer.bias) if layer.input_grid else layer.geometry.apply(x, layer.weight, layer.bias)
+        return (
+            self.apply(x, layer, layer.bias) if layer.input_grid else layer.geometry.apply(x, layer.weight, layer.bias)
+        )
 
 
 def verify_rules(job: ExportJob, path: Path) -> None:

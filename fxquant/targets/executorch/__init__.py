@@ -18,12 +18,15 @@ from fxquant.targets.target import Target
 _INT8 = Scheme(IntFormat(8, signed=True))
 _LAYER = Kernel(_INT8, Scheme(IntFormat(8, signed=True, narrow=True), "channel", symmetric=True))
 _ON_INTEGERS = ("add", "sub", "mul", "adaptive_avg_pool", "mean", "sigmoid", "tanh", "hardswish", "gelu", "leaky_relu")
+_FLOAT_BETWEEN = ("avg_pool", "resize")
+"""These compute in float. With a quantizer behind them, a concat that follows stays on integers."""
 
 
 @rule(op(nn.BatchNorm2d).where(lambda norm: norm.module is not None and norm.module.running_mean is not None)("norm"))
 def _lone_norm_as_conv(norm: Op) -> Outcome:
     """As in a DenseNet, where it would take five passes over floats."""
-    return affine_as_conv.function(norm, None) if norm.shape and not norm.is_constant else None
+    is_lone = norm.shape and not norm.is_constant and not norm.at(norm.operands[0]).is_layer
+    return affine_as_conv.function(norm, None) if is_lone else None
 
 
 def _why_not(found: Op) -> str | None:
@@ -43,7 +46,7 @@ EXECUTORCH = Target(
     rules=(*GATE_RULES, _lone_norm_as_conv),
     kernels={
         **dict.fromkeys(LAYER_KINDS, (_LAYER, Kernel(output="float"))),  # only a repair takes the second
-        **dict.fromkeys(_ON_INTEGERS, Kernel(_INT8, optional=True)),
+        **dict.fromkeys(_ON_INTEGERS + _FLOAT_BETWEEN, Kernel(_INT8, optional=True)),
         "concat": Kernel(_INT8, output="same", optional=True),
     },
     scales_channels_freely=False,

@@ -4,6 +4,6 @@ A function that returns `NotImplemented` leaves its op as it is.
 """
 
 from fxquant.targets.executorch.spellings import formulas, moves, pools  # noqa: F401
-from fxquant.targets.executorch.spellings.table import decompositions
+from fxquant.targets.executorch.spellings.table import KEPT_WHOLE, decompositions
 
-__all__ = ["decompositions"]
+__all__ = ["KEPT_WHOLE", "decompositions"]

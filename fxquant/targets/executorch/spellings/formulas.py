@@ -24,6 +24,8 @@ def _mean(x: Tensor, axes: Sequence[int] | None, keepdim: bool = False, *, dtype
     is_pool = x.dim() == 4 and sorted(axis % 4 for axis in axes or ()) == [2, 3]
     if (is_pool and keepdim) or dtype or not x.is_floating_point() or not x.dim():
         return NotImplemented
+    if x.dim() == 3 and [axis % 3 for axis in axes or ()] == [2]:  # as 1-D convs hold it, so the views cancel
+        return x.unsqueeze(2).mean((2, 3), keepdim=True).view([*x.shape[:2]] + [1] * keepdim)
     images, shape = (x, list(x.shape[:2])) if is_pool else _as_rows(x, axes, keepdim)
     return images.mean((2, 3), keepdim=True).view(shape)
 
@@ -124,6 +126,11 @@ def _silu(x: Tensor) -> Tensor:
 @spells(aten.elu.default)
 def _elu(x: Tensor, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0) -> Tensor:
     return x.relu() * scale + (((-x).relu() * -input_scale).exp() - 1.0) * (alpha * scale)
+
+
+@spells(aten.prelu.default)
+def _prelu(x: Tensor, slopes: Tensor) -> Tensor:
+    return x.relu() - (-x).relu() * slopes.view([-1] + [1] * (x.dim() - 2))
 
 
 @spells(aten.softplus.default)

@@ -103,8 +103,11 @@ def _pad(x: Tensor, widths: Sequence[int], mode: str = "constant", value: float 
         size = x.shape[axis]
         if mode == "constant":
             x = x.narrow(axis, max(-before, 0), size - max(-before, 0) - max(-after, 0))
+        elif mode == "circular":  # which crops first
+            kept = np.arange(max(-before, 0), size - max(-after, 0))
+            x = _gather(x, axis, np.pad(kept, (max(before, 0), max(after, 0)), "wrap").tolist())
         else:
-            kind = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}[mode]
-            indices = np.pad(np.arange(size), (max(before, 0), max(after, 0)), kind).tolist()  # type: ignore[call-overload]
+            kind: Any = "edge" if mode == "replicate" else mode
+            indices = np.pad(np.arange(size), (max(before, 0), max(after, 0)), kind).tolist()
             x = _gather(x, axis, indices[max(-before, 0) :][: before + size + after])
     return torch.constant_pad_nd(x, [max(width, 0) for width in widths], value or 0.0) if mode == "constant" else x

@@ -43,8 +43,10 @@ def _avg_pool(
     return pooled if is_even else pooled * (math.prod(kernel) / (divisor or counts[0][:, None] * counts[1]))
 
 
-@spells(aten._adaptive_avg_pool2d.default)
+@spells(aten.adaptive_avg_pool2d.default, aten._adaptive_avg_pool2d.default)
 def _adaptive_avg_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
+    if set(sizes := _pair(sizes)) == {1}:
+        return x.mean((-2, -1), keepdim=True)
     if not any(length % size for length, size in zip(x.shape[-2:], sizes, strict=True)):
         return F.avg_pool2d(x, [length // size for length, size in zip(x.shape[-2:], sizes, strict=True)])
     for axis, size in zip((-2, -1), sizes, strict=True):
@@ -65,11 +67,15 @@ def _adaptive_max_pool(x: Tensor, sizes: Sequence[int]) -> Any:
 def _max_pool(
     x: Tensor, kernel: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil_mode: bool = False
 ) -> Any:
-    """XNNPACK takes no window of one value."""
-    if _pair(kernel) != [1, 1]:
-        return NotImplemented
-    rows, columns = _pair(stride or kernel)
-    return x[..., ::rows, ::columns]
+    """XNNPACK takes only batches, no window of one value, and no stride beyond the window."""
+    kernel, (rows, columns) = _pair(kernel), _pair(stride or kernel)
+    if x.dim() == 3:
+        return torch.max_pool2d(x[None], kernel, stride, padding, dilation, ceil_mode)[0]
+    if kernel == [1, 1]:
+        return x[..., ::rows, ::columns]
+    if rows > kernel[0] or columns > kernel[1]:
+        return aten.max_pool2d_with_indices(x, kernel, stride, padding, dilation, ceil_mode)[0]
+    return NotImplemented
 
 
 @spells(aten.max_pool1d.default)

@@ -8,10 +8,10 @@ import torch
 
 aten = torch.ops.aten
 _SPELLINGS: dict[Any, Callable[..., Any]] = {}
-_KEPT_WHOLE = (
+KEPT_WHOLE = (
     aten.linear.default,
     aten.hardswish.default,
-    aten.prelu.default,
+    aten.max_pool2d.default,
     aten.upsample_bilinear2d.vec,
 )
 
@@ -19,7 +19,7 @@ _KEPT_WHOLE = (
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     usual = torch.export.default_decompositions().materialize()
-    return {op: spelling for op, spelling in usual.items() if op not in _KEPT_WHOLE} | _SPELLINGS
+    return {op: spelling for op, spelling in usual.items() if op not in KEPT_WHOLE} | _SPELLINGS
 
 
 def spells(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
