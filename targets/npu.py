@@ -47,6 +47,14 @@ def test_the_file_holds_what_the_table_says(activation, tmp_path):
     assert fq.report(model, student, x).output_snr_db > 25
 
 
+def test_equalization_leaves_room_for_channels_that_reach_a_relu6s_bound():
+    """The grid ends at 127/16 and not at 6, so the channels are stretched to fit it."""
+    model, x = network(nn.ReLU6), 8 * torch.randn(64, 3, 10, 10)
+    student = fq.quantize(model, x[:2], x, target=NPU)
+    assert student.get_submodule("0").output_factors.max() * 127 / 16 == pytest.approx(6)
+    assert fq.report(model, student, x).layers[1].clipped < 1e-3
+
+
 def test_an_op_outside_the_table_is_named():
     with pytest.raises(fq.ConfigError, match="no kernel for 'gelu'"):
         fq.quantize(network(nn.GELU), x := torch.randn(8, 3, 10, 10), x, target=NPU)

@@ -44,8 +44,6 @@ class Equalize(TargetPass):
     @torch.no_grad()
     def apply(self, model: Captured) -> Captured:
         found = {graph: sites for _, graph in regions(model) if (sites := find_sites(graph, self.target))}
-        for site in (site for sites in found.values() for site in sites if not site.is_costly):
-            site.stretch_clips()
         if self.data and found:
             self.data.calls(model)
             with closing(Cache()) as cache, quantizers_off(model), stateless(model):
@@ -57,6 +55,8 @@ class Equalize(TargetPass):
         for graph, sites in found.items():
             editor = Editor(graph)
             for site in sites:
+                if not site.is_costly:
+                    site.stretch_clips()  # only now, or the old clips would have cut what was measured
                 if not site.is_costly or (site.factors != 1).any():
                     site.insert_modules(editor)
             editor.finish()
@@ -108,7 +108,7 @@ def _improve(site: Site, tensors: Tensors) -> None:
     whole = site.factors * equalization.balance(roundings)
     whole = (whole / whole.max()).clamp(min=_SMALLEST_CLIPPED_FACTOR if site.clips() else _SMALLEST_FACTOR)
     for clip in site.clips():
-        if (bound := site.stretch * max(map(abs, clip.bounds or ()))) < math.inf:
+        if (bound := max(map(abs, clip.bounds or ()))) < math.inf:
             whole = torch.maximum(whole, tensors[clip.node].peaks * site.factors / bound).nan_to_num(1).clamp(max=1)
     change = whole / site.factors
     is_worth_it = not site.is_costly or equalization.gain(roundings, change) >= _LEAST_COSTLY_GAIN
