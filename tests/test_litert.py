@@ -264,11 +264,13 @@ def test_a_student_of_another_target_works_or_is_refused(tmp_path):
 @pytest.mark.parametrize("fault", ["padding", "bias"])
 def test_a_faulty_file_is_not_moved_into_place(fault, tmp_path, monkeypatch):
     student = student_of(nn.Sequential(unit(stride=2), unit(4), conv(4)), x := images(32))
-    stored = layers._stored
+    stored = layers.Weights.stored
     if fault == "padding":
         monkeypatch.setattr(layers, "padding_of", lambda windows: "SAME")
     else:
-        monkeypatch.setattr(layers, "_stored", lambda x, w, scales, bias, axis: stored(x, w, scales, bias // 2, axis))
+        monkeypatch.setattr(
+            layers.Weights, "stored", lambda own, *args: stored(own._replace(bias=own.bias // 2), *args)
+        )
     with pytest.raises(fq.ExportError, match=r"`0\.0` is off by \d+ steps"):
         fq.export_litert(student, x[:2], tmp_path / "model.tflite")
     assert not list(tmp_path.iterdir())

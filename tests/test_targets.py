@@ -13,7 +13,7 @@ from fxquant import FixedRange, Kernel, Scheme, Target
 from fxquant.formats import IntFormat, Precision
 from fxquant.graph.ops import ops
 from fxquant.passes import FitTarget, InsertQAT, Normalize, Pipeline
-from fxquant.placement import Planner, float_ops
+from fxquant.placement import Planner, float_ops, quantizers_of
 from fxquant.targets import ONNXRUNTIME
 
 INT8, WEIGHTS = Scheme(IntFormat(8, True)), Scheme(IntFormat(8, True), "channel", symmetric=True)
@@ -217,6 +217,14 @@ def test_a_target_with_nothing_wider_says_so():
     x[::16] *= 100
     with pytest.raises(fq.AccuracyError, match="'phone' runs nothing wider"):
         fq.quantize(model, x, x, target=PHONE)
+
+
+@pytest.mark.parametrize("squash", [nn.Sigmoid, nn.Tanh])
+def test_no_range_is_spent_where_a_last_activation_is_flat(squash):
+    model = nn.Sequential(conv(), squash()).eval()
+    model[0].weight.data *= 60
+    student = quantized(model, target="litert", min_snr_db=None)
+    assert quantizers_of(next(op for op in ops(student) if op.kind == "quant_layer"))[1].ends()[1] < 7.1
 
 
 def test_planning_leaves_the_graph_alone():

@@ -19,7 +19,7 @@ from fxquant.targets.kernel import CLIPS
 BY_TARGET = "target"
 """Among the `declined` of a node: what its target's `why_not` said."""
 UNLIMITED = (-math.inf, math.inf)
-_SIGMOID_INPUT = (-7.0, 7.0)  # beyond it, an 8-bit sigmoid no longer changes
+_SATURATED = {"sigmoid": (-7.0, 7.0), "tanh": (-3.5, 3.5)}  # beyond these inputs, 8 bits of them no longer change
 
 
 @dataclass(eq=False)
@@ -215,14 +215,9 @@ class Planner:
         scheme, limits = self.output_scheme(kernel, end, schemes), end.bounds or UNLIMITED
         if end.kind == "sigmoid" or (op.kind == "sigmoid" and not end.bounds):
             limits = (0.0, 1.0)
-        if (
-            only
-            and end is op
-            and only.kind == "sigmoid"
-            and only.node in self.wanted
-            and max(s.bits for s in schemes) <= 8
-        ):
-            limits = _SIGMOID_INPUT
+        if only and end is op and max(each.bits for each in schemes) <= 8:
+            is_rounded = self._kernels(only) or (only.kind == "sigmoid" and only.node in self.wanted)
+            limits = _SATURATED.get(only.kind, limits) if is_rounded else limits
         if isinstance(kernel.output, FixedRange):
             self._end(op, end, Range(kernel.inputs or scheme, fixed=kernel.output))
         else:

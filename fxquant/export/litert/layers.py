@@ -2,8 +2,8 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -33,62 +33,61 @@ def with_padding(x: Value, windows: list[Window], code: int | None = None) -> tu
     return x.padded([(window.before, window.after) for window in windows], code=code), "VALID"
 
 
+class Weights(NamedTuple):
+    """`filters` are in torch's order, and their shape tells the groups."""
+
+    filters: Tensor
+    scales: Tensor
+    bias: Tensor
+    dilation: tuple[int, ...] = (1, 1)
+
+    def stored(self, x: Value, arranged: Tensor, axis: int = 0) -> list[int]:
+        """The file's weights and bias for the input `x`. `arranged` has its output channels along `axis`."""
+        weights = x.file.stored(arranged.contiguous().numpy(), self.scales.tolist(), axis)
+        return [weights, x.file.stored(self.bias.numpy(), (self.scales * x.grid.scale).tolist())]
+
+
 def write_layer(layer: IntegerLayer, x: Value, shape: tuple[int, ...], grid: Grid) -> Value:
-    geometry, filters, scales = layer.geometry, layer.weight, layer.row_scales()
+    geometry, filters = layer.geometry, layer.weight
+    weights = Weights(filters, layer.row_scales(), layer.bias, (1, *geometry.dilation)[-2:])
     if not geometry.kernel:
         x, count = x.with_last(len(shape) - 1), math.prod(shape[:-1])
-        inputs = [x.read(sizes=[count, x.shape[-1]]), *_stored(x, filters, scales, layer.bias)]
-        return replace(
-            x, index=x.file.apply("FULLY_CONNECTED", inputs, [count, shape[-1]], grid), shape=shape, grid=grid
-        )
+        inputs = [x.read(sizes=[count, x.shape[-1]]), *weights.stored(x, filters)]
+        index = x.file.apply("FULLY_CONNECTED", inputs, [count, shape[-1]], grid)
+        return replace(x, index=index, shape=shape, grid=grid)
     befores, afters = geometry.padding[-2::-2], geometry.padding[::-2]
     if geometry.padding_mode != "zeros":
         x, befores = x.padded(list(zip(befores, afters, strict=True)), geometry.padding_mode), (0,) * len(befores)
     spans = [(size - 1) * gap + 1 for size, gap in zip(geometry.kernel, geometry.dilation, strict=True)]
     windows = [Window(*each) for each in zip(x.shape[2:], shape[2:], spans, geometry.stride, befores, strict=True)]
-    dilation = (1, *geometry.dilation)[-2:]
     if len(windows) == 3:
         x = _frames_as_channels(x, windows[0], geometry.dilation[0], geometry.groups)
-        filters = filters.transpose(1, 2).flatten(1, 2)
-        result = convolved(x, filters, scales, layer.bias, windows[1:], dilation, grid)
+        result = convolved(x, weights._replace(filters=filters.transpose(1, 2).flatten(1, 2)), windows[1:], grid)
         return result.reshaped((shape[0], shape[2], shape[1], *shape[3:])).permuted((0, 2, 1, 3, 4))
     write = _transposed if geometry.is_transposed else convolved
-    filters = filters if len(windows) == 2 else filters[:, :, None]
-    return write(as_image(x), filters, scales, layer.bias, over_image(windows), dilation, grid).reshaped(shape)
+    weights = weights if len(windows) == 2 else weights._replace(filters=filters[:, :, None])
+    return write(as_image(x), weights, over_image(windows), grid).reshaped(shape)
 
 
-def _stored(x: Value, filters: Tensor, scales: Tensor, bias: Tensor, axis: int = 0) -> list[int]:
-    weights = x.file.stored(filters.contiguous().numpy(), scales.tolist(), axis)
-    return [weights, x.file.stored(bias.numpy(), (scales * x.grid.scale).tolist())]
-
-
-def convolved(
-    x: Value,
-    filters: Tensor,
-    scales: Tensor,
-    bias: Tensor,
-    windows: list[Window],
-    dilation: tuple[int, ...],
-    grid: Grid,
-) -> Value:
-    """`filters` are in torch's order, and their shape tells the groups."""
-    (x, padding), (rows, columns) = with_padding(x.arranged(NHWC), windows), windows
-    name, operands, multiplier = "CONV_2D", (filters.permute(NHWC), scales, bias, 0), {}
-    if filters.shape[1] == 1 < x.shape[1]:
-        name, operands = "DEPTHWISE_CONV_2D", (filters.permute(1, 2, 3, 0), scales, bias, 3)
-        multiplier = {"depthMultiplier": len(filters) // x.shape[1]}
+def convolved(x: Value, weights: Weights, windows: list[Window], grid: Grid) -> Value:
+    (x, padding), (rows, columns), filters = with_padding(x.arranged(NHWC), windows), windows, weights.filters
+    is_depthwise = filters.shape[1] == 1 < x.shape[1]
     return x.through(
-        name,
-        *_stored(x, *operands),
+        "DEPTHWISE_CONV_2D" if is_depthwise else "CONV_2D",
+        *(
+            weights.stored(x, filters.permute(1, 2, 3, 0), 3)
+            if is_depthwise
+            else weights.stored(x, filters.permute(NHWC))
+        ),
         shape=(x.shape[0], len(filters), rows.results, columns.results),
         grid=grid,
         padding=padding,
         strideH=rows.stride,
         strideW=columns.stride,
-        dilationHFactor=dilation[0],
-        dilationWFactor=dilation[1],
+        dilationHFactor=weights.dilation[0],
+        dilationWFactor=weights.dilation[1],
         fusedActivationFunction="NONE",
-        **multiplier,
+        **({"depthMultiplier": len(filters) // x.shape[1]} if is_depthwise else {}),
     )
 
 
@@ -104,28 +103,18 @@ def _frames_as_channels(x: Value, depth: Window, dilation: int, groups: int) -> 
     )
 
 
-def _transposed(
-    x: Value,
-    filters: Tensor,
-    scales: Tensor,
-    bias: Tensor,
-    windows: list[Window],
-    dilation: tuple[int, ...],
-    grid: Grid,
-) -> Value:
+def _transposed(x: Value, weights: Weights, windows: list[Window], grid: Grid) -> Value:
     """Zeros stand in for groups and dilation, which the operator lacks. It gives all rows, and padding cuts some."""
-    groups, (rows, columns) = x.shape[1] // filters.shape[1], windows
-    whole = filters.new_zeros(len(filters), x.shape[1], rows.span, columns.span)
-    for part, channels, own in zip(
-        whole.chunk(groups), torch.arange(x.shape[1]).chunk(groups), filters.chunk(groups), strict=True
-    ):
-        part[:, channels, :: dilation[0], :: dilation[1]] = own
+    filters, (rows, columns) = weights.filters, windows
+    groups, whole = x.shape[1] // filters.shape[1], filters.new_zeros(len(filters), x.shape[1], rows.span, columns.span)
+    for group, (part, own) in enumerate(zip(whole.chunk(groups), filters.chunk(groups), strict=True)):
+        part.chunk(groups, 1)[group][:, :, :: weights.dilation[0], :: weights.dilation[1]] = own
     spans = [max(w.span, w.stride, w.before + w.results - (w.size - 1) * w.stride) for w in windows]
     whole = F.pad(whole, (0, spans[1] - columns.span, 0, spans[0] - rows.span))
     sizes = [(window.size - 1) * window.stride + span for window, span in zip(windows, spans, strict=True)]
     result = replace(x, shape=(x.shape[0], len(filters), *sizes), grid=grid)
-    weights, biases = _stored(x, whole.permute(NHWC), scales, bias)
-    inputs = [x.file.stored(result.sizes()), weights, x.read(), biases]
+    codes, bias = weights.stored(x, whole.permute(NHWC))
+    inputs = [x.file.stored(result.sizes()), codes, x.read(), bias]
     options = {"padding": "VALID", "strideH": rows.stride, "strideW": columns.stride}
     result = replace(result, index=x.file.apply("TRANSPOSE_CONV", inputs, result.sizes(), grid, **options))
     return result.sliced([*map(range, result.shape[:2]), *(range(w.before, w.before + w.results) for w in windows)])

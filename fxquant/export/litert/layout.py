@@ -114,9 +114,14 @@ class Value:
         return result
 
 
+def largest(values: Sequence[Value]) -> Value:
+    """The one whose order the others should take."""
+    return max(values, key=lambda value: math.prod(value.shape))
+
+
 def joined(parts: Sequence[Value], axis: int) -> Value:
     """They must lie on one grid."""
-    order, shape = max(parts, key=lambda part: math.prod(part.shape)).order, list(parts[0].shape)
+    order, shape = largest(parts).order, list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)
     if len(parts) == 1:
         return parts[0]

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from fxquant.export.litert.flatbuffer import Grid
-from fxquant.export.litert.layers import as_image, convolved, over_image, with_padding
-from fxquant.export.litert.layout import Value
+from fxquant.export.litert.layers import Weights, as_image, convolved, over_image, with_padding
+from fxquant.export.litert.layout import Value, largest
 from fxquant.export.litert.moves import table
-from fxquant.export.litert.step import CLIPS, Step, codes_of, refusal
+from fxquant.export.litert.step import Step, codes_of, refusal
 from fxquant.graph.analysis import readers
 from fxquant.nn import ChannelClip
+from fxquant.targets.kernel import CLIPS
 from fxquant.targets.litert import ADAPTIVE_MAX_POOLS, FIXED_RANGES
 from fxquant.targets.windows import Window, padding_of, pool_windows
 
@@ -97,7 +98,7 @@ def _arithmetic(step: Step) -> Value:
     if kind in ("div", "neg"):
         kind, operands = "mul", [operands[0], 1 / operands[1] if kind == "div" else -1]
     values = [step.value_of(x).with_rank(len(step.shape)) if isinstance(x, Tensor) else x for x in operands]
-    like = step.largest([x for x in values if isinstance(x, Value)])
+    like = largest([x for x in values if isinstance(x, Value)])
     finest = 0 if kind == "mul" else grid.scale * _FINEST_TERM
     first, second = (x.arranged(like.order) if isinstance(x, Value) else _number(like, x, finest) for x in values)
     return first.through(kind.upper(), second.read(), shape=step.shape, grid=grid, fusedActivationFunction="NONE")
@@ -106,7 +107,7 @@ def _arithmetic(step: Step) -> Value:
 def _extreme(step: Step) -> Value:
     pair = (step.operands[0], step.option("other", 1))
     first, second = (step.value_of(x).on(step.grid).with_rank(len(step.shape)) for x in pair)
-    order = step.largest([first, second]).order
+    order = largest([first, second]).order
     return first.arranged(order).through(step.op.kind.upper(), second.read(order), shape=step.shape)
 
 
@@ -188,7 +189,7 @@ def _adaptive_pool(step: Step) -> Value:
     # An average pool would keep the grid of its input, and a conv need not.
     ones = torch.ones(x.shape[1], 1, windows[0].span, windows[1].span, dtype=torch.int8)
     scales, bias = torch.full([len(ones)], 1 / ones[0].numel()), torch.zeros(len(ones), dtype=torch.int32)
-    return convolved(x, ones, scales, bias, windows, (1, 1), step.grid).reshaped(step.shape)
+    return convolved(x, Weights(ones, scales, bias), windows, step.grid).reshaped(step.shape)
 
 
 def _resize(step: Step) -> Value:

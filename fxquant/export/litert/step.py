@@ -1,6 +1,5 @@
 """One op of a lowered student as its writer sees it: with real arguments, and with the tensors in the file."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +13,7 @@ from fxquant.export.litert.layout import Value
 from fxquant.export.lowering import FixedGrid
 from fxquant.graph.analysis import readers
 from fxquant.graph.ops import Op
-
-CLIPS = ("relu", "relu6", "hardtanh", "clamp")
+from fxquant.targets.kernel import CLIPS
 
 
 def refusal(op: Op, reason: str) -> ExportError:
@@ -74,6 +72,3 @@ class Step:
             if reader.kind not in CLIPS:
                 break
         raise refusal(self.op, "its result stays float")
-
-    def largest(self, values: list[Value]) -> Value:
-        return max(values, key=lambda value: math.prod(value.shape))

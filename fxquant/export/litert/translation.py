@@ -11,13 +11,14 @@ from fxquant.export.litert.layers import NHWC, write_layer
 from fxquant.export.litert.layout import Value
 from fxquant.export.litert.moves import MOVES
 from fxquant.export.litert.operators import OPERATORS, clipped
-from fxquant.export.litert.step import CLIPS, Step, codes_of, grid_of, refusal
+from fxquant.export.litert.step import Step, codes_of, grid_of, refusal
 from fxquant.export.lowering import FixedGrid, IntegerLayer
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, ops
 from fxquant.graph.trees import map_tensors, tensors_in
+from fxquant.targets.kernel import CLIPS
 from fxquant.targets.litert import why_not
 
 _WRITERS = MOVES | OPERATORS
