@@ -1,4 +1,4 @@
-"""The `"tensorrt"` target beside `quantize_static` with symmetric int8 activations. ONNX Runtime runs both as written."""
+"""The `"tensorrt"` target beside `quantize_static` with symmetric int8 activations, all run by ONNX Runtime."""
 
 from functools import partial
 from pathlib import Path

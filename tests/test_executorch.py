@@ -102,8 +102,9 @@ def test_layers_that_an_override_or_a_repair_leaves_float_are_delegated_too(pte,
 def test_a_student_of_another_target_works_or_is_told_why_not(pte, tmp_path):
     torch.manual_seed(0)
     x, path = images(), tmp_path / "model.pte"
-    student = quantized(nn.Sequential(unit(), conv(4)).eval())  # whose activations are unsigned
-    assert Noise().add(student(x), run(fq.export_executorch(student, x, path), x)[0]).decibels > 55
+    student = quantized(nn.Sequential(unit(), unit(4), conv(4)).eval(), precision="w8a6")  # unsigned, and narrow
+    example = x.contiguous(memory_format=torch.channels_last)
+    assert Noise().add(student(x), run(fq.export_executorch(student, example, path), x)[0]).decibels > 55
     with pytest.raises(fq.ExportError, match=r"made for 'onnxruntime'.*`6` in float.*target='executorch'"):
         fq.export_executorch(quantized(small_resnet()), x, path)
 
@@ -135,6 +136,8 @@ GAINS = torch.linspace(-1, 2, 4)
 CALLS = [
     (aten.slice.Tensor, 2, 1, None, 3),
     (aten.slice.Tensor, -1, 0, -1, 2),
+    (aten.slice_scatter.default, torch.ones(2, 4, 2, 10), 2, -4, -2),
+    (aten.copy.default, torch.arange(10.0)),
     (aten.select.int, 1, -1),
     (aten.unsqueeze.default, -2),
     (aten.split_with_sizes.default, [1, 3], 1),

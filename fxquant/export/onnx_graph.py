@@ -15,6 +15,7 @@ from fxquant.formats import Float8Format, Format
 from fxquant.targets import Target
 
 OPSET = 21
+_SAME_SCALE = 0.0025  # less than a code in 255
 _MOVE_VALUES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
 
 
@@ -110,11 +111,14 @@ def unshare_codes(graph: ir.Graph) -> None:
     """
     for name, value in list(graph.initializers.items()):
         readers = [use.node for use in value.uses() if use.node.op_type == "DequantizeLinear" and use.idx == 0]
-        scales = [ir.convenience.get_const_tensor(reader.inputs[1]) for reader in readers]  # type: ignore[arg-type]
+        scales = [_stored(reader.inputs[1]) for reader in readers]
         for index, (reader, own) in enumerate(zip(readers, scales, strict=True)):
-            if own is not None and scales[0] is not None and value.const_value is not None:
-                if own.shape != scales[0].shape or not np.allclose(own.numpy(), scales[0].numpy(), 2.5e-3, 0):
-                    reader.replace_input_with(0, constant(graph, f"{name}.{index}", value.const_value.numpy()))
+            if own.shape != scales[0].shape or not np.allclose(own, scales[0], _SAME_SCALE, 0):
+                reader.replace_input_with(0, constant(graph, f"{name}.{index}", _stored(value)))
+
+
+def _stored(value: Any) -> np.ndarray:
+    return np.zeros(0) if value.const_value is None else value.const_value.numpy()
 
 
 def shield_float_layers(graph: ir.Graph) -> None:

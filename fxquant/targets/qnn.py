@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 
 from fxquant.formats import IntFormat, Scheme
 from fxquant.graph.ops import Op
+from fxquant.nn import QuantLayer
 from fxquant.patterns import Replace, op, rule
 from fxquant.targets.integer_rules import affine_as_conv, expose_slopes, pad_as_function, spell_out_activation
 from fxquant.targets.kernel import Kernel
@@ -23,9 +24,9 @@ _MOST_AXES = 5
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 # fmt: off
 _OWN_RANGE = (
-    *_ARITHMETIC, "matmul", "concat", "stack", "mean", "sum", "avg_pool", "adaptive_avg_pool", "layer_norm", "abs", "exp",
-    "sqrt", "maximum", "minimum", "relu6", "hardtanh", "clamp", "leaky_relu", "prelu", "elu", "gelu", "hardswish",
-    "sigmoid", "tanh", "softmax", "log_softmax", "LogSoftmax", "amax",
+    *_ARITHMETIC, "matmul", "concat", "stack", "mean", "sum", "avg_pool", "adaptive_avg_pool", "layer_norm", "abs",
+    "exp", "sqrt", "maximum", "minimum", "relu6", "hardtanh", "clamp", "leaky_relu", "prelu", "elu", "gelu",
+    "hardswish", "sigmoid", "tanh", "softmax", "log_softmax", "LogSoftmax", "amax",
 )
 # fmt: on
 
@@ -54,6 +55,10 @@ def quantize_numbers(step: Op) -> Replace:
 
 class _BareNorm(nn.Module):
     """A layer norm with unit gains over `shape`, or within each of `groups` of channels, and then the true gains."""
+
+    ones: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
 
     def __init__(self, shape: tuple[int, ...], groups: int, eps: float, weight: Any, bias: Any) -> None:
         super().__init__()
@@ -100,8 +105,10 @@ def _why_not(found: Op) -> str | None:
     source = found.at(found.operands[0]).shape or ()
     if found.kind == "pad" and found.option("mode", 2) == "circular":
         return "there is no circular padding"
-    if found.module is not None and getattr(getattr(found.module, "geometry", None), "padding_mode", "") == "circular":
-        return "there is no circular padding"
+    if isinstance(layer := found.module, QuantLayer):
+        if (inputs := layer.precision.input_scheme) and inputs.bits not in (8, 16):
+            return f"activations have 8 or 16 bits, not {inputs.bits}"
+        return "there is no circular padding" if layer.geometry.padding_mode == "circular" else None
     if found.kind == "max_pool" and set(per_axis(found.option("dilation", 4, 1), 1)) != {1}:
         return "a max pool takes no dilation"
     if found.kind == "adaptive_avg_pool" and any(size % count for size, count in zip(source, found.shape, strict=True)):

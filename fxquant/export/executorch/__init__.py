@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import fx
 
 from fxquant.errors import ExportError, summary
@@ -51,7 +52,7 @@ def export_executorch(
         raise ExportError(f'a .pte file needs: pip install "fxquant[executorch]" ({summary(error)})') from error
 
     with staged(path) as draft, isolated(seed=0):
-        job = ExportJob(student, example_inputs, free_batch=False)
+        job = ExportJob(student, example_inputs, free_batch=False, stored=torch.Tensor.contiguous)
         program = job.program(XnnpackPrimitives(job.model.meta.get("target", EXECUTORCH).name))
         try:
             with quiet(), _without_collection():

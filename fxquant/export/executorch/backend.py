@@ -35,15 +35,15 @@ _PASSES_FOR: dict[str, set[str]] = {
 }
 
 
-def _has_integer_kernel(name: str, node: fx.Node) -> bool:
+def _has_integer_kernel(name: str, node: Any) -> bool:
     """For an op between quantizers. With other scales than these, XNNPACK would refuse to load the file."""
     (result,), sources = node.users, node.all_input_nodes
     if name in _ON_ONE_GRID:
         return all(source.args[1:] == result.args[1:] for source in sources)
-    ratios: list[float] = [source.args[1] / result.args[1] for source in sources]  # type: ignore[operator]
+    ratios = [source.args[1] / result.args[1] for source in sources]
     if name in ("add", "sub"):
         return all(2**-10 <= ratio < 2**8 for ratio in ratios)
-    return name != "mul" or 2**-16 <= ratios[0] * sources[-1].args[1] < 2**8  # type: ignore[operator]
+    return name != "mul" or 2**-16 <= ratios[0] * sources[-1].args[1] < 2**8
 
 
 def _with_integers(base: Any) -> Any:

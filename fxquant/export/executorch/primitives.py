@@ -42,10 +42,9 @@ class XnnpackPrimitives(Primitives):
             return super().round(x, grid)
         scale, zero_point, codes = grid.plain_scale, grid.plain_zero, grid.grid
         settings = (scale, zero_point - 128 * (codes.lowest >= 0), *_INT8)
-        x = QUANTIZED.dequantize_per_tensor.default(QUANTIZED.quantize_per_tensor.default(x, *settings), *settings)
-        if codes.bits == 8:
-            return x
-        return x.clamp((codes.lowest - zero_point) * scale, (codes.highest - zero_point) * scale)
+        if codes.bits < 8:
+            x = F.hardtanh(x, (codes.lowest - zero_point) * scale, (codes.highest - zero_point) * scale)
+        return QUANTIZED.dequantize_per_tensor.default(QUANTIZED.quantize_per_tensor.default(x, *settings), *settings)
 
     def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
         geometry, group = layer.geometry, layer.precision.weight_scheme.group_size or 0

@@ -68,7 +68,7 @@ def _problems(node: ir.Node) -> Iterator[str]:
 
 
 def _stored(value: ir.Value | None) -> np.ndarray | None:
-    tensor = value and ir.convenience.get_const_tensor(value)
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
     return None if tensor is None else tensor.numpy()
 
 
@@ -87,7 +87,7 @@ def _of_quantizer(node: ir.Node) -> Iterator[str]:
         yield "an activation has one scale"
     if node.op_type == "QuantizeLinear":
         if node.outputs[0].is_graph_output() or any(
-            reader.op_type != "DequantizeLinear" or not np.array_equal(_stored(reader.inputs[1]), scales)
+            reader.op_type != "DequantizeLinear" or np.any(_stored(reader.inputs[1]) != scales)
             for reader in node.outputs[0].consumers()
         ):
             yield "only a DequantizeLinear with the same scale may read it"

@@ -48,7 +48,7 @@ def _log_softmax(x: Tensor, axis: int, *_: Any) -> Tensor:
 def _sum(x: Tensor, axes: Sequence[int] | None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     if dtype or not x.is_floating_point() or not x.numel():
         return NotImplemented
-    mean = x.mean(axes, keepdim)
+    mean = x.mean(list(axes or range(x.dim())), keepdim)
     return mean * float(x.numel() // mean.numel())
 
 

@@ -55,6 +55,20 @@ def _slice(x: Tensor, axis: int = 0, start: int | None = None, end: int | None =
     return runs.narrow(1, 0, 1).reshape(_resized(x, axis, len(taken)))
 
 
+@spells(aten.slice_scatter.default)
+def _write_slice(x: Tensor, part: Tensor, axis: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+    taken = range(x.shape[axis])[start:end]
+    if step != 1 or not taken:
+        return NotImplemented
+    pieces = x.narrow(axis, 0, taken.start), part, x.narrow(axis, taken.stop, x.shape[axis] - taken.stop)
+    return torch.cat([piece for piece in pieces if piece.shape[axis]], axis)
+
+
+@spells(aten.copy.default)
+def _copy(x: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    return source.expand(x.shape).clone() if source.dtype == x.dtype else NotImplemented
+
+
 def _gather(x: Tensor, axis: int, indices: Sequence[int]) -> Tensor:
     axis, times = axis % x.dim(), len(indices) // x.shape[axis]
     if times and list(indices) == [index // times for index in range(times * x.shape[axis])]:

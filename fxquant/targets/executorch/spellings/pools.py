@@ -31,7 +31,7 @@ def _avg_pool(
         return x[..., :: stride[0], :: stride[1]] * (1 / (divisor or 1))
     if not ceil_mode and not divisor and not (counts_padding and any(padding)):
         return NotImplemented
-    widths, counts, is_even = [], [], not divisor
+    widths, counts, is_even = list[int](), [], not divisor
     for size, window, step, pad in zip(x.shape[-2:], kernel, stride, padding, strict=True):
         last = range(-pad, min(size + pad - window + (step - 1) * ceil_mode + 1, size), step)[-1]
         low, high = (-pad, size + pad) if counts_padding else (0, size)
