@@ -1,6 +1,6 @@
 """What a number format must say about itself, and the integer ones."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -68,7 +68,7 @@ class IntFormat(Format):
 
     bits: int
     signed: bool
-    narrow: bool = False
+    narrow: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.bits, int) or not 1 <= self.bits <= 32:
@@ -77,7 +77,7 @@ class IntFormat(Format):
             raise ConfigError("only a signed IntFormat of 2 bits or more can be narrow")
         kind = "int" if self.signed else "uint"
         name, storage = f"{kind}{self.bits}", getattr(torch, f"{kind}{max(8, 1 << (self.bits - 1).bit_length())}")
-        highest = (1 << self.bits - self.signed) - 1
+        highest = self.lowest + (1 << self.bits) - 1 - self.narrow
         vars(self).update(name=name + "-narrow" * self.narrow, highest=highest, storage=storage)
 
     @property

@@ -31,7 +31,7 @@ class Unstorable(ValueError):
 
 def built_in_format(name: str) -> Format | None:
     integer = re.fullmatch(r"(u?)int(\d\d?)(-narrow)?", name)
-    return IntFormat(int(integer[2]), not integer[1], bool(integer[3])) if integer else FLOAT8_FORMATS.get(name)
+    return IntFormat(int(integer[2]), not integer[1], narrow=bool(integer[3])) if integer else FLOAT8_FORMATS.get(name)
 
 
 class Writer:
