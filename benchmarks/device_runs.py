@@ -16,13 +16,16 @@ from fxquant.algorithms.metrics import divergences
 MODELS = [RESNET18, MOBILENET_V2, "efficientnet_b0.ra_in1k", "mobilenetv3_small_100.lamb_in1k"]
 
 
-def parse(description: str | None, scored: int) -> argparse.Namespace:
+def parser_of(description: str | None, scored: int) -> argparse.ArgumentParser:
     parser = parser_with_images(description, MODELS)
     parser.add_argument("--calibrated", type=int, default=64, help="how many photos to calibrate on")
     parser.add_argument("--scored", type=int, default=scored, help="how many photos to score")
     parser.add_argument("--files", type=Path, default=Path("build/bench/devices"), help="files found here are reused")
-    torch.set_num_threads(1)
-    return parser.parse_args()
+    return parser
+
+
+def parse(description: str | None, scored: int) -> argparse.Namespace:
+    return parser_of(description, scored).parse_args()
 
 
 class Trial(Subject):
@@ -30,6 +33,7 @@ class Trial(Subject):
 
     def __init__(self, name: str, options: argparse.Namespace) -> None:
         super().__init__(name, options.images)
+        torch.set_num_threads(1)
         self.counts = {"calib": options.calibrated, "val": options.scored}
         self.folder = options.files / f"{name}-{options.calibrated}"
         self.folder.mkdir(parents=True, exist_ok=True)

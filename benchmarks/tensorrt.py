@@ -7,7 +7,7 @@ import onnx
 from onnxruntime import quantization
 from tabulate import tabulate
 
-from benchmarks.device_runs import Trial, parse
+from benchmarks.device_runs import Trial, parser_of
 from benchmarks.rivals import Reader, write_float
 from fxquant.export.onnx_runtimes import onnxruntime, tensorrt
 
@@ -21,14 +21,13 @@ def _with_quantize_static(trial: Trial, kinds: list[str] | None, path: Path) -> 
     quantization.quantize_static(onnx.load(path), path, Reader(trial), extra_options=extras, **options)
 
 
-def rows_of(trial: Trial) -> list[list[str]]:
+def rows_of(trial: Trial, precisions: list[str]) -> list[list[str]]:
     paths = {
         "quantize_static": trial.file("symmetric.onnx", partial(_with_quantize_static, trial, None)),
         "quantize_static, layers' inputs only": trial.file(
             "symmetric-inputs.onnx", partial(_with_quantize_static, trial, ["Conv", "Gemm"])
         ),
-        "fxquant, INT8": trial.onnx_file("tensorrt"),
-        "fxquant, FP8": trial.onnx_file("tensorrt", "fp8_e4m3"),
+        **{f"fxquant, {each}": trial.onnx_file("tensorrt", each) for each in precisions},
     }
     rows = []
     for name, path in paths.items():
@@ -39,8 +38,10 @@ def rows_of(trial: Trial) -> list[list[str]]:
 
 
 def main() -> None:
-    options = parse(__doc__, scored=100)
-    rows = [row for name in options.models for row in rows_of(Trial(name, options))]
+    parser = parser_of(__doc__, scored=100)
+    parser.add_argument("--precisions", nargs="+", default=["w8a8", "fp8_e4m3"])
+    options = parser.parse_args()
+    rows = [row for name in options.models for row in rows_of(Trial(name, options), options.precisions)]
     print(tabulate(rows, ["Model", "Flow", "KL", "Rules broken"], "github", disable_numparse=True))
 
 

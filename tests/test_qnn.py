@@ -27,7 +27,7 @@ def two_gates():
 def rare_ops():
     def forward(self, x):
         x = self.norm(self.up(self.first(x)))
-        return self.last(F.interpolate((1 - x * 0.5) / 3, scale_factor=3))
+        return self.last(F.interpolate((1 - F.normalize(x) * 0.5) / 3, scale_factor=3))
 
     norm = nn.GroupNorm(2, 4)
     nn.init.uniform_(norm.weight, 0.1, 2)

@@ -90,7 +90,8 @@ def _expand(x: Tensor, sizes: Sequence[int], implicit: bool = False) -> Any:
         return NotImplemented
     x = x.view([1] * (len(sizes) - x.dim()) + list(x.shape))
     for axis, size in enumerate(sizes):
-        x = x if size in (-1, x.shape[axis]) else _gather(x, axis, [0] * size)
+        if size not in (-1, x.shape[axis]):
+            x = x * torch.ones([size] + [1] * (x.dim() - 1 - axis), dtype=x.dtype)
     return x
 
 
