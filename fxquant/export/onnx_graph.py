@@ -19,7 +19,7 @@ _SAME_SCALE = 0.0025  # less than a code in 255
 _MOVE_VALUES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
 
 
-def symbolic(kind: str, inputs: list[Tensor], dtype: torch.dtype, **attributes: int) -> Tensor:
+def _node(kind: str, inputs: list[Tensor], dtype: torch.dtype, **attributes: int) -> Tensor:
     return torch.onnx.ops.symbolic(kind, inputs, dict(attributes), dtype=dtype, shape=inputs[0].shape, version=OPSET)
 
 
@@ -29,7 +29,7 @@ class QuantizeDequantize(Primitives):
     def suited_to(self, target: Target | None) -> Primitives:
         from fxquant.export.onnx_runtimes import runtime_of  # whose files build on this class
 
-        return runtime_of(target).primitives()
+        return runtime_of(target).primitives() if type(self) is QuantizeDequantize else self
 
     def requantize(self, x: Tensor, scale: Tensor, zero_point: Tensor, grid: Format) -> Tensor:
         stored, x = grid.storage or zero_point.dtype, x.float()
@@ -40,21 +40,21 @@ class QuantizeDequantize(Primitives):
         scales, zero_points = (each.flatten() if axis else each for each in (scale, zero_point.to(stored)))
         # ONNX Runtime would merge a float8 QuantizeLinear into a clip or a pool before it, and then fail.
         scaled = [x / scale, torch.ones_like(scales)] if stored.is_floating_point else [x, scales]
-        codes = symbolic("QuantizeLinear", [*scaled, zero_points], stored, **axis)
+        codes = _node("QuantizeLinear", [*scaled, zero_points], stored, **axis)
         if is_narrow:  # after the QuantizeLinear, which a conv needs right behind it
             ends = [torch.tensor(end, dtype=stored) for end in (grid.lowest, grid.highest)]
-            codes = symbolic("Clip", [codes, *ends], stored)
-        return symbolic("DequantizeLinear", [codes, scales, zero_points], torch.float32, **axis)
+            codes = _node("Clip", [codes, *ends], stored)
+        return _node("DequantizeLinear", [codes, scales, zero_points], torch.float32, **axis)
 
     def dequantize(self, codes: Tensor, scales: Tensor, zero_points: Tensor | None = None, group: int = 0) -> Tensor:
         inputs = [codes, scales] if zero_points is None else [codes, scales, zero_points]
         units = {"axis": 1, "block_size": group} if group else {"axis": 0}
-        return symbolic("DequantizeLinear", inputs, torch.float32, **units)
+        return _node("DequantizeLinear", inputs, torch.float32, **units)
 
     def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
         """ONNX Runtime would take integer weights for a kernel that saturates. A Sum of one term stops it."""
         is_shielded = layer.runs_in_float and not layer.weight.is_floating_point()
-        return super().compute(symbolic("Sum", [x], x.dtype) if is_shielded else x, layer)
+        return super().compute(_node("Sum", [x], x.dtype) if is_shielded else x, layer)
 
 
 class DirectWeights(QuantizeDequantize):
@@ -64,9 +64,15 @@ class DirectWeights(QuantizeDequantize):
         if layer.geometry.is_transposed:
             layer.weight = layer.without_groups().transpose(0, 1).contiguous()
 
+    def requantize(self, x: Tensor, scale: Tensor, zero_point: Tensor, grid: Format) -> Tensor:
+        """A plain pair with one scale. Ahead of a float8 one, a Sum of one term stops ONNX Runtime's wrong fusions."""
+        x = _node("Sum", [x.float()], torch.float32) if zero_point.is_floating_point() else x.float()
+        codes = _node("QuantizeLinear", [x, scale, zero_point], zero_point.dtype)
+        return _node("DequantizeLinear", [codes, scale, zero_point], torch.float32)
+
     def apply(self, x: Tensor, layer: IntegerLayer, bias: Tensor) -> Tensor:
         geometry, codes, axis = layer.geometry, layer.weight, int(layer.geometry.is_transposed)
-        weight = symbolic("DequantizeLinear", [codes, layer.weight_scale], torch.float32, axis=axis)
+        weight = _node("DequantizeLinear", [codes, layer.weight_scale], torch.float32, axis=axis)
         if not geometry.is_transposed:
             return geometry.apply(x, weight, bias)
         stride, padding, dilation, _ = geometry.conv_options

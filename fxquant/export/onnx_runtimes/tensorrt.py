@@ -10,8 +10,7 @@ from torch import Tensor
 from fxquant.export.flat import refusal
 from fxquant.export.job import ExportJob
 from fxquant.export.lowering import IntegerLayer, Primitives
-from fxquant.export.onnx_graph import DirectWeights, symbolic
-from fxquant.formats import Format
+from fxquant.export.onnx_graph import DirectWeights
 
 _CODES = (ir.DataType.INT8, ir.DataType.FLOAT8E4M3FN)
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm")
@@ -32,12 +31,6 @@ class TensorRtPrimitives(DirectWeights):
         else:
             super().prepare(layer)
         layer.bias, layer.bias_scale = layer.float_bias(), None
-
-    def requantize(self, x: Tensor, scale: Tensor, zero_point: Tensor, grid: Format) -> Tensor:
-        """A plain pair with one scale. Ahead of a float8 one, a Sum of one term stops ONNX Runtime's wrong fusions."""
-        x = symbolic("Sum", [x], x.dtype) if zero_point.is_floating_point() else x
-        codes = symbolic("QuantizeLinear", [x.float(), scale, zero_point], zero_point.dtype)
-        return symbolic("DequantizeLinear", [codes, scale, zero_point], scale.dtype)
 
     def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
         return (
