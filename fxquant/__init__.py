@@ -15,7 +15,14 @@ from fxquant.errors import (
     PassError,
     QuantMaxError,
 )
-from fxquant.export import export_onnx, export_package, export_program, export_torchscript
+from fxquant.export import (
+    export_executorch,
+    export_litert,
+    export_onnx,
+    export_package,
+    export_program,
+    export_torchscript,
+)
 from fxquant.formats import Scheme, decode_float8, quant_max
 from fxquant.graph import Leaf, opaque_modules
 from fxquant.nn import quantizers_off
@@ -51,6 +58,8 @@ __all__ = [
     "choose_precisions",
     "decode_float8",
     "distill",
+    "export_executorch",
+    "export_litert",
     "export_onnx",
     "export_package",
     "export_program",

@@ -2,12 +2,16 @@
 
 from fxquant.errors import ConfigError
 from fxquant.targets.ascend import ASCEND
+from fxquant.targets.executorch import EXECUTORCH
 from fxquant.targets.kernel import FixedRange, Kernel
+from fxquant.targets.litert import LITERT
 from fxquant.targets.onnxruntime import GATE_RULES, ONNXRUNTIME
 from fxquant.targets.openvino import OPENVINO
+from fxquant.targets.qnn import QNN
 from fxquant.targets.target import Target
+from fxquant.targets.tensorrt import TENSORRT
 
-TARGETS = {target.name: target for target in (ONNXRUNTIME, OPENVINO, ASCEND)}
+TARGETS = {target.name: target for target in (ONNXRUNTIME, OPENVINO, EXECUTORCH, LITERT, QNN, TENSORRT, ASCEND)}
 
 
 def as_target(target: str | Target) -> Target:
@@ -18,4 +22,18 @@ def as_target(target: str | Target) -> Target:
     return TARGETS[target.strip().lower()]
 
 
-__all__ = ["ASCEND", "GATE_RULES", "ONNXRUNTIME", "OPENVINO", "TARGETS", "FixedRange", "Kernel", "Target", "as_target"]
+__all__ = [
+    "ASCEND",
+    "EXECUTORCH",
+    "GATE_RULES",
+    "LITERT",
+    "ONNXRUNTIME",
+    "OPENVINO",
+    "QNN",
+    "TARGETS",
+    "TENSORRT",
+    "FixedRange",
+    "Kernel",
+    "Target",
+    "as_target",
+]
