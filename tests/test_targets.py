@@ -13,7 +13,7 @@ from fxquant import FixedRange, Kernel, Scheme, Target
 from fxquant.formats import IntFormat, Precision
 from fxquant.graph.ops import ops
 from fxquant.passes import FitTarget, InsertQAT, Normalize, Pipeline
-from fxquant.placement import Planner, float_ops
+from fxquant.placement import Planner, float_ops, quantizers_of
 from fxquant.targets import ONNXRUNTIME
 
 INT8, WEIGHTS = Scheme(IntFormat(8, True)), Scheme(IntFormat(8, True), "channel", symmetric=True)
@@ -87,7 +87,8 @@ def test_a_kernel_fuses_the_activations_that_it_lists():
     ("model", "options", "message"),
     [
         (nn.Sequential(unit(act=nn.GELU), conv(4)), {}, "`0.2`: the table has no kernel for 'gelu'"),
-        (Net(lambda self, x: self.a(x).chunk(2, 1)[0], a=conv()), {}, "what `chunk` gives"),
+        (Net(lambda self, x: self.a(x).sort(1)[0], a=conv()), {}, "what `sort` gives"),
+        (Net(lambda self, x: self.b(self.a(x).flatten(2))[0], a=conv(), b=nn.GRU(64, 2)), {}, "no kernel for 'GRU'"),
         (unit(), {"precision": Precision(WEIGHTS, IntFormat(4, False))}, "cannot run"),
         (nn.Sequential(conv(), conv(4)), {"overrides": {"1": "float"}}, "`1`: it is not a quantized layer"),
         (Net(lambda self, x: self.a(x if x.sum() > 0 else -x), a=conv()), {}, "runs its own Python"),
@@ -172,6 +173,58 @@ def test_signed_activations_pass_a_pool_in_one_dimension(tmp_path):
     model = nn.Sequential(nn.Conv1d(3, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(8, 4)).eval()
     student = fq.quantize(model, x := torch.randn(64, 3, 12), x, Precision(WEIGHTS, INT8))
     assert snr(model, OnnxModel(fq.export_onnx(student, x, tmp_path / "model.onnx")), x) > 30
+
+
+def test_the_parts_of_a_split_keep_its_range(tmp_path):
+    def forward(self, x):
+        left, right = self.a(x).chunk(2, 1)
+        return self.b(left) + self.c(right.split([1, 3], 1)[1])
+
+    model, x = Net(forward, a=unit(3, 8), b=conv(4), c=conv(3)), images(16)
+    student = quantized(model, target=replace(PHONE, pair_limit=128))
+    assert count(student, fq.nn.ActivationQuantizer) == 5 and not float_ops(ops(student))
+    assert snr(student, OnnxModel(fq.export_onnx(student, x, tmp_path / "model.onnx")), x) > 50
+
+
+def test_what_why_not_declines_stays_float_and_is_reported_after_loading(tmp_path):
+    def why_not(op):
+        return "only images" if op.kind == "add" and len(op.shape) != 4 else None
+
+    model, x = Net(lambda self, x: (y := self.a(x).flatten(1)) + y, a=conv()), images(16)
+    student = quantized(model, target=replace(PHONE, allows_float=True, why_not=why_not))
+    assert ("add", "only images") in fq.report(model, fq.load(model, x, fq.save(student, tmp_path / "s")), x).left_float
+    with pytest.raises(fq.ConfigError, match="`add`: only images"):
+        quantized(model, target=replace(PHONE, why_not=why_not))
+
+
+@pytest.mark.parametrize(("target", "lowest"), [(PHONE, -128), ("litert", -127)])
+def test_narrow_weights_never_take_the_lowest_code(target, lowest):
+    layer = quantized(unit(), target=target).get_submodule("0")
+    layer.weight_quantizer.wts_scales.data.fill_(0.5)  # as training might
+    assert layer.integers(None).codes.min() == lowest
+
+
+def test_without_float_ops_channels_are_evened_out_through_a_transpose():
+    model = Net(lambda self, x: self.b(self.a(x).permute(0, 2, 3, 1)), a=conv(3, 8), b=nn.Linear(8, 4))
+    uneven = torch.logspace(0, 2, 8)
+    model.a.weight.data *= uneven[:, None, None, None]
+    model.b.weight.data /= uneven
+    assert snr(model, quantized(model, target=PHONE, min_snr_db=None), images(16)) > 30
+
+
+def test_a_target_with_nothing_wider_says_so():
+    model, x = nn.Sequential(nn.Linear(4, 4, bias=False)), torch.randn(256, 4)
+    x[::16] *= 100
+    with pytest.raises(fq.AccuracyError, match="'phone' runs nothing wider"):
+        fq.quantize(model, x, x, target=PHONE)
+
+
+@pytest.mark.parametrize("squash", [nn.Sigmoid, nn.Tanh])
+def test_no_range_is_spent_where_a_last_activation_is_flat(squash):
+    model = nn.Sequential(conv(), squash()).eval()
+    model[0].weight.data *= 60
+    student = quantized(model, target="litert", min_snr_db=None)
+    assert quantizers_of(next(op for op in ops(student) if op.kind == "quant_layer"))[1].ends()[1] < 7.1
 
 
 def test_planning_leaves_the_graph_alone():

@@ -25,7 +25,7 @@ from fxquant.export.onnx_jit import traced_model
 from fxquant.export.onnx_names import name_dimensions
 from fxquant.export.onnx_nodes import DOMAIN, OPSET
 from fxquant.export.onnx_optimizer import optimize, share_equals
-from fxquant.export.onnx_runtimes import verify_file
+from fxquant.export.onnx_runtimes import runtime_of, verify_file
 from fxquant.export.onnx_stand_ins import TRANSLATIONS, StandIns
 from fxquant.export.refusals import NO_SUCH_OPERATOR, TiedToSizes, places_in, untranslatable, users_line
 from fxquant.export.taps import Taps
@@ -61,6 +61,7 @@ def export_onnx(
         verify: run the file against the student, in the runtime that it is for, before it is moved into place.
     """
     with staged_model(path) as draft, isolated(seed=0):
+        free_batch &= runtime_of(getattr(student, "meta", {}).get("target")).takes_free_sizes
         job = ExportJob(student, example_inputs, input_names, free_dims, free_batch, storable)
         # Nothing else would show that an opaque module's branch was frozen.
         write_standard(job, job.output_names(output_names), draft, verify or job.has_python)
@@ -87,7 +88,7 @@ def write_standard(job: ExportJob, outputs: list[str], path: Path, verify: bool 
 def _write(job: ExportJob, outputs: list[str], exporter: Exporter, path: Path, verify: bool) -> ir.Model:
     steps = iter(progress(range(4), "exporting"))
     next(steps)
-    stand_ins = StandIns(lowered := job.stateless(onnx_graph.QuantizeDequantize()))
+    stand_ins = StandIns(lowered := job.stateless(runtime_of(job.model.meta.get("target")).primitives()))
     next(steps)
     with stand_ins.known():
         model = exporter(job, lowered, outputs)

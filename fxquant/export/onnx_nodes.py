@@ -1,5 +1,6 @@
 """ONNX nodes, written from torch code: into an exporter's trace, or into a recording that is made ahead of it."""
 
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ DOMAIN = "fxquant"
 _RECORDING: ContextVar["Recording | None"] = ContextVar("recording", default=None)
 
 
-def node(kind: str, inputs: list[Tensor], dtype: torch.dtype, **attributes: Any) -> Tensor:
+def symbolic(kind: str, inputs: list[Tensor], dtype: torch.dtype, **attributes: Any) -> Tensor:
     """A node whose result has the shape of its first input."""
     if recording := _RECORDING.get():
         return recording.add(kind, inputs, dtype, attributes)
@@ -83,7 +84,7 @@ class Recording(TorchFunctionMode):
             return self.add("Gemm", list(args), x.dtype, {"transB": 1})
         if name.startswith("conv") and self.geometry:
             kind = "ConvTranspose" if self.geometry.is_transposed else "Conv"
-            return self.add(kind, list(args[:3]), x.dtype, _conv_attributes(self.geometry))
+            return self.add(kind, list(args[:3]), x.dtype, _conv_attributes(self.geometry, args[3:]))
         if name in ("unflatten", "flatten", "transpose") and x.dim() > 1:  # of a weight, whose shape is the real one
             shape = func(*args).shape
             if name != "transpose":
@@ -111,8 +112,10 @@ class Recording(TorchFunctionMode):
         return known[id(self.output)]
 
 
-def _conv_attributes(geometry: Geometry) -> dict[str, Any]:
-    stride, padding, dilation, groups = geometry.conv_options
-    extra = {"output_padding": list(geometry.output_padding)} if geometry.output_padding is not None else {}
-    sizes = {"kernel_shape": list(geometry.kernel), "strides": stride, "pads": padding * 2, "dilations": dilation}
-    return sizes | {"group": groups} | extra
+def _conv_attributes(geometry: Geometry, options: Sequence[Any]) -> dict[str, Any]:
+    """From the arguments of torch's function that follow the bias."""
+    names = ("output_padding", "group", "dilations") if geometry.is_transposed else ("dilations", "group")
+    given = {
+        name: x if name == "group" else list(x) for name, x in zip(("strides", "pads", *names), options, strict=True)
+    }
+    return given | {"pads": given["pads"] * 2, "kernel_shape": list(geometry.kernel)}

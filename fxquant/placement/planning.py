@@ -12,12 +12,14 @@ from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ChannelScale, QuantLayer
 from fxquant.nn.reach import spatial_mean_axes
-from fxquant.placement.grids import computes, keeps_grid
+from fxquant.placement.grids import computes, fixed_by_sizes, keeps_grid
 from fxquant.targets import FixedRange, Kernel, Target
 from fxquant.targets.kernel import CLIPS
 
+BY_TARGET = "target"
+"""Among the `declined` of a node: what its target's `why_not` said."""
 UNLIMITED = (-math.inf, math.inf)
-_SIGMOID_INPUT = (-7.0, 7.0)  # beyond it, an 8-bit sigmoid no longer changes
+_SATURATED = {"sigmoid": (-7.0, 7.0), "tanh": (-3.5, 3.5)}  # beyond these inputs, 8 bits of them no longer change
 
 
 @dataclass(eq=False)
@@ -41,6 +43,9 @@ class Placement:
 def inputs_of(op: Op) -> list[fx.Node]:
     """Its operands but for plain numbers, and any other float tensors that it reads."""
     operands = [] if op.kind == "output" else [node for node in op.operands if isinstance(node, fx.Node)]
+    operands = [node for node in operands if node.meta.get("bases", True)]  # a size is a plain number too
+    if op.kind in ("view_as", "reshape_as", "expand_as", "type_as", "to"):  # which read no value of the other
+        return operands
     return [*operands, *(node for node in op.node.all_input_nodes if op.at(node).is_float and node not in operands)]
 
 
@@ -48,14 +53,14 @@ def why_no_kernel(op: Op, target: Target) -> str | None:
     """For an op that is no `QuantLayer`."""
     if op.is_layer:
         return "it is not a quantized layer"
-    if whole := next(
-        (source for source in map(op.at, inputs_of(op)) if source.shape is None and op.kind == "getitem"), None
-    ):
-        return f"it takes a part of what `{whole.kind}` gives, which no kernel can; write slices instead"
+    if reason := op.node.meta.get("declined", {}).get(BY_TARGET):
+        return str(reason)
+    if op.kind == "getitem" and (whole := op.at(op.operands[0])).shape is None:
+        return f"it takes a part of what `{whole.kind}` gives, which no kernel can"
     if op.kind not in target.kernels:
         return f"the table has no kernel for {op.kind!r}"
     if all(kernel.optional for kernel in target.kernels[op.kind]) and op.kind != "output":
-        if not all(isinstance(operand, fx.Node) for operand in op.operands) or "alpha" in op.node.kwargs:
+        if not all(operand in inputs_of(op) for operand in op.operands) or "alpha" in op.node.kwargs:
             return "an optional kernel takes no plain number"
         if op.kind == "mean" and spatial_mean_axes(op) != list(range(2, len(op.at(op.operands[0]).shape or ()))):
             return "it is no global pool"
@@ -66,11 +71,15 @@ def why_no_kernel(op: Op, target: Target) -> str | None:
 
 
 class Planner:
+    keeps_grid = staticmethod(keeps_grid)
+
     def __init__(self, graph: Captured, target: Target, prefix: str = "") -> None:
         self.target, self.placement = target, Placement()
         self.ops = {op.node: op for op in ops(graph, prefix)}
         self.overwritten = overwritten_nodes(graph)
         """Tensors that do not stay on a grid."""
+        self.fixed = fixed_by_sizes(list(self.ops.values()))
+        """Tensors that a file holds as constants, and that only their readers quantize."""
         self.wanted: dict[fx.Node, Scheme | None] = {}
         """Tensors that reach a kernel on integers, each with the widest scheme in which one reads its own values."""
         self.on_grid: dict[fx.Node, Range] = {}
@@ -87,10 +96,10 @@ class Planner:
                 self._place_layer(op)
             elif op.node in self._ends or self._place_kernel(op):
                 continue
-            elif keeps_grid(op) and op.operands[0] in self.on_grid and op.node not in self.overwritten:
+            elif self.keeps_grid(op) and op.operands[0] in self.on_grid and op.node not in self.overwritten:
                 self.on_grid[op.node] = self.on_grid[op.operands[0]]
-            elif not self.target.allows_float and not computes(op) and (scheme := self.wanted.get(op.node)):
-                self._end(op, op, Range(scheme))  # an input, which is quantized before anything moves its values
+            elif not self.target.allows_float and not computes(op) and op.node not in self.fixed:
+                self._place_input(op)
         return self.placement
 
     def output_scheme(self, kernel: Kernel, end: Op, inputs: list[Scheme]) -> Scheme:
@@ -100,7 +109,7 @@ class Planner:
         return next((scheme for scheme in choices if scheme and kernel.takes(scheme)), kernel.inputs or widest)
 
     def _kernels(self, op: Op) -> list[Kernel]:
-        kernels = () if why_no_kernel(op, self.target) else self.target.kernels[op.kind]
+        kernels = () if op.node in self.fixed or why_no_kernel(op, self.target) else self.target.kernels[op.kind]
         return [kernel for kernel in kernels if not kernel.optional or op.node in self.wanted or op.kind == "output"]
 
     def _is_fused_product(self, op: Op) -> bool:
@@ -113,14 +122,21 @@ class Planner:
                 return
             scheme = None if op.module.is_helper else op.module.precision.input_scheme
         elif kernels := self._kernels(op):
-            scheme = self.wanted.get(op.node) if kernels[0].output == "same" or keeps_grid(op) else None
-        elif op.node in self.wanted and (keeps_grid(op) or op.bounds or self._is_fused_product(op)):
-            scheme = None if op.bounds and not keeps_grid(op) else self.wanted[op.node]
+            scheme = self.wanted.get(op.node) if kernels[0].output == "same" or self.keeps_grid(op) else None
+        elif op.node in self.wanted and (self.keeps_grid(op) or op.bounds or self._is_fused_product(op)):
+            scheme = None if op.bounds and not self.keeps_grid(op) else self.wanted[op.node]
         else:
             return
         for source in inputs_of(op):
             schemes = [each for each in (self.wanted.get(source), scheme) if each and each.is_one_grid]
             self.wanted[source] = max(schemes, key=lambda each: each.bits, default=None)
+
+    def _place_input(self, op: Op) -> None:
+        """It is quantized before anything moves its values, in the scheme of its own readers or of the first layer."""
+        layers = (each.module for each in self.ops.values() if isinstance(each.module, QuantLayer))
+        schemes = (self.wanted.get(op.node), *(layer.precision.input_scheme for layer in layers))
+        if op.is_float and (scheme := next((each for each in schemes if each and each.is_one_grid), None)):
+            self._end(op, op, Range(scheme if self.wanted.get(op.node) else scheme.at_least(8, signed=False)))
 
     def _place_layer(self, op: Op) -> None:
         source, scheme, kernel = op.operands[0], op.module.precision.input_scheme, self.target.kernel_of(op)[0]
@@ -141,6 +157,10 @@ class Planner:
                 self.placement.kernels[op.node], fixed = kernel, Range(kernel.inputs, fixed=kernel.output)
                 self.placement.copies.update({(source, op.node): fixed for source in sources})
                 return True
+            if kernel.joins_conv:
+                if self._join_conv(op, kernel, sources):
+                    return True
+                continue
             found = [self._at_hand(source, kernel) for source in sources]
             if kernel.optional and not (all(found) and any(source in self.on_grid for source in sources)):
                 continue
@@ -152,6 +172,18 @@ class Planner:
             self.placement.kernels[op.node] = kernel
             self._place_output(op, kernel, inputs, [each.scheme for _, each in inputs])
             return True
+        return False
+
+    def _join_conv(self, op: Op, kernel: Kernel, sources: list[fx.Node]) -> bool:
+        for conv in (self.ops[source] for source in sources if readers(source) == [op.node]):
+            layer = conv.module if isinstance(conv.module, QuantLayer) and conv.module.geometry.kernel else None
+            scheme = layer.precision.input_scheme if layer else None
+            if scheme and kernel.takes(scheme) and all(self.ops[source].shape == op.shape for source in sources):
+                self.placement.kernels[op.node] = kernel
+                for source in sources:
+                    if source is not conv.node and source not in self.on_grid:
+                        self._copy(source, op, scheme)
+                return True
         return False
 
     def _at_hand(self, source: fx.Node, kernel: Kernel) -> Range | None:
@@ -183,14 +215,9 @@ class Planner:
         scheme, limits = self.output_scheme(kernel, end, schemes), end.bounds or UNLIMITED
         if end.kind == "sigmoid" or (op.kind == "sigmoid" and not end.bounds):
             limits = (0.0, 1.0)
-        if (
-            only
-            and end is op
-            and only.kind == "sigmoid"
-            and only.node in self.wanted
-            and max(s.bits for s in schemes) <= 8
-        ):
-            limits = _SIGMOID_INPUT
+        if only and end is op and max(each.bits for each in schemes) <= 8:
+            is_rounded = self._kernels(only) or (only.kind == "sigmoid" and only.node in self.wanted)
+            limits = _SATURATED.get(only.kind, limits) if is_rounded else limits
         if isinstance(kernel.output, FixedRange):
             self._end(op, end, Range(kernel.inputs or scheme, fixed=kernel.output))
         else:
