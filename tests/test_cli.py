@@ -25,6 +25,9 @@ def bare():
     layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.GroupNorm(2, 8), nn.Flatten(), nn.Linear(288, 10)]
     return nn.Sequential(*layers)
 
+def plain():
+    return bare()[:3]
+
 def build():
     return bare(), transforms.Compose([transforms.Resize((8, 8)), transforms.ToTensor()])
 """
@@ -109,6 +112,16 @@ def test_a_file_of_another_size_is_compared_at_that_size(home, capsys):
     assert "left out 1 in a format that cannot be read (1 .heic)" in capsys.readouterr().err
     assert [kind_of(home / name).picture_size(home / name) for name in outputs] == [(6, 11)] * 3
     assert main(["compare", "my_net:build", "m.onnx", "--images", "images"]) == 0
+    assert 15 < float(capsys.readouterr().out.splitlines()[0].split()[-1]) < 60
+
+
+@pytest.mark.runtime
+@pytest.mark.parametrize(("name", "package"), [("m.pte", "executorch"), ("m.tflite", "ai_edge_litert")])
+def test_the_suffix_picks_the_target(name, package, home, capsys):
+    pytest.importorskip(package)
+    assert main(["quantize", "my_net:plain", "--size", "6x11", "--images", "images", "-o", name]) == 0
+    capsys.readouterr()
+    assert main(["compare", "my_net:plain", name, "--images", "images"]) == 0
     assert 15 < float(capsys.readouterr().out.splitlines()[0].split()[-1]) < 60
 
 

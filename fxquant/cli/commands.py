@@ -19,7 +19,7 @@ from torch import Tensor
 
 import fxquant as fq
 from fxquant.algorithms.metrics import divergences
-from fxquant.cli.files import KINDS, kind_of
+from fxquant.cli.files import KINDS, kind_of, target_for
 from fxquant.cli.images import find_images, read_batches
 from fxquant.cli.models import load_model
 from fxquant.errors import summary
@@ -96,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
             add("file", type=_file_of(*KINDS), help="what quantize wrote")
             continue
         add("--precision", default="w8a8", help="such as w8a8 (default), w4a8 or fp8_e4m3")
-        add("--target", default="onnxruntime", help="onnxruntime (default), openvino or ascend")
+        add("--target", help=f"{', '.join(fq.targets.TARGETS)}; default: that of a .pte or .tflite, or the first")
         add("--override", type=_override, action="append", default=[], metavar="NAME=PRECISION", help="repeatable")
         if command is quantize:
             for flags, suffixes in (("-o", "--output"), list(KINDS)), (("--report",), [".html", ".json"]):
@@ -114,7 +114,7 @@ def inspect(options: argparse.Namespace) -> None:
     model, prepare = load_model(options)
     noise = torch.randint(256, (256, 256, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     example = prepare(Image.fromarray(noise.numpy()))[None]
-    recipe = fq.recipe(example, options.precision, options.target, overrides=dict(options.override))
+    recipe = fq.recipe(example, options.precision, options.target or target_for(()), overrides=dict(options.override))
     graph = fq.capture(model, example)
     groups = [(match.kind, ", ".join(match.names)) for match in fq.find_groups(graph)]
     print(tabulate(groups, ("group", "modules"), disable_numparse=True), end="\n\n")
@@ -126,6 +126,7 @@ def inspect(options: argparse.Namespace) -> None:
 
 def quantize(options: argparse.Namespace) -> None:
     """Quantize on a folder of images, write the files, and print the report."""
+    usual_target = target_for(options.output)
     for path in (*options.output, *options.report):  # before the long work
         if options.weights and path.resolve() == Path(options.weights).expanduser().resolve():
             raise fq.ConfigError(f"`{path}` holds the float weights, and would be overwritten")
@@ -137,7 +138,7 @@ def quantize(options: argparse.Namespace) -> None:
     held_out = images[1::9]
     data = [image for index, image in enumerate(images) if index % 9 != 1][: options.count]
     model, example = model.to(options.device), data[0].to(options.device)
-    settings = (options.precision, options.target, options.effort, dict(options.override))
+    settings = (options.precision, options.target or usual_target, options.effort, dict(options.override))
     student = fq.quantize(model, example, data, *settings, min_snr_db=options.min_snr_db, checkpoint=options.checkpoint)
     if int(os.environ.get("RANK", 0)):
         return

@@ -1,6 +1,7 @@
 """The kinds of file that the command writes and runs, by suffix."""
 
-from collections.abc import Callable, Sequence
+import importlib.util
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import fxquant as fq
+from fxquant.export.onnx_runtimes.onnxruntime import as_function
 from fxquant.saving.student import example_shape
 
 Run = Callable[[Tensor], Any]
@@ -19,6 +21,9 @@ class Kind(NamedTuple):
     write: Callable[[Any, Tensor, Path], Any]
     open: Callable[[Path, nn.Module, Tensor], Run]
     input_shape: Callable[[Path], Sequence[Any]] = lambda _: ()
+    target: str | None = None
+    """The one that such a file needs, which is also the name of the extra with its runtime."""
+    package: str = "torch"
 
     def picture_size(self, path: Path) -> tuple[int, int] | None:
         """The height and width that the file was made for, if it says."""
@@ -28,7 +33,49 @@ class Kind(NamedTuple):
 
 def _open_onnx(path: Path, *_: Any) -> Run:
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return lambda x: [torch.as_tensor(y) for y in session.run(None, {session.get_inputs()[0].name: x.numpy()})]
+    run = as_function(session)
+    return _one_by_one(lambda x: run([x])) if session.get_inputs()[0].shape[0] == 1 else lambda x: run([x])
+
+
+def _one_by_one(run: Run) -> Run:
+    return lambda batch: [torch.cat(parts) for parts in zip(*(run(x) for x in batch.split(1)), strict=True)]
+
+
+def _open_pte(path: Path, *_: Any) -> Run:
+    from fxquant.export.executorch import backend
+
+    run = backend.load(path.read_bytes())
+    return _one_by_one(lambda x: run([x]))
+
+
+def _pte_shape(path: Path) -> Sequence[int]:
+    from executorch.runtime import Runtime
+
+    return Runtime.get().load_program(path.read_bytes()).metadata("forward").input_tensor_meta(0).sizes()
+
+
+def _interpreter(path: Path) -> Any:
+    from ai_edge_litert.interpreter import Interpreter
+
+    (interpreter := Interpreter(model_content=path.read_bytes())).allocate_tensors()
+    return interpreter
+
+
+def _open_tflite(path: Path, *_: Any) -> Run:
+    interpreter = _interpreter(path)
+
+    def run(x: Tensor) -> list[Tensor]:
+        interpreter.set_tensor(interpreter.get_input_details()[0]["index"], x.movedim(1, -1).contiguous().numpy())
+        interpreter.invoke()
+        outputs = (torch.as_tensor(interpreter.get_tensor(y["index"])) for y in interpreter.get_output_details())
+        return [y.movedim(-1, 1) if y.dim() == 4 else y for y in outputs]
+
+    return _one_by_one(run)
+
+
+def _tflite_shape(path: Path) -> list[int]:
+    batch, *sides, channels = _interpreter(path).get_input_details()[0]["shape"].tolist()
+    return [batch, channels, *sides]
 
 
 def _onnx_shape(path: Path) -> list[int]:
@@ -37,6 +84,8 @@ def _onnx_shape(path: Path) -> list[int]:
 
 KINDS = {
     ".onnx": Kind(fq.export_onnx, _open_onnx, _onnx_shape),
+    ".pte": Kind(fq.export_executorch, _open_pte, _pte_shape, "executorch", "executorch"),
+    ".tflite": Kind(fq.export_litert, _open_tflite, _tflite_shape, "litert", "ai_edge_litert"),
     ".pt": Kind(fq.export_torchscript, lambda path, *_: torch.jit.load(path)),
     ".pt2": Kind(
         fq.export_program,
@@ -52,4 +101,14 @@ KINDS = {
 
 
 def kind_of(path: Path) -> Kind:
-    return KINDS[path.suffix.lower()]
+    kind = KINDS[path.suffix.lower()]
+    if not importlib.util.find_spec(kind.package):
+        raise fq.ConfigError(f'a {path.suffix} file needs: pip install "fxquant[{kind.target}]"')
+    return kind
+
+
+def target_for(paths: Iterable[Path]) -> str:
+    needed = sorted({target for path in paths if (target := kind_of(path).target)})
+    if len(needed) > 1:
+        raise fq.ConfigError(f"these files need the targets {' and '.join(needed)}; quantize once for each")
+    return needed[0] if needed else "onnxruntime"
