@@ -93,18 +93,22 @@ FROZEN = {
     r"% 3.*'width': 6": lambda x: x if x.shape[3] % 3 else -x,
     r"at \{'width': 1\}": lambda x: x if x.shape[3] > 1 else -x,
     # From here on it is torch that decides.
-    r"at \{'width': \d\d\}": lambda x: x * x[..., :40].shape[3],
     r"short of \{'width': 1000000\}": lambda x: x[..., :1000000].mean(3),
 }
 
 
 @pytest.mark.parametrize(
-    ("cause", "wrap"), [*((cause, Deciding) for cause in FROZEN), (next(iter(FROZEN)), opaque)], ids=range(7)
+    ("cause", "wrap"), [*((cause, Deciding) for cause in FROZEN), (next(iter(FROZEN)), opaque)], ids=range(6)
 )
 def test_a_decision_in_the_models_own_python_is_never_frozen(cause, wrap, tmp_path):
     student = quantized(nn.Sequential(conv(), wrap(FROZEN[cause])))
     with pytest.raises(fq.ExportError, match=cause):
         fq.export_onnx(student, images(), tmp_path / "model.onnx", free_dims=FREE)
+
+
+def test_a_size_that_torch_export_freezes_is_written_by_the_older_exporter(tmp_path):
+    student = quantized(nn.Sequential(conv(), Deciding(lambda x: x * x[..., :40].shape[3])))
+    assert snr(student, exported(student, images(), tmp_path, free_dims=FREE), torch.randn(1, 3, 8, 50)) > 50
 
 
 def test_a_buffer_that_drifts_too_slowly_to_show_keeps_its_value(tmp_path):

@@ -1,7 +1,6 @@
 """The inputs and outputs of a file: their names, and which of their dimensions are free."""
 
 import inspect
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -43,6 +42,8 @@ class Interface:
     names: list[str]
     free: list[dict[int, str]]
     multiples: Sizes = field(default_factory=dict)
+    lacks_batch: bool = False
+    """Whether a free batch was asked for, and none was found."""
 
     @staticmethod
     def of(
@@ -93,12 +94,7 @@ class Interface:
                 dims |= {} if axis is None or axis in dims else {axis: "rows" if is_taken else "batch"}
         if not any(isinstance(value, list) for value in (*self.example.args, *self.example.kwargs.values())):
             self._free_ragged(student)
-            if not self.sizes:
-                warnings.warn(
-                    "the file takes only the example's sizes, since no axis was found along which the model takes "
-                    "another batch. Name the axes in free_dims, or pass free_batch=False",
-                    stacklevel=5,
-                )
+            self.lacks_batch = not self.sizes
 
     def _free_ragged(self, student: Captured) -> None:
         """A batch of bags or of graphs is laid end to end, so each of its tensors grows by itself."""

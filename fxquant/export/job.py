@@ -105,6 +105,12 @@ class ExportJob:
     def stateless(self, primitives: Primitives) -> Captured:
         """Lowered, for a file that keeps no state."""
         example = in_float32(self.interface.example)
+        if self.interface.lacks_batch:
+            warnings.warn(
+                "the file takes only the example's sizes, since no axis was found along which the model takes "
+                "another batch. Name the axes in free_dims, or pass free_batch=False",
+                stacklevel=4,
+            )
         with rounding_once(self.model):
             if self.has_python and remembers_calls(self.model, example):
                 raise refusal(self.model, "its result depends on earlier calls, and a file keeps no state")

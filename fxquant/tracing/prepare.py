@@ -8,6 +8,7 @@ from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from fxquant.graph.batch_axes import leading_axes
 from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.state import clone, isolated, own_attributes, preserved, require_module, unwrap
 from fxquant.graph.trees import LITERALS, describe, difference, leaves
@@ -52,6 +53,8 @@ def probes(model: nn.Module, example: Call, axes: BatchAxes | None, more: list[C
             size = example.batch_size(axes)
             calls = [example.resized(axes, other).perturbed() for other in (1, 2, 3, 5) if other != size]
             calls.append(example.resized(axes, min(size, 2)).perturbed(-1.0))
+            if (leading := leading_axes(example)) != axes and 0 in leading:  # time, if the batch comes second
+                calls.append(example.resized(leading, example.batch_size(leading) + 1).perturbed())
             fitting = [call for call in more if describe(call) == describe(example) and call.batch_size(axes) > 4]
             more = [call.resized(axes, 4) if any(call is other for other in fitting) else call for call in more]
         else:  # a batch may also be a list of tensors
