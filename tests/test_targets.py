@@ -14,7 +14,7 @@ from fxquant.formats import IntFormat, Precision
 from fxquant.graph.ops import ops
 from fxquant.passes import FitTarget, InsertQAT, Normalize, Pipeline
 from fxquant.placement import Planner, float_ops, quantizers_of
-from fxquant.targets import ONNXRUNTIME
+from fxquant.targets import LITERT, ONNXRUNTIME
 
 INT8, WEIGHTS = Scheme(IntFormat(8, True)), Scheme(IntFormat(8, True), "channel", symmetric=True)
 TABLE = {
@@ -225,6 +225,16 @@ def test_no_range_is_spent_where_a_last_activation_is_flat(squash):
     model[0].weight.data *= 60
     student = quantized(model, target="litert", min_snr_db=None)
     assert quantizers_of(next(op for op in ops(student) if op.kind == "quant_layer"))[1].ends()[1] < 7.1
+
+
+def test_only_a_silu_with_uneven_channels_keeps_its_gain_if_speed_is_worth_some_noise(tmp_path):
+    model = nn.Sequential(unit(3, 8, nn.SiLU), unit(8, 8, nn.SiLU), conv(8)).eval()
+    model[0][1].weight.data[0] *= 100
+    model[1][0].weight.data[:, 0] /= 100
+    student, whole = (quantized(model, target=each) for each in (LITERT, replace(LITERT, noise_for_speed=0)))
+    assert [name for name, each in student.named_modules() if isinstance(each, fq.nn.ChannelGain)] == ["0.2.gate"]
+    assert count(whole, fq.nn.ChannelGain) == 2 and snr(model, student, x := images(16)) > snr(model, whole, x) - 2
+    assert torch.equal(fq.load(model, x, fq.save(student, tmp_path / "student"))(x), student(x))
 
 
 def test_planning_leaves_the_graph_alone():

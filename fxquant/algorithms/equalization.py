@@ -127,20 +127,22 @@ def of_rows(geometry: Geometry, rows: Tensor, bits: int, inputs: Channels, outpu
     return Rounding(peaks, importance, inputs.variances, -1)
 
 
+def noise(roundings: list[Rounding], factors: Tensor | None = None) -> float:
+    """As it is, or with the channels divided by `factors`."""
+    divisors = torch.ones(1, dtype=torch.float64) if factors is None else factors.cpu().double()
+    return sum(
+        float(
+            importance.cpu().double()
+            @ (peaks.cpu() / divisors**sign).amax(1).square()
+            * (spread.cpu() * divisors ** (2 * sign)).sum()
+        )
+        for peaks, importance, spread, sign in roundings
+    )
+
+
 def gain(roundings: list[Rounding], factors: Tensor) -> float:
     """By what factor the noise falls when the channels are divided by `factors`."""
-
-    def noise(divisors: Tensor) -> float:
-        return sum(
-            float(
-                importance.cpu().double()
-                @ (peaks.cpu() / divisors**sign).amax(1).square()
-                * (spread.cpu() * divisors ** (2 * sign)).sum()
-            )
-            for peaks, importance, spread, sign in roundings
-        )
-
-    return noise(torch.ones(len(factors), dtype=torch.float64)) / max(noise(factors.cpu().double()), 1e-300)
+    return noise(roundings) / max(noise(roundings, factors), 1e-300)
 
 
 def balance(roundings: list[Rounding]) -> Tensor:

@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from fxquant.algorithms import equalization
 from fxquant.algorithms.equalization import Channels
@@ -14,7 +14,7 @@ from fxquant.distillation import Batches
 from fxquant.distillation.cache import Cache
 from fxquant.distillation.evaluation import calls_by_graph, stateless
 from fxquant.distillation.sensitivity import measure_channels
-from fxquant.graph.analysis import ancestors
+from fxquant.graph.analysis import ancestors, readers
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import Op, ops
@@ -52,6 +52,8 @@ class Equalize(TargetPass):
                     measure_channels(graph, calls, self.data, graph is model, tensors, peaked)
                     for site in found[graph] * 2:  # a tensor after a gate carries the factors of two sites
                         _improve(site, tensors)
+                    if self.target.noise_for_speed:
+                        found[graph] = _without_idle_gates(found[graph], tensors, self.target.noise_for_speed)
         for graph, sites in found.items():
             editor = Editor(graph)
             for site in sites:
@@ -115,7 +117,31 @@ def _improve(site: Site, tensors: Tensors) -> None:
     # The quiet channels of a head may be scores beside offsets, and count for more than their size says.
     if not is_worth_it and not (change.min() < _UNEVEN_HEAD and _is_head(site)):
         return
-    site.factors = whole
+    _change(site, whole, tensors)
+
+
+def _without_idle_gates(sites: list[Site], tensors: Tensors, share: float) -> list[Site]:
+    """Give up the sites whose gate saves the least noise for its size, until the noise has grown by `share`."""
+    roundings = {id(site): list(_roundings(site, tensors)) for site in sites}
+    allowed = share * sum(map(equalization.noise, roundings.values()))
+    gated = []
+    for site in sites:
+        if gate := site.gate():
+            own = roundings[id(site)]
+            gated.append((equalization.noise(own, 1 / site.factors) - equalization.noise(own), gate, site))
+    for saved, gate, site in sorted(gated, key=lambda each: each[0] / math.prod(each[1].shape or ())):
+        if saved <= allowed:
+            allowed -= saved
+            _change(site, torch.ones_like(site.factors), tensors)
+            readers(gate.node)[0].replace_all_uses_with(gate.operands[0])
+            sites = [other for other in sites if other is not site]
+    for site in sites:  # a squeeze-excite gain may now have more to do
+        _improve(site, tensors)
+    return sites
+
+
+def _change(site: Site, factors: Tensor, tensors: Tensors) -> None:
+    change, site.factors = factors / site.factors, factors
     site.divide(change)
     for node in {*site.reach.carriers, *(producer.node for producer in site.producers)} & tensors.keys():
         tensors[node].divide(change)

@@ -42,6 +42,14 @@ class Site:
         """The clips, other than ReLU, that must become per channel."""
         return [op for op in self.reach.sources if self.producers and op.bounds and op.bounds != (0, math.inf)]
 
+    def gate(self) -> Op | None:
+        """The `ChannelGain` that is there only to take the factors out ahead of a SiLU's sigmoid."""
+        for layer in (layer for layer in self.reach.layers if layer.module.is_helper):
+            rounded = readers(layer.node)
+            if [layer.at(node).kind for each in rounded for node in (each, *readers(each))] == ["quantize", "sigmoid"]:
+                return layer
+        return None
+
     def divide(self, factors: Tensor | float) -> None:
         for layer in self.reach.layers:
             layer.module.input_factors *= factors

@@ -126,4 +126,5 @@ LITERT = Target(
     },
     allows_float=False,
     why_not=why_not,
+    noise_for_speed=4.0,
 )

@@ -27,6 +27,8 @@ class Target:
         kernels: the table. For each kind of op, a `Kernel` or several, of which the first that fits is taken.
         allows_float: False makes it an error that any op stays float.
         why_not: for limits that the table cannot hold. It gives the reason why the runtime cannot run an op, or None.
+        noise_for_speed: the share by which equalization's estimate of the noise may grow, so that SiLUs do without
+            the conv that lets it pass them. The estimate goes by peaks, and errs high.
         rules: rewrites of a graph of `QuantLayer`s into the form that the kernels run.
         scales_channels_freely: whether equalization may put a per-channel product ahead of a quantizer. By default it
             may where the tensor is float anyway. With False, it may only ahead of a Linear over a sequence.
@@ -50,6 +52,7 @@ class Target:
     _: KW_ONLY
     kernels: Mapping[str, Any] = field(default_factory=_INPUTS_ONLY.copy, hash=False, repr=False)
     allows_float: bool = True
+    noise_for_speed: float = 0.0
     why_not: Callable[[Op], str | None] | None = field(default=None, repr=False)
 
     def __post_init__(self, own_outputs: Any, integer_ops: Any, limit: Any, spans: Any, symmetric: Any) -> None:
