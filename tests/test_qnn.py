@@ -57,7 +57,7 @@ def test_a_saved_student_exports_with_the_defaults(emulator, tmp_path):
     student = fq.load(model, images(), tmp_path / "student")
     assert not fq.report(model, student, x).left_float
     path = fq.export_onnx(student, x, tmp_path / "model.onnx")
-    assert Noise().add(model(x), qnn.load(path, {"batch": 3})([x])[0]).decibels > 35
+    assert Noise().add(model(x), qnn.load(path)([x])[0]).decibels > 35
 
 
 @pytest.mark.runtime

@@ -52,7 +52,7 @@ class _PerChannel(nn.Module):
         return self.affine(x.permute(last)).permute([last.index(axis) for axis in range(self.rank)])
 
 
-def _setting(found: Op, name: str, position: int, default: Any = None) -> Any:
+def stored_option(found: Op, name: str, position: int, default: Any = None) -> Any:
     value = found.option(name, position, default)
     return found.at(value).constant if isinstance(value, fx.Node) else value
 
@@ -125,14 +125,14 @@ class _Norm(nn.Module):
 @rule(op(nn.LayerNorm).where(_has_one_input)("norm"))
 def spell_out_layer_norm(norm: Op) -> Replace:
     rank, eps = len(norm.option("normalized_shape", 1)), norm.option("eps", 4, 1e-5)
-    return Replace(_Norm(rank, 0, eps, _setting(norm, "weight", 2), _setting(norm, "bias", 3)), inline=True)
+    return Replace(_Norm(rank, 0, eps, stored_option(norm, "weight", 2), stored_option(norm, "bias", 3)), inline=True)
 
 
 @rule(op(nn.GroupNorm, F.group_norm).where(_has_one_input).where(lambda found: len(found.shape or ()) > 2)("norm"))
 def spell_out_group_norm(norm: Op) -> Replace:
     shape = (-1, *[1] * (len(norm.shape or ()) - 2))
     weight, bias = (
-        x if x is None else x.reshape(shape) for x in (_setting(norm, "weight", 2), _setting(norm, "bias", 3))
+        x if x is None else x.reshape(shape) for x in (stored_option(norm, "weight", 2), stored_option(norm, "bias", 3))
     )
     return Replace(_Norm(2, norm.option("num_groups", 1), norm.option("eps", 4, 1e-5), weight, bias), inline=True)
 

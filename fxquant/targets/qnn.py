@@ -5,7 +5,13 @@ from torch import fx
 from fxquant.formats import IntFormat, Scheme
 from fxquant.graph.ops import Op
 from fxquant.nn import QuantLayer
-from fxquant.targets.integer_rules import affine_as_conv, expose_slopes, pad_as_function, spell_out_activation
+from fxquant.targets.integer_rules import (
+    affine_as_conv,
+    expose_slopes,
+    pad_as_function,
+    spell_out_activation,
+    square_by_product,
+)
 from fxquant.targets.kernel import Kernel
 from fxquant.targets.kinds import LAYER_KINDS
 from fxquant.targets.onnxruntime import GATE_RULES
@@ -64,6 +70,7 @@ QNN = Target(
         normalize_as_layer_norm,
         affine_as_conv,
         spell_out_activation,
+        square_by_product,
         quantize_numbers,
         expose_slopes,
         pad_as_function,

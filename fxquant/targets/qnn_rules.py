@@ -9,6 +9,7 @@ from torch import Tensor, fx, nn
 
 from fxquant.graph.ops import Op
 from fxquant.patterns import Replace, op, rule
+from fxquant.targets.integer_rules import stored_option
 
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 
@@ -56,14 +57,11 @@ class _BareNorm(nn.Module):
         return y if self.bias is None else y + self.bias
 
 
-def _stored(norm: Op, name: str, position: int) -> Any:
-    value = norm.option(name, position)
-    return norm.at(value).constant if isinstance(value, fx.Node) else value
-
-
 def _has_stored_gains(norm: Op) -> bool:
     sources = [norm.at(node) for node in norm.node.all_input_nodes[1:]]
-    is_bare = norm.module is None and (gains := _stored(norm, "weight", 2)) is not None and bool((gains == 1).all())
+    is_bare = (
+        norm.module is None and (gains := stored_option(norm, "weight", 2)) is not None and bool((gains == 1).all())
+    )
     is_done = norm.kind == "layer_norm" and is_bare and norm.option("bias", 3) is None
     return not is_done and not norm.is_constant and all(source.is_constant for source in sources)
 
@@ -71,7 +69,7 @@ def _has_stored_gains(norm: Op) -> bool:
 @rule(op(nn.LayerNorm, nn.GroupNorm, F.group_norm).where(_has_stored_gains)("norm"))
 def split_off_gains(norm: Op) -> Replace:
     """The kernel would round them to one grid. As a depthwise conv, each has a scale of its own."""
-    weight, bias, eps = _stored(norm, "weight", 2), _stored(norm, "bias", 3), norm.option("eps", 4, 1e-5)
+    weight, bias, eps = stored_option(norm, "weight", 2), stored_option(norm, "bias", 3), norm.option("eps", 4, 1e-5)
     if norm.kind == "layer_norm":
         return Replace(_BareNorm(tuple(norm.option("normalized_shape", 1)), 0, eps, weight, bias), inline=True)
     groups, (_, *sizes) = norm.option("num_groups", 1), norm.shape or ()
