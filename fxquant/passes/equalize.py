@@ -135,7 +135,7 @@ def _without_idle_gates(sites: list[Site], tensors: Tensors, share: float) -> li
             _change(site, torch.ones_like(site.factors), tensors)
             readers(gate.node)[0].replace_all_uses_with(gate.operands[0])
             sites = [other for other in sites if other is not site]
-    for site in sites:  # a squeeze-excite gain may now have more to do
+    for site in sites if len(sites) < len(roundings) else ():  # a squeeze-excite gain may now have more to do
         _improve(site, tensors)
     return sites
 
