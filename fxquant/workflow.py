@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 from torch import fx, nn
@@ -9,7 +10,7 @@ from torch import fx, nn
 from fxquant.algorithms import RangeEstimator, WeightSolver
 from fxquant.algorithms.metrics import Loss
 from fxquant.distillation.survey import unserved
-from fxquant.errors import ModelError, summary
+from fxquant.errors import ConfigError, ModelError, summary
 from fxquant.formats import Precision
 from fxquant.graph.calls import Call
 from fxquant.graph.examples import give_example
@@ -32,6 +33,7 @@ from fxquant.passes import (
     PlaceQuantizers,
     Repair,
     Rewrite,
+    RoundToNearest,
 )
 from fxquant.passes.insert_qat import Overrides, by_exact_name, check_quantizable
 from fxquant.passes.repair import MinSnr
@@ -69,14 +71,21 @@ def recipe(
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Pipeline:
     """The pipeline that `quantize` runs on the captured model, to print, edit and call."""
-    batches, rules = Batches.of(data), as_rules(rules)
-    fitting = Distill(batches, effort, solver=solver, checkpoint=checkpoint)
-    return Pipeline(
+    batches, rules = None if data is None else Batches.of(data), as_rules(rules)
+    shaping = [
         Normalize(batches),
         *([Rewrite(rules), Normalize()] if rules else []),
         InsertQAT(precision, overrides),
         FitTarget(target),
         PlaceQuantizers(target),
+    ]
+    if batches is None:
+        if effort != "fast" or solver not in (None, "nearest") or min_snr_db not in ("auto", None):
+            raise ConfigError("effort, solver and min_snr_db need data; with data=None, weights are rounded to nearest")
+        return Pipeline(*shaping, RoundToNearest(), verify=True)
+    fitting = Distill(batches, effort, solver=solver, checkpoint=checkpoint)
+    return Pipeline(
+        *shaping,
         Equalize(batches, target),
         Calibrate(batches, ranges),
         fitting,
@@ -105,7 +114,8 @@ def quantize(
 
     Args:
         example_inputs: a tensor, a tuple of positional arguments, or a dict of keyword arguments.
-        data: any iterable of batches like the example; labels after the inputs are ignored.
+        data: any iterable of batches like the example; labels after the inputs are ignored. None will do for
+            dynamic and weight-only precisions.
         precision: a name such as `"w8a8"`, `"w4a8"`, `"w4g32"` or `"fp8_e4m3"`, or a `Precision` of schemes.
         target: the runtime that the student simulates.
         effort: `"fast"` is closed form; `"thorough"` adds a search and gradient distillation.
@@ -120,7 +130,7 @@ def quantize(
         checkpoint: a folder that keeps each finished stage, and from which a run that was cut short goes on.
     """
     rules = as_rules(rules)
-    with Batches.opened(data) as batches, isolated(seed=0):
+    with nullcontext() if data is None else Batches.opened(data) as batches, isolated(seed=0):
         pipeline = recipe(
             batches,
             precision,
@@ -136,10 +146,14 @@ def quantize(
         return pipeline.apply(capture_for(model, example_inputs, batches, rules, trainable))
 
 
-def capture_for(model: nn.Module, example_inputs: Any, data: Batches, rules: list[Rule], trainable: bool) -> Captured:
+def capture_for(
+    model: nn.Module, example_inputs: Any, data: Batches | None, rules: list[Rule], trainable: bool
+) -> Captured:
     """A graph that serves every size in the data, and holds every layer that the data reaches."""
     check_quantizable(model)
     example = Call.of(example_inputs)
+    if data is None:
+        return capture(model, example, trainable=trainable, leaves=module_types(rules))
     samples = data.samples(model, example)
     for _ in range(_MOST_CAPTURES):
         graph = capture(model, example, trainable=trainable, leaves=module_types(rules), more_inputs=samples)

@@ -9,14 +9,14 @@ from torch import fx, nn
 from fxquant.graph.layers import WEIGHTED
 from fxquant.graph.module import Captured, fetch, join, opaque_modules, regions
 from fxquant.graph.ops import Op, all_ops, ops
-from fxquant.nn import ActivationQuantizer, ChannelGain, Quantizer, QuantLayer
+from fxquant.nn import ActivationQuantizer, ChannelGain, QuantEmbedding, Quantizer, QuantLayer
 from fxquant.patterns import refusals
 from fxquant.placement import float_ops
 from fxquant.placement.grids import RUNS_ON_INTEGERS
 
 
 def _is_quantized(op: Op) -> bool:
-    return isinstance(op.module, QuantLayer) and op.module.weight_quantizer.enabled
+    return isinstance(op.module, (QuantLayer, QuantEmbedding)) and op.module.weight_quantizer.enabled
 
 
 def _outside_graphs(student: Captured) -> dict[str, nn.Module]:
@@ -43,10 +43,13 @@ def sizes(student: Captured, quantized_bytes: int) -> tuple[int, int]:
     layers = [each for each in student.modules() if isinstance(each, QuantLayer)]
     own = {x for each in student.modules() if isinstance(each, (Quantizer, ChannelGain)) for x in each.parameters()}
     stored = {x for layer in layers if layer.weight_quantizer.enabled for x in layer.parameters()}
+    tables = [each for each in student.modules() if isinstance(each, QuantEmbedding) and each.weight_quantizer.enabled]
+    stored |= {x for table in tables for x in table.parameters()}
+    quantized_bytes += sum(table.weight.numel() + 4 * len(table.weight) for table in tables)
     tied = {
         x
         for op in all_ops(student)
-        if op.module is not None and op.kind != "quant_layer"
+        if op.module is not None and op.kind != "quant_layer" and op.module not in tables
         for x in op.module.parameters(recurse=False)
     }
     parameters = set(student.parameters()) - own

@@ -21,7 +21,7 @@ from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.stand_ins import Spread
 from fxquant.graph.trees import tensors_in
-from fxquant.nn import ActivationQuantizer, Quantizer, QuantLayer
+from fxquant.nn import ActivationQuantizer, QuantEmbedding, Quantizer, QuantLayer
 
 _BATCHES_FOR_SPREADS = 2  # from which an export draws inputs to verify its file on
 
@@ -88,6 +88,28 @@ def calibrate(model: Captured, data: Batches, estimator: RangeEstimator, keep: C
     for layer in dict.fromkeys(op.module for op in layers):
         if layer.weight_quantizer not in keep and data.ranks.total(layer in reached):
             round_to_nearest(layer)
+    _round_tables(found)
+
+
+def _round_tables(found: list[Op]) -> None:
+    for op in (op for op in found if isinstance(op.module, QuantEmbedding)):
+        op.module.weight_quantizer.enabled = True
+
+
+@torch.no_grad()
+def calibrate_without_data(model: Captured) -> None:
+    found = all_ops(model)
+    quantizers = [op.module for op in found if isinstance(op.module, ActivationQuantizer)]
+    if not all(quantizer.scheme.dynamic for quantizer in quantizers):
+        raise DataError(
+            "data is None, but fixed ranges for activations come from data. Without any, choose a precision such as "
+            "'w8a8-dynamic', 'w8g128' or 'w4g32'"
+        )
+    for quantizer in quantizers:
+        quantizer.enabled = True
+    for layer in dict.fromkeys(op.module for op in found if isinstance(op.module, QuantLayer)):
+        round_to_nearest(layer)
+    _round_tables(found)
 
 
 def round_to_nearest(layer: QuantLayer) -> None:

@@ -12,7 +12,8 @@ from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured, Scope, is_plain_name, join, regions
 from fxquant.graph.nodes import Leaf, Observer
 from fxquant.graph.ops import Op, ops
-from fxquant.nn import ActivationQuantizer, ChannelClip, DynamicQuantizer, QuantLayer
+from fxquant.nn import ActivationQuantizer, ChannelClip, DynamicQuantizer, QuantEmbedding, QuantLayer
+from fxquant.nn.embedding import IntegerTable
 from fxquant.nn.layer import Integers
 from fxquant.nn.reach import output_of
 from fxquant.passes import FoldBatchNorm
@@ -30,6 +31,10 @@ class Primitives:
 
     def prepare(self, layer: "IntegerLayer") -> Any:
         """Look at a layer before tracing hides its values. The result becomes its `note`."""
+
+    def rounds_own_input(self, layer: "IntegerLayer") -> bool:
+        """Whether its kernel finds the scale of a dynamic input, so that it takes the input unrounded."""
+        return False
 
     def round(self, x: Tensor, grid: "FixedGrid") -> Tensor:
         """For a file that needs more of a grid than `requantize` is given, such as its scale as a number."""
@@ -125,6 +130,8 @@ class IntegerLayer(Leaf):
         self.geometry, self.is_helper, self.primitives = layer.geometry, layer.is_helper, primitives
         self.runs_in_float = bool(grid and op.node.meta.get(RUNS_IN_FLOAT))
         self.input_grid = grid if isinstance(grid, FixedGrid) and grid.scheme.is_one_grid else None
+        self.takes_pairs = quantizer.pair_limit is not None
+        """Whether its codes were kept from saturating an integer kernel."""
         self.output_grid: FixedGrid | None
         """The grid through which alone its output is read, perhaps after a clip."""
         vars(self).update(output_grid=output)  # no child, so that its buffers keep their names
@@ -264,7 +271,10 @@ def _lower_graph(graph: Captured, prefix: str, primitives: Primitives) -> None:
             is_sole = [op.at(reader).module for reader in analysis.readers(output_of(op).node)] == [sink]
             ends = grids.get(source), grids.get(sink) if is_sole else None
             layer = IntegerLayer(op, op.module.integers(source, sink), *ends, primitives)
-            node.target, node.args = editor.add(layer, op.path), node.args[:1]
+            given = op.operands[0].args if primitives.rounds_own_input(layer) else node.args
+            node.target, node.args = editor.add(layer, op.path), given[:1]
+        elif isinstance(op.module, QuantEmbedding) and op.module.weight_quantizer.enabled:
+            node.target = editor.add(IntegerTable(op.module), op.path)
         elif node in on_grid and analysis.readers(node):
             # A runtime moves integers through an op only if it finds the same grid on both sides.
             if op.kind in ("identity", "dropout"):

@@ -2,6 +2,7 @@
 
 from fxquant.nn.channels import ChannelClip, ChannelScale
 from fxquant.nn.delayed import DelayedScaling
+from fxquant.nn.embedding import QuantEmbedding, RowQuantizer
 from fxquant.nn.gain import ChannelGain
 from fxquant.nn.layer import QuantLayer
 from fxquant.nn.quantizers import ActivationQuantizer, DynamicQuantizer, FixedQuantizer, Quantizer, quantizers_off
@@ -17,8 +18,10 @@ __all__ = [
     "DynamicQuantizer",
     "FixedQuantizer",
     "InverseRoot",
+    "QuantEmbedding",
     "QuantLayer",
     "Quantizer",
+    "RowQuantizer",
     "WeightQuantizer",
     "quantizers_off",
 ]

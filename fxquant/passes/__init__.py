@@ -3,7 +3,7 @@
 from fxquant.distillation import Batches
 from fxquant.passes.base import Pass, Pipeline
 from fxquant.passes.delayed import UseDelayedScaling
-from fxquant.passes.distill import Calibrate, Distill
+from fxquant.passes.distill import Calibrate, Distill, RoundToNearest
 from fxquant.passes.equalize import Equalize
 from fxquant.passes.insert_qat import InsertQAT
 from fxquant.passes.normalize import Normalize
@@ -25,5 +25,6 @@ __all__ = [
     "PlaceQuantizers",
     "Repair",
     "Rewrite",
+    "RoundToNearest",
     "UseDelayedScaling",
 ]

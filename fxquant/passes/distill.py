@@ -14,6 +14,7 @@ from fxquant.algorithms.metrics import Loss, output_error
 from fxquant.algorithms.ranges import as_estimator
 from fxquant.distillation import Batches, DistillOptions, calibrate, distill_in_place, schedule
 from fxquant.distillation.cache import MEMORY_BUDGET
+from fxquant.distillation.calibration import calibrate_without_data
 from fxquant.distillation.evaluation import stateless
 from fxquant.distillation.options import STEPS
 from fxquant.errors import PassError
@@ -35,6 +36,14 @@ class Calibrate(Pass):
 
     def __repr__(self) -> str:
         return f"Calibrate(ranges={type(self.estimator).__name__})"
+
+
+class RoundToNearest(Pass):
+    """In place of `Calibrate`, for a student that needs no data: its activations are float, or have dynamic scales."""
+
+    def apply(self, model: Captured) -> Captured:
+        calibrate_without_data(model)
+        return model
 
 
 class Distill(Pass):

@@ -15,6 +15,7 @@ from fxquant.nn import ActivationQuantizer, QuantLayer
 from fxquant.passes.base import Pass
 from fxquant.passes.rewrite import explain_kept_norms
 from fxquant.patterns import Replace, Skip, layer_group, refusals, residual_group, rewrite, rule, why_not_absorbable
+from fxquant.targets.embeddings import STAYS_FLOAT, TABLES
 
 Overrides = Mapping[Any, str | Precision]
 """By name glob or by module type."""
@@ -52,7 +53,10 @@ class InsertQAT(Pass):
         layers = [op for op in all_ops(model) if op.is_layer]
         precisions: dict[str, Precision | None] = {op.name: self.precision for op in layers}
         precisions.update({op.name: self.precision.at_least(8) for op in _ends(model)})
-        chosen = {name: each for key, each in self.overrides.items() for name in _selected(key, layers)}
+        tables = [op for op in all_ops(model) if op.spelling in TABLES]
+        chosen = {name: each for key, each in self.overrides.items() for name in _selected(key, layers + tables)}
+        for op in (op for op in tables if op.name in chosen and chosen[op.name] is None):
+            op.node.meta[STAYS_FLOAT] = True
         precisions.update(chosen)
         is_default = self.precision.is_named and self.precision == Precision.of("w8a8")
 
@@ -96,7 +100,7 @@ def _selected(key: Any, layers: list[Op]) -> list[str]:
         raise ConfigError(f"an override's key must be a name pattern or a module type, not {key!r}")
     if not names:
         near = nearest(key, (op.name for op in layers))
-        raise ConfigError(f"the override {key!r} matches no conv or Linear layer; {near}")
+        raise ConfigError(f"the override {key!r} matches no conv, Linear or embedding; {near}")
     return names
 
 

@@ -4,11 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fxquant.formats import IntFormat, Scheme
 from fxquant.graph.layers import Geometry
 from fxquant.nn import ChannelGain, QuantLayer
 from fxquant.nn.reach import reach_of
 from fxquant.patterns import Op, Replace, mul, op, rule
-from fxquant.targets.kernel import BETWEEN_KERNELS, layer_kernels
+from fxquant.targets.embeddings import quantize_embedding
+from fxquant.targets.kernel import BETWEEN_KERNELS, Kernel, layer_kernels
 from fxquant.targets.target import Target
 
 _FLOORS = {"hardswish": -3.0, "silu": -8.0}
@@ -67,15 +69,22 @@ def add_excitation_gain(conv: Op, gate: Op, product: Op) -> Replace | None:
 GATE_RULES = (add_excitation_gain, spell_out_gate, fold_hardsigmoid)
 """They let equalization pass SiLU, Hardswish and squeeze-excite, and need kernels for `mul` and `sigmoid`."""
 _ON_INTEGERS = ("add", "mul", "concat", "avg_pool", "adaptive_avg_pool", "mean", "sigmoid", "leaky_relu")
+*_ON_FIXED_GRIDS, _IN_FLOAT = layer_kernels(pair_limit=128)
+_ON_DYNAMIC_INPUTS = Kernel(
+    Scheme(IntFormat(8, signed=False), dynamic=True),
+    Scheme(IntFormat(8, signed=True), "channel", symmetric=True),
+    "float",
+    pair_limit=128,
+)
 
 ONNXRUNTIME = Target(
     "onnxruntime",
-    rules=GATE_RULES,
+    rules=(*GATE_RULES, quantize_embedding),
     kernels={
         "conv": layer_kernels("own", pair_limit=128),
         "depthwise_conv": layer_kernels("own"),
         "conv_transpose": layer_kernels(),
-        "linear": layer_kernels(pair_limit=128),
+        "linear": (*_ON_FIXED_GRIDS, _ON_DYNAMIC_INPUTS, _IN_FLOAT),
         **dict.fromkeys(_ON_INTEGERS, BETWEEN_KERNELS),
     },
     scales_channels_freely=False,

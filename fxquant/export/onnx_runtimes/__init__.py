@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fxquant.export.job import ExportJob
 from fxquant.export.onnx_graph import QuantizeDequantize
 from fxquant.export.onnx_runtimes import onnxruntime, openvino, qnn, tensorrt
+from fxquant.export.onnx_runtimes.products import CpuKernels
 from fxquant.targets import ONNXRUNTIME, OPENVINO, QNN, TENSORRT, Target
 
 
@@ -17,7 +18,7 @@ class Runtime(NamedTuple):
 
 
 _RUNTIMES = {
-    ONNXRUNTIME.name: Runtime((onnxruntime.verify_optimized,)),
+    ONNXRUNTIME.name: Runtime((onnxruntime.verify_optimized,), CpuKernels),
     OPENVINO.name: Runtime((onnxruntime.verify_as_written, openvino.verify)),
     QNN.name: Runtime((onnxruntime.verify_as_written, qnn.verify), qnn.HtpPrimitives, takes_free_sizes=False),
     TENSORRT.name: Runtime((tensorrt.verify_rules, onnxruntime.verify_optimized), tensorrt.TensorRtPrimitives),

@@ -1,0 +1,55 @@
+"""ONNX Runtime's own kernels for a Linear whose input has no fixed grid."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxquant.export.lowering import IntegerLayer
+from fxquant.export.onnx_graph import QuantizeDequantize
+from fxquant.export.onnx_nodes import symbolic
+from fxquant.formats import IntFormat, Scheme
+
+_DYNAMIC = Scheme(IntFormat(8, signed=False), dynamic=True)
+_BLOCK_SIZES = (16, 32, 64, 128, 256)
+
+
+def _is_in_blocks(layer: IntegerLayer) -> bool:
+    scheme = layer.precision.weight_scheme
+    is_plain = type(scheme.format) is IntFormat and scheme.format.signed and scheme.bits in (4, 8)
+    has_float_input = layer.precision.activations is None
+    return is_plain and has_float_input and not layer.geometry.kernel and scheme.group_size in _BLOCK_SIZES
+
+
+def _packed(codes: Tensor, bits: int) -> Tensor:
+    """Along the last axis, the earlier of two 4-bit codes in the low half."""
+    codes = F.pad(codes.to(torch.uint8), (0, codes.shape[-1] % (8 // bits)))
+    return codes if bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4
+
+
+class CpuKernels(QuantizeDequantize):
+    def rounds_own_input(self, layer: IntegerLayer) -> bool:
+        is_int8 = layer.weight.dtype == torch.int8 and layer.weight_zero_point is None and layer.takes_pairs
+        is_by_row = not layer.geometry.kernel and not layer.precision.weight_scheme.group_size
+        return is_int8 and is_by_row and layer.precision.input_scheme == _DYNAMIC
+
+    def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
+        if self.rounds_own_input(layer):
+            scales = layer.row_scales()
+            inputs = [x, layer.weight.T, scales, torch.zeros_like(scales, dtype=torch.int8), layer.bias]
+            return symbolic("com.microsoft::DynamicQuantizeMatMul", inputs, x.dtype)
+        return self._in_blocks(x, layer) if _is_in_blocks(layer) else super().compute(x, layer)
+
+    def _in_blocks(self, x: Tensor, layer: IntegerLayer) -> Tensor:
+        """`MatMulNBits` takes unsigned codes, and a zero point for each block unless it is the middle code."""
+        scheme, (rows, columns) = layer.precision.weight_scheme, layer.weight.shape
+        bits, size, middle = scheme.bits, int(scheme.per), 1 << scheme.bits - 1
+        blocks = F.pad(layer.weight.int(), (0, -columns % size)).view(rows, -1, size)
+        if layer.weight_zero_point is not None:
+            zero_points, blocks = layer.weight_zero_point.int() + middle, blocks + middle
+        else:  # the layer's own zero points have been taken off; any that makes the codes fit will do
+            zero_points = torch.maximum(-blocks.amin(2), ((1 << bits) - 1 - blocks.amax(2)).clamp(max=middle))
+            blocks = blocks + zero_points[..., None]
+        stored = None if (zero_points == middle).all() else _packed(zero_points, bits).flatten()
+        inputs = [x, _packed(blocks, bits), layer.weight_scale.flatten(), stored]
+        inputs += [None, layer.bias] * bool(layer.bias.any())
+        return symbolic("com.microsoft::MatMulNBits", inputs, x.dtype, K=columns, N=rows, bits=bits, block_size=size)  # type: ignore[arg-type]
