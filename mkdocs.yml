@@ -27,8 +27,10 @@ nav:
       - schemes.md
       - training.md
       - reports.md
+      - devices.md
       - deploying.md
       - detectors.md
+      - text.md
       - saving.md
       - distributed.md
       - command.md
@@ -43,6 +45,7 @@ nav:
       - testing.md
   - Reference:
       - benchmarks.md
+      - device-ops.md
       - limits.md
       - architecture.md
       - algorithms.md

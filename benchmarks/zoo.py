@@ -35,6 +35,7 @@ class Outcome:
     opaque: int = 0
     share: float = 0.0
     snr: float = float("nan")
+    exported: bool = False
     file_snr: float | None = None
     problems: list[str] = field(default_factory=list)
 
@@ -42,7 +43,7 @@ class Outcome:
         self.problems += [] if holds else [problem]
 
     def row(self) -> list[Any]:
-        exported = "refused" if self.file_snr is None else "yes"
+        exported = "yes" if self.exported else "refused"
         nearness = "" if self.file_snr is None else "> 100" if self.file_snr > 100 else f"{self.file_snr:.0f}"
         captured = "yes" if self.captured else "no"
         return [self.name, captured, self.opaque, f"{self.share:.1%}", exported, f"{self.snr:.0f}", nearness]
@@ -98,10 +99,12 @@ def check(zoo: dict[str, Any], name: str) -> Outcome:
     outcome.require(gradients and all(gradient.isfinite().all() for gradient in gradients), "gradients are not finite")
 
     try:
-        outcome.file_snr = Noise().add(result, _run_file(student, example, call)).decibels
-        outcome.require(outcome.file_snr > outcome.snr - 3, "the file is far from the student")
+        found, outcome.exported = _run_file(student, example, Call.of(example) if parts else call), True
+        if not parts:  # the export itself compares a detector, step by step
+            outcome.file_snr = Noise().add(result, found).decibels
+            outcome.require(outcome.file_snr > outcome.snr - 3, "the file is far from the student")
     except fq.ExportError as error:
-        outcome.require(outcome.opaque and ".py:" in str(error), str(error))
+        outcome.problems.append(str(error))
     return outcome
 
 

@@ -16,8 +16,20 @@ def code_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "README.md"], ids=lambda page: page.name)
+RUNTIMES = {"devices.md": ("executorch", "ai_edge_litert", "onnxruntime_qnn")}
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.runtime] * (page.name in RUNTIMES))
+        for page in PAGES
+        if page.name != "README.md"
+    ],
+)
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch, capsys):
+    for package in RUNTIMES.get(page.name, ()):
+        pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "page.py").write_text(code_of(page))
     assert runpy.run_path(str(tmp_path / "page.py")).keys() & {"fq", "amct"}

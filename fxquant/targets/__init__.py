@@ -3,6 +3,7 @@
 from fxquant.errors import ConfigError
 from fxquant.targets.ascend import ASCEND
 from fxquant.targets.executorch import EXECUTORCH
+from fxquant.targets.integer_rules import INTEGER_RULES
 from fxquant.targets.kernel import FixedRange, Kernel
 from fxquant.targets.litert import LITERT
 from fxquant.targets.onnxruntime import GATE_RULES, ONNXRUNTIME
@@ -26,6 +27,7 @@ __all__ = [
     "ASCEND",
     "EXECUTORCH",
     "GATE_RULES",
+    "INTEGER_RULES",
     "LITERT",
     "ONNXRUNTIME",
     "OPENVINO",
