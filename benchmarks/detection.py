@@ -91,8 +91,8 @@ def _measure(name: str, options: argparse.Namespace, folder: Path) -> None:
 
 def main() -> None:
     parser = parser_with_images(__doc__, ["facebook/detr-resnet-50"])
-    parser.add_argument("--count", type=int, default=32, help="pictures to calibrate on, and as many to score")
-    parser.add_argument("--size", type=int, default=480)
+    parser.add_argument("--count", type=int, default=24, help="pictures to calibrate on, and as many to score")
+    parser.add_argument("--size", type=int, default=384)
     options = parser.parse_args()
     for name in options.models:
         with tempfile.TemporaryDirectory() as folder:

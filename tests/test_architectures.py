@@ -11,7 +11,7 @@ from fxquant.passes import Distill
 def test_a_real_architecture_goes_all_the_way(name):
     outcome = zoo.check(vars(architectures), name)
     assert outcome.problems == []
-    assert (outcome.opaque > 0) == (outcome.file_snr is None) == (name == "tiny_fcos")
+    assert outcome.exported and (outcome.opaque > 0) == (outcome.file_snr is None) == (name == "tiny_fcos")
 
 
 def students(model, example, data):
