@@ -3,7 +3,7 @@ BIN := .venv/bin
 ZOO ?= $(wildcard ../shared/cases/zoo.py)
 LOW := w8a8 w4a8 w4a8-thorough w4a4-thorough w2a4-thorough w4a4-thorough-inputs w2a4-thorough-inputs mixed4 mixed5.4 w8a8-tenfold
 
-.PHONY: demo test test-oldest test-arm lint docs zoo bench bench-8bit bench-low bench-amct bench-float8 bench-torch bench-devices
+.PHONY: demo test test-oldest test-arm lint docs zoo bench bench-8bit bench-low bench-amct bench-float8 bench-torch bench-devices bench-models
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py $(if $(IMAGES),--images "$$IMAGES")
@@ -38,7 +38,7 @@ docs: .venv/.dev
 zoo: .venv/.dev
 	$(BIN)/python -m benchmarks.zoo $(if $(ZOO),--zoo "$(ZOO)") $(ARGS)
 
-bench: bench-8bit bench-low bench-amct bench-float8 bench-torch bench-devices
+bench: bench-8bit bench-low bench-amct bench-float8 bench-torch bench-devices bench-models
 
 bench-8bit: .venv/.bench
 	$(BIN)/python -m benchmarks.accuracy --images "$$IMAGES" $(ARGS)
@@ -59,6 +59,10 @@ bench-torch: .venv/.bench
 
 bench-devices: .venv/.bench
 	for runtime in executorch litert qnn tensorrt; do $(BIN)/python -m benchmarks.$$runtime --images "$$IMAGES" || exit; done
+
+bench-models: .venv/.bench
+	$(BIN)/python -m benchmarks.detection --images "$$IMAGES"
+	$(BIN)/python -m benchmarks.text
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -14,7 +14,9 @@ from fxquant.graph.trees import difference, tensors_in
 _MOST_TRIED = 32
 
 
-def find_batch_axes(model: nn.Module, example: Call, data: Sequence[Call] = ()) -> BatchAxes | None:
+def find_batch_axes(
+    model: nn.Module, example: Call, data: Sequence[Call] = (), first_axes: Sequence[int] = (0, 1)
+) -> BatchAxes | None:
     """None if the model takes no other batch size than the example's.
 
     The best axes are those along which samples do not affect each other. Of several, those along which `data` differs
@@ -22,7 +24,7 @@ def find_batch_axes(model: nn.Module, example: Call, data: Sequence[Call] = ()) 
     """
     is_time_first = any(vars(module).get("batch_first") is False for module in model.modules())
     shown = [axes for call in data if (axes := _differing(example, call))]
-    likely = [*_layouts(example, 0), *_layouts(example, 1)]
+    likely = [axes for axis in first_axes for axes in _layouts(example, axis)]
     accepted: list[BatchAxes] = []
     for axes in dict.fromkeys([*(axes for axes in shown if _first(axes) < 2), *likely, *shown]):
         if accepted and _first(axes) in map(_first, accepted):

@@ -11,7 +11,8 @@ from torch import Tensor, fx, nn
 
 from fxquant.errors import CheckpointError
 from fxquant.formats import E5M2, Format, IntFormat, Precision, Scheme
-from fxquant.graph.calls import Call
+from fxquant.graph.batch_axes import find_batch_axes
+from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, constant_nodes
@@ -40,7 +41,7 @@ from fxquant.targets import ONNXRUNTIME, TARGETS, Kernel, Target
 from fxquant.targets.kernel import layer_kernels
 from fxquant.targets.kinds import LAYER_KINDS
 from fxquant.tensor_files import FilePath, read_description, read_unchecked
-from fxquant.tracing import capture
+from fxquant.tracing.capture import Capturer, capture_with
 
 _FLAGS = ("enabled", "is_preset", "learns_steps")
 _PROBED_VALUES = 256
@@ -70,9 +71,7 @@ def rebuild(
     leaves = [cls for cls in {type(m) for m in model.modules()} if cls.__qualname__ in description["leaves"]]
     groups = sorted({name.rpartition("/")[0] for name in tensors if name.startswith("seen/")})
     seen = [_like(example, _numbered(tensors, group)) for group in groups]
-    student = pipeline.apply(
-        capture(model, example, trainable=description["trainable"], leaves=leaves, more_inputs=seen)
-    )
+    student = pipeline.apply(capture_with(_KeepCaches(description["trainable"], tuple(leaves)), model, example, seen))
     _restore(student, description, tensors, known)
     if not student.meta.get("target", ONNXRUNTIME).kernels["conv"][0].pairs_span_positions:  # none did then
         for layer in (module for module in student.modules() if isinstance(module, QuantLayer)):
@@ -168,6 +167,12 @@ def _restore(student: Captured, description: dict[str, Any], tensors: dict[str, 
 def _precision(weights: Format, activations: Format) -> Precision:
     """Unsigned weights had no integer kernel. The file gives them their format afterwards."""
     return Precision(E5M2 if weights and weights.lowest == 0 else weights or E5M2, activations)
+
+
+class _KeepCaches(Capturer):
+    def prepare(self, model: nn.Module, example: Call, others: list[Call]) -> BatchAxes | None:
+        """A full cache could make its module opaque. Samples lay along the first input's first axis."""
+        return find_batch_axes(model, example, first_axes=[0])
 
 
 class _LiftFewer(Normalize):

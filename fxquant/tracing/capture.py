@@ -11,7 +11,7 @@ from torch import fx, nn
 from fxquant.errors import CaptureError, DataError, GuardError, summary
 from fxquant.graph import analysis, nodes
 from fxquant.graph.batch_axes import find_batch_axes
-from fxquant.graph.calls import Call
+from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.layers import WEIGHTED
 from fxquant.graph.module import OPAQUE, Captured, CapturedGraph, fetch, regions
 from fxquant.graph.state import ORIGIN, Origin, isolated, preserved
@@ -43,26 +43,28 @@ def capture(
         leaves: module types to record as one node.
         more_inputs: further inputs that the graph must serve, such as another size or the other side of a branch.
     """
+    others = [Call.of(inputs) for inputs in more_inputs]
+    return capture_with(Capturer(trainable, tuple(leaves), merges_sizes=bool(others)), model, example_inputs, others)
+
+
+def capture_with(capturer: "Capturer", model: nn.Module, example_inputs: Any, others: list[Call]) -> Captured:
     with isolated(), _plain_attention():
         work, example = working_copy(model), Call.of(example_inputs)
         try:
             example.dry_run(work)
         except Exception as error:
             raise DataError(f"the model does not run on example_inputs: {summary(error)}") from error
-        others = [Call.of(inputs) for inputs in more_inputs]
-        axes = find_batch_axes(work, example, others)
-        forget_caches(work, example, axes)
+        axes = capturer.prepare(work, example, others)
         calls = [example, *probes(work, example, axes, others)]
         expected = [call.dry_run(work) for call in calls]
         bake_weights(work)
         for path, module in work.named_modules():
             vars(module)[ORIGIN] = Origin.of(path, module)
-        capturer = _Capturer(trainable, tuple(leaves), merges_sizes=bool(others))
         graph = capturer.capture(work, calls, is_model=True)
         if not isinstance(graph, Captured):
             graph = Captured.around(graph, running_python(), type(graph))
         graph.set_example(example, axes)
-        graph.meta["trainable"] = trainable
+        graph.meta["trainable"] = capturer.trainable
         for call, result in zip(calls, expected, strict=True):
             try:
                 problem = difference(result, call.dry_run(graph))
@@ -81,7 +83,7 @@ def capture(
 
 def capture_below(model: Captured, examples: dict[str, Call], leaves: Iterable[type[nn.Module]] = ()) -> None:
     """Capture the modules at these paths too, which lie below opaque ones on branches that were not taken."""
-    capturer = _Capturer(model.meta["trainable"], tuple(leaves))
+    capturer = Capturer(model.meta["trainable"], tuple(leaves))
     with isolated(), _plain_attention():
         for path, example in examples.items():
             if not isinstance(child := fetch(model, path), Captured):
@@ -121,11 +123,17 @@ class _BrokenGuard(Untraceable):
 
 
 @dataclass
-class _Capturer:
+class Capturer:
     trainable: bool
     leaf_types: tuple[type, ...]
     merges_sizes: bool = False
     """Whether to look for one path that serves sizes on both sides of a decision."""
+
+    def prepare(self, model: nn.Module, example: Call, others: list[Call]) -> BatchAxes | None:
+        """Find the batch axes, and empty what the model keeps for one size."""
+        axes = find_batch_axes(model, example, others)
+        forget_caches(model, example, axes)
+        return axes
 
     def capture(self, module: nn.Module, calls: list[Call], is_model: bool = False) -> nn.Module:
         """A graph for `module`; or the module itself, opaque, with graphs for its children."""

@@ -265,6 +265,12 @@ SINCE_FORMAT_3 = {
     ),
     "schemes": Case(small_resnet, with_defaults(overrides={"1.a": "w4g4", "1.b": "w8a8-dynamic", "3": BY_CHANNEL})),
     "repaired": Case(gated, with_defaults(min_snr_db=45)),
+    "litert": Case(lambda: pooled(unit(3, 8, nn.SiLU), nn.GroupNorm(2, 8)), with_defaults(target="litert")),
+    "embedding": Case(
+        lambda: nn.Sequential(nn.Embedding(256, 16), nn.Linear(16, 8), nn.Tanh(), nn.Linear(8, 4)),
+        with_defaults(precision="w8a8-dynamic"),
+        lambda count, seed: tokens(count, seed)["input_ids"],
+    ),
 }
 CASES = FEATURES | ARCHITECTURES | SINCE_FORMAT_3
 
