@@ -17,7 +17,7 @@ from fxquant.graph.examples import give_example
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import all_ops
 from fxquant.graph.state import clone, isolated
-from fxquant.graph.trees import difference
+from fxquant.graph.tolerance import real_difference
 from fxquant.nn import QuantLayer
 from fxquant.nn.quantizers import quantizers_in
 from fxquant.passes import (
@@ -251,6 +251,6 @@ def _mismatch(graph: Captured, twin: Captured) -> str | None:
     for prefix, region in regions(twin):
         if prefix in originals and (example := region.example):
             expected, actual = (example.dry_run(side, side.forward) for side in (originals[prefix], region))
-            if problem := difference(expected, actual, 1e-3):
+            if problem := real_difference(expected, actual, region, example):
                 return problem
     return None if originals.keys() & dict(regions(twin)).keys() else "another structure"

@@ -265,3 +265,20 @@ def test_a_recipe_does_not_go_on_with_what_is_left_of_a_broken_generator():
     for _ in range(2):
         with pytest.raises(fq.Error, match="the disk is gone"):
             recipe(graph)
+
+
+def test_a_model_that_magnifies_float_error_may_change_by_that_much_and_no_more():
+    def scaling(factor):
+        def change(graph):
+            graph.conv.weight.data *= factor
+
+        return fq.passes.Pipeline(change, verify=True)
+
+    touchy = fq.capture(Net(lambda self, x: (3e3 * self.conv(x)).sin(), conv=conv()), images())
+    assert snr(touchy, scaling(1 + 3e-7)(touchy), images()) < 70
+    for graph, factor in [
+        (touchy, 1.0001),
+        (fq.capture(Net(lambda self, x: self.conv(x), conv=conv()), images()), 1.003),
+    ]:
+        with pytest.raises(fq.PassError, match="changed the output"):
+            scaling(factor)(graph)

@@ -88,7 +88,8 @@ def test_activations_for_each_channel(tmp_path):
 @pytest.mark.parametrize("per", ["tensor", "token"])
 def test_dynamic_activations_follow_the_input(per, tmp_path):
     file = File(INT8, Scheme(UINT8, per, dynamic=True), tmp_path, 30)
-    assert len(file.ranges) == 4 and all(scale is None for scale, _ in file.ranges)
+    # ONNX Runtime's kernel for a Linear finds a tensor's scale itself.
+    assert len(file.ranges) == (3 if per == "tensor" else 4) and all(scale is None for scale, _ in file.ranges)
     linear, x = nn.Sequential(nn.Linear(8, 8, bias=False)), torch.randn(4, 5, 8)
     student, uneven = fq.quantize(linear, x, x, Precision(INT8, Scheme(UINT8, per, dynamic=True))), 1e3 * x
     uneven[0] *= 1e3

@@ -129,7 +129,8 @@ def test_a_name_gives_the_widths_and_the_table_the_rest():
 
 def test_keywords_edit_a_table():
     kinds = ("add", "mul", "concat", "avg_pool", "adaptive_avg_pool", "mean", "sigmoid", "leaky_relu")
-    assert Target("t", (), True, kinds, 128).kernels == ONNXRUNTIME.kernels
+    fixed = tuple(each for each in ONNXRUNTIME.kernels["linear"] if not (each.inputs and each.inputs.dynamic))
+    assert Target("t", (), True, kinds, 128).kernels == ONNXRUNTIME.kernels | {"linear": fixed}
     codes = quantized(unit(), target=replace(ONNXRUNTIME, pair_limit=None)).get_submodule("0").integers(None).codes
     assert (codes[:, :-1:2] + codes[:, 1::2]).abs().max() > 128
 

@@ -13,11 +13,9 @@ from fxquant.graph.calls import Call
 from fxquant.graph.examples import give_example
 from fxquant.graph.module import Captured, Scope, regions, shallow_copy
 from fxquant.graph.state import clone, isolated
-from fxquant.graph.trees import difference
+from fxquant.graph.tolerance import real_difference
 from fxquant.nn import quantizers_off
 from fxquant.targets import Target, as_target
-
-_TOLERANCE = 1e-3
 
 
 def adopt(graph: fx.GraphModule) -> Captured:
@@ -143,8 +141,8 @@ class Pipeline(Pass):
                 raise PassError(f"{step} failed, after {done}: {summary(error)}") from error
             if self.verify and step.exact and not outputs and not model.is_opaque:
                 raise ConfigError(f"{step} cannot be verified without an example: call pipeline(graph, example_inputs)")
-            for prefix in (before or {}).keys() & (outputs or {}).keys():
-                if problem := difference(before[prefix], outputs[prefix], _TOLERANCE):  # type: ignore[index]
+            for prefix, graph in regions(model) if before and outputs else ():
+                if problem := _change(graph, before.get(prefix), outputs.get(prefix)):  # type: ignore[union-attr]
                     where = f" of `{prefix}`" if prefix else ""
                     raise PassError(f"{step} changed the output{where}, after {done}: it gives {problem}")
         return model
@@ -167,6 +165,13 @@ class Pipeline(Pass):
     def __repr__(self) -> str:
         lines = [*map(repr, map(as_pass, self.passes)), *(["verify=True"] if self.verify else [])]
         return "Pipeline(\n" + "".join("    " + line.replace("\n", "\n    ") + ",\n" for line in lines) + ")"
+
+
+def _change(graph: Captured, before: Any, after: Any) -> str | None:
+    with quantizers_off(graph):
+        return (
+            None if before is None or after is None else real_difference(before, after, graph, graph.example or Call())
+        )
 
 
 def _refresh(model: Captured) -> None:
