@@ -18,7 +18,7 @@ from fxquant.graph.state import ORIGIN, clone, isolated, unwrap
 from fxquant.nn import ActivationQuantizer, QuantLayer
 from fxquant.nn.channels import ChannelScale
 from fxquant.tracing.capture import capture
-from fxquant.tracing.flatten import flattened
+from fxquant.tracing.flatten import flattened, holds
 
 
 class Part(NamedTuple):
@@ -68,7 +68,12 @@ def _modules(model: nn.Module, glob: str) -> list[str]:
 
 
 def _inside(graph: Captured, name: str) -> list[Op]:
-    found = [op for op in ops(graph) if op.node.op != "get_attr" and f"{op.path}.".startswith(f"{name}.")]
+    def is_inside(op: Op) -> bool:
+        """A module that many share, such as one activation, counts where it is called."""
+        caller = op.node.meta.get("owner", "")
+        return holds(name, caller) or (holds(name, op.path) and holds(caller, name))
+
+    found = [op for op in ops(graph) if op.node.op != "get_attr" and is_inside(op)]
     found = [op for op in found if not isinstance(op.module, (ActivationQuantizer, ChannelScale))]
     if not found:
         raise ConfigError(f"`{name}` does not run on example_inputs, or is fused into a layer; name a module around it")

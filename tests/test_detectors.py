@@ -115,6 +115,13 @@ def test_a_part_gives_the_models_values_although_the_student_scales_them():
     assert snr(part, fq.quantize(part, example, [example]), example) > 25
 
 
+def test_an_activation_that_modules_share_counts_where_it_is_called():
+    act = nn.SiLU()
+    model = nn.Sequential(*(nn.Sequential(conv(inputs), act, conv(4)) for inputs in (3, 4)), nn.Tanh()).eval()
+    for whole in (model, quantized(model)):
+        assert snr(model[:2], Net(lambda _, x, whole=whole: fq.cut(whole, x, last="1").graph(x)["1"]), images()) > 25
+
+
 @pytest.mark.parametrize(
     ("names", "cause"),
     [

@@ -56,7 +56,8 @@ def test_packed_sequences_keep_their_lengths(tmp_path, first_exporter_only):
 def test_functions_of_a_free_size(tmp_path, first_exporter_only):
     def forward(_, x):
         ramp, heads = torch.linspace(-1, 2, x.size(3)), x.unflatten(1, (2, 2))
-        pooled = F.adaptive_avg_pool2d(x, (4, None)), F.adaptive_avg_pool1d(x[:, 0], 2)
+        pooled = F.adaptive_avg_pool2d(x, (4, None)), F.adaptive_max_pool1d(x[:, 0], 2)
+        pooled += F.avg_pool2d(x, x.shape[2:]), F.max_pool1d(x[:, 0], x.size(3)), F.interpolate(x, (2, 3), mode="area")
         attended = [F.scaled_dot_product_attention(y, y, y, is_causal=True) for y in (x[:, 0], heads)]
         return x * ramp, pooled, attended, torch.cat([x, -x]).chunk(2)
 

@@ -47,7 +47,7 @@ class File:
         sources = [made[node.input[1]] for node in graph.node if node.op_type in ("Conv", "Gemm")]
         self.weights = [[stored.get(name) for name in (*node.input, "")[:3]] for node in sources]
         self.ranges = [[stored.get(name) for name in n.input[1:]] for n in graph.node if n.op_type == "QuantizeLinear"]
-        assert len(self.weights) == 4
+        assert len(self.weights) + [node.op_type for node in graph.node].count("DynamicQuantizeMatMul") == 4
 
 
 def are_powers(scales, base):

@@ -140,4 +140,5 @@ def test_outputs_are_named_as_the_model_names_them():
     x, point = torch.ones(1), namedtuple("Point", ["x", "y"])
     assert output_names_of(x, ["x"]) == ["output"] and output_names_of((x, x), []) == ["output_0", "output_1"]
     assert output_names_of([{"boxes": x}, {"boxes": x}], []) == ["boxes_0", "boxes_1"]
+    assert output_names_of({"head.0": x, "head.1": [x, x]}, []) == ["head.0", "head.1_0", "head.1_1"]
     assert output_names_of({"at": point(x, x), "x": x}, ["x"]) == ["at.x", "at.y", "x_out"]

@@ -14,7 +14,7 @@ from fxquant.errors import ExportError
 from fxquant.export.forms import Forms
 from fxquant.export.interface import Interface, Sizes
 from fxquant.export.refusals import ON_VALUES, TiedToSizes, refusal, to_fix, untraceable, users_line
-from fxquant.export.sizes import Assumptions, Pinned
+from fxquant.export.sizes import Assumptions, Pinned, smallest
 from fxquant.graph import nodes
 from fxquant.graph.module import Captured, fetch, opaque_modules, regions
 from fxquant.graph.state import preserved
@@ -78,7 +78,7 @@ class Exported(NamedTuple):
     edges: list[Sizes]
     """The sizes at which it has yet to be shown right."""
     has_decided: bool
-    """Whether the model's own Python decided on a free size."""
+    """Whether the model's own Python, or torch, decided on a free size."""
 
 
 class FlatExport:
@@ -94,7 +94,10 @@ class FlatExport:
 
     def _guard_function(self, meta: dict[str, Any]) -> Callable[[Any, str], None]:
         def guard(holds: Any, message: str) -> None:
-            problem = f"a file has no guards, so it cannot leave a dimension free that this depends on: {message}"
+            condition_and_line = message.partition("; capture the model")[0]
+            problem = (
+                f"a file has no guards, so it cannot leave a dimension free that this depends on: {condition_and_line}"
+            )
             if not isinstance(holds, torch.SymBool):
                 if not holds:
                     raise refusal(self.model, problem, kind=TiedToSizes)
@@ -114,7 +117,7 @@ class FlatExport:
         if step := self.seen.multiple_that_settles(condition, labels):
             declared = ", ".join(f"fxquant.FreeDim({label!r}, multiple_of={step})" for label in labels)
             return f"It holds for multiples of {step}, which {declared} declares in free_dims. {to_fix(labels)}"
-        return to_fix(labels)
+        return f"{to_fix(labels)}. Or quantize on data with sizes such as {sizes} too, if one path can serve both"
 
     def _traced(self, tensors: list[Tensor], seen: Assumptions, shapes: Any = None) -> torch.export.ExportedProgram:
         forms = functools.partial(self.forms.applied, self.model)
@@ -165,4 +168,4 @@ class FlatExport:
             if is_nearest and sizes not in affordable and not self._is_rejected(sizes, anywhere=True):
                 problem = f"torch.export vouches for the graph only short of {sizes}, too large a size to try"
                 raise refusal(self.model, problem, None, to_fix(sizes), TiedToSizes)
-        return Exported(program, affordable, bool(seen.decisions))
+        return Exported(program, affordable, bool(seen.decisions) or len(edges) > len(smallest(self.interface)))

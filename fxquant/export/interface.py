@@ -13,7 +13,7 @@ from fxquant.errors import ConfigError
 from fxquant.graph.batch_axes import are_independent, leading_axes
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured
-from fxquant.graph.trees import named_tensors, tensors_in, with_tensors
+from fxquant.graph.trees import parts_of, tensors_in, with_tensors
 from fxquant.nn import quantizers_off
 
 Sizes = dict[str, int]
@@ -155,8 +155,7 @@ def checked_names(given: Sequence[str] | None, what: str, defaults: list[str]) -
 
 def output_names_of(result: Any, inputs: list[str]) -> list[str]:
     """The keys and fields that lead to each tensor. Where several have the same, each gets a number."""
-    paths = [path.split(".") for path in named_tensors(result, "")]
-    stems = [".".join(part for part in path if part and not part.isdigit()) for path in paths]
+    stems = [".".join(keys) for keys in _keys_to_tensors(result)]
     counts, seen, names = Counter(stems), Counter[str](), []
     for index, stem in enumerate(stems):
         if stem:
@@ -166,7 +165,15 @@ def output_names_of(result: Any, inputs: list[str]) -> list[str]:
         seen[stem] += 1
         while names[-1] in (*inputs, *names[:-1]):
             names[-1] += "_out"
-    return names if len(names) == len(tensors_in(result)) else [f"output_{i}" for i in range(len(tensors_in(result)))]
+    return names
+
+
+def _keys_to_tensors(value: Any, outer: tuple[int, ...] = ()) -> list[list[str]]:
+    if isinstance(value, Tensor):
+        return [[]]
+    parts = {} if id(value) in outer else value._asdict() if hasattr(value, "_asdict") else parts_of(value) or {}
+    found = ((key, rest) for key, part in parts.items() for rest in _keys_to_tensors(part, (*outer, id(value))))
+    return [[key, *rest] if isinstance(key, str) else rest for key, rest in found]
 
 
 def _argument_names(student: Captured, example: Call) -> list[str]:

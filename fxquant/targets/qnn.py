@@ -80,6 +80,7 @@ QNN = Target(
         **{kind: [Kernel(inputs) for inputs in _ACTIVATIONS] for kind in _OWN_RANGE},
         "resize": [Kernel(inputs, output="same", fuses=()) for inputs in _ACTIVATIONS],
     },
+    pair_limit=128,  # so that the file is right on a CPU too
     allows_float=False,
     why_not=_why_not,
 )

@@ -14,19 +14,20 @@ from fxquant.tracing.symbols import Untraceable
 from fxquant.tracing.tracer import Tracer, intercepted
 
 
-def _holds(outer: str, inner: str) -> bool:
+def holds(outer: str, inner: str) -> bool:
+    """Whether the module at the path `inner` is the one at `outer`, or lies below it."""
     return not outer or f"{inner}.".startswith(f"{outer}.")
 
 
 def flattened(model: Captured, example: Call, names: Sequence[str]) -> tuple[Captured, dict[str, Any]]:
     """A graph in which these modules have run, and the results of those that were graphs of their own."""
-    opened = {path for path in opaque_modules(model) if any(_holds(path, name) for name in names)}
+    opened = {path for path in opaque_modules(model) if any(holds(path, name) for name in names)}
     if not opened:
         return model, {}
-    graphs = {path: graph for path, graph in regions(model) if path and not any(_holds(path, each) for each in opened)}
+    graphs = {path: graph for path, graph in regions(model) if path and not any(holds(path, each) for each in opened)}
     root = shallow_copy(model, model.meta["stands_for"], hooks=True) if model.is_opaque else model
     # The trace ends when the last of these has returned for the last time.
-    awaited = {next((path for path in graphs if _holds(path, name)), name) for name in names}
+    awaited = {next((path for path in graphs if holds(path, name)), name) for name in names}
     tracer = Tracer(root, True, kept_whole={*graphs, *opaque_modules(model)} - opened)
     tracer.awaited = _count_calls(root, example, awaited)
     if not tracer.awaited:

@@ -1,6 +1,8 @@
 """Functions that an exporter ties to one size, or takes only at one rank."""
 
 import functools
+import itertools
+import math
 from typing import Any
 
 import torch
@@ -50,18 +52,62 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
     return split(input, [size // chunks] * chunks, dim) if statically_known_true(size % chunks == 0) else NotImplemented
 
 
-def _adaptive_mean(rank: int, input: Tensor, output_size: Any) -> Any:
-    """The exporter fixes the windows. As a matrix for each axis, they follow the input's size."""
-    wanted = output_size if isinstance(output_size, (tuple, list)) else [output_size] * rank
-    is_global = all(isinstance(size, int) and size == 1 for size in wanted)
-    if is_global or not any(isinstance(size, torch.SymInt) for size in (*input.shape[-rank:], *wanted)):
+def _per_axis(value: Any, rank: int) -> list[Any]:
+    return list(value) if isinstance(value, (tuple, list)) else [value] * rank
+
+
+def _is_free(sizes: Any) -> bool:
+    return any(isinstance(size, torch.SymInt) for size in sizes)
+
+
+def _adaptive(is_mean: bool, rank: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
+    """The exporter fixes the windows. As a mask for each axis, they follow the input's size."""
+    wanted = _per_axis(output_size, rank)
+    if return_indices or not _is_free((*input.shape[-rank:], *wanted)):
         return NotImplemented
+    if all(isinstance(size, int) and size == 1 for size in wanted):
+        return (input.mean if is_mean else input.amax)(list(range(-rank, 0)), keepdim=True)
     for axis, count in ((axis, count) for axis, count in enumerate(wanted, -rank) if count is not None):
         places, windows, size = torch.arange(input.shape[axis])[:, None], torch.arange(count), input.shape[axis]
-        is_inside = (((places + 1) * count > windows * size) & (places * count < (windows + 1) * size)).to(input.dtype)
-        input = (input.movedim(axis, -1) @ (is_inside / is_inside.sum(0))).movedim(-1, axis)
+        is_inside, rows = (
+            ((places + 1) * count > windows * size) & (places * count < (windows + 1) * size),
+            input.movedim(axis, -1),
+        )
+        if is_mean:
+            input = (rows @ (is_inside / is_inside.sum(0)).to(input.dtype)).movedim(-1, axis)
+        else:
+            input = rows[..., None].masked_fill(~is_inside, -math.inf).amax(-2).movedim(-1, axis)
     return input.contiguous()
 
 
-for _rank in (1, 2, 3):
-    form_of(getattr(F, f"adaptive_avg_pool{_rank}d"))(functools.partial(_adaptive_mean, _rank))
+def _whole_pool(
+    is_mean: bool,
+    rank: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    *_: Any,
+    **options: Any,
+) -> Any:
+    """A global pool, written with the input's size as its window."""
+    window = _per_axis(kernel_size, rank)
+    if not _is_free(window) or any(_per_axis(padding, rank)) or options.get("divisor_override"):
+        return NotImplemented
+    is_whole = all(statically_known_true(own == size) for own, size in zip(window, input.shape[-rank:], strict=True))
+    return _adaptive(is_mean, rank, input, 1) if is_whole else NotImplemented
+
+
+for _rank, (_is_mean, _name) in itertools.product((1, 2, 3), {True: "avg", False: "max"}.items()):
+    form_of(getattr(F, f"adaptive_{_name}_pool{_rank}d"))(functools.partial(_adaptive, _is_mean, _rank))
+    form_of(getattr(F, f"{_name}_pool{_rank}d"))(functools.partial(_whole_pool, _is_mean, _rank))
+
+
+@form_of(F.interpolate)
+def area(input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **_: Any) -> Any:
+    if mode != "area":
+        return NotImplemented
+    if size is None:
+        factors = zip(input.shape[2:], _per_axis(scale_factor, input.dim() - 2), strict=True)
+        size = [torch.sym_int(length * factor) for length, factor in factors]
+    return _adaptive(True, input.dim() - 2, input, size)
