@@ -1,6 +1,7 @@
 """What every writer starts from: a float32 copy of the student on the CPU, and an example that it accepts."""
 
 import contextlib
+import gc
 import io
 import logging
 import warnings
@@ -39,15 +40,20 @@ def in_float32(call: Call) -> Call:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """torch's exporters print whole graphs when they fail, and warn of their own internals when they do not."""
-    level = logging.root.manager.disable
+    """torch's exporters print whole graphs when they fail, and warn of their own internals when they do not.
+
+    They also make millions of small objects, and each sweep for cycles would visit all of torch's too.
+    """
+    level, thresholds = logging.root.manager.disable, gc.get_threshold()
     logging.disable(logging.CRITICAL)
+    gc.set_threshold(200_000)
     try:
         with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
             warnings.simplefilter("ignore")
             yield
     finally:
         logging.disable(level)
+        gc.set_threshold(*thresholds)
 
 
 class _Trial(NamedTuple):
@@ -152,16 +158,17 @@ class ExportJob:
         usual = []
         for label, size in self.interface.sizes.items():
             step = self.interface.step(label)
-            usual.append({label: (step if size > step else 3 * step) if label == "batch" else max(2 * size, 3 * step)})
+            usual.append({label: (step if size > step else 2 * step) if label == "batch" else max(2 * size, 3 * step)})
         drawn = [self.like_the_data] * _DRAWS
+        edges = [sizes for sizes in self._edges if not sizes.items() <= self.interface.sizes.items()]
         # Python may take another side of a branch for other values, and select otherwise after the least difference.
-        opposite = [_Trial({}, [lambda call: call.perturbed(-1.0)] * _DRAWS)] * self.has_python
+        opposite = [_Trial({}, [lambda call: call.perturbed(-1.0)] * _DRAWS)] * bool(opaque_modules(self.model))
         return [
             _Trial({}, [Call.copy] + [Call.perturbed] * _DRAWS * bool(self.taps.names), is_rough=True),
             _Trial({}, [Call.perturbed] * _DRAWS),
             *opposite,
             *(_Trial(sizes, drawn) for sizes in usual or [{}]),
-            *(_Trial(sizes, drawn, is_edge=True) for sizes in self._edges if sizes not in usual),
+            *(_Trial(sizes, drawn, is_edge=True) for sizes in edges if sizes not in usual),
         ]
 
     def like_the_data(self, call: Call) -> Call:

@@ -76,8 +76,13 @@ def _energy(expected: Tensor, actual: Tensor) -> float:
 def _with_other_ties(student: nn.Module, call: Call, share: float) -> list[Tensor]:
     """The student's outputs when values near a tie round the other way, as they may in any runtime."""
 
+    factors = torch.ones(0)
+
     def nudge(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        return inputs[0] * (1 + share * torch.randn_like(inputs[0]))
+        nonlocal factors  # drawing them anew for each tensor would take longer than the model does
+        (x,) = inputs
+        factors = factors if len(factors) >= x.numel() else 1 + share * torch.randn(x.numel())
+        return x * factors[: x.numel()].view(x.shape).to(x.dtype)
 
     quantizers = [module for module in student.modules() if isinstance(module, ActivationQuantizer)]
     with isolated(seed=1), preserved(student.modules()), torch.no_grad():

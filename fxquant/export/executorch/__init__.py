@@ -1,9 +1,6 @@
 """`.pte` files for ExecuTorch, delegated to XNNPACK."""
 
-import gc
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +16,6 @@ from fxquant.files import staged
 from fxquant.graph.state import isolated
 from fxquant.targets import EXECUTORCH
 from fxquant.targets.executorch.spellings import decompositions
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Lowering makes millions of small objects, and each sweep for cycles would visit all of torch's too."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(200_000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def export_executorch(
@@ -55,7 +41,7 @@ def export_executorch(
         job = ExportJob(student, example_inputs, free_batch=False, stored=torch.Tensor.contiguous)
         program = job.program(XnnpackPrimitives(job.model.meta.get("target", EXECUTORCH).name))
         try:
-            with quiet(), _without_collection():
+            with quiet():
                 program = program.run_decompositions(dict(decompositions()))
                 put_on_integers(program.graph_module)
                 content = backend.serialize(program)
