@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Net, Pair, conv, exported, images, quantized, snr, unit
-from torch import cond, nn
+from torch import nn
 from torch.nn.utils import rnn
 
 import fxquant as fq
@@ -89,12 +89,18 @@ def test_a_spectrum_is_turned_back_into_a_wave(tmp_path, first_exporter_only):
 
 
 def test_each_branch_of_a_cond_is_quantized_and_runs_alone(tmp_path, first_exporter_only):
-    model = Net(lambda self, x: cond(x.mean() > 2, self.rare, self.usual, (x,)), rare=unit(), usual=unit())
+    model = Net(lambda self, x: torch.cond(x.mean() > 2, self.rare, self.usual, (x,)), rare=unit(), usual=unit())
     student = fq.quantize(model, images(), [images(8), images(8), images(8) + 4])
     file = exported(student, images(), tmp_path)
     assert min(snr(model, file, x) for x in (images(3), images(3) + 4)) > 25
     (choice,) = (node for node in onnx.load(file.optimized).graph.node if node.op_type == "If")
     assert all("QLinearConv" in [node.op_type for node in side.g.node] for side in choice.attribute)
+
+
+@pytest.mark.skipif(torch.__version__.startswith("2.11"), reason="there only the name torch.cond can be redirected")
+def test_a_cond_that_was_imported_by_name_is_captured_too():
+    model = Net(lambda self, x, cond=torch.cond: cond(x.sum() > 0, self.a, self.b, (x,)), a=unit(), b=unit())
+    assert len(fq.find_groups(fq.capture(model, images()))) == 2
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

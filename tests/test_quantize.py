@@ -88,7 +88,7 @@ BAD = {
     "data is empty": {"data": []},
     "already used up": {"data": iter(())},
     "hold no samples": {"data": [images(0)]},
-    "not a NoneType": {"data": None},
+    "not a float": {"data": 1.5},
     "not a str": {"data": "images/"},
     "a 3-D tensor, not a 4-D": {"data": [images()[0]]},
     "a ndarray": {"data": [images().numpy()]},

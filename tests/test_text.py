@@ -1,11 +1,14 @@
 """Embeddings, dynamic scales, weights in groups, and quantizing without data."""
 
+import onnxruntime
 import pytest
 import torch
 from helpers import Net, Pair, exported, snr
 from torch import nn
 
 import fxquant as fq
+
+needs_blocks = pytest.mark.skipif(onnxruntime.__version__.startswith("1.18"), reason="its MatMulNBits takes no bias")
 
 
 def tagger(width=32):
@@ -42,6 +45,7 @@ def test_an_embedding_trains_and_can_be_kept_float():
     assert torch.equal(kept(x := tokens())[1], model(x)[1])
 
 
+@needs_blocks
 def test_a_bag_pools_rounded_rows(tmp_path):
     def forward(self, x, y):
         return self.head(bags := self.bag(x, offsets=y, per_sample_weights=x / 300)), bags
@@ -54,7 +58,11 @@ def test_a_bag_pools_rounded_rows(tmp_path):
 
 @pytest.mark.parametrize(
     ("precision", "kernel", "least"),
-    [("w8a8-dynamic", "DynamicQuantizeMatMul", 33), ("w8g16", "MatMulNBits", 40), ("w4g16", "MatMulNBits", 18)],
+    [
+        ("w8a8-dynamic", "DynamicQuantizeMatMul", 33),
+        pytest.param("w8g16", "MatMulNBits", 40, marks=needs_blocks),
+        pytest.param("w4g16", "MatMulNBits", 18, marks=needs_blocks),
+    ],
 )
 @pytest.mark.parametrize("has_data", [False, True])
 def test_a_linear_without_a_fixed_range_has_a_kernel(precision, kernel, least, has_data, tmp_path):
