@@ -13,6 +13,7 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHe
 from torchvision.ops import MultiScaleRoIAlign
 
 import fxquant as fq
+from fxquant.export import taps
 
 SIZES = {"min_size": 58, "max_size": 128, "image_mean": [0.5] * 3, "image_std": [0.3] * 3}
 
@@ -73,6 +74,15 @@ def test_a_fault_shows_even_where_nothing_is_detected(tmp_path, monkeypatch):
     spoil(monkeypatch, "head.regression_head.bbox_reg", lambda layer: [two_percent_louder(layer) for _ in range(9)])
     with pytest.raises(fq.ExportError, match="differs from the student"):
         exported(student, pictures(), tmp_path)
+
+
+def test_detections_match_in_any_order_but_not_with_one_missing():
+    own = {"boxes": 99 * torch.rand(9, 4), "labels": torch.arange(9), "scores": torch.rand(9)}
+    swapped, repeated = (
+        {key: x[order] for key, x in own.items()} for order in ([1, 0, *range(2, 9)], [1, *range(1, 9)])
+    )
+    torch.testing.assert_close(taps._in_order_of(own, swapped), swapped)
+    assert taps._in_order_of(own, repeated) is own
 
 
 def test_a_detector_whose_head_has_a_loss_is_scripted(tmp_path):

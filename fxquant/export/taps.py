@@ -38,9 +38,10 @@ def _without_ties(x: Tensor) -> Tensor:
 
 
 class _Tapped(nn.Module):
-    def __init__(self, model: Captured, are_last: list[bool], given: Sequence[Tensor]) -> None:
+    def __init__(self, model: Captured, are_last: list[bool], outputs: Sequence[Tensor]) -> None:
         super().__init__()
-        self.model, self.are_last, self.given = model, are_last, given
+        self.model, self.are_last = model, are_last
+        self.results, self.given = outputs[: -len(are_last)], outputs[-len(are_last) :]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         taps: list[Tensor] = []
@@ -52,7 +53,26 @@ class _Tapped(nn.Module):
             return x if given is None or given.shape != x.shape else given.clone()
 
         with _hooked(self.model, lambda _, __, y: with_tensors(y, list(map(tap, tensors_in(y))))):
-            return self.model(*args, **kwargs), taps
+            result = self.model(*args, **kwargs)
+        if self.results and isinstance(result, list) and all(isinstance(each, dict) for each in result):
+            found = with_tensors(result, list(self.results))
+            result = [_in_order_of(*pair) for pair in zip(result, found, strict=True)]
+        return result, taps
+
+
+def _in_order_of(own: dict[str, Tensor], given: dict[str, Tensor]) -> dict[str, Tensor]:
+    """One picture's detections. Those whose scores differ in the last digits may come in either order."""
+    keys = ("boxes", "labels", "scores")
+    if not own.keys() >= {*keys} or len(own["boxes"]) != len(given["boxes"]) or not len(own["boxes"]):
+        return own
+    wanted, at_hand = (
+        torch.cat([side[key].double().reshape(len(side[key]), -1) for key in keys], 1) for side in (given, own)
+    )
+    distances, nearest = torch.cdist(wanted, at_hand).min(1)
+    strays = distances.topk(int(_SWAPPED_ROWS * len(nearest))).indices  # at the end of the list, others come in
+    if len(nearest.unique()) < len(nearest) - len(strays):
+        return own
+    return {key: x[nearest].index_copy(0, strays, given[key][strays].to(x.dtype)) for key, x in own.items()}
 
 
 def _but_for_swaps(own: Tensor, given: Tensor) -> Tensor:
@@ -77,7 +97,7 @@ class Taps:
 
     def around(self, model: Captured, outputs: Sequence[Tensor] = ()) -> nn.Module:
         """`model`, also returning its taps. Given the `outputs` of the draft, it goes on from those."""
-        return _Tapped(model, self._are_last, outputs[-len(self.names) :]) if self.names else model
+        return _Tapped(model, self._are_last, outputs) if self.names else model
 
     def remove_from(self, draft: ir.Model) -> None:
         for is_last in reversed(self._are_last):
