@@ -7,7 +7,7 @@ import torch
 from torch import fx, nn
 
 from fxquant.graph.layers import WEIGHTED
-from fxquant.graph.module import Captured, fetch, join, opaque_modules, regions
+from fxquant.graph.module import Captured, join, opaque_modules, outside_graphs, regions
 from fxquant.graph.ops import Op, all_ops, ops
 from fxquant.nn import ActivationQuantizer, ChannelGain, QuantEmbedding, Quantizer, QuantLayer
 from fxquant.patterns import refusals
@@ -21,12 +21,10 @@ def _is_quantized(op: Op) -> bool:
 
 def _outside_graphs(student: Captured) -> dict[str, nn.Module]:
     """Modules with weights that only an opaque module's own Python could call."""
-    in_graphs = {inner for _, graph in regions(student) if graph is not student for inner in graph.modules()}
     return {
         join(path, name): module
-        for path in opaque_modules(student)
-        for name, module in fetch(student, path).named_modules()
-        if name and module not in in_graphs and list(module.parameters(recurse=False))
+        for path, name, module in outside_graphs(student)
+        if name and list(module.parameters(recurse=False))
     }
 
 

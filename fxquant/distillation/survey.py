@@ -11,7 +11,7 @@ from fxquant.errors import GuardError, unless_out_of_memory
 from fxquant.graph import nodes
 from fxquant.graph.calls import Call
 from fxquant.graph.layers import WEIGHTED
-from fxquant.graph.module import Captured, first_float, opaque_modules, regions
+from fxquant.graph.module import Captured, first_float, outside_graphs, regions
 from fxquant.graph.trees import map_tensors, tensors_in
 from fxquant.tracing.prepare import working_copy
 
@@ -20,7 +20,8 @@ _MOST_FOUND = 4
 
 def unserved(graph: Captured, model: nn.Module, example: Call, data: Batches, seen: list[Call]) -> list[Call]:
     """A few that break a guard, or that reach a layer on a branch that those `seen` did not take."""
-    idle, axes = _outside_graphs(graph), graph.batch_axes
+    idle: set[nn.Module] = {layer for _, _, layer in outside_graphs(graph) if isinstance(layer, WEIGHTED)}
+    axes = graph.batch_axes
     if not idle and not any(
         region.graph.find_nodes(op="call_function", target=nodes.guard) for _, region in regions(graph)
     ):
@@ -54,10 +55,3 @@ def unserved(graph: Captured, model: nn.Module, example: Call, data: Batches, se
         return found
     shared = [call for each in data.ranks.gather(map_tensors(Tensor.cpu, found)) for call in each]
     return map_tensors(lambda x: x.to(first_float(graph).device), shared[:_MOST_FOUND])
-
-
-def _outside_graphs(graph: Captured) -> set[nn.Module]:
-    """The layers below opaque modules that no graph calls."""
-    below = {layer for path in opaque_modules(graph) for layer in graph.get_submodule(path).modules()}
-    held = {layer for path, region in regions(graph) if path for layer in region.modules()}
-    return {layer for layer in below - held if isinstance(layer, WEIGHTED)}

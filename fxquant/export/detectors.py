@@ -12,16 +12,14 @@ import torchvision
 from torch import Tensor, nn
 from torchvision.models.detection import _utils, roi_heads, rpn, transform
 
-from fxquant.graph.module import OPAQUE
+from fxquant.graph.module import opaque_modules
 
 _PARTS = (transform.GeneralizedRCNNTransform, rpn.RegionProposalNetwork, roi_heads.RoIHeads)
 _usual_resizing = transform._resize_image_and_masks
 
 
 def has_detector(model: nn.Module) -> bool:
-    return any(isinstance(module, _PARTS) for module in model.modules()) and any(
-        OPAQUE in vars(module) for module in model.modules()
-    )
+    return any(isinstance(module, _PARTS) for module in model.modules()) and bool(opaque_modules(model))
 
 
 def is_torchvisions(filename: str) -> bool:

@@ -117,10 +117,10 @@ class ExportJob:
                 "another batch. Name the axes in free_dims, or pass free_batch=False",
                 stacklevel=4,
             )
-        with rounding_once(self.model):
-            if self.has_python and remembers_calls(self.model, example):
-                raise refusal(self.model, "its result depends on earlier calls, and a file keeps no state")
-            if self.has_python:
+        if self.has_python:
+            with rounding_once(self.model):
+                if remembers_calls(self.model, example):
+                    raise refusal(self.model, "its result depends on earlier calls, and a file keeps no state")
                 forget_last_call(self.model, example)
                 forget_caches(self.model, example, self.model.batch_axes)
         return self.lowered(primitives)

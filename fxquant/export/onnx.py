@@ -63,8 +63,7 @@ def export_onnx(
     with staged_model(path) as draft, isolated(seed=0):
         free_batch &= runtime_of(getattr(student, "meta", {}).get("target")).takes_free_sizes
         job = ExportJob(student, example_inputs, input_names, free_dims, free_batch, storable)
-        # Nothing else would show that an opaque module's branch was frozen.
-        write_standard(job, job.output_names(output_names), draft, verify or job.has_python)
+        write_standard(job, job.output_names(output_names), draft, verify)
     return Path(path)
 
 
@@ -105,7 +104,7 @@ def _write(job: ExportJob, outputs: list[str], exporter: Exporter, path: Path, v
     save(model, path)
     next(steps)
     try:
-        if verify or job.has_python:
+        if verify or job.has_python:  # nothing else would show that an opaque module's branch was frozen
             verify_file(job, path)
     except ExportError as error:
         blamed = (sources[word] for word in re.findall(r"\w+", error.args[0]) if word in sources)

@@ -77,9 +77,10 @@ def _in_order_of(own: dict[str, Tensor], given: dict[str, Tensor]) -> dict[str, 
 
 def _but_for_swaps(own: Tensor, given: Tensor) -> Tensor:
     """Of many proposals, a few are so near in score that they change places."""
-    count = int(_SWAPPED_ROWS * len(own)) if own.dim() > 1 else 0
-    worst = (own - given).flatten(1).norm(dim=1).topk(count).indices if count else torch.zeros(0, dtype=torch.long)
-    return own.index_copy(0, worst, given[worst]) if count else own.clone()
+    if own.dim() < 2 or not (count := int(_SWAPPED_ROWS * len(own))):
+        return own.clone()
+    worst = (own - given).flatten(1).norm(dim=1).topk(count).indices
+    return own.index_copy(0, worst, given[worst])
 
 
 class Taps:

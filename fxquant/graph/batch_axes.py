@@ -43,13 +43,13 @@ def leading_axes(example: Call) -> BatchAxes:
     return next(_layouts(example, 0), (None,) * len(tensors_in(example)))
 
 
-def are_independent(model: nn.Module, example: Call, axes: BatchAxes, tolerance: float = 1e-2) -> bool:
+def are_independent(model: nn.Module, example: Call, axes: BatchAxes) -> bool:
     """Whether two samples give the same with a third before them, in each output that grows with the batch."""
     with unless_out_of_memory(), isolated(seed=0):
         three = example.resized(axes, 3).perturbed()
         alone, together = (tensors_in(call.dry_run(model)) for call in (three.rows(axes, torch.tensor([1, 2])), three))
         verdicts = [
-            difference(few, many.narrow(axis, -few.shape[axis], few.shape[axis]), tolerance)
+            difference(few, many.narrow(axis, -few.shape[axis], few.shape[axis]), 1e-2)
             for few, many in zip(alone, together, strict=True)
             for axis in range(few.dim())
             if 3 * few.shape[axis] == 2 * many.shape[axis] > 0

@@ -260,6 +260,17 @@ def opaque_modules(root: nn.Module) -> dict[str, str]:
     return {path: vars(module)[OPAQUE] for path, module in root.named_modules() if OPAQUE in vars(module)}
 
 
+def outside_graphs(root: nn.Module) -> list[tuple[str, str, nn.Module]]:
+    """The modules that no graph calls, each after an opaque module's path and its own name below that, or ""."""
+    in_graphs = {inner for path, graph in regions(root) if path for inner in graph.modules()}
+    return [
+        (path, name, module)
+        for path in opaque_modules(root)
+        for name, module in fetch(root, path).named_modules()
+        if module not in in_graphs
+    ]
+
+
 def join(*paths: str) -> str:
     return ".".join(path for path in paths if path)
 

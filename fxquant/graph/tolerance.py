@@ -23,9 +23,11 @@ def real_difference(expected: Any, actual: Any, graph: nn.Module, call: Call) ->
     if (problem := difference(expected, actual, _USUAL)) is None:
         return None
     needed = next((tolerance for tolerance in _WIDER if not difference(expected, actual, tolerance)), None)
-    for seed in range(_DRAWS) if needed else ():
+    if needed is None:
+        return problem
+    for seed in range(_DRAWS):
         with isolated(seed):
             nudged = map_tensors(lambda x: x * (1 + _NUDGE * torch.randn_like(x)) if x.is_floating_point() else x, call)
-        if needed and difference(actual, nudged.dry_run(graph, graph.forward), needed / 4):
+        if difference(actual, nudged.dry_run(graph, graph.forward), needed / 4):
             return None
     return problem

@@ -74,9 +74,11 @@ class PlaceQuantizers(TargetPass):
 
     def _ask_target(self, found: list[Op]) -> list[Op]:
         """The ops that its `why_not` declines. The reason stays on the node, for the report and for a repair."""
+        if not self.target.why_not:
+            return []
         fixed, declined = fixed_by_sizes(found), []
         for op in (op for op in found if op.node not in fixed and op.kind != "quantize"):
-            if self.target.why_not and (reason := self.target.why_not(op)):
+            if reason := self.target.why_not(op):
                 if isinstance(op.module, QuantLayer):
                     raise ConfigError(f"the target '{self.target.name}' cannot run `{op.name}`: {reason}")
                 op.node.meta["declined"] = op.node.meta.get("declined", {}) | {BY_TARGET: reason}

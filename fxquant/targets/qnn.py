@@ -17,7 +17,7 @@ from fxquant.targets.kinds import LAYER_KINDS
 from fxquant.targets.onnxruntime import GATE_RULES
 from fxquant.targets.qnn_rules import normalize_as_layer_norm, quantize_numbers, split_off_gains
 from fxquant.targets.target import Target
-from fxquant.targets.windows import per_axis
+from fxquant.targets.windows import per_axis, pool_windows
 
 _ACTIVATIONS = [Scheme(IntFormat(bits, signed=False)) for bits in (8, 16)]
 _WEIGHTS = Scheme(IntFormat(8, signed=True), "channel", symmetric=True)
@@ -54,12 +54,7 @@ def _why_not(found: Op) -> str | None:
 
 
 def _overhangs(pool: Op, source: tuple[int, ...]) -> bool:
-    rank, kernel = len(source) - 2, pool.option("kernel_size", 1)
-    settings = (
-        per_axis(each, rank) for each in (kernel, pool.option("stride", 2) or kernel, pool.option("padding", 3, 0))
-    )
-    axes = zip(source[2:], (pool.shape or ())[2:], *settings, strict=True)
-    return any((count - 1) * step + window > size + 2 * pad for size, count, window, step, pad in axes)
+    return any(window.after > window.before for window in pool_windows(pool.option, source, pool.shape or ()))
 
 
 QNN = Target(

@@ -55,8 +55,8 @@ def is_users(filename: str) -> bool:
     return not filename.replace("\\", "/").startswith(tuple(path.replace("\\", "/") for path in _LIBRARIES))
 
 
-def users_frame() -> FrameType:
-    frame = sys._getframe(1)
+def users_frame(start: FrameType | None = None) -> FrameType:
+    frame = start or sys._getframe(1)
     while frame.f_back and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
@@ -74,8 +74,7 @@ def current_line() -> str:
 
 def only_checks(frame: FrameType) -> bool:
     """Whether what the frame now decides can do nothing but raise an error."""
-    while frame.f_back and not is_users(frame.f_code.co_filename):
-        frame = frame.f_back
+    frame = users_frame(frame)
     line, _, column, _ = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
     place = (line or 0, column or 0)
     return any(start <= place < end for start, end in _checks_in("".join(linecache.getlines(frame.f_code.co_filename))))

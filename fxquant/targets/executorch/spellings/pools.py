@@ -9,10 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxquant.targets.executorch.spellings.table import aten, spells
-
-
-def _pair(sizes: Sequence[int]) -> list[int]:
-    return list(sizes) * (2 // len(sizes))
+from fxquant.targets.windows import per_axis
 
 
 @spells(aten.avg_pool2d.default)
@@ -26,7 +23,7 @@ def _avg_pool(
     divisor: int | None = None,
 ) -> Any:
     """XNNPACK leaves padding out of the count, and has no `ceil_mode`."""
-    kernel, stride, padding = _pair(kernel), _pair(stride or kernel), _pair(padding)
+    kernel, stride, padding = per_axis(kernel, 2), per_axis(stride or kernel, 2), per_axis(padding, 2)
     if kernel == [1, 1]:
         return x[..., :: stride[0], :: stride[1]] * (1 / (divisor or 1))
     if not ceil_mode and not divisor and not (counts_padding and any(padding)):
@@ -45,7 +42,7 @@ def _avg_pool(
 
 @spells(aten.adaptive_avg_pool2d.default, aten._adaptive_avg_pool2d.default)
 def _adaptive_avg_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
-    if set(sizes := _pair(sizes)) == {1}:
+    if set(sizes := per_axis(sizes, 2)) == {1}:
         return x.mean((-2, -1), keepdim=True)
     if not any(length % size for length, size in zip(x.shape[-2:], sizes, strict=True)):
         return F.avg_pool2d(x, [length // size for length, size in zip(x.shape[-2:], sizes, strict=True)])
@@ -68,7 +65,7 @@ def _max_pool(
     x: Tensor, kernel: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil_mode: bool = False
 ) -> Any:
     """XNNPACK takes only batches, no window of one value, and no stride beyond the window."""
-    kernel, (rows, columns) = _pair(kernel), _pair(stride or kernel)
+    kernel, (rows, columns) = per_axis(kernel, 2), per_axis(stride or kernel, 2)
     if x.dim() == 3:
         return torch.max_pool2d(x[None], kernel, stride, padding, dilation, ceil_mode)[0]
     if kernel == [1, 1]:
