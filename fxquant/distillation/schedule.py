@@ -24,7 +24,6 @@ from fxquant.distillation.solving import FRUGAL, LAVISH, USUAL, Budget, solve_la
 from fxquant.distillation.sources import sources_of, value_and_slope
 from fxquant.distillation.sweep import Sweep
 from fxquant.distillation.trainer import Snapshot, Trainer
-from fxquant.errors import DataError
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured, fetch
@@ -33,7 +32,6 @@ from fxquant.nn import QuantLayer
 from fxquant.nn.quantizers import quantizers_in
 
 _JUDGED_BATCHES = 16
-_HELD_OUT_VARIATIONS = 3  # a few uncertain samples decide a KL divergence, so it needs many draws of the noise
 
 
 def distill_in_place(
@@ -68,36 +66,6 @@ def fast(job: "Distillation") -> None:
     errors = [job.error(outputs, sweep.teacher.outputs(judged)) for outputs in (before.drain(), after.outputs(judged))]
     start.finish(keep=errors[1] <= errors[0])
     sweep.close()
-
-
-def thorough(job: "Distillation") -> None:
-    if job.count < 2:
-        raise DataError("effort='thorough' holds data out, so it needs at least two samples or batches")
-    pool = SpillList(job.cache, job.calls)
-    training = job.varied(pool, job.training, 1)
-    unseen = job.varied(pool, job.held_out, _HELD_OUT_VARIATIONS)
-    error, trainer = job.judge(pool, unseen), Trainer(training, unseen, job.ranks, job.cache)
-    start, rival = Snapshot(quantizers_in(job.student), job.cache), error()
-    # The closed form on all the data would have seen the held-out batches; this one is a fair rival.
-    with closing(job.sweep(job.calls)) as sweep:
-        job.solve("start", sweep, job.layers, job.training, Ridge(), USUAL)
-    rival, sweep = min(rival, error()), job.sweep(pool)
-    for stage, first, block in job.blocks(sweep, range(len(pool))):
-        own = [op for op in block if job.layer_calls[op.module] == 1]
-        with closing(sweep.fork(first)) as fork:
-            job.solve(stage, fork, own, training, Annealing(), LAVISH)
-        job.train_block(stage, sweep, first, block, trainer)
-
-    def loss_on(loss: Loss, index: int, evaluator: Evaluator) -> Tensor:
-        return summed(
-            loss, job.judged_by.run(job.student, pool[index], evaluator.on(index)), *sweep.teacher.outputs([index])
-        )
-
-    job.train("whole", trainer, _modules(ops(job.student)), job.options.loss or output_loss, loss_on, rounding=False)
-    sweep.close()
-    start.finish(keep=(is_better := error() < rival))
-    if not is_better:
-        fast(job)
 
 
 class Distillation:
@@ -181,7 +149,7 @@ class Distillation:
             [node.name for node in sorted(after_layers(block))],
             analysis.Segment((op.node for op in block), self.judged_by.nodes),
         )
-        modules = _modules(op for op in block if self.layer_calls[op.module] <= 1)  # a shared one serves others
+        modules = modules_of(op for op in block if self.layer_calls[op.module] <= 1)  # a shared one serves others
         loss = self.options.loss or (output_loss if block[-1].node.op == "output" else error_at_own_gain)
 
         def loss_on(loss: Loss, index: int, evaluator: Evaluator) -> Tensor:
@@ -210,5 +178,5 @@ def _gains_by_solving(layer: QuantLayer) -> bool:
     return layer.precision.weights.bits < 16 and not (rows.min() >= 0 and not bias.any())
 
 
-def _modules(found: Iterable[Op]) -> list[nn.Module]:
+def modules_of(found: Iterable[Op]) -> list[nn.Module]:
     return list(dict.fromkeys(op.module for op in found if op.module is not None))

@@ -12,15 +12,19 @@ import torch
 from fxquant.algorithms import RangeEstimator, WeightSolver
 from fxquant.algorithms.metrics import Loss, output_error
 from fxquant.algorithms.ranges import as_estimator
-from fxquant.distillation import Batches, DistillOptions, calibrate, distill_in_place, schedule
+from fxquant.distillation import Batches, DistillOptions, calibrate, distill_in_place
 from fxquant.distillation.cache import MEMORY_BUDGET
 from fxquant.distillation.calibration import calibrate_without_data
 from fxquant.distillation.evaluation import stateless
 from fxquant.distillation.options import STEPS
+from fxquant.distillation.schedule import fast
+from fxquant.distillation.thorough import thorough
 from fxquant.errors import PassError
 from fxquant.graph.module import Captured
 from fxquant.nn.quantizers import why_uncalibrated
 from fxquant.passes.base import Pass
+
+_SCHEDULES = {"fast": fast, "thorough": thorough}
 
 
 class Calibrate(Pass):
@@ -80,7 +84,7 @@ class Distill(Pass):
         if problem := why_uncalibrated(model):
             raise PassError(f"Distill needs a calibrated student, but {problem}")
         self.data.calls(model)
-        distill_in_place(model, teacher or model, self.data, self.options, getattr(schedule, self.options.effort))
+        distill_in_place(model, teacher or model, self.data, self.options, _SCHEDULES[self.options.effort])
         return model
 
     def in_subfolder(self, name: str) -> "Distill":

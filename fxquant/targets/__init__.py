@@ -3,10 +3,11 @@
 from fxquant.errors import ConfigError
 from fxquant.targets.ascend import ASCEND
 from fxquant.targets.executorch import EXECUTORCH
+from fxquant.targets.gates import GATE_RULES
 from fxquant.targets.integer_rules import INTEGER_RULES
 from fxquant.targets.kernel import FixedRange, Kernel
 from fxquant.targets.litert import LITERT
-from fxquant.targets.onnxruntime import GATE_RULES, ONNXRUNTIME
+from fxquant.targets.onnxruntime import ONNXRUNTIME
 from fxquant.targets.openvino import OPENVINO
 from fxquant.targets.qnn import QNN
 from fxquant.targets.target import Target

@@ -7,10 +7,10 @@ from torch import fx
 from fxquant.formats import IntFormat, Scheme
 from fxquant.graph.ops import Op
 from fxquant.nn import QuantLayer
+from fxquant.targets.gates import GATE_RULES
 from fxquant.targets.integer_rules import INTEGER_RULES
 from fxquant.targets.kernel import FixedRange, Kernel
 from fxquant.targets.kinds import LAYER_KINDS
-from fxquant.targets.onnxruntime import GATE_RULES
 from fxquant.targets.target import Target
 from fxquant.targets.windows import padding_of, per_axis, pool_windows
 

@@ -1,73 +1,11 @@
-"""ONNX Runtime on the CPU. It has no integer kernel for a gated activation, so these rules spell them out."""
-
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+"""ONNX Runtime on the CPU."""
 
 from fxquant.formats import IntFormat, Scheme
-from fxquant.graph.layers import Geometry
-from fxquant.nn import ChannelGain, QuantLayer
-from fxquant.nn.reach import reach_of
-from fxquant.patterns import Op, Replace, mul, op, rule
 from fxquant.targets.embeddings import quantize_embedding
+from fxquant.targets.gates import GATE_RULES
 from fxquant.targets.kernel import BETWEEN_KERNELS, Kernel, layer_kernels
 from fxquant.targets.target import Target
 
-_FLOORS = {"hardswish": -3.0, "silu": -8.0}
-
-
-def _is_plain_conv(found: Op) -> bool:
-    geometry: Geometry = found.module.geometry
-    return bool(geometry.kernel) and not geometry.is_transposed and found.module.precision.is_integer
-
-
-quantized_conv = op(QuantLayer, ChannelGain).where(_is_plain_conv)
-
-
-def _can_carry_factors(tensor: Op, conv: Op) -> bool:
-    reach = reach_of(tensor, conv.module.geometry.channel_axis)
-    return reach is not None and len(reach.sources) == 1
-
-
-class _Gated(nn.Module):
-    """`x * squash(x)`. The `gate` undoes any equalization of x, which the product then carries on."""
-
-    def __init__(self, gate: nn.Module | None, is_hard: bool) -> None:
-        super().__init__()
-        self.gate, self.is_hard = gate, is_hard
-
-    def forward(self, x: Tensor) -> Tensor:
-        gate = x if self.gate is None else self.gate(x)
-        return x * (F.hardsigmoid(gate) if self.is_hard else torch.sigmoid(gate))
-
-
-@rule(quantized_conv("conv") >> op(nn.SiLU, nn.Hardswish)("act"))
-def spell_out_gate(conv: Op, act: Op) -> list[Replace]:
-    is_hard = act.kind == "hardswish"
-    needs_gate = is_hard or _can_carry_factors(act, conv)
-    conv.module.output_floor = _FLOORS[act.kind]
-    gated = _Gated(ChannelGain(conv.module) if needs_gate else None, is_hard)
-    return [Replace(conv.module, [conv]), Replace(gated, [act], inline=True)]
-
-
-@rule(quantized_conv("conv") >> op(nn.Hardsigmoid)("act"))
-def fold_hardsigmoid(conv: Op, act: Op) -> list[Replace]:
-    conv.module.output_shift += 3
-    conv.module.output_factors *= 6
-    return [Replace(conv.module, [conv]), Replace(nn.Hardtanh(0.0, 1.0), [act])]
-
-
-@rule(quantized_conv("conv") >> op(nn.Sigmoid)("gate") >> mul("product"))
-def add_excitation_gain(conv: Op, gate: Op, product: Op) -> Replace | None:
-    """A squeeze-excite gate makes the channels uneven again. A gain on the small gate tensor can even them out."""
-    is_pooled = gate.shape is not None and set(gate.shape[2:]) == {1}
-    if not is_pooled or not _can_carry_factors(gate, conv):
-        return None
-    return Replace(nn.Sequential(nn.Sigmoid(), ChannelGain(conv.module)), [gate])
-
-
-GATE_RULES = (add_excitation_gain, spell_out_gate, fold_hardsigmoid)
-"""They let equalization pass SiLU, Hardswish and squeeze-excite, and need kernels for `mul` and `sigmoid`."""
 _ON_INTEGERS = ("add", "mul", "concat", "avg_pool", "adaptive_avg_pool", "mean", "sigmoid", "leaky_relu")
 *_ON_FIXED_GRIDS, _IN_FLOAT = layer_kernels(pair_limit=128)
 _ON_DYNAMIC_INPUTS = Kernel(

@@ -5,6 +5,7 @@ from torch import fx
 from fxquant.formats import IntFormat, Scheme
 from fxquant.graph.ops import Op
 from fxquant.nn import QuantLayer
+from fxquant.targets.gates import GATE_RULES
 from fxquant.targets.integer_rules import (
     affine_as_conv,
     expose_slopes,
@@ -14,7 +15,6 @@ from fxquant.targets.integer_rules import (
 )
 from fxquant.targets.kernel import Kernel
 from fxquant.targets.kinds import LAYER_KINDS
-from fxquant.targets.onnxruntime import GATE_RULES
 from fxquant.targets.qnn_rules import normalize_as_layer_norm, quantize_numbers, split_off_gains
 from fxquant.targets.target import Target
 from fxquant.targets.windows import per_axis, pool_windows

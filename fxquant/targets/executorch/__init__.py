@@ -9,10 +9,10 @@ from fxquant.nn import QuantLayer
 from fxquant.patterns import op, rule
 from fxquant.patterns.rules import Outcome
 from fxquant.targets.executorch.portable import missing_kernel
+from fxquant.targets.gates import GATE_RULES
 from fxquant.targets.integer_rules import affine_as_conv
 from fxquant.targets.kernel import Kernel
 from fxquant.targets.kinds import LAYER_KINDS
-from fxquant.targets.onnxruntime import GATE_RULES
 from fxquant.targets.target import Target
 
 _INT8 = Scheme(IntFormat(8, signed=True))

@@ -1,0 +1,48 @@
+"""The schedule of `effort="thorough"`."""
+
+from contextlib import closing
+
+from torch import Tensor
+
+from fxquant.algorithms import Annealing, Ridge
+from fxquant.algorithms.metrics import Loss, output_loss, summed
+from fxquant.distillation.cache import SpillList
+from fxquant.distillation.evaluation import Evaluator
+from fxquant.distillation.schedule import Distillation, fast, modules_of
+from fxquant.distillation.solving import LAVISH, USUAL
+from fxquant.distillation.trainer import Snapshot, Trainer
+from fxquant.errors import DataError
+from fxquant.graph.ops import ops
+from fxquant.nn.quantizers import quantizers_in
+
+_HELD_OUT_VARIATIONS = 3  # a few uncertain samples decide a KL divergence, so it needs many draws of the noise
+
+
+def thorough(job: Distillation) -> None:
+    if job.count < 2:
+        raise DataError("effort='thorough' holds data out, so it needs at least two samples or batches")
+    pool = SpillList(job.cache, job.calls)
+    training = job.varied(pool, job.training, 1)
+    unseen = job.varied(pool, job.held_out, _HELD_OUT_VARIATIONS)
+    error, trainer = job.judge(pool, unseen), Trainer(training, unseen, job.ranks, job.cache)
+    start, rival = Snapshot(quantizers_in(job.student), job.cache), error()
+    # The closed form on all the data would have seen the held-out batches; this one is a fair rival.
+    with closing(job.sweep(job.calls)) as sweep:
+        job.solve("start", sweep, job.layers, job.training, Ridge(), USUAL)
+    rival, sweep = min(rival, error()), job.sweep(pool)
+    for stage, first, block in job.blocks(sweep, range(len(pool))):
+        own = [op for op in block if job.layer_calls[op.module] == 1]
+        with closing(sweep.fork(first)) as fork:
+            job.solve(stage, fork, own, training, Annealing(), LAVISH)
+        job.train_block(stage, sweep, first, block, trainer)
+
+    def loss_on(loss: Loss, index: int, evaluator: Evaluator) -> Tensor:
+        return summed(
+            loss, job.judged_by.run(job.student, pool[index], evaluator.on(index)), *sweep.teacher.outputs([index])
+        )
+
+    job.train("whole", trainer, modules_of(ops(job.student)), job.options.loss or output_loss, loss_on, rounding=False)
+    sweep.close()
+    start.finish(keep=(is_better := error() < rival))
+    if not is_better:
+        fast(job)
