@@ -19,7 +19,7 @@ from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured, fetch, join, opaque_modules, regions
 from fxquant.graph.state import isolated
-from fxquant.graph.trees import Noise, map_tensors, named_tensors, tensors_in
+from fxquant.graph.trees import Noise, map_tensors, named_tensors, tensors_in, without_caches
 from fxquant.nn import QuantLayer, quantizers_off
 
 Metric = Callable[[Tensor, Tensor], Tensor | float]
@@ -96,8 +96,8 @@ def _of_the_whole(student: Captured, teacher: Captured, data: Batches) -> Iterat
         yield None
     for call in data.calls(student):
         with quantizers_off(teacher):
-            expected = named_tensors(call.dry_run(teacher), "output")
-        actual = named_tensors(call.dry_run(student), "output")
+            expected = named_tensors(without_caches(call.dry_run(teacher)), "output")
+        actual = named_tensors(without_caches(call.dry_run(student)), "output")
         shapes = [{name: x.shape for name, x in side.items()} for side in (actual, expected)]
         is_plain = shapes[0] == shapes[1] and expected and all(x.is_floating_point() for x in expected.values())
         yield {name: (actual[name], x) for name, x in expected.items()} if is_plain else None

@@ -21,6 +21,7 @@ from fxquant.graph.state import ORIGIN, isolated, preserved
 from fxquant.nn import QuantLayer, quantizers_off
 
 Item = TypeVar("Item")
+_MOST_HELD = 1 << 28  # bytes of weights. Those of further layers are rounded again for each batch
 
 
 def progress(items: Iterable[Item], title: str) -> Iterable[Item]:
@@ -48,6 +49,7 @@ class Evaluator:
         self._stand_ins, self._in_float = stand_ins or {}, in_float
         self.batch: int | None = None
         self._weights: dict[tuple[fx.Node, bool], tuple[Tensor, Tensor]] = {}
+        self._held = 0
 
     def __call__(self, graph: Captured, node: fx.Node, values: analysis.Values) -> Any:
         if self.batch is not None and _may_draw(graph, node):
@@ -69,6 +71,8 @@ class Evaluator:
             with quantizers_off(module) if node in self._in_float else nullcontext():
                 return module(*args, **kwargs)
         x = args[0]
+        if (node in self._in_float or not module.weight_quantizer.enabled) and module.computes_from_master(x):
+            return module.from_master(x)
         key = node, x.dim() == 4 == len(module.geometry.kernel) + 2 and x.stride(1) < x.stride(3)
         if key not in self._weights:
             trains = torch.is_grad_enabled() and node not in self._in_float
@@ -76,6 +80,10 @@ class Evaluator:
                 filters, bias = self._stand_ins.get(module, module.weights)(*args[1:])
             # Convs are quicker if both have their channels last.
             self._weights[key] = filters.contiguous(memory_format=torch.channels_last) if key[1] else filters, bias
+            self._held += filters.nbytes
+            if self._held > _MOST_HELD and not trains:
+                self._held -= filters.nbytes
+                return self.compute(module, x, *self._weights.pop(key))
         return self.compute(module, x, *self._weights[key])
 
     def compute(self, layer: QuantLayer, x: Tensor, *weights: Tensor) -> Tensor:

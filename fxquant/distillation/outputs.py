@@ -9,7 +9,7 @@ from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.module import OPAQUE, Captured
 from fxquant.graph.ops import Op, ops
-from fxquant.graph.trees import named_tensors
+from fxquant.graph.trees import named_tensors, without_caches
 from fxquant.nn import QuantLayer
 
 _STEP_FUNCTIONS = ("round", "floor", "ceil", "trunc", "sign", "heaviside", "bernoulli")
@@ -55,7 +55,11 @@ class Outputs:
     def among(self, values: analysis.Values) -> dict[str, Tensor]:
         """By name, from the values that are left when a run has kept `nodes`."""
         pairs = zip(self._names, self.nodes, strict=True)
-        found = {label: x for name, node in pairs for label, x in named_tensors(values[node.name], name).items()}
+        found = {
+            label: x
+            for name, node in pairs
+            for label, x in named_tensors(without_caches(values[node.name]), name).items()
+        }
         return {label: x for label, x in found.items() if x.is_floating_point() or x.is_complex()}
 
     def values(self, graph: Captured, call: Call, evaluate: Callable[..., Any]) -> analysis.Values:

@@ -60,6 +60,8 @@ def fast(job: "Distillation") -> None:
     judged = [] if job.options.solver else (unseen if job.count > 1 else fitted)[:_JUDGED_BATCHES]
     before = SpillList(job.cache, job.outputs(job.calls, judged))
     start, sweep = Snapshot(quantizers_in(job.student), job.cache), job.sweep(job.calls)
+    for stream in sweep:
+        stream.unfinished = set(fitted) - set(judged)
     is_narrow = any(op.module.precision.is_narrow for op in job.layers)
     job.solve("fast", sweep, job.layers, fitted, Ridge(), USUAL if is_narrow else FRUGAL)
     after = (job.sweep(job.calls) if sweep.student.in_float else sweep).student

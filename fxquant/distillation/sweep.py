@@ -1,5 +1,6 @@
 """Takes the data through a graph of the student and through the same graph of its teacher, a stretch at a time."""
 
+import functools
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from fxquant.distillation.evaluation import Evaluator
 from fxquant.distillation.outputs import Outputs
 from fxquant.graph.analysis import Segment, Values, bind
 from fxquant.graph.module import Captured
+from fxquant.graph.nodes import Assemble
+from fxquant.graph.ops import Op
 
 
 class Stream:
@@ -33,9 +36,22 @@ class Stream:
         self._nodes, self._start, self._first = list(graph.graph.nodes), start, first
         self._outputs = outputs or Outputs(graph, trusts_python=True)
         self._held: dict[int, tuple[int, Cached]] = {}
+        self.unfinished: Collection[int] = ()
+        """Batches whose outputs nobody will ask for. They drop what only waits to be returned, such as a cache."""
+
+    @functools.cached_property
+    def _last_uses(self) -> dict[str, int]:
+        """For each value, the last position at which a node makes it or computes with it."""
+        result: dict[str, int] = {}
+        for position, node in enumerate(self._nodes):
+            is_packing = isinstance(Op(self.graph, node).module, Assemble) and node.next.op == "output"
+            if node.op != "output" and not is_packing:
+                result |= dict.fromkeys((each.name for each in (node, *node.all_input_nodes)), position)
+        return result
 
     def at(self, position: int, batches: Iterable[int]) -> Iterator[Values]:
         evaluator, segments = Evaluator(in_float=self.in_float), dict[int, Segment]()
+        idle = {name for name, last_use in self._last_uses.items() if last_use < position} if self.unfinished else ()
         for batch in batches:
             reached, cached = self._held.get(batch, (self._first, None))
             if cached and reached == position:
@@ -44,7 +60,8 @@ class Stream:
             segments[reached] = segments.get(reached) or Segment(self._nodes[reached:position], self._outputs.nodes)
             values = self.cache.take(cached) if cached else self._start(batch)
             values = segments[reached].run(self.graph, values, evaluate=evaluator.on(batch))
-            self._held[batch] = (position, self.cache.put(values))
+            needed = {name: x for name, x in values.items() if name not in idle} if batch in self.unfinished else values
+            self._held[batch] = (position, self.cache.put(needed))
             yield values
 
     def advance(self, position: int, batches: Iterable[int]) -> None:

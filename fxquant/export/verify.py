@@ -3,8 +3,6 @@
 import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -22,15 +20,9 @@ _ROUGH_ERROR = 2e-4
 
 @contextmanager
 def rounding_once(student: nn.Module) -> Iterator[None]:
-    """A student rounds its weights on every call, which for a small input is most of its work."""
-
-    def remembering(layer: QuantLayer) -> Any:
-        usual, rounded = layer.weights, functools.cache(layer.weights)
-        return lambda *quantizers: (rounded if layer.weight_quantizer.enabled else usual)(*quantizers)
-
     with ExitStack() as stack:
         for layer in (module for module in student.modules() if isinstance(module, QuantLayer)):
-            stack.enter_context(mock.patch.object(layer, "weights", remembering(layer)))
+            stack.enter_context(layer.rounding_once())
         yield
 
 

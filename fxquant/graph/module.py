@@ -145,6 +145,12 @@ class Captured(fx.GraphModule):
         is_own = name in _TAKEN_NAMES and not isinstance(value, (nn.Module, torch.Tensor))
         (object.__setattr__ if is_own else nn.Module.__setattr__)(self, name, value)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Where it has a `Host`, that serves the calls which the graph cannot."""
+        if serve := getattr(vars(self).get("generate"), "forward", None):
+            return serve(super().__call__, *args, **kwargs)
+        return super().__call__(*args, **kwargs)
+
     def get_member(self, name: str) -> Any:
         return fetch(self, name)
 

@@ -22,6 +22,7 @@ ORIGIN = "_fxquant_origin"
 """The attribute of a module that came from the model, which holds its `Origin`."""
 ONE_AT_A_TIME = threading.RLock()
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
+_LARGE = 1 << 16
 
 
 class Origin:
@@ -118,7 +119,7 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 def clone(model: AnyModule) -> AnyModule:
     """A deep copy whose hooks refer to the copy. Attributes that cannot be copied, such as locks, are shared."""
-    memo: dict[int, Any] = {}
+    memo: dict[int, Any] = {id(x): _on_write(x) for x in (*model.parameters(), *model.buffers()) if _can_wait(x)}
     for module in model.modules():
         for name, value in vars(module).items():
             if name in _MODULE_FIELDS or isinstance(module, torch.jit.ScriptModule):
@@ -139,6 +140,21 @@ def clone(model: AnyModule) -> AnyModule:
                 if isinstance(value, types.FunctionType) and value.__closure__:
                     holder[key] = _rebound(value, memo)
     return result
+
+
+def _can_wait(x: Tensor) -> bool:
+    """A large matrix in torch's own memory. One that NumPy or another process can write to is not resizable."""
+    is_plain = type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.layout == torch.strided and x.is_leaf
+    if not is_plain or x.dim() != 2 or x.numel() < _LARGE or x.is_quantized:
+        return False
+    storage = x.untyped_storage()
+    return storage.resizable() and not storage.is_shared() and storage.nbytes() == x.nbytes
+
+
+def _on_write(x: Tensor) -> Tensor:
+    """A copy that takes no memory until either side is written to."""
+    twin = torch._lazy_clone(x.detach())
+    return nn.Parameter(twin, x.requires_grad) if isinstance(x, nn.Parameter) else twin.requires_grad_(x.requires_grad)
 
 
 def _is_copyable(value: Any) -> bool:

@@ -79,6 +79,14 @@ def named_tensors(tree: Any, name: str, _path: tuple[int, ...] = ()) -> dict[str
     return {label: x for each in found for label, x in each.items()}
 
 
+def without_caches(result: Any) -> Any:
+    """What a language model keeps for its next call is no part of its answer."""
+    parts = parts_of(result) if isinstance(result, (tuple, list, Mapping)) else None
+    if not parts or not any(hasattr(part, "get_seq_length") for part in parts.values()):
+        return result
+    return {key: part for key, part in parts.items() if not hasattr(part, "get_seq_length")}
+
+
 def with_tensors(tree: Any, tensors: list[Any] | tuple[Any, ...]) -> Any:
     """`tree` with its tensors replaced, in order."""
     remaining = iter(tensors)

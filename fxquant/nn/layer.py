@@ -1,10 +1,15 @@
 """The one quantized layer: every conv rank, transposed convs and Linear."""
 
+import functools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxquant.errors import ConfigError
@@ -15,6 +20,7 @@ from fxquant.nn.quantizers import ActivationQuantizer
 from fxquant.nn.weights import WeightQuantizer
 
 _LARGEST_BIAS = 2.0**30  # half of int32, which leaves room for the products
+_MANY_WEIGHTS = 1 << 16
 
 
 class Integers(NamedTuple):
@@ -144,6 +150,27 @@ class QuantLayer(Leaf):
             codes * self.weight_quantizer.by_column(scales)
         ), bias if bias_scales is None else bias * bias_scales
 
+    @contextmanager
+    def rounding_once(self) -> Iterator[None]:
+        """It rounds its weights on every call, which for a small input is most of its work."""
+        usual, rounded = self.weights, functools.cache(self.weights)
+        with mock.patch.object(
+            self, "weights", lambda *given: (rounded if self.weight_quantizer.enabled else usual)(*given)
+        ):
+            yield
+
+    def computes_from_master(self, x: Tensor) -> bool:
+        """Whether, in float, scaling its input and output is less work than scaling its weights."""
+        is_plain = (
+            not self.geometry.kernel and self.norm is None and x.dtype == self.layer.weight.dtype == torch.float32
+        )
+        return is_plain and self.layer.weight.numel() >= _MANY_WEIGHTS
+
+    def from_master(self, x: Tensor) -> Tensor:
+        y = F.linear(x * self.input_factors, self.layer.weight, self.layer.bias)
+        is_as_it_was = not self.output_shift and bool((self.output_factors == 1).all())
+        return y if is_as_it_was else (y + self.output_shift) / self.output_factors
+
     def compute(self, x: Tensor, filters: Tensor, bias: Tensor) -> Tensor:
         x = self.geometry.pad(x) if self.geometry.pads_first else x
         if x.element_size() < 4 and not torch.is_autocast_enabled(x.device.type):  # half precision cannot hold the grid
@@ -153,6 +180,8 @@ class QuantLayer(Leaf):
     def forward(
         self, x: Tensor, source: ActivationQuantizer | None = None, sink: ActivationQuantizer | None = None
     ) -> Tensor:
+        if not self.weight_quantizer.enabled and self.computes_from_master(x):
+            return self.from_master(x)
         return self.compute(x, *self.weights(source, sink))
 
     def extra_repr(self) -> str:

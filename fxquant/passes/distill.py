@@ -21,6 +21,7 @@ from fxquant.distillation.schedule import fast
 from fxquant.distillation.thorough import thorough
 from fxquant.errors import PassError
 from fxquant.graph.module import Captured
+from fxquant.graph.trees import without_caches
 from fxquant.nn.quantizers import why_uncalibrated
 from fxquant.passes.base import Pass
 
@@ -96,7 +97,10 @@ class Distill(Pass):
     def error(self, student: Captured, teacher: Captured) -> float:
         """The loss of the student's outputs on all the data."""
         with torch.no_grad(), stateless(student), stateless(teacher):
-            results = ((call.on(student), call.on(teacher)) for call in self.data.calls(student))
+            results = (
+                (without_caches(call.on(student)), without_caches(call.on(teacher)))
+                for call in self.data.calls(student)
+            )
             return self.data.ranks.total(output_error(results, self.options.loss))
 
     def __repr__(self) -> str:

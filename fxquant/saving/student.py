@@ -25,6 +25,7 @@ from fxquant.saving.probes import first_difference, reliable_answers
 from fxquant.saving.values import Reader
 from fxquant.tensor_files import read_description, read_tensors, write_tensors
 from fxquant.tracing import capture
+from fxquant.tracing.hosting import Host, has_generate
 from fxquant.tracing.prepare import bake_weights, working_copy
 from fxquant.workflow import require_student
 
@@ -71,7 +72,11 @@ def load(
     content = format1.read(path) if number == 1 else read_tensors(path)
     try:
         with isolated(seed=0), torch.no_grad():
-            return (format1.rebuild if number == 1 else _rebuild)(*content, model, example, rules, extensions)
+            student = (format1.rebuild if number == 1 else _rebuild)(*content, model, example, rules, extensions)
+            if has_generate(unwrap(model)):
+                bake_weights(work := working_copy(model))
+                Host(work).serve(student)
+            return student
     except Exception as error:
         raise CheckpointError(f"`{path}` cannot be loaded with this model and example: {summary(error)}") from error
 

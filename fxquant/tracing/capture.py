@@ -18,6 +18,7 @@ from fxquant.graph.state import ORIGIN, Origin, isolated, preserved
 from fxquant.graph.trees import describe, difference, tensors_in
 from fxquant.tracing import modes
 from fxquant.tracing.caches import forget_caches
+from fxquant.tracing.hosting import Host, has_generate
 from fxquant.tracing.ones import mark_guards_that_matter_at_one
 from fxquant.tracing.prepare import bake_weights, probes, stateful_modules, working_copy
 from fxquant.tracing.symbols import Untraceable
@@ -60,7 +61,7 @@ def capture_with(capturer: "Capturer", model: nn.Module, example_inputs: Any, ot
         bake_weights(work)
         for path, module in work.named_modules():
             vars(module)[ORIGIN] = Origin.of(path, module)
-        graph = capturer.capture(work, calls, is_model=True)
+        host, graph = Host(work) if has_generate(work) else None, capturer.capture(work, calls, is_model=True)
         if not isinstance(graph, Captured):
             graph = Captured.around(graph, running_python(), type(graph))
         graph.set_example(example, axes)
@@ -78,6 +79,8 @@ def capture_with(capturer: "Capturer", model: nn.Module, example_inputs: Any, ot
         for _, region in regions(graph):
             analysis.annotate(region, region.meta["example"])
         mark_guards_that_matter_at_one(graph, model, graph.meta["example"])
+        if host:
+            host.serve(graph)
         return graph
 
 

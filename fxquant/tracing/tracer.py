@@ -218,7 +218,7 @@ class _Run:
             return type(value)(self._result(item) for item in value)
         if type(value) is dict:
             return {key: self._result(item) for key, item in value.items()}
-        if isinstance(value, (Tensor, *LITERALS)):
+        if isinstance(value, (Tensor, Leaf, *LITERALS)):
             return value
         computed = tuple(leaf for leaf in leaves(value) if isinstance(leaf, (Tensor, Symbol)))
         template = map_leaves(lambda leaf: torch.empty(0) if isinstance(leaf, (Tensor, Symbol)) else leaf, value)

@@ -1,0 +1,155 @@
+"""Runs the model's own Python around a graph's layers, for the calls that no one trace can serve."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxquant.errors import GuardError, ModelError, summary
+from fxquant.graph.analysis import constant_value, readers
+from fxquant.graph.calls import Call
+from fxquant.graph.module import Captured, fetch, first_float, join, shallow_copy
+from fxquant.graph.nodes import Assemble, Observer
+from fxquant.graph.ops import Op, all_ops
+from fxquant.graph.state import ORIGIN, isolated
+from fxquant.graph.trees import difference, without_caches
+
+
+class Host:
+    """The `generate` of a graph whose model has one. It keeps the model's modules for their code alone."""
+
+    def __init__(self, model: nn.Module) -> None:
+        """`model` is a working copy that has not been captured."""
+        self._code, self._checked = _copy_of_tree(model, {}), ""
+
+    def serve(self, graph: Captured) -> None:
+        self.graph = graph
+        vars(graph)["generate"] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.running() as model:
+            return model.generate(*args, **kwargs)
+
+    def forward(self, run_graph: Any, *args: Any, **kwargs: Any) -> Any:
+        """By the graph, unless it was traced for other arguments."""
+        if kwargs.keys() <= inspect.signature(type(self.graph).forward).parameters.keys() or self.graph.is_opaque:
+            try:
+                return run_graph(*args, **kwargs)
+            except GuardError:
+                if self.graph.training:
+                    raise
+        return self.model()(*args, **kwargs)
+
+    @contextmanager
+    def running(self) -> Iterator[Any]:
+        """For many calls between which no weight changes."""
+        model = self.model()
+        with ExitStack() as stack:
+            for module in (module for module in model.modules() if hasattr(type(module), "rounding_once")):
+                stack.enter_context(module.rounding_once())  # type: ignore[operator]
+            yield model
+
+    def model(self) -> nn.Module:
+        """One of the model's own class, which shares the graph's layers and tensors."""
+        result = self._assembled()
+        structure = "".join(f"{op} {op.node.args}" for op in all_ops(self.graph))
+        if structure != self._checked and (example := self.graph.example) and not self.graph.training:
+            if problem := _difference(self.graph, result, example):
+                raise ModelError(
+                    f"the model's own Python cannot run this student's layers, as `generate` needs: it gives {problem}"
+                )
+            self._checked = structure
+        return result
+
+    def _assembled(self) -> nn.Module:
+        result, like = _copy_of_tree(self._code, {}), first_float(self.graph)
+        originals = dict(result.named_modules())
+        for path, module in originals.items():
+            module.training = self.graph.training
+            for tensors in (module._parameters, module._buffers):
+                tensors.update({name: _held(self.graph, join(path, name), x, like) for name, x in tensors.items()})
+        made = [op for op in all_ops(self.graph) if _is_made(op)]
+        replacing = {op.node: op for op in reversed(made) if op.name in originals}
+        before = {node: _steps_before(op, replacing) for node, op in replacing.items()}
+        taken = {*replacing, *(step.node for steps in before.values() for step in steps)}
+        chains = {
+            originals[op.name]: _Chain(before[node], op, _steps_after(op, taken)) for node, op in replacing.items()
+        }
+        for module in originals.values():
+            module._modules.update({name: chains[child] for name, child in module._modules.items() if child in chains})
+        return result
+
+
+def host_of(graph: nn.Module) -> Host | None:
+    return found if isinstance(found := vars(graph).get("generate"), Host) else None
+
+
+def has_generate(model: nn.Module) -> bool:
+    return callable(getattr(type(model), "generate", None)) and not isinstance(model, Captured)
+
+
+def _difference(graph: Captured, hosted: nn.Module, example: Call) -> str | None:
+    try:
+        with isolated():
+            return difference(*(without_caches(example.dry_run(side)) for side in (graph, hosted)))
+    except Exception as error:
+        return summary(error)
+
+
+def _copy_of_tree(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Module:
+    if isinstance(module, torch.jit.ScriptModule):
+        return module
+    if module not in copies:
+        result = copies[module] = shallow_copy(module, type(module), hooks=True)
+        children = ((name, child) for name, child in module._modules.items() if child is not None)
+        result._modules.update({name: _copy_of_tree(child, copies) for name, child in children})
+    return copies[module]
+
+
+def _held(graph: Captured, path: str, original: Tensor | None, like: Tensor) -> Tensor | None:
+    """A graph drops the tensors that its trace did not read."""
+    try:
+        return original if original is None else fetch(graph, path)
+    except AttributeError:
+        return original if original is None or original.device == like.device else original.to(like.device)
+
+
+def _is_made(op: Op) -> bool:
+    """Whether a pass put it in."""
+    return op.module is not None and ORIGIN not in vars(op.module) and not isinstance(op.module, (Assemble, Observer))
+
+
+def _steps_before(op: Op, layers: dict[fx.Node, Op]) -> list[Op]:
+    source = op.at(op.operands[0]) if op.node.args and isinstance(op.operands[0], fx.Node) else None
+    return [*_steps_before(source, layers), source] if source and _is_made(source) and source.node not in layers else []
+
+
+def _steps_after(op: Op, taken: set[fx.Node]) -> list[Op]:
+    following = [op.at(node) for node in readers(op.node)]
+    is_own = len(following) == 1 and _is_made(following[0]) and following[0].node not in taken
+    return [*following, *_steps_after(following[0], taken)] if is_own else []
+
+
+class _Chain(nn.Module):
+    """A layer with the steps that passes put around it, in place of the model's module."""
+
+    def __init__(self, before: list[Op], layer: Op, after: list[Op]) -> None:
+        super().__init__()
+        self.before, self.after = (nn.Sequential(*(op.module for op in steps)) for steps in (before, after))
+        self.main = layer.module
+        given = [x for x in layer.node.args[1:] if isinstance(x, fx.Node) and x.op == "get_attr"]
+        self.told = nn.ModuleList(x for x in constant_value(layer.graph, given) if isinstance(x, nn.Module))
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "main":
+                raise
+            return getattr(self.main, name)
+
+    def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.after(self.main(self.before(x), *self.told, *args, **kwargs))
