@@ -18,7 +18,7 @@ from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import all_ops
 from fxquant.graph.state import clone, isolated
 from fxquant.graph.tolerance import real_difference
-from fxquant.nn import QuantLayer
+from fxquant.nn import Quantizer, QuantLayer
 from fxquant.nn.quantizers import quantizers_in
 from fxquant.passes import (
     Batches,
@@ -195,7 +195,7 @@ def distill(
 
 
 def require_student(student: Any) -> Captured:
-    if not isinstance(student, Captured) or not any(isinstance(module, QuantLayer) for module in student.modules()):
+    if not isinstance(student, Captured) or not any(isinstance(module, Quantizer) for module in student.modules()):
         raise ModelError(f"this {type(student).__name__} is not a student; make one with fxquant.quantize")
     return student
 

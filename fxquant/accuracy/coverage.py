@@ -9,22 +9,34 @@ from torch import fx, nn
 from fxquant.graph.layers import WEIGHTED
 from fxquant.graph.module import Captured, join, opaque_modules, outside_graphs, regions
 from fxquant.graph.ops import Op, all_ops, ops
-from fxquant.nn import ActivationQuantizer, ChannelGain, QuantEmbedding, Quantizer, QuantLayer
+from fxquant.nn import (
+    ActivationQuantizer,
+    ChannelGain,
+    QuantEmbedding,
+    Quantizer,
+    QuantLayer,
+    QuantRecurrent,
+    TiedEmbedding,
+)
+from fxquant.nn.quantizers import quantizers_in
 from fxquant.patterns import refusals
 from fxquant.placement import float_ops
 from fxquant.placement.grids import RUNS_ON_INTEGERS
 
+STORED = (QuantEmbedding, QuantRecurrent)
+
 
 def _is_quantized(op: Op) -> bool:
-    return isinstance(op.module, (QuantLayer, QuantEmbedding)) and op.module.weight_quantizer.enabled
+    return isinstance(op.module, (QuantLayer, *STORED)) and any(each.enabled for each in quantizers_in(op.module))
 
 
 def _outside_graphs(student: Captured) -> dict[str, nn.Module]:
     """Modules with weights that only an opaque module's own Python could call."""
+    stored = {inner for module in student.modules() if isinstance(module, STORED) for inner in module.modules()}
     return {
         join(path, name): module
         for path, name, module in outside_graphs(student)
-        if name and list(module.parameters(recurse=False))
+        if name and module not in stored and list(module.parameters(recurse=False))
     }
 
 
@@ -40,16 +52,18 @@ def sizes(student: Captured, quantized_bytes: int) -> tuple[int, int]:
     """The bytes of all the model's parameters, with its quantized layers as they are stored, and in float32."""
     layers = [each for each in student.modules() if isinstance(each, QuantLayer)]
     own = {x for each in student.modules() if isinstance(each, (Quantizer, ChannelGain)) for x in each.parameters()}
-    stored = {x for layer in layers if layer.weight_quantizer.enabled for x in layer.parameters()}
+    stored: set[torch.Tensor] = {x for layer in layers if layer.weight_quantizer.enabled for x in layer.parameters()}
     tables = [each for each in student.modules() if isinstance(each, QuantEmbedding) and each.weight_quantizer.enabled]
-    stored |= {x for table in tables for x in table.parameters()}
-    quantized_bytes += sum(table.weight.numel() + 4 * len(table.weight) for table in tables)
-    tied = {
-        x
-        for op in all_ops(student)
-        if op.module is not None and op.kind != "quant_layer" and op.module not in tables
-        for x in op.module.parameters(recurse=False)
-    }
+    stored |= {table.weight for table in tables}
+    for table in (table for table in tables if not isinstance(table, TiedEmbedding)):
+        quantized_bytes += table.weight.numel() + len(table.weight) * (
+            1 if table.weight_quantizer.has_byte_scales else 4
+        )
+    cells = [each for each in student.modules() if isinstance(each, QuantRecurrent)]
+    matrices = [layer.weight for cell in cells for layer in cell.layers.values() if layer.weight_quantizer.enabled]
+    quantized_bytes += sum(x.numel() + 4 * len(x) for x in matrices)
+    others = (op.module for op in all_ops(student) if op.module is not None and not _is_quantized(op))
+    tied = {x for module in others for x in module.parameters(recurse=False)}
     parameters = set(student.parameters()) - own
     return quantized_bytes + 4 * sum(x.numel() for x in parameters - (stored - tied)), 4 * sum(
         x.numel() for x in parameters

@@ -21,7 +21,7 @@ from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.stand_ins import Spread
 from fxquant.graph.trees import tensors_in
-from fxquant.nn import ActivationQuantizer, QuantEmbedding, Quantizer, QuantLayer
+from fxquant.nn import ActivationQuantizer, QuantEmbedding, Quantizer, QuantLayer, QuantRecurrent
 
 _BATCHES_FOR_SPREADS = 2  # from which an export draws inputs to verify its file on
 
@@ -88,12 +88,16 @@ def calibrate(model: Captured, data: Batches, estimator: RangeEstimator, keep: C
     for layer in dict.fromkeys(op.module for op in layers):
         if layer.weight_quantizer not in keep and data.ranks.total(layer in reached):
             round_to_nearest(layer)
-    _round_tables(found)
+    _round_stored(model, keep)
 
 
-def _round_tables(found: list[Op]) -> None:
-    for op in (op for op in found if isinstance(op.module, QuantEmbedding)):
-        op.module.weight_quantizer.enabled = True
+def _round_stored(model: Captured, keep: Collection[Quantizer] = ()) -> None:
+    for module in model.modules():
+        if isinstance(module, QuantEmbedding) and module.weight_quantizer not in keep:
+            module.weight_quantizer.enabled = True
+        for layer in module.layers.values() if isinstance(module, QuantRecurrent) else ():
+            if layer.weight_quantizer not in keep:
+                round_to_nearest(layer)
 
 
 @torch.no_grad()
@@ -109,7 +113,7 @@ def calibrate_without_data(model: Captured) -> None:
         quantizer.enabled = True
     for layer in dict.fromkeys(op.module for op in found if isinstance(op.module, QuantLayer)):
         round_to_nearest(layer)
-    _round_tables(found)
+    _round_stored(model)
 
 
 def round_to_nearest(layer: QuantLayer) -> None:

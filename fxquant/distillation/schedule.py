@@ -19,8 +19,9 @@ from fxquant.distillation.data import Batches, held_out
 from fxquant.distillation.evaluation import Evaluator, calls_by_graph, progress, stateless
 from fxquant.distillation.options import DistillOptions
 from fxquant.distillation.outputs import Outputs
+from fxquant.distillation.problem import Budget
 from fxquant.distillation.resume import ResumeFolder
-from fxquant.distillation.solving import FRUGAL, LAVISH, USUAL, Budget, solve_layers
+from fxquant.distillation.solving import FRUGAL, LAVISH, USUAL, solve_layers
 from fxquant.distillation.sources import sources_of, value_and_slope
 from fxquant.distillation.sweep import Sweep
 from fxquant.distillation.trainer import Snapshot, Trainer
@@ -28,7 +29,7 @@ from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured, fetch
 from fxquant.graph.ops import Op, ops
-from fxquant.nn import QuantLayer
+from fxquant.nn import QuantLayer, QuantRecurrent
 from fxquant.nn.quantizers import quantizers_in
 
 _JUDGED_BATCHES = 16
@@ -47,8 +48,8 @@ def distill_in_place(
     with closing(Cache(options.memory)) as cache, torch.no_grad(), stateless(student), stateless(teacher):
         for number, (path, graph, calls) in enumerate(calls_by_graph(teacher, data, cache)):
             job = Distillation(f"graph{number}", fetch(student, path), graph, calls, cache, options, resume, chosen)
-            if job.count and job.layers:
-                schedule(job)
+            if job.count and (job.layers or job.recurrent):
+                (schedule if job.layers else fast)(job)
         data.ranks.follow_first(*(x for each in quantizers_in(student) for x in (*each.parameters(), *each.buffers())))
     student.meta["is_distilled"] = True
 
@@ -63,7 +64,14 @@ def fast(job: "Distillation") -> None:
     for stream in sweep:
         stream.unfinished = set(fitted) - set(judged)
     is_narrow = any(op.module.precision.is_narrow for op in job.layers)
-    job.solve("fast", sweep, job.layers, fitted, Ridge(), USUAL if is_narrow else FRUGAL)
+    job.solve(
+        "fast",
+        sweep,
+        sorted(job.layers + job.recurrent, key=lambda op: op.node),
+        fitted,
+        Ridge(),
+        USUAL if is_narrow else FRUGAL,
+    )
     after = (job.sweep(job.calls) if sweep.student.in_float else sweep).student
     errors = [job.error(outputs, sweep.teacher.outputs(judged)) for outputs in (before.drain(), after.outputs(judged))]
     start.finish(keep=errors[1] <= errors[0])
@@ -87,6 +95,7 @@ class Distillation:
         self.name, self.student, self.teacher, self.calls, self.cache = name, student, teacher, calls, cache
         self.options, self.resume, self.ranks, self.chosen = options, resume, resume.ranks, chosen
         self.layers = [op for op in ops(student) if is_model_layer(op)]
+        self.recurrent = [op for op in ops(student) if isinstance(op.module, QuantRecurrent) and op.module.is_rounded]
         self.layer_calls = Counter(op.module for op in self.layers)
         self.count, self.everything = int(self.ranks.total(len(calls))), range(len(calls))
         self.judged_by = Outputs(student, trusts_python=True)
@@ -174,8 +183,10 @@ class Distillation:
         self.resume.stage(f"{self.name}-{stage}", modules, work, starting_losses)
 
 
-def _gains_by_solving(layer: QuantLayer) -> bool:
+def _gains_by_solving(layer: QuantLayer | QuantRecurrent) -> bool:
     """Wide weights are all but exact. A filter bank must stay above zero, since a log or a root may follow."""
+    if isinstance(layer, QuantRecurrent):
+        return True
     rows, bias = layer.float_rows()
     return layer.precision.weights.bits < 16 and not (rows.min() >= 0 and not bias.any())
 

@@ -56,7 +56,16 @@ def quiet() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-class _Trial(NamedTuple):
+def require_captured(student: Any) -> Captured:
+    student = unwrap(student) if isinstance(student, nn.Module) else student
+    if not isinstance(student, Captured):
+        raise ModelError(
+            f"cannot export a {type(student).__name__}: pass the result of quantize, fold_batchnorm or capture"
+        )
+    return student
+
+
+class Trial(NamedTuple):
     sizes: Sizes
     draws: Sequence[Callable[[Call], Call]]
     """Each makes an input from the example. It is enough that one passes."""
@@ -75,11 +84,7 @@ class ExportJob:
         stored: Callable[[Tensor], Tensor] = lambda x: x,
     ) -> None:
         """`stored` gives an input or output the type that it has in the file."""
-        student = unwrap(student) if isinstance(student, nn.Module) else student
-        if not isinstance(student, Captured):
-            raise ModelError(
-                f"cannot export a {type(student).__name__}: pass the result of quantize, fold_batchnorm or capture"
-            )
+        student = require_captured(student)
         if problem := why_uncalibrated(student):
             raise ExportError(f"the file would not be quantized: {problem}")
         self.model = copy_on_cpu(student)
@@ -96,6 +101,8 @@ class ExportJob:
         self.model.float()
         self.has_python = bool(opaque_modules(self.model))
         self.taps = Taps()
+        self.may_round_more, self.rounds_more = True, False
+        """Whether the file may have, and has, kernels that round a float input although the student does not."""
         self._edges = smallest(self.interface)
 
     def output_names(self, given: Sequence[str] | None) -> list[str]:
@@ -141,12 +148,12 @@ class ExportJob:
         """
         closely &= not self.taps.names  # a runtime resizes pictures less exactly than that would need
         with rounding_once(self.model):
-            for trial in progress(self._trials(), "verifying"):
+            for trial in progress(self.trials(), "verifying"):
                 self._try(
                     trial, (run_at_edges or run) if trial.is_edge else run, runtime, closely and not trial.is_rough
                 )
 
-    def _try(self, trial: _Trial, run: Run, runtime: str, closely: bool) -> None:
+    def _try(self, trial: Trial, run: Run, runtime: str, closely: bool) -> None:
         # A rounding may fall otherwise in the file and not in the student. A fault shows in every draw.
         for vary in trial.draws:
             call = in_float32(vary(self.interface.resized(trial.sizes)))
@@ -154,7 +161,7 @@ class ExportJob:
                 break
         self._require(trial.sizes, runtime, problem)
 
-    def _trials(self) -> list["_Trial"]:
+    def trials(self) -> list[Trial]:
         usual = []
         for label, size in self.interface.sizes.items():
             step = self.interface.step(label)
@@ -162,13 +169,13 @@ class ExportJob:
         drawn = [self.like_the_data] * _DRAWS
         edges = [sizes for sizes in self._edges if not sizes.items() <= self.interface.sizes.items()]
         # Python may take another side of a branch for other values, and select otherwise after the least difference.
-        opposite = [_Trial({}, [lambda call: call.perturbed(-1.0)] * _DRAWS)] * bool(opaque_modules(self.model))
+        opposite = [Trial({}, [lambda call: call.perturbed(-1.0)] * _DRAWS)] * bool(opaque_modules(self.model))
         return [
-            _Trial({}, [Call.copy] + [Call.perturbed] * _DRAWS * bool(self.taps.names), is_rough=True),
-            _Trial({}, [Call.perturbed] * _DRAWS),
+            Trial({}, [Call.copy] + [Call.perturbed] * _DRAWS * bool(self.taps.names), is_rough=True),
+            Trial({}, [Call.perturbed] * _DRAWS),
             *opposite,
-            *(_Trial(sizes, drawn) for sizes in usual or [{}]),
-            *(_Trial(sizes, drawn, is_edge=True) for sizes in edges if sizes not in usual),
+            *(Trial(sizes, drawn) for sizes in usual or [{}]),
+            *(Trial(sizes, drawn, is_edge=True) for sizes in edges if sizes not in usual),
         ]
 
     def like_the_data(self, call: Call) -> Call:
@@ -203,7 +210,7 @@ class ExportJob:
             return None
         if failure or (sizes and any(y.isnan().any() for y in expected)):
             return failure
-        return mismatch(student, call, expected, actual, closely)
+        return mismatch(student, call, expected, actual, closely, self.rounds_more)
 
     def _require(self, sizes: Sizes, runtime: str, problem: str | None) -> None:
         if problem:

@@ -1,21 +1,33 @@
 """Folds BatchNorm and fixes the integers. A file format only has to write them."""
 
+import copy
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from fxquant.errors import ExportError
+from fxquant.export.fusion import fold_smoothing, join_siblings
+from fxquant.export.tables import IntegerTable, TiedTable
 from fxquant.formats import Float8Format, Format, PairLimit
 from fxquant.graph import analysis
-from fxquant.graph.editing import Editor
+from fxquant.graph.editing import Editor, swap_modules
 from fxquant.graph.module import Captured, Scope, is_plain_name, join, regions
 from fxquant.graph.nodes import Leaf, Observer
 from fxquant.graph.ops import Op, ops
-from fxquant.nn import ActivationQuantizer, ChannelClip, DynamicQuantizer, QuantEmbedding, QuantLayer
-from fxquant.nn.embedding import IntegerTable
+from fxquant.nn import (
+    ActivationQuantizer,
+    ChannelClip,
+    DynamicQuantizer,
+    QuantEmbedding,
+    QuantLayer,
+    QuantRecurrent,
+    TiedEmbedding,
+)
 from fxquant.nn.layer import Integers
 from fxquant.nn.reach import output_of
+from fxquant.nn.recurrent import IntegerRecurrent
 from fxquant.passes import FoldBatchNorm
 from fxquant.placement import grids_of, quantizers_of
 from fxquant.placement.grids import RUNS_IN_FLOAT
@@ -28,6 +40,11 @@ class Primitives:
     """Whether to leave out a clip, such as a ReLU, whose work the quantizer after it does."""
     widest_clipping_grid = 8
     """In bits. OpenVINO strips wider quantizers."""
+
+    joins_siblings = False
+    """Whether Linear layers that read one tensor become one product."""
+    rounds_more = False
+    """Whether it may use kernels that round a float input to 8 bits, which the student does not."""
 
     def prepare(self, layer: "IntegerLayer") -> Any:
         """Look at a layer before tracing hides its values. The result becomes its `note`."""
@@ -117,6 +134,7 @@ class IntegerLayer(Leaf):
     The codes are counted from zero wherever the type holds them so, since integer kernels want no zero point.
     """
 
+    never_writes_buffers = True
     weight: Tensor
     weight_scale: Tensor
     weight_zero_point: Tensor | None
@@ -130,7 +148,7 @@ class IntegerLayer(Leaf):
         self.geometry, self.is_helper, self.primitives = layer.geometry, layer.is_helper, primitives
         self.runs_in_float = bool(grid and op.node.meta.get(RUNS_IN_FLOAT))
         self.input_grid = grid if isinstance(grid, FixedGrid) and grid.scheme.is_one_grid else None
-        self.takes_pairs = quantizer.pair_limit is not None
+        self.is_tied, self.takes_pairs = layer.is_tied, quantizer.pair_limit is not None
         """Whether its codes were kept from saturating an integer kernel."""
         self.output_grid: FixedGrid | None
         """The grid through which alone its output is read, perhaps after a clip."""
@@ -150,6 +168,21 @@ class IntegerLayer(Leaf):
         self.register_buffer("bias", bias if bias_scales is None else bias.to(torch.int32))
         self.register_buffer("bias_scale", None if bias_scales is None else as_stored(bias_scales))
         self.note = primitives.prepare(self)
+
+    @property
+    def sibling_kind(self) -> Any:
+        """Equal for layers that can be `joined`, and None for one that cannot."""
+        is_plain = not (self.geometry.kernel or self.is_tied or self.output_grid) and self.weight_scale.dim()
+        kind = self.precision, self.runs_in_float, self.takes_pairs, self.input_grid, self.weight_zero_point is None
+        return kind if is_plain else None
+
+    @staticmethod
+    def joined(layers: list["IntegerLayer"]) -> "IntegerLayer":
+        result = copy.copy(layers[0])
+        parts = {name: [layer._buffers[name] for layer in layers] for name in result._buffers}
+        result._buffers = {name: None if same[0] is None else torch.cat(same) for name, same in parts.items()}  # type: ignore[arg-type]
+        result.geometry = replace(result.geometry, out_channels=len(result.weight))
+        return result
 
     def row_scales(self) -> Tensor:
         return self.weight_scale.expand(len(self.weight)).contiguous()
@@ -203,9 +236,26 @@ def lower(model: Captured, primitives: Primitives) -> None:
     for _, graph in regions(model):
         _strip(graph)
     FoldBatchNorm().apply(model)
+    heads: dict[Any, IntegerLayer] = {}
     for prefix, graph in regions(model):
-        _lower_graph(graph, prefix, primitives)
+        fold_smoothing(graph)
+        _lower_graph(graph, prefix, primitives, heads)
+        if primitives.joins_siblings:
+            join_siblings(graph, IntegerLayer)
+    swap_modules(model, {module: made for module in model.modules() if (made := _stored(module, heads, primitives))})
+    for _, graph in regions(model):
         _rename_odd_members(graph)
+
+
+def _stored(module: nn.Module, heads: dict[Any, IntegerLayer], primitives: Primitives) -> Leaf | None:
+    """An embedding or a recurrent layer as a file holds it."""
+    if isinstance(module, QuantRecurrent):
+        return IntegerRecurrent(module, primitives.rounds_more)
+    if not isinstance(module, QuantEmbedding) or not module.weight_quantizer.enabled:
+        return None
+    if not isinstance(module, TiedEmbedding):
+        return IntegerTable(module)
+    return TiedTable(module, head) if (head := heads.get(module.head.weight_quantizer)) else None
 
 
 def _rename_odd_members(graph: Captured) -> None:
@@ -242,7 +292,8 @@ def _strip(graph: Captured) -> None:
     graph.recompile()
 
 
-def _lower_graph(graph: Captured, prefix: str, primitives: Primitives) -> None:
+def _lower_graph(graph: Captured, prefix: str, primitives: Primitives, heads: dict[Any, IntegerLayer]) -> None:
+    """`heads` gets each layer, by the quantizer of its weights."""
     editor, found = Editor(graph), ops(graph, prefix)
     quantizers = {
         op.module: op for op in found[::-1] if isinstance(op.module, ActivationQuantizer) and op.module.enabled
@@ -271,10 +322,9 @@ def _lower_graph(graph: Captured, prefix: str, primitives: Primitives) -> None:
             is_sole = [op.at(reader).module for reader in analysis.readers(output_of(op).node)] == [sink]
             ends = grids.get(source), grids.get(sink) if is_sole else None
             layer = IntegerLayer(op, op.module.integers(source, sink), *ends, primitives)
+            heads[op.module.weight_quantizer] = layer
             given = op.operands[0].args if primitives.rounds_own_input(layer) else node.args
             node.target, node.args = editor.add(layer, op.path), given[:1]
-        elif isinstance(op.module, QuantEmbedding) and op.module.weight_quantizer.enabled:
-            node.target = editor.add(IntegerTable(op.module), op.path)
         elif node in on_grid and analysis.readers(node):
             # A runtime moves integers through an op only if it finds the same grid on both sides.
             if op.kind in ("identity", "dropout"):

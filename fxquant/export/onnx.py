@@ -4,6 +4,7 @@ import glob
 import os
 import re
 import secrets
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,16 +12,17 @@ from typing import Any
 
 import onnx_ir as ir
 import torch
+from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 from torch import Tensor, fx
 
 from fxquant.distillation.evaluation import progress
 from fxquant.errors import ExportError
 from fxquant.export import detectors, onnx_graph
 from fxquant.export.interface import FreeDims
-from fxquant.export.job import ExportJob, in_float32, quiet
+from fxquant.export.job import ExportJob, in_float32, quiet, require_captured
+from fxquant.export.kv_cache import CachedJob
 from fxquant.export.lowering import Primitives
 from fxquant.export.onnx_branches import separate_branches
-from fxquant.export.onnx_forms import OnnxForms
 from fxquant.export.onnx_jit import traced_model
 from fxquant.export.onnx_names import name_dimensions
 from fxquant.export.onnx_nodes import DOMAIN, OPSET
@@ -50,6 +52,7 @@ def export_onnx(
     free_dims: FreeDims | None = None,
     free_batch: bool = True,
     verify: bool = True,
+    kv_cache: bool = False,
 ) -> Path:
     """Fold BatchNorm and write the student, or any captured float graph, as ONNX. Returns the path.
 
@@ -59,10 +62,14 @@ def export_onnx(
         free_dims: further free dimensions by input name, such as `{"x": {2: "height", 3: "width"}}`.
         free_batch: False fixes the batch size at the example's.
         verify: run the file against the student, in the runtime that it is for, before it is moved into place.
+        kv_cache: for a causal language model, one file for the prompt and for each later token, with Optimum's names.
     """
     with staged_model(path) as draft, isolated(seed=0):
-        free_batch &= runtime_of(getattr(student, "meta", {}).get("target")).takes_free_sizes
-        job = ExportJob(student, example_inputs, input_names, free_dims, free_batch, storable)
+        free_batch &= runtime_of(require_captured(student).meta.get("target")).takes_free_sizes
+        if kv_cache:
+            job: ExportJob = CachedJob(student, example_inputs, input_names, output_names, free_dims)
+        else:
+            job = ExportJob(student, example_inputs, input_names, free_dims, free_batch, storable)
         write_standard(job, job.output_names(output_names), draft, verify)
     return Path(path)
 
@@ -87,13 +94,17 @@ def write_standard(job: ExportJob, outputs: list[str], path: Path, verify: bool 
 def _write(job: ExportJob, outputs: list[str], exporter: Exporter, path: Path, verify: bool) -> ir.Model:
     steps = iter(progress(range(4), "exporting"))
     next(steps)
-    stand_ins = StandIns(lowered := job.stateless(runtime_of(job.model.meta.get("target")).primitives()))
+    primitives = runtime_of(job.model.meta.get("target")).primitives()
+    primitives.rounds_more &= job.may_round_more
+    stand_ins = StandIns(lowered := job.stateless(primitives))
     next(steps)
     with stand_ins.known():
         model = exporter(job, lowered, outputs)
     next(steps)
     stand_ins.spell_out(model.graph)
     share_equals(model)
+    DeduplicateHashedInitializersPass()(model)  # a tied table
+    job.rounds_more = any(map(_rounds_its_input, model.graph))
     sources = {node.name: node.metadata_props.get("pkg.torch.onnx.stack_trace", "") for node in model.graph}
     is_narrow = any(each.grid.bits < 8 for each in job.model.modules() if isinstance(each, WeightQuantizer))
     # A converter for an NPU looks for the weights themselves.
@@ -101,12 +112,21 @@ def _write(job: ExportJob, outputs: list[str], exporter: Exporter, path: Path, v
     separate_branches(model.graph)
     name_dimensions(model, job.interface)
     model.opset_imports.pop(DOMAIN, None)
+    model.opset_imports.update(
+        {node.domain: 1 for node in model.graph.all_nodes() if node.domain not in model.opset_imports}
+    )
     save(model, path)
     next(steps)
     try:
-        if verify or job.has_python:  # nothing else would show that an opaque module's branch was frozen
+        # Nothing else would show that an opaque module's branch was frozen, or that a kernel rounds too coarsely.
+        if verify or job.has_python or job.rounds_more:
             verify_file(job, path)
     except ExportError as error:
+        if job.rounds_more:
+            job.may_round_more = False
+            model = _write(job, outputs, exporter, path, verify)
+            warnings.warn(f"the file has slower float kernels, since with integer ones {error}", stacklevel=4)
+            return model
         blamed = (sources[word] for word in re.findall(r"\w+", error.args[0]) if word in sources)
         if line := users_line(lowered, places_in(next(blamed, ""))):
             raise ExportError(f"{error.args[0]}\nThat node is from {line}. {NO_SUCH_OPERATOR}.") from error
@@ -118,12 +138,16 @@ def _write(job: ExportJob, outputs: list[str], exporter: Exporter, path: Path, v
     return model
 
 
+def _rounds_its_input(node: ir.Node) -> bool:
+    return node.op_type == "DynamicQuantizeLSTM" or bool(node.attributes.get_int("accuracy_level"))
+
+
 def storable(x: Tensor) -> Tensor:
     return x.float() if x.dtype == torch.bfloat16 else x  # NumPy, and so most callers of a runtime, have no bfloat16
 
 
 def exported_model(job: ExportJob, lowered: Captured, outputs: list[str]) -> ir.Model:
-    program = job.exported(lowered, OnnxForms)
+    program = job.exported(lowered, runtime_of(job.model.meta.get("target")).forms)
     options: Any = {"input_names": job.interface.names, "output_names": outputs, "opset_version": OPSET}
     try:
         with quiet():

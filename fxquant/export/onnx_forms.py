@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 from fxquant.export.forms import Forms
 from fxquant.export.onnx_branches import CHOICE
 from fxquant.export.onnx_nodes import OPSET
+from fxquant.nn.recurrent import IntegerRecurrent
 
 
 class _Cell(NamedTuple):
@@ -58,6 +59,10 @@ class OnnxForms(Forms):
                     nn.RNN.forward,
                 ):
                     stack.enter_context(mock.patch.object(module, "forward", functools.partial(forms._call, module)))
+                if isinstance(module, IntegerRecurrent) and module.rounds_inputs:
+                    stack.enter_context(
+                        mock.patch.object(module, "dequantize", functools.partial(_noted, module.dequantize))
+                    )
             yield forms
 
     def choose(self, holds: Tensor, if_true: list[Tensor], if_false: list[Tensor]) -> list[Tensor]:
@@ -115,6 +120,13 @@ class OnnxForms(Forms):
         return y.transpose(0, 1) if batch_first else y, *states
 
 
+def _noted(dequantize: Any, codes: Tensor, scales: Tensor) -> Tensor:
+    """A matrix that the integer kernel takes as `integers`."""
+    result = dequantize(codes, scales)
+    result.integers = codes, scales
+    return result
+
+
 def _permuted(states: Sequence[Tensor], order: Tensor | None) -> list[Tensor]:
     return [state if order is None else state.index_select(1, order) for state in states]
 
@@ -137,25 +149,38 @@ def _layers(
         own = [weights[(first + side) * each :][:each] for side in range(directions)]
         stacked = [torch.stack(same) for same in zip(*own, strict=True)]
         starts = [state[first : first + directions] for state in states]
-        y, *ends = (_projected_layer if each % 2 else _layer)(_CELLS[name], x, starts, stacked, lengths)
+        scales = None
+        if all(found := [getattr(x, "integers", ()) for side in own for x in side[:2]]):
+            stacked[:2], scales = ([torch.stack([x[part] for x in found[at::2]]) for at in (0, 1)] for part in (0, 1))
+        if each % 2:
+            y, *ends = _projected_layer(_CELLS[name], x, starts, stacked, lengths)
+        else:
+            y, *ends = _layer(_CELLS[name], x, starts, stacked, lengths, scales)
         x = y.transpose(1, 2).flatten(2)
         last.append(ends)
     return [x, *(torch.cat(same) for same in zip(*last, strict=True))]
 
 
-def _layer(cell: _Cell, x: Tensor, states: list[Tensor], weights: list[Tensor], lengths: Any) -> list[Tensor]:
-    """Each of the `weights` has the directions as its first axis."""
+def _layer(
+    cell: _Cell, x: Tensor, states: list[Tensor], weights: list[Tensor], lengths: Any, scales: Any = None
+) -> list[Tensor]:
+    """Each of the `weights` has the directions as its first axis. With `scales`, the two matrices are codes."""
     directions, width = weights[1].shape[0], weights[1].shape[2]
-    on_input, on_state, *biases = (
-        torch.cat([each[:, gate * width : (gate + 1) * width] for gate in cell.gates], 1) for each in weights
-    )
+
+    def in_order(each: Tensor) -> Tensor:
+        return torch.cat([each[:, gate * width : (gate + 1) * width] for gate in cell.gates], 1)
+
+    on_input, on_state, *biases = map(in_order, weights)
     attributes = cell.attributes | {"hidden_size": width, "direction": ("forward", "bidirectional")[directions - 1]}
     attributes |= {"activations": [cell.activation] * directions} if cell.activation else {}
     bias, lengths = torch.cat(biases, 1) if biases else None, None if lengths is None else lengths.int()
     shapes = [(x.shape[0], directions, x.shape[1], width), *(state.shape for state in states)]
-    return _nodes(
-        cell.operator, [x, on_input, on_state, bias, lengths, *states], attributes, shapes, [x.dtype] * len(shapes)
-    )
+    kind, inputs = cell.operator, [x, on_input, on_state, bias, lengths, *states]
+    if scales:
+        zeros = torch.zeros(scales[0].shape, dtype=torch.int8)
+        kind, inputs[1:3] = "com.microsoft::DynamicQuantizeLSTM", (on_input.mT, on_state.mT)
+        inputs += [None, in_order(scales[0]), zeros, in_order(scales[1]), zeros]
+    return _nodes(kind, inputs, attributes, shapes, [x.dtype] * len(shapes))
 
 
 def _projected_layer(cell: _Cell, x: Tensor, states: list[Tensor], weights: list[Tensor], lengths: Any) -> list[Tensor]:

@@ -25,6 +25,12 @@ def _without(kind: str, neutral: int) -> rewriter.RewriteRule:
     )
 
 
+def _unless_it_widens(node: ir.Node) -> bool | None:
+    """The runtime can make codes float on loading. Here that would make the file larger."""
+    x = node.inputs[0] if node.op_type == "Cast" else None
+    return False if x and x.dtype == ir.DataType.INT8 and x.shape and x.shape.rank() > 1 else None
+
+
 def optimize(model: ir.Model) -> None:
     kept = [
         *(_without(*pair) for pair in [("Add", 0), ("Sub", 0), ("Mul", 1), ("Div", 1)]),
@@ -50,7 +56,7 @@ def optimize(model: ir.Model) -> None:
     ]
     optimizer.inline(model)
     for _ in range(_ROUNDS):
-        optimizer.fold_constants(model, onnx_shape_inference=True)
+        optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_unless_it_widens)
         rewriter.rewrite(model, kept)
 
 

@@ -16,6 +16,7 @@ from fxquant.nn import ActivationQuantizer, QuantLayer, quantizers_off
 # The share by which values are moved before they are rounded, to see how far roundings that fall otherwise carry.
 _FLOAT_ERROR = 3e-6
 _ROUGH_ERROR = 2e-4
+_ADDED_NOISE = 1e-3
 
 
 @contextmanager
@@ -88,11 +89,19 @@ def _in_float(student: nn.Module, call: Call) -> list[Tensor]:
         return tensors_in(call.dry_run(student))
 
 
-def mismatch(student: nn.Module, call: Call, expected: list[Tensor], actual: list[Tensor], closely: bool) -> str | None:
+def mismatch(
+    student: nn.Module,
+    call: Call,
+    expected: list[Tensor],
+    actual: list[Tensor],
+    closely: bool,
+    rounds_more: bool = False,
+) -> str | None:
     """Why the file's outputs are not the student's, or None.
 
     One rounding that falls the other way changes others in the next layer, so the two need not be equal. The file may
     be no farther than such flips are seen to carry. Unless `closely`, being clearly nearer than float will do too.
+    A file that `rounds_more` may add a noise of -30 dB, or as much as the student has.
     """
     flipped = functools.cache(lambda: _with_other_ties(student, call, _FLOAT_ERROR if closely else _ROUGH_ERROR))
     in_float = functools.cache(lambda: _in_float(student, call))
@@ -101,6 +110,8 @@ def mismatch(student: nn.Module, call: Call, expected: list[Tensor], actual: lis
             return f"output {index} has shape {list(got.shape)} instead of {list(want.shape)}"
         error, size = _energy(want, got.reshape(want.shape)), _energy(want.nan_to_num(0, 0, 0), torch.zeros_like(want))
         floor = max(1e-4, 2 * torch.finfo(got.dtype).eps) ** 2 * size if want.is_floating_point() else 0
+        if rounds_more and error <= max(_ADDED_NOISE * size, _energy(want, in_float()[index])):
+            continue
         if error <= floor or error <= 4 * _energy(want, flipped()[index]):
             continue
         # Among a handful of outputs a single flip is no longer small beside the whole.

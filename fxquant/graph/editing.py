@@ -1,6 +1,6 @@
 """Adding modules to a graph, and keeping its module tree in step with its nodes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import fx, nn
@@ -12,6 +12,13 @@ from fxquant.graph.module import ANCHOR, Captured, Scope, fetch, join
 def _prefixes(path: str) -> list[str]:
     parts = path.split(".")
     return [".".join(parts[:length]) for length in range(1, len(parts))]
+
+
+def swap_modules(root: nn.Module, replacements: Mapping[Any, nn.Module]) -> None:
+    """Wherever they are held, and with their calls as they are."""
+    for holder in list(root.modules()):
+        held = holder._modules.items()
+        holder._modules.update({name: replacements[child] for name, child in held if child in replacements})
 
 
 class Editor:

@@ -93,6 +93,11 @@ def same_operation(spelling: Any) -> tuple[Any, ...]:
     return _ROWS[spelling][1:] if spelling in _ROWS else (spelling,)
 
 
+def lies_under(name: str, glob: str) -> bool:
+    """A name selects what lies below it too, and so the layer of a module that is captured on its own."""
+    return fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")
+
+
 @dataclass(eq=False)
 class Op:
     """A node, read the same way whatever its spelling. `prefix` is the path of its graph in the model."""
@@ -140,8 +145,7 @@ class Op:
         return join(self.prefix, self.path)
 
     def lies_under(self, glob: str) -> bool:
-        """A name selects what lies below it too, and so the layer of a module that is captured on its own."""
-        return fnmatchcase(self.name, glob) or fnmatchcase(self.name, f"{glob}.*")
+        return lies_under(self.name, glob)
 
     @property
     def shape(self) -> tuple[int, ...] | None:

@@ -2,10 +2,11 @@
 
 from fxquant.nn.channels import ChannelClip, ChannelScale
 from fxquant.nn.delayed import DelayedScaling
-from fxquant.nn.embedding import QuantEmbedding, RowQuantizer
+from fxquant.nn.embedding import QuantEmbedding, RowQuantizer, TiedEmbedding
 from fxquant.nn.gain import ChannelGain
 from fxquant.nn.layer import QuantLayer
 from fxquant.nn.quantizers import ActivationQuantizer, DynamicQuantizer, FixedQuantizer, Quantizer, quantizers_off
+from fxquant.nn.recurrent import QuantRecurrent
 from fxquant.nn.root import InverseRoot
 from fxquant.nn.weights import WeightQuantizer
 
@@ -20,8 +21,10 @@ __all__ = [
     "InverseRoot",
     "QuantEmbedding",
     "QuantLayer",
+    "QuantRecurrent",
     "Quantizer",
     "RowQuantizer",
+    "TiedEmbedding",
     "WeightQuantizer",
     "quantizers_off",
 ]

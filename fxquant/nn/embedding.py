@@ -10,11 +10,18 @@ from fxquant.formats import IntFormat, Scheme, round_through
 from fxquant.graph.bags import pooled_bags
 from fxquant.graph.layers import widened
 from fxquant.graph.nodes import Leaf
+from fxquant.nn.layer import QuantLayer
 from fxquant.nn.quantizers import Quantizer
+
+BYTE_SCALES = torch.exp2((torch.arange(256, dtype=torch.float64) - 180) / 5).float()
+_WIDE = 128
 
 
 class RowQuantizer(Quantizer):
     """A row's scale follows from that row alone, so only the rows that are looked up need rounding."""
+
+    has_byte_scales = False
+    """Whether each scale is one of `BYTE_SCALES`. Four bytes would add much to a short row."""
 
     def __init__(self) -> None:
         super().__init__(Scheme(IntFormat(8, signed=True, narrow=True), "channel", symmetric=True))
@@ -22,13 +29,19 @@ class RowQuantizer(Quantizer):
     def integers(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         peaks = widened(rows.detach()).abs().amax(-1, keepdim=True)
         scales = self.scheme.fit(-peaks, peaks)[0]
-        return round_through(widened(rows) / scales), scales
+        if self.has_byte_scales:
+            scales = BYTE_SCALES.to(scales)[byte_of(scales)]
+        return round_through(widened(rows) / scales).clamp(self.grid.lowest, self.grid.highest), scales
 
     def forward(self, rows: Tensor) -> Tensor:
         return torch.mul(*self.integers(rows)).to(rows.dtype) if self.enabled else rows
 
 
-class _Table(Leaf):
+def byte_of(scales: Tensor) -> Tensor:
+    return torch.bucketize(scales, BYTE_SCALES.to(scales)[:-1])
+
+
+class Table(Leaf):
     """Called as the `nn.Embedding` or `nn.EmbeddingBag` that it stands for."""
 
     def __init__(self, like: Any) -> None:
@@ -47,7 +60,7 @@ class _Table(Leaf):
         return pooled_bags(rows, counted, offsets, self.mode, per_sample_weights, self.include_last_offset)
 
 
-class QuantEmbedding(_Table):
+class QuantEmbedding(Table):
     """The float table stays the master copy, and trains."""
 
     fx_kind = "quant_embedding"
@@ -56,23 +69,33 @@ class QuantEmbedding(_Table):
         super().__init__(table)
         self.weight, self.weight_quantizer = table.weight, RowQuantizer()
         self.sparse, self.scale_grad_by_freq = table.sparse, table.scale_grad_by_freq
+        self.num_embeddings, self.embedding_dim = table.weight.shape
+        is_in_range = self.embedding_dim < _WIDE and table.weight.detach().abs().max() < BYTE_SCALES[-1].item()
+        self.weight_quantizer.has_byte_scales = bool(is_in_range)
 
-    def rows(self, indices: Tensor) -> Tensor:
+    def float_rows(self, indices: Tensor) -> Tensor:
         options: Any = {"scale_grad_by_freq": self.scale_grad_by_freq, "sparse": self.sparse}
-        return self.weight_quantizer(F.embedding(indices, self.weight, self.padding_idx, **options))
-
-
-class IntegerTable(_Table):
-    """As a file holds it."""
-
-    weight: Tensor
-    weight_scale: Tensor
-
-    def __init__(self, table: QuantEmbedding) -> None:
-        super().__init__(table)
-        codes, scales = table.weight_quantizer.integers(table.weight.detach())
-        self.register_buffer("weight", codes.to(torch.int8))
-        self.register_buffer("weight_scale", scales)
+        return F.embedding(indices, self.weight, self.padding_idx, **options)
 
     def rows(self, indices: Tensor) -> Tensor:
-        return F.embedding(indices, self.weight).float() * F.embedding(indices, self.weight_scale)
+        return self.weight_quantizer(self.float_rows(indices))
+
+
+class TiedEmbedding(QuantEmbedding):
+    """Reads the codes of a Linear with the same weights, so that a file holds them once."""
+
+    def __init__(self, table: nn.Embedding, head: QuantLayer) -> None:
+        super().__init__(table)
+        self.weight, self.tied, head.is_tied = head.weight, (head,), True  # a tuple, or it would be a child
+
+    @property
+    def head(self) -> QuantLayer:
+        return self.tied[0]
+
+    def rows(self, indices: Tensor) -> Tensor:
+        rows, head, picked = self.float_rows(indices), self.head, indices.flatten()
+        if not (self.weight_quantizer.enabled and head.weight_quantizer.enabled):
+            return rows
+        inputs, outputs = head.input_factors, head.output_factors[picked, None]
+        rounded = head.weight_quantizer.rounded_rows(widened(rows).reshape(-1, len(inputs)) * inputs / outputs, picked)
+        return (rounded * outputs / inputs).view_as(rows).to(rows.dtype)

@@ -54,6 +54,8 @@ class QuantLayer(Leaf):
     never_writes_buffers = True
     is_helper = False
     """True for a `ChannelGain`, which a target's rule added and which is no layer of the model."""
+    is_tied = False
+    """Whether an embedding reads its codes too, which must therefore stay the nearest."""
     is_chosen = False
     """Whether the user set its precision, so that only `min_snr_db=NUMBER` may widen it."""
     input_factors: Tensor

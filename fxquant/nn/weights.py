@@ -11,6 +11,8 @@ from fxquant.formats.format import SMALLEST_SCALE
 from fxquant.formats.precision import weight_scheme
 from fxquant.nn.quantizers import Quantizer, clamp_through
 
+_ALL = slice(None)
+
 
 class WeightQuantizer(Quantizer):
     """The scales of a weight matrix, and all that distillation learns about the layer.
@@ -49,10 +51,10 @@ class WeightQuantizer(Quantizer):
         if not scheme.takes_any_scale:
             self.learns_steps = self.wts_scales.requires_grad = False
 
-    def by_column(self, values: Tensor) -> Tensor:
-        """Scales or zero points, made to broadcast over the weights."""
+    def by_column(self, values: Tensor, picked: Any = _ALL) -> Tensor:
+        """Scales or zero points, made to broadcast over the weights, or over the `picked` rows of them."""
         rows, columns = self.corrections.shape
-        return self.scheme.by_column(values.expand_as(self.base_steps).reshape(rows, -1), columns)
+        return self.scheme.by_column(values.expand_as(self.base_steps).reshape(rows, -1)[picked], columns)
 
     @property
     def zero_points(self) -> Tensor:
@@ -74,16 +76,22 @@ class WeightQuantizer(Quantizer):
             scales = scales.where(
                 scales >= smallest, smallest if self.scheme.takes_any_scale else self.scheme.fit(*ends)[0]
             )
-        return _Codes.apply(rows, self.by_column(scales), self), scales
+        return _Codes.apply(rows, self.by_column(scales), self, _ALL), scales
+
+    def rounded_rows(self, rows: Tensor, picked: Tensor) -> Tensor:
+        """The values on the grid of only these rows, which stand at the indices `picked`."""
+        scales = self.by_column(self.scales(), picked)
+        return _Codes.apply(rows, scales, self, picked) * scales
 
 
 class _Codes(torch.autograd.Function):
     """Straight through for every weight, so that one beyond the range can find its way back."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, scales: Tensor, quantizer: WeightQuantizer) -> Tensor:
-        grid, zero_points = quantizer.grid, quantizer.zero_points
-        exact = torch.addcmul(rows, quantizer.corrections, quantizer.by_column(quantizer.base_steps)).div_(scales)
+    def forward(ctx: Any, rows: Tensor, scales: Tensor, quantizer: WeightQuantizer, picked: Any) -> Tensor:
+        grid, steps = quantizer.grid, quantizer.by_column(quantizer.base_steps, picked)
+        zero_points = quantizer.by_column(quantizer.wts_offsets.detach().round(), picked)
+        exact = torch.addcmul(rows, quantizer.corrections[picked], steps).div_(scales)
         ctx.save_for_backward(exact, scales, grid.lowest - zero_points, grid.highest - zero_points)
         codes = (grid.snap if any(ctx.needs_input_grad) else grid.snap_)(exact, zero_points)
         if limit := quantizer.binding_pair_limit:
@@ -91,8 +99,8 @@ class _Codes(torch.autograd.Function):
         return codes
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         exact, scales, low, high = ctx.saved_tensors
         for_rows = gradient / scales
         inside = exact.clamp(low - 0.5, high + 0.5)
-        return for_rows, -inside.mul_(inside == exact).mul_(for_rows).sum_to_size(scales.shape), None
+        return for_rows, -inside.mul_(inside == exact).mul_(for_rows).sum_to_size(scales.shape), None, None

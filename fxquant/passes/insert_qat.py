@@ -14,8 +14,8 @@ from fxquant.graph.state import require_module
 from fxquant.nn import ActivationQuantizer, QuantLayer
 from fxquant.passes.base import Pass
 from fxquant.passes.rewrite import explain_kept_norms
+from fxquant.passes.stored_weights import Stored, find_stored, lift_tables
 from fxquant.patterns import Replace, Skip, layer_group, refusals, residual_group, rewrite, rule, why_not_absorbable
-from fxquant.targets.embeddings import STAYS_FLOAT, TABLES
 
 Overrides = Mapping[Any, str | Precision]
 """By name glob or by module type."""
@@ -50,13 +50,13 @@ class InsertQAT(Pass):
 
     def apply(self, model: Captured) -> Captured:
         check_quantizable(model)
-        layers = [op for op in all_ops(model) if op.is_layer]
+        lift_tables(model)
+        layers, stored = [op for op in all_ops(model) if op.is_layer], find_stored(model)
         precisions: dict[str, Precision | None] = {op.name: self.precision for op in layers}
         precisions.update({op.name: self.precision.at_least(8) for op in _ends(model)})
-        tables = [op for op in all_ops(model) if op.spelling in TABLES]
-        chosen = {name: each for key, each in self.overrides.items() for name in _selected(key, layers + tables)}
-        for op in (op for op in tables if op.name in chosen and chosen[op.name] is None):
-            op.node.meta[STAYS_FLOAT] = True
+        chosen = {name: each for key, each in self.overrides.items() for name in _selected(key, [*layers, *stored])}
+        for each in stored:
+            each.ask(chosen.get(each.name, self.precision))
         precisions.update(chosen)
         is_default = self.precision.is_named and self.precision == Precision.of("w8a8")
 
@@ -73,12 +73,8 @@ class InsertQAT(Pass):
         for prefix, graph in regions(model):
             rewrite(graph, [quantize_layer, residual_group], prefix)
             explain_kept_norms(graph)
-        if not any(isinstance(module, QuantLayer) for module in model.modules()):
-            reasons = [*refusals(model), *opaque_modules(model).items()]
-            details = "".join(f"\n  `{name or 'the model'}`: {reason}" for name, reason in reasons[:5])
-            raise ModelError(
-                f"nothing to quantize: the model runs no conv or Linear layer that can be quantized{details}"
-            )
+        if not stored and not any(isinstance(module, QuantLayer) for module in model.modules()):
+            raise nothing_to_quantize(model)
         return model
 
     def __repr__(self) -> str:
@@ -86,12 +82,18 @@ class InsertQAT(Pass):
         return f"InsertQAT('{self.precision}'" + (f", {overrides})" if overrides else ")")
 
 
+def nothing_to_quantize(model: Captured) -> ModelError:
+    reasons = [*refusals(model), *opaque_modules(model).items()]
+    details = "".join(f"\n  `{name or 'the model'}`: {reason}" for name, reason in reasons[:5])
+    return ModelError(f"nothing to quantize: the model runs no conv or Linear layer that can be quantized{details}")
+
+
 def by_exact_name(precisions: Mapping[str, Any]) -> dict[Any, Any]:
     """Overrides for layers with these very names. A name selects what lies below it too, so those come later."""
     return {glob.escape(name): precisions[name] for name in sorted(precisions)}
 
 
-def _selected(key: Any, layers: list[Op]) -> list[str]:
+def _selected(key: Any, layers: list[Op | Stored]) -> list[str]:
     if isinstance(key, type):
         names = [op.name for op in layers if isinstance(op.module, key)]
     elif isinstance(key, str):
@@ -100,7 +102,7 @@ def _selected(key: Any, layers: list[Op]) -> list[str]:
         raise ConfigError(f"an override's key must be a name pattern or a module type, not {key!r}")
     if not names:
         near = nearest(key, (op.name for op in layers))
-        raise ConfigError(f"the override {key!r} matches no conv, Linear or embedding; {near}")
+        raise ConfigError(f"the override {key!r} matches no conv, Linear, embedding or recurrent layer; {near}")
     return names
 
 

@@ -8,8 +8,10 @@ from fxquant.formats import PairLimit
 from fxquant.graph.module import Captured, opaque_modules
 from fxquant.graph.nodes import Assemble
 from fxquant.graph.ops import Op, ops
-from fxquant.nn import QuantLayer
+from fxquant.nn import Quantizer, QuantLayer
 from fxquant.passes.base import TargetPass
+from fxquant.passes.insert_qat import nothing_to_quantize
+from fxquant.passes.stored_weights import find_stored, quantize_stored
 from fxquant.patterns import rewrite
 from fxquant.placement import Planner, float_ops, insert_quantizers
 from fxquant.placement.grids import computes, fixed_by_sizes, keeps_grid
@@ -19,6 +21,14 @@ from fxquant.targets import Kernel
 
 class FitTarget(TargetPass):
     """Put a graph of `QuantLayer`s in the form that the target's kernels run exactly."""
+
+    def apply(self, model: Captured) -> Captured:
+        super().apply(model)
+        if self.target.stores_integers:
+            quantize_stored(model)
+        if not any(isinstance(module, Quantizer) for module in model.modules()) and find_stored(model):
+            raise nothing_to_quantize(model)
+        return model
 
     def edit(self, graph: Captured, prefix: str) -> None:
         self._choose_kernels(graph, prefix)

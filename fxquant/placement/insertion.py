@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 
 from fxquant.graph.analysis import readers
-from fxquant.graph.editing import Editor
+from fxquant.graph.editing import Editor, swap_modules
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ActivationQuantizer, DynamicQuantizer, FixedQuantizer, QuantLayer
@@ -66,8 +66,7 @@ def place_again(graph: Captured, target: Target, prefix: str) -> list[Activation
     editor.finish()
     insert_quantizers(graph, Planner(graph, target, prefix).place(), target)
     kept = {new: old[place] for place, new in _quantizers_by_place(graph).items() if place in old}
-    for module in list(graph.modules()):
-        module._modules.update({name: kept[child] for name, child in module._modules.items() if child in kept})
+    swap_modules(graph, kept)
     return list(kept.values())
 
 

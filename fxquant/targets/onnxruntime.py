@@ -1,7 +1,6 @@
 """ONNX Runtime on the CPU."""
 
 from fxquant.formats import IntFormat, Scheme
-from fxquant.targets.embeddings import quantize_embedding
 from fxquant.targets.gates import GATE_RULES
 from fxquant.targets.kernel import BETWEEN_KERNELS, Kernel, layer_kernels
 from fxquant.targets.target import Target
@@ -17,7 +16,7 @@ _ON_DYNAMIC_INPUTS = Kernel(
 
 ONNXRUNTIME = Target(
     "onnxruntime",
-    rules=(*GATE_RULES, quantize_embedding),
+    rules=GATE_RULES,
     kernels={
         "conv": layer_kernels("own", pair_limit=128),
         "depthwise_conv": layer_kernels("own"),
@@ -26,4 +25,5 @@ ONNXRUNTIME = Target(
         **dict.fromkeys(_ON_INTEGERS, BETWEEN_KERNELS),
     },
     scales_channels_freely=False,
+    stores_integers=True,
 )

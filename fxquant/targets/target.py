@@ -29,6 +29,7 @@ class Target:
         why_not: for limits that the table cannot hold. It gives the reason why the runtime cannot run an op, or None.
         noise_for_speed: the share by which equalization's estimate of the noise may grow, so that SiLUs do without
             the conv that lets it pass them. The estimate goes by peaks, and errs high.
+        stores_integers: embeddings, LSTMs and GRUs are stored in 8 bits.
         rules: rewrites of a graph of `QuantLayer`s into the form that the kernels run.
         scales_channels_freely: whether equalization may put a per-channel product ahead of a quantizer. By default it
             may where the tensor is float anyway. With False, it may only ahead of a Linear over a sequence.
@@ -53,6 +54,7 @@ class Target:
     kernels: Mapping[str, Any] = field(default_factory=_INPUTS_ONLY.copy, hash=False, repr=False)
     allows_float: bool = True
     noise_for_speed: float = 0.0
+    stores_integers: bool = False
     why_not: Callable[[Op], str | None] | None = field(default=None, repr=False)
 
     def __post_init__(self, own_outputs: Any, integer_ops: Any, limit: Any, spans: Any, symmetric: Any) -> None:

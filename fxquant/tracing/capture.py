@@ -12,6 +12,7 @@ from fxquant.errors import CaptureError, DataError, GuardError, summary
 from fxquant.graph import analysis, nodes
 from fxquant.graph.batch_axes import find_batch_axes
 from fxquant.graph.calls import BatchAxes, Call
+from fxquant.graph.editing import swap_modules
 from fxquant.graph.layers import WEIGHTED
 from fxquant.graph.module import OPAQUE, Captured, CapturedGraph, fetch, regions
 from fxquant.graph.state import ORIGIN, Origin, isolated, preserved
@@ -90,14 +91,9 @@ def capture_below(model: Captured, examples: dict[str, Call], leaves: Iterable[t
     with isolated(), _plain_attention():
         for path, example in examples.items():
             if not isinstance(child := fetch(model, path), Captured):
-                _replace(model, child, result := capturer.capture(child, [example]))
+                swap_modules(model, {child: (result := capturer.capture(child, [example]))})
                 for _, region in regions(result):
                     analysis.annotate(region, region.meta["example"])
-
-
-def _replace(root: nn.Module, old: nn.Module, new: nn.Module) -> None:
-    for holder in list(root.modules()):
-        holder._modules.update({name: new for name, held in holder._modules.items() if held is old})
 
 
 @contextmanager
@@ -183,7 +179,7 @@ class Capturer:
             is_layer = isinstance(child, WEIGHTED) or not is_leaf(child, self.leaf_types)
             is_reached_into = any(other.startswith(path + ".") for other in called)
             if is_layer and not is_reached_into and any(weight.dim() > 1 for weight in child.parameters()):
-                _replace(parent, child, self.capture(child, seen))
+                swap_modules(parent, {child: self.capture(child, seen)})
 
     def _trace_both_modes(self, tracer: Tracer, call: Call) -> Captured:
         graph = tracer.trace(call)

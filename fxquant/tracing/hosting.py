@@ -11,7 +11,8 @@ from torch import Tensor, fx, nn
 from fxquant.errors import GuardError, ModelError, summary
 from fxquant.graph.analysis import constant_value, readers
 from fxquant.graph.calls import Call
-from fxquant.graph.module import Captured, fetch, first_float, join, shallow_copy
+from fxquant.graph.editing import swap_modules
+from fxquant.graph.module import Captured, fetch, first_float, join, outside_graphs, shallow_copy
 from fxquant.graph.nodes import Assemble, Observer
 from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.state import ORIGIN, isolated
@@ -71,15 +72,16 @@ class Host:
             module.training = self.graph.training
             for tensors in (module._parameters, module._buffers):
                 tensors.update({name: _held(self.graph, join(path, name), x, like) for name, x in tensors.items()})
-        made = [op for op in all_ops(self.graph) if _is_made(op)]
-        replacing = {op.node: op for op in reversed(made) if op.name in originals}
+        places = {op.node: (op, _place_of(op, originals)) for op in reversed(all_ops(self.graph)) if _is_made(op)}
+        replacing = {node: op for node, (op, path) in places.items() if path}
         before = {node: _steps_before(op, replacing) for node, op in replacing.items()}
         taken = {*replacing, *(step.node for steps in before.values() for step in steps)}
-        chains = {
-            originals[op.name]: _Chain(before[node], op, _steps_after(op, taken)) for node, op in replacing.items()
+        chains: dict[Any, nn.Module] = {
+            places[node][1]: _Chain(before[node], op, _steps_after(op, taken)) for node, op in replacing.items()
         }
-        for module in originals.values():
-            module._modules.update({name: chains[child] for name, child in module._modules.items() if child in chains})
+        outside = {join(path, name): module for path, name, module in outside_graphs(self.graph)}
+        chains |= {path: each for path, each in outside.items() if path in originals and ORIGIN not in vars(each)}
+        swap_modules(result, {originals[path]: _in_place_of(originals[path], each) for path, each in chains.items()})
         return result
 
 
@@ -122,6 +124,13 @@ def _is_made(op: Op) -> bool:
     return op.module is not None and ORIGIN not in vars(op.module) and not isinstance(op.module, (Assemble, Observer))
 
 
+def _place_of(op: Op, originals: dict[str, nn.Module]) -> str | None:
+    """The model's module that it stands for, if any. The table of an embedding's subclass lies below that."""
+    outer = op.name.rpartition(".")[0]
+    is_table = isinstance(originals.get(outer), nn.Embedding) and hasattr(op.module, "padding_idx")
+    return op.name if op.name in originals else outer if is_table else None
+
+
 def _steps_before(op: Op, layers: dict[fx.Node, Op]) -> list[Op]:
     source = op.at(op.operands[0]) if op.node.args and isinstance(op.operands[0], fx.Node) else None
     return [*_steps_before(source, layers), source] if source and _is_made(source) and source.node not in layers else []
@@ -131,6 +140,22 @@ def _steps_after(op: Op, taken: set[fx.Node]) -> list[Op]:
     following = [op.at(node) for node in readers(op.node)]
     is_own = len(following) == 1 and _is_made(following[0]) and following[0].node not in taken
     return [*following, *_steps_after(following[0], taken)] if is_own else []
+
+
+def _in_place_of(original: nn.Module, replacement: nn.Module) -> nn.Module:
+    """A subclass of `nn.Embedding` keeps its own code, which scales the rows or shifts the indices."""
+    if type(original) is nn.Embedding or not isinstance(original, nn.Embedding):
+        return replacement
+    result = shallow_copy(original, type(type(original).__name__, (type(original), _Redirected), {}), hooks=True)
+    result.replacement = replacement
+    return result
+
+
+class _Redirected(nn.Embedding):
+    replacement: nn.Module
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.replacement(input)
 
 
 class _Chain(nn.Module):

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fxquant.export.job import ExportJob
+from fxquant.export.onnx_forms import OnnxForms
 from fxquant.export.onnx_graph import QuantizeDequantize
 from fxquant.export.onnx_runtimes import onnxruntime, openvino, qnn, tensorrt
+from fxquant.export.onnx_runtimes.attention import CpuForms
 from fxquant.export.onnx_runtimes.products import CpuKernels
 from fxquant.targets import ONNXRUNTIME, OPENVINO, QNN, TENSORRT, Target
 
@@ -15,10 +17,11 @@ class Runtime(NamedTuple):
     checks: tuple[Callable[[ExportJob, Path], None], ...]
     primitives: type[QuantizeDequantize] = QuantizeDequantize
     takes_free_sizes: bool = True
+    forms: type[OnnxForms] = OnnxForms
 
 
 _RUNTIMES = {
-    ONNXRUNTIME.name: Runtime((onnxruntime.verify_optimized,), CpuKernels),
+    ONNXRUNTIME.name: Runtime((onnxruntime.verify_optimized,), CpuKernels, forms=CpuForms),
     OPENVINO.name: Runtime((onnxruntime.verify_as_written, openvino.verify)),
     QNN.name: Runtime((onnxruntime.verify_as_written, qnn.verify), qnn.HtpPrimitives, takes_free_sizes=False),
     TENSORRT.name: Runtime((tensorrt.verify_rules, onnxruntime.verify_optimized), tensorrt.TensorRtPrimitives),
@@ -27,7 +30,8 @@ _ANY_OTHER = Runtime((onnxruntime.verify_for_another_target,))
 
 
 def runtime_of(target: Target | None) -> Runtime:
-    return _RUNTIMES.get((target or ONNXRUNTIME).name, _ANY_OTHER)
+    """A graph without a target, such as a float one, has only standard operators."""
+    return _RUNTIMES.get(target.name, _ANY_OTHER) if target else _RUNTIMES[ONNXRUNTIME.name]._replace(forms=OnnxForms)
 
 
 def verify_file(job: ExportJob, path: Path) -> None:

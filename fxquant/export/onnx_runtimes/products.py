@@ -1,5 +1,6 @@
 """ONNX Runtime's own kernels for a Linear whose input has no fixed grid."""
 
+import onnx_ir as ir
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,6 +21,14 @@ def _is_in_blocks(layer: IntegerLayer) -> bool:
     return is_plain and has_float_input and not layer.geometry.kernel and scheme.group_size in _BLOCK_SIZES
 
 
+def _has_float_input(layer: IntegerLayer) -> bool:
+    is_by_row = not layer.geometry.kernel and not layer.precision.weight_scheme.group_size
+    is_plain = (
+        layer.weight_zero_point is None and layer.precision.weights.bits >= 8 and not layer.weight.is_floating_point()
+    )
+    return is_by_row and is_plain and layer.precision.activations is None
+
+
 def _packed(codes: Tensor, bits: int) -> Tensor:
     """Along the last axis, the earlier of two 4-bit codes in the low half."""
     codes = F.pad(codes.to(torch.uint8), (0, codes.shape[-1] % (8 // bits)))
@@ -27,6 +36,10 @@ def _packed(codes: Tensor, bits: int) -> Tensor:
 
 
 class CpuKernels(QuantizeDequantize):
+    """A tied layer's codes are stored as its embedding reads them, and the runtime rearranges them on loading."""
+
+    joins_siblings = rounds_more = True
+
     def rounds_own_input(self, layer: IntegerLayer) -> bool:
         is_int8 = layer.weight.dtype == torch.int8 and layer.weight_zero_point is None and layer.takes_pairs
         is_by_row = not layer.geometry.kernel and not layer.precision.weight_scheme.group_size
@@ -35,8 +48,13 @@ class CpuKernels(QuantizeDequantize):
     def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
         if self.rounds_own_input(layer):
             scales = layer.row_scales()
-            inputs = [x, layer.weight.T, scales, torch.zeros_like(scales, dtype=torch.int8), layer.bias]
+            codes = symbolic("Transpose", [layer.weight], torch.int8) if layer.is_tied else layer.weight.T
+            inputs = [x, codes, scales, torch.zeros_like(scales, dtype=torch.int8), layer.bias]
             return symbolic("com.microsoft::DynamicQuantizeMatMul", inputs, x.dtype)
+        if _has_float_input(layer):  # which the runtime makes float on loading. It would not, from a DequantizeLinear
+            codes = symbolic("Cast", [layer.weight], torch.float32, to=int(ir.DataType.FLOAT))
+            weight = symbolic("Mul", [codes, layer.row_scales()[:, None]], torch.float32)
+            return F.linear(symbolic("Sum", [x], x.dtype), weight, layer.bias)  # or it would round that weight again
         return self._in_blocks(x, layer) if _is_in_blocks(layer) else super().compute(x, layer)
 
     def _in_blocks(self, x: Tensor, layer: IntegerLayer) -> Tensor:
@@ -51,5 +69,11 @@ class CpuKernels(QuantizeDequantize):
             blocks = blocks + zero_points[..., None]
         stored = None if (zero_points == middle).all() else _packed(zero_points, bits).flatten()
         inputs = [x, _packed(blocks, bits), layer.weight_scale.flatten(), stored]
+        if layer.is_tied and bits == 8 and stored is None and not columns % size:
+            unsigned = symbolic("Cast", [layer.weight], torch.uint8, to=int(ir.DataType.UINT8))
+            moved = symbolic("BitwiseXor", [unsigned, torch.tensor(middle, dtype=torch.uint8)], torch.uint8)
+            inputs[1] = symbolic("Reshape", [moved, torch.tensor(blocks.shape)], torch.uint8)
+            inputs[2] = symbolic("Reshape", [layer.weight_scale, torch.tensor([-1])], torch.float32)
         inputs += [None, layer.bias] * bool(layer.bias.any())
-        return symbolic("com.microsoft::MatMulNBits", inputs, x.dtype, K=columns, N=rows, bits=bits, block_size=size)  # type: ignore[arg-type]
+        options = {"K": columns, "N": rows, "bits": bits, "block_size": size, "accuracy_level": 4 * self.rounds_more}
+        return symbolic("com.microsoft::MatMulNBits", inputs, x.dtype, **options)  # type: ignore[arg-type]

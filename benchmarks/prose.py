@@ -1,0 +1,21 @@
+"""English text, from the prose of Python's own help."""
+
+import random
+import re
+from pydoc_data.topics import topics
+
+import torch
+import transformers
+
+
+def paragraphs() -> list[str]:
+    """In a fixed, shuffled order, and none twice."""
+    parts = (" ".join(part.split()) for text in topics.values() for part in text.split("\n\n"))
+    found = list(dict.fromkeys(part for part in parts if re.fullmatch(r"[A-Z][^=|>]{80,}\.", part)))
+    return random.Random(0).sample(found, len(found))
+
+
+def token_rows(name: str, count: int, length: int) -> torch.Tensor:
+    """The paragraphs end to end, cut into rows."""
+    ids = transformers.AutoTokenizer.from_pretrained(name)("\n\n".join(paragraphs()), return_tensors="pt").input_ids
+    return ids[0, : count * length].view(count, length)

@@ -1,0 +1,66 @@
+"""Attention as ONNX Runtime runs it fastest. torch's own translation makes five more passes over the scores."""
+
+import os
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fxquant.export.onnx_forms import OnnxForms
+
+_LOWEST = torch.finfo(torch.float32).min
+
+
+class CpuForms(OnnxForms):
+    def __init__(self) -> None:
+        super().__init__()
+        self.table[F.scaled_dot_product_attention] = _attention
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    parts = (query, key, value)
+    if dropout_p or not isinstance(scale, float | None) or not all(_is_plain(x, query) for x in parts):
+        return NotImplemented
+    (batch, heads, length, width), others = query.shape, key.shape[2]
+    key, value = (x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1) for x in (key, value))
+    if is_causal:
+        attn_mask = torch.arange(length)[:, None] >= torch.arange(others)
+    bias = None
+    if attn_mask is not None:
+        is_seen = attn_mask if attn_mask.dtype == torch.bool else attn_mask > -torch.inf
+        bias = torch.where(is_seen, 0.0 if attn_mask.dtype == torch.bool else attn_mask, _LOWEST)
+    scale = width**-0.5 if scale is None else scale
+    if bias is not None and os.environ.get("LEAN"):
+        result = ((query @ key.mT * scale + bias).softmax(-1) @ value).transpose(1, 2)
+    else:
+        inputs: list[Any] = [x.transpose(1, 2).flatten(2) for x in (query, key, value)]
+        # Releases before 1.20 do not broadcast the bias.
+        inputs += [] if bias is None else [None, None, bias.expand(batch, heads, length, others)]
+        result = torch.onnx.ops.symbolic(
+            "com.microsoft::MultiHeadAttention",
+            inputs,
+            {"num_heads": heads, "scale": scale},
+            dtype=query.dtype,
+            shape=(batch, length, heads * value.shape[3]),
+            version=1,
+        ).unflatten(2, (heads, value.shape[3]))
+    if bias is not None and not is_causal:  # torch gives zeros where all is masked, as for padding on the left
+        sees_any = is_seen.to(query.dtype).amax(-1, keepdim=True)
+        result = result * sees_any[(None,) * (4 - sees_any.dim())].transpose(1, 2)
+    return result.transpose(1, 2)
+
+
+def _is_plain(x: Tensor, query: Tensor) -> bool:
+    has_fixed_heads = x.dim() == 4 and all(type(size) is int for size in x.shape[1::2])
+    return has_fixed_heads and x.dtype == torch.float32 and statically_known_true(x.shape[0] == query.shape[0])

@@ -1,0 +1,129 @@
+"""`generate`, the cache in a file, tied tables, and the forms that make transformers fast."""
+
+import copy
+import pickle
+
+import onnx
+import pytest
+import torch
+from helpers import Net, Pair, count, exported, snr
+from text_models import bert, gemma, gpt2, llama, token_batches
+from torch import nn
+
+import fxquant as fq
+from fxquant.graph.trees import Noise
+
+GREEDY = {"max_new_tokens": 5, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+
+
+def decibels(expected, actual):
+    return Noise().add(expected, actual).decibels
+
+
+@pytest.mark.parametrize(("make", "precision"), [(llama, "w4g16"), (gpt2, "w8a8"), (gemma, "w8g16")])
+def test_a_student_generates_with_its_own_numbers(make, precision, tmp_path):
+    model, data, prompt = make(), token_batches(use_cache=False), torch.randint(1, 300, (2, 4))
+    student = fq.load(model, data[0], fq.save(fq.quantize(model, data[0], data, precision), tmp_path / "student"))
+    student = pickle.loads(pickle.dumps(copy.deepcopy(student)))
+    made = student.generate(prompt, **GREEDY, eos_token_id=None)
+    with torch.no_grad():
+        whole, exact = (each(made.sequences[:, :-1], use_cache=False).logits[:, 3:] for each in (student, model))
+    assert decibels(whole, torch.stack(made.logits, 1)) > decibels(exact, whole) + 10
+    assert student.config.vocab_size == 300
+    first = student(prompt[:, :1], attention_mask=torch.ones(2, 1), return_dict=True)  # not as it was traced
+    assert decibels(student(prompt, use_cache=False).logits[:, :1], first.logits) > 40
+
+
+def test_generate_refuses_layers_that_it_cannot_put_back():
+    class Talker(Net):
+        def generate(self, x):
+            return self(x)
+
+    model = Talker(lambda self, x: x @ self.table.weight.T @ self.table.weight, table=nn.Linear(16, 16))
+    student = fq.quantize(model, x := torch.randn(32, 16), [x])
+    with pytest.raises(fq.ModelError, match="generate"):
+        student.generate(x)
+
+
+@pytest.mark.parametrize(("make", "precision"), [(llama, "w4g16"), (gpt2, "w8a8"), (gemma, "w8a8-dynamic")])
+def test_one_file_serves_the_prompt_and_later_tokens(make, precision, tmp_path):
+    model, data = make(), token_batches()
+    student = fq.quantize(model, data[0], data, precision)
+    file = exported(student, data[0], tmp_path, kv_cache=True)
+    inputs, outputs = (
+        [port.name for port in ports] for ports in (file.session.get_inputs(), file.session.get_outputs())
+    )
+    assert inputs[:5] == [
+        "input_ids",
+        "attention_mask",
+        "position_ids",
+        "past_key_values.0.key",
+        "past_key_values.0.value",
+    ]
+    assert outputs[:3] == ["logits", "present.0.key", "present.0.value"]
+    ids, mask = torch.randint(300, (3, 10)), (torch.arange(10) >= torch.tensor([[0], [3], [1]])).long()
+    positions, steps = (mask.cumsum(1) - 1).clamp(min=0), []
+    past = [torch.zeros(3, port.shape[1], 0, port.shape[3]) for port in file.session.get_inputs()[3:]]
+    for start, end in [(0, 5), (5, 6), (6, 10)]:
+        logits, *past = file(ids[:, start:end], mask[:, :end], positions[:, start:end], past)
+        steps.append(logits)
+    with torch.no_grad():
+        own, exact = (
+            each(ids, attention_mask=mask, position_ids=positions).logits[mask > 0] for each in (student, model)
+        )
+    assert decibels(exact, torch.cat(steps, 1)[mask > 0]) > decibels(exact, own) - 3 > 10
+    with pytest.raises(Exception, match="bounds"):
+        file(ids[:, :1], mask, positions[:, :1], past)
+
+
+def test_a_cache_is_for_causal_models(tmp_path):
+    student = fq.quantize(bert(), (data := token_batches())[0], None, "w8a8-dynamic")
+    with pytest.raises(fq.ConfigError, match="causal language model"):
+        fq.export_onnx(student, data[0], tmp_path / "model.onnx", kv_cache=True)
+
+
+@pytest.mark.parametrize("precision", ["w8a8", "w8a8-dynamic", "w4g16"])
+def test_a_tied_table_is_stored_once(precision, tmp_path):
+    words, head = nn.Embedding(900, 32), nn.Linear(32, 900, bias=False)
+    words.weight = head.weight
+    uneven = torch.logspace(0, 1, 32)
+    model = Net(
+        lambda self, x: self.head(self.mix(self.words(x) * 9) * uneven), words=words, mix=nn.Linear(32, 32), head=head
+    )
+    student = fq.quantize(model, (x := torch.randint(900, (64, 6)))[:2], [x], precision)
+    assert snr(model, exported(student, x[:2], tmp_path), x) > 30
+    stored = onnx.load(tmp_path / "model.onnx").graph.initializer
+    assert sum(len(each.raw_data) >= 900 * 16 for each in stored) == 1
+    assert fq.report(model, student, [x]).model_bytes < 1.6 * 900 * 32
+    student.train()(x).sum().backward()
+    assert student.words.weight is student.head.weight and student.words.weight.grad.any()
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm(32), nn.RMSNorm(32)])
+def test_smoothing_goes_into_the_norm_and_siblings_join(norm, tmp_path):
+    nn.init.uniform_(norm.weight, 0.1, 9)
+    layers = {name: nn.Linear(32, width) for name, width in {"q": 32, "k": 8, "v": 8}.items()}
+    model = Net(lambda self, x: (self.q(y := self.norm(x)), self.k(y).tanh(), self.v(y)), norm=norm, **layers)
+    student = fq.quantize(model, (x := torch.randn(64, 5, 32))[:2], [x])
+    file = exported(student, x[:2], tmp_path)
+    products = exported(fq.capture(norm, x), x, tmp_path).kernels()["Mul"]
+    assert count(student, fq.nn.ChannelScale) == 1 and snr(student, file, x) > 50
+    file = exported(student, x[:2], tmp_path)
+    assert (file.kernels()["QGemm"], file.kernels()["Mul"]) == (1, products)
+
+
+@pytest.mark.parametrize("mask", ["none", "causal", "bool", "float", "grouped"])
+def test_attention_is_one_kernel(mask, tmp_path):
+    def forward(self, x, keep):
+        q, k, v = self.qkv(x).unflatten(-1, (3, 4, 4)).permute(2, 0, 3, 1, 4)
+        masks = {"bool": keep[:, None], "float": (keep * x[..., :1].mT).masked_fill(~keep, -torch.inf)[:, None]}
+        k, v = (k[:, :2], v[:, :2]) if mask == "grouped" else (k, v)
+        options = {"is_causal": mask == "causal", "enable_gqa": mask == "grouped"}
+        return nn.functional.scaled_dot_product_attention(q, k, v, masks.get(mask), **options)
+
+    def inputs(batch, length):
+        return torch.randn(batch, length, 16) * 3, torch.rand(batch, length, length) > 0.6
+
+    student = fq.quantize(Pair(forward, qkv=nn.Linear(16, 48)), inputs(2, 5), [inputs(16, 5)], min_snr_db=None)
+    file = exported(student, inputs(2, 5), tmp_path, free_dims={"x": {1: "n"}, "y": {1: "n", 2: "n"}})
+    assert file.kernels()["MultiHeadAttention"] == 1 and snr(student, file, inputs(9, 3)) > 60
