@@ -113,7 +113,7 @@ def test_smoothing_goes_into_the_norm_and_siblings_join(norm, tmp_path):
 
 
 @pytest.mark.parametrize("mask", ["none", "causal", "bool", "float", "grouped"])
-def test_attention_is_one_kernel(mask, tmp_path):
+def test_attention_has_a_fast_form(mask, tmp_path):
     def forward(self, x, keep):
         q, k, v = self.qkv(x).unflatten(-1, (3, 4, 4)).permute(2, 0, 3, 1, 4)
         masks = {"bool": keep[:, None], "float": (keep * x[..., :1].mT).masked_fill(~keep, -torch.inf)[:, None]}
@@ -126,4 +126,5 @@ def test_attention_is_one_kernel(mask, tmp_path):
 
     student = fq.quantize(Pair(forward, qkv=nn.Linear(16, 48)), inputs(2, 5), [inputs(16, 5)], min_snr_db=None)
     file = exported(student, inputs(2, 5), tmp_path, free_dims={"x": {1: "n"}, "y": {1: "n", 2: "n"}})
-    assert file.kernels()["MultiHeadAttention"] == 1 and snr(student, file, inputs(9, 3)) > 60
+    assert file.kernels()["MultiHeadAttention" if mask in ("none", "grouped") else "FusedMatMul"] == 1
+    assert not file.kernels()["IsNaN"] and snr(student, file, inputs(9, 3)) > 60

@@ -6,6 +6,7 @@ from collections import defaultdict
 import torch
 from torch import fx, nn
 
+from fxquant.accuracy.stored import STORED
 from fxquant.graph.layers import WEIGHTED
 from fxquant.graph.module import Captured, join, opaque_modules, outside_graphs, regions
 from fxquant.graph.ops import Op, all_ops, ops
@@ -22,8 +23,6 @@ from fxquant.nn.quantizers import quantizers_in
 from fxquant.patterns import refusals
 from fxquant.placement import float_ops
 from fxquant.placement.grids import RUNS_ON_INTEGERS
-
-STORED = (QuantEmbedding, QuantRecurrent)
 
 
 def _is_quantized(op: Op) -> bool:
@@ -85,7 +84,9 @@ def left_float(student: Captured, found: list[Op]) -> list[tuple[str, str]]:
     for op in found:
         if op.name in explained or _is_quantized(op) or op.node.meta.get(RUNS_ON_INTEGERS):
             continue
-        if isinstance(op.module, QuantLayer):
+        if isinstance(op.module, STORED):
+            rows.append((op.name, "in 8 bits it ruined the outputs"))
+        elif isinstance(op.module, QuantLayer):
             rows.append((op.name, "the data never reached it"))
         elif isinstance(op.module, torch.jit.ScriptModule):
             rows.append((op.name, "it is TorchScript already, and is kept as it is"))

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxquant.accuracy.result import OutputRow
-from fxquant.algorithms.metrics import are_masked, are_scores, by_sample, divergences, sample_weights
+from fxquant.algorithms.metrics import are_masked, are_scores, by_sample, centred, divergences, sample_weights
 from fxquant.distillation import Batches
 from fxquant.distillation.evaluation import Evaluator, redirected, stateless
 from fxquant.distillation.outputs import Outputs
@@ -41,7 +41,7 @@ class _Sums:
             return
         if not expected.numel():
             return
-        rows, actual_rows = (by_sample(x).cpu().double() for x in (expected, actual))
+        rows, actual_rows = (by_sample(centred(x)).cpu().double() for x in (expected, actual))
         self.values += rows.numel()
         is_masked, differs = are_masked(rows), rows != actual_rows
         if differs.any():  # any constant that is louder than all that was computed

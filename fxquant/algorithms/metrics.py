@@ -10,6 +10,7 @@ from fxquant.graph.layers import widened
 from fxquant.graph.trees import tensors_in
 
 _MASK = 9000
+_VOCABULARY = 10_000
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """Takes one of the student's float outputs and the teacher's."""
@@ -19,9 +20,19 @@ def are_scores(x: Tensor) -> bool:
     return x.dim() == 2 and x.shape[1] >= 10 and x.is_floating_point()
 
 
+def are_token_scores(x: Tensor) -> bool:
+    """No hidden state is as wide as a vocabulary."""
+    return x.dim() == 3 and x.shape[2] >= _VOCABULARY and x.is_floating_point()
+
+
+def centred(x: Tensor) -> Tensor:
+    """A language model's scores have an offset for each token, which can be far louder than what counts."""
+    return x - x.nan_to_num(0, 0, 0).mean(2, keepdim=True) if are_token_scores(x) else x
+
+
 def without_offset(errors: Tensor) -> Tensor:
     """An offset to all of a sample's scores changes no probability, yet it would outweigh the errors that do."""
-    return errors - 0.9 * errors.nan_to_num(0, 0, 0).mean(1, keepdim=True) if are_scores(errors) else errors
+    return errors - 0.9 * errors.nan_to_num(0, 0, 0).mean(1, keepdim=True) if are_scores(errors) else centred(errors)
 
 
 def by_sample(x: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from fxquant.graph.state import ORIGIN, isolated, preserved
 from fxquant.nn import QuantLayer, quantizers_off
 
 Item = TypeVar("Item")
-_MOST_HELD = 1 << 28  # bytes of weights. Those of further layers are rounded again for each batch
+_MOST_HELD = 1 << 27  # bytes of weights. Those of further layers are rounded again for each batch
 
 
 def progress(items: Iterable[Item], title: str) -> Iterable[Item]:
@@ -108,10 +108,16 @@ def redirected(model: Captured, handler: Callable[[Captured, Call], Any]) -> Ite
             vars(graph).pop("forward", None)
 
 
-def _run_float(model: Captured, data: Batches, handler: Callable[[Captured, Call], Any], title: str) -> None:
-    calls = data.calls(model)
-    with torch.no_grad(), quantizers_off(model), redirected(model, handler), stateless(model):
-        for call in progress(calls, title):
+def run_float(model: Captured, data: Batches, handler: Callable[[int, Captured, Call], Any], title: str) -> None:
+    """`handler` stands in for each graph, and is told the batch's number."""
+    calls, batch = data.calls(model), 0
+    with (
+        torch.no_grad(),
+        quantizers_off(model),
+        redirected(model, lambda *given: handler(batch, *given)),
+        stateless(model),
+    ):
+        for batch, call in enumerate(progress(calls, title)):  # noqa: B007
             try:
                 model(*call.args, **call.kwargs)
             except Error:
@@ -123,7 +129,7 @@ def _run_float(model: Captured, data: Batches, handler: Callable[[Captured, Call
 def observe(model: Captured, data: Batches, watchers: Mapping[fx.Node, Callable[[Any], None]], title: str) -> None:
     """Run the model in float on all the data, and show each watcher the values of its node."""
     watch, evaluator = analysis.watching(watchers), Evaluator()
-    _run_float(model, data, lambda graph, call: analysis.run(graph, call, watch, evaluator), title)
+    run_float(model, data, lambda _, graph, call: analysis.run(graph, call, watch, evaluator), title)
 
 
 def calls_by_graph(model: Captured, data: Batches, cache: Cache) -> list[tuple[str, Captured, SpillList]]:
@@ -131,11 +137,11 @@ def calls_by_graph(model: Captured, data: Batches, cache: Cache) -> list[tuple[s
     received = {graph: SpillList(cache) for prefix, graph in regions(model) if prefix}
     evaluator = Evaluator()
 
-    def record(graph: Captured, call: Call) -> Any:
+    def record(_: int, graph: Captured, call: Call) -> Any:
         if graph in received:
             received[graph].append(call)
         return analysis.run(graph, call, evaluate=evaluator)
 
     if received:
-        _run_float(model, data, record, "recording calls")
+        run_float(model, data, record, "recording calls")
     return [(path, graph, received[graph] if path else data.calls(model)) for path, graph in regions(model)[::-1]]

@@ -16,10 +16,11 @@ from fxquant.distillation.augment import augmented, holds_images
 from fxquant.distillation.blocks import after_layers, chosen_blocks, find_blocks, is_model_layer
 from fxquant.distillation.cache import Cache, SpillList
 from fxquant.distillation.data import Batches, held_out
-from fxquant.distillation.evaluation import Evaluator, calls_by_graph, progress, stateless
+from fxquant.distillation.evaluation import Evaluator, progress, stateless
 from fxquant.distillation.options import DistillOptions
 from fxquant.distillation.outputs import Outputs
 from fxquant.distillation.problem import Budget
+from fxquant.distillation.replay import fed_graphs
 from fxquant.distillation.resume import ResumeFolder
 from fxquant.distillation.solving import FRUGAL, LAVISH, USUAL, solve_layers
 from fxquant.distillation.sources import sources_of, value_and_slope
@@ -46,8 +47,9 @@ def distill_in_place(
     chosen = chosen_blocks(student, options.blocks)
     resume = ResumeFolder(options.checkpoint, data.ranks, lambda: sources_of(student, teacher, data, options, chosen))
     with closing(Cache(options.memory)) as cache, torch.no_grad(), stateless(student), stateless(teacher):
-        for number, (path, graph, calls) in enumerate(calls_by_graph(teacher, data, cache)):
-            job = Distillation(f"graph{number}", fetch(student, path), graph, calls, cache, options, resume, chosen)
+        for number, (path, calls, carried) in enumerate(fed_graphs(student, teacher, data, cache)):
+            sides = fetch(student, path), fetch(teacher, path)
+            job = Distillation(f"graph{number}", *sides, calls, cache, options, resume, chosen, carried)
             if job.count and (job.layers or job.recurrent):
                 (schedule if job.layers else fast)(job)
         data.ranks.follow_first(*(x for each in quantizers_in(student) for x in (*each.parameters(), *each.buffers())))
@@ -91,7 +93,10 @@ class Distillation:
         options: DistillOptions,
         resume: ResumeFolder,
         chosen: dict[fx.Node, int],
+        carried: SpillList | None = None,
     ) -> None:
+        """`carried` are the calls with the errors of the graphs before this one in them."""
+        self.carried = carried or ()
         self.name, self.student, self.teacher, self.calls, self.cache = name, student, teacher, calls, cache
         self.options, self.resume, self.ranks, self.chosen = options, resume, resume.ranks, chosen
         self.layers = [op for op in ops(student) if is_model_layer(op)]
@@ -104,11 +109,20 @@ class Distillation:
         self.held_out = self.held_out if self.count > 1 else self.training
 
     def sweep(self, calls: SpillList) -> Sweep:
-        return Sweep.over(calls, self.student, self.teacher, self.cache)
+        return Sweep.over(
+            partial(self._students_call, calls), calls.__getitem__, self.student, self.teacher, self.cache
+        )
+
+    def _students_call(self, calls: SpillList, index: int) -> Call:
+        """`calls` begin with this graph's own, and may go on with variations."""
+        return self.carried[index] if index < len(self.carried) else calls[index]
 
     def outputs(self, calls: SpillList, batches: Sequence[int]) -> Iterator[Any]:
         evaluator = Evaluator()
-        return (self.judged_by.run(self.student, calls[index], evaluator.on(index)) for index in batches)
+        return (
+            self.judged_by.run(self.student, self._students_call(calls, index), evaluator.on(index))
+            for index in batches
+        )
 
     def error(self, outputs: Iterable[Any], answers: Iterable[Any]) -> float:
         return self.ranks.total(output_error(zip(outputs, answers, strict=True), self.options.loss))

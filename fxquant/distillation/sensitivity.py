@@ -4,14 +4,15 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from fxquant.algorithms.equalization import Channels
-from fxquant.algorithms.metrics import are_masked, by_sample, sample_weights, without_offset
-from fxquant.distillation.cache import SpillList
+from fxquant.algorithms.metrics import are_masked, are_token_scores, by_sample, sample_weights, without_offset
+from fxquant.distillation.cache import Cache, Cached, SpillList
 from fxquant.distillation.data import Batches, share_of
 from fxquant.distillation.dead_values import without_dead_values
 from fxquant.distillation.evaluation import Evaluator, progress
@@ -20,47 +21,82 @@ from fxquant.errors import unless_out_of_memory
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.layers import widened
-from fxquant.graph.module import Captured
+from fxquant.graph.module import Captured, first_float
 from fxquant.graph.ops import Op, ops
 
 _BATCHES_WITH_GRADIENTS = 8
 _PROJECTIONS = 4  # for each sample
+_MEMORY = 1 << 27
 
 
 class _Gradients:
-    """One float run of a graph, which keeps the `values` of some nodes and can differentiate its `outputs` by them."""
+    """One float run of a graph, whose `outputs` can be differentiated by the values of some nodes.
+
+    What a backward pass needs lies in `cache`, and each gradient is shown once and dropped, so depth takes no memory.
+    """
 
     @torch.enable_grad()
     def __init__(
-        self, graph: Captured, call: Call, nodes: Collection[fx.Node], evaluator: Callable[..., Any], outputs: Outputs
+        self,
+        graph: Captured,
+        call: Call,
+        nodes: Collection[fx.Node],
+        evaluator: Callable[..., Any],
+        outputs: Outputs,
+        cache: Cache,
     ) -> None:
-        self.values: dict[fx.Node, Tensor] = {}
+        self._anchor = torch.zeros((), device=first_float(graph).device, requires_grad=True)
+        self._see: Callable[[fx.Node, Tensor], None]
+        self.values: dict[fx.Node, Cached] = {}
 
         def evaluate(graph: Captured, node: fx.Node, values: analysis.Values) -> Any:
             x = evaluator(graph, node, values)
             if node in nodes and x.numel():
-                x = self.values[node] = x if x.requires_grad else x.detach().requires_grad_().clone()
+                x = x if x.requires_grad else x + self._anchor
+                self.values[node] = cache.put(x.detach())
+                x.register_hook(lambda gradient: None if gradient is None else self._see(node, gradient))
             return x
 
-        found = outputs.run(graph, call, evaluate).items()
+        with _frozen(graph), _saving_to(cache, graph):
+            found = outputs.run(graph, call, evaluate).items()
         self.outputs = {
             name: torch.view_as_real(y) if y.is_complex() else y for name, y in found if y.requires_grad and y.numel()
         }
 
-    def draws(self, count: int, weigh: Callable[[Tensor], Tensor]) -> Iterator[dict[fx.Node, Tensor]]:
-        """Their squares estimate the Gauss-Newton matrix. Some in-place writes leave no gradients, and so no draws."""
-        outputs, inputs = list(self.outputs.values()), list(self.values.values())
+    def draw(self, weigh: Callable[[Tensor], Tensor], see: Callable[[fx.Node, Tensor], None]) -> bool:
+        """Its squares estimate the Gauss-Newton matrix. False if an in-place write has left no gradients."""
+        outputs, self._see = list(self.outputs.values()), see
         weights = [weigh(widened(y.detach()).masked_fill(are_masked(y), 0)) for y in outputs]
-        for left in reversed(range(count if outputs and inputs else 0)):
-            directions = [
-                (without_offset(torch.randn_like(y)) * w).to(y.dtype) for y, w in zip(outputs, weights, strict=True)
-            ]
-            gradients: Any = None
-            with unless_out_of_memory():
-                gradients = torch.autograd.grad(outputs, inputs, directions, bool(left), materialize_grads=True)
-            if gradients is None:
-                return
-            yield dict(zip(self.values, gradients, strict=True))
+        directions = [(_direction(y.detach()) * w).to(y.dtype) for y, w in zip(outputs, weights, strict=True)]
+        with unless_out_of_memory():
+            return bool(outputs and torch.autograd.grad(outputs, self._anchor, directions, True, allow_unused=True))
+        return False
+
+
+def _direction(y: Tensor) -> Tensor:
+    """Of a vocabulary only the likely tokens count, each as much as it does in the KL divergence."""
+    if not are_token_scores(y):
+        return without_offset(torch.randn_like(y))
+    chances = widened(y).softmax(2)
+    noise = chances.sqrt().mul_(torch.randn_like(chances))
+    return noise.addcmul_(chances, noise.sum(2, keepdim=True), value=-1).mul_(y.shape[2] ** 0.5)
+
+
+@contextmanager
+def _frozen(graph: Captured) -> Iterator[None]:
+    with ExitStack() as stack:
+        for parameter in (each for each in graph.parameters() if each.requires_grad):
+            stack.callback(parameter.requires_grad_, True)
+            parameter.requires_grad_(False)
+        yield
+
+
+def _saving_to(cache: Cache, graph: Captured) -> Any:
+    weights = {analysis.storage_of(x) for x in graph.parameters()}
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda x: x if analysis.storage_of(x) in weights else cache.put(x.detach()),
+        lambda kept: kept if isinstance(kept, Tensor) else cache.get(kept),
+    )
 
 
 def _by_size(y: Tensor) -> Tensor:
@@ -108,13 +144,18 @@ def measure_channels(
         if axes:
             size = call.batch_size(axes)
             call = call.first(axes, max(2, math.ceil(size * len(calls) * gradient_share / len(few))))
-        run = _Gradients(graph, call, tensors, evaluator, outputs)
-        gradients = next(run.draws(1, _by_size), {})
-        while run.values:  # without gradients all channels count the same
-            node, x = run.values.popitem()
-            tensors[node].see_gradient(x, gradients.pop(node) if gradients else torch.ones_like(x))
+        with closing(Cache(_MEMORY)) as cache:
+            _add_sensitivities(_Gradients(graph, call, tensors, evaluator, outputs, cache), tensors, cache)
     for channels in tensors.values():
         channels.settle(data.ranks.add_up, data.ranks.gather)
+
+
+def _add_sensitivities(run: _Gradients, tensors: Mapping[fx.Node, Channels], cache: Cache) -> None:
+    has_gradients = run.draw(
+        _by_size, lambda node, gradient: tensors[node].see_gradient(cache.get(run.values.pop(node)), gradient)
+    )
+    for node, x in ((node, cache.get(kept)) for node, kept in run.values.items()):
+        tensors[node].see_gradient(x, torch.full_like(x, not has_gradients))  # without any, all channels count the same
 
 
 def noise_alone(
@@ -131,24 +172,25 @@ def noise_alone(
     """
     evaluator, judged = Evaluator(in_float=set(graph.graph.nodes)), Outputs(graph, trusts_python=True)
     noises: dict[fx.Node, list[float]] = defaultdict(list)
-    errors: dict[fx.Node, Tensor] = {}
+    errors: dict[fx.Node, Cached] = {}
 
     def evaluate(graph: Captured, node: fx.Node, values: analysis.Values) -> Any:
         y = evaluator(graph, node, values)
         if node not in rounded:
             return y
         with torch.no_grad():
-            errors[node] = widened(error_of(rounded[node], analysis.arguments(graph, node, values)[0][0], y))
+            errors[node] = cache.put(widened(error_of(rounded[node], analysis.arguments(graph, node, values)[0][0], y)))
         return y.view_as(y)  # a quantizer that is off hands on its input, which others may read too
 
+    def see(node: fx.Node, gradient: Tensor) -> None:
+        noises[node].append(float(by_sample(gradient * cache.get(errors[node])).nan_to_num(0).sum(1).square().sum()))
+
     for call in calls:
-        run, before = _Gradients(graph, call, rounded, evaluate, judged), sum(map(len, noises.values()))
-        run.outputs = {name: y for name, y in run.outputs.items() if name in outputs} or run.outputs
-        for gradients in run.draws(_PROJECTIONS, _as_judged):
-            for node, gradient in gradients.items():
-                noises[node].append(float(by_sample(gradient * errors[node]).nan_to_num(0).sum(1).square().sum()))
-        for node, y in run.values.items() if before == sum(map(len, noises.values())) else ():
-            noises[node].append(
-                float(errors[node].square().sum() / widened(y.detach()).square().sum().clamp(min=1e-30))
-            )
-    return {node: statistics.fmean(found) for node, found in noises.items()}
+        with closing(Cache(_MEMORY)) as cache:
+            run = _Gradients(graph, call, rounded, evaluate, judged, cache)
+            run.outputs = {name: y for name, y in run.outputs.items() if name in outputs} or run.outputs
+            if not all(run.draw(_as_judged, see) for _ in range(_PROJECTIONS)):
+                for node, kept in run.values.items():
+                    signal = widened(cache.get(kept)).square().sum().clamp(min=1e-30)
+                    noises[node].append(float(cache.get(errors[node]).square().sum() / signal))
+    return {node: statistics.fmean(noises[node] or [0]) for node in errors}

@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from fxquant.distillation.cache import Cache, Cached, SpillList
+from fxquant.distillation.cache import Cache, Cached
 from fxquant.distillation.evaluation import Evaluator
 from fxquant.distillation.outputs import Outputs
 from fxquant.graph.analysis import Segment, Values, bind
+from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured
 from fxquant.graph.nodes import Assemble
 from fxquant.graph.ops import Op
+
+Calls = Callable[[int], Call]
 
 
 class Stream:
@@ -91,11 +94,11 @@ class Sweep(NamedTuple):
     teacher: Stream
 
     @staticmethod
-    def over(calls: SpillList, student: Captured, teacher: Captured, cache: Cache) -> "Sweep":
-        def start(batch: int) -> Values:
-            return bind(student, calls[batch])
-
-        return Sweep(Stream(student, cache, start, 0, ()), Stream(teacher, cache, start, 0, set(teacher.graph.nodes)))
+    def over(students: Calls, teachers: Calls, student: Captured, teacher: Captured, cache: Cache) -> "Sweep":
+        return Sweep(
+            Stream(student, cache, lambda batch: bind(student, students(batch)), 0, ()),
+            Stream(teacher, cache, lambda batch: bind(student, teachers(batch)), 0, set(teacher.graph.nodes)),
+        )
 
     def fork(self, position: int) -> "Sweep":
         return Sweep(self.student.fork(position), self.teacher.fork(position))

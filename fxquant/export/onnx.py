@@ -109,6 +109,8 @@ def _write(job: ExportJob, outputs: list[str], exporter: Exporter, path: Path, v
     is_narrow = any(each.grid.bits < 8 for each in job.model.modules() if isinstance(each, WeightQuantizer))
     # A converter for an NPU looks for the weights themselves.
     onnx_graph.finish(model, packs_weights=is_narrow and job.model.meta.get("target", ONNXRUNTIME).allows_float)
+    for touch in runtime_of(job.model.meta.get("target")).touches:
+        touch(model.graph)
     separate_branches(model.graph)
     name_dimensions(model, job.interface)
     model.opset_imports.pop(DOMAIN, None)

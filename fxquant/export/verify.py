@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
+from fxquant.algorithms.metrics import centred
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured
 from fxquant.graph.state import isolated, preserved
@@ -89,6 +90,11 @@ def _in_float(student: nn.Module, call: Call) -> list[Tensor]:
         return tensors_in(call.dry_run(student))
 
 
+def _is_slight(want: Tensor, got: Tensor, in_float: Tensor) -> bool:
+    size = _energy(want.nan_to_num(0, 0, 0), torch.zeros_like(want))
+    return _energy(want, got) <= max(_ADDED_NOISE * size, _energy(want, in_float))
+
+
 def mismatch(
     student: nn.Module,
     call: Call,
@@ -110,7 +116,7 @@ def mismatch(
             return f"output {index} has shape {list(got.shape)} instead of {list(want.shape)}"
         error, size = _energy(want, got.reshape(want.shape)), _energy(want.nan_to_num(0, 0, 0), torch.zeros_like(want))
         floor = max(1e-4, 2 * torch.finfo(got.dtype).eps) ** 2 * size if want.is_floating_point() else 0
-        if rounds_more and error <= max(_ADDED_NOISE * size, _energy(want, in_float()[index])):
+        if rounds_more and _is_slight(*map(centred, (want, got.reshape(want.shape), in_float()[index]))):
             continue
         if error <= floor or error <= 4 * _energy(want, flipped()[index]):
             continue

@@ -17,10 +17,9 @@ from fxquant.formats import Precision, Rounded, round_through
 from fxquant.graph.layers import Geometry, folded, norm_gain, widened
 from fxquant.graph.nodes import Leaf
 from fxquant.nn.quantizers import ActivationQuantizer
-from fxquant.nn.weights import WeightQuantizer
+from fxquant.nn.weights import MANY_WEIGHTS, WeightQuantizer
 
 _LARGEST_BIAS = 2.0**30  # half of int32, which leaves room for the products
-_MANY_WEIGHTS = 1 << 16
 
 
 class Integers(NamedTuple):
@@ -166,7 +165,7 @@ class QuantLayer(Leaf):
         is_plain = (
             not self.geometry.kernel and self.norm is None and x.dtype == self.layer.weight.dtype == torch.float32
         )
-        return is_plain and self.layer.weight.numel() >= _MANY_WEIGHTS
+        return is_plain and self.layer.weight.numel() >= MANY_WEIGHTS
 
     def from_master(self, x: Tensor) -> Tensor:
         y = F.linear(x * self.input_factors, self.layer.weight, self.layer.bias)

@@ -30,7 +30,7 @@ class Quantizer(Leaf):
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def keep_precision(tensor: Tensor) -> Tensor:  # .half() would flush small scales to zero
             result = function(tensor)
-            return tensor.to(result.device) if result.element_size() < 4 else result
+            return tensor.to(result.device) if min(result.element_size(), tensor.element_size()) < 4 else result
 
         return super()._apply(keep_precision, recurse)
 

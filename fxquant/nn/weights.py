@@ -11,6 +11,7 @@ from fxquant.formats.format import SMALLEST_SCALE
 from fxquant.formats.precision import weight_scheme
 from fxquant.nn.quantizers import Quantizer, clamp_through
 
+MANY_WEIGHTS = 1 << 16
 _ALL = slice(None)
 
 
@@ -32,9 +33,10 @@ class WeightQuantizer(Quantizer):
         self.pair_limit = pair_limit
         self.learns_steps = True
         """Whether distillation may train `wts_scales`."""
+        is_large = rows.numel() >= MANY_WEIGHTS  # a correction only has to lead to the right code
         self.wts_scales = nn.Parameter(rows.new_ones(0))
         self.register_buffer("base_steps", rows.new_ones(0))
-        self.register_buffer("corrections", torch.zeros_like(rows))
+        self.register_buffer("corrections", torch.zeros_like(rows, dtype=torch.half if is_large else None))
         self.register_buffer("bias_corrections", rows.new_zeros(len(rows)))
         self.use(self.scheme)
 
@@ -44,7 +46,7 @@ class WeightQuantizer(Quantizer):
         shape = (rows, math.ceil(columns / scheme.group_size)) if scheme.group_size else (rows,)
         learned = (1,) if scheme.per == "tensor" else shape
         if self.wts_scales.shape != learned:
-            self.base_steps = self.corrections.new_ones(shape)
+            self.base_steps = self.bias_corrections.new_ones(shape)
             self.wts_scales = nn.Parameter(self.base_steps.new_ones(learned), self.wts_scales.requires_grad)
             self.wts_offsets = nn.Parameter(self.base_steps.new_zeros(learned), requires_grad=False)
         self.scheme = scheme

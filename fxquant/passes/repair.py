@@ -11,7 +11,8 @@ import torch
 from fxquant.accuracy import OutputRow, measure
 from fxquant.accuracy.blame import noise_shares
 from fxquant.accuracy.judge import judge, worst
-from fxquant.accuracy.widening import Widening, can_widen, choose_widenings
+from fxquant.accuracy.stored import free_harmful, stored_quantizers
+from fxquant.accuracy.widening import Widening, can_widen, choose_widenings, helped_by_dynamic
 from fxquant.algorithms import RangeEstimator
 from fxquant.algorithms.ranges import as_estimator
 from fxquant.distillation import Batches, calibrate
@@ -42,6 +43,7 @@ _FEWEST_VALUES = 8
 _FEW_BATCHES = 9
 _MARGIN_DB = 2.0
 _LISTED = 8
+_STORED_REASON = "rounding its weights caused much of the noise"
 
 MinSnr = float | Literal["auto"] | None
 
@@ -111,6 +113,8 @@ class Repair(Pass):
 
     def _repaired(self, model: Captured, rows: list[OutputRow], judged: Batches) -> tuple[Captured, list[OutputRow]]:
         """By default a few layers, and for a student that is badly hurt up to half. A small gain is given up."""
+        if _figure(rows) < (GOOD_DB if self.required is None else self.required):
+            model, rows = self._without_harmful_tables(model, rows, judged)
         count, before = len({op.name for op in _layers(model)}), _figure(rows)
         if not can_widen(model):
             return model, rows
@@ -123,6 +127,15 @@ class Repair(Pass):
             result = self._widen_until(GOOD_DB + 1, count // 2, *result, judged)
         return result if _figure(result[1]) >= min(before + _LEAST_GAIN_DB, max(GOOD_DB, before + 3)) else (model, rows)
 
+    def _without_harmful_tables(
+        self, model: Captured, rows: list[OutputRow], judged: Batches
+    ) -> tuple[Captured, list[OutputRow]]:
+        if not (freed := free_harmful(model, _figure(rows), lambda: _figure(judge(model, model, judged)))):
+            return model, rows
+        model.meta["repairs"] = [*model.meta.get("repairs", ()), *((name, "float", _STORED_REASON) for name in freed)]
+        model = self.distill.in_subfolder("repair0").apply(model) if model.meta.get("is_distilled") else model
+        return model, judge(model, model, judged)
+
     def _widen_until(
         self, goal: float, most: int, model: Captured, rows: list[OutputRow], judged: Batches
     ) -> tuple[Captured, list[OutputRow]]:
@@ -133,7 +146,9 @@ class Repair(Pass):
             reasons = {name: reason for name, _, reason in model.meta.get("repairs", ())}
             shares = noise_shares(model, judged, [row.name for row in rows if row.snr_db < goal])
             enough = 10 ** ((max(_figure(rows), -30) - goal - rounds) / 10)
-            chosen, left = choose_widenings(model, shares, enough, set(reasons), most, overrules=is_asked)
+            chosen, left = choose_widenings(
+                model, shares, helped_by_dynamic(model, judged), enough, set(reasons), most, is_asked
+            )
             precisions = {op.name: op.module.precision for op in _layers(model)} | {
                 name: each.precision for name, each in chosen.items()
             }
@@ -144,7 +159,9 @@ class Repair(Pass):
             model = self._widen(model, chosen, len(reasons) + rounds)
             reasons = {name: each.reason for name, each in chosen.items()} | reasons
             model.meta["repairs"] = [
-                (name, str(each), reasons[name]) for name, each in precisions.items() if name in reasons
+                (name, str(precisions.get(name, "float")), reasons[name])
+                for name in [*precisions, *sorted(reasons.keys() - precisions)]
+                if name in reasons
             ]
             rows = judge(model, model, judged)
             best = (model, rows) if _figure(rows) > _figure(best[1]) + (0 if is_asked else 1) else best
@@ -156,6 +173,7 @@ class Repair(Pass):
             fetch(model, name).precision = widening.precision
         FitTarget(replace(target, rules=())).apply(model)
         kept: list[Any] = [each for prefix, graph in regions(model) for each in place_again(graph, target, prefix)]
+        kept += [each for own in stored_quantizers(model).values() for each in own]
         for _, graph in regions(model):
             drop_needless_products(graph)
         if not model.meta.get("is_distilled"):

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import onnx_ir as ir
+
 from fxquant.export.job import ExportJob
 from fxquant.export.onnx_forms import OnnxForms
 from fxquant.export.onnx_graph import QuantizeDequantize
 from fxquant.export.onnx_runtimes import onnxruntime, openvino, qnn, tensorrt
-from fxquant.export.onnx_runtimes.attention import CpuForms
+from fxquant.export.onnx_runtimes.attention import CpuForms, keep_norms_unfused
 from fxquant.export.onnx_runtimes.products import CpuKernels
 from fxquant.targets import ONNXRUNTIME, OPENVINO, QNN, TENSORRT, Target
 
@@ -18,10 +20,14 @@ class Runtime(NamedTuple):
     primitives: type[QuantizeDequantize] = QuantizeDequantize
     takes_free_sizes: bool = True
     forms: type[OnnxForms] = OnnxForms
+    touches: tuple[Callable[[ir.Graph], None], ...] = ()
+    """Last edits to the graph that only this runtime gains by."""
 
 
 _RUNTIMES = {
-    ONNXRUNTIME.name: Runtime((onnxruntime.verify_optimized,), CpuKernels, forms=CpuForms),
+    ONNXRUNTIME.name: Runtime(
+        (onnxruntime.verify_optimized,), CpuKernels, forms=CpuForms, touches=(keep_norms_unfused,)
+    ),
     OPENVINO.name: Runtime((onnxruntime.verify_as_written, openvino.verify)),
     QNN.name: Runtime((onnxruntime.verify_as_written, qnn.verify), qnn.HtpPrimitives, takes_free_sizes=False),
     TENSORRT.name: Runtime((tensorrt.verify_rules, onnxruntime.verify_optimized), tensorrt.TensorRtPrimitives),
@@ -31,7 +37,11 @@ _ANY_OTHER = Runtime((onnxruntime.verify_for_another_target,))
 
 def runtime_of(target: Target | None) -> Runtime:
     """A graph without a target, such as a float one, has only standard operators."""
-    return _RUNTIMES.get(target.name, _ANY_OTHER) if target else _RUNTIMES[ONNXRUNTIME.name]._replace(forms=OnnxForms)
+    return (
+        _RUNTIMES.get(target.name, _ANY_OTHER)
+        if target
+        else _RUNTIMES[ONNXRUNTIME.name]._replace(forms=OnnxForms, touches=())
+    )
 
 
 def verify_file(job: ExportJob, path: Path) -> None:

@@ -1,8 +1,8 @@
-"""Attention as ONNX Runtime runs it fastest. torch's own translation makes five more passes over the scores."""
+"""Attention and norms as ONNX Runtime runs them fastest. torch's own attention makes more passes over the scores."""
 
-import os
 from typing import Any
 
+import onnx_ir as ir
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -41,15 +41,12 @@ def _attention(
         is_seen = attn_mask if attn_mask.dtype == torch.bool else attn_mask > -torch.inf
         bias = torch.where(is_seen, 0.0 if attn_mask.dtype == torch.bool else attn_mask, _LOWEST)
     scale = width**-0.5 if scale is None else scale
-    if bias is not None and os.environ.get("LEAN"):
+    if bias is not None:  # with a mask, the fused kernel is no faster than these
         result = ((query @ key.mT * scale + bias).softmax(-1) @ value).transpose(1, 2)
     else:
-        inputs: list[Any] = [x.transpose(1, 2).flatten(2) for x in (query, key, value)]
-        # Releases before 1.20 do not broadcast the bias.
-        inputs += [] if bias is None else [None, None, bias.expand(batch, heads, length, others)]
         result = torch.onnx.ops.symbolic(
             "com.microsoft::MultiHeadAttention",
-            inputs,
+            [x.transpose(1, 2).flatten(2) for x in (query, key, value)],
             {"num_heads": heads, "scale": scale},
             dtype=query.dtype,
             shape=(batch, length, heads * value.shape[3]),
@@ -64,3 +61,11 @@ def _attention(
 def _is_plain(x: Tensor, query: Tensor) -> bool:
     has_fixed_heads = x.dim() == 4 and all(type(size) is int for size in x.shape[1::2])
     return has_fixed_heads and x.dtype == torch.float32 and statically_known_true(x.shape[0] == query.shape[0])
+
+
+def keep_norms_unfused(graph: ir.Graph) -> None:
+    """The runtime would join an Add to the norm after it, in a kernel that takes four times as long as the two."""
+    for norm in (node for node in graph if node.op_type == "LayerNormalization"):
+        total = norm.inputs[0] and norm.inputs[0].producer()
+        if total and total.op_type == "Add":
+            total.op_type = "Sum"
