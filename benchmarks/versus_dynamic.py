@@ -56,14 +56,20 @@ def opened(path: Path) -> Run:
     return run
 
 
+def folded(path: Path, scratch: Path) -> onnx.ModelProto:
+    """ONNX Runtime's quantizers find some weights only once constants are folded, and trip over stated shapes."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(scratch)
+    onnxruntime.InferenceSession(path, options, disabled_optimizers=["MatMulAddFusion"])
+    (model := onnx.load(scratch)).graph.ClearField("value_info")
+    return model
+
+
 def _write(tool: str, subject: Subject, path: Path) -> None:
     example = first_of(subject.data[0], 2)
     if tool.startswith("quantize_dynamic"):
-        options = onnxruntime.SessionOptions()  # it finds weights only once constants are folded
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        options.optimized_model_filepath = str(path)
-        onnxruntime.InferenceSession(path.with_name("float.onnx"), options, disabled_optimizers=["MatMulAddFusion"])
-        (source := onnx.load(path)).graph.ClearField("value_info")  # it trips over these
+        source = folded(path.with_name("float.onnx"), path)
         kinds = ["MatMul", "Gather", "LSTM"]  # with its integer convs, a file is slower than float
         quantization.quantize_dynamic(source, path, kinds, per_channel=True, reduce_range="reduce" in tool)
         return

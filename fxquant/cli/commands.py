@@ -1,7 +1,6 @@
 """`inspect`, `quantize` and `compare`."""
 
 import argparse
-import math
 import os
 import re
 import sys
@@ -13,18 +12,17 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from PIL import Image
 from tabulate import tabulate
 from torch import Tensor
 
 import fxquant as fq
-from fxquant.algorithms.metrics import divergences
+from fxquant.algorithms.metrics import centred, divergences
 from fxquant.cli.files import KINDS, kind_of, target_for
-from fxquant.cli.images import find_images, read_batches
-from fxquant.cli.models import load_model
+from fxquant.cli.subjects import Subject, subject_of
 from fxquant.errors import summary
 from fxquant.files import staged
-from fxquant.graph.trees import Noise, tensors_in
+from fxquant.graph.calls import Call
+from fxquant.graph.trees import Noise, map_tensors, tensors_in, without_caches
 from fxquant.passes import Distill, Equalize, Repair
 
 _LONGEST_SIDE = 16_384
@@ -77,25 +75,29 @@ def _file_of(*suffixes: str) -> Callable[[str], Path]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="fxquant", description="Quantize an image model, and see what that did.")
+    parser = _Parser(prog="fxquant", description="Quantize an image or a text model, and see what that did.")
     parser.add_argument("--version", action="version", version=version("fxquant"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (inspect, quantize, compare):
         own = commands.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
         own.set_defaults(command=command)
         add = own.add_argument
-        add("model", help="timm:NAME, torchvision:NAME, or MODULE:FUNCTION that returns (model, transform)")
+        add("model", help="timm:NAME, hf:NAME, torchvision:NAME, or MODULE:FUNCTION that returns (model, transform)")
         add("--weights", help="a state_dict or training checkpoint in place of the pretrained weights, or 'random'")
         add("--size", type=_size, metavar="HEIGHT [WIDTH]", help="resize and crop to this")
         for name in ("--mean", "--std"):
             add(name, type=float, nargs="+", help="with --size; default: the model's own, or else ImageNet's")
+        own.set_defaults(images=None, text=None, count=None, length=None)
         if command is not inspect:
-            add("--images", type=lambda text: Path(text).expanduser(), required=True, help="a folder of images")
-            add("--count", type=_positive, default=256, help="the most images to use (default: 256)")
+            add_data = own.add_mutually_exclusive_group(required=command is compare).add_argument
+            add_data("--images", type=lambda text: Path(text).expanduser(), help="a folder of images")
+            add_data("--text", type=lambda text: Path(text).expanduser(), help="a file of UTF-8 text")
+            add("--count", type=_positive, help="the most samples to use (default: 256, and 64 for a causal model)")
+            add("--length", type=_positive, help="the most tokens in a sample (default: 128)")
         if command is compare:
             add("file", type=_file_of(*KINDS), help="what quantize wrote")
             continue
-        add("--precision", default="w8a8", help="such as w8a8 (default), w4a8 or fp8_e4m3")
+        add("--precision", default="w8a8", help="such as w8a8 (default), w4a8, w8a8-dynamic or w4g32")
         add("--target", help=f"{', '.join(fq.targets.TARGETS)}; default: that of a .pte or .tflite, or the first")
         add("--override", type=_override, action="append", default=[], metavar="NAME=PRECISION", help="repeatable")
         if command is quantize:
@@ -111,9 +113,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def inspect(options: argparse.Namespace) -> None:
     """List the groups that would be quantized, and what would stay float and why."""
-    model, prepare = load_model(options)
-    noise = torch.randint(256, (256, 256, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    example = prepare(Image.fromarray(noise.numpy()))[None]
+    model, (example,), *_ = subject_of(options)
     recipe = fq.recipe(example, options.precision, options.target or target_for(()), overrides=dict(options.override))
     graph = fq.capture(model, example)
     groups = [(match.kind, ", ".join(match.names)) for match in fq.find_groups(graph)]
@@ -125,57 +125,78 @@ def inspect(options: argparse.Namespace) -> None:
 
 
 def quantize(options: argparse.Namespace) -> None:
-    """Quantize on a folder of images, write the files, and print the report."""
+    """Quantize on images or text, write the files, and print the report."""
     usual_target = target_for(options.output)
     for path in (*options.output, *options.report):  # before the long work
         if options.weights and path.resolve() == Path(options.weights).expanduser().resolve():
             raise fq.ConfigError(f"`{path}` holds the float weights, and would be overwritten")
         with staged(path):
             pass
-    paths = find_images(options.images, options.count + math.ceil(options.count / 8))
-    model, prepare = load_model(options)
-    images = [image for batch in read_batches(paths, prepare) for image in batch.split(1)]
-    held_out = images[1::9]
-    data = [image for index, image in enumerate(images) if index % 9 != 1][: options.count]
-    model, example = model.to(options.device), data[0].to(options.device)
+    subject = subject_of(options, spare=1 / 8)
+    _check_kinds(subject, options.output)
+    samples = [_row(batch, index) for batch in subject.batches for index in range(len(tensors_in(batch)[0]))]
+    held_out, has_data = samples[1::9], bool(options.images or options.text)
+    data = [sample for index, sample in enumerate(samples) if index % 9 != 1][: subject.wanted]
+    if options.report and not has_data:
+        raise fq.ConfigError("--report needs --images or --text")
+    model, example = subject.model.to(options.device), map_tensors(lambda x: x.to(options.device), data[0])
     settings = (options.precision, options.target or usual_target, options.effort, dict(options.override))
-    student = fq.quantize(model, example, data, *settings, min_snr_db=options.min_snr_db, checkpoint=options.checkpoint)
+    more = {"min_snr_db": options.min_snr_db, "checkpoint": options.checkpoint}
+    try:
+        student = fq.quantize(model, example, data if has_data else None, *settings, **more)
+    except fq.DataError as error:
+        raise error if has_data else fq.DataError(f"give --images or --text, since {error}") from None
     if int(os.environ.get("RANK", 0)):
         return
     # First the one form that cannot be refused.
     for path in sorted(options.output, key=lambda path: path.suffix.lower() != ".safetensors"):
-        kind_of(path).write(student, example, path)
-    scored = "images that it was not quantized on" if held_out else "the one image that it was quantized on"
-    print(report := fq.report(model, student, held_out or data, data_name=scored))
-    for path in options.report:
-        report.save(path)
-    print(f"quantized on {sum(map(len, data))} images; wrote", ", ".join(map(str, (*options.output, *options.report))))
+        kind_of(path).write(student, example, path, **subject.onnx_options if path.suffix.lower() == ".onnx" else {})
+    if has_data:
+        scored = f"{subject.noun}s that it was not" if held_out else f"the one {subject.noun} that it was"
+        print(report := fq.report(model, student, held_out or data, data_name=f"{scored} quantized on"))
+        for path in options.report:
+            report.save(path)
+    how = f"on {len(data)} {subject.noun}s" if has_data else "without data, and so not judged"
+    print(f"quantized {how}; wrote", ", ".join(map(str, (*options.output, *options.report))))
+
+
+def _row(batch: Any, index: int) -> Any:
+    return map_tensors(lambda x: x[index : index + 1], batch)
+
+
+def _check_kinds(subject: Subject, paths: Sequence[Path]) -> None:
+    for path in (path for path in paths if subject.noun == "text" and not kind_of(path).holds_text):
+        raise fq.ConfigError(f"`{path}`: for a text model the command takes only .onnx and .safetensors files")
 
 
 @torch.no_grad()
 def compare(options: argparse.Namespace) -> None:
     """Run a quantized file beside the float model. Use other images than it was quantized on."""
-    paths = find_images(options.images, options.count)
     if not options.file.is_file():
         raise fq.ConfigError(f"`{options.file}` does not exist")
     kind = kind_of(options.file)
-    model, prepare = load_model(options, kind.picture_size(options.file))
-    noise, seconds, quantized = Noise(), [0.0, 0.0], None
+    subject = subject_of(options, size_of_file=options.images and kind.picture_size(options.file))
+    _check_kinds(subject, [options.file])
+    model, noise, seconds, quantized = subject.model, Noise(), [0.0, 0.0], None
     errors: list[Tensor] = []
     agreements: list[Tensor] = []
-    for x in read_batches(paths, prepare):
-        quantized = quantized or kind.open(options.file, model, x[:2])
-        results = []
-        functions: list[Callable[[Tensor], Any]] = [model, quantized]
-        for side, function in enumerate(functions):
+    for batch in subject.batches:
+        quantized = quantized or kind.open(options.file, model, map_tensors(lambda x: x[:2], batch))
+        answers = []
+        for side, function in enumerate([model, quantized]):
             started = time.perf_counter()
-            results.append(tensors_in(function(x)))
+            answers.append(without_caches(Call.of(batch).on(function)))
             seconds[side] += time.perf_counter() - started
+        results = list(map(tensors_in, answers))
         shapes = [[list(y.shape) for y in result] for result in results]
         if shapes[0] != shapes[1]:
             raise fq.ModelError(f"`{options.file}` gives shapes {shapes[1]}, but the model gives {shapes[0]}")
+        if subject.noun == "text":  # a row for each token that is no padding
+            results = [
+                [centred(y)[batch["attention_mask"] > 0] if y.dim() == 3 else y for y in each] for each in results
+            ]
         noise.add(*results)
-        if results[0][0].dim() == 2:
+        if results[0][0].dim() == 2 and (subject.noun == "image" or hasattr(answers[0], "logits")):
             exact, found = (result[0] for result in results)
             errors.append(divergences(exact, found))
             agreements.append(exact.argmax(1) == found.argmax(1))
@@ -183,7 +204,7 @@ def compare(options: argparse.Namespace) -> None:
     if errors:
         rows += [("KL divergence from float", f"{torch.cat(errors).mean():.4f}")]
         rows += [("top-1 agreement with float", f"{torch.cat(agreements).double().mean():.1%}")]
-    size = sum(x.nbytes for x in model.state_dict().values())
+    size = sum(x.nbytes for x in set(model.state_dict(keep_vars=True).values()))
     rows += [("size, as a share of the float weights", f"{options.file.stat().st_size / size:.2f}")]
     rows += [("time, as a share of the float model's", f"{seconds[1] / seconds[0]:.2f}")]
     print(tabulate(rows, tablefmt="plain", disable_numparse=True))

@@ -1,5 +1,6 @@
 """The kinds of file that the command writes and runs, by suffix."""
 
+import functools
 import importlib.util
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -14,16 +15,17 @@ import fxquant as fq
 from fxquant.export.onnx_runtimes.onnxruntime import as_function
 from fxquant.saving.student import example_shape
 
-Run = Callable[[Tensor], Any]
+Run = Callable[..., Any]
 
 
 class Kind(NamedTuple):
-    write: Callable[[Any, Tensor, Path], Any]
-    open: Callable[[Path, nn.Module, Tensor], Run]
+    write: Callable[..., Any]
+    open: Callable[[Path, nn.Module, Any], Run]
     input_shape: Callable[[Path], Sequence[Any]] = lambda _: ()
     target: str | None = None
     """The one that such a file needs, which is also the name of the extra with its runtime."""
     package: str = "torch"
+    holds_text: bool = False
 
     def picture_size(self, path: Path) -> tuple[int, int] | None:
         """The height and width that the file was made for, if it says."""
@@ -31,10 +33,24 @@ class Kind(NamedTuple):
         return sides if len(sides) == 2 and all(type(side) is int and side > 0 for side in sides) else None
 
 
-def _open_onnx(path: Path, *_: Any) -> Run:
+def _open_onnx(path: Path, _: nn.Module, example: Any) -> Run:
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    if isinstance(example, dict):
+        return functools.partial(_on_tokens, session)
     run = as_function(session)
     return _one_by_one(lambda x: run([x])) if session.get_inputs()[0].shape[0] == 1 else lambda x: run([x])
+
+
+def _on_tokens(session: onnxruntime.InferenceSession, **tokens: Any) -> list[Tensor]:
+    """A file with a cache is given an empty one."""
+    ports, mask = session.get_inputs(), tokens["attention_mask"]
+    cache = {
+        port.name: torch.zeros(len(mask), port.shape[1], 0, port.shape[3]) for port in ports if "past_key" in port.name
+    }
+    tokens |= cache | {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+    if unknown := [port.name for port in ports if port.name not in tokens]:
+        raise fq.ModelError(f"the file takes {unknown}, and so is not of this text model")
+    return as_function(session)([tokens[port.name] for port in ports])[: 1 if cache else None]
 
 
 def _one_by_one(run: Run) -> Run:
@@ -83,7 +99,7 @@ def _onnx_shape(path: Path) -> list[int]:
 
 
 KINDS = {
-    ".onnx": Kind(fq.export_onnx, _open_onnx, _onnx_shape),
+    ".onnx": Kind(fq.export_onnx, _open_onnx, _onnx_shape, holds_text=True),
     ".pte": Kind(fq.export_executorch, _open_pte, _pte_shape, "executorch", "executorch"),
     ".tflite": Kind(fq.export_litert, _open_tflite, _tflite_shape, "litert", "ai_edge_litert"),
     ".pt": Kind(fq.export_torchscript, lambda path, *_: torch.jit.load(path)),
@@ -96,6 +112,7 @@ KINDS = {
         lambda student, _, path: fq.save(student, path),
         lambda path, model, example: fq.load(model, example, path),
         example_shape,
+        holds_text=True,
     ),
 }
 

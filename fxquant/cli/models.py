@@ -40,6 +40,10 @@ def load_model(options: argparse.Namespace, size_of_file: Size | None = None) ->
     except Exception as error:
         details = " ".join(str(error).split())[:300] if isinstance(error, RuntimeError) else summary(error)
         raise ModelError(f"cannot load `{options.model}`: {details}") from error
+    return model.eval(), with_size(prepare, options, size_of_file)
+
+
+def with_size(prepare: Prepare | None, options: argparse.Namespace, size_of_file: Size | None) -> Prepare:
     pictures = (Image.new("RGB", size) for size in ((300, 200), (200, 300)))
     if prepare and size_of_file and all(prepare(picture).shape[-2:] == size_of_file for picture in pictures):
         size_of_file = None
@@ -51,7 +55,7 @@ def load_model(options: argparse.Namespace, size_of_file: Size | None = None) ->
             f"`{options.model}` brings no preprocessing: return (model, transform) from it, "
             "or give --size, --mean and --std"
         )
-    return model.eval(), prepare
+    return prepare
 
 
 def _from_timm(name: str, pretrained: bool, arguments: dict[str, Any]) -> tuple[nn.Module, Prepare | None]:

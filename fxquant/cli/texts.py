@@ -1,0 +1,59 @@
+"""Text in a file, as people save it, cut into samples of tokens."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxquant.errors import DataError, summary
+
+_MOST_BYTES = 1 << 30
+_STRETCHES, _STRETCH = 512, 4096  # of characters, which stand for a longer text
+_OTHER_ENCODING = "is not UTF-8 text; save it with that encoding"
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            is_large = path.stat().st_size > _MOST_BYTES or len(text := file.read(_MOST_BYTES + 1)) > _MOST_BYTES
+    except UnicodeDecodeError as error:
+        raise DataError(f"`{path}` {_OTHER_ENCODING}") from error
+    except OSError as error:
+        raise DataError(f"cannot read `{path}`: {summary(error)}") from error
+    if is_large:
+        raise DataError(f"`{path}` is larger than {_MOST_BYTES >> 30} GiB; a few hundred lines are enough")
+    if "\0" in text:
+        raise DataError(f"`{path}` {_OTHER_ENCODING}")
+    if not (text := text.strip()):
+        raise DataError(f"`{path}` holds no text")
+    if (step := len(text) // _STRETCHES) > _STRETCH:
+        return "\n".join(text[start : start + _STRETCH] for start in range(0, len(text), step))
+    return text
+
+
+def _spread(count: int, most: int) -> Tensor:
+    return torch.arange(min(most, count)) * count // min(most, count)
+
+
+def lines_as_tokens(text: str, tokenizer: Any, length: int, most: int) -> dict[str, Tensor]:
+    """Each line is a sample, padded to the longest. One of more than `length` tokens makes several."""
+    lines = [line.strip() for line in text.split("\n") if line.strip()]
+    chosen = [lines[index] for index in _spread(len(lines), most).tolist()]
+    options = {"truncation": True, "max_length": length, "return_overflowing_tokens": True}
+    found = tokenizer(chosen, padding=True, **options, return_attention_mask=True, return_tensors="pt")
+    picked = _spread(len(found["input_ids"]), most)
+    return {name: found[name][picked] for name in ("input_ids", "attention_mask", "token_type_ids") if name in found}
+
+
+def prose_as_tokens(text: str, tokenizer: Any, length: int, most: int) -> dict[str, Tensor]:
+    """The running text in rows, each begun as the tokenizer begins a text."""
+    ids = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+    first = torch.tensor([each for each in tokenizer("a")["input_ids"][:1] if each == tokenizer.bos_token_id]).long()
+    if len(ids) < 2:
+        raise DataError(f"the text has {len(ids)} token, and a language model needs at least two")
+    width = min(length - len(first), len(ids))
+    rows = ids[: len(ids) // width * width].view(-1, width)
+    rows = rows[_spread(len(rows), most)]
+    rows = torch.cat([first.expand(len(rows), -1), rows], 1)
+    return {"input_ids": rows, "attention_mask": torch.ones_like(rows)}
