@@ -128,3 +128,41 @@ def test_attention_has_a_fast_form(mask, tmp_path):
     file = exported(student, inputs(2, 5), tmp_path, free_dims={"x": {1: "n"}, "y": {1: "n", 2: "n"}})
     assert file.kernels()["MultiHeadAttention" if mask in ("none", "grouped") else "FusedMatMul"] == 1
     assert not file.kernels()["IsNaN"] and snr(student, file, inputs(9, 3)) > 60
+
+
+def chain(is_opaque):
+    """Python adds each block's result to the stream."""
+
+    def forward(self, x):
+        for block in self.blocks if not is_opaque or x.sum() > -1e9 else ():
+            x = x + block(x)
+        return x
+
+    torch.manual_seed(1)
+    blocks = (nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 16)) for _ in range(6))
+    return Net(forward, blocks=nn.ModuleList(blocks))
+
+
+def test_errors_carry_below_an_opaque_root_as_in_one_graph():
+    x = torch.randn(8000, 16)
+    options = {"overrides": {"blocks.0": "w2a8", "blocks.[1-5]": "w8a8"}, "min_snr_db": None}
+    opaque, whole = (fq.quantize(chain(kind), x[:4], x[:7000], **options) for kind in (True, False))
+    apart = fq.quantize(chain(False), x[:4], x[:7000], solver="gptq", **options)
+    figures = [snr(chain(False), student, x[7000:]) for student in (opaque, whole, apart)]
+    assert opaque.is_opaque and figures[0] > figures[1] - 0.3 > figures[2]
+
+
+def test_a_student_takes_no_memory_for_master_weights_until_they_change():
+    model, x = nn.Sequential(nn.Linear(256, 256)), torch.randn(64, 256)
+    student, before = fq.quantize(model, x, [x]), model[0].weight.detach().clone()
+    layer = student.get_submodule("0")
+    assert torch._C._data_address(layer.weight) == torch._C._data_address(model[0].weight)
+    layer.weight.data += 1
+    other = fq.quantize(model, x, None, "w8g32")
+    assert torch.equal(model[0].weight, before)
+    model[0].weight.data.zero_()
+    assert torch.equal(other.get_submodule("0").weight, before)
+    as_array = model[0].weight.detach().numpy()
+    student = fq.quantize(model, x, None, "w8g32")
+    as_array += 1
+    assert not student.get_submodule("0").weight.any() and model[0].weight.all()

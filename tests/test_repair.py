@@ -54,12 +54,49 @@ def test_the_one_layer_that_ruins_a_student_is_widened_and_named(tmp_path):
 def test_a_repair_keeps_the_ranges_that_it_need_not_change():
     model, data = phases(), rows()
     student = fq.recipe(data, min_snr_db=None).without(Distill)(fq.capture(model, data))
-    last = list(student.quantizers.children())[-1]
-    last.acts_clip_max.data *= 1.1
+    for quantizer in student.quantizers.children():
+        quantizer.acts_clip_max.data *= 1.1
     with pytest.warns(fq.AccuracyWarning):
         repaired = Repair(data)(student)
-    assert last.ends() in [each.ends() for each in repaired.quantizers.children()]
+    kept = {each.ends() for each in repaired.quantizers.children() if not each.scheme.dynamic}
+    assert kept and kept < {each.ends() for each in student.quantizers.children()}
     assert not repaired.get_submodule("body.0").weight_quantizer.corrections.any()
+
+
+@pytest.mark.parametrize(("loud", "precision"), [("sample", "w8a8-dynamic"), ("token", "w8a8-dynamic-token")])
+def test_a_linear_with_outliers_first_gets_dynamic_scales(loud, precision, tmp_path):
+    def inputs():
+        batches = [torch.randn(2, 12, 16) for _ in range(32)]
+        for x in batches[::8] if loud == "sample" else (x[:, 0] for x in batches):
+            x *= 300
+        return batches
+
+    model = Net(lambda self, x: self.mix(x)[:, 1:], mix=nn.Linear(16, 16, bias=False))
+    with pytest.warns(fq.AccuracyWarning, match=f"`mix` is now {precision}:"):
+        student = fq.quantize(model, (data := inputs())[0], data)
+    file = OnnxModel(fq.export_onnx(student, data[0], tmp_path / "m.onnx"))
+    assert min(snr(model, file, x) for x in inputs()[:2]) > 30
+
+
+def test_a_table_that_ruins_a_student_stays_float(tmp_path):
+    def forward(self, x):
+        return self.mix((self.angles(x) * 200).sin() + self.words(x))
+
+    model = Net(forward, angles=nn.Embedding(300, 16), words=nn.Embedding(300, 16), mix=nn.Linear(16, 8))
+    with pytest.warns(fq.AccuracyWarning, match="`angles` is now float") as told:
+        student = fq.quantize(model, (x := torch.randint(300, (64, 5)))[:2], x)
+    assert "words" not in str(told[0].message) and "angles" in dict(fq.report(model, student, x).left_float)
+    assert snr(model, OnnxModel(fq.export_onnx(student, x, tmp_path / "m.onnx")), x) > 30
+
+
+def test_an_offset_does_not_hide_a_ruined_language_model():
+    model = Net(
+        lambda self, x: self.head((300 * self.angle(x)).sin()) * 9 - 900,
+        angle=nn.Linear(4, 8),
+        head=nn.Linear(8, 10_000),
+    )
+    with pytest.warns(fq.AccuracyWarning, match=r"KL divergence(.|\n)*`angle` is now w16"):
+        fq.quantize(model, (x := torch.randn(16, 4, 4))[:2], x)
 
 
 def best_rows(_, y):

@@ -60,6 +60,7 @@ def test_a_bag_pools_rounded_rows(tmp_path):
     ("precision", "kernel", "least"),
     [
         ("w8a8-dynamic", "DynamicQuantizeMatMul", 33),
+        ("w8a8-dynamic-token", "MatMulIntegerToFloat", 33),
         pytest.param("w8g16", "MatMulNBits", 40, marks=needs_blocks),
         pytest.param("w4g16", "MatMulNBits", 18, marks=needs_blocks),
     ],

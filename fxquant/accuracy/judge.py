@@ -11,7 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxquant.accuracy.result import OutputRow
-from fxquant.algorithms.metrics import are_masked, are_scores, by_sample, centred, divergences, sample_weights
+from fxquant.algorithms.metrics import (
+    are_masked,
+    are_scores,
+    are_token_scores,
+    by_sample,
+    centred,
+    divergences,
+    sample_weights,
+)
 from fxquant.distillation import Batches
 from fxquant.distillation.evaluation import Evaluator, redirected, stateless
 from fxquant.distillation.outputs import Outputs
@@ -32,6 +40,7 @@ class _Sums:
     signals: list[float] = field(default_factory=list)
     noises: list[float] = field(default_factory=list)
     values: int = 0
+    is_of_tokens: bool = False
     means: dict[str, list[tuple[float, int]]] = field(default_factory=dict)
     """By measure: each batch's value and its number of samples."""
 
@@ -41,6 +50,11 @@ class _Sums:
             return
         if not expected.numel():
             return
+        self.is_of_tokens = are_token_scores(expected)
+        if self.is_of_tokens and len(expected) > 1:  # each sample is large
+            for pair in zip(actual.split(1), expected.split(1), strict=True):
+                self.add(*pair, metrics)
+            return
         rows, actual_rows = (by_sample(centred(x)).cpu().double() for x in (expected, actual))
         self.values += rows.numel()
         is_masked, differs = are_masked(rows), rows != actual_rows
@@ -49,7 +63,8 @@ class _Sums:
         rows, actual_rows = rows.masked_fill(is_masked, 0), actual_rows.masked_fill(is_masked, 0)
         self.signals += rows.square().sum(1).tolist()
         self.noises += (rows - actual_rows).square().sum(1).nan_to_num(math.inf).tolist()
-        scores = _as_scores(actual, expected) if metrics is not None or are_scores(expected) else {}
+        is_scored = metrics is not None or are_scores(expected) or self.is_of_tokens
+        scores = _as_scores(actual, expected) if is_scored else {}
         if scores or metrics is not None:
             found = {"cosine": F.cosine_similarity(rows, actual_rows, eps=1e-30), **scores}
             for name, value in (
@@ -165,7 +180,9 @@ def _row(name: str, parts: list[_Sums]) -> OutputRow:
     snr_db = Noise(float(weights @ signals), float(weights @ noises)).decibels
     kl, agreement, cosine, certainty = (means.pop(key, None) for key in ("kl", "agreement", "cosine", "certainty"))
     totals = sum(part.values for part in parts), float(signals.sum()), float(noises.sum())
-    return OutputRow(name, len(signals), snr_db, kl, agreement, cosine, means, *totals, certainty)
+    return OutputRow(
+        name, len(signals), snr_db, kl, agreement, cosine, means, *totals, certainty, parts[0].is_of_tokens
+    )
 
 
 def worst(rows: list[OutputRow]) -> OutputRow | None:

@@ -49,6 +49,8 @@ class OutputRow:
     noise: float = field(repr=False)
     certainty: float | None = field(repr=False)
     """The KL divergence of the teacher's probabilities from even ones."""
+    is_of_tokens: bool = field(default=False, repr=False)
+    """Whether it is a language model's scores, which are compared without each token's offset."""
 
 
 @dataclass(frozen=True)

@@ -3,21 +3,14 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
-
-import torch
-from torch import Tensor
 
 from fxquant.accuracy.blame import layers_at
-from fxquant.algorithms.metrics import by_sample, sample_weights
-from fxquant.distillation import Batches
+from fxquant.accuracy.dynamic import as_dynamic, is_dynamic
 from fxquant.distillation.blocks import is_model_layer
-from fxquant.distillation.evaluation import observe
 from fxquant.errors import ConfigError
-from fxquant.formats import IntFormat, Precision, Scheme, fake_quantize
+from fxquant.formats import IntFormat, Precision, Scheme
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops
-from fxquant.nn import DynamicQuantizer
 from fxquant.targets import ONNXRUNTIME, Target
 
 _NEGLIGIBLE = 0.002  # of the noise that is left
@@ -50,37 +43,6 @@ def _candidates(precision: Precision, for_weights: bool) -> Iterator[Precision]:
         yield from (Precision(IntFormat(16, signed=True), wider) for wider in _wider_inputs(inputs))
 
 
-def _as_dynamic(layer: Op, precision: Precision, target: Target) -> Precision | None:
-    """If the target has a kernel for that."""
-    if (inputs := precision.input_scheme) and inputs.is_one_grid and inputs.bits == 8:
-        with suppress(ConfigError):
-            kernel, result = target.kernel_of(layer, Precision(precision.weight_scheme, replace(inputs, dynamic=True)))
-            return result if kernel.inputs else None
-    return None
-
-
-def helped_by_dynamic(student: Captured, data: Batches) -> set[str]:
-    """The quantizers whose noise would at least halve if each input had a range of its own."""
-    target, layers = student.meta.get("target", ONNXRUNTIME), layers_at(student)
-    able = {
-        name for name, at in layers.items() if at and all(_as_dynamic(op, op.module.precision, target) for op in at)
-    }
-    found, noises = [op for op in all_ops(student) if op.name in able], {name: torch.zeros(2) for name in sorted(able)}
-
-    def see(op: Op, x: Tensor) -> None:
-        if x.numel():
-            (dynamic := DynamicQuantizer(replace(op.module.scheme, dynamic=True), -1)).enabled = True
-            scale, zero_point = op.module.scale_and_zero_point()
-            fixed = fake_quantize(x, scale, zero_point, op.module.grid)
-            errors = torch.stack([by_sample(y - x).square().sum(1) for y in (fixed, dynamic(x))])
-            noises[op.name] += (errors @ sample_weights(by_sample(x).square().sum(1))).cpu()
-
-    if found:
-        observe(student, data, {op.node: partial(see, op) for op in found}, "trying dynamic scales")
-        data.ranks.add_up(*noises.values())
-    return {name for name, (fixed, dynamic) in noises.items() if 2 * dynamic < fixed}
-
-
 def _wider(layer: Op, precision: Precision, for_weights: bool, target: Target) -> Precision | None:
     for candidate in _candidates(precision, for_weights):
         with suppress(ConfigError):
@@ -97,7 +59,7 @@ def can_widen(student: Captured) -> bool:
 def choose_widenings(
     student: Captured,
     shares: dict[str, float],
-    dynamic: set[str],
+    dynamic: dict[str, Scheme],
     enough: float,
     widened: set[str],
     most: int,
@@ -105,7 +67,7 @@ def choose_widenings(
 ) -> tuple[dict[str, Widening], float]:
     """Layers that leave at most `enough` of the noise, if `most` do, with those `widened`. Also gives what is left.
 
-    `dynamic` names the quantizers for which dynamic scales will do.
+    `dynamic` gives the quantizers for which dynamic scales will do. Those cost little, and do not count as widened.
     With `overrules`, also layers whose precision the user chose.
     """
     target = student.meta.get("target", ONNXRUNTIME)
@@ -123,13 +85,14 @@ def choose_widenings(
             if key in chosen and (for_weights or now.input_scheme != op.module.precision.input_scheme):
                 changes[key] = chosen[key]
             elif (overrules or not op.module.is_chosen) and (
-                precision := (name in dynamic and _as_dynamic(op, now, target)) or _wider(op, now, for_weights, target)
+                precision := as_dynamic(op, now, dynamic.get(name), target) or _wider(op, now, for_weights, target)
             ):
                 reason = (
                     f"rounding its {'weights' if for_weights else 'input or output'} caused {share:.0%} of the noise"
                 )
                 changes[key] = Widening(precision, chosen[key].reason if key in chosen else reason)
-        if involved and changes.keys() == involved.keys() and len({*widened, *chosen, *changes}) <= most:
+        costly = {key for key, each in (chosen | changes).items() if not is_dynamic(each.precision)}
+        if involved and changes.keys() == involved.keys() and len(widened | costly) <= most:
             chosen |= changes
             left -= share
     return chosen, max(left, 0.0)

@@ -11,6 +11,7 @@ from fxquant.graph.trees import tensors_in
 
 _MASK = 9000
 _VOCABULARY = 10_000
+_MOST_AT_ONCE = 1 << 20
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """Takes one of the student's float outputs and the teacher's."""
@@ -64,6 +65,8 @@ def squared_error(student: Tensor, teacher: Tensor) -> Tensor:
 
 def divergences(exact: Tensor, other: Tensor) -> Tensor:
     """The KL divergence for each row of scores, on the CPU: some GPUs have no float64."""
+    if len(exact) > 1 and exact.numel() > _MOST_AT_ONCE:
+        return torch.cat(list(map(divergences, exact.chunk(2), other.chunk(2))))
     exact, other = (x.cpu().double().log_softmax(1) for x in (exact, other))
     return (exact.exp() * (exact - other)).where(exact > -torch.inf, 0).sum(1)
 
@@ -71,9 +74,9 @@ def divergences(exact: Tensor, other: Tensor) -> Tensor:
 def output_loss(student: Tensor, teacher: Tensor) -> Tensor:
     """Squared error alone would prefer timid scores, so for those the KL divergence counts three times as much."""
     error = squared_error(student, teacher)
-    if not are_scores(teacher) or not teacher.isfinite().all():
+    if not (are_scores(teacher) or are_token_scores(teacher)) or not teacher.isfinite().all():
         return error
-    divergence = divergences(teacher, student).mean().clamp(min=0) + 1e-3 * error.cpu()
+    divergence = divergences(teacher.flatten(0, -2), student.flatten(0, -2)).mean().clamp(min=0) + 1e-3 * error.cpu()
     return ((divergence**3 * error.cpu() + 1e-80) ** 0.25).float().to(error.device)
 
 

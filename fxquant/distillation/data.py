@@ -166,9 +166,10 @@ class Batches:
         with quantizers_off(model):
             axes = self.axes = _independent_axes(model, example)
             checked = self._checked(model, example, axes)
-            samples = 0
+            samples, largest = 0, 0.0
             for call in checked:
                 samples += call.batch_size(axes) if axes else 0
+                largest = max(largest, _values_per_sample(call, axes) if axes else 0)
                 stored.append(call)
         is_repeated = self.ranks.size > 1 and len(set(self.ranks.gather(fingerprint(stored)))) == 1
         share = (self.ranks.rank, None, self.ranks.size) if is_repeated else (None,)
@@ -177,6 +178,7 @@ class Batches:
         samples = samples if is_repeated else int(self.ranks.total(samples))
         sizes = (math.prod(node.meta.get("shape") or ()) for node in model.graph.nodes if node.op != "get_attr")
         per_sample = max(1, *sizes, *(x.numel() for x in tensors_in(example))) / example.batch_size(axes)
+        per_sample *= max(1, *self.ranks.gather(largest / _values_per_sample(example, axes)))  # it may be shorter
         fitting = int(_VALUES_PER_BATCH * (1 if tensors_in(example)[0].is_cpu else 8) / per_sample)
         size = max(1, min(fitting, samples // _FEWEST_BATCHES, 256))
         recut = itertools.islice(_recut(stored.drain(), axes, size), *share)
@@ -272,6 +274,11 @@ def _like(value: Any, like: Any, name: str) -> Any:
             raise DataError(f"{name} holds NaN or Inf; the data must be finite")
         converted.append(x)
     return with_tensors(like, converted)
+
+
+def _values_per_sample(call: Call, axes: BatchAxes) -> float:
+    pairs = zip(tensors_in(call), axes, strict=True)
+    return max(1, sum(x.numel() / x.shape[axis] for x, axis in pairs if axis is not None))
 
 
 def _independent_axes(model: Captured, example: Call) -> BatchAxes | None:

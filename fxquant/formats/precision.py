@@ -20,6 +20,11 @@ def activation_scheme(activations: Scheme | Format) -> Scheme:
     return activations if isinstance(activations, Scheme) else Scheme(activations)
 
 
+def by_token(inputs: Format) -> Scheme:
+    """Symmetric, since an integer kernel takes only one zero point."""
+    return Scheme(inputs, "token", symmetric=True, dynamic=True)
+
+
 @dataclass(frozen=True)
 class Precision:
     """A `Scheme` holds as it is, and a bare `Format` leaves the rest to the target. Activations of None stay float."""
@@ -41,7 +46,7 @@ class Precision:
         text = name.strip().lower() if isinstance(name, str) else ""
         if text in FLOAT8_FORMATS:
             return Precision(FLOAT8_FORMATS[text], FLOAT8_FORMATS[text])
-        if not (found := re.fullmatch(r"w([2-8])(?:a([4-8]|16)(-dynamic)?|g(\d{1,5}))", text)):
+        if not (found := re.fullmatch(r"w([2-8])(?:a([4-8]|16)(-dynamic|-dynamic-token)?|g(\d{1,5}))", text)):
             raise ConfigError(
                 f"unknown precision {name!r}: write w<2..8>a<4..8 or 16>, such as 'w4a8' or 'w8a8-dynamic', "
                 f"w<2..8>g<group size>, one of {list(FLOAT8_FORMATS)}, or Precision(weights, activations)"
@@ -50,7 +55,8 @@ class Precision:
         if found[4]:
             return Precision(replace(weight_scheme(weights), per=int(found[4])), None)
         inputs = IntFormat(int(found[2]), signed=False)
-        return Precision(weights, Scheme(inputs, dynamic=True) if found[3] else inputs, is_named=True)
+        dynamic = {"-dynamic": Scheme(inputs, dynamic=True), "-dynamic-token": by_token(inputs)}
+        return Precision(weights, dynamic.get(found[3], inputs), is_named=True)
 
     @property
     def weight_scheme(self) -> Scheme:
@@ -90,4 +96,6 @@ class Precision:
         if not all(isinstance(grid, IntFormat) for grid in formats):
             return "/".join(dict.fromkeys(grid.name for grid in formats))
         name = f"w{weights.bits}" + (f"g{weights.per}" if weights.group_size else "")
-        return f"{name}a{inputs.bits}{'-dynamic' * inputs.dynamic}" if inputs else name
+        if not inputs:
+            return name
+        return f"{name}a{inputs.bits}{'-dynamic' * inputs.dynamic}{'-token' * (inputs.per == 'token')}"

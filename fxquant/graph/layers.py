@@ -96,6 +96,8 @@ class Geometry:
 
     def to_filters(self, rows: Tensor) -> Tensor:
         """`[out_channels, in_channels / groups, *kernel]`."""
+        if not self.kernel:
+            return rows.contiguous()
         filters = rows.unflatten(1, (*self.kernel, -1)).movedim(-1, 1)
         return filters.clone(memory_format=torch.contiguous_format)  # or torch would infer channels-last outputs
 

@@ -124,10 +124,10 @@ def difference(expected: Any, actual: Any, tolerance: float = 1e-4) -> str | Non
     for want, got in zip(tensors_in(expected), tensors_in(actual), strict=True):
         if want.shape != got.shape or want.dtype != got.dtype:
             return f"{got.dtype} {list(got.shape)} instead of {want.dtype} {list(want.shape)}"
-        if not want.is_floating_point() or not want.numel():
-            if not torch.equal(want, got):
-                return f"{int((want != got).sum())} of {want.numel()} values differ"
+        if torch.equal(want, got):
             continue
+        if not want.is_floating_point():
+            return f"{int((want != got).sum())} of {want.numel()} values differ"
         largest = float(want.detach().nan_to_num(0, 0, 0).abs().max())
         allowed = max(tolerance, 32 * torch.finfo(want.dtype).eps) * largest + 1e-7
         if not torch.allclose(want, got, rtol=0, atol=allowed, equal_nan=True):

@@ -121,7 +121,7 @@ class QuantLayer(Leaf):
         quantizer.base_steps.copy_(scales)
         quantizer.wts_scales.fill_(1)
         quantizer.wts_offsets.copy_(zero_points[: len(quantizer.wts_offsets)])
-        torch.sub(rounded.codes, rows.div_(rounded.scales), out=quantizer.corrections)
+        quantizer.corrections.copy_(torch.sub(rounded.codes, rows.div_(rounded.scales), out=rows))
         quantizer.bias_corrections.copy_(rounded.bias - bias)
         quantizer.enabled = True
 
@@ -147,9 +147,8 @@ class QuantLayer(Leaf):
             rows, bias = self.float_rows()
             return self.geometry.to_filters(rows), bias
         codes, scales, bias, bias_scales = self.integers(source, sink)
-        return self.geometry.to_filters(
-            codes * self.weight_quantizer.by_column(scales)
-        ), bias if bias_scales is None else bias * bias_scales
+        rows = (Tensor.mul if codes.requires_grad else Tensor.mul_)(codes, self.weight_quantizer.by_column(scales))
+        return self.geometry.to_filters(rows), bias if bias_scales is None else bias * bias_scales
 
     @contextmanager
     def rounding_once(self) -> Iterator[None]:

@@ -93,7 +93,8 @@ class _Codes(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, scales: Tensor, quantizer: WeightQuantizer, picked: Any) -> Tensor:
         grid, steps = quantizer.grid, quantizer.by_column(quantizer.base_steps, picked)
         zero_points = quantizer.by_column(quantizer.wts_offsets.detach().round(), picked)
-        exact = torch.addcmul(rows, quantizer.corrections[picked], steps).div_(scales)
+        exact = quantizer.corrections[picked].to(rows.dtype, copy=True)
+        torch.addcmul(rows, exact, steps, out=exact).div_(scales)
         ctx.save_for_backward(exact, scales, grid.lowest - zero_points, grid.highest - zero_points)
         codes = (grid.snap if any(ctx.needs_input_grad) else grid.snap_)(exact, zero_points)
         if limit := quantizer.binding_pair_limit:

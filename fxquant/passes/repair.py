@@ -10,9 +10,10 @@ import torch
 
 from fxquant.accuracy import OutputRow, measure
 from fxquant.accuracy.blame import noise_shares
+from fxquant.accuracy.dynamic import helpful_schemes, is_dynamic
 from fxquant.accuracy.judge import judge, worst
 from fxquant.accuracy.stored import free_harmful, stored_quantizers
-from fxquant.accuracy.widening import Widening, can_widen, choose_widenings, helped_by_dynamic
+from fxquant.accuracy.widening import Widening, can_widen, choose_widenings
 from fxquant.algorithms import RangeEstimator
 from fxquant.algorithms.ranges import as_estimator
 from fxquant.distillation import Batches, calibrate
@@ -21,7 +22,9 @@ from fxquant.errors import AccuracyError, AccuracyWarning, ConfigError
 from fxquant.graph.module import Captured, fetch, regions
 from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.state import clone
-from fxquant.nn.quantizers import why_uncalibrated
+from fxquant.graph.trees import Noise
+from fxquant.nn import ActivationQuantizer
+from fxquant.nn.quantizers import quantizers_in, why_uncalibrated
 from fxquant.passes.base import Pass
 from fxquant.passes.distill import Distill
 from fxquant.passes.place import FitTarget
@@ -39,6 +42,7 @@ _FEW_SHARE = 0.1
 _GOOD_SCORES_DB = 12.0
 _CERTAIN = 2.0  # nats
 _MOST_KL = 0.02  # of the certainty
+_GOOD_TOKEN_KL = 0.025
 _FEWEST_VALUES = 8
 _FEW_BATCHES = 9
 _MARGIN_DB = 2.0
@@ -87,7 +91,7 @@ class Repair(Pass):
         is_narrow = any(op.module.precision.is_narrow for op in _layers(model))
         model, rows = (model, first) if is_narrow and self.required is None else self._repaired(model, first, judged)
         samples = "samples of the data" if judged is self.data else "held-out samples"
-        text, figure = _verdict(model, rows, first, samples), _figure(rows) if worst(rows) else math.nan
+        text, figure = _verdict(model, rows, first, samples), self._figure(rows) if worst(rows) else math.nan
         if self.required is not None:
             is_fatal, is_told = not figure >= self.required, False
             text = f"min_snr_db={self.required:g} is out of reach: {text}"
@@ -109,13 +113,13 @@ class Repair(Pass):
         if is_telling and self.data.ranks.total(len(self.data.calls(model))) > _FEW_BATCHES:
             return held_out, rows
         on_all = judge(model, model, self.data)
-        return (held_out, rows) if is_telling and _figure(rows) <= _figure(on_all) else (self.data, on_all)
+        return (held_out, rows) if is_telling and self._figure(rows) <= self._figure(on_all) else (self.data, on_all)
 
     def _repaired(self, model: Captured, rows: list[OutputRow], judged: Batches) -> tuple[Captured, list[OutputRow]]:
         """By default a few layers, and for a student that is badly hurt up to half. A small gain is given up."""
-        if _figure(rows) < (GOOD_DB if self.required is None else self.required):
+        if self._figure(rows) < (GOOD_DB if self.required is None else self.required):
             model, rows = self._without_harmful_tables(model, rows, judged)
-        count, before = len({op.name for op in _layers(model)}), _figure(rows)
+        count, before = len({op.name for op in _layers(model)}), self._figure(rows)
         if not can_widen(model):
             return model, rows
         if self.required is not None:
@@ -123,14 +127,18 @@ class Repair(Pass):
         if before >= GOOD_DB:
             return model, rows
         result = self._widen_until(_REPAIRED_DB, max(_FEW_LAYERS, int(_FEW_SHARE * count)), model, rows, judged)
-        if before < _BADLY_HURT_DB and _figure(result[1]) < GOOD_DB:
+        if before < _BADLY_HURT_DB and self._figure(result[1]) < GOOD_DB:
             result = self._widen_until(GOOD_DB + 1, count // 2, *result, judged)
-        return result if _figure(result[1]) >= min(before + _LEAST_GAIN_DB, max(GOOD_DB, before + 3)) else (model, rows)
+        return (
+            result
+            if self._figure(result[1]) >= min(before + _LEAST_GAIN_DB, max(GOOD_DB, before + 3))
+            else (model, rows)
+        )
 
     def _without_harmful_tables(
         self, model: Captured, rows: list[OutputRow], judged: Batches
     ) -> tuple[Captured, list[OutputRow]]:
-        if not (freed := free_harmful(model, _figure(rows), lambda: _figure(judge(model, model, judged)))):
+        if not (freed := free_harmful(model, self._figure(rows), lambda: self._figure(judge(model, model, judged)))):
             return model, rows
         model.meta["repairs"] = [*model.meta.get("repairs", ()), *((name, "float", _STORED_REASON) for name in freed)]
         model = self.distill.in_subfolder("repair0").apply(model) if model.meta.get("is_distilled") else model
@@ -141,13 +149,14 @@ class Repair(Pass):
     ) -> tuple[Captured, list[OutputRow]]:
         """Each round widens what the last one showed to be the cause, in no more than `most` layers in all."""
         is_asked, best, rounds = self.required is not None, (model, rows), 0
-        while _figure(rows) < goal:
+        while self._figure(rows) < goal:
             rounds += 1
             reasons = {name: reason for name, _, reason in model.meta.get("repairs", ())}
-            shares = noise_shares(model, judged, [row.name for row in rows if row.snr_db < goal])
-            enough = 10 ** ((max(_figure(rows), -30) - goal - rounds) / 10)
+            costly = {name for name, precision, _ in model.meta.get("repairs", ()) if "dynamic" not in precision}
+            shares = noise_shares(model, judged, [row.name for row in rows if self._figure([row]) < goal])
+            enough = 10 ** ((max(self._figure(rows), -30) - goal - rounds) / 10)
             chosen, left = choose_widenings(
-                model, shares, helped_by_dynamic(model, judged), enough, set(reasons), most, is_asked
+                model, shares, helpful_schemes(model, judged), enough, costly, most, is_asked
             )
             precisions = {op.name: op.module.precision for op in _layers(model)} | {
                 name: each.precision for name, each in chosen.items()
@@ -164,7 +173,7 @@ class Repair(Pass):
                 if name in reasons
             ]
             rows = judge(model, model, judged)
-            best = (model, rows) if _figure(rows) > _figure(best[1]) + (0 if is_asked else 1) else best
+            best = (model, rows) if self._figure(rows) > self._figure(best[1]) + (0 if is_asked else 1) else best
         return best
 
     def _widen(self, model: Captured, chosen: dict[str, Widening], number: int) -> Captured:
@@ -176,6 +185,11 @@ class Repair(Pass):
         kept += [each for own in stored_quantizers(model).values() for each in own]
         for _, graph in regions(model):
             drop_needless_products(graph)
+        new = [each for each in quantizers_in(model) if isinstance(each, ActivationQuantizer) and each not in kept]
+        if all(is_dynamic(each.precision) for each in chosen.values()) and all(each.scheme.dynamic for each in new):
+            for quantizer in new:  # which needs no data, and leaves the weights as good as they were
+                quantizer.enabled = True
+            return model
         if not model.meta.get("is_distilled"):
             kept += [
                 op.module.weight_quantizer
@@ -188,6 +202,9 @@ class Repair(Pass):
         # Later layers have learned to correct the errors that are now gone.
         return self.distill.in_subfolder(f"repair{number}").apply(model)
 
+    def _figure(self, rows: list[OutputRow]) -> float:
+        return _figure(rows if self.required is not None else list(map(_by_divergence, rows)))
+
     def __repr__(self) -> str:
         return f"Repair(min_snr_db={self.min_snr_db!r})"
 
@@ -196,6 +213,7 @@ def _verdict(model: Captured, rows: list[OutputRow], first: list[OutputRow], sam
     if not (row := worst(rows)):
         return "no float output could be compared with the model's"
     text = f"`{row.name}` is {row.snr_db:.1f} dB from the model's on {row.samples} {samples}"
+    text += f", with a KL divergence of {row.kl:.3g}" if row.is_of_tokens else ""
     if rows is first:
         return text
     repairs = model.meta["repairs"]
@@ -220,7 +238,16 @@ def _layers(model: Captured) -> list[Op]:
 def _is_good(row: OutputRow) -> bool:
     """Most of a classifier's scores are too low to matter, so it may be a little noisier if its probabilities hold."""
     holds = row.kl is not None and (row.certainty or 0) >= max(_CERTAIN, row.kl / _MOST_KL)
-    return row.snr_db >= (_GOOD_SCORES_DB if holds else GOOD_DB)
+    return _by_divergence(row).snr_db >= (_GOOD_SCORES_DB if holds and not row.is_of_tokens else GOOD_DB)
+
+
+def _by_divergence(row: OutputRow) -> OutputRow:
+    """Of a vocabulary only the likely tokens matter, so the KL divergence stands in for the noise."""
+    if not row.is_of_tokens or row.kl is None:
+        return row
+    return replace(
+        row, snr_db=GOOD_DB + Noise(_GOOD_TOKEN_KL, max(row.kl, 0) if math.isfinite(row.kl) else math.inf).decibels
+    )
 
 
 def _figure(rows: list[OutputRow]) -> float:

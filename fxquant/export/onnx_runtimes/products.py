@@ -9,8 +9,11 @@ from fxquant.export.lowering import IntegerLayer
 from fxquant.export.onnx_graph import QuantizeDequantize
 from fxquant.export.onnx_nodes import symbolic
 from fxquant.formats import IntFormat, Scheme
+from fxquant.formats.format import SMALLEST_SCALE
+from fxquant.formats.precision import by_token
 
 _DYNAMIC = Scheme(IntFormat(8, signed=False), dynamic=True)
+_BY_TOKEN = by_token(_DYNAMIC.format)
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
 
 
@@ -35,6 +38,20 @@ def _packed(codes: Tensor, bits: int) -> Tensor:
     return codes if bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4
 
 
+def _by_token(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor) -> Tensor:
+    """The kernel takes one scale for its input, so each row is brought to that scale before, and back after."""
+
+    def node(kind: str, *inputs: Tensor) -> Tensor:
+        return symbolic(kind, list(inputs), torch.float32)
+
+    one, middle = torch.tensor(1.0), torch.tensor(128, dtype=torch.uint8)
+    peaks = node("ReduceMax", node("Abs", x), torch.tensor([1]))
+    steps = node("Max", node("Div", peaks, torch.tensor(127.0)), torch.tensor(SMALLEST_SCALE))
+    rounded = symbolic("QuantizeLinear", [node("Div", x, steps), one, middle], torch.uint8)
+    result = node("Mul", node("com.microsoft::MatMulIntegerToFloat", rounded, codes, one, scales, middle), steps)
+    return node("Add", result, bias)
+
+
 class CpuKernels(QuantizeDequantize):
     """A tied layer's codes are stored as its embedding reads them, and the runtime rearranges them on loading."""
 
@@ -43,12 +60,14 @@ class CpuKernels(QuantizeDequantize):
     def rounds_own_input(self, layer: IntegerLayer) -> bool:
         is_int8 = layer.weight.dtype == torch.int8 and layer.weight_zero_point is None and layer.takes_pairs
         is_by_row = not layer.geometry.kernel and not layer.precision.weight_scheme.group_size
-        return is_int8 and is_by_row and layer.precision.input_scheme == _DYNAMIC
+        return is_int8 and is_by_row and layer.precision.input_scheme in (_DYNAMIC, _BY_TOKEN)
 
     def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
         if self.rounds_own_input(layer):
             scales = layer.row_scales()
             codes = symbolic("Transpose", [layer.weight], torch.int8) if layer.is_tied else layer.weight.T
+            if layer.precision.input_scheme == _BY_TOKEN:
+                return _by_token(x, codes, scales, layer.bias)
             inputs = [x, codes, scales, torch.zeros_like(scales, dtype=torch.int8), layer.bias]
             return symbolic("com.microsoft::DynamicQuantizeMatMul", inputs, x.dtype)
         if _has_float_input(layer):  # which the runtime makes float on loading. It would not, from a DequantizeLinear
