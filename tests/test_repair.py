@@ -66,8 +66,8 @@ def test_a_repair_keeps_the_ranges_that_it_need_not_change():
 @pytest.mark.parametrize(("loud", "precision"), [("sample", "w8a8-dynamic"), ("token", "w8a8-dynamic-token")])
 def test_a_linear_with_outliers_first_gets_dynamic_scales(loud, precision, tmp_path):
     def inputs():
-        batches = [torch.randn(2, 12, 16) for _ in range(32)]
-        for x in batches[::8] if loud == "sample" else (x[:, 0] for x in batches):
+        batches = [torch.randn(8, 12, 16) for _ in range(8)]
+        for x in batches[1::4] if loud == "sample" else (x[:, 0] for x in batches):
             x *= 300
         return batches
 

@@ -22,6 +22,7 @@ from fxquant.algorithms.metrics import (
 )
 from fxquant.distillation import Batches
 from fxquant.distillation.evaluation import Evaluator, redirected, stateless
+from fxquant.distillation.heap import trimming
 from fxquant.distillation.outputs import Outputs
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
@@ -93,7 +94,7 @@ def judge(
         for compared in (_of_the_whole, _of_each_graph):
             sums.clear()
             is_comparable = True
-            for pairs in compared(student, teacher, data):
+            for pairs in trimming(compared(student, teacher, data)):
                 if not (is_comparable := pairs is not None):
                     break
                 for name, pair in pairs.items():

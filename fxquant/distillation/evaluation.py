@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from fxquant.distillation.cache import Cache, SpillList
 from fxquant.distillation.data import Batches
+from fxquant.distillation.heap import trimming
 from fxquant.errors import DataError, Error, summary
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
@@ -26,7 +27,7 @@ _MOST_HELD = 1 << 27  # bytes of weights. Those of further layers are rounded ag
 
 def progress(items: Iterable[Item], title: str) -> Iterable[Item]:
     is_follower = dist.is_available() and dist.is_initialized() and dist.get_rank()
-    return tqdm(items, title, leave=False, disable=bool(is_follower) or None)  # None means quiet unless on a terminal
+    return trimming(tqdm(items, title, leave=False, disable=bool(is_follower) or None))  # None: only on a terminal
 
 
 def _may_draw(graph: Captured, node: fx.Node) -> bool:

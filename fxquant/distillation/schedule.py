@@ -17,6 +17,7 @@ from fxquant.distillation.blocks import after_layers, chosen_blocks, find_blocks
 from fxquant.distillation.cache import Cache, SpillList
 from fxquant.distillation.data import Batches, held_out
 from fxquant.distillation.evaluation import Evaluator, progress, stateless
+from fxquant.distillation.heap import trimming
 from fxquant.distillation.options import DistillOptions
 from fxquant.distillation.outputs import Outputs
 from fxquant.distillation.problem import Budget
@@ -121,7 +122,7 @@ class Distillation:
         evaluator = Evaluator()
         return (
             self.judged_by.run(self.student, self._students_call(calls, index), evaluator.on(index))
-            for index in batches
+            for index in trimming(batches)
         )
 
     def error(self, outputs: Iterable[Any], answers: Iterable[Any]) -> float:

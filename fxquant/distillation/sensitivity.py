@@ -16,6 +16,7 @@ from fxquant.distillation.cache import Cache, Cached, SpillList
 from fxquant.distillation.data import Batches, share_of
 from fxquant.distillation.dead_values import without_dead_values
 from fxquant.distillation.evaluation import Evaluator, progress
+from fxquant.distillation.heap import trimming
 from fxquant.distillation.outputs import Outputs
 from fxquant.errors import unless_out_of_memory
 from fxquant.graph import analysis
@@ -140,7 +141,7 @@ def measure_channels(
         analysis.run(graph, calls[index], analysis.watching(watchers), evaluator)
         for node in peaked if not count % data.calls_per_batch or count == len(sample) else ():
             tensors[node].end_batch()
-    for call in (calls[index] for index in few):
+    for call in trimming(calls[index] for index in few):
         if axes:
             size = call.batch_size(axes)
             call = call.first(axes, max(2, math.ceil(size * len(calls) * gradient_share / len(few))))

@@ -9,6 +9,7 @@ from torch import fx
 
 from fxquant.distillation.cache import Cache, Cached
 from fxquant.distillation.evaluation import Evaluator
+from fxquant.distillation.heap import trimming
 from fxquant.distillation.outputs import Outputs
 from fxquant.graph.analysis import Segment, Values, bind
 from fxquant.graph.calls import Call
@@ -55,7 +56,7 @@ class Stream:
     def at(self, position: int, batches: Iterable[int]) -> Iterator[Values]:
         evaluator, segments = Evaluator(in_float=self.in_float), dict[int, Segment]()
         idle = {name for name, last_use in self._last_uses.items() if last_use < position} if self.unfinished else ()
-        for batch in batches:
+        for batch in trimming(batches):
             reached, cached = self._held.get(batch, (self._first, None))
             if cached and reached == position:
                 yield self.cache.get(cached)

@@ -165,7 +165,7 @@ class Repair(Pass):
             is_thin = left > 10 ** (-(1 if reasons else _LEAST_GAIN_DB) / 10)
             if not chosen or (is_like_float if is_asked else is_thin):
                 break
-            model = self._widen(model, chosen, len(reasons) + rounds)
+            model = self._widen(model, chosen, len(reasons) + rounds, self._figure(rows) < _BADLY_HURT_DB)
             reasons = {name: each.reason for name, each in chosen.items()} | reasons
             model.meta["repairs"] = [
                 (name, str(precisions.get(name, "float")), reasons[name])
@@ -176,7 +176,7 @@ class Repair(Pass):
             best = (model, rows) if self._figure(rows) > self._figure(best[1]) + (0 if is_asked else 1) else best
         return best
 
-    def _widen(self, model: Captured, chosen: dict[str, Widening], number: int) -> Captured:
+    def _widen(self, model: Captured, chosen: dict[str, Widening], number: int, is_badly_hurt: bool) -> Captured:
         model, target = clone(model), model.meta.get("target", ONNXRUNTIME)
         for name, widening in chosen.items():
             fetch(model, name).precision = widening.precision
@@ -186,7 +186,10 @@ class Repair(Pass):
         for _, graph in regions(model):
             drop_needless_products(graph)
         new = [each for each in quantizers_in(model) if isinstance(each, ActivationQuantizer) and each not in kept]
-        if all(is_dynamic(each.precision) for each in chosen.values()) and all(each.scheme.dynamic for each in new):
+        is_cheap = all(is_dynamic(each.precision) for each in chosen.values()) and all(
+            each.scheme.dynamic for each in new
+        )
+        if is_cheap and not is_badly_hurt:
             for quantizer in new:  # which needs no data, and leaves the weights as good as they were
                 quantizer.enabled = True
             return model
