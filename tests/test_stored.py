@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from stored.students import CASES, FEATURES, SINCE_FORMAT_3, images, own_layers
+from stored.students import CASES, FEATURES, SINCE_FORMAT_3, SINCE_FORMAT_4, images, own_layers
 
 import fxquant as fq
 from fxquant.saving.student import FORMAT
@@ -32,9 +32,8 @@ def gives_its_answers(student, path):
 
 def test_each_format_has_its_students():
     first, second, latest = ({path.stem for path in FILES if path.parent.name == f"format{n}"} for n in (1, 2, FORMAT))
-    assert (
-        first == CASES.keys() - SINCE_FORMAT_3 and second > FEATURES.keys() and latest >= {*FEATURES, *SINCE_FORMAT_3}
-    )
+    assert first == CASES.keys() - SINCE_FORMAT_3 - SINCE_FORMAT_4.keys() and second > FEATURES.keys()
+    assert latest >= {*FEATURES, *SINCE_FORMAT_3, *SINCE_FORMAT_4}
 
 
 @pytest.mark.parametrize("path", FILES, ids=label)
@@ -43,7 +42,7 @@ def test_a_stored_student_gives_its_answers_saves_again_and_exports(path, tmp_pa
     assert gives_its_answers(student, path)
     if path.parent.name != f"format{FORMAT}":
         assert gives_its_answers(opened(fq.save(student, tmp_path / path.name)), path)
-    is_like_an_older_one = path.parent.name == f"format{FORMAT}" and path.stem in FEATURES
+    is_like_an_older_one = any(other < path and other.stem == path.stem for other in FILES)
     if path.stem not in NO_FILE_HOLDS and not is_like_an_older_one:
         # Each export verifies itself, and TorchScript's is the quickest.
         assert (fq.export_onnx if path.stem in AS_ONNX else fq.export_torchscript)(student, example, tmp_path / "file")

@@ -29,7 +29,7 @@ from fxquant.tracing.hosting import Host, has_generate
 from fxquant.tracing.prepare import bake_weights, working_copy
 from fxquant.workflow import require_student
 
-FORMAT = 3
+FORMAT = 4
 
 
 def save(student: fx.GraphModule, path: str | os.PathLike[str]) -> Path:

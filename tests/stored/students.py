@@ -272,7 +272,21 @@ SINCE_FORMAT_3 = {
         lambda count, seed: tokens(count, seed)["input_ids"],
     ),
 }
-CASES = FEATURES | ARCHITECTURES | SINCE_FORMAT_3
+
+
+def tied_tagger():
+    layers = {"words": nn.Embedding(2048, 32), "kinds": nn.Embedding(256, 32), "head": nn.Linear(32, 2048)}
+    layers |= {"lstm": nn.LSTM(32, 16, batch_first=True, bidirectional=True), "gru": nn.GRU(32, 32, batch_first=True)}
+    layers["head"].weight = layers["words"].weight
+    return Net(lambda self, x: self.head(self.gru(self.lstm(self.words(x) + self.kinds(x))[0])[0])[..., :8], **layers)
+
+
+SINCE_FORMAT_4 = {
+    "recurrent": Case(
+        tied_tagger, with_defaults(precision="w8a8-dynamic-token"), lambda count, seed: tokens(count, seed)["input_ids"]
+    )
+}
+CASES = FEATURES | ARCHITECTURES | SINCE_FORMAT_3 | SINCE_FORMAT_4
 
 
 @torch.no_grad()
@@ -288,7 +302,7 @@ def lively(model):
 
 def write(folder, names):
     folder.mkdir(exist_ok=True)
-    for name, case in ((name, CASES[name]) for name in (*FEATURES, *SINCE_FORMAT_3, *names)):
+    for name, case in ((name, CASES[name]) for name in (*FEATURES, *SINCE_FORMAT_3, *SINCE_FORMAT_4, *names)):
         if not (path := folder / f"{name}.safetensors").exists():
             torch.manual_seed(0)
             student = case.make(lively(case.build()), case.inputs(2, 0), [case.inputs(4, seed) for seed in range(1, 9)])
