@@ -92,7 +92,7 @@ def choose_widenings(
                 )
                 changes[key] = Widening(precision, chosen[key].reason if key in chosen else reason)
         costly = {key for key, each in (chosen | changes).items() if not is_dynamic(each.precision)}
-        if involved and changes.keys() == involved.keys() and len(widened | costly) <= most:
+        if involved and changes.keys() == involved.keys() and len(widened | costly) <= max(most, len(widened)):
             chosen |= changes
             left -= share
     return chosen, max(left, 0.0)

@@ -13,6 +13,7 @@ from fxquant.accuracy.blame import noise_shares
 from fxquant.accuracy.dynamic import helpful_schemes, is_dynamic
 from fxquant.accuracy.judge import judge, worst
 from fxquant.accuracy.stored import free_harmful, stored_quantizers
+from fxquant.accuracy.verdict import GOOD_DB, RUINED_DB, advice, by_divergence, is_good, verdict, worst_db
 from fxquant.accuracy.widening import Widening, can_widen, choose_widenings
 from fxquant.algorithms import RangeEstimator
 from fxquant.algorithms.ranges import as_estimator
@@ -22,7 +23,6 @@ from fxquant.errors import AccuracyError, AccuracyWarning, ConfigError
 from fxquant.graph.module import Captured, fetch, regions
 from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.state import clone
-from fxquant.graph.trees import Noise
 from fxquant.nn import ActivationQuantizer
 from fxquant.nn.quantizers import quantizers_in, why_uncalibrated
 from fxquant.passes.base import Pass
@@ -32,21 +32,14 @@ from fxquant.placement import place_again
 from fxquant.placement.sites import drop_needless_products
 from fxquant.targets import ONNXRUNTIME
 
-GOOD_DB = 20.0
-RUINED_DB = 6.0
 _REPAIRED_DB = 28.0  # a repair that has begun aims this high, since few samples judge it
 _LEAST_GAIN_DB = 6.0
 _BADLY_HURT_DB = 14.0
 _FEW_LAYERS = 3
 _FEW_SHARE = 0.1
-_GOOD_SCORES_DB = 12.0
-_CERTAIN = 2.0  # nats
-_MOST_KL = 0.02  # of the certainty
-_GOOD_TOKEN_KL = 0.025
 _FEWEST_VALUES = 8
 _FEW_BATCHES = 9
 _MARGIN_DB = 2.0
-_LISTED = 8
 _STORED_REASON = "rounding its weights caused much of the noise"
 
 MinSnr = float | Literal["auto"] | None
@@ -86,19 +79,19 @@ class Repair(Pass):
         if problem := why_uncalibrated(model):
             raise ConfigError(f"min_snr_db needs a calibrated student, but {problem}")
         judged, first = self._first_verdict(model)
-        if self.required is None and first and all(map(_is_good, first)):
+        if self.required is None and first and all(map(is_good, first)):
             return model
         is_narrow = any(op.module.precision.is_narrow for op in _layers(model))
         model, rows = (model, first) if is_narrow and self.required is None else self._repaired(model, first, judged)
         samples = "samples of the data" if judged is self.data else "held-out samples"
-        text, figure = _verdict(model, rows, first, samples), self._figure(rows) if worst(rows) else math.nan
+        text, figure = verdict(model, rows, first, samples), self._figure(rows) if worst(rows) else math.nan
         if self.required is not None:
             is_fatal, is_told = not figure >= self.required, False
             text = f"min_snr_db={self.required:g} is out of reach: {text}"
         else:
             is_fatal = figure < RUINED_DB and not is_narrow
             is_told = rows is not first or not figure >= (RUINED_DB if is_narrow else GOOD_DB)
-            text += "" if figure >= GOOD_DB else f"\n{_advice(model)}"
+            text += "" if figure >= GOOD_DB else f"\n{advice(model)}"
         if is_fatal:
             raise AccuracyError(text, model, measure(model, model, judged, {}, "", samples))
         if is_told:
@@ -109,7 +102,7 @@ class Repair(Pass):
         """On the held-out batches. Where those are few, on all the data if that shows more, or chance would decide."""
         held_out = self.data.part(model, self.data.held_out(model))
         rows = judge(model, model, held_out)
-        is_telling = bool(rows) and all(row.values >= _FEWEST_VALUES or _is_good(row) for row in rows)
+        is_telling = bool(rows) and all(row.values >= _FEWEST_VALUES or is_good(row) for row in rows)
         if is_telling and self.data.ranks.total(len(self.data.calls(model))) > _FEW_BATCHES:
             return held_out, rows
         on_all = judge(model, model, self.data)
@@ -126,7 +119,9 @@ class Repair(Pass):
             return self._widen_until(self.required + _MARGIN_DB * (before < self.required), count, model, rows, judged)
         if before >= GOOD_DB:
             return model, rows
-        result = self._widen_until(_REPAIRED_DB, max(_FEW_LAYERS, int(_FEW_SHARE * count)), model, rows, judged)
+        result = self._widen_until(_REPAIRED_DB, 0, model, rows, judged)  # by dynamic scales alone
+        goal = GOOD_DB if any(row.is_of_tokens for row in rows) else _REPAIRED_DB  # many tokens judge well
+        result = self._widen_until(goal, max(_FEW_LAYERS, int(_FEW_SHARE * count)), *result, judged)
         if before < _BADLY_HURT_DB and self._figure(result[1]) < GOOD_DB:
             result = self._widen_until(GOOD_DB + 1, count // 2, *result, judged)
         return (
@@ -153,16 +148,16 @@ class Repair(Pass):
             rounds += 1
             reasons = {name: reason for name, _, reason in model.meta.get("repairs", ())}
             costly = {name for name, precision, _ in model.meta.get("repairs", ()) if "dynamic" not in precision}
+            if not (dynamic := helpful_schemes(model, judged)) and not most:
+                break
             shares = noise_shares(model, judged, [row.name for row in rows if self._figure([row]) < goal])
             enough = 10 ** ((max(self._figure(rows), -30) - goal - rounds) / 10)
-            chosen, left = choose_widenings(
-                model, shares, helpful_schemes(model, judged), enough, costly, most, is_asked
-            )
+            chosen, left = choose_widenings(model, shares, dynamic, enough, costly, most, is_asked)
             precisions = {op.name: op.module.precision for op in _layers(model)} | {
                 name: each.precision for name, each in chosen.items()
             }
             is_like_float = all(each.weights.bits > 8 and not each.activations for each in precisions.values())
-            is_thin = left > 10 ** (-(1 if reasons else _LEAST_GAIN_DB) / 10)
+            is_thin = left > 10 ** (-(1 if costly or not most else _LEAST_GAIN_DB) / 10)
             if not chosen or (is_like_float if is_asked else is_thin):
                 break
             model = self._widen(model, chosen, len(reasons) + rounds, self._figure(rows) < _BADLY_HURT_DB)
@@ -206,52 +201,11 @@ class Repair(Pass):
         return self.distill.in_subfolder(f"repair{number}").apply(model)
 
     def _figure(self, rows: list[OutputRow]) -> float:
-        return _figure(rows if self.required is not None else list(map(_by_divergence, rows)))
+        return worst_db(rows if self.required is not None else list(map(by_divergence, rows)))
 
     def __repr__(self) -> str:
         return f"Repair(min_snr_db={self.min_snr_db!r})"
 
 
-def _verdict(model: Captured, rows: list[OutputRow], first: list[OutputRow], samples: str) -> str:
-    if not (row := worst(rows)):
-        return "no float output could be compared with the model's"
-    text = f"`{row.name}` is {row.snr_db:.1f} dB from the model's on {row.samples} {samples}"
-    text += f", with a KL divergence of {row.kl:.3g}" if row.is_of_tokens else ""
-    if rows is first:
-        return text
-    repairs = model.meta["repairs"]
-    lines = [f"`{name}` is now {precision}: {reason}" for name, precision, reason in repairs[:_LISTED]]
-    lines += [f"and {len(repairs) - _LISTED} more, which the report lists"] * (len(repairs) > _LISTED)
-    return "\n  ".join([f"{text}, up from {_figure(first):.1f} dB, since these layers were widened:", *lines])
-
-
-def _advice(model: Captured) -> str:
-    target = model.meta.get("target", ONNXRUNTIME)
-    if can_widen(model):
-        return "Pass min_snr_db=NUMBER to widen as many layers as that takes, or None to skip this check"
-    return (
-        f"The target '{target.name}' runs nothing wider. Try effort='thorough', or skip this check with min_snr_db=None"
-    )
-
-
 def _layers(model: Captured) -> list[Op]:
     return list(filter(is_model_layer, all_ops(model)))
-
-
-def _is_good(row: OutputRow) -> bool:
-    """Most of a classifier's scores are too low to matter, so it may be a little noisier if its probabilities hold."""
-    holds = row.kl is not None and (row.certainty or 0) >= max(_CERTAIN, row.kl / _MOST_KL)
-    return _by_divergence(row).snr_db >= (_GOOD_SCORES_DB if holds and not row.is_of_tokens else GOOD_DB)
-
-
-def _by_divergence(row: OutputRow) -> OutputRow:
-    """Of a vocabulary only the likely tokens matter, so the KL divergence stands in for the noise."""
-    if not row.is_of_tokens or row.kl is None:
-        return row
-    return replace(
-        row, snr_db=GOOD_DB + Noise(_GOOD_TOKEN_KL, max(row.kl, 0) if math.isfinite(row.kl) else math.inf).decibels
-    )
-
-
-def _figure(rows: list[OutputRow]) -> float:
-    return row.snr_db if (row := worst(rows)) else math.inf

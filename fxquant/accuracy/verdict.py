@@ -1,0 +1,60 @@
+"""Whether a student's outputs are good, and how to say so."""
+
+import math
+from dataclasses import replace
+
+from fxquant.accuracy.judge import worst
+from fxquant.accuracy.result import OutputRow
+from fxquant.accuracy.widening import can_widen
+from fxquant.graph.module import Captured
+from fxquant.graph.trees import Noise
+from fxquant.targets import ONNXRUNTIME
+
+GOOD_DB = 20.0
+RUINED_DB = 6.0
+_GOOD_SCORES_DB = 12.0
+_CERTAIN = 2.0  # nats
+_MOST_KL = 0.02  # of the certainty
+_GOOD_TOKEN_KL = 0.025
+_LISTED = 8
+
+
+def verdict(model: Captured, rows: list[OutputRow], first: list[OutputRow], samples: str) -> str:
+    if not (row := worst(rows)):
+        return "no float output could be compared with the model's"
+    text = f"`{row.name}` is {row.snr_db:.1f} dB from the model's on {row.samples} {samples}"
+    text += f", with a KL divergence of {row.kl:.3g}" if row.is_of_tokens else ""
+    if rows is first:
+        return text
+    repairs = model.meta["repairs"]
+    lines = [f"`{name}` is now {precision}: {reason}" for name, precision, reason in repairs[:_LISTED]]
+    lines += [f"and {len(repairs) - _LISTED} more, which the report lists"] * (len(repairs) > _LISTED)
+    return "\n  ".join([f"{text}, up from {worst_db(first):.1f} dB, since these layers were widened:", *lines])
+
+
+def advice(model: Captured) -> str:
+    target = model.meta.get("target", ONNXRUNTIME)
+    if can_widen(model):
+        return "Pass min_snr_db=NUMBER to widen as many layers as that takes, or None to skip this check"
+    return (
+        f"The target '{target.name}' runs nothing wider. Try effort='thorough', or skip this check with min_snr_db=None"
+    )
+
+
+def is_good(row: OutputRow) -> bool:
+    """Most of a classifier's scores are too low to matter, so it may be a little noisier if its probabilities hold."""
+    holds = row.kl is not None and (row.certainty or 0) >= max(_CERTAIN, row.kl / _MOST_KL)
+    return by_divergence(row).snr_db >= (_GOOD_SCORES_DB if holds and not row.is_of_tokens else GOOD_DB)
+
+
+def by_divergence(row: OutputRow) -> OutputRow:
+    """Of a vocabulary only the likely tokens matter, so the KL divergence stands in for the noise."""
+    if not row.is_of_tokens or row.kl is None:
+        return row
+    return replace(
+        row, snr_db=GOOD_DB + Noise(_GOOD_TOKEN_KL, max(row.kl, 0) if math.isfinite(row.kl) else math.inf).decibels
+    )
+
+
+def worst_db(rows: list[OutputRow]) -> float:
+    return row.snr_db if (row := worst(rows)) else math.inf
