@@ -149,3 +149,12 @@ def test_a_weight_in_any_product_is_quantized(name):
         model.mix.numel()
     ]
     assert 28 < snr(model, student, torch.randn(3, 9, 3, 4)) < 60
+
+
+def test_options_given_by_position_or_as_zero_are_kept(tmp_path, first_exporter_only):
+    def forward(self, x):
+        y = self.conv(x)
+        return torch.add(y, y.relu(), alpha=0), F.avg_pool2d(y, y.shape[2:], None, 0, False, True, 2)
+
+    student = quantized(Net(forward, conv=conv()))
+    assert snr(student, exported(student, images(), tmp_path), images()) > 40

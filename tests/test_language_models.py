@@ -105,10 +105,9 @@ def test_smoothing_goes_into_the_norm_and_siblings_join(norm, tmp_path):
     layers = {name: nn.Linear(32, width) for name, width in {"q": 32, "k": 8, "v": 8}.items()}
     model = Net(lambda self, x: (self.q(y := self.norm(x)), self.k(y).tanh(), self.v(y)), norm=norm, **layers)
     student = fq.quantize(model, (x := torch.randn(64, 5, 32))[:2], [x])
-    file = exported(student, x[:2], tmp_path)
     products = exported(fq.capture(norm, x), x, tmp_path).kernels()["Mul"]
-    assert count(student, fq.nn.ChannelScale) == 1 and snr(student, file, x) > 50
     file = exported(student, x[:2], tmp_path)
+    assert count(student, fq.nn.ChannelScale) == 1 and snr(student, file, x) > 50
     assert (file.kernels()["QGemm"], file.kernels()["Mul"]) == (1, products)
 
 

@@ -130,7 +130,7 @@ class StandIns:
         if isinstance(layer := op.module, IntegerLayer):
             is_plain = not layer.geometry.pads_first and len(op.shape or ()) == len(layer.geometry.kernel) + 2
             return self._recordings.get(layer) if is_plain else None
-        if op.kind in _ELEMENTWISE and not op.has_hooks and not any(op.node.kwargs.values()):
+        if op.kind in _ELEMENTWISE and not op.has_hooks and op.node.kwargs in ({}, {"inplace": False}):
             is_plain = all(isinstance(x, fx.Node) and op.at(x).shape == op.shape for x in op.node.args)
             return _ELEMENTWISE[op.kind] if is_plain and op.node.meta.get("dtype") == torch.float32 else None
         return self._recordings.get(op.module)

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxquant.export.forms.mode import form_of
 from fxquant.graph.trees import map_tensors, tensors_in
+from fxquant.targets.windows import per_axis
 
 
 @form_of(torch.linspace)
@@ -52,17 +53,13 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
     return split(input, [size // chunks] * chunks, dim) if statically_known_true(size % chunks == 0) else NotImplemented
 
 
-def _per_axis(value: Any, rank: int) -> list[Any]:
-    return list(value) if isinstance(value, (tuple, list)) else [value] * rank
-
-
 def _is_free(sizes: Any) -> bool:
     return any(isinstance(size, torch.SymInt) for size in sizes)
 
 
 def _adaptive(is_mean: bool, rank: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
     """The exporter fixes the windows. As a mask for each axis, they follow the input's size."""
-    wanted = _per_axis(output_size, rank)
+    wanted = per_axis(output_size, rank)
     if return_indices or not _is_free((*input.shape[-rank:], *wanted)):
         return NotImplemented
     if all(isinstance(size, int) and size == 1 for size in wanted):
@@ -87,12 +84,13 @@ def _whole_pool(
     kernel_size: Any,
     stride: Any = None,
     padding: Any = 0,
-    *_: Any,
+    *rest: Any,
     **options: Any,
 ) -> Any:
     """A global pool, written with the input's size as its window."""
-    window = _per_axis(kernel_size, rank)
-    if not _is_free(window) or any(_per_axis(padding, rank)) or options.get("divisor_override"):
+    window = per_axis(kernel_size, rank)
+    has_divisor = is_mean and (*rest[2:], options.get("divisor_override"))[0]
+    if not _is_free(window) or any(per_axis(padding, rank)) or has_divisor:
         return NotImplemented
     is_whole = all(statically_known_true(own == size) for own, size in zip(window, input.shape[-rank:], strict=True))
     return _adaptive(is_mean, rank, input, 1) if is_whole else NotImplemented
@@ -108,6 +106,6 @@ def area(input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = 
     if mode != "area":
         return NotImplemented
     if size is None:
-        factors = zip(input.shape[2:], _per_axis(scale_factor, input.dim() - 2), strict=True)
+        factors = zip(input.shape[2:], per_axis(scale_factor, input.dim() - 2), strict=True)
         size = [torch.sym_int(length * factor) for length, factor in factors]
     return _adaptive(True, input.dim() - 2, input, size)

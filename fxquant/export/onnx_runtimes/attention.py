@@ -16,7 +16,12 @@ _LOWEST = torch.finfo(torch.float32).min
 class CpuForms(OnnxForms):
     def __init__(self) -> None:
         super().__init__()
-        self.table[F.scaled_dot_product_attention] = _attention
+        usual = self.table[F.scaled_dot_product_attention]
+
+        def attention(*args: Any, **options: Any) -> Any:
+            return usual(*args, **options) if (fast := _attention(*args, **options)) is None else fast
+
+        self.table[F.scaled_dot_product_attention] = attention
 
 
 def _attention(
@@ -28,10 +33,10 @@ def _attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Any:
+) -> Tensor | None:
     parts = (query, key, value)
     if dropout_p or not isinstance(scale, float | None) or not all(_is_plain(x, query) for x in parts):
-        return NotImplemented
+        return None
     (batch, heads, length, width), others = query.shape, key.shape[2]
     key, value = (x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1) for x in (key, value))
     if is_causal:
