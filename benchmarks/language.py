@@ -1,6 +1,7 @@
 """A causal language model with its cache, beside ONNX Runtime's `MatMulNBits` quantizer at 4 bits."""
 
 import argparse
+import logging
 import multiprocessing
 import resource
 import tempfile
@@ -33,6 +34,7 @@ def _write(tool: str, name: str, rows: torch.Tensor, path: Path) -> tuple[str, .
     if tool in RIVALS:
         from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
+        logging.disable(logging.INFO)  # it names every node
         source = folded(path.with_name("float.onnx"), path)
         (rival := MatMulNBitsQuantizer(source, block_size=32, accuracy_level=RIVALS[tool])).process()
         onnx.save(rival.model.model, path)

@@ -30,6 +30,8 @@ def test_a_student_generates_with_its_own_numbers(make, precision, tmp_path):
         whole, exact = (each(made.sequences[:, :-1], use_cache=False).logits[:, 3:] for each in (student, model))
     assert decibels(whole, torch.stack(made.logits, 1)) > decibels(exact, whole) + 10
     assert student.config.vocab_size == 300
+    student.train()(input_ids=prompt, labels=prompt).loss.backward()
+    assert student.eval().lm_head.weight.grad.any()
     first = student(prompt[:, :1], attention_mask=torch.ones(2, 1), return_dict=True)  # not as it was traced
     assert decibels(student(prompt, use_cache=False).logits[:, :1], first.logits) > 40
 
@@ -74,6 +76,11 @@ def test_one_file_serves_the_prompt_and_later_tokens(make, precision, tmp_path):
     assert decibels(exact, torch.cat(steps, 1)[mask > 0]) > decibels(exact, own) - 3 > 10
     with pytest.raises(Exception, match="bounds"):
         file(ids[:, :1], mask, positions[:, :1], past)
+
+
+def test_a_float_model_exports_with_a_cache_too(tmp_path):
+    file = exported(fq.capture(llama(), example := token_batches()[0]), example, tmp_path, kv_cache=True)
+    assert not any(node.domain for node in onnx.load(tmp_path / "model.onnx").graph.node) and file.kernels()["Softmax"]
 
 
 def test_a_cache_is_for_causal_models(tmp_path):

@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from fxquant.errors import ConfigError, ExportError, summary
 from fxquant.export.flat import raising_unless
 from fxquant.export.job import ExportJob, Run, Trial, require_captured
+from fxquant.export.onnx_runtimes.attention import CpuForms
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.module import Captured, regions
@@ -96,6 +97,10 @@ class CachedJob(ExportJob):
             return [lambda _: self._call(*sizes)] * _DRAWS
 
         return [Trial({}, drawn(*sizes)) for sizes in _TRIED]
+
+    def exported(self, lowered: Captured, forms: Any) -> torch.export.ExportedProgram:
+        """With a mask those forms are standard operators, and unlike torch's they are right for padding on the left."""
+        return super().exported(lowered, CpuForms)
 
     def verify(self, run: Run, runtime: str, **options: Any) -> None:
         with mock.patch.object(self, "model", self._step):

@@ -16,6 +16,20 @@ class Leaf(nn.Module):
     """A module that capture records as one node and never traces through."""
 
 
+class Wrapper(nn.Module):
+    """Has the attributes of its child `wraps`, such as `weight`, for code that reads them from its own children."""
+
+    wraps: str
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == self.wraps:
+                raise
+            return getattr(getattr(self, self.wraps), name)
+
+
 BROKEN_GUARDS: ContextVar[list[str] | None] = ContextVar("broken_guards", default=None)
 """While this is a list, a guard that is broken adds its message to it, and lets the call go on."""
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fxquant.errors import ConfigError
 from fxquant.formats import Precision, Rounded, round_through
 from fxquant.graph.layers import Geometry, folded, norm_gain, widened
-from fxquant.graph.nodes import Leaf
+from fxquant.graph.nodes import Leaf, Wrapper
 from fxquant.nn.quantizers import ActivationQuantizer
 from fxquant.nn.weights import MANY_WEIGHTS, WeightQuantizer
 
@@ -41,7 +41,7 @@ def _away_from_ties(multipliers: Tensor) -> Tensor:
     return denominators / ((denominators / 2).floor() * 2 + 1)
 
 
-class QuantLayer(Leaf):
+class QuantLayer(Wrapper, Leaf):
     """A layer and the BatchNorm after it, if any, computed from quantized, folded weights.
 
     The float weights stay the master copy. The norm's statistics are frozen, and its gamma and beta train.
@@ -49,7 +49,7 @@ class QuantLayer(Leaf):
     `(y + output_shift) / output_factors`.
     """
 
-    fx_kind = "quant_layer"
+    fx_kind, wraps = "quant_layer", "layer"
     never_writes_buffers = True
     is_helper = False
     """True for a `ChannelGain`, which a target's rule added and which is no layer of the model."""
@@ -91,15 +91,6 @@ class QuantLayer(Leaf):
             precision = replace(precision, weights=replace(scheme, per="channel"))
         self._precision = precision
         self.weight_quantizer.use(precision.weight_scheme)
-
-    def __getattr__(self, name: str) -> Any:
-        """`weight`, `out_channels` and the like are the layer's, for code that reads them from its children."""
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_") or name == "layer":
-                raise
-            return getattr(self.layer, name)
 
     def float_rows(self) -> tuple[Tensor, Tensor]:
         """The weight matrix and bias before any rounding."""

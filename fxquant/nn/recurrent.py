@@ -11,15 +11,16 @@ from torch.func import functional_call
 from torch.nn.utils.rnn import PackedSequence
 
 from fxquant.formats import IntFormat, PairLimit, Precision, Scheme
-from fxquant.graph.nodes import Leaf
+from fxquant.graph.nodes import Leaf, Wrapper
 from fxquant.nn.layer import QuantLayer
 
 _WEIGHTS_ONLY = Precision(Scheme(IntFormat(8, signed=True), "channel", symmetric=True), None)
 
 
-class _Recurrent(Leaf):
+class _Recurrent(Wrapper, Leaf):
     """Called as the module `recurrent` is, which computes with the tensors that `weights` gives."""
 
+    wraps = "recurrent"
     recurrent: Any
     rounds_inputs: Any
     """Whether a runtime's integer kernel may round its inputs and its state, with scales found at run time."""
@@ -30,14 +31,6 @@ class _Recurrent(Leaf):
     def forward(self, input: Any, hx: Any = None) -> Any:
         with mock.patch.dict(self.recurrent._parameters, self.weights()):  # functional_call cannot be traced
             return self.recurrent(input, hx)
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_") or name == "recurrent":
-                raise
-            return getattr(self.recurrent, name)
 
 
 class QuantRecurrent(_Recurrent):

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from fxquant.graph.analysis import constant_value, readers
 from fxquant.graph.calls import Call
 from fxquant.graph.editing import swap_modules
 from fxquant.graph.module import Captured, fetch, first_float, join, outside_graphs, shallow_copy
-from fxquant.graph.nodes import Assemble, Observer
+from fxquant.graph.nodes import Assemble, Observer, Wrapper
 from fxquant.graph.ops import Op, all_ops
-from fxquant.graph.state import ORIGIN, isolated
+from fxquant.graph.state import ORIGIN, preserved
 from fxquant.graph.trees import difference, without_caches
 
 
@@ -29,6 +29,10 @@ class Host:
     def serve(self, graph: Captured) -> None:
         self.graph = graph
         vars(graph)["generate"] = self
+        for path, module in self._code.named_modules():  # the graph's weights are the ones that count
+            for name, x in module._parameters.items():
+                if x is not None and _held(graph, join(path, name)) is not None:
+                    module._parameters[name] = nn.Parameter(x.to("meta"), x.requires_grad)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with self.running() as model:
@@ -37,11 +41,8 @@ class Host:
     def forward(self, run_graph: Any, *args: Any, **kwargs: Any) -> Any:
         """By the graph, unless it was traced for other arguments."""
         if kwargs.keys() <= inspect.signature(type(self.graph).forward).parameters.keys() or self.graph.is_opaque:
-            try:
+            with suppress(GuardError):
                 return run_graph(*args, **kwargs)
-            except GuardError:
-                if self.graph.training:
-                    raise
         return self.model()(*args, **kwargs)
 
     @contextmanager
@@ -55,15 +56,23 @@ class Host:
 
     def model(self) -> nn.Module:
         """One of the model's own class, which shares the graph's layers and tensors."""
-        result = self._assembled()
         structure = "".join(f"{op} {op.node.args}" for op in all_ops(self.graph))
-        if structure != self._checked and (example := self.graph.example) and not self.graph.training:
-            if problem := _difference(self.graph, result, example):
+        if structure != self._checked and (example := self.graph.example):
+            if problem := self._difference(example):
                 raise ModelError(
                     f"the model's own Python cannot run this student's layers, as `generate` needs: it gives {problem}"
                 )
             self._checked = structure
-        return result
+        return self._assembled()
+
+    def _difference(self, example: Call) -> str | None:
+        try:
+            with preserved(self.graph.modules()):
+                return difference(
+                    *(without_caches(example.dry_run(side)) for side in (self.graph.eval(), self._assembled()))
+                )
+        except Exception as error:
+            return summary(error)
 
     def _assembled(self) -> nn.Module:
         result, like = _copy_of_tree(self._code, {}), first_float(self.graph)
@@ -71,7 +80,9 @@ class Host:
         for path, module in originals.items():
             module.training = self.graph.training
             for tensors in (module._parameters, module._buffers):
-                tensors.update({name: _held(self.graph, join(path, name), x, like) for name, x in tensors.items()})
+                for name, x in ((name, x) for name, x in tensors.items() if x is not None):
+                    held = _held(self.graph, join(path, name))
+                    tensors[name] = held if held is not None else x if x.is_meta else x.to(like.device)
         places = {op.node: (op, _place_of(op, originals)) for op in reversed(all_ops(self.graph)) if _is_made(op)}
         replacing = {node: op for node, (op, path) in places.items() if path}
         before = {node: _steps_before(op, replacing) for node, op in replacing.items()}
@@ -93,14 +104,6 @@ def has_generate(model: nn.Module) -> bool:
     return callable(getattr(type(model), "generate", None)) and not isinstance(model, Captured)
 
 
-def _difference(graph: Captured, hosted: nn.Module, example: Call) -> str | None:
-    try:
-        with isolated():
-            return difference(*(without_caches(example.dry_run(side)) for side in (graph, hosted)))
-    except Exception as error:
-        return summary(error)
-
-
 def _copy_of_tree(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Module:
     if isinstance(module, torch.jit.ScriptModule):
         return module
@@ -111,12 +114,11 @@ def _copy_of_tree(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.M
     return copies[module]
 
 
-def _held(graph: Captured, path: str, original: Tensor | None, like: Tensor) -> Tensor | None:
-    """A graph drops the tensors that its trace did not read."""
-    try:
-        return original if original is None else fetch(graph, path)
-    except AttributeError:
-        return original if original is None or original.device == like.device else original.to(like.device)
+def _held(graph: Captured, path: str) -> Any:
+    """None for a tensor that the trace did not read, which the graph has dropped."""
+    with suppress(AttributeError):
+        return fetch(graph, path)
+    return None
 
 
 def _is_made(op: Op) -> bool:
@@ -147,7 +149,7 @@ def _in_place_of(original: nn.Module, replacement: nn.Module) -> nn.Module:
     if type(original) is nn.Embedding or not isinstance(original, nn.Embedding):
         return replacement
     result = shallow_copy(original, type(type(original).__name__, (type(original), _Redirected), {}), hooks=True)
-    result.replacement = replacement
+    result.replacement, result.weight = replacement, replacement.weight
     return result
 
 
@@ -158,8 +160,10 @@ class _Redirected(nn.Embedding):
         return self.replacement(input)
 
 
-class _Chain(nn.Module):
+class _Chain(Wrapper):
     """A layer with the steps that passes put around it, in place of the model's module."""
+
+    wraps = "main"
 
     def __init__(self, before: list[Op], layer: Op, after: list[Op]) -> None:
         super().__init__()
@@ -167,14 +171,6 @@ class _Chain(nn.Module):
         self.main = layer.module
         given = [x for x in layer.node.args[1:] if isinstance(x, fx.Node) and x.op == "get_attr"]
         self.told = nn.ModuleList(x for x in constant_value(layer.graph, given) if isinstance(x, nn.Module))
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_") or name == "main":
-                raise
-            return getattr(self.main, name)
 
     def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         return self.after(self.main(self.before(x), *self.told, *args, **kwargs))
