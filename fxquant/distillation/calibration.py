@@ -78,9 +78,11 @@ def calibrate(model: Captured, data: Batches, estimator: RangeEstimator, keep: C
         found, {op.node: partial(ranges[op.module].see, op.at(op.operands[0])) for op in quantizers}
     )
     layers, reached = [op for op in found if isinstance(op.module, QuantLayer)], set()
-    observe(
-        model, data, {**watchers, **{op.node: lambda _, op=op: reached.add(op.module) for op in layers}}, "calibrating"
-    )
+    marks = {op.node: lambda _, op=op: reached.add(op.module) for op in layers}
+    if not (needs_all := any(each.clips for each in ranges.values())):  # one batch usually reaches everything
+        observe(model, data.part(model, range(min(1, len(data.calls(model))))), {**watchers, **marks}, "calibrating")
+    if needs_all or not (all(op.module in reached for op in layers) and all(x.is_reached for x in ranges.values())):
+        observe(model, data, {**watchers, **marks}, "calibrating")
     few = itertools.islice(map(tensors_in, data.calls(model)), _BATCHES_FOR_SPREADS)
     model.meta["input_spreads"] = [Spread.of(list(tensors)) for tensors in zip(*few, strict=False)]
     for quantizer, op in {op.module: op for op in quantizers}.items():

@@ -15,8 +15,9 @@ from fxquant.distillation.evaluation import progress
 from fxquant.errors import ConfigError, DataError, ExportError, GuardError, ModelError, summary
 from fxquant.export.flat import FlatExport
 from fxquant.export.forms import Forms
+from fxquant.export.graph_lowering import lower
 from fxquant.export.interface import FreeDims, Interface, Sizes, checked_names, is_in_order, output_names_of
-from fxquant.export.lowering import Primitives, lower
+from fxquant.export.lowering import Primitives
 from fxquant.export.refusals import refusal, to_fix
 from fxquant.export.sizes import smallest
 from fxquant.export.taps import Taps
