@@ -78,6 +78,13 @@ def test_one_file_serves_the_prompt_and_later_tokens(make, precision, tmp_path):
         file(ids[:, :1], mask, positions[:, :1], past)
 
 
+def test_a_decoder_exports_without_a_mask_or_a_cache(tmp_path):
+    student = fq.quantize(model := gpt2(), example := token_batches(use_cache=False)[0], None, "w8g16")
+    file = exported(student, example, tmp_path, free_dims={"input_ids": {1: "length"}})
+    x = torch.randint(300, (3, 20))
+    assert decibels(model(x).logits, file(x)[0]) > 25
+
+
 def test_a_float_model_exports_with_a_cache_too(tmp_path):
     file = exported(fq.capture(llama(), example := token_batches()[0]), example, tmp_path, kv_cache=True)
     assert not any(node.domain for node in onnx.load(tmp_path / "model.onnx").graph.node) and file.kernels()["Softmax"]

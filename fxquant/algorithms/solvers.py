@@ -123,21 +123,6 @@ class Annealing(Ridge):
         return rounder.thoroughly(*problem)
 
 
-class BiasOnly(Ridge):
-    """To nearest, for weights that others read too. Only the mean error is made up for."""
-
-    needs: Any = "variances"
-
-    def __call__(
-        self, weight: Tensor, bias: Tensor, moments: Any, scheme: Scheme, pair_limit: PairLimit | None
-    ) -> Rounded:
-        codes, scales, zero_points, _ = Nearest()(weight, bias, moments, scheme, pair_limit)
-        if pair_limit:
-            pair_limit.enforce(codes)
-        misses = torch.addcmul(weight, codes, scales, value=-1)
-        return Rounded(codes, scales, zero_points, bias + (self.drift(moments) + moments.input_mean @ misses.mT)[:, 0])
-
-
 SOLVERS = {"ridge": Ridge, "annealing": Annealing, "gptq": Gptq, "nearest": Nearest, "arq": Arq}
 
 

@@ -123,4 +123,5 @@ def round_to_nearest(layer: QuantLayer) -> None:
     quantizer, (rows, bias), gains = layer.weight_quantizer, layer.float_rows(), layer.gains()[:, None]
     unstretched = rows / gains if layer.scales_before_norm else rows
     scales, zero_points = fit_scales(unstretched, quantizer.scheme, quantizer.binding_pair_limit)
-    layer.store(Rounded(rows.div_(scales * gains), scales * gains, zero_points, bias))
+    scales = scales * gains if layer.scales_before_norm else scales
+    layer.store(Rounded(rows.div_(scales), scales, zero_points, bias))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fxquant.algorithms.moments import Moments
-from fxquant.algorithms.solvers import SOLVERS, BiasOnly, WeightSolver, why_invalid
+from fxquant.algorithms.solvers import SOLVERS, Ridge, WeightSolver, why_invalid
 from fxquant.errors import PassError
 from fxquant.formats import Rounded
 from fxquant.nn import QuantLayer
@@ -27,6 +27,8 @@ class Budget(NamedTuple):
 class LayerProblem:
     """To make `layer` compute as `teacher` does in float. `parts` is the number of ranks and calls that add patches."""
 
+    needs: str | None = None
+
     def __init__(
         self, layer: QuantLayer, teacher: QuantLayer, solver: WeightSolver, budget: Budget, parts: int
     ) -> None:
@@ -34,7 +36,7 @@ class LayerProblem:
         rows, bias = teacher.float_rows()
         self.weight = rows.div_(self.gains[:, None]).reshape(geometry.groups, -1, rows.shape[1])
         self.bias = (bias / self.gains).view(geometry.groups, -1)
-        self.moments = Moments(geometry, self.weight, self.bias, solver.needs, budget.widest)
+        self.moments = Moments(geometry, self.weight, self.bias, self.needs or solver.needs, budget.widest)
         least = budget.depthwise_patches if geometry.is_depthwise else budget.patches
         self.patches = math.ceil(max(least, budget.patches_per_input * min(rows.shape[1], budget.widest)) / parts)
 
@@ -48,7 +50,7 @@ class LayerProblem:
         if moments and not moments.count:
             return
         result = self.solver(self.weight, self.bias, moments, quantizer.scheme, quantizer.binding_pair_limit)
-        is_stock = type(self.solver) in (*SOLVERS.values(), BiasOnly)
+        is_stock = type(self.solver) in SOLVERS.values()
         if problem := not is_stock and why_invalid(result, self.weight, quantizer.scheme):
             raise PassError(f"for `{name}`, the solver {type(self.solver).__name__} returned {problem}")
         rows, gains = self.weight.shape[:2], self.gains[:, None]
@@ -57,3 +59,15 @@ class LayerProblem:
             x.to(gains).expand(*rows, x.shape[-1] if x.dim() else 1).flatten(0, 1) for x in result[:3]
         )
         self.layer.store(Rounded(codes, scales * gains, zero_points, result.bias.flatten() * self.gains))
+
+
+class BiasProblem(LayerProblem):
+    """For a layer whose codes an embedding reads too. They stay the nearest, and only the mean error is made up for."""
+
+    needs = "variances"
+
+    def solve(self, name: str) -> None:
+        if self.moments.count:
+            misses = self.weight.sub_(self.layer.weights()[0])
+            wanted = self.bias + (Ridge().drift(self.moments) + self.moments.input_mean @ misses.mT)[:, 0]
+            self.layer.weight_quantizer.bias_corrections.copy_(wanted[0] - self.layer.float_rows()[1])

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from fxquant.algorithms.solvers import BiasOnly, WeightSolver
+from fxquant.algorithms.solvers import WeightSolver
 from fxquant.distillation.data import share_of
 from fxquant.distillation.evaluation import progress
-from fxquant.distillation.problem import Budget, LayerProblem
+from fxquant.distillation.problem import BiasProblem, Budget, LayerProblem
 from fxquant.distillation.recurrent import solve_recurrent
 from fxquant.distillation.resume import ResumeFolder
 from fxquant.distillation.sweep import Sweep
@@ -49,8 +49,8 @@ def solve_layers(
     def work(op: Op) -> None:
         if op.module not in problems:
             teacher = fetch(sweep.teacher.graph, op.path)
-            own: WeightSolver = BiasOnly() if op.module.is_tied and solver.needs != "nothing" else solver
-            problems[op.module] = LayerProblem(op.module, teacher, own, budget, resume.ranks.size * calls[op.module])
+            kind = BiasProblem if op.module.is_tied else LayerProblem
+            problems[op.module] = kind(op.module, teacher, solver, budget, resume.ranks.size * calls[op.module])
         if order and solver.needs != "nothing":
             _gather(problems[op.module], sweep, op, positions[op.node], order, calls[op.module] == 1)
         if op is last[op.module]:

@@ -39,6 +39,10 @@ class Primitives:
         """Whether its kernel finds the scale of a dynamic input, so that it takes the input unrounded."""
         return False
 
+    def takes_any_rank(self, layer: "IntegerLayer") -> bool:
+        """Whether a Linear's kernel needs no 2-D input."""
+        return False
+
     def round(self, x: Tensor, grid: "FixedGrid") -> Tensor:
         """For a file that needs more of a grid than `requantize` is given, such as its scale as a number."""
         return self.requantize(x, grid.scale, grid.zero_point, grid.grid)
@@ -153,7 +157,7 @@ class IntegerLayer(Leaf):
         self.register_buffer("weight_zero_point", as_stored(zero_points).to(storage) if needs_zero_points else None)
         self.register_buffer("bias", bias if bias_scales is None else bias.to(torch.int32))
         self.register_buffer("bias_scale", None if bias_scales is None else as_stored(bias_scales))
-        self.note = primitives.prepare(self)
+        self.note, self.takes_any_rank = primitives.prepare(self), primitives.takes_any_rank(self)
 
     @property
     def sibling_kind(self) -> Any:
@@ -203,7 +207,7 @@ class IntegerLayer(Leaf):
 
     def forward(self, x: Tensor) -> Tensor:
         geometry = self.geometry
-        if geometry.kernel or x.dim() == 2:
+        if geometry.kernel or x.dim() == 2 or (self.takes_any_rank and x.dim() > 2):
             return self.primitives.compute(self._on_grid(geometry.pad(x)) if geometry.pads_first else x, self)
         # Integer kernels take a Linear only as a 2-D product.
         rows = self.primitives.compute(self._on_grid(x.reshape(-1, geometry.in_channels)), self)

@@ -62,6 +62,8 @@ def sizes_after(index: int, sizes: list[Any]) -> list[Any]:
     def step(part: Part, sizes: list[Any], *_: Any) -> list[Any]:
         if not isinstance(part, Recording) or not part.geometry:
             return sizes
+        if not part.geometry.kernel:
+            return [*sizes[:-1], part.geometry.out_channels]
         inner = (
             [None] * len(sizes[2:])
             if any(size is None for size in sizes[2:])
@@ -104,7 +106,7 @@ class _Alone(Primitives):
         return _stand_in(x, self.index)
 
     def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
-        has_batch = x.dim() == len(layer.geometry.kernel) + 2
+        has_batch = x.dim() >= len(layer.geometry.kernel) + 2
         return _stand_in(x, self.index) if has_batch else _stand_in(x[None], self.index)[0]
 
 

@@ -12,6 +12,7 @@ from fxquant.formats.precision import weight_scheme
 from fxquant.nn.quantizers import Quantizer, clamp_through
 
 MANY_WEIGHTS = 1 << 16
+_MOST_AT_ONCE = 1 << 22  # rounding takes several copies of what it rounds
 _ALL = slice(None)
 
 
@@ -78,7 +79,12 @@ class WeightQuantizer(Quantizer):
             scales = scales.where(
                 scales >= smallest, smallest if self.scheme.takes_any_scale else self.scheme.fit(*ends)[0]
             )
-        return _Codes.apply(rows, self.by_column(scales), self, _ALL), scales
+        if torch.is_grad_enabled() or rows.numel() <= _MOST_AT_ONCE:
+            return _Codes.apply(rows, self.by_column(scales), self, _ALL), scales
+        codes, size = torch.empty_like(rows), max(1, _MOST_AT_ONCE // rows.shape[1])
+        for part in (slice(start, start + size) for start in range(0, len(rows), size)):
+            codes[part] = _Codes.apply(rows[part], self.by_column(scales, part), self, part)
+        return codes, scales
 
     def rounded_rows(self, rows: Tensor, picked: Tensor) -> Tensor:
         """The values on the grid of only these rows, which stand at the indices `picked`."""

@@ -46,7 +46,7 @@ def capture(
         more_inputs: further inputs that the graph must serve, such as another size or the other side of a branch.
     """
     others = [Call.of(inputs) for inputs in more_inputs]
-    return capture_with(Capturer(trainable, tuple(leaves), merges_sizes=bool(others)), model, example_inputs, others)
+    return capture_with(Capturer(trainable, tuple(leaves), merges_sizes=True), model, example_inputs, others)
 
 
 def capture_with(capturer: "Capturer", model: nn.Module, example_inputs: Any, others: list[Call]) -> Captured:

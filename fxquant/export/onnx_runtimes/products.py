@@ -45,7 +45,7 @@ def _by_token(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor) -> Tensor:
         return symbolic(kind, list(inputs), torch.float32)
 
     one, middle = torch.tensor(1.0), torch.tensor(128, dtype=torch.uint8)
-    peaks = node("ReduceMax", node("Abs", x), torch.tensor([1]))
+    peaks = node("ReduceMax", node("Abs", x), torch.tensor([-1]))
     steps = node("Max", node("Div", peaks, torch.tensor(127.0)), torch.tensor(SMALLEST_SCALE))
     rounded = symbolic("QuantizeLinear", [node("Div", x, steps), one, middle], torch.uint8)
     result = node("Mul", node("com.microsoft::MatMulIntegerToFloat", rounded, codes, one, scales, middle), steps)
@@ -61,6 +61,9 @@ class CpuKernels(QuantizeDequantize):
         is_int8 = layer.weight.dtype == torch.int8 and layer.weight_zero_point is None and layer.takes_pairs
         is_by_row = not layer.geometry.kernel and not layer.precision.weight_scheme.group_size
         return is_int8 and is_by_row and layer.precision.input_scheme in (_DYNAMIC, _BY_TOKEN)
+
+    def takes_any_rank(self, layer: IntegerLayer) -> bool:
+        return self.rounds_own_input(layer) or _is_in_blocks(layer)
 
     def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
         if self.rounds_own_input(layer):
