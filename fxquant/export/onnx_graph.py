@@ -1,6 +1,7 @@
 """How integers are spelled in ONNX, and the last touches to the exported graph."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,9 +71,12 @@ class DirectWeights(QuantizeDequantize):
         return transposed(x, weight, bias, stride, padding, geometry.output_padding, 1, dilation)
 
 
-def finish(model: ir.Model, packs_weights: bool) -> None:
-    for step in (pool_spatial_means, shield_float_layers, carry_signed_grids, add_zero_points, unshare_codes):
+def finish(model: ir.Model, packs_weights: bool, tunings: Sequence[Callable[[ir.Graph], None]] = ()) -> None:
+    for step in (pool_spatial_means, shield_float_layers, carry_signed_grids, *tunings):
         step(model.graph)
+    RemoveUnusedNodesPass()(model)  # or the codes that a tuning replaced would count as read
+    add_zero_points(model.graph)
+    unshare_codes(model.graph)
     if packs_weights:
         pack_narrow_weights(model.graph)
     drop_debug_information(model.graph)

@@ -1,0 +1,7 @@
+"""Rewrites of a Q/DQ graph that change no value, and that steer ONNX Runtime on a CPU to its faster kernels."""
+
+from fxquant.export.onnx_tuning.channels import widen_depthwise_convs
+from fxquant.export.onnx_tuning.gates import tile_pooled_gates
+from fxquant.export.onnx_tuning.stems import stack_stem_rows
+
+CPU_TUNINGS = (widen_depthwise_convs, tile_pooled_gates, stack_stem_rows)
