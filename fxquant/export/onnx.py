@@ -27,6 +27,7 @@ from fxquant.export.onnx_nodes import DOMAIN, OPSET
 from fxquant.export.onnx_optimizer import optimize, share_equals
 from fxquant.export.onnx_runtimes import runtime_of, verify_file
 from fxquant.export.onnx_stand_ins import TRANSLATIONS, StandIns
+from fxquant.export.onnx_tuning import CPU_TUNINGS
 from fxquant.export.refusals import NO_SUCH_OPERATOR, TiedToSizes, places_in, untranslatable, users_line
 from fxquant.export.taps import Taps
 from fxquant.files import staged
@@ -97,7 +98,8 @@ def _write(job: ExportJob, outputs: list[str], exporter: Exporter, path: Path, v
     sources = {node.name: node.metadata_props.get("pkg.torch.onnx.stack_trace", "") for node in model.graph}
     is_narrow = any(each.grid.bits < 8 for each in job.model.modules() if isinstance(each, WeightQuantizer))
     # A converter for an NPU looks for the weights themselves.
-    onnx_graph.finish(model, packs_weights=is_narrow and job.model.meta.get("target", ONNXRUNTIME).allows_float)
+    target = job.model.meta.get("target", ONNXRUNTIME)
+    onnx_graph.finish(model, is_narrow and target.allows_float, CPU_TUNINGS if target.name == ONNXRUNTIME.name else ())
     separate_branches(model.graph)
     name_dimensions(model, job.interface)
     model.opset_imports.pop(DOMAIN, None)
