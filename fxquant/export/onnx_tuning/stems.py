@@ -1,6 +1,6 @@
 """A conv on the few channels of an image. Its kernel spends more on reaching each position than on the products."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -9,6 +9,7 @@ from fxquant.export.onnx_graph import constant
 from fxquant.export.onnx_tuning.codes import dequantizer_of, filters_of, integers, read_other_codes
 
 _FEWEST_PIXELS = 32 * 32  # below that, the added nodes cost what they save
+_END = 2**63 - 1
 
 
 class _Layout(NamedTuple):
@@ -56,8 +57,10 @@ def _stack_rows(graph: ir.Graph, conv: ir.Node, filters: np.ndarray) -> None:
 
     tape = ir.tape.Tape()
     padded = tape.op("Pad", [codes, integers(graph, [0, 0, top, 0, 0, 0, bottom, 0]), zero_point])
-    taps = [(channel, row * dilation) for row in rows for channel in layout.channels]
-    stacked = _rows_at(graph, tape, padded, channels, taps, stride)
+    image = tape.op("Gather", [padded, integers(graph, layout.channels)], {"axis": 1})
+    bounds = (([row * dilation], [(row + 1 - height) * dilation or _END], [2], [stride]) for row in range(height))
+    parts = [tape.op("Slice", [image, *(integers(graph, each) for each in own)]) for own in bounds]
+    stacked = tape.op("Concat", [parts[row] for row in rows], {"axis": 1})
     conv.prepend(tape.nodes)
     read_other_codes(conv, 0, stacked)
 
@@ -68,20 +71,3 @@ def _stack_rows(graph: ir.Graph, conv: ir.Node, filters: np.ndarray) -> None:
     read_other_codes(conv, 1, constant(graph, name, weight.reshape(outputs, -1, 1, width)))
     flat = {"kernel_shape": [1, width], "strides": [1, across], "dilations": [1, along], "pads": [0, left, 0, right]}
     conv.attributes.update({name: ir.AttrInt64s(name, values) for name, values in flat.items()})
-
-
-def _rows_at(
-    graph: ir.Graph, tape: ir.tape.Tape, image: ir.Value, channels: int, taps: list[tuple[int, int]], stride: int
-) -> ir.Value:
-    """A channel for each tap, which names a channel and a first row. One Gather copies them all, at any image size."""
-
-    def op(kind: str, *inputs: Any, **attributes: int) -> ir.Value:
-        return tape.op(kind, [x if isinstance(x, ir.Value) else integers(graph, x) for x in inputs], attributes)
-
-    sizes = op("Shape", image)
-    batch, height = op("Gather", sizes, 0), op("Gather", sizes, 2)
-    sources, offsets = np.array(taps).T[..., None]
-    planes = op("Add", op("Unsqueeze", op("Range", 0, op("Mul", batch, channels), channels), [1, 2]), sources)
-    starts = op("Add", op("Mul", planes, height), offsets)
-    steps = op("Range", 0, op("Sub", height, offsets.max()), stride)
-    return op("Gather", op("Flatten", image, axis=3), op("Add", starts, steps))
