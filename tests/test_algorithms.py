@@ -8,6 +8,7 @@ from torch import nn
 import fxquant as fq
 from fxquant import Scheme, amct
 from fxquant.algorithms import Ifmr, MinMax, Moments, Mse, Nearest, Percentile
+from fxquant.algorithms.equalization import Channels
 from fxquant.algorithms.solvers import SOLVERS, why_invalid
 from fxquant.formats import E4M3FN, IntFormat, PairLimit
 from fxquant.graph.layers import Geometry
@@ -173,3 +174,11 @@ def test_a_checkpoint_knows_its_solver(tmp_path):
     model, data = unit(), batches()
     found = [fq.quantize(model, data[0], data, solver=name, checkpoint=tmp_path) for name in ("nearest", "gptq")]
     assert not torch.equal(found[0](data[0]), found[1](data[0]))
+
+
+def test_a_channel_that_never_fired_is_expected_to_go_as_high_as_the_others():
+    channels = Channels(4, -1, torch.device("cpu"))
+    channels.see(torch.tensor([[0.0, 2.0, 3.0, 8.0]]))
+    channels.end_batch()
+    channels.settle(lambda *_: None, lambda peaks: [peaks])
+    assert channels.peaks.tolist() == [3, 2, 3, 8]

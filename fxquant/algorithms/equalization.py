@@ -10,7 +10,7 @@ from torch import Tensor
 from fxquant.graph.layers import Geometry, widened
 from fxquant.graph.trees import map_tensors
 
-_SMALLEST_PEAK = 1 / 256  # of the largest: a channel that the data never excited must not be blown up
+_SMALLEST_PEAK = 1 / 256  # of the largest: a channel that the data hardly excited must not be blown up
 _STEADY = 0.7  # the deviation of a channel's log peak, below which it is trusted however small it is
 _ROWS = 64  # of a weight matrix, enough to estimate its noise
 LEFT_BY_DISTILLATION = 0.3  # of the noise of rounding weights to nearest
@@ -66,6 +66,8 @@ class Channels:
         if not self.is_dense and (is_steady & (seen < seen.max() * _SMALLEST_PEAK)).float().mean() < 0.5:
             is_steady.zero_()
         expected = (seen * (2 * true_spread.where(is_steady, spread)).exp()).clamp(max=seen.max())
+        if seen.any():  # a channel that stayed zero may fire for other inputs, and then as high as any
+            expected = expected.where(seen > 0, expected[seen > 0].median())
         self.peaks = expected.where(is_steady, expected.clamp(min=seen.max() * _SMALLEST_PEAK))
 
     def see_gradient(self, x: Tensor, gradient: Tensor) -> None:
