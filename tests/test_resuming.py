@@ -71,7 +71,7 @@ test_resuming.resumable(sys.argv[1])
     trained, train = [], Trainer.train
     monkeypatch.setattr(Trainer, "train", lambda *args, **options: trained.append(0) or train(*args, **options))
     assert_same(resumable(tmp_path), resumable(None))
-    assert len(trained) == 3 + 4  # all but one, and then three blocks and the whole
+    assert len(trained) == 2 + 3  # all but one, and then three blocks
     assert not list(tmp_path.glob(".*")) and not lines()
 
 

@@ -1,6 +1,5 @@
 """The order of work in a distillation, and the checks that it never ends worse than it began."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -158,17 +157,14 @@ class Distillation:
             return summed(loss, *([values[name] for name in names if name in values] for values in sides))
 
         sweep.teacher.advance(first + len(block), {*trainer.training, *trainer.held_out})
-        self.train(f"{stage}-trained", trainer, modules, loss, loss_on, rounding=True)
+        self.train(f"{stage}-trained", trainer, modules, loss, loss_on)
 
-    def train(
-        self, stage: str, trainer: Trainer, modules: list[nn.Module], loss: Loss, loss_on: Any, rounding: bool
-    ) -> None:
+    def train(self, stage: str, trainer: Trainer, modules: list[nn.Module], loss: Loss, loss_on: Any) -> None:
         def starting_losses() -> list[float]:
             evaluator, marked = Evaluator(), partial(value_and_slope, loss)
             return [float(loss_on(marked, index, evaluator)) for index in (*trainer.training[:1], *trainer.held_out)]
 
-        steps = self.options.steps if rounding else math.ceil(self.options.steps / 4)
-        work = partial(trainer.train, modules, partial(loss_on, loss), steps, rounding)
+        work = partial(trainer.train, modules, partial(loss_on, loss), self.options.steps)
         self.resume.stage(f"{self.name}-{stage}", modules, work, starting_losses)
 
 

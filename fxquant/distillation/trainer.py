@@ -24,7 +24,6 @@ _ROUNDING_RATE = 0.05  # in grid steps; much more loses the closed-form rounding
 # Relative to a tensor's size, and to the coarseness of the grids. A fixed rate would drown a fine grid in Adam's noise.
 _RANGE_RATE = 0.16
 _LAYER_RATE = 0.05  # for steps and biases
-_WHOLE_MODEL_FACTOR = 0.2  # on those when the codes are fixed: the model's outputs say far less than a block's
 
 
 class Snapshot:
@@ -123,9 +122,7 @@ class Trainer:
     """Given the modules' parameters, the optimizer that trains them in place of the usual one."""
 
     @torch.no_grad()
-    def train(
-        self, modules: Sequence[nn.Module], loss_on: Callable[[int, Evaluator], Tensor], steps: int, rounding: bool
-    ) -> None:
+    def train(self, modules: Sequence[nn.Module], loss_on: Callable[[int, Evaluator], Tensor], steps: int) -> None:
         """Minimize `loss_on(batch number, ...)`. The result is kept only if it is better on the batches held out."""
 
         def score(weights: Evaluator) -> float:
@@ -144,7 +141,7 @@ class Trainer:
         else:
             roundings = [_Rounding(layer, seen.mean(layer, self.ranks)) for layer in layers]
             unit = abs(before)  # of the loss, or Adam's epsilon could swamp it
-            groups = _parameter_groups(ranges, roundings, rounding, self.rate)
+            groups = _parameter_groups(ranges, roundings, self.rate)
             optimizer = torch.optim.Adam(groups, fused=True)
             tensors = [tensor for group in groups for tensor in group["params"]]
         with ExitStack() as stack:
@@ -152,7 +149,7 @@ class Trainer:
                 stack.callback(tensor.requires_grad_, tensor.requires_grad)
                 tensor.requires_grad_()
             for quantizer in ranges:
-                if rounding and quantizer.grid.bits < 8:
+                if quantizer.grid.bits < 8:
                     stack.enter_context(quantizer.register_forward_hook(_drop_quantization))
             for step, indices in zip(progress(range(steps), "training"), self._draws(), strict=False):
                 weights = Evaluator({codes.layer: codes.weights for codes in roundings})
@@ -162,7 +159,7 @@ class Trainer:
                     tensor.grad = None
                 for group in optimizer.param_groups if roundings else ():
                     group["lr"] *= 1 - 1 / (steps - step)  # a straight line to zero
-                for codes in roundings if rounding else ():
+                for codes in roundings:
                     codes.pull(_ROUNDING_RATE * (step / steps) ** 2)
         for codes in roundings:
             codes.commit()
@@ -192,10 +189,7 @@ def _coarseness(grid: Scheme | Format | None) -> float:
     return 2.0**-grid.bits if grid else 0.0
 
 
-def _parameter_groups(
-    ranges: list[ActivationQuantizer], roundings: list[_Rounding], rounding: bool, factor: float
-) -> list[Any]:
-    factor *= 1 if rounding else _WHOLE_MODEL_FACTOR
+def _parameter_groups(ranges: list[ActivationQuantizer], roundings: list[_Rounding], factor: float) -> list[Any]:
     rated: list[tuple[float, list[Tensor]]] = []
     for quantizer in (quantizer for quantizer in ranges if quantizer.clips):
         low, high = quantizer.clips
@@ -206,5 +200,5 @@ def _parameter_groups(
         )
         rated.append((rate * float((codes.bias - codes.start).abs().mean()), [codes.quantizer.bias_corrections]))
         rated += [(rate, [codes.quantizer.wts_scales])] if codes.quantizer.learns_steps else []
-        rated += [(_ROUNDING_RATE, [codes.codes])] if rounding else []
+        rated.append((_ROUNDING_RATE, [codes.codes]))
     return [{"params": tensors, "lr": rate * factor} for rate, tensors in rated]
