@@ -185,7 +185,8 @@ def _batches(model: nn.Module, example: Call) -> Iterator[tuple[Any, ...]]:
     noise = pyramids[0]().detach()
     critic.try_out(noise)
     levelled = _fit_level(critic, noise)
-    contrasts = torch.logspace(*map(math.log10, _CONTRASTS), count).to(noise).view(-1, *[1] * (like.dim() - 1))
+    lowest, highest = map(math.log10, _CONTRASTS)
+    contrasts = torch.logspace(lowest, highest, count).to(noise).view(-1, *[1] * (like.dim() - 1))
     for pyramid in progress(pyramids, "making inputs"):
         _fit_batch(critic, pyramid, levelled)
         if pyramid is pyramids[0]:
