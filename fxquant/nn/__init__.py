@@ -5,6 +5,7 @@ from fxquant.nn.delayed import DelayedScaling
 from fxquant.nn.embedding import QuantEmbedding, RowQuantizer
 from fxquant.nn.gain import ChannelGain
 from fxquant.nn.layer import QuantLayer
+from fxquant.nn.live_norms import live_norms
 from fxquant.nn.quantizers import ActivationQuantizer, DynamicQuantizer, FixedQuantizer, Quantizer, quantizers_off
 from fxquant.nn.root import InverseRoot
 from fxquant.nn.weights import WeightQuantizer
@@ -23,5 +24,6 @@ __all__ = [
     "Quantizer",
     "RowQuantizer",
     "WeightQuantizer",
+    "live_norms",
     "quantizers_off",
 ]
