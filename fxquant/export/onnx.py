@@ -108,9 +108,8 @@ def _write(job: ExportJob, outputs: list[str], exporter: Exporter, path: Path, v
     sources = {node.name: node.metadata_props.get("pkg.torch.onnx.stack_trace", "") for node in model.graph}
     is_narrow = any(each.grid.bits < 8 for each in job.model.modules() if isinstance(each, WeightQuantizer))
     # A converter for an NPU looks for the weights themselves.
-    onnx_graph.finish(model, packs_weights=is_narrow and job.model.meta.get("target", ONNXRUNTIME).allows_float)
-    for touch in runtime_of(job.model.meta.get("target")).touches:
-        touch(model.graph)
+    packs_weights = is_narrow and job.model.meta.get("target", ONNXRUNTIME).allows_float
+    onnx_graph.finish(model, packs_weights, runtime_of(job.model.meta.get("target")).tunings)
     separate_branches(model.graph)
     name_dimensions(model, job.interface)
     model.opset_imports.pop(DOMAIN, None)

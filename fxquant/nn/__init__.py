@@ -5,6 +5,7 @@ from fxquant.nn.delayed import DelayedScaling
 from fxquant.nn.embedding import QuantEmbedding, RowQuantizer, TiedEmbedding
 from fxquant.nn.gain import ChannelGain
 from fxquant.nn.layer import QuantLayer
+from fxquant.nn.live_norms import live_norms
 from fxquant.nn.quantizers import ActivationQuantizer, DynamicQuantizer, FixedQuantizer, Quantizer, quantizers_off
 from fxquant.nn.recurrent import QuantRecurrent
 from fxquant.nn.root import InverseRoot
@@ -26,5 +27,6 @@ __all__ = [
     "RowQuantizer",
     "TiedEmbedding",
     "WeightQuantizer",
+    "live_norms",
     "quantizers_off",
 ]

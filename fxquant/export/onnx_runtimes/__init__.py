@@ -10,8 +10,9 @@ from fxquant.export.job import ExportJob
 from fxquant.export.onnx_forms import OnnxForms
 from fxquant.export.onnx_graph import QuantizeDequantize
 from fxquant.export.onnx_runtimes import onnxruntime, openvino, qnn, tensorrt
-from fxquant.export.onnx_runtimes.attention import CpuForms, keep_norms_unfused
+from fxquant.export.onnx_runtimes.attention import CpuForms
 from fxquant.export.onnx_runtimes.products import CpuKernels
+from fxquant.export.onnx_tuning import CPU_TUNINGS
 from fxquant.targets import ONNXRUNTIME, OPENVINO, QNN, TENSORRT, Target
 
 
@@ -20,14 +21,12 @@ class Runtime(NamedTuple):
     primitives: type[QuantizeDequantize] = QuantizeDequantize
     takes_free_sizes: bool = True
     forms: type[OnnxForms] = OnnxForms
-    touches: tuple[Callable[[ir.Graph], None], ...] = ()
+    tunings: tuple[Callable[[ir.Graph], None], ...] = ()
     """Last edits to the graph that only this runtime gains by."""
 
 
 _RUNTIMES = {
-    ONNXRUNTIME.name: Runtime(
-        (onnxruntime.verify_optimized,), CpuKernels, forms=CpuForms, touches=(keep_norms_unfused,)
-    ),
+    ONNXRUNTIME.name: Runtime((onnxruntime.verify_optimized,), CpuKernels, forms=CpuForms, tunings=CPU_TUNINGS),
     OPENVINO.name: Runtime((onnxruntime.verify_as_written, openvino.verify)),
     QNN.name: Runtime((onnxruntime.verify_as_written, qnn.verify), qnn.HtpPrimitives, takes_free_sizes=False),
     TENSORRT.name: Runtime((tensorrt.verify_rules, onnxruntime.verify_optimized), tensorrt.TensorRtPrimitives),
@@ -40,7 +39,7 @@ def runtime_of(target: Target | None) -> Runtime:
     return (
         _RUNTIMES.get(target.name, _ANY_OTHER)
         if target
-        else _RUNTIMES[ONNXRUNTIME.name]._replace(forms=OnnxForms, touches=())
+        else _RUNTIMES[ONNXRUNTIME.name]._replace(forms=OnnxForms, tunings=())
     )
 
 

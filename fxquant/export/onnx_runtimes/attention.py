@@ -1,8 +1,7 @@
-"""Attention and norms as ONNX Runtime runs them fastest. torch's own attention makes more passes over the scores."""
+"""Attention as ONNX Runtime runs it fastest. torch's own attention makes more passes over the scores."""
 
 from typing import Any
 
-import onnx_ir as ir
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -66,11 +65,3 @@ def _attention(
 def _is_plain(x: Tensor, query: Tensor) -> bool:
     has_fixed_heads = x.dim() == 4 and all(type(size) is int for size in x.shape[1::2])
     return has_fixed_heads and x.dtype == torch.float32 and statically_known_true(x.shape[0] == query.shape[0])
-
-
-def keep_norms_unfused(graph: ir.Graph) -> None:
-    """The runtime would join an Add to the norm after it, in a kernel that takes four times as long as the two."""
-    for norm in (node for node in graph if node.op_type == "LayerNormalization"):
-        total = norm.inputs[0] and norm.inputs[0].producer()
-        if total and total.op_type == "Add":
-            total.op_type = "Sum"
