@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 
 import pytest
@@ -16,6 +17,7 @@ torch.set_num_threads(1)  # the workers run side by side
 os.environ["OMP_NUM_THREADS"] = "1"  # and so do the processes that they start
 # torch builds this table anew for each ONNX export, in half a second.
 onnxscript_apis.get_torchlib_ops = functools.cache(onnxscript_apis.get_torchlib_ops)
+gc.set_threshold(50_000)  # each sweep for cycles visits all of torch's objects
 
 
 @pytest.fixture(autouse=True)

@@ -3,6 +3,7 @@
 import functools
 import io
 import subprocess
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -23,6 +24,7 @@ VOICES = ["en-us", "en-gb", "en-us+f3", "en-gb-x-rp+m3"]
 @functools.cache
 def clips() -> list[np.ndarray]:
     found = []
+    warnings.simplefilter("ignore", wavfile.WavFileWarning)  # a stream has no length in its header
     for number, text in enumerate(paragraphs()[: CLIPS + HELD_OUT]):
         command = ["espeak-ng", "--stdout", "-s", "150", "-v", VOICES[number % len(VOICES)]]
         rate, sound = wavfile.read(

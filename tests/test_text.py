@@ -56,6 +56,30 @@ def test_a_bag_pools_rounded_rows(tmp_path):
     assert 35 < snr(model, file, other) < 55
 
 
+def test_offsets_are_not_taken_for_samples():
+    def forward(self, x, y):
+        return self.head(x + self.bag(*y))
+
+    def inputs():
+        return torch.randn(32, 16), (torch.randint(300, (100,)), torch.arange(32) * 3)
+
+    model = Pair(forward, bag=nn.EmbeddingBag(300, 16), head=nn.Linear(16, 4))
+    student = fq.quantize(model, inputs(), [inputs() for _ in range(4)])
+    assert student.batch_axes is None and fq.report(model, student, [inputs()]).output_snr_db > 30
+
+
+def test_a_sound_may_have_any_length_that_gives_two_frames(tmp_path):
+    def forward(self, x):
+        frames = self.conv(x)
+        return frames.softmax(2) if frames.shape[2] > 1 else frames
+
+    model, x = Net(forward, conv=nn.Conv1d(1, 4, 8, 4)), torch.randn(16, 1, 40)
+    file = exported(fq.quantize(model, x, [x]), x, tmp_path, free_dims={"x": {2: "length"}})
+    assert snr(model, file, torch.randn(3, 1, 12)) > 30
+    with pytest.raises(Exception, match="bounds"):
+        file(torch.randn(3, 1, 11))
+
+
 @pytest.mark.parametrize(
     ("precision", "kernel", "least"),
     [

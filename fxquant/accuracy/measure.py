@@ -13,6 +13,7 @@ from fxquant.accuracy.blame import layers_at, noise_shares
 from fxquant.accuracy.coverage import float_weights, left_float, sizes
 from fxquant.accuracy.judge import Metric, judge
 from fxquant.accuracy.result import LayerRow, Report
+from fxquant.accuracy.stored import stored_quantizers
 from fxquant.distillation import Batches
 from fxquant.distillation.blocks import is_model_layer
 from fxquant.distillation.cache import Cache
@@ -69,6 +70,10 @@ def measure(
     rows = [_row(op, measures, min(shares[op.name], 1), snr_db) for op in layers_once]
     quantized, target = sum(row.weights for row in rows), student.meta.get("target")
     precisions = ", ".join(f"{name} ({count})" for name, count in Counter(row.precision for row in rows).most_common())
+    stored = [name for name, own in stored_quantizers(student).items() if any(each.enabled for each in own)]
+    parts = [f"layers at {precisions}"] * bool(rows) + [f"{len(stored)} tables or recurrent layers in 8 bits"] * bool(
+        stored
+    )
     return Report(
         rows,
         left_float(student, found),
@@ -78,7 +83,7 @@ def measure(
         *sizes(student, sum(row.size_bytes for row in rows)),
         repairs=list(student.meta.get("repairs", ())),
         model=model_name,
-        settings=f"layers at {precisions}" + (f", for the target '{target.name}'" if target else ""),
+        settings=", ".join(parts) + (f", for the target '{target.name}'" if target else ""),
         data=_described(student, data, data_name),
     )
 

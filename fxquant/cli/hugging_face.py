@@ -20,6 +20,8 @@ def pretrained(name: str, part: str) -> Any:
     import transformers
 
     source = str(Path(rest).expanduser()) if (rest := name.removeprefix(PREFIX)).startswith("~") else rest
+    if source.startswith((".", "/")) and not Path(source).is_dir():
+        raise ModelError(f"cannot load `{name}`: there is no such folder")
     try:
         if part != "model":
             return getattr(transformers, part).from_pretrained(source, trust_remote_code=False)

@@ -59,6 +59,8 @@ def subject_of(options: argparse.Namespace, spare: float = 0, size_of_file: Size
 
 def _of_text(model: Any, text: str, options: argparse.Namespace, spare: float) -> Subject:
     tokenizer, is_causal = hugging_face.pretrained(options.model, "AutoTokenizer"), hugging_face.is_causal(model)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ConfigError(f"`{options.model}` has no tokenizer; save one there with save_pretrained")
     longest: Any = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", math.inf))
     if not 4 <= (length := options.length or min(_LENGTH, longest)) <= longest:
         raise ConfigError(f"--length must be from 4 to {longest}, which is the most that the model takes")

@@ -1,6 +1,7 @@
 """From a student to a `torch.export` program over flat tensors, or a refusal that names the line."""
 
 import functools
+import operator
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
@@ -81,18 +82,37 @@ class Exported(NamedTuple):
     """Whether the model's own Python, or torch, decided on a free size."""
 
 
+def _is_about_one(condition: Any) -> bool:
+    """Whether it is `size > 1` and the like, and holds for all larger sizes."""
+    is_negated = getattr(condition, "target", None) is torch.sym_not
+    test = condition.args[0] if is_negated else condition
+    kinds = (operator.eq, operator.le) if is_negated else (operator.gt, operator.ne)
+    return (
+        getattr(test, "target", None) in kinds and test.args[1] == 1 and getattr(test.args[0], "target", None) == "size"
+    )
+
+
 class FlatExport:
-    def __init__(self, lowered: Captured, interface: Interface, dtypes: list[torch.dtype], forms: type[Forms]) -> None:
+    def __init__(
+        self,
+        lowered: Captured,
+        interface: Interface,
+        dtypes: list[torch.dtype],
+        forms: type[Forms],
+        raises_beyond: bool = False,
+    ) -> None:
+        """With `raises_beyond`, a guard on sizes is no reason to refuse: the file raises an error where it breaks."""
+        self.raises_beyond = raises_beyond
         self.model, self.interface, self.dtypes, self.forms = lowered, interface, dtypes, forms
         self.seen = Assumptions(interface)
         self._flat: Flat
         self._guards: list[tuple[Any, str, bool]] = []
         for _, graph in regions(lowered):
             for node in graph.graph.find_nodes(op="call_function", target=nodes.guard):
-                node.target = self._guard_function(node.meta)
+                node.target = self._guard_function(node.meta, _is_about_one(node.args[0]))
             graph.recompile()
 
-    def _guard_function(self, meta: dict[str, Any]) -> Callable[[Any, str], None]:
+    def _guard_function(self, meta: dict[str, Any], is_about_one: bool) -> Callable[[Any, str], None]:
         def guard(holds: Any, message: str) -> None:
             condition_and_line = message.partition("; capture the model")[0]
             problem = (
@@ -104,13 +124,18 @@ class FlatExport:
             elif not self.seen.knows(condition := holds.node.expr):
                 if not meta.get("only_checks") and not guard_or_false(holds):
                     raise refusal(self.model, problem, way_out=ON_VALUES)
-            elif not meta.get("only_checks"):
+            elif not meta.get("only_checks") and not self._raises_at(condition, is_about_one):
                 self._guards.append((condition, problem, meta.get("matters_at_one", False)))
             elif any(self.seen.other_sides(condition)):  # the model's own assertion, which the file repeats
                 self.seen.require(condition)
                 self._flat.conditions.append(torch.scalar_tensor(holds, dtype=torch.bool))
 
         return guard
+
+    def _raises_at(self, condition: Any, is_about_one: bool) -> bool:
+        """An inner size of one, such as one frame of a sound, comes only from an input too short to be of use."""
+        is_more_than_one = (set(sizes.values()) != {1} for sizes in self.seen.other_sides(condition))
+        return (is_about_one or self.raises_beyond) and any(is_more_than_one)
 
     def _way_out(self, condition: Any, sizes: Sizes) -> str:
         labels = list(sizes)

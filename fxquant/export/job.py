@@ -75,6 +75,9 @@ class Trial(NamedTuple):
 
 
 class ExportJob:
+    raises_beyond = False
+    """See `FlatExport`."""
+
     def __init__(
         self,
         student: Any,
@@ -138,7 +141,9 @@ class ExportJob:
 
     def exported(self, lowered: Captured, forms: type[Forms]) -> torch.export.ExportedProgram:
         with quiet():
-            program, self._edges, has_decided = FlatExport(lowered, self.interface, self.output_dtypes, forms).run()
+            program, self._edges, has_decided = FlatExport(
+                lowered, self.interface, self.output_dtypes, forms, self.raises_beyond
+            ).run()
         self.has_python |= has_decided
         return program
 

@@ -55,6 +55,8 @@ class _Step(nn.Module):
 class CachedJob(ExportJob):
     """Traces the model's own Python around the student's layers, and verifies against that Python."""
 
+    raises_beyond = True  # as past the longest text that the model takes
+
     def __init__(self, student: Any, example_inputs: Any, *named: Any) -> None:
         if any(named):
             raise ConfigError("with kv_cache=True the names and the free dimensions are fixed; leave them out")

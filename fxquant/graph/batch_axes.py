@@ -27,7 +27,7 @@ def find_batch_axes(
     likely = [axes for axis in first_axes for axes in _layouts(example, axis)]
     accepted: list[BatchAxes] = []
     for axes in dict.fromkeys([*(axes for axes in shown if _first(axes) < 2), *likely, *shown]):
-        if accepted and _first(axes) in map(_first, accepted):
+        if (accepted and _first(axes) in map(_first, accepted)) or _parts_offsets(example, axes):
             continue
         if example.resized(axes, 2 if example.batch_size(axes) == 3 else 3).is_accepted_by(model):
             if are_independent(model, example, axes):
@@ -56,6 +56,14 @@ def are_independent(model: nn.Module, example: Call, axes: BatchAxes) -> bool:
         ]
         return bool(verdicts) and not any(verdicts)
     return False
+
+
+def _parts_offsets(example: Call, axes: BatchAxes) -> bool:
+    """Whether it would regroup the offsets of bags without the indices that they point into."""
+    lists = [(x, axis) for x, axis in zip(tensors_in(example), axes, strict=True) if x.dim() == 1 and len(x) > 1]
+    lists = [(x, axis) for x, axis in lists if x.dtype in (torch.int32, torch.int64)]
+    are_offsets = (axis is not None and x[0] == 0 and x[-1] > 0 and (x.diff() >= 0).all() for x, axis in lists)
+    return any(axis is None for _, axis in lists) and any(are_offsets)
 
 
 def _first(axes: BatchAxes) -> int:
