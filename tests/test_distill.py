@@ -10,11 +10,9 @@ import fxquant as fq
 from fxquant.algorithms import Mse, moments
 from fxquant.algorithms.metrics import output_loss, squared_error
 from fxquant.distillation import schedule
-from fxquant.distillation.augment import remixed
 from fxquant.distillation.blocks import chosen_blocks, find_blocks, is_model_layer
 from fxquant.distillation.solving import Budget
 from fxquant.formats import IntFormat
-from fxquant.graph.calls import Call
 from fxquant.graph.layers import Geometry
 from fxquant.passes import Distill, Equalize, Repair
 
@@ -159,7 +157,7 @@ def test_training_varies_the_data_as_the_caller_says():
     student = calibrated(model, images(), data, "w2a8")
     varied = Distill(data, "thorough", steps=2, augment=lambda x: seen.append(x) or x.flip(3))(student)
     plain = Distill(data, "thorough", steps=2, augment=False)(student)
-    assert len(seen) == 4 * 7 + 3 and not torch.equal(varied(data[0]), plain(data[0]))
+    assert len(seen) == 7 + 3 and not torch.equal(varied(data[0]), plain(data[0]))
 
 
 def test_spilling_to_disk_changes_nothing_and_leaves_nothing(tmp_path, monkeypatch):
@@ -280,13 +278,3 @@ def test_the_openvino_target_leaves_activations_float_and_pairs_codes_within_a_p
     assert (count(student, fq.nn.QuantLayer), count(student, fq.nn.ChannelScale)) == (3, 2)
     codes = student.get_submodule("0.0").integers(None).codes.view(8, 9, 3)
     assert (codes[..., 0] + codes[..., 1]).abs().max() == 128 and snr(model, student, images()) > 30
-
-
-def test_remixes_are_new_pictures_whose_tensors_move_alike():
-    first, second = (Call((x, x.clone())) for x in (images(4, 16, channels=1), images(4, 16, channels=1) + 100))
-    before, made = first.args[0].clone(), [remixed(first, second).args for _ in range(12)]
-    assert all(torch.equal(*pair) for pair in made) and torch.equal(first.args[0], before)
-    assert {bool(x.max() > 10) for x, _ in made} == {False, True}
-    colours = Call((torch.rand(4, 3, 1, 1).expand(4, 3, 16, 16).clone(),))
-    (x,) = remixed(colours, Call((images(2),))).args  # a batch of another size is left out
-    assert (x - colours.args[0]).abs().max() > 0.01 and x.min() >= 0 and x.max() <= 1

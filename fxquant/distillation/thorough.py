@@ -1,10 +1,8 @@
 """The schedule of `effort="thorough"`."""
 
-import random
 from contextlib import closing
 
 from fxquant.algorithms import Annealing, Ridge
-from fxquant.distillation.augment import holds_images, remixed
 from fxquant.distillation.cache import SpillList
 from fxquant.distillation.schedule import Distillation, fast
 from fxquant.distillation.solving import LAVISH, USUAL
@@ -12,7 +10,6 @@ from fxquant.distillation.trainer import Snapshot, Trainer
 from fxquant.errors import DataError
 from fxquant.nn.quantizers import quantizers_in
 
-_REMIXES = 3  # of each batch. The last layers have more weights than a few hundred images can fix
 _HELD_OUT_VARIATIONS = 3  # a few uncertain samples decide a KL divergence, so it needs many draws of the noise
 
 
@@ -20,7 +17,7 @@ def thorough(job: Distillation) -> None:
     if job.count < 2:
         raise DataError("effort='thorough' holds data out, so it needs at least two samples or batches")
     pool = SpillList(job.cache, job.calls)
-    training = _varied_widely(job, pool)
+    training = job.varied(pool, job.training, 1)
     unseen = job.varied(pool, job.held_out, _HELD_OUT_VARIATIONS)
     error, trainer = job.judge(pool, unseen), Trainer(training, unseen, job.ranks, job.cache)
     start, rival = Snapshot(quantizers_in(job.student), job.cache), error()
@@ -37,15 +34,3 @@ def thorough(job: Distillation) -> None:
     start.finish(keep=(is_better := error() < rival))
     if not is_better:
         fast(job)
-
-
-def _varied_widely(job: Distillation, pool: SpillList) -> list[int]:
-    """Add variations of the training batches to the pool, so that few steps see the same pictures. Returns all."""
-    if callable(job.options.augment):
-        return job.varied(pool, job.training, 1 + _REMIXES)
-    moved, first = job.varied(pool, job.training, 1), len(pool)
-    images = [index for index in job.training if len(moved) > len(job.training) and holds_images(pool[index])]
-    with job.resume.seeded(f"{job.name}-remixes"):
-        for index in images * _REMIXES:
-            pool.append(remixed(pool[index], pool[random.choice(images)]))
-    return [*moved, *range(first, len(pool))]
