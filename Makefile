@@ -3,7 +3,7 @@ BIN := .venv/bin
 ZOO ?= $(wildcard ../shared/cases/zoo.py)
 LOW := w8a8 w4a8 w4a8-thorough w4a4-thorough w2a4-thorough w4a4-thorough-inputs w2a4-thorough-inputs mixed4 mixed5.4 w8a8-tenfold
 
-.PHONY: demo test test-oldest test-arm lint docs zoo bench bench-8bit bench-low bench-amct bench-float8 bench-torch bench-devices bench-models
+.PHONY: demo test test-oldest test-arm lint docs zoo bench bench-8bit bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-brevitas
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py $(if $(IMAGES),--images "$$IMAGES")
@@ -38,7 +38,7 @@ docs: .venv/.dev
 zoo: .venv/.dev
 	$(BIN)/python -m benchmarks.zoo $(if $(ZOO),--zoo "$(ZOO)") $(ARGS)
 
-bench: bench-8bit bench-low bench-amct bench-float8 bench-torch bench-devices bench-models
+bench: bench-8bit bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-brevitas
 
 bench-8bit: .venv/.bench
 	$(BIN)/python -m benchmarks.accuracy --images "$$IMAGES" $(ARGS)
@@ -63,6 +63,10 @@ bench-devices: .venv/.bench
 bench-models: .venv/.bench
 	$(BIN)/python -m benchmarks.detection --images "$$IMAGES"
 	$(BIN)/python -m benchmarks.text
+
+bench-brevitas: .venv/.bench
+	$(BIN)/python -m benchmarks.against_brevitas --images "$$IMAGES" $(ARGS)
+	$(BIN)/python -m benchmarks.qat
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
