@@ -10,6 +10,7 @@ from torch import fx, nn
 from fxquant.algorithms import RangeEstimator, WeightSolver
 from fxquant.algorithms.metrics import Loss
 from fxquant.distillation.survey import unserved
+from fxquant.distillation.synthetic import synthetic_data
 from fxquant.errors import ConfigError, ModelError, summary
 from fxquant.formats import Precision
 from fxquant.graph.calls import Call
@@ -115,7 +116,7 @@ def quantize(
     Args:
         example_inputs: a tensor, a tuple of positional arguments, or a dict of keyword arguments.
         data: any iterable of batches like the example; labels after the inputs are ignored. None will do for
-            dynamic and weight-only precisions.
+            dynamic and weight-only precisions, and at 8 bits for a model with BatchNorms.
         precision: a name such as `"w8a8"`, `"w4a8"`, `"w4g32"` or `"fp8_e4m3"`, or a `Precision` of schemes.
         target: the runtime that the student simulates.
         effort: `"fast"` is closed form; `"thorough"` adds a search and gradient distillation.
@@ -130,6 +131,8 @@ def quantize(
         checkpoint: a folder that keeps each finished stage, and from which a run that was cut short goes on.
     """
     rules = as_rules(rules)
+    if data is None and effort == "fast" and min_snr_db in ("auto", None):
+        data = synthetic_data(model, example_inputs, precision)
     with nullcontext() if data is None else Batches.opened(data) as batches, isolated(seed=0):
         pipeline = recipe(
             batches,
