@@ -62,9 +62,9 @@ bench-devices: .venv/.bench
 
 bench-models: .venv/.bench
 	$(BIN)/python -m benchmarks.detection --images "$$IMAGES"
-	$(BIN)/python -m benchmarks.text
+	for name in text speech language memory; do $(BIN)/python -m benchmarks.$$name || exit; done
 
-bench-brevitas: .venv/.bench
+bench-brevitas: .venv/.brevitas
 	$(BIN)/python -m benchmarks.against_brevitas --images "$$IMAGES" $(ARGS)
 	$(BIN)/python -m benchmarks.qat
 

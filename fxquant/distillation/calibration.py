@@ -109,7 +109,7 @@ def calibrate_without_data(model: Captured) -> None:
     if not all(quantizer.scheme.dynamic for quantizer in quantizers):
         raise DataError(
             "data is None, but fixed ranges for activations come from data. Without any, choose a precision such as "
-            "'w8a8-dynamic', 'w8g128' or 'w4g32'"
+            "'w8a8-dynamic', 'w8g128' or 'w4g32'. At 8 bits, only a model with trained BatchNorms can do without"
         )
     for quantizer in quantizers:
         quantizer.enabled = True
