@@ -74,8 +74,8 @@ def test_quantize_writes_every_kind_of_file_and_compare_reads_them(home, capsys)
     ("model", "expected"),
     [
         (["my_net:bare", "--size", "8"], "GroupNorm has no quantized form"),
-        (["timm:test_resnet", "--weights", "random"], "conv1.0, conv1.1, conv1.2"),
-        (["torchvision:squeezenet1_1", "--weights", "random"], "features.0, features.1"),
+        (["timm:test_resnet", "--weights", "random", "--size", "32"], "conv1.0, conv1.1, conv1.2"),
+        (["torchvision:squeezenet1_1", "--weights", "random", "--size", "32"], "features.0, features.1"),
     ],
 )
 def test_inspect(model, expected, home, capsys):
@@ -94,7 +94,7 @@ def test_inspect(model, expected, home, capsys):
         ("quantize my_net:build --images absent -o m.onnx", "not a folder"),
         ("quantize my_net:build --images images -o absent/m.onnx", "cannot write"),
         ("quantize my_net:build --images images --weights other.pt -o other.pt", "would be overwritten"),
-        ("compare my_net:build absent.onnx --images images/b/d~e", "not a folder"),
+        ("quantize my_net:build -o m.onnx --images images/b/d~e", "not a folder"),
     ],
 )
 def test_an_error_is_one_line(words, cause, home, capsys):

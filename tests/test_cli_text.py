@@ -40,7 +40,7 @@ def decibels(capsys):
 
 @pytest.mark.parametrize(("make", "last_input"), [(bert, "attention_mask"), (llama, "past_key_values.0.value")])
 def test_a_text_model_is_quantized_and_compared(make, last_input, home, capsys):
-    name, text = stored(make(), home / "model"), ["--text", "text.txt", "--length", "8"]
+    name, text = stored(make(), home / "model"), ["--text", "text.txt", "--length", "8", "--count", "16"]
     assert main(["quantize", name, *text, "-o", "m.onnx", "-o", "m.safetensors"]) == 0
     assert "texts that it was not quantized on" in capsys.readouterr().out
     assert onnxruntime.InferenceSession("m.onnx").get_inputs()[-1].name == last_input

@@ -17,8 +17,9 @@ def _prefixes(path: str) -> list[str]:
 def swap_modules(root: nn.Module, replacements: Mapping[Any, nn.Module]) -> None:
     """Wherever they are held, and with their calls as they are."""
     for holder in list(root.modules()):
-        held = holder._modules.items()
-        holder._modules.update({name: replacements[child] for name, child in held if child in replacements})
+        for name, child in holder._modules.items():
+            if child in replacements:
+                holder._modules[name] = replacements[child]
 
 
 class Editor:

@@ -89,8 +89,12 @@ def _whole_pool(
 ) -> Any:
     """A global pool, written with the input's size as its window."""
     window = per_axis(kernel_size, rank)
-    has_divisor = is_mean and (*rest[2:], options.get("divisor_override"))[0]
-    if not _is_free(window) or any(per_axis(padding, rank)) or has_divisor:
+    given = dict(zip(("ceil_mode", "count_include_pad", "divisor_override"), rest, strict=False)) | options
+    if is_mean and (divisor := given.get("divisor_override")) and not given.get("ceil_mode"):  # the exporter drops it
+        mean = _whole_pool(True, rank, input, kernel_size, stride, padding)
+        mean = getattr(F, f"avg_pool{rank}d")(input, kernel_size, stride, padding) if mean is NotImplemented else mean
+        return mean * math.prod(window) / divisor
+    if not _is_free(window) or any(per_axis(padding, rank)) or (is_mean and divisor):
         return NotImplemented
     is_whole = all(statically_known_true(own == size) for own, size in zip(window, input.shape[-rank:], strict=True))
     return _adaptive(is_mean, rank, input, 1) if is_whole else NotImplemented
