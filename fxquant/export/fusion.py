@@ -15,6 +15,7 @@ from fxquant.graph.ops import Op, ops
 from fxquant.nn import ChannelScale
 
 _CHANGE_NOTHING = ("to", "type_as", "float", "identity", "dropout")
+_MOST_JOINED = 3  # the results of more would leave the cache before they are split
 
 
 def fold_smoothing(graph: Captured) -> None:
@@ -65,7 +66,7 @@ def join_siblings(graph: Captured, layer_type: Any) -> None:
     for op in (op for op in found if isinstance(op.module, layer_type) and calls[op.module] == 1):
         if (kind := op.module.sibling_kind) and overwritten.isdisjoint((op.node, *op.node.all_input_nodes)):
             groups.setdefault((op.node.args, kind), []).append(op)
-    for first, *others in (group for group in groups.values() if len(group) > 1):
+    for first, *others in (group for group in groups.values() if 1 < len(group) <= _MOST_JOINED):
         layers = [op.module for op in (first, *others)]
         target = editor.add(layer_type.joined(layers), f"{first.path}_joined")
         with graph.graph.inserting_before(first.node):
