@@ -120,15 +120,14 @@ class Repair(Pass):
         if before >= GOOD_DB:
             return model, rows
         result = self._widen_until(_REPAIRED_DB, 0, model, rows, judged)  # by dynamic scales alone
-        goal = GOOD_DB if any(row.is_of_tokens for row in rows) else _REPAIRED_DB  # many tokens judge well
-        result = self._widen_until(goal, max(_FEW_LAYERS, int(_FEW_SHARE * count)), *result, judged)
+        is_sure = any(row.is_of_tokens for row in rows)  # hundreds of tokens tell even a small gain from chance
+        result = self._widen_until(
+            GOOD_DB if is_sure else _REPAIRED_DB, max(_FEW_LAYERS, int(_FEW_SHARE * count)), *result, judged
+        )
         if before < _BADLY_HURT_DB and self._figure(result[1]) < GOOD_DB:
             result = self._widen_until(GOOD_DB + 1, count // 2, *result, judged)
-        return (
-            result
-            if self._figure(result[1]) >= min(before + _LEAST_GAIN_DB, max(GOOD_DB, before + 3))
-            else (model, rows)
-        )
+        least = before if is_sure else min(before + _LEAST_GAIN_DB, max(GOOD_DB, before + 3))
+        return result if self._figure(result[1]) >= least else (model, rows)
 
     def _without_harmful_tables(
         self, model: Captured, rows: list[OutputRow], judged: Batches
