@@ -179,3 +179,12 @@ def test_a_student_takes_no_memory_for_master_weights_until_they_change():
     student = fq.quantize(model, x, None, "w8g32")
     as_array += 1
     assert not student.get_submodule("0").weight.any() and model[0].weight.all()
+
+
+def test_a_large_layer_rounded_in_parts_gives_the_same(monkeypatch):
+    model, x = nn.Sequential(nn.Linear(64, 50)), torch.randn(64, 64)
+    student = fq.quantize(model, x, [x], overrides={"0": "w4g16"})
+    whole = student(x)
+    monkeypatch.setattr(fq.nn.weights, "_MOST_AT_ONCE", 1000)
+    with torch.no_grad():
+        assert torch.equal(student(x), whole) and torch.equal(student(x), whole)

@@ -60,6 +60,7 @@ class _Errors:
         layer, quantizer = op.module, op.module.weight_quantizer
         (rows, bias), scales = layer.float_rows(), quantizer.by_column(quantizer.scales())
         misses = quantizer.grid.snap_(rows / scales, quantizer.zero_points).mul_(scales).sub_(rows)
+        del rows, scales
         error = layer.compute(x, layer.geometry.to_filters(misses), torch.zeros_like(bias))
         if not self.is_distilled or not error.numel():
             return error

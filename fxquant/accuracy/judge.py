@@ -56,7 +56,8 @@ class _Sums:
             for pair in zip(actual.split(1), expected.split(1), strict=True):
                 self.add(*pair, metrics)
             return
-        rows, actual_rows = (by_sample(centred(x)).cpu().double() for x in (expected, actual))
+        exact = torch.float32 if self.is_of_tokens else torch.float64  # those are tame, and many
+        rows, actual_rows = (by_sample(centred(x)).cpu().to(exact) for x in (expected, actual))
         self.values += rows.numel()
         is_masked, differs = are_masked(rows), rows != actual_rows
         if differs.any():  # any constant that is louder than all that was computed

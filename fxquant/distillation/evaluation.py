@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from fxquant.distillation.cache import Cache, SpillList
 from fxquant.distillation.data import Batches
-from fxquant.distillation.heap import trimming
+from fxquant.distillation.heap import trim_now_and_then, trimming
 from fxquant.errors import DataError, Error, summary
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
@@ -20,6 +20,7 @@ from fxquant.graph.module import Captured, fetch, regions
 from fxquant.graph.nodes import Observer
 from fxquant.graph.state import ORIGIN, isolated, preserved
 from fxquant.nn import QuantLayer, quantizers_off
+from fxquant.nn.weights import MANY_WEIGHTS
 
 Item = TypeVar("Item")
 _MOST_HELD = 1 << 27  # bytes of weights. Those of further layers are rounded again for each batch
@@ -72,6 +73,8 @@ class Evaluator:
             with quantizers_off(module) if node in self._in_float else nullcontext():
                 return module(*args, **kwargs)
         x = args[0]
+        if module.layer.weight.numel() >= MANY_WEIGHTS and not module.geometry.kernel:
+            trim_now_and_then()
         if (node in self._in_float or not module.weight_quantizer.enabled) and module.computes_from_master(x):
             return module.from_master(x)
         key = node, x.dim() == 4 == len(module.geometry.kernel) + 2 and x.stride(1) < x.stride(3)

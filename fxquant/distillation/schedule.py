@@ -46,7 +46,14 @@ def distill_in_place(
     """`teacher` has the student's graph, and computes in float. `schedule` is the work on each graph."""
     chosen = chosen_blocks(student, options.blocks)
     resume = ResumeFolder(options.checkpoint, data.ranks, lambda: sources_of(student, teacher, data, options, chosen))
-    with closing(Cache(options.memory)) as cache, torch.no_grad(), stateless(student), stateless(teacher):
+    # A snapshot of the roundings goes into the cache first. If that alone would not fit, memory is never filled.
+    rounded = sum(x.nbytes for each in quantizers_in(student) for x in each.buffers())
+    with (
+        closing(Cache(options.memory * (rounded < options.memory))) as cache,
+        torch.no_grad(),
+        stateless(student),
+        stateless(teacher),
+    ):
         for number, (path, calls, carried) in enumerate(fed_graphs(student, teacher, data, cache)):
             sides = fetch(student, path), fetch(teacher, path)
             job = Distillation(f"graph{number}", *sides, calls, cache, options, resume, chosen, carried)

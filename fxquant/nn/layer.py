@@ -121,10 +121,10 @@ class QuantLayer(Wrapper, Leaf):
         rows, bias = self.float_rows()
         bias = bias + self.weight_quantizer.bias_corrections
         if source is None or not source.enabled or not self.precision.is_integer:
-            codes, scales = self.weight_quantizer(rows)
+            codes, scales = self.weight_quantizer(rows, None, True)
             return Integers(codes, scales, bias, None)
         input_scale = source.scale_and_zero_point()[0].detach()
-        codes, scales = self.weight_quantizer(rows, bias.detach().abs() / (input_scale * _LARGEST_BIAS))
+        codes, scales = self.weight_quantizer(rows, bias.detach().abs() / (input_scale * _LARGEST_BIAS), True)
         if sink is not None and sink.enabled and self.weight_quantizer.scheme.takes_any_scale:
             scales = scales * _away_from_ties(scales.detach() * input_scale / sink.scale_and_zero_point()[0].detach())
         bias_scales = scales.detach() * input_scale

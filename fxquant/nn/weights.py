@@ -70,7 +70,9 @@ class WeightQuantizer(Quantizer):
     def scales(self) -> Tensor:
         return (self.base_steps * clamp_through(self.wts_scales, 1e-2, math.inf)).clamp(min=SMALLEST_SCALE)
 
-    def forward(self, rows: Tensor, smallest: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, rows: Tensor, smallest: Tensor | None = None, may_overwrite: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """Each weight's value on the grid, counted from zero, and the scales, which are no less than `smallest`."""
         scales = self.scales()
         if smallest is not None:
@@ -81,7 +83,7 @@ class WeightQuantizer(Quantizer):
             )
         if torch.is_grad_enabled() or rows.numel() <= _MOST_AT_ONCE:
             return _Codes.apply(rows, self.by_column(scales), self, _ALL), scales
-        codes, size = torch.empty_like(rows), max(1, _MOST_AT_ONCE // rows.shape[1])
+        codes, size = rows if may_overwrite else torch.empty_like(rows), max(1, _MOST_AT_ONCE // rows.shape[1])
         for part in (slice(start, start + size) for start in range(0, len(rows), size)):
             codes[part] = _Codes.apply(rows[part], self.by_column(scales, part), self, part)
         return codes, scales
