@@ -87,7 +87,8 @@ def choose_widenings(
             elif (overrules or not op.module.is_chosen) and (
                 precision := as_dynamic(op, now, dynamic.get(name), target) or _wider(op, now, for_weights, target)
             ):
-                reason = f"rounding its {'weights' if for_weights else 'input or output'} caused {share:.{int(share < 0.01)}%} of the noise"
+                rounded = "weights" if for_weights else "input or output"
+                reason = f"rounding its {rounded} caused {share:.{int(share < 0.01)}%} of the noise"
                 changes[key] = Widening(precision, chosen[key].reason if key in chosen else reason)
         costly = {key for key, each in (chosen | changes).items() if not is_dynamic(each.precision)}
         if involved and changes.keys() == involved.keys() and len(widened | costly) <= max(most, len(widened)):
