@@ -143,3 +143,8 @@ def test_an_activation_that_modules_share_counts_where_it_is_called():
 def test_a_cut_that_cannot_be_made_says_why(names, cause):
     with pytest.raises(fq.Error, match=cause):
         fq.cut(quantized(two_heads()), images(), **names)
+
+
+def test_equal_scores_are_moved_apart_even_behind_a_softmax():
+    scores = taps._without_ties(torch.zeros(1, 200, 3, dtype=torch.float64)).softmax(2)[0, :, 1]
+    assert scores.sort().values.diff().median() > 1e-6

@@ -33,7 +33,9 @@ def _hooked(model: Captured, hook: Any) -> Iterator[None]:
 
 
 def _without_ties(x: Tensor) -> Tensor:
-    places = torch.arange(x.numel()) % _PRIME * _STRIDE % _PRIME  # whole numbers are the same in every runtime
+    """By squares: a softmax sees only the differences of neighbours, and even steps would leave those tied."""
+    places = torch.arange(x.numel()) % _PRIME
+    places = places * places % _PRIME * _STRIDE % _PRIME  # whole numbers are the same in every runtime
     return x + places.float().reshape(x.shape) * (_SPREAD / _PRIME)
 
 
