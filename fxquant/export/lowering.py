@@ -137,6 +137,7 @@ class IntegerLayer(Leaf):
         quantizer, (codes, scales, bias, bias_scales) = layer.weight_quantizer, integers
         self.geometry, self.is_helper, self.primitives = layer.geometry, layer.is_helper, primitives
         self.runs_in_float = bool(grid and op.node.meta.get(RUNS_IN_FLOAT))
+        self.reads_tokens = not self.geometry.kernel and len(op.shape or ()) > 2
         self.input_grid = grid if isinstance(grid, FixedGrid) and grid.scheme.is_one_grid else None
         self.is_tied, self.takes_pairs = layer.is_tied, quantizer.pair_limit is not None
         """Whether its codes were kept from saturating an integer kernel."""

@@ -94,7 +94,7 @@ def write_standard(job: ExportJob, outputs: list[str], path: Path, verify: bool 
 def _write(job: ExportJob, outputs: list[str], exporter: Exporter, path: Path, verify: bool) -> ir.Model:
     steps = iter(progress(range(4), "exporting"))
     next(steps)
-    primitives = runtime_of(job.model.meta.get("target")).primitives()
+    primitives = (runtime := runtime_of(job.model.meta.get("target"))).primitives()
     primitives.rounds_more &= job.may_round_more
     stand_ins = StandIns(lowered := job.stateless(primitives))
     next(steps)
@@ -104,12 +104,12 @@ def _write(job: ExportJob, outputs: list[str], exporter: Exporter, path: Path, v
     stand_ins.spell_out(model.graph)
     share_equals(model)
     DeduplicateHashedInitializersPass()(model)  # a tied table
-    job.rounds_more = any(map(_rounds_its_input, model.graph))
+    job.rounds_more = any(map(_rounds_its_input, model.graph.all_nodes()))
     sources = {node.name: node.metadata_props.get("pkg.torch.onnx.stack_trace", "") for node in model.graph}
     is_narrow = any(each.grid.bits < 8 for each in job.model.modules() if isinstance(each, WeightQuantizer))
     # A converter for an NPU looks for the weights themselves.
     packs_weights = is_narrow and job.model.meta.get("target", ONNXRUNTIME).allows_float
-    onnx_graph.finish(model, packs_weights, runtime_of(job.model.meta.get("target")).tunings)
+    onnx_graph.finish(model, packs_weights, runtime.tunings)
     separate_branches(model.graph)
     name_dimensions(model, job.interface)
     model.opset_imports.pop(DOMAIN, None)

@@ -177,7 +177,7 @@ def pack_narrow_weights(graph: ir.Graph) -> None:
         if value.dtype != ir.DataType.INT8 or value.const_value is None or value.const_value.size < 256:
             continue
         codes = value.const_value.numpy().astype(np.int32)
-        if codes.ndim < 2 or not all(use.node.op_type == "DequantizeLinear" for use in readers):
+        if codes.ndim < 2 or not all(use.node.op_type in ("DequantizeLinear", "Transpose") for use in readers):
             continue
         offsets = codes.min(tuple(range(1, codes.ndim)), keepdims=True)
         bits = max(2, int((codes - offsets).max()).bit_length())

@@ -6,18 +6,20 @@ from fxquant.targets.gates import GATE_RULES
 from fxquant.targets.kernel import BETWEEN_KERNELS, Kernel, layer_kernels
 from fxquant.targets.target import Target
 
+PAIR_LIMIT = 128
+BY_INPUT = Scheme(IntFormat(8, signed=False), dynamic=True)
+BY_TOKEN = by_token(BY_INPUT.format)
+
 _ON_INTEGERS = ("add", "mul", "concat", "avg_pool", "adaptive_avg_pool", "mean", "sigmoid", "leaky_relu")
-*_ON_FIXED_GRIDS, _IN_FLOAT = layer_kernels(pair_limit=128)
-_UINT8, _INT8 = IntFormat(8, signed=False), Scheme(IntFormat(8, signed=True), "channel", symmetric=True)
-_ON_DYNAMIC_INPUTS = [
-    Kernel(each, _INT8, "float", pair_limit=128) for each in (Scheme(_UINT8, dynamic=True), by_token(_UINT8))
-]
+*_ON_FIXED_GRIDS, _IN_FLOAT = layer_kernels(pair_limit=PAIR_LIMIT)
+_INT8 = Scheme(IntFormat(8, signed=True), "channel", symmetric=True)
+_ON_DYNAMIC_INPUTS = [Kernel(each, _INT8, "float", pair_limit=PAIR_LIMIT) for each in (BY_INPUT, BY_TOKEN)]
 
 ONNXRUNTIME = Target(
     "onnxruntime",
     rules=GATE_RULES,
     kernels={
-        "conv": layer_kernels("own", pair_limit=128),
+        "conv": layer_kernels("own", pair_limit=PAIR_LIMIT),
         "depthwise_conv": layer_kernels("own"),
         "conv_transpose": layer_kernels(),
         "linear": (*_ON_FIXED_GRIDS, *_ON_DYNAMIC_INPUTS, _IN_FLOAT),

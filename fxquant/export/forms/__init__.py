@@ -3,7 +3,7 @@
 A form takes the function's own arguments. It returns `NotImplemented` for a call that is better left as it is.
 """
 
-from fxquant.export.forms import scatter, sizes, spectra
+from fxquant.export.forms import attention, scatter, sizes, spectra
 from fxquant.export.forms.mode import Forms
 
-__all__ = ["Forms", "scatter", "sizes", "spectra"]
+__all__ = ["Forms", "attention", "scatter", "sizes", "spectra"]

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fxquant.export.forms.mode import form_of
-from fxquant.graph.trees import map_tensors, tensors_in
 from fxquant.targets.windows import per_axis
 
 
@@ -21,20 +20,6 @@ def linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, **_: Any) -
         return NotImplemented
     places = torch.arange(steps, dtype=torch.float64)
     return (places / places[-1].clamp(min=1) * (end - start) + start).to(dtype or torch.get_default_dtype())
-
-
-@form_of(F.scaled_dot_product_attention)
-def attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **options: Any) -> Any:
-    """The exporter knows only a batch of heads."""
-    operands: list[Any] = [query, key, value, attn_mask]
-    ranks = [x.dim() for x in tensors_in(operands)]
-    if max(ranks) > 4:
-        outer = torch.broadcast_shapes(*(x.shape[:-3] for x in tensors_in(operands)))
-        operands = map_tensors(lambda x: x[(None,) * (4 - x.dim())].expand(*outer, -1, -1, -1).flatten(0, -4), operands)
-        return F.scaled_dot_product_attention(*operands, *args, **options).unflatten(0, outer)
-    operands[:3] = (x if x.dim() == 4 else x[(None,) * (4 - x.dim())] for x in operands[:3])
-    result = F.scaled_dot_product_attention(*operands, *args, **options)
-    return result if max(ranks) == 4 else result[(0,) * (4 - max(ranks))]
 
 
 @form_of(torch.split, Tensor.split, torch.split_with_sizes, Tensor.split_with_sizes)
@@ -77,32 +62,44 @@ def _adaptive(is_mean: bool, rank: int, input: Tensor, output_size: Any, return_
     return input.contiguous()
 
 
-def _whole_pool(
-    is_mean: bool,
-    rank: int,
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    *rest: Any,
-    **options: Any,
-) -> Any:
+def _whole_pool(is_mean: bool, rank: int, input: Tensor, kernel_size: Any, padding: Any) -> Any:
     """A global pool, written with the input's size as its window."""
     window = per_axis(kernel_size, rank)
-    given = dict(zip(("ceil_mode", "count_include_pad", "divisor_override"), rest, strict=False)) | options
-    if is_mean and (divisor := given.get("divisor_override")) and not given.get("ceil_mode"):  # the exporter drops it
-        mean = _whole_pool(True, rank, input, kernel_size, stride, padding)
-        mean = getattr(F, f"avg_pool{rank}d")(input, kernel_size, stride, padding) if mean is NotImplemented else mean
-        return mean * math.prod(window) / divisor
-    if not _is_free(window) or any(per_axis(padding, rank)) or (is_mean and divisor):
+    if not _is_free(window) or any(per_axis(padding, rank)):
         return NotImplemented
     is_whole = all(statically_known_true(own == size) for own, size in zip(window, input.shape[-rank:], strict=True))
     return _adaptive(is_mean, rank, input, 1) if is_whole else NotImplemented
 
 
-for _rank, (_is_mean, _name) in itertools.product((1, 2, 3), {True: "avg", False: "max"}.items()):
-    form_of(getattr(F, f"adaptive_{_name}_pool{_rank}d"))(functools.partial(_adaptive, _is_mean, _rank))
-    form_of(getattr(F, f"{_name}_pool{_rank}d"))(functools.partial(_whole_pool, _is_mean, _rank))
+def _max_pool(
+    rank: int, input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, *_: Any, **__: Any
+) -> Any:
+    return _whole_pool(False, rank, input, kernel_size, padding)
+
+
+def _avg_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Any:
+    """The exporter drops a divisor."""
+    if divisor_override and ceil_mode:
+        return NotImplemented
+    mean = _whole_pool(True, rank, input, kernel_size, padding)
+    if not divisor_override:
+        return mean
+    mean = getattr(F, f"avg_pool{rank}d")(input, kernel_size, stride, padding) if mean is NotImplemented else mean
+    return mean * math.prod(per_axis(kernel_size, rank)) / divisor_override
+
+
+for _rank, (_name, _pool) in itertools.product((1, 2, 3), {"avg": _avg_pool, "max": _max_pool}.items()):
+    form_of(getattr(F, f"adaptive_{_name}_pool{_rank}d"))(functools.partial(_adaptive, _name == "avg", _rank))
+    form_of(getattr(F, f"{_name}_pool{_rank}d"))(functools.partial(_pool, _rank))
 
 
 @form_of(F.interpolate)

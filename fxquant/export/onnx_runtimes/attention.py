@@ -7,9 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fxquant.export.forms.attention import finite_mask
 from fxquant.export.onnx_forms import OnnxForms
-
-_LOWEST = torch.finfo(torch.float32).min
 
 
 class CpuForms(OnnxForms):
@@ -40,13 +39,15 @@ def _attention(
     key, value = (x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1) for x in (key, value))
     if is_causal:
         attn_mask = torch.arange(length)[:, None] >= torch.arange(others)
-    bias = None
-    if attn_mask is not None:
-        is_seen = attn_mask if attn_mask.dtype == torch.bool else attn_mask > -torch.inf
-        bias = torch.where(is_seen, 0.0 if attn_mask.dtype == torch.bool else attn_mask, _LOWEST)
     scale = width**-0.5 if scale is None else scale
-    if bias is not None:  # with a mask, the fused kernel is no faster than these
-        result = ((query @ key.mT * scale + bias).softmax(-1) @ value).transpose(1, 2)
+    if attn_mask is not None:  # with a mask, the fused kernel is no faster than these
+        options: Any = {"dtype": query.dtype, "shape": (batch, heads, length, others), "version": 1}
+        scores = torch.onnx.ops.symbolic(
+            "com.microsoft::FusedMatMul", [query, key], {"alpha": scale, "transB": 1}, **options
+        )
+        bias, sees_any = finite_mask(attn_mask, query.dtype)
+        result = ((scores + bias).softmax(-1) @ value).transpose(1, 2)
+        result = result if is_causal else result * sees_any[(None,) * (4 - sees_any.dim())].transpose(1, 2)
     else:
         result = torch.onnx.ops.symbolic(
             "com.microsoft::MultiHeadAttention",
@@ -56,9 +57,6 @@ def _attention(
             shape=(batch, length, heads * value.shape[3]),
             version=1,
         ).unflatten(2, (heads, value.shape[3]))
-    if bias is not None and not is_causal:  # torch gives zeros where all is masked, as for padding on the left
-        sees_any = is_seen.to(query.dtype).amax(-1, keepdim=True)
-        result = result * sees_any[(None,) * (4 - sees_any.dim())].transpose(1, 2)
     return result.transpose(1, 2)
 
 

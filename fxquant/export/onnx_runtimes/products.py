@@ -1,4 +1,6 @@
-"""ONNX Runtime's own kernels for a Linear whose input has no fixed grid."""
+"""ONNX Runtime's own kernels for a Linear that reads tokens, or whose input has no fixed grid."""
+
+from typing import Any
 
 import onnx_ir as ir
 import torch
@@ -8,12 +10,10 @@ from torch import Tensor
 from fxquant.export.lowering import IntegerLayer
 from fxquant.export.onnx_graph import QuantizeDequantize
 from fxquant.export.onnx_nodes import symbolic
-from fxquant.formats import IntFormat, Scheme
+from fxquant.formats import IntFormat
 from fxquant.formats.format import SMALLEST_SCALE
-from fxquant.formats.precision import by_token
+from fxquant.targets.onnxruntime import BY_INPUT, BY_TOKEN
 
-_DYNAMIC = Scheme(IntFormat(8, signed=False), dynamic=True)
-_BY_TOKEN = by_token(_DYNAMIC.format)
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
 
 
@@ -30,6 +30,31 @@ def _has_float_input(layer: IntegerLayer) -> bool:
         layer.weight_zero_point is None and layer.precision.weights.bits >= 8 and not layer.weight.is_floating_point()
     )
     return is_by_row and is_plain and layer.precision.activations is None
+
+
+def _has_plain_rows(layer: IntegerLayer) -> bool:
+    is_int8 = layer.weight.dtype == torch.int8 and layer.weight_zero_point is None and layer.takes_pairs
+    return is_int8 and not layer.geometry.kernel and not layer.precision.weight_scheme.group_size
+
+
+def _is_over_tokens(layer: IntegerLayer) -> bool:
+    """A Gemm needs a Reshape on either side, and takes one more pass over its output for the bias."""
+    is_on_bytes = layer.is_plain_int8 and layer.input_grid is not None and layer.input_grid.is_uint8
+    gives_floats = not layer.output_grid and not layer.runs_in_float
+    return layer.reads_tokens and _has_plain_rows(layer) and is_on_bytes and gives_floats
+
+
+def _columns(layer: IntegerLayer) -> Tensor:
+    """Rows stay rows in the file where a table reads them too, or where they will be packed."""
+    keeps_rows = layer.is_tied or layer.precision.weights.bits < 8
+    return symbolic("Transpose", [layer.weight], torch.int8) if keeps_rows else layer.weight.T
+
+
+def _over_tokens(x: Tensor, layer: IntegerLayer) -> Tensor:
+    grid: Any = layer.input_grid
+    codes = symbolic("QuantizeLinear", [x, grid.scale, grid.zero_point], torch.uint8)  # they are on that grid already
+    inputs = [codes, _columns(layer), grid.scale, layer.row_scales(), grid.zero_point, None, layer.float_bias()]
+    return symbolic("com.microsoft::MatMulIntegerToFloat", inputs, torch.float32)  # type: ignore[arg-type]
 
 
 def _packed(codes: Tensor, bits: int) -> Tensor:
@@ -58,18 +83,17 @@ class CpuKernels(QuantizeDequantize):
     joins_siblings = rounds_more = True
 
     def rounds_own_input(self, layer: IntegerLayer) -> bool:
-        is_int8 = layer.weight.dtype == torch.int8 and layer.weight_zero_point is None and layer.takes_pairs
-        is_by_row = not layer.geometry.kernel and not layer.precision.weight_scheme.group_size
-        return is_int8 and is_by_row and layer.precision.input_scheme in (_DYNAMIC, _BY_TOKEN)
+        return _has_plain_rows(layer) and layer.precision.input_scheme in (BY_INPUT, BY_TOKEN)
 
     def takes_any_rank(self, layer: IntegerLayer) -> bool:
-        return self.rounds_own_input(layer) or _is_in_blocks(layer)
+        return self.rounds_own_input(layer) or _is_in_blocks(layer) or _is_over_tokens(layer)
 
     def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
+        if _is_over_tokens(layer):
+            return _over_tokens(x, layer)
         if self.rounds_own_input(layer):
-            scales = layer.row_scales()
-            codes = symbolic("Transpose", [layer.weight], torch.int8) if layer.is_tied else layer.weight.T
-            if layer.precision.input_scheme == _BY_TOKEN:
+            codes, scales = _columns(layer), layer.row_scales()
+            if layer.precision.input_scheme == BY_TOKEN:
                 return _by_token(x, codes, scales, layer.bias)
             inputs = [x, codes, scales, torch.zeros_like(scales, dtype=torch.int8), layer.bias]
             return symbolic("com.microsoft::DynamicQuantizeMatMul", inputs, x.dtype)
@@ -83,19 +107,20 @@ class CpuKernels(QuantizeDequantize):
         """`MatMulNBits` takes unsigned codes, and a zero point for each block unless it is the middle code."""
         scheme, (rows, columns) = layer.precision.weight_scheme, layer.weight.shape
         bits, size, middle = scheme.bits, int(scheme.per), 1 << scheme.bits - 1
-        blocks = F.pad(layer.weight.int(), (0, -columns % size)).view(rows, -1, size)
+        blocks = F.pad(layer.weight.short(), (0, -columns % size)).view(rows, -1, size)
         if layer.weight_zero_point is not None:
-            zero_points, blocks = layer.weight_zero_point.int() + middle, blocks + middle
+            zero_points, blocks = layer.weight_zero_point.short() + middle, blocks + middle
         else:  # the layer's own zero points have been taken off; any that makes the codes fit will do
             zero_points = torch.maximum(-blocks.amin(2), ((1 << bits) - 1 - blocks.amax(2)).clamp(max=middle))
             blocks = blocks + zero_points[..., None]
         stored = None if (zero_points == middle).all() else _packed(zero_points, bits).flatten()
-        inputs = [x, _packed(blocks, bits), layer.weight_scale.flatten(), stored]
         if layer.is_tied and bits == 8 and stored is None and not columns % size:
             unsigned = symbolic("Cast", [layer.weight], torch.uint8, to=int(ir.DataType.UINT8))
             moved = symbolic("BitwiseXor", [unsigned, torch.tensor(middle, dtype=torch.uint8)], torch.uint8)
-            inputs[1] = symbolic("Reshape", [moved, torch.tensor(blocks.shape)], torch.uint8)
-            inputs[2] = symbolic("Reshape", [layer.weight_scale, torch.tensor([-1])], torch.float32)
-        inputs += [None, layer.bias] * bool(layer.bias.any())
+            codes = symbolic("Reshape", [moved, torch.tensor(blocks.shape)], torch.uint8)
+            scales = symbolic("Reshape", [layer.weight_scale, torch.tensor([-1])], torch.float32)
+        else:
+            codes, scales = _packed(blocks, bits), layer.weight_scale.flatten()
+        inputs = [x, codes, scales, stored, *[None, layer.bias] * bool(layer.bias.any())]
         options = {"K": columns, "N": rows, "bits": bits, "block_size": size, "accuracy_level": 4 * self.rounds_more}
         return symbolic("com.microsoft::MatMulNBits", inputs, x.dtype, **options)  # type: ignore[arg-type]

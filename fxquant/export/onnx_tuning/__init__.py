@@ -2,7 +2,15 @@
 
 from fxquant.export.onnx_tuning.channels import widen_depthwise_convs
 from fxquant.export.onnx_tuning.gates import tile_pooled_gates
-from fxquant.export.onnx_tuning.norms import keep_norms_unfused
+from fxquant.export.onnx_tuning.heads import share_repeated_heads
+from fxquant.export.onnx_tuning.norms import divide_by_roots, keep_norms_unfused
 from fxquant.export.onnx_tuning.stems import stack_stem_rows
 
-CPU_TUNINGS = (widen_depthwise_convs, tile_pooled_gates, stack_stem_rows, keep_norms_unfused)
+CPU_TUNINGS = (
+    widen_depthwise_convs,
+    tile_pooled_gates,
+    stack_stem_rows,
+    keep_norms_unfused,
+    divide_by_roots,
+    share_repeated_heads,
+)
