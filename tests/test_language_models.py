@@ -1,7 +1,9 @@
 """`generate`, the cache in a file, tied tables, and the forms that make transformers fast."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import onnx
 import pytest
@@ -11,6 +13,8 @@ from text_models import bert, gemma, gpt2, llama, token_batches
 from torch import nn
 
 import fxquant as fq
+from fxquant.graph import analysis
+from fxquant.graph.calls import Call
 from fxquant.graph.trees import Noise
 
 GREEDY = {"max_new_tokens": 5, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
@@ -119,10 +123,9 @@ def test_smoothing_goes_into_the_norm_and_siblings_join(norm, tmp_path):
     layers = {name: nn.Linear(32, width) for name, width in {"q": 32, "k": 8, "v": 8}.items()}
     model = Net(lambda self, x: (self.q(y := self.norm(x)), self.k(y).tanh(), self.v(y)), norm=norm, **layers)
     student = fq.quantize(model, (x := torch.randn(64, 5, 32))[:2], [x])
-    products = exported(fq.capture(norm, x), x, tmp_path).kernels()["Mul"]
     file = exported(student, x[:2], tmp_path)
     assert count(student, fq.nn.ChannelScale) == 1 and snr(student, file, x) > 50
-    assert (file.kernels()["QGemm"], file.kernels()["Mul"]) == (1, products)
+    assert (file.kernels()["MatMulIntegerToFloat"], file.kernels()["Mul"]) == (1, 0)
 
 
 @pytest.mark.parametrize("mask", ["none", "causal", "bool", "float", "grouped"])
@@ -141,6 +144,34 @@ def test_attention_has_a_fast_form(mask, tmp_path):
     file = exported(student, inputs(2, 5), tmp_path, free_dims={"x": {1: "n"}, "y": {1: "n", 2: "n"}})
     assert file.kernels()["MultiHeadAttention" if mask in ("none", "grouped") else "FusedMatMul"] == 1
     assert not file.kernels()["IsNaN"] and snr(student, file, inputs(9, 3)) > 60
+
+
+@pytest.mark.parametrize("kind", [torch.bool, torch.float32])
+def test_a_query_that_may_see_nothing_gives_zeros_in_any_file(kind, tmp_path):
+    def forward(self, x, keep):
+        mask = keep if kind is torch.bool else keep.float().log()
+        return nn.functional.scaled_dot_product_attention(x, x, x, mask)
+
+    x, keep = torch.randn(2, 5, 8), torch.ones(2, 5, 5, dtype=torch.bool)
+    file = exported(fq.capture(model := Pair(forward), (x, keep)), (x, keep), tmp_path)
+    keep[0, 1] = False
+    torch.testing.assert_close(file(x, keep)[0], model(x, keep))
+
+
+@pytest.mark.parametrize(("precision", "most"), [("w8a8", 1.1), ("w4a8", 0.65), ("w4a8-dynamic", 0.65)])
+def test_a_linear_over_tokens_is_one_kernel_at_its_own_width(precision, most, tmp_path):
+    model, x = nn.Sequential(nn.Linear(256, 256)), torch.randn(64, 5, 256)
+    student = fq.quantize(model, x[:2], [x], overrides={"0": precision})
+    file = exported(student, x[:2], tmp_path)
+    assert file.kernels().total() <= 3 and not file.kernels()["Reshape"] and snr(student, file, x) > 80
+    assert (tmp_path / "model.onnx").stat().st_size < most * 256 * 256
+
+
+def test_a_cache_is_not_copied_for_heads_that_share_it(tmp_path):
+    student = fq.quantize(llama(), example := token_batches()[0], None, "w8a8-dynamic")
+    file, graph = exported(student, example, tmp_path, kv_cache=True), onnx.load(tmp_path / "model.onnx").graph
+    readers = {node.op_type for node in graph.node if {"present.0.key", "present.0.value"} & {*node.input}}
+    assert readers == {"FusedMatMul", "MatMul"} and file.kernels()["SimplifiedLayerNormalization"] == 3
 
 
 def chain(is_opaque):
@@ -188,3 +219,13 @@ def test_a_large_layer_rounded_in_parts_gives_the_same(monkeypatch):
     monkeypatch.setattr(fq.nn.weights, "_MOST_AT_ONCE", 1000)
     with torch.no_grad():
         assert torch.equal(student(x), whole) and torch.equal(student(x), whole)
+
+
+def test_a_run_leaves_no_values_to_the_garbage_collector():
+    graph = fq.capture(nn.Linear(4, 4), x := torch.randn(2, 4))
+    gc.disable()
+    try:
+        result = weakref.ref(analysis.run(graph, Call((x,))))
+        assert result() is None
+    finally:
+        gc.enable()

@@ -28,18 +28,21 @@ def bind(graph: fx.GraphModule, call: Call) -> Values:
 
 
 def arguments(graph: fx.GraphModule, node: fx.Node, values: Values) -> tuple[Any, Any]:
-    def read(argument: Any) -> Any:
-        if isinstance(argument, fx.Node):
-            return fetch(graph, str(argument.target)) if argument.op == "get_attr" else values[argument.name]
-        if isinstance(argument, dict):  # fx's own containers are immutable, which the callee may not expect
-            return {key: read(item) for key, item in argument.items()}
-        if isinstance(argument, list):
-            return [read(item) for item in argument]
-        if isinstance(argument, slice):
-            return slice(*read((argument.start, argument.stop, argument.step)))
-        return tuple(map(read, argument)) if isinstance(argument, tuple) else argument
+    return _read(node.args, graph, values), _read(node.kwargs, graph, values)
 
-    return read(node.args), read(node.kwargs)
+
+def _read(argument: Any, graph: fx.GraphModule, values: Values) -> Any:
+    """No closure: one that calls itself is a cycle, and would keep the values alive until a full collection."""
+    if isinstance(argument, fx.Node):
+        return fetch(graph, str(argument.target)) if argument.op == "get_attr" else values[argument.name]
+    if isinstance(argument, dict):  # fx's own containers are immutable, which the callee may not expect
+        return {key: _read(item, graph, values) for key, item in argument.items()}
+    if isinstance(argument, slice):
+        return slice(*_read((argument.start, argument.stop, argument.step), graph, values))
+    if isinstance(argument, (list, tuple)):
+        items = [_read(item, graph, values) for item in argument]
+        return items if isinstance(argument, list) else tuple(items)
+    return argument
 
 
 def evaluate(graph: fx.GraphModule, node: fx.Node, values: Values) -> Any:
