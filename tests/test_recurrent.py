@@ -87,3 +87,25 @@ def test_an_opaque_module_gets_its_tables_and_cells_quantized():
     student = fq.quantize(model, x, [x])
     assert student.is_opaque and isinstance(student.words, fq.nn.QuantEmbedding) and 30 < snr(model, student, x) < 70
     assert type(fq.quantize(model, x, [x], overrides={"cell": "float"}).cell) is nn.GRU
+
+
+def test_thorough_solves_a_recurrent_layer_beside_a_linear():
+    model, x = tagger(nn.LSTM(24, 40, batch_first=True)), sequences(128)[..., :3].repeat(1, 1, 8)
+    nearest = fq.recipe([x], min_snr_db=None).without(fq.passes.Distill)(fq.capture(model, x[:2]))
+    solved = fq.passes.Distill(x.split(16), "thorough", steps=2)(nearest)
+    assert snr(model.cell, solved.cell, x) > snr(model.cell, nearest.cell, x) + 3
+
+
+def test_every_call_of_a_recurrent_layer_counts():
+    loud = torch.tensor([100.0] + [1.0] * 23)
+    model = Net(lambda self, x: self.cell(x * loud)[0] + self.cell(x)[0], cell=nn.LSTM(24, 40, batch_first=True))
+    model.cell.weight_ih_l0.data[:, 0] = 0
+    assert not fq.quantize(model, sequences(), [sequences(64)]).cell.rounds_inputs
+
+
+def test_a_kernel_that_rounds_is_found_in_a_branch(tmp_path):
+    def forward(self, x):
+        return torch.cond(x.sum() > -1e9, lambda x: self.cell(x)[0], lambda x: x[..., :1].repeat(1, 1, 40), (x,))
+
+    student = fq.quantize(Net(forward, cell=nn.LSTM(24, 40, batch_first=True)), sequences(), None)
+    assert 30 < snr(student, exported(student, sequences(), tmp_path), sequences(3)) < 70

@@ -10,6 +10,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from fxquant.cli.sampling import spread
 from fxquant.errors import DataError, summary
 
 _BATCH = 8
@@ -37,7 +38,7 @@ def find_images(folder: Path, most: int) -> list[Path]:
         raise DataError(f"`{folder}` holds no images {kinds}")
     if others:
         print(f"fxquant: of the pictures, left out {notice}", file=sys.stderr)
-    return [found[index * len(found) // min(most, len(found))] for index in range(min(most, len(found)))]
+    return [found[index] for index in spread(len(found), most)]
 
 
 def read_image(path: Path) -> Image.Image:

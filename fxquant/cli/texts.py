@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxquant.cli.sampling import spread
 from fxquant.errors import DataError, summary
 
 _MOST_BYTES = 1 << 30
@@ -32,17 +33,13 @@ def read_text(path: Path) -> str:
     return text
 
 
-def _spread(count: int, most: int) -> Tensor:
-    return torch.arange(min(most, count)) * count // min(most, count)
-
-
 def lines_as_tokens(text: str, tokenizer: Any, length: int, most: int) -> dict[str, Tensor]:
     """Each line is a sample, padded to the longest. One of more than `length` tokens makes several."""
     lines = [line.strip() for line in text.split("\n") if line.strip()]
-    chosen = [lines[index] for index in _spread(len(lines), most).tolist()]
+    chosen = [lines[index] for index in spread(len(lines), most)]
     options = {"truncation": True, "max_length": length, "return_overflowing_tokens": True}
     found = tokenizer(chosen, padding=True, **options, return_attention_mask=True, return_tensors="pt")
-    picked = _spread(len(found["input_ids"]), most)
+    picked = spread(len(found["input_ids"]), most)
     return {name: found[name][picked] for name in ("input_ids", "attention_mask", "token_type_ids") if name in found}
 
 
@@ -54,6 +51,6 @@ def prose_as_tokens(text: str, tokenizer: Any, length: int, most: int) -> dict[s
         raise DataError(f"the text has {len(ids)} token, and a language model needs at least two")
     width = min(length - len(first), len(ids))
     rows = ids[: len(ids) // width * width].view(-1, width)
-    rows = rows[_spread(len(rows), most)]
+    rows = rows[spread(len(rows), most)]
     rows = torch.cat([first.expand(len(rows), -1), rows], 1)
     return {"input_ids": rows, "attention_mask": torch.ones_like(rows)}

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from fxquant.distillation.data import Batches, share_of
 from fxquant.distillation.evaluation import Evaluator, stateless
@@ -34,10 +35,19 @@ def require_variation(model: Captured, data: Batches) -> None:
         raise DataError(f"the data is constant: every value is {values}. Ranges come from it, so give real samples")
 
 
+def trained_norms(model: nn.Module) -> list[Any]:
+    """Frozen ones count too, whatever their class. An InstanceNorm remembers nothing of how samples differ."""
+    found = ((module, getattr(module, "running_var", None)) for module in model.modules())
+    return [
+        module
+        for module, variance in found
+        if isinstance(variance, Tensor) and (variance != 1).any() and "InstanceNorm" not in type(module).__name__
+    ]
+
+
 def _norm_of(op: Op) -> Any:
-    norm: Any = op.module.norm if isinstance(op.module, QuantLayer) else op.module if op.kind == "batch_norm" else None
-    is_trained = getattr(norm, "running_var", None) is not None and bool((norm.running_var != 1).any())
-    return norm if is_trained else None
+    has_norm = op.module is not None and (isinstance(op.module, QuantLayer) or op.kind == "batch_norm")
+    return next(iter(trained_norms(op.module)), None) if has_norm else None
 
 
 def warn_if_unlike_training(model: Captured, data: Batches) -> None:

@@ -18,9 +18,8 @@ from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured, fetch, regions
 from fxquant.graph.nodes import Observer
-from fxquant.graph.state import ORIGIN, isolated, preserved
+from fxquant.graph.state import MANY_WEIGHTS, ORIGIN, isolated, preserved
 from fxquant.nn import QuantLayer, quantizers_off
-from fxquant.nn.weights import MANY_WEIGHTS
 
 Item = TypeVar("Item")
 _MOST_HELD = 1 << 27  # bytes of weights. Those of further layers are rounded again for each batch

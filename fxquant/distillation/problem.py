@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fxquant.algorithms.moments import Moments
 from fxquant.algorithms.solvers import SOLVERS, Ridge, WeightSolver, why_invalid
+from fxquant.distillation.ranks import Ranks
 from fxquant.errors import PassError
 from fxquant.formats import Rounded
 from fxquant.nn import QuantLayer
@@ -44,6 +45,10 @@ class LayerProblem:
         if teacher_output is not None and self.layer.scales_before_norm:
             teacher_output = teacher_output / self.layer.geometry.per_channel(self.gains)
         self.moments.add(x, teacher_output, math.ceil(self.patches / batches))
+
+    def finish(self, name: str, ranks: Ranks) -> None:
+        self.moments.finish(ranks.add_up)
+        self.solve(name)
 
     def solve(self, name: str) -> None:
         quantizer, moments = self.layer.weight_quantizer, None if self.solver.needs == "nothing" else self.moments

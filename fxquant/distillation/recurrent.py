@@ -1,6 +1,5 @@
 """Gives a solver the matrices of an LSTM or a GRU, with the moments of what each multiplies."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,33 +8,33 @@ from torch import Tensor
 from fxquant.algorithms import WeightSolver
 from fxquant.distillation.problem import Budget, LayerProblem
 from fxquant.distillation.ranks import Ranks
-from fxquant.formats import IntFormat, Scheme
 from fxquant.nn import DynamicQuantizer, QuantRecurrent
+from fxquant.targets.onnxruntime import BY_INPUT
 
 _MOST_NOISE = 1e-3  # that a kernel's rounding of inputs may add to a product, as a share of its energy
 
 
-def solve_recurrent(
-    name: str,
-    module: QuantRecurrent,
-    inputs: Iterable[Any],
-    batches: int,
-    solver: WeightSolver,
-    budget: Budget,
-    ranks: Ranks,
-) -> None:
-    """Where a few loud features would leave the others no steps, the module is kept from the integer kernel."""
-    problems = {key: LayerProblem(layer, layer, solver, budget, ranks.size) for key, layer in module.layers.items()}
-    kernel = DynamicQuantizer(Scheme(IntFormat(8, signed=False), dynamic=True), -1)
-    kernel.enabled, energies = True, torch.zeros(len(problems), 2)
-    for x in inputs:
-        for place, (key, given) in enumerate(module.inputs_of_layers(x)):
-            problems[key].add(given, None, batches)
-            weight = module.layers[key].weight
-            products: list[Tensor] = [each @ weight.T for each in (given, kernel(given) - given)]
-            energies[place] += torch.stack([y.float().square().sum() for y in products]).cpu()
-    ranks.add_up(energies)
-    module.rounds_inputs &= bool((energies[:, 1] <= _MOST_NOISE * energies[:, 0]).all())
-    for key, problem in problems.items():
-        problem.moments.finish(ranks.add_up)
-        problem.solve(f"{name}.{key}")
+class RecurrentProblem:
+    """`parts` is the number of ranks and calls that add inputs."""
+
+    def __init__(self, module: QuantRecurrent, solver: WeightSolver, budget: Budget, parts: int) -> None:
+        self._module, self._kernel = module, DynamicQuantizer(BY_INPUT, -1)
+        self._problems = {
+            key: LayerProblem(layer, layer, solver, budget, parts) for key, layer in module.layers.items()
+        }
+        self._kernel.enabled, self._energies = True, torch.zeros(len(self._problems), 2)
+
+    def add(self, x: Any, batches: int) -> None:
+        for place, (key, given) in enumerate(self._module.inputs_of_layers(x)):
+            self._problems[key].add(given, None, batches)
+            weight = self._module.layers[key].weight
+            products: list[Tensor] = [each @ weight.T for each in (given, self._kernel(given) - given)]
+            self._energies[place] += torch.stack([y.float().square().sum() for y in products]).cpu()
+
+    def finish(self, name: str, ranks: Ranks) -> None:
+        """Where a few loud features would leave the others no steps, the module is kept from the integer kernel."""
+        ranks.add_up(self._energies)
+        signals, noises = self._energies.T
+        self._module.rounds_inputs &= bool((noises <= _MOST_NOISE * signals).all())
+        for key, problem in self._problems.items():
+            problem.finish(f"{name}.{key}", ranks)

@@ -60,6 +60,7 @@ class _Replay:
         self._places: dict[str, dict[int, list[int]]] = {path: defaultdict(list) for path in self.teachers}
         """For each graph and batch: where its calls lie among the teacher's."""
         self._results: dict[Any, Cached] = {}
+        self._writers = {path for path, graph in regions(student) if any(map(_writes_to_input, graph.graph.nodes))}
         finished, evaluator = dict[str, None](), Evaluator()
 
         def record(batch: int, graph: Captured, call: Call) -> Any:
@@ -97,7 +98,7 @@ class _Replay:
                 given[path, number] = call.copy()
                 if len(given) == sum(map(len, wanted.values())):
                     raise Stop
-            if path not in self.solved or any(_writes_to_input(node) for node in graph.graph.nodes):
+            if path not in self.solved or path in self._writers:
                 return analysis.run(graph, call, evaluate=evaluator)
             if (key := (path, batch, number, *(x.shape for x in tensors_in(call)))) not in self._results:
                 self._results[key] = self.cache.put(analysis.run(graph, call, evaluate=evaluator))

@@ -57,7 +57,7 @@ def distill_in_place(
         for number, (path, calls, carried) in enumerate(fed_graphs(student, teacher, data, cache)):
             sides = fetch(student, path), fetch(teacher, path)
             job = Distillation(f"graph{number}", *sides, calls, cache, options, resume, chosen, carried)
-            if job.count and (job.layers or job.recurrent):
+            if job.count and job.solvable:
                 (schedule if job.layers else fast)(job)
         data.ranks.follow_first(*(x for each in quantizers_in(student) for x in (*each.parameters(), *each.buffers())))
     student.meta["is_distilled"] = True
@@ -73,14 +73,7 @@ def fast(job: "Distillation") -> None:
     for stream in sweep:
         stream.unfinished = set(fitted) - set(judged)
     is_narrow = any(op.module.precision.is_narrow for op in job.layers)
-    job.solve(
-        "fast",
-        sweep,
-        sorted(job.layers + job.recurrent, key=lambda op: op.node),
-        fitted,
-        Ridge(),
-        USUAL if is_narrow else FRUGAL,
-    )
+    job.solve("fast", sweep, job.solvable, fitted, Ridge(), USUAL if is_narrow else FRUGAL)
     after = (job.sweep(job.calls) if sweep.student.in_float else sweep).student
     errors = [job.error(outputs, sweep.teacher.outputs(judged)) for outputs in (before.drain(), after.outputs(judged))]
     start.finish(keep=errors[1] <= errors[0])
@@ -107,7 +100,8 @@ class Distillation:
         self.name, self.student, self.teacher, self.calls, self.cache = name, student, teacher, calls, cache
         self.options, self.resume, self.ranks, self.chosen = options, resume, resume.ranks, chosen
         self.layers = [op for op in ops(student) if is_model_layer(op)]
-        self.recurrent = [op for op in ops(student) if isinstance(op.module, QuantRecurrent) and op.module.is_rounded]
+        recurrent = [op for op in ops(student) if isinstance(op.module, QuantRecurrent) and op.module.is_rounded]
+        self.solvable = sorted(self.layers + recurrent, key=lambda op: op.node)
         self.layer_calls = Counter(op.module for op in self.layers)
         self.count, self.everything = int(self.ranks.total(len(calls))), range(len(calls))
         self.judged_by = Outputs(student, trusts_python=True)
@@ -181,7 +175,8 @@ class Distillation:
             [node.name for node in sorted(after_layers(block))],
             analysis.Segment((op.node for op in block), self.judged_by.nodes),
         )
-        modules = modules_of(op for op in block if self.layer_calls[op.module] <= 1)  # a shared one serves others
+        own = (op.module for op in block if self.layer_calls[op.module] <= 1)  # a shared one serves others
+        modules = list(dict.fromkeys(module for module in own if module is not None))
         loss = self.options.loss or (output_loss if block[-1].node.op == "output" else error_at_own_gain)
 
         def loss_on(loss: Loss, index: int, evaluator: Evaluator) -> Tensor:
@@ -207,7 +202,3 @@ def _gains_by_solving(layer: QuantLayer | QuantRecurrent) -> bool:
         return True
     rows, bias = layer.float_rows()
     return layer.precision.weights.bits < 16 and not (rows.min() >= 0 and not bias.any())
-
-
-def modules_of(found: Iterable[Op]) -> list[nn.Module]:
-    return list(dict.fromkeys(op.module for op in found if op.module is not None))

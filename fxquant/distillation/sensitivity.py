@@ -3,8 +3,8 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from fxquant.graph.calls import Call
 from fxquant.graph.layers import widened
 from fxquant.graph.module import Captured, first_float
 from fxquant.graph.ops import Op, ops
+from fxquant.graph.state import frozen
 
 _BATCHES_WITH_GRADIENTS = 8
 _PROJECTIONS = 4  # for each sample
@@ -58,7 +59,7 @@ class _Gradients:
                 x.register_hook(lambda gradient: None if gradient is None else self._see(node, gradient))
             return x
 
-        with _frozen(graph), _saving_to(cache, graph):
+        with frozen(graph), _saving_to(cache, graph):
             found = outputs.run(graph, call, evaluate).items()
         self.outputs = {
             name: torch.view_as_real(y) if y.is_complex() else y for name, y in found if y.requires_grad and y.numel()
@@ -81,15 +82,6 @@ def _direction(y: Tensor) -> Tensor:
     chances = widened(y).softmax(2)
     noise = chances.sqrt().mul_(torch.randn_like(chances))
     return noise.addcmul_(chances, noise.sum(2, keepdim=True), value=-1).mul_(y.shape[2] ** 0.5)
-
-
-@contextmanager
-def _frozen(graph: Captured) -> Iterator[None]:
-    with ExitStack() as stack:
-        for parameter in (each for each in graph.parameters() if each.requires_grad):
-            stack.callback(parameter.requires_grad_, True)
-            parameter.requires_grad_(False)
-        yield
 
 
 def _saving_to(cache: Cache, graph: Captured) -> Any:

@@ -7,17 +7,19 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from torch import nn
+
 from fxquant.algorithms.solvers import WeightSolver
 from fxquant.distillation.data import share_of
 from fxquant.distillation.evaluation import progress
 from fxquant.distillation.problem import BiasProblem, Budget, LayerProblem
-from fxquant.distillation.recurrent import solve_recurrent
+from fxquant.distillation.recurrent import RecurrentProblem
 from fxquant.distillation.resume import ResumeFolder
 from fxquant.distillation.sweep import Sweep
 from fxquant.graph.analysis import arguments
 from fxquant.graph.module import fetch
 from fxquant.graph.ops import Op
-from fxquant.nn import QuantLayer, QuantRecurrent
+from fxquant.nn import QuantRecurrent
 
 _FEWEST_SAMPLES = 64
 _FEWEST_BATCHES = 8
@@ -44,29 +46,29 @@ def solve_layers(
     sweep.student.in_float = {op.node for op in layers if op is not last[op.module]}
     positions = {node: position for position, node in enumerate(sweep.student.graph.graph.nodes)}
     order = share_of(batches, budget.share)
-    problems: dict[QuantLayer, LayerProblem] = {}
+    problems: dict[nn.Module, LayerProblem | RecurrentProblem] = {}
+
+    def problem_of(op: Op) -> LayerProblem | RecurrentProblem:
+        settings = solver, budget, resume.ranks.size * calls[op.module]
+        if isinstance(op.module, QuantRecurrent):
+            return RecurrentProblem(op.module, *settings)
+        kind = BiasProblem if op.module.is_tied else LayerProblem
+        return kind(op.module, fetch(sweep.teacher.graph, op.path), *settings)
 
     def work(op: Op) -> None:
-        if op.module not in problems:
-            teacher = fetch(sweep.teacher.graph, op.path)
-            kind = BiasProblem if op.module.is_tied else LayerProblem
-            problems[op.module] = kind(op.module, teacher, solver, budget, resume.ranks.size * calls[op.module])
-        if order and solver.needs != "nothing":
-            _gather(problems[op.module], sweep, op, positions[op.node], order, calls[op.module] == 1)
+        problem = problems[op.module] = problems.get(op.module) or problem_of(op)
+        if isinstance(problem, RecurrentProblem):
+            for values in sweep.student.at(positions[op.node], order):
+                problem.add(_input_of(op, values), len(order))
+        elif order and solver.needs != "nothing":
+            _gather(problem, sweep, op, positions[op.node], order, calls[op.module] == 1)
         if op is last[op.module]:
-            problems[op.module].moments.finish(resume.ranks.add_up)
-            problems.pop(op.module).solve(op.name)
-
-    def work_on_recurrent(op: Op) -> None:
-        inputs = (_input_of(op, values) for values in sweep.student.at(positions[op.node], order))
-        solve_recurrent(op.name, op.module, inputs, len(order), solver, budget, resume.ranks)
+            problems.pop(op.module).finish(op.name, resume.ranks)
 
     for op in progress(layers, "solving layers"):
-        if isinstance(op.module, QuantRecurrent):
-            if op is last[op.module]:
-                resume.stage(f"{stage}-{op.node.name}", [op.module], partial(work_on_recurrent, op))
-        elif op is last[op.module]:
-            resume.stage(f"{stage}-{op.node.name}", [op.module.weight_quantizer], partial(work, op))
+        if op is last[op.module]:
+            changed = op.module if isinstance(op.module, QuantRecurrent) else op.module.weight_quantizer
+            resume.stage(f"{stage}-{op.node.name}", [changed], partial(work, op))
         else:
             with resume.seeded(f"{stage}-{op.node.name}"):
                 work(op)

@@ -11,12 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxquant.algorithms.metrics import are_scores
+from fxquant.distillation.checks import trained_norms
 from fxquant.distillation.evaluation import progress
 from fxquant.errors import AccuracyWarning, DataError, summary
 from fxquant.formats import Precision
 from fxquant.graph.calls import Call
 from fxquant.graph.state import clone, unwrap
 from fxquant.graph.trees import tensors_in, with_tensors
+from fxquant.tracing.tracer import Stop
 
 _BATCHES = 4
 _VALUES_PER_BATCH = 1_250_000  # eight photos
@@ -33,23 +35,9 @@ def synthetic_data(model: nn.Module, example_inputs: Any, precision: str | Preci
     """Batches that are made as they are read. None if `precision` needs none or real ones, or `model` tells nothing."""
     asked = Precision.of(precision)
     has_ranges = asked.input_scheme is not None and not asked.input_scheme.dynamic
-    if not has_ranges or asked.is_narrow or not isinstance(model, nn.Module) or not _trained_norms(model):
+    if not has_ranges or asked.is_narrow or not isinstance(model, nn.Module) or not trained_norms(model):
         return None
     return _batches(model, Call.of(example_inputs))
-
-
-def _trained_norms(model: nn.Module) -> list[Any]:
-    """Frozen ones count too, whatever their class. An InstanceNorm remembers nothing of how samples differ."""
-    found = ((module, getattr(module, "running_var", None)) for module in model.modules())
-    return [
-        module
-        for module, variance in found
-        if isinstance(variance, Tensor) and (variance != 1).any() and "InstanceNorm" not in type(module).__name__
-    ]
-
-
-class _Enough(Exception):
-    pass
 
 
 class _Critic:
@@ -57,7 +45,7 @@ class _Critic:
 
     def __init__(self, model: nn.Module, example: Call) -> None:
         self.model, self.example = clone(unwrap(model)).eval().requires_grad_(False), example
-        self.norms, self.layout = _trained_norms(self.model), torch.contiguous_format
+        self.norms, self.layout = trained_norms(self.model), torch.contiguous_format
 
     def try_out(self, x: Tensor) -> None:
         """Also chooses the layout: convs are faster with channels last, but a `view` may need the usual one."""
@@ -77,9 +65,9 @@ class _Critic:
         def measure(norm: Any, inputs: tuple[Tensor, ...]) -> None:
             errors.append(_distance(inputs[0].float(), norm.running_mean.float(), norm.running_var.float()))
             if len(errors) >= most_norms:
-                raise _Enough
+                raise Stop
 
-        with ExitStack() as stack, suppress(_Enough):
+        with ExitStack() as stack, suppress(Stop):
             for norm in self.norms:
                 stack.enter_context(norm.register_forward_pre_hook(measure))
             call = with_tensors(

@@ -23,7 +23,7 @@ def thorough(job: Distillation) -> None:
     start, rival = Snapshot(quantizers_in(job.student), job.cache), error()
     # The closed form on all the data would have seen the held-out batches; this one is a fair rival.
     with closing(job.sweep(job.calls)) as sweep:
-        job.solve("start", sweep, job.layers, job.training, Ridge(), USUAL)
+        job.solve("start", sweep, job.solvable, job.training, Ridge(), USUAL)
     rival, sweep = min(rival, error()), job.sweep(pool)
     for stage, first, block in job.blocks(sweep, range(len(pool))):
         own = [op for op in block if job.layer_calls[op.module] == 1]

@@ -21,18 +21,18 @@ from fxquant.export.lowering import Primitives
 from fxquant.export.refusals import refusal, to_fix
 from fxquant.export.sizes import smallest
 from fxquant.export.taps import Taps
-from fxquant.export.verify import forget_last_call, mismatch, remembers_calls, rounding_once
+from fxquant.export.verify import forget_last_call, mismatch, remembers_calls
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.examples import give_example
 from fxquant.graph.module import Captured, opaque_modules
-from fxquant.graph.state import clone, unwrap
+from fxquant.graph.state import clone, rounding_once, unwrap
 from fxquant.graph.trees import map_tensors, tensors_in, with_tensors
 from fxquant.nn.quantizers import why_uncalibrated
 from fxquant.tracing.caches import forget_caches
 
 Run = Callable[[list[Tensor]], Any]
-_DRAWS = 4
+DRAWS = 4
 
 
 def in_float32(call: Call) -> Call:
@@ -172,13 +172,13 @@ class ExportJob:
         for label, size in self.interface.sizes.items():
             step = self.interface.step(label)
             usual.append({label: (step if size > step else 2 * step) if label == "batch" else max(2 * size, 3 * step)})
-        drawn = [self.like_the_data] * _DRAWS
+        drawn = [self.like_the_data] * DRAWS
         edges = [sizes for sizes in self._edges if not sizes.items() <= self.interface.sizes.items()]
         # Python may take another side of a branch for other values, and select otherwise after the least difference.
-        opposite = [Trial({}, [lambda call: call.perturbed(-1.0)] * _DRAWS)] * bool(opaque_modules(self.model))
+        opposite = [Trial({}, [lambda call: call.perturbed(-1.0)] * DRAWS)] * bool(opaque_modules(self.model))
         return [
-            Trial({}, [Call.copy] + [Call.perturbed] * _DRAWS * bool(self.taps.names), is_rough=True),
-            Trial({}, [Call.perturbed] * _DRAWS),
+            Trial({}, [Call.copy] + [Call.perturbed] * DRAWS * bool(self.taps.names), is_rough=True),
+            Trial({}, [Call.perturbed] * DRAWS),
             *opposite,
             *(Trial(sizes, drawn) for sizes in usual or [{}]),
             *(Trial(sizes, drawn, is_edge=True) for sizes in edges if sizes not in usual),

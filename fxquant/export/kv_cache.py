@@ -10,8 +10,7 @@ from torch import Tensor, fx, nn
 
 from fxquant.errors import ConfigError, ExportError, summary
 from fxquant.export.flat import raising_unless
-from fxquant.export.job import ExportJob, Run, Trial, require_captured
-from fxquant.export.onnx_runtimes.attention import CpuForms
+from fxquant.export.job import DRAWS, ExportJob, Run, Trial, require_captured
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.module import Captured, regions
@@ -23,7 +22,6 @@ from fxquant.tracing.hosting import host_of
 
 _TRIED = [(2, 0, 5), (2, 5, 1), (3, 4, 3), (1, 0, 1), (1, 1, 1), (1, 9, 2)]
 """Batch, cached tokens and new tokens."""
-_DRAWS = 4
 
 
 class _Step(nn.Module):
@@ -74,12 +72,11 @@ class CachedJob(ExportJob):
             raise ExportError(f"the model does not run on a cache of keys and values: {summary(error)}") from error
         graph.meta |= {key: own.meta[key] for key in ("target",) if key in own.meta}
         cached = [f"{index}.{part}" for index in range(len(traced.args[3]) // 2) for part in ("key", "value")]
-        lengths = dict.fromkeys(("input_ids", "position_ids"), (1, "sequence_length"))
-        lengths |= {"attention_mask": (1, "total_sequence_length")}
+        new = (1, "sequence_length")
+        lengths = {"input_ids": new, "attention_mask": (1, "total_sequence_length"), "position_ids": new}
         lengths |= {f"past_key_values.{name}": (2, "past_sequence_length") for name in cached}
         free = {name: {0: "batch_size", axis: label} for name, (axis, label) in lengths.items()}
-        names = ["input_ids", "attention_mask", "position_ids", *list(lengths)[3:]]
-        super().__init__(graph, traced, names, free, free_batch=False)
+        super().__init__(graph, traced, list(lengths), free, free_batch=False)
         self._output_names = ["logits", *(f"present.{name}" for name in cached)]
 
     def _call(self, batch: int, cached: int, new: int) -> Call:
@@ -96,13 +93,9 @@ class CachedJob(ExportJob):
 
     def trials(self) -> list[Trial]:
         def drawn(*sizes: int) -> list[Callable[[Call], Call]]:
-            return [lambda _: self._call(*sizes)] * _DRAWS
+            return [lambda _: self._call(*sizes)] * DRAWS
 
         return [Trial({}, drawn(*sizes)) for sizes in _TRIED]
-
-    def exported(self, lowered: Captured, forms: Any) -> torch.export.ExportedProgram:
-        """With a mask those forms are standard operators, and unlike torch's they are right for padding on the left."""
-        return super().exported(lowered, CpuForms)
 
     def verify(self, run: Run, runtime: str, **options: Any) -> None:
         with mock.patch.object(self, "model", self._step):

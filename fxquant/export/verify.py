@@ -1,8 +1,6 @@
 """Checks a written file against the student."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -12,20 +10,12 @@ from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured
 from fxquant.graph.state import isolated, preserved
 from fxquant.graph.trees import difference, tensors_in
-from fxquant.nn import ActivationQuantizer, QuantLayer, quantizers_off
+from fxquant.nn import ActivationQuantizer, quantizers_off
 
 # The share by which values are moved before they are rounded, to see how far roundings that fall otherwise carry.
 _FLOAT_ERROR = 3e-6
 _ROUGH_ERROR = 2e-4
 _ADDED_NOISE = 1e-3
-
-
-@contextmanager
-def rounding_once(student: nn.Module) -> Iterator[None]:
-    with ExitStack() as stack:
-        for layer in (module for module in student.modules() if isinstance(module, QuantLayer)):
-            stack.enter_context(layer.rounding_once())
-        yield
 
 
 def remembers_calls(student: Captured, example: Call) -> bool:
@@ -91,6 +81,7 @@ def _in_float(student: nn.Module, call: Call) -> list[Tensor]:
 
 
 def _is_slight(want: Tensor, got: Tensor, in_float: Tensor) -> bool:
+    want, got, in_float = map(centred, (want, got, in_float))
     size = _energy(want.nan_to_num(0, 0, 0), torch.zeros_like(want))
     return _energy(want, got) <= max(_ADDED_NOISE * size, _energy(want, in_float))
 
@@ -116,9 +107,9 @@ def mismatch(
             return f"output {index} has shape {list(got.shape)} instead of {list(want.shape)}"
         error, size = _energy(want, got.reshape(want.shape)), _energy(want.nan_to_num(0, 0, 0), torch.zeros_like(want))
         floor = max(1e-4, 2 * torch.finfo(got.dtype).eps) ** 2 * size if want.is_floating_point() else 0
-        if rounds_more and _is_slight(*map(centred, (want, got.reshape(want.shape), in_float()[index]))):
+        if error <= floor or (rounds_more and _is_slight(want, got.reshape(want.shape), in_float()[index])):
             continue
-        if error <= floor or error <= 4 * _energy(want, flipped()[index]):
+        if error <= 4 * _energy(want, flipped()[index]):
             continue
         # Among a handful of outputs a single flip is no longer small beside the whole.
         if closely or not error <= (0.5 if want.numel() >= 64 else 8) * _energy(want, in_float()[index]):

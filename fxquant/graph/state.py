@@ -22,7 +22,7 @@ ORIGIN = "_fxquant_origin"
 """The attribute of a module that came from the model, which holds its `Origin`."""
 ONE_AT_A_TIME = threading.RLock()
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
-_LARGE = 1 << 16
+MANY_WEIGHTS = 1 << 16
 
 
 class Origin:
@@ -98,6 +98,25 @@ def preserved(modules: Iterable[nn.Module]) -> Iterator[None]:
                 state.data = value
 
 
+@contextmanager
+def frozen(model: nn.Module) -> Iterator[None]:
+    """No parameter wants a gradient."""
+    with ExitStack() as stack:
+        for parameter in (each for each in model.parameters() if each.requires_grad):
+            stack.callback(parameter.requires_grad_, True)
+            parameter.requires_grad_(False)
+        yield
+
+
+@contextmanager
+def rounding_once(model: nn.Module) -> Iterator[None]:
+    """For many calls between which no weight changes."""
+    with ExitStack() as stack:
+        for module in (module for module in model.modules() if hasattr(type(module), "rounding_once")):
+            stack.enter_context(module.rounding_once())  # type: ignore[operator]
+        yield
+
+
 def _hooks_of(module: nn.Module) -> list[Any]:
     watching = module.watch[:1] if isinstance(module, Observer) else ()
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values(), *watching]
@@ -145,7 +164,7 @@ def clone(model: AnyModule) -> AnyModule:
 def _can_wait(x: Tensor) -> bool:
     """A large matrix in torch's own memory. One that NumPy or another process can write to is not resizable."""
     is_plain = type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.layout == torch.strided and x.is_leaf
-    if not is_plain or x.dim() != 2 or x.numel() < _LARGE or x.is_quantized:
+    if not is_plain or x.dim() != 2 or x.numel() < MANY_WEIGHTS or x.is_quantized:
         return False
     storage = x.untyped_storage()
     return storage.resizable() and not storage.is_shared() and storage.nbytes() == x.nbytes

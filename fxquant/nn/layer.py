@@ -16,8 +16,9 @@ from fxquant.errors import ConfigError
 from fxquant.formats import Precision, Rounded, round_through
 from fxquant.graph.layers import Geometry, folded, norm_gain, widened
 from fxquant.graph.nodes import Leaf, Wrapper
+from fxquant.graph.state import MANY_WEIGHTS
 from fxquant.nn.quantizers import ActivationQuantizer
-from fxquant.nn.weights import MANY_WEIGHTS, WeightQuantizer
+from fxquant.nn.weights import WeightQuantizer
 
 _LARGEST_BIAS = 2.0**30  # half of int32, which leaves room for the products
 

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from fxquant.formats import Format, PairLimit, Scheme
 from fxquant.formats.format import SMALLEST_SCALE
 from fxquant.formats.precision import weight_scheme
+from fxquant.graph.state import MANY_WEIGHTS
 from fxquant.nn.quantizers import Quantizer, clamp_through
 
-MANY_WEIGHTS = 1 << 16
 _MOST_AT_ONCE = 1 << 22  # rounding takes several copies of what it rounds
 _ALL = slice(None)
 

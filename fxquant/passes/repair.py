@@ -146,7 +146,7 @@ class Repair(Pass):
         while self._figure(rows) < goal:
             rounds += 1
             reasons = {name: reason for name, _, reason in model.meta.get("repairs", ())}
-            costly = {name for name, precision, _ in model.meta.get("repairs", ()) if "dynamic" not in precision}
+            costly = reasons.keys() - {op.name for op in _layers(model) if is_dynamic(op.module.precision)}
             if not (dynamic := helpful_schemes(model, judged)) and not most:
                 break
             shares = noise_shares(model, judged, [row.name for row in rows if self._figure([row]) < goal])

@@ -12,6 +12,7 @@ from fxquant.graph.editing import Editor, swap_modules
 from fxquant.graph.module import Captured, fetch, join, outside_graphs, regions
 from fxquant.graph.ops import Op, all_ops, lies_under, ops
 from fxquant.nn import QuantEmbedding, QuantLayer, QuantRecurrent, TiedEmbedding
+from fxquant.targets.onnxruntime import PAIR_LIMIT
 
 _TYPES = (nn.Embedding, nn.EmbeddingBag, nn.LSTM, nn.GRU)
 _ASKED = "_fxquant_asked"
@@ -19,7 +20,6 @@ _OPTIONS = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "spars
 _FEWEST_VALUES = 4096
 _NARROWEST = 8
 _MOST_UNEVEN = 40.0  # a row's peak over its typical value, which then still has three steps
-_PAIR_LIMIT = 128
 
 
 class Stored(NamedTuple):
@@ -73,7 +73,7 @@ def quantize_stored(model: Captured) -> None:
                 op.node.meta["declined"] = op.node.meta.get("declined", {}) | {"stored": reason}
         elif isinstance(module, nn.LSTM | nn.GRU):
             has_kernel = isinstance(module, nn.LSTM) and vars(module).get(_ASKED) != "weights"
-            made[module] = QuantRecurrent(module, _PAIR_LIMIT if has_kernel else None)
+            made[module] = QuantRecurrent(module, PAIR_LIMIT if has_kernel else None)
         else:
             head = _head_of(module, model)
             made[module] = TiedEmbedding(module, head) if head else QuantEmbedding(module)

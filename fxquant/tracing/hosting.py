@@ -1,8 +1,7 @@
 """Runs the model's own Python around a graph's layers, for the calls that no one trace can serve."""
 
 import inspect
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from fxquant.graph.editing import swap_modules
 from fxquant.graph.module import Captured, fetch, first_float, join, outside_graphs, shallow_copy
 from fxquant.graph.nodes import Assemble, Observer, Wrapper
 from fxquant.graph.ops import Op, all_ops
-from fxquant.graph.state import ORIGIN, preserved
+from fxquant.graph.state import ORIGIN, preserved, rounding_once
 from fxquant.graph.trees import difference, without_caches
 
 
@@ -35,7 +34,7 @@ class Host:
                     module._parameters[name] = nn.Parameter(x.to("meta"), x.requires_grad)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self.running() as model:
+        with rounding_once(model := self.model()):
             return model.generate(*args, **kwargs)
 
     def forward(self, run_graph: Any, *args: Any, **kwargs: Any) -> Any:
@@ -44,15 +43,6 @@ class Host:
             with suppress(GuardError):
                 return run_graph(*args, **kwargs)
         return self.model()(*args, **kwargs)
-
-    @contextmanager
-    def running(self) -> Iterator[Any]:
-        """For many calls between which no weight changes."""
-        model = self.model()
-        with ExitStack() as stack:
-            for module in (module for module in model.modules() if hasattr(type(module), "rounding_once")):
-                stack.enter_context(module.rounding_once())  # type: ignore[operator]
-            yield model
 
     def model(self) -> nn.Module:
         """One of the model's own class, which shares the graph's layers and tensors."""

@@ -21,7 +21,7 @@ from fxquant.graph.analysis import remove_dead_code
 from fxquant.graph.calls import Call
 from fxquant.graph.module import OPAQUE, Captured, Scope, shallow_copy
 from fxquant.graph.nodes import Assemble, Leaf, Observer
-from fxquant.graph.state import isolated, preserved
+from fxquant.graph.state import frozen, isolated, preserved
 from fxquant.graph.trees import LITERALS, describe, leaves, map_leaves, tensors_in
 from fxquant.tracing.recorder import Recorder
 from fxquant.tracing.symbols import SHADOWS, Depends, NeedsShadow, Symbol, Untraceable, plain
@@ -159,9 +159,7 @@ class _Run:
             for shadow in shadows:
                 shadow.namespace[shadow.name] = SHADOWS[shadow.name]
                 stack.callback(shadow.namespace.pop, shadow.name)
-            for parameter in root.parameters():
-                stack.callback(parameter.requires_grad_, parameter.requires_grad)
-                parameter.requires_grad_(False)
+            stack.enter_context(frozen(root))
             self._prepare_modules()
             self._randomness = _python_randomness()
             try:
