@@ -1,6 +1,5 @@
 """How the benchmarks time things and compare logits."""
 
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor
 
 
 def in_turns(jobs: Mapping[str, Callable[[], Any]], rounds: int = 50) -> dict[str, float]:
-    """Median seconds. Taking turns lets a busy moment slow all alike."""
+    """The lower quartile of the seconds. Taking turns lets a busy moment slow all alike."""
     times: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(rounds):
         for name, job in jobs.items():
@@ -19,7 +18,7 @@ def in_turns(jobs: Mapping[str, Callable[[], Any]], rounds: int = 50) -> dict[st
             started = time.perf_counter()
             job()
             times[name].append(time.perf_counter() - started)
-    return {name: statistics.median(own) for name, own in times.items()}
+    return {name: float(np.quantile(own, 0.25)) for name, own in times.items()}
 
 
 def with_interval(values: Tensor) -> str:

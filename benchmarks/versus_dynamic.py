@@ -74,11 +74,13 @@ def _write(tool: str, subject: Subject, path: Path) -> None:
         quantization.quantize_dynamic(source, path, kinds, per_channel=True, reduce_range="reduce" in tool)
         return
     if tool == "float":
-        graph = fq.capture(subject.model, example)
-    else:
-        precision = tool.removesuffix(", no data")
-        graph = fq.quantize(subject.model, example, subject.data if precision == tool else None, precision)
-    fq.export_onnx(graph, example, path, free_dims=subject.free_dims)
+        shapes = {name: dict.fromkeys([0, *subject.free_dims.get(name, ())], torch.export.Dim.AUTO) for name in example}
+        options: Any = {"dynamic_shapes": shapes, "external_data": False, "verbose": False}
+        torch.onnx.export(subject.model, (), path, kwargs=example, **options)
+        return
+    precision = tool.removesuffix(", no data")
+    student = fq.quantize(subject.model, example, subject.data if precision == tool else None, precision)
+    fq.export_onnx(student, example, path, free_dims=subject.free_dims)
 
 
 def first_of(batch: dict[str, Any], count: int) -> dict[str, Any]:
@@ -96,7 +98,7 @@ def compare(name: str, subject: Subject, settings: list[str], folder: Path) -> N
     runs, one = {tool: opened(path) for tool, path in paths.items()}, first_of(subject.held_out[0], 1)
     started = time.perf_counter()
     runs["float"](one)
-    rounds = max(5, min(300, int(2 / (time.perf_counter() - started))))
+    rounds = max(12, min(300, int(4 / (time.perf_counter() - started))))
     times = in_turns({tool: partial(run, one) for tool, run in runs.items()}, rounds)
     errors = dict.fromkeys(tools, 0.0)
     for batch in subject.held_out:

@@ -315,3 +315,12 @@ def test_only_the_last_of_a_chain_of_graphs_is_judged_and_with_the_errors_of_all
     model = Net(lambda self, x: best_rows(self, self.head(self.body(x))), body=phases(), head=mlp(8, 8, 4))
     report = fq.report(model, fq.quantize(model, x := rows(), x, min_snr_db=None), x)
     assert [row.name for row in report.outputs] == ["head.output"] and report.output_snr_db < 15
+
+
+def test_tokens_of_one_sign_get_zero_points_too(tmp_path):
+    x, model = torch.rand(64, 12, 16), Net(lambda self, x: self.mix(x)[:, 1:], mix=nn.Linear(16, 16, bias=False))
+    x[:, 0] *= 300
+    with pytest.warns(fq.AccuracyWarning, match="`mix` is now w8a8-dynamic-token-asymmetric:"):
+        student = fq.quantize(model, x[:2], [x])
+    student = fq.load(model, x[:2], fq.save(student, tmp_path / "student"))
+    assert snr(student, OnnxModel(fq.export_onnx(student, x[:2], tmp_path / "m.onnx")), x) > 70

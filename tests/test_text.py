@@ -85,6 +85,7 @@ def test_a_sound_may_have_any_length_that_gives_two_frames(tmp_path):
     [
         ("w8a8-dynamic", "DynamicQuantizeMatMul", 33),
         ("w8a8-dynamic-token", "MatMulIntegerToFloat", 33),
+        ("w8a8-dynamic-token-asymmetric", "MatMulIntegerToFloat", 36),
         pytest.param("w8g16", "MatMulNBits", 40, marks=needs_blocks),
         pytest.param("w4g16", "MatMulNBits", 18, marks=needs_blocks),
     ],

@@ -1,7 +1,6 @@
 """The cheapest repair: scales that are found at run time, for each input or for each of its tokens."""
 
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -13,14 +12,14 @@ from fxquant.distillation import Batches
 from fxquant.distillation.evaluation import observe
 from fxquant.errors import ConfigError
 from fxquant.formats import Precision, Scheme, fake_quantize
-from fxquant.formats.precision import by_token
+from fxquant.formats.precision import dynamic_schemes
 from fxquant.graph.layers import widened
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops
 from fxquant.nn import DynamicQuantizer
 from fxquant.targets import ONNXRUNTIME, Target
 
-_LEAST_GAINS = (3.0, 2.0)  # in noise: of a scale for each input, and else of one for each token
+_LEAST_GAINS = (3.0, 2.0, 2.0)  # in noise, of each dynamic scheme over the best that is quicker
 
 
 def is_dynamic(precision: Precision) -> bool:
@@ -36,15 +35,15 @@ def as_dynamic(layer: Op, precision: Precision, inputs: Scheme | None, target: T
 
 
 def helpful_schemes(student: Captured, data: Batches) -> dict[str, Scheme]:
-    """By the name of a quantizer: the first dynamic scheme that would take away most of its noise, if one would."""
+    """By the name of a quantizer: a dynamic scheme that would take away most of its noise, if one would."""
     target, layers = student.meta.get("target", ONNXRUNTIME), layers_at(student)
     found = {op.node: op for op in all_ops(student) if layers.get(op.name) and op.module.scheme.per == "tensor"}
-    schemes = {op.name: (replace(op.module.scheme, dynamic=True), by_token(op.module.grid)) for op in found.values()}
+    schemes = {op.name: list(dynamic_schemes(op.module.grid).values()) for op in found.values()}
     able = {
         name: [all(as_dynamic(op, op.module.precision, each, target) for op in layers[name]) for each in own]
         for name, own in schemes.items()
     }
-    noises = {name: torch.zeros(3) for name in schemes if any(able[name])}
+    noises = {name: torch.zeros(1 + len(_LEAST_GAINS)) for name in schemes if any(able[name])}
 
     def see(op: Op, x: Tensor) -> None:
         if x.numel():
@@ -56,10 +55,12 @@ def helpful_schemes(student: Captured, data: Batches) -> dict[str, Scheme]:
         observe(student, data, {node: partial(see, op) for node, op in found.items() if op.name in noises}, "repairing")
         data.ranks.add_up(*noises.values())
     result: dict[str, Scheme] = {}
-    for name, (now, *then) in noises.items():
+    for name, (least, *then) in noises.items():
         for scheme, is_able, noise, gain in zip(schemes[name], able[name], then, _LEAST_GAINS, strict=True):
-            if is_able and gain * noise < now:
-                result.setdefault(name, scheme)
+            if is_able and gain * noise < least:
+                result[name], least = scheme, noise
+                if scheme.per == "tensor":  # far quicker than the others, which a later round can still choose
+                    break
     return result
 
 

@@ -20,9 +20,13 @@ def activation_scheme(activations: Scheme | Format) -> Scheme:
     return activations if isinstance(activations, Scheme) else Scheme(activations)
 
 
-def by_token(inputs: Format) -> Scheme:
-    """Symmetric, since an integer kernel takes only one zero point."""
-    return Scheme(inputs, "token", symmetric=True, dynamic=True)
+def dynamic_schemes(inputs: Format) -> dict[str, Scheme]:
+    """By the ending of their names, from the quickest to the finest. An integer kernel takes only one zero point."""
+    return {
+        "-dynamic": Scheme(inputs, dynamic=True),
+        "-dynamic-token": Scheme(inputs, "token", symmetric=True, dynamic=True),
+        "-dynamic-token-asymmetric": Scheme(inputs, "token", dynamic=True),
+    }
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,9 @@ class Precision:
         text = name.strip().lower() if isinstance(name, str) else ""
         if text in FLOAT8_FORMATS:
             return Precision(FLOAT8_FORMATS[text], FLOAT8_FORMATS[text])
-        if not (found := re.fullmatch(r"w([2-8])(?:a([4-8]|16)(-dynamic|-dynamic-token)?|g(\d{1,5}))", text)):
+        if not (
+            found := re.fullmatch(r"w([2-8])(?:a([4-8]|16)(-dynamic(?:-token(?:-asymmetric)?)?)?|g(\d{1,5}))", text)
+        ):
             raise ConfigError(
                 f"unknown precision {name!r}: write w<2..8>a<4..8 or 16>, such as 'w4a8' or 'w8a8-dynamic', "
                 f"w<2..8>g<group size>, one of {list(FLOAT8_FORMATS)}, or Precision(weights, activations)"
@@ -55,8 +61,7 @@ class Precision:
         if found[4]:
             return Precision(replace(weight_scheme(weights), per=int(found[4])), None)
         inputs = IntFormat(int(found[2]), signed=False)
-        dynamic = {"-dynamic": Scheme(inputs, dynamic=True), "-dynamic-token": by_token(inputs)}
-        return Precision(weights, dynamic.get(found[3], inputs), is_named=True)
+        return Precision(weights, dynamic_schemes(inputs).get(found[3], inputs), is_named=True)
 
     @property
     def weight_scheme(self) -> Scheme:
@@ -98,4 +103,5 @@ class Precision:
         name = f"w{weights.bits}" + (f"g{weights.per}" if weights.group_size else "")
         if not inputs:
             return name
-        return f"{name}a{inputs.bits}{'-dynamic' * inputs.dynamic}{'-token' * (inputs.per == 'token')}"
+        by_token = "-token" + "-asymmetric" * inputs.has_zero_points if inputs.per == "token" else ""
+        return f"{name}a{inputs.bits}{'-dynamic' * inputs.dynamic}{by_token}"

@@ -1,19 +1,18 @@
 """ONNX Runtime on the CPU."""
 
 from fxquant.formats import IntFormat, Scheme
-from fxquant.formats.precision import by_token
+from fxquant.formats.precision import dynamic_schemes
 from fxquant.targets.gates import GATE_RULES
 from fxquant.targets.kernel import BETWEEN_KERNELS, Kernel, layer_kernels
 from fxquant.targets.target import Target
 
 PAIR_LIMIT = 128
-BY_INPUT = Scheme(IntFormat(8, signed=False), dynamic=True)
-BY_TOKEN = by_token(BY_INPUT.format)
+DYNAMIC = BY_INPUT, BY_TOKEN, BY_TOKEN_WITH_ZERO = tuple(dynamic_schemes(IntFormat(8, signed=False)).values())
 
 _ON_INTEGERS = ("add", "mul", "concat", "avg_pool", "adaptive_avg_pool", "mean", "sigmoid", "leaky_relu")
 *_ON_FIXED_GRIDS, _IN_FLOAT = layer_kernels(pair_limit=PAIR_LIMIT)
 _INT8 = Scheme(IntFormat(8, signed=True), "channel", symmetric=True)
-_ON_DYNAMIC_INPUTS = [Kernel(each, _INT8, "float", pair_limit=PAIR_LIMIT) for each in (BY_INPUT, BY_TOKEN)]
+_ON_DYNAMIC_INPUTS = [Kernel(each, _INT8, "float", pair_limit=PAIR_LIMIT) for each in DYNAMIC]
 
 ONNXRUNTIME = Target(
     "onnxruntime",

@@ -10,10 +10,11 @@ from torch import Tensor
 from fxquant.export.lowering import IntegerLayer
 from fxquant.export.onnx_graph import QuantizeDequantize
 from fxquant.export.onnx_nodes import symbolic
+from fxquant.export.onnx_runtimes.tokens import by_token, by_token_with_zero
 from fxquant.formats import IntFormat
-from fxquant.formats.format import SMALLEST_SCALE
-from fxquant.targets.onnxruntime import BY_INPUT, BY_TOKEN
+from fxquant.targets.onnxruntime import BY_TOKEN, BY_TOKEN_WITH_ZERO, DYNAMIC
 
+_BY_TOKEN: dict[Any, Any] = {BY_TOKEN: by_token, BY_TOKEN_WITH_ZERO: by_token_with_zero}
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
 
 
@@ -63,38 +64,26 @@ def _packed(codes: Tensor, bits: int) -> Tensor:
     return codes if bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4
 
 
-def _by_token(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor) -> Tensor:
-    """The kernel takes one scale for its input, so each row is brought to that scale before, and back after."""
-
-    def node(kind: str, *inputs: Tensor) -> Tensor:
-        return symbolic(kind, list(inputs), torch.float32)
-
-    one, middle = torch.tensor(1.0), torch.tensor(128, dtype=torch.uint8)
-    peaks = node("ReduceMax", node("Abs", x), torch.tensor([-1]))
-    steps = node("Max", node("Div", peaks, torch.tensor(127.0)), torch.tensor(SMALLEST_SCALE))
-    rounded = symbolic("QuantizeLinear", [node("Div", x, steps), one, middle], torch.uint8)
-    result = node("Mul", node("com.microsoft::MatMulIntegerToFloat", rounded, codes, one, scales, middle), steps)
-    return node("Add", result, bias)
-
-
 class CpuKernels(QuantizeDequantize):
     """A tied layer's codes are stored as its embedding reads them, and the runtime rearranges them on loading."""
 
     joins_siblings = rounds_more = True
 
     def rounds_own_input(self, layer: IntegerLayer) -> bool:
-        return _has_plain_rows(layer) and layer.precision.input_scheme in (BY_INPUT, BY_TOKEN)
+        return _has_plain_rows(layer) and layer.precision.input_scheme in DYNAMIC
 
     def takes_any_rank(self, layer: IntegerLayer) -> bool:
-        return self.rounds_own_input(layer) or _is_in_blocks(layer) or _is_over_tokens(layer)
+        if self.rounds_own_input(layer):
+            return layer.precision.input_scheme != BY_TOKEN_WITH_ZERO
+        return _is_in_blocks(layer) or _is_over_tokens(layer)
 
     def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
         if _is_over_tokens(layer):
             return _over_tokens(x, layer)
         if self.rounds_own_input(layer):
             codes, scales = _columns(layer), layer.row_scales()
-            if layer.precision.input_scheme == BY_TOKEN:
-                return _by_token(x, codes, scales, layer.bias)
+            if product := _BY_TOKEN.get(layer.precision.input_scheme):
+                return product(x, codes, layer)
             inputs = [x, codes, scales, torch.zeros_like(scales, dtype=torch.int8), layer.bias]
             return symbolic("com.microsoft::DynamicQuantizeMatMul", inputs, x.dtype)
         if _has_float_input(layer):  # which the runtime makes float on loading. It would not, from a DequantizeLinear
