@@ -15,6 +15,17 @@ BATCH = 8
 RESNET18, MOBILENET_V2, VIT = "resnet18.a1_in1k", "mobilenetv2_100.ra_in1k", "google/vit-base-patch16-224"
 CNNS = [RESNET18, "resnet50.a1_in1k", MOBILENET_V2, "efficientnet_b0.ra_in1k", "mobilenetv3_small_100.lamb_in1k"]
 
+DEIT = "deit_tiny_patch16_224.fb_in1k"
+UNSEEN = [
+    "mobilenetv4_conv_small.e2400_r224_in1k",
+    "regnety_002.pycls_in1k",
+    "efficientnet_lite0.ra_in1k",
+    "convnext_atto.d2_in1k",
+    "densenet121.ra_in1k",
+    "swin_tiny_patch4_window7_224.ms_in1k",
+]
+"""No default was chosen while looking at these."""
+
 
 class _Logits(nn.Module):
     def __init__(self, classifier: nn.Module) -> None:
@@ -26,24 +37,25 @@ class _Logits(nn.Module):
 
 
 class Subject:
-    """A timm model, or a Hugging Face image classifier if its name has a slash. Those get fewer images."""
+    """A timm model, or a Hugging Face image classifier if its name has a slash. A transformer gets fewer images."""
 
     def __init__(self, name: str, images: Path) -> None:
-        self.name, self.images, self.is_transformer = name, images, "/" in name
+        self.name, self.images, self.is_timm = name, images, "/" not in name
+        self.is_transformer = any("Attention" in type(module).__name__ for module in self.model().modules())
 
     def paths(self, part: str) -> list[Path]:
         found = sorted(p for p in (self.images / part).iterdir() if p.suffix.lower() in (".jpg", ".jpeg", ".png"))
         return found[:: {"calib": 4, "val": 2}[part]] if self.is_transformer else found
 
     def model(self) -> nn.Module:
-        if not self.is_transformer:
+        if self.is_timm:
             return timm.create_model(self.name, pretrained=True).eval()
         import transformers
 
         return _Logits(transformers.AutoModelForImageClassification.from_pretrained(self.name)).eval()
 
     def batches(self, part: str) -> Iterator[Tensor]:
-        if self.is_transformer:
+        if not self.is_timm:
             import transformers
 
             processor = transformers.AutoImageProcessor.from_pretrained(self.name)
