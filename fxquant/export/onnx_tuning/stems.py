@@ -1,6 +1,6 @@
 """A conv on the few channels of an image. Its kernel spends more on reaching each position than on the products."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -36,14 +36,17 @@ def stack_stem_rows(graph: ir.Graph) -> None:
             _stack_rows(graph, node, filters)
 
 
+def _sides(image: Any) -> tuple[Any, ...]:
+    while not image.shape and (source := image.producer()) and source.op_type.endswith("uantizeLinear"):
+        image = source.inputs[0]
+    return tuple(image.shape[2:]) if image.shape else (None, None)
+
+
 def _gains(conv: ir.Node, filters: np.ndarray) -> bool:
     if filters.ndim != 4 or filters.shape[1] not in _LAYOUTS or conv.attributes.get_int("group", 1) > 1:
         return False
-    image = conv.inputs[0]
-    while image and not image.shape and (source := image.producer()):
-        image = source.inputs[0]
-    sides = image.shape[2:] if image and image.shape else ()
-    is_small = all(isinstance(side, int) for side in sides) and np.prod(sides) < _FEWEST_PIXELS  # type: ignore[arg-type]
+    sides = _sides(conv.inputs[0])
+    is_small = all(isinstance(side, int) for side in sides) and np.prod(sides) < _FEWEST_PIXELS
     overlaps = filters.shape[2] > conv.attributes.get_ints("strides", [1])[0]  # patches are quick as they are
     return overlaps and not is_small and "pads" in conv.attributes
 
@@ -56,11 +59,19 @@ def _stack_rows(graph: ir.Graph, conv: ir.Node, filters: np.ndarray) -> None:
     rows = [*range(height), *[0] * bool(height * len(layout.channels) % 4)]  # a spare one fills the last four
 
     tape = ir.tape.Tape()
-    padded = tape.op("Pad", [codes, integers(graph, [0, 0, top, 0, 0, 0, bottom, 0]), zero_point])
-    image = tape.op("Gather", [padded, integers(graph, layout.channels)], {"axis": 1})
-    bounds = (([row * dilation], [(row + 1 - height) * dilation or _END], [2], [stride]) for row in range(height))
-    parts = [tape.op("Slice", [image, *(integers(graph, each) for each in own)]) for own in bounds]
-    stacked = tape.op("Concat", [parts[row] for row in rows], {"axis": 1})
+
+    def op(kind: str, *inputs: Any, **attributes: int) -> ir.Value:
+        return tape.op(kind, [x if isinstance(x, ir.Value) else integers(graph, x) for x in inputs], attributes)
+
+    # The rows' numbers are moved about, which the runtime does on loading. The image is then copied only twice.
+    side = _sides(conv.inputs[0])[0]
+    count = op("Mul", side if isinstance(side, int) else op("Gather", op("Shape", codes), 2), channels)
+    numbers = op("Pad", op("Reshape", op("Range", 0, count, 1), [channels, -1]), [0, top, 0, bottom], count)
+    numbers = op("Gather", numbers, layout.channels)
+    bounds = (([row * dilation], [(row + 1 - height) * dilation or _END], [1], [stride]) for row in range(height))
+    parts = [op("Slice", numbers, *own) for own in bounds]
+    all_rows = op("Pad", op("Squeeze", op("Reshape", codes, [0, 1, -1, 0]), [1]), [0, 0, 0, 0, 1, 0], zero_point)
+    stacked = op("Gather", all_rows, op("Concat", *(parts[row] for row in rows), axis=0), axis=1)
     conv.prepend(tape.nodes)
     read_other_codes(conv, 0, stacked)
 
