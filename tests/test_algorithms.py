@@ -8,7 +8,7 @@ from torch import nn
 import fxquant as fq
 from fxquant import Scheme, amct
 from fxquant.algorithms import Ifmr, MinMax, Moments, Mse, Nearest, Percentile
-from fxquant.algorithms.equalization import Channels
+from fxquant.algorithms.equalization import Channels, balance, of_activation
 from fxquant.algorithms.solvers import SOLVERS, why_invalid
 from fxquant.formats import E4M3FN, IntFormat, PairLimit
 from fxquant.graph.layers import Geometry
@@ -182,3 +182,11 @@ def test_a_channel_that_never_fired_is_expected_to_go_as_high_as_the_others():
     channels.end_batch()
     channels.settle(lambda *_: None, lambda peaks: [peaks])
     assert channels.peaks.tolist() == [3, 2, 3, 8]
+
+
+def test_a_channel_that_no_gradient_reached_keeps_its_steps():
+    channels = Channels(64, -1, torch.device("cpu"))
+    channels.peaks, channels.sensitivities = torch.logspace(0, 2, 64), torch.logspace(0, -4, 64)
+    channels.sensitivities[5] = 0
+    peaks = channels.peaks / balance([of_activation(channels, 8)])
+    assert peaks[5] > peaks.max() / 3

@@ -12,6 +12,7 @@ from fxquant.graph.trees import map_tensors
 
 _SMALLEST_PEAK = 1 / 256  # of the largest: a channel that the data hardly excited must not be blown up
 _STEADY = 0.7  # the deviation of a channel's log peak, below which it is trusted however small it is
+_LEAST_WEIGHT = 0.01  # of the mean channel's effect on the outputs
 _ROWS = 64  # of a weight matrix, enough to estimate its noise
 LEFT_BY_DISTILLATION = 0.3  # of the noise of rounding weights to nearest
 _SHARPNESS = (2, 2, 4, 4, 8, 8, 16, 16, 32, 32, 32, 32)  # of the smooth maximum, in each iteration
@@ -96,7 +97,10 @@ class Rounding(NamedTuple):
 
 
 def of_activation(channels: Channels, bits: int) -> Rounding:
-    return Rounding(channels.peaks[None], channels.peaks.new_tensor([4.0**-bits]), channels.sensitivities, 1)
+    """Gradients come from few samples. A channel that was idle in those still counts, or it would lose all its steps."""
+    energies = channels.peaks.square()
+    least = (_LEAST_WEIGHT * (channels.sensitivities * energies).mean() / energies).nan_to_num(0, 0)
+    return Rounding(channels.peaks[None], energies.new_tensor([4.0**-bits]), channels.sensitivities.clamp(min=least), 1)
 
 
 def _weight_noise(geometry: Geometry, bits: int) -> float:
