@@ -28,7 +28,7 @@ def _tenfold(subject: Subject) -> Iterator[Tensor]:
 
 
 def with_fxquant(subject: Subject, setting: str, path: Path) -> dict[str, float]:
-    """`setting` is a precision or `mixed<mean bits>`, then any of -thorough, -inputs, -quarter, -tenfold and -openvino."""
+    """A precision or `mixed<mean bits>`, then any of -thorough, -inputs, -quarter, -tenfold and -openvino."""
     precision, *words = setting.split("-")
     model, example = subject.model(), next(subject.batches("calib"))[:2]
     data = _tenfold(subject) if "tenfold" in words else list(subject.batches("calib"))

@@ -4,10 +4,12 @@ import copy
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import onnx
 import pytest
 import torch
+import transformers
 from helpers import Net, Pair, count, exported, snr
 from text_models import bert, gemma, gpt2, llama, token_batches
 from torch import nn
@@ -229,3 +231,42 @@ def test_a_run_leaves_no_values_to_the_garbage_collector():
         assert result() is None
     finally:
         gc.enable()
+
+
+def test_a_student_is_used_as_its_model_is():
+    student = fq.quantize(llama(), token_batches()[0], None, "w8a8-dynamic")
+    student.generation_config = transformers.GenerationConfig(max_new_tokens=2, min_new_tokens=2)
+    assert student.generate(torch.ones(1, 3).long().to(student.device)).shape == (1, 5) and student.dtype == torch.float
+
+
+def test_a_module_that_fills_the_cache_it_is_handed_keeps_its_caller_python():
+    class Filler(nn.Module):
+        def forward(self, x, cache):
+            cache["last"] = x
+            return x if x.sum() > -1e9 else -x
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mix, self.filler = nn.Linear(4, 4), Filler()
+
+        def forward(self, x, cache):
+            return self.filler(self.mix(x), cache)
+
+    model = Net(lambda self, x: (self.block(x, cache := {"last": None}), cache), block=Block())
+    graph = fq.capture(model, x := torch.randn(2, 4))
+    torch.testing.assert_close(graph(x), model(x))
+
+
+def test_an_error_that_is_caught_prints_nothing(capsys):
+    graph = fq.capture(Pair(lambda self, x, y: x + y), (torch.ones(2, 3), torch.ones(2, 3)))
+    with pytest.raises(RuntimeError, match="must match"):
+        graph(torch.ones(2, 3), torch.ones(2, 4))
+    assert not capsys.readouterr().err
+
+
+def test_the_older_exporter_keeps_an_input_that_is_not_read(tmp_path):
+    model, inputs = Pair(lambda self, x, y: self.part(y), part=nn.Linear(4, 4)), (torch.ones(2, 3), torch.randn(2, 4))
+    with mock.patch.object(fq.export.onnx, "exported_model", side_effect=fq.ExportError("refused")):
+        file = exported(fq.capture(model, inputs), inputs, tmp_path)
+    assert snr(model, file, (torch.ones(5, 3), torch.randn(5, 4))) > 100

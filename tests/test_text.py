@@ -104,3 +104,11 @@ def test_fixed_ranges_need_data():
         fq.quantize(tagger(), tokens(), None)
     with pytest.raises(fq.ConfigError, match="need data"):
         fq.quantize(tagger(), tokens(), None, "w4g32", effort="thorough")
+
+
+def test_indices_and_their_weights_have_one_free_length(tmp_path):
+    def inputs(count):
+        return torch.randint(300, (count,)), (torch.tensor([0, 5, 9]), torch.rand(count))
+
+    model = Pair(lambda self, x, y: self.bag(x, *y), bag=nn.EmbeddingBag(300, 16, mode="sum"))
+    assert 35 < snr(model, exported(fq.quantize(model, inputs(37), None), inputs(37), tmp_path), inputs(12)) < 60

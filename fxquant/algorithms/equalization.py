@@ -97,7 +97,7 @@ class Rounding(NamedTuple):
 
 
 def of_activation(channels: Channels, bits: int) -> Rounding:
-    """Gradients come from few samples. A channel that was idle in those still counts, or it would lose all its steps."""
+    """Gradients come from few samples. A channel that was idle in those must count, or it would lose its steps."""
     energies = channels.peaks.square()
     least = (_LEAST_WEIGHT * (channels.sensitivities * energies).mean() / energies).nan_to_num(0, 0)
     return Rounding(channels.peaks[None], energies.new_tensor([4.0**-bits]), channels.sensitivities.clamp(min=least), 1)

@@ -196,7 +196,11 @@ def compare(options: argparse.Namespace) -> None:
                 [centred(y)[batch["attention_mask"] > 0] if y.dim() == 3 else y for y in each] for each in results
             ]
         noise.add(*results)
-        if results[0][0].dim() == 2 and (subject.noun == "image" or hasattr(answers[0], "logits")):
+        if (
+            results[0][0].dim() == 2
+            and results[0][0].shape[1] > 1
+            and (subject.noun == "image" or hasattr(answers[0], "logits"))
+        ):
             exact, found = (result[0] for result in results)
             errors.append(divergences(exact, found))
             agreements.append(exact.argmax(1) == found.argmax(1))

@@ -98,12 +98,26 @@ class Interface:
 
     def _free_ragged(self, student: Captured) -> None:
         """A batch of bags or of graphs is laid end to end, so each of its tensors grows by itself."""
-        for name, x, dims in zip(self.names, tensors_in(self.example), self.free, strict=True):
+        inputs = list(zip(self.names, tensors_in(self.example), self.free, strict=True))
+        for name, x, dims in inputs:
             for axis in dict.fromkeys([0] if x.is_floating_point() else [0, x.dim() - 1]) if x.dim() else ():
                 if not dims and x.shape[axis] > 1:
-                    dims[axis] = label = f"{name}_rows"
-                    if not self.resized({label: x.shape[axis] + 1}).is_accepted_by(student):
-                        dims.clear()
+                    self._free_together(student, [dims], axis, f"{name}_rows", x.shape[axis])
+        # Indices and their weights can only grow together.
+        fixed = [(name, x, dims) for name, x, dims in inputs if not dims and x.dim()]
+        for size in dict.fromkeys(len(x) for _, x, _ in fixed if len(x) > 1):
+            names, _, alike = zip(*(each for each in fixed if len(each[1]) == size), strict=True)
+            if len(names) > 1:
+                self._free_together(student, alike, 0, f"{names[0]}_rows", size)
+
+    def _free_together(
+        self, student: Captured, inputs: Sequence[dict[int, str]], axis: int, label: str, size: int
+    ) -> None:
+        for dims in inputs:
+            dims[axis] = label
+        if not self.resized({label: size + 1}).is_accepted_by(student):
+            for dims in inputs:
+                dims.clear()
 
     def resized(self, sizes: Mapping[str, int]) -> Call:
         """The example with the named dimensions cut or repeated to these sizes. An empty one grows with zeros."""

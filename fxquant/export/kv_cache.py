@@ -63,7 +63,10 @@ class CachedJob(ExportJob):
         self._tokens = example.kwargs.get("input_ids", tensors_in(example)[0]).cpu().flatten()
         is_decoder = host and not getattr(getattr(own, "config", None), "is_encoder_decoder", True)
         if not host or not is_decoder or self._tokens.is_floating_point():
-            raise ConfigError("kv_cache=True is for a causal language model of transformers, which takes input_ids")
+            raise ConfigError(
+                "kv_cache=True is for a causal language model of transformers that has no encoder, and an example "
+                'with input_ids. Export any other without it, and with "use_cache": False in the example'
+            )
         self._step = _Step(host.model()).eval()
         try:
             traced = self._call(2, 3, 4)

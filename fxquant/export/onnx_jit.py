@@ -14,12 +14,14 @@ from unittest import mock
 import onnx
 import onnx_ir as ir
 import torch
+from onnx_ir.tensor_adapters import from_torch_dtype
 from torch import Tensor
 
 from fxquant.errors import ExportError, summary
 from fxquant.export import detectors
 from fxquant.export.flat import Flat
 from fxquant.export.forms import Forms
+from fxquant.export.interface import Interface
 from fxquant.export.jit import keep_sizes_free
 from fxquant.export.job import ExportJob, in_float32, quiet
 from fxquant.export.onnx_nodes import DOMAIN, OPSET
@@ -121,7 +123,18 @@ def traced_model(job: ExportJob, lowered: Captured, outputs: list[str]) -> ir.Mo
     model.opset_imports[""], model.ir_version = OPSET, 10  # no operator that it writes has changed its meaning since
     for each in model.graph.all_nodes():
         each.version, each.doc_string = None, None
+    _restore_unread_inputs(model.graph, interface)
     return model
+
+
+def _restore_unread_inputs(graph: ir.Graph, interface: Interface) -> None:
+    kept = {value.name for value in graph.inputs}
+    for place, (name, x, dims) in enumerate(
+        zip(interface.names, tensors_in(interface.example), interface.free, strict=True)
+    ):
+        if name not in kept:
+            shape = [dims.get(axis, size) for axis, size in enumerate(x.shape)]
+            graph.inputs.insert(place, ir.val(name, from_torch_dtype(x.dtype), shape))
 
 
 def _stand_in(context: Any, x: Any, index: Any) -> Any:

@@ -145,6 +145,21 @@ class Captured(fx.GraphModule):
         is_own = name in _TAKEN_NAMES and not isinstance(value, (nn.Module, torch.Tensor))
         (object.__setattr__ if is_own else nn.Module.__setattr__)(self, name, value)
 
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name in ("device", "dtype") and "generate" in vars(self):  # as callers of a language model expect
+                return getattr(first_float(self), name)
+            raise
+
+    def recompile(self) -> Any:
+        """Without fx's wrapper around calls, which prints each error, even one that is caught."""
+        code = super().recompile()
+        if type(self) is not Captured and "__call__" in vars(type(self)):
+            del type(self).__call__
+        return code
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Where it has a `Host`, that serves the calls which the graph cannot."""
         if serve := getattr(vars(self).get("generate"), "forward", None):

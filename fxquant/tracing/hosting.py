@@ -17,6 +17,8 @@ from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.state import ORIGIN, preserved, rounding_once
 from fxquant.graph.trees import difference, without_caches
 
+_SETTINGS = {"config", "generation_config"}
+
 
 class Host:
     """The `generate` of a graph whose model has one. It keeps the model's modules for their code alone."""
@@ -50,7 +52,9 @@ class Host:
         if structure != self._checked and (example := self.graph.example):
             if problem := self._difference(example):
                 raise ModelError(
-                    f"the model's own Python cannot run this student's layers, as `generate` needs: it gives {problem}"
+                    "this student has no `generate` and no cache, since the model uses some layer's weights without "
+                    "calling that layer, as mixtures of experts and state-space models do. It still runs and exports "
+                    f"with the example's arguments. Around its layers, the model's own Python gives {problem}"
                 )
             self._checked = structure
         return self._assembled()
@@ -66,6 +70,7 @@ class Host:
 
     def _assembled(self) -> nn.Module:
         result, like = _copy_of_tree(self._code, {}), first_float(self.graph)
+        vars(result).update({name: vars(self.graph)[name] for name in _SETTINGS & vars(self.graph).keys()})
         originals = dict(result.named_modules())
         for path, module in originals.items():
             module.training = self.graph.training

@@ -135,6 +135,10 @@ def _while_recording(recorder: Recorder) -> Callable[[], bool]:
     return lambda: not recorder.is_paused if threading.get_ident() == owner else usual()
 
 
+def _contents(arguments: Any) -> tuple[str, list[int]]:
+    return describe(arguments), [id(tensor) for tensor in tensors_in(arguments)]
+
+
 def _python_randomness() -> Any:
     _, key, position, *_ = np.random.get_state()
     return random.getstate(), key.tobytes(), position  # type: ignore[attr-defined]
@@ -150,7 +154,7 @@ class _Run:
     def record(self, call: Call, shadows: list[NeedsShadow]) -> None:
         root, recorder, call = self.tracer.root, self.recorder, call.copy()
         self._declare_inputs(call)
-        structure, inputs = describe(call), [id(tensor) for tensor in tensors_in(call)]
+        before = _contents(call)
         with ExitStack() as stack:
             for context in (isolated(seed=0), torch.enable_grad(), intercepted(root, self._call_module)):
                 stack.enter_context(context)
@@ -169,7 +173,7 @@ class _Run:
                 result = self._kept
             except Exception as error:
                 raise Untraceable(recorder.path, f"tracing it raised {summary(error)}") from error
-        if describe(call) != structure or inputs != [id(tensor) for tensor in tensors_in(call)]:
+        if _contents(call) != before:
             raise Untraceable("", "it changes the containers that it is given")
         recorder.node("output", "output", (self._result(result),))
 
@@ -255,7 +259,10 @@ class _Run:
             inputs, depends = tensors_in((args, kwargs)), max(recorder.depends((args, kwargs)), Depends.VALUES)
             versions = [tensor._version for tensor in inputs]
             real_args, real_kwargs = map_leaves(plain, (args, kwargs))
+            before = _contents(given := (real_args, real_kwargs))
             result = recorder.finish(node, inputs, versions, forward(*real_args, **real_kwargs), depends)
+            if _contents(given) != before:  # a graph would hand it copies
+                raise Untraceable(recorder.path, f"it hands `{path}` containers that this changes")
             self._randomness = _python_randomness()
             if isinstance(result, Tensor) or result is None:
                 recorder.pair(result, node, depends)
