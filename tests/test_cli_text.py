@@ -79,3 +79,12 @@ def test_other_encodings_and_empty_files_are_named(content, tmp_path):
     (path := tmp_path / "text").write_bytes(content)
     with pytest.raises(DataError, match="not UTF-8" if content.strip() else "holds no text"):
         read_text(path)
+
+
+def test_a_single_score_has_no_divergence(home, capsys):
+    (config := bert().config).num_labels = 1
+    model = transformers.BertForSequenceClassification(config)
+    name = stored(model, home / "model")
+    assert main(["quantize", name, "--precision", "w8a8-dynamic", "-o", "m.safetensors"]) == 0
+    assert main(["compare", name, "m.safetensors", "--text", "text.txt"]) == 0
+    assert "SNR" in (printed := capsys.readouterr().out) and "KL" not in printed
