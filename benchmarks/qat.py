@@ -18,6 +18,8 @@ import fxquant as fq
 from examples import train_with_labels as recipe
 from fxquant.algorithms.metrics import divergences
 
+UNTRAINED = "fxquant, no training"
+
 
 def with_brevitas(model: nn.Module, images: Tensor, precision: str) -> nn.Module:
     """With our widths, learned scales, and BatchNorms that stay float and go on training."""
@@ -40,11 +42,10 @@ def results(
     model: nn.Module, training: recipe.Labelled, images: Tensor, precision: str, rates: list[float]
 ) -> Iterator[tuple[str, Tensor]]:
     data = recipe.distorted(training[0])
-    for effort in ("thorough", "fast"):
-        student = fq.quantize(model, images[:2], data, precision, effort=effort, min_snr_db=None)
-        yield f"fxquant {effort}", recipe.scores_of_file(student, images)
+    student = fq.quantize(model, images[:2], data, precision, min_snr_db=None)
+    yield UNTRAINED, recipe.scores_of_file(student, images)
     recipe.train_student(student, model, training)
-    yield f"fxquant fast, then {recipe.STEPS} steps", recipe.scores_of_file(student, images)
+    yield f"fxquant, {recipe.STEPS} steps", recipe.scores_of_file(student, images)
     for rate in rates:
         rival = with_brevitas(model, data, precision)
         recipe.train(rival, [{"params": rival.parameters(), "lr": rate}], training, 2 * recipe.STEPS, model)
@@ -70,10 +71,11 @@ def main() -> None:
     for key, pairs in found.items():
         accuracies, errors = ([float(x) for x in each] for each in zip(*pairs, strict=True))
         spread = f"{min(accuracies):.1%} to {max(accuracies):.1%}"
-        rows.append([*key, f"{statistics.fmean(accuracies):.1%} ({spread})", f"{statistics.fmean(errors):.3f}"])
-    print(
-        tabulate(rows, ["precision", "method", "accuracy (lowest to highest)", "KL"], "github", disable_numparse=True)
-    )
+        before = found.get((key[0], UNTRAINED), ())
+        gains = ", ".join(f"{100 * (own - other):+.1f}" for own, (other, _) in zip(accuracies, before, strict=False))
+        rows.append([*key, f"{statistics.fmean(accuracies):.1%} ({spread})", gains, f"{statistics.fmean(errors):.3f}"])
+    headers = ["precision", "method", "accuracy (lowest to highest)", "points over no training, by seed", "KL"]
+    print(tabulate(rows, headers, "github", disable_numparse=True))
 
 
 if __name__ == "__main__":

@@ -36,7 +36,8 @@ class Host:
                     module._parameters[name] = nn.Parameter(x.to("meta"), x.requires_grad)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with rounding_once(model := self.model()):
+        model: Any = self.model()
+        with rounding_once(model):
             return model.generate(*args, **kwargs)
 
     def forward(self, run_graph: Any, *args: Any, **kwargs: Any) -> Any:
