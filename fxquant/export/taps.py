@@ -33,9 +33,9 @@ def _hooked(model: Captured, hook: Any) -> Iterator[None]:
 
 
 def _without_ties(x: Tensor) -> Tensor:
-    """By squares: a softmax sees only the differences of neighbours, and even steps would leave those tied."""
+    """By cubes: a softmax sees only differences of neighbours, which even steps or squares would leave tied."""
     places = torch.arange(x.numel()) % _PRIME
-    places = places * places % _PRIME * _STRIDE % _PRIME  # whole numbers are the same in every runtime
+    places = places * places % _PRIME * places % _PRIME * _STRIDE % _PRIME  # integers are the same in any runtime
     return x + places.float().reshape(x.shape) * (_SPREAD / _PRIME)
 
 
