@@ -60,12 +60,12 @@ def table(subject: Subject, paths: dict[str, Path], runtime: str) -> tuple[str, 
     logits = {tool: torch.from_numpy(np.load(path.with_suffix(".npy"))) for tool, path in paths.items()}
     image = next(subject.batches("val"))[:1].numpy()
     jobs = {tool: partial(open_file(path, runtime), image) for tool, path in paths.items()}
-    times = in_turns(jobs, 10 if subject.is_transformer else 40)
+    times = in_turns(jobs, 20 if subject.is_transformer else 80)
     rows, points = [], {}
     for tool, path in paths.items():
         top1 = "" if labels is None else f"{(logits[tool].argmax(1) == labels).double().mean():.1%}"
         errors, latency = divergences(logits["float"], logits[tool]), times[tool] / times["float"]
-        shares = f"{latency:.2f}", f"{size_of(path) / size_of(paths['float']):.3f}"
+        shares = f"{latency:.3f}", f"{size_of(path) / size_of(paths['float']):.3f}"
         cost = f"{costs[tool]['seconds'] / costs['float']['seconds']:.1f}", f"{costs[tool]['peak'] / 1e9:.1f}"
         name = tool if tool in rivals.RIVALS else f"fxquant {tool}"
         row = [name, with_interval(errors), agreement(logits["float"], logits[tool]), top1, *shares, *cost]

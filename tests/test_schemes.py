@@ -47,7 +47,8 @@ class File:
         sources = [made[node.input[1]] for node in graph.node if node.op_type in ("Conv", "Gemm")]
         self.weights = [[stored.get(name) for name in (*node.input, "")[:3]] for node in sources]
         self.ranges = [[stored.get(name) for name in n.input[1:]] for n in graph.node if n.op_type == "QuantizeLinear"]
-        assert len(self.weights) + [node.op_type for node in graph.node].count("DynamicQuantizeMatMul") == 4
+        own_kernels = sum(node.op_type in ("DynamicQuantizeMatMul", "MatMulIntegerToFloat") for node in graph.node)
+        assert len(self.weights) + own_kernels == 4
 
 
 def are_powers(scales, base):
