@@ -24,7 +24,7 @@ UNSEEN = [
     "densenet121.ra_in1k",
     "swin_tiny_patch4_window7_224.ms_in1k",
 ]
-"""No default was chosen while looking at these."""
+"""Families other than those that the defaults were tuned on."""
 
 
 class _Logits(nn.Module):
