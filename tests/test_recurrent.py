@@ -103,7 +103,7 @@ def test_every_call_of_a_recurrent_layer_counts():
     assert not fq.quantize(model, sequences(), [sequences(64)]).cell.rounds_inputs
 
 
-def test_a_kernel_that_rounds_is_found_in_a_branch(tmp_path):
+def test_an_lstm_in_a_branch_exports(tmp_path):
     def forward(self, x):
         return torch.cond(x.sum() > -1e9, lambda x: self.cell(x)[0], lambda x: x[..., :1].repeat(1, 1, 40), (x,))
 
