@@ -190,3 +190,37 @@ def test_a_channel_that_no_gradient_reached_keeps_its_steps():
     channels.sensitivities[5] = 0
     peaks = channels.peaks / balance([of_activation(channels, 8)])
     assert peaks[5] > peaks.max() / 3
+
+
+def settled(batches, sensitivities):
+    channels = Channels(len(sensitivities), -1, torch.device("cpu"))
+    channels.is_dense, channels.sensitivities = True, sensitivities
+    for batch in batches:
+        channels.see(batch)
+        channels.end_batch()
+    channels.settle(lambda *_: None, lambda peaks: [peaks])
+    return channels.peaks
+
+
+@pytest.mark.parametrize("resting", [0.17, 1e-6])
+def test_a_channel_that_rests_gets_room_to_fire(resting):
+    peaks = torch.tensor([[resting] * 4 + [3.0] * 60])
+    assert settled([peaks] * 8, torch.ones(64))[:4].min() > 2
+
+
+def test_a_quiet_channel_that_counts_keeps_its_fine_steps():
+    peaks = torch.logspace(-3, 0, 64)
+    expected = settled([peaks[None]] * 30, peaks**-2)
+    assert (expected / peaks).square().mean() == pytest.approx(1.05, abs=0.01)
+
+
+def test_a_unit_that_fires_only_on_new_inputs_is_not_cut_off():
+    model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16)).eval()
+    with torch.no_grad():
+        model[0].weight[0], model[0].bias[0] = 0.1, -1.0
+    data, new = torch.randn(64, 8, 16), torch.randn(64, 8, 16)
+    data -= data.mean(2, keepdim=True)  # so that unit stays in the dip of its GELU
+    new += 1.25 - new.mean(2, keepdim=True)
+    student = fq.quantize(model, data[:2], list(data.split(8)), min_snr_db=None)
+    new = new.clamp(-3, 3) * torch.rand(64, 8, 1)
+    assert snr(model, student, new) > 30

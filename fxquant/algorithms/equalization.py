@@ -13,6 +13,7 @@ from fxquant.graph.trees import map_tensors
 _SMALLEST_PEAK = 1 / 256  # of the largest: a channel that the data hardly excited must not be blown up
 _STEADY = 0.7  # the deviation of a channel's log peak, below which it is trusted however small it is
 _LEAST_WEIGHT = 0.01  # of the mean channel's effect on the outputs
+_NOISE_FOR_HEADROOM = 1.5  # over the number of batches: the share that room above quiet channels may add to the noise
 _ROWS = 64  # of a weight matrix, enough to estimate its noise
 LEFT_BY_DISTILLATION = 0.3  # of the noise of rounding weights to nearest
 _SHARPNESS = (2, 2, 4, 4, 8, 8, 16, 16, 32, 32, 32, 32)  # of the smooth maximum, in each iteration
@@ -21,6 +22,29 @@ _SHARPNESS = (2, 2, 4, 4, 8, 8, 16, 16, 32, 32, 32, 32)  # of the smooth maximum
 def _variances(power_sums: Tensor) -> Tensor:
     mean, mean_square = power_sums[1:] / power_sums[0].clamp(min=1)
     return (mean_square - mean.square()).clamp(min=0)
+
+
+def _weights(peaks: Tensor, sensitivities: Tensor) -> Tensor:
+    """Gradients come from few samples. A channel that was idle in those must count, or it would lose its steps."""
+    energies = peaks.square()
+    return sensitivities.clamp(min=(_LEAST_WEIGHT * (sensitivities * energies).mean() / energies).nan_to_num(0, 0))
+
+
+def _with_headroom(peaks: Tensor, sensitivities: Tensor, share: float) -> Tensor:
+    """Raise the lowest peaks to the highest floor that adds no more than `share` to the noise.
+
+    A channel that rests in the dip of a GELU looks steady, until one input makes it fire twenty times as high.
+    """
+    energies, order = peaks.cpu().double().square().sort()
+    # One that has never fired has a tiny peak, which says nothing of how much it counts.
+    weights = (
+        _weights(peaks, sensitivities).minimum(sensitivities.clamp(min=sensitivities.mean())).cpu().double()[order]
+    )
+    own = (weights * energies).cumsum(0)
+    if not 0 < own[-1] < math.inf:
+        return peaks
+    floors = (own + share * own[-1]) / weights.cumsum(0)  # if the channels up to each were raised
+    return peaks.clamp(min=float(floors.min().clamp(max=energies[-1]).sqrt()))
 
 
 class Channels:
@@ -69,7 +93,9 @@ class Channels:
         expected = (seen * (2 * true_spread.where(is_steady, spread)).exp()).clamp(max=seen.max())
         if seen.any():  # a channel that stayed zero may fire for other inputs, and then as high as any
             expected = expected.where(seen > 0, expected[seen > 0].median())
-        self.peaks = expected.where(is_steady, expected.clamp(min=seen.max() * _SMALLEST_PEAK))
+        expected = expected.where(is_steady, expected.clamp(min=seen.max() * _SMALLEST_PEAK))
+        share = _NOISE_FOR_HEADROOM / max(3.0, float(self._log_sums[0, 0, 0]))
+        self.peaks = _with_headroom(expected, self.sensitivities, share)
 
     def see_gradient(self, x: Tensor, gradient: Tensor) -> None:
         x, gradient = self._by_channel(x), self._by_channel(gradient)
@@ -97,10 +123,8 @@ class Rounding(NamedTuple):
 
 
 def of_activation(channels: Channels, bits: int) -> Rounding:
-    """Gradients come from few samples. A channel that was idle in those must count, or it would lose its steps."""
-    energies = channels.peaks.square()
-    least = (_LEAST_WEIGHT * (channels.sensitivities * energies).mean() / energies).nan_to_num(0, 0)
-    return Rounding(channels.peaks[None], energies.new_tensor([4.0**-bits]), channels.sensitivities.clamp(min=least), 1)
+    peaks = channels.peaks
+    return Rounding(peaks[None], peaks.new_tensor([4.0**-bits]), _weights(peaks, channels.sensitivities), 1)
 
 
 def _weight_noise(geometry: Geometry, bits: int) -> float:
