@@ -50,9 +50,8 @@ class Precision:
         text = name.strip().lower() if isinstance(name, str) else ""
         if text in FLOAT8_FORMATS:
             return Precision(FLOAT8_FORMATS[text], FLOAT8_FORMATS[text])
-        if not (
-            found := re.fullmatch(r"w([2-8])(?:a([4-8]|16)(-dynamic(?:-token(?:-asymmetric)?)?)?|g(\d{1,5}))", text)
-        ):
+        endings = "|".join(dynamic_schemes(IntFormat(8, signed=False)))
+        if not (found := re.fullmatch(rf"w([2-8])(?:a([4-8]|16)({endings})?|g(\d{{1,5}}))", text)):
             raise ConfigError(
                 f"unknown precision {name!r}: write w<2..8>a<4..8 or 16>, such as 'w4a8' or 'w8a8-dynamic', "
                 f"w<2..8>g<group size>, one of {list(FLOAT8_FORMATS)}, or Precision(weights, activations)"

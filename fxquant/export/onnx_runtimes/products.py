@@ -25,17 +25,19 @@ def _is_in_blocks(layer: IntegerLayer) -> bool:
     return is_plain and has_float_input and not layer.geometry.kernel and scheme.group_size in _BLOCK_SIZES
 
 
+def _is_linear_by_row(layer: IntegerLayer) -> bool:
+    """With one scale for each row, and no zero point."""
+    is_by_row = not layer.precision.weight_scheme.group_size and layer.weight_zero_point is None
+    return is_by_row and not layer.geometry.kernel
+
+
 def _has_float_input(layer: IntegerLayer) -> bool:
-    is_by_row = not layer.geometry.kernel and not layer.precision.weight_scheme.group_size
-    is_plain = (
-        layer.weight_zero_point is None and layer.precision.weights.bits >= 8 and not layer.weight.is_floating_point()
-    )
-    return is_by_row and is_plain and layer.precision.activations is None
+    is_wide_integer = layer.precision.weights.bits >= 8 and not layer.weight.is_floating_point()
+    return _is_linear_by_row(layer) and is_wide_integer and layer.precision.activations is None
 
 
 def _has_plain_rows(layer: IntegerLayer) -> bool:
-    is_int8 = layer.weight.dtype == torch.int8 and layer.weight_zero_point is None and layer.takes_pairs
-    return is_int8 and not layer.geometry.kernel and not layer.precision.weight_scheme.group_size
+    return _is_linear_by_row(layer) and layer.weight.dtype == torch.int8 and layer.takes_pairs
 
 
 def _is_over_tokens(layer: IntegerLayer) -> bool:

@@ -17,9 +17,9 @@ def divide_by_roots(graph: ir.Graph) -> None:
     """The runtime knows an RMSNorm only with a Div, and torch writes `rsqrt` as a product with a Reciprocal."""
     for inverse in [node for node in graph if node.op_type == "Reciprocal"]:
         root: Any = inverse.inputs[0]
-        for product, place in (
-            inverse.outputs[0].uses() if root.producer() and root.producer().op_type == "Sqrt" else ()
-        ):
+        if not root.producer() or root.producer().op_type != "Sqrt":
+            continue
+        for product, place in inverse.outputs[0].uses():
             if product.op_type == "Mul" and place == 1:
                 product.op_type = "Div"
                 product.replace_input_with(1, root)

@@ -37,7 +37,7 @@ def stack_stem_rows(graph: ir.Graph) -> None:
 
 
 def _sides(image: Any) -> tuple[Any, ...]:
-    while not image.shape and (source := image.producer()) and source.op_type.endswith("uantizeLinear"):
+    while not image.shape and (source := image.producer()) and source.op_type in ("QuantizeLinear", "DequantizeLinear"):
         image = source.inputs[0]
     return tuple(image.shape[2:]) if image.shape else (None, None)
 
