@@ -38,15 +38,12 @@ def _with_plain_norms(model: nn.Module) -> nn.Module:
 
 
 def _learn_rounding(model: nn.Module, loader: DataLoader, steps: int) -> None:
-    """As its own `apply_learned_round` does, but in float32: a CPU is slow in half precision."""
-    settings = {
-        "lr_scheduler": "LinearLR",
-        "iters": steps,
-        "lr": 10 / steps,
-        "loss": "regularised_mse",
-        "batch_size": 8,
-    }
-    options = Namespace(learned_round="hard_sigmoid", **{f"learned_round_{key}": x for key, x in settings.items()})
+    """As its own `apply_learned_round` does, but in float32: a CPU is slow in half precision.
+
+    The offsets go straight through the rounding. Its other form, which hardens soft ones, needs thousands of steps.
+    """
+    settings = {"lr_scheduler": "LinearLR", "iters": steps, "lr": 2 / steps, "loss": "mse", "batch_size": 8}
+    options = Namespace(learned_round="identity", **{f"learned_round_{key}": x for key, x in settings.items()})
     config = learned.parse_args_to_dataclass(options)
     config.training_args.use_amp = False
     LearnedRoundTrainer(config).train(
@@ -103,7 +100,7 @@ def main() -> None:
     parser.add_argument("--tools", nargs="+", default=tools, choices=tools, help="the first two are fxquant's efforts")
     parser.add_argument("--precision", default="w4a8")
     parser.add_argument("--count", type=int, default=256, help="of the images that calibrate")
-    parser.add_argument("--steps", type=int, default=100, help="of learned rounding, for each layer")
+    parser.add_argument("--steps", type=int, default=200, help="of learned rounding, for each layer")
     options = parser.parse_args()
     print("| model | tool | KL (95% interval) | agreement | minutes |\n|---|---|---|---|---|")
     for subject in (Subject(name, options.images) for name in options.models):

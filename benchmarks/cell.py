@@ -28,11 +28,11 @@ def _tenfold(subject: Subject) -> Iterator[Tensor]:
 
 
 def with_fxquant(subject: Subject, setting: str, path: Path) -> dict[str, float]:
-    """A precision or `mixed<mean bits>`, then any of -thorough, -inputs, -quarter, -tenfold and -openvino."""
+    """A precision or `mixed<mean bits>`, then any of -thorough, -inputs, -quarter, -tenfold, -nodata and -openvino."""
     precision, *words = setting.split("-")
     model, example = subject.model(), next(subject.batches("calib"))[:2]
     data = _tenfold(subject) if "tenfold" in words else list(subject.batches("calib"))
-    data = data[::4] if "quarter" in words else data
+    data = data[::4] if "quarter" in words else None if "nodata" in words else data
     target = fq.Target("inputs only") if "inputs" in words else runtime_of(setting)
     started, overrides = time.perf_counter(), None
     if precision.startswith("mixed"):
