@@ -29,3 +29,13 @@ def test_in_train_mode_a_batch_gets_the_statistics_of_the_float_model():
         assert snr(model.train(), student.train(), x / 2) > 30
     with pytest.raises(fq.ModelError, match="no quantized layer has a frozen BatchNorm"), fq.nn.live_norms(model):
         pass
+
+
+def test_nothing_is_written_while_norms_are_live(tmp_path):
+    student, x = quantized(unit()), images()
+    with fq.nn.live_norms(student):
+        with pytest.raises(fq.ModelError, match="inside `live_norms`"):
+            fq.export_onnx(student, x, tmp_path / "model.onnx", verify=False)
+        with pytest.raises(fq.ModelError, match="inside `live_norms`"):
+            fq.save(student, tmp_path / "model.safetensors")
+    assert not list(tmp_path.iterdir())

@@ -61,6 +61,11 @@ def _can_go_live(layer: nn.Module) -> bool:
     return scheme.per == "channel" and scheme.takes_any_scale and not hasattr(layer, "live_norm")
 
 
+def refuse_live_norms(student: nn.Module) -> None:
+    if any(isinstance(module, _LiveNorm) for module in student.modules()):
+        raise ModelError("the student is inside `live_norms`, whose end folds in what was learned; do this after it")
+
+
 @contextmanager
 def live_norms(student: nn.Module) -> Iterator[nn.Module]:
     """Inside, layers that took a BatchNorm in normalize by each batch in train mode. At the end that is folded in.

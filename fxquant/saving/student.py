@@ -16,6 +16,7 @@ from fxquant.graph.examples import give_example
 from fxquant.graph.module import Captured, first_float, regions
 from fxquant.graph.state import isolated, require_module, unwrap
 from fxquant.graph.trees import map_tensors
+from fxquant.nn.live_norms import refuse_live_norms
 from fxquant.patterns import Rule
 from fxquant.patterns.rules import as_rules
 from fxquant.saving import format1, format2
@@ -35,6 +36,7 @@ FORMAT = 4
 def save(student: fx.GraphModule, path: str | os.PathLike[str]) -> Path:
     """Write the student, whole or not at all, for `load`. The file holds no code, no pickle and none of your data."""
     student = require_student(unwrap(student) if isinstance(student, nn.Module) else student)
+    refuse_live_norms(student)
     with isolated(seed=0):
         writer = ModuleWriter(student)
         try:
