@@ -162,3 +162,18 @@ def test_images_are_read_upright_and_at_their_true_brightness(home):
     Image.new("RGB", (6, 4)).save("turned.jpg", exif=exif)
     assert read_image(home / "turned.jpg").size == (4, 6)
     assert len({path.parent for path in find_images(home / "images", 11)}) == 3
+
+
+def test_quantize_says_how_to_feed_its_file_and_how_large_that_is(home, capsys):
+    command = ["quantize", "my_net:plain", "--images", "images", "--size", "8", "6", "-o", "m.onnx"]
+    assert main([*command, "--mean", "0.5", "0.25", "0", "--std", "1", "1", "2"]) == 0
+    printed = capsys.readouterr().out
+    assert f"m.onnx ({(home / 'm.onnx').stat().st_size / 1e6:.2f} MB)" in printed and "float32 [3, 8, 6]" in printed
+    assert "Crop(height=8, width=6)" in printed and "mean=[0.5, 0.25, 0.0], std=[1.0, 1.0, 2.0]" in printed
+
+
+@pytest.mark.runtime
+def test_a_target_that_does_not_suit_a_file_is_named_before_the_work(home, capsys):
+    pytest.importorskip("ai_edge_litert")
+    assert main(["quantize", "my_net:missing", "--images", "images", "-o", "m.tflite", "--target", "qnn"]) == 1
+    assert "`m.tflite` is meant for --target litert" in capsys.readouterr().err

@@ -100,7 +100,7 @@ def test_a_linear_without_a_fixed_range_has_a_kernel(precision, kernel, least, h
 
 
 def test_fixed_ranges_need_data():
-    with pytest.raises(fq.DataError, match=r"data is None.*w8a8-dynamic"):
+    with pytest.raises(fq.DataError, match=r"no data.*w8a8-dynamic"):
         fq.quantize(tagger(), tokens(), None)
     with pytest.raises(fq.ConfigError, match="need data"):
         fq.quantize(tagger(), tokens(), None, "w4g32", effort="thorough")

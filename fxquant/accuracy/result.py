@@ -84,9 +84,9 @@ class Report:
     def _summary(self) -> str:
         return (
             f"{self.model or 'The student'}: {self.settings}\n"
-            f"The whole model takes {_size(self.model_bytes)}, from {_size(self.float_model_bytes)}; "
+            f"Its parameters take {_size(self.model_bytes)}, from {_size(self.float_model_bytes)}; "
             f"{self.quantized_share:.1%} of its conv and Linear weights are quantized\n"
-            f"Scored on {self.data}; output SNR {self.output_snr_db:.1f} dB"
+            f"Scored on {self.data}; output SNR {self.output_snr_db:.1f} dB, with loud samples at their full weight"
         )
 
     def _tables(self, style: str) -> list[str]:

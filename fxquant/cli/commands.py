@@ -127,6 +127,9 @@ def inspect(options: argparse.Namespace) -> None:
 def quantize(options: argparse.Namespace) -> None:
     """Quantize on images or text, write the files, and print the report."""
     usual_target = target_for(options.output)
+    for path in options.output:
+        if options.target and (own := kind_of(path).target) not in (None, options.target):
+            warnings.warn(f"`{path}` is meant for --target {own}, and may be refused after quantizing", stacklevel=1)
     for path in (*options.output, *options.report):  # before the long work
         if options.weights and path.resolve() == Path(options.weights).expanduser().resolve():
             raise fq.ConfigError(f"`{path}` holds the float weights, and would be overwritten")
@@ -157,7 +160,12 @@ def quantize(options: argparse.Namespace) -> None:
         for path in options.report:
             report.save(path)
     how = f"on {len(data)} {subject.noun}s" if has_data else "without data, and so not judged"
-    print(f"quantized {how}; wrote", ", ".join(map(str, (*options.output, *options.report))))
+    written = [f"{path} ({path.stat().st_size / 1e6:.2f} MB)" for path in options.output]
+    print(f"quantized {how}; wrote", ", ".join([*written, *map(str, options.report)]))
+    if subject.preparation:
+        print(
+            f"inputs are float32 {list(tensors_in(example)[0].shape[1:])}, prepared by:", *subject.preparation.split()
+        )
 
 
 def _row(batch: Any, index: int) -> Any:
@@ -210,7 +218,7 @@ def compare(options: argparse.Namespace) -> None:
         rows += [("top-1 agreement with float", f"{torch.cat(agreements).double().mean():.1%}")]
     size = sum(x.nbytes for x in set(model.state_dict(keep_vars=True).values()))
     rows += [("size, as a share of the float weights", f"{options.file.stat().st_size / size:.2f}")]
-    rows += [("time, as a share of the float model's", f"{seconds[1] / seconds[0]:.2f}")]
+    rows += [("time, as a share of the float model's in torch", f"{seconds[1] / seconds[0]:.2f}")]
     print(tabulate(rows, tablefmt="plain", disable_numparse=True))
 
 

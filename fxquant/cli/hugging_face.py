@@ -54,5 +54,8 @@ class Processor:
         if getattr(self._own, "do_normalize", False):
             self.mean, self.std = self._own.image_mean, self._own.image_std
 
+    def __repr__(self) -> str:
+        return repr(self._own)
+
     def __call__(self, image: Image.Image) -> Tensor:
         return self._own(image, return_tensors="pt")["pixel_values"][0]

@@ -1,14 +1,13 @@
 """A model by name, with its own preprocessing."""
 
 import argparse
-import functools
 import importlib.util
 import pkgutil
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torchvision
@@ -21,6 +20,14 @@ from fxquant.errors import ConfigError, ModelError, summary
 
 Prepare = Callable[[Image.Image], Tensor]
 Size = tuple[int, int]
+
+
+class ResizeAndCentreCrop(NamedTuple):
+    height: int
+    width: int
+
+    def __call__(self, picture: Image.Image) -> Image.Image:
+        return ImageOps.fit(picture, (self.width, self.height), Image.Resampling.BILINEAR)
 
 
 def load_model(options: argparse.Namespace, size_of_file: Size | None = None) -> tuple[nn.Module, Prepare]:
@@ -110,9 +117,6 @@ def _plain_preprocessing(size: Size, mean: list[float], std: list[float]) -> Pre
     if len(mean) != len(std) or len(mean) not in (1, 3):
         raise ConfigError("--mean and --std must both have three numbers, or one for a model that takes grey images")
     colour = [transforms.Grayscale()] if len(mean) == 1 else []
-    steps = [
-        functools.partial(ImageOps.fit, size=size[::-1], method=Image.Resampling.BILINEAR),
-        transforms.ToTensor(),
-        transforms.Normalize(mean, std),
-    ]
-    return transforms.Compose([*colour, *steps])
+    return transforms.Compose(
+        [*colour, ResizeAndCentreCrop(*size), transforms.ToTensor(), transforms.Normalize(mean, std)]
+    )

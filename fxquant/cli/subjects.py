@@ -30,6 +30,8 @@ class Subject(NamedTuple):
     """How many samples were asked for, before any to hold out."""
     noun: str = "image"
     onnx_options: dict[str, Any] = {}  # noqa: RUF012
+    preparation: str = ""
+    """What is done to a picture, which whoever runs the file must do too."""
 
 
 def subject_of(options: argparse.Namespace, spare: float = 0, size_of_file: Size | None = None) -> Subject:
@@ -52,9 +54,9 @@ def subject_of(options: argparse.Namespace, spare: float = 0, size_of_file: Size
     else:
         model, prepare = load_model(options, size_of_file)
     if paths:
-        return Subject(model, read_batches(paths, prepare), count)
+        return Subject(model, read_batches(paths, prepare), count, preparation=str(prepare))
     noise = torch.randint(256, (256, 256, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    return Subject(model, [prepare(Image.fromarray(noise.numpy()))[None]], count)
+    return Subject(model, [prepare(Image.fromarray(noise.numpy()))[None]], count, preparation=str(prepare))
 
 
 def _of_text(model: Any, text: str, options: argparse.Namespace, spare: float) -> Subject:

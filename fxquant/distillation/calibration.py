@@ -107,9 +107,11 @@ def calibrate_without_data(model: Captured) -> None:
     found = all_ops(model)
     quantizers = [op.module for op in found if isinstance(op.module, ActivationQuantizer)]
     if not all(quantizer.scheme.dynamic for quantizer in quantizers):
+        is_narrow = any(op.module.precision.is_narrow for op in found if isinstance(op.module, QuantLayer))
+        cause = "below 8 bits they need real inputs" if is_narrow else "no trained BatchNorm tells what inputs are like"
         raise DataError(
-            "data is None, but fixed ranges for activations come from data. Without any, choose a precision such as "
-            "'w8a8-dynamic', 'w8g128' or 'w4g32'. At 8 bits, only a model with trained BatchNorms can do without"
+            f"there is no data to fix the activations' ranges, and {cause}. "
+            "The precisions 'w8a8-dynamic', 'w8g128' and 'w4g32' need none"
         )
     for quantizer in quantizers:
         quantizer.enabled = True

@@ -28,7 +28,7 @@ _IMAGE_PEAK = 2.0  # deviations. Pixels are bounded, where sound has rare peaks
 _CONTRASTS = (0.5, 1.4)  # statistics say how large a typical sample is, and real ones vary about that
 _LARGEST_MISMATCH = 1.0  # eight photos have a third
 _LAYERS_PER_NORM = 3
-_CANNOT = "data is None, and inputs can be made from BatchNorms"
+_CANNOT = "there is no data, and inputs can be made from BatchNorms"
 
 
 def synthetic_data(model: nn.Module, example_inputs: Any, precision: str | Precision) -> Iterator[Any] | None:
