@@ -1,3 +1,4 @@
+import math
 from itertools import pairwise
 
 import pytest
@@ -8,6 +9,8 @@ from torch import nn
 
 import fxquant as fq
 from fxquant import Kernel, Scheme
+from fxquant.accuracy import OutputRow
+from fxquant.accuracy.verdict import is_good
 from fxquant.distillation.solving import LayerProblem
 from fxquant.formats import IntFormat
 from fxquant.passes import Distill, Repair
@@ -324,3 +327,11 @@ def test_tokens_of_one_sign_get_zero_points_too(tmp_path):
         student = fq.quantize(model, x[:2], [x])
     student = fq.load(model, x[:2], fq.save(student, tmp_path / "student"))
     assert snr(student, OnnxModel(fq.export_onnx(student, x[:2], tmp_path / "m.onnx")), x) > 70
+
+
+@pytest.mark.parametrize(
+    ("snr_db", "kl", "passes"),
+    [(11, 0.03, True), (11, 0.08, False), (13, 0.08, True), (8, 0.001, False), (19, 0.2, False), (19, math.nan, False)],
+)
+def test_a_classifier_whose_probabilities_hold_is_not_made_slower_for_its_low_scores(snr_db, kl, passes):
+    assert is_good(OutputRow("output", 8, snr_db, kl, 1, 1, {}, 8000, 1, 1, certainty=5)) == passes

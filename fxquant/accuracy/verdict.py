@@ -12,9 +12,8 @@ from fxquant.targets import ONNXRUNTIME
 
 GOOD_DB = 20.0
 RUINED_DB = 6.0
-_GOOD_SCORES_DB = 12.0
+_GOOD_SCORES_DB = {0.02: 12.0, 0.01: 9.0}  # by the most KL divergence, as a share of the certainty
 _CERTAIN = 2.0  # nats
-_MOST_KL = 0.02  # of the certainty
 _GOOD_TOKEN_KL = 0.025
 _LISTED = 8
 
@@ -43,8 +42,9 @@ def advice(model: Captured) -> str:
 
 def is_good(row: OutputRow) -> bool:
     """Most of a classifier's scores are too low to matter, so it may be a little noisier if its probabilities hold."""
-    holds = row.kl is not None and (row.certainty or 0) >= max(_CERTAIN, row.kl / _MOST_KL)
-    return by_divergence(row).snr_db >= (_GOOD_SCORES_DB if holds and not row.is_of_tokens else GOOD_DB)
+    if row.kl is None or row.is_of_tokens or not (certainty := row.certainty or 0) >= _CERTAIN:
+        return by_divergence(row).snr_db >= GOOD_DB
+    return row.snr_db >= min([GOOD_DB, *(db for share, db in _GOOD_SCORES_DB.items() if row.kl <= share * certainty)])
 
 
 def by_divergence(row: OutputRow) -> OutputRow:
