@@ -42,7 +42,7 @@ def two_percent_noise(layer):
 
 
 @pytest.mark.parametrize("fault", [two_percent_louder, two_percent_noise])
-@pytest.mark.parametrize(("precision", "name"), [("w8a8", "0.0"), ("w8a8", "3.a.0"), ("w4a8", "6"), ("w4a4", "0.0")])
+@pytest.mark.parametrize(("precision", "name"), [("w8a8", "0.0"), ("w8a8", "3.b.0"), ("w4a8", "6"), ("w4a4", "0.0")])
 def test_a_small_error_in_one_layer_is_caught_and_the_old_file_kept(precision, name, fault, tmp_path, monkeypatch):
     student, path = quantized(small_resnet(), precision=precision), tmp_path / "model"
     path.write_text("precious")

@@ -54,6 +54,8 @@ class Channels:
         self.axis = axis
         self.is_dense = False
         """Whether small channels may be trusted even if they are few. Among a conv's, those are all but dead."""
+        self.is_head = False
+        """Whether no layer follows. Then quiet channels may be scores beside offsets, and must keep their steps."""
         self.peaks, self._latest = torch.zeros(size, device=device), torch.zeros(size, device=device)
         self._log_sums = torch.zeros(3, 2, size, dtype=torch.float64)  # on the CPU: some GPUs have no float64
         """Of the logarithms of the batches' peaks, with and without a floor, to the powers 0, 1 and 2."""
@@ -95,7 +97,7 @@ class Channels:
             expected = expected.where(seen > 0, expected[seen > 0].median())
         expected = expected.where(is_steady, expected.clamp(min=seen.max() * _SMALLEST_PEAK))
         share = _NOISE_FOR_HEADROOM / max(3.0, float(self._log_sums[0, 0, 0]))
-        self.peaks = _with_headroom(expected, self.sensitivities, share)
+        self.peaks = expected if self.is_head else _with_headroom(expected, self.sensitivities, share)
 
     def see_gradient(self, x: Tensor, gradient: Tensor) -> None:
         x, gradient = self._by_channel(x), self._by_channel(gradient)

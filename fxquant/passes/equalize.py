@@ -76,8 +76,9 @@ def _watched(sites: list[Site]) -> tuple[Tensors, set[fx.Node]]:
         )
     device, shapes = any_layer.module.input_factors.device, {node: node.meta["shape"] for node in sorted(axes)}
     tensors = {node: Channels(shape[axes[node]], axes[node] - len(shape), device) for node, shape in shapes.items()}
-    for op in (op for site in sites if not (site.producers and site.reach.layers) for op in site.rounded()):
-        tensors[op.node].is_dense = True
+    for site in (site for site in sites if not (site.producers and site.reach.layers)):
+        for op in site.rounded():
+            tensors[op.node].is_dense, tensors[op.node].is_head = True, _is_head(site)
     return tensors, peaked
 
 
