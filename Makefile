@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ZOO ?= $(wildcard ../shared/cases/zoo.py)
-LOW := w8a8 w4a8 w4a8-thorough w4a4-thorough w2a4-thorough w4a4-thorough-inputs w2a4-thorough-inputs mixed4 mixed5.4 w8a8-tenfold
+LOW := w4a8 w4a8-thorough w4a4-thorough w2a4-thorough mixed5.4
+
+# On small CNNs, page faults otherwise take half of torch's time.
+export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
 
 .PHONY: demo test test-oldest test-arm lint docs zoo bench bench-8bit bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-brevitas
 
