@@ -37,9 +37,8 @@ def _with_headroom(peaks: Tensor, sensitivities: Tensor, share: float) -> Tensor
     """
     energies, order = peaks.cpu().double().square().sort()
     # One that has never fired has a tiny peak, which says nothing of how much it counts.
-    weights = (
-        _weights(peaks, sensitivities).minimum(sensitivities.clamp(min=sensitivities.mean())).cpu().double()[order]
-    )
+    most = sensitivities.clamp(min=sensitivities.mean())
+    weights = _weights(peaks, sensitivities).minimum(most).cpu().double()[order]
     own = (weights * energies).cumsum(0)
     if not 0 < own[-1] < math.inf:
         return peaks

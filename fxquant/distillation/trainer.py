@@ -104,9 +104,7 @@ def _drop_quantization(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> T
     """Leave each activation float with probability one half (QDrop), which finds flatter solutions."""
     x = inputs[0]
     like = torch.empty_like(x[:1] if x.dim() else x)  # one draw for the batch is far cheaper
-    eights = torch.empty(
-        like.numel() // 8 + 1, dtype=torch.int64, device=x.device
-    ).random_()  # and one for eight values
+    eights = x.new_empty(like.numel() // 8 + 1, dtype=torch.int64).random_()  # and one for eight values
     coins = eights.view(torch.uint8).bitwise_and_(1).as_strided(like.shape, like.stride())
     return torch.lerp(output, x, like.copy_(coins))
 
