@@ -76,7 +76,7 @@ def table(subject: Subject, paths: dict[str, Path], runtime: str) -> tuple[str, 
 
 
 def main() -> None:
-    parser = parser_with_images(__doc__, [*subjects.CNNS, subjects.DEIT, subjects.VIT, *subjects.UNSEEN])
+    parser = parser_with_images(__doc__, [*subjects.CNNS, subjects.DEIT, subjects.VIT, *subjects.MORE_FAMILIES])
     parser.add_argument("--settings", nargs="*", default=["w8a8", "w8a8-openvino"], help=cell.with_fxquant.__doc__)
     parser.add_argument("--rivals", nargs="*", default=list(rivals.RIVALS)[1:], choices=list(rivals.RIVALS)[1:])
     parser.add_argument("--plot", type=Path, default=CACHE / "accuracy-latency.svg")

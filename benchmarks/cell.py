@@ -4,11 +4,9 @@ import json
 import resource
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor
 
 import fxquant as fq
 from benchmarks.rivals import RIVALS
@@ -23,24 +21,18 @@ def runtime_of(tool: str) -> str:
     return "openvino" if tool.endswith("openvino") else "onnxruntime"
 
 
-def _tenfold(subject: Subject) -> Iterator[Tensor]:
-    return (batch.roll(8 * shift, 3) for shift in range(10) for batch in subject.batches("calib"))
-
-
 def with_fxquant(subject: Subject, setting: str, path: Path) -> dict[str, float]:
-    """A precision or `mixed<mean bits>`, then any of -thorough, -inputs, -quarter, -tenfold, -nodata and -openvino."""
+    """A precision or `mixed<mean bits>`, then any of -thorough, -quarter, -nodata and -openvino."""
     precision, *words = setting.split("-")
     model, example = subject.model(), next(subject.batches("calib"))[:2]
-    data = _tenfold(subject) if "tenfold" in words else list(subject.batches("calib"))
+    data = list(subject.batches("calib"))
     data = data[::4] if "quarter" in words else None if "nodata" in words else data
-    target = fq.Target("inputs only") if "inputs" in words else runtime_of(setting)
+    effort = "thorough" if "thorough" in words else "fast"
     started, overrides = time.perf_counter(), None
     if precision.startswith("mixed"):
         overrides = fq.choose_precisions(model, example, data, bits=float(precision.removeprefix("mixed")))
         precision = "w8a8"
-    student = fq.quantize(
-        model, example, data, precision, target, "thorough" if "thorough" in words else "fast", overrides
-    )
+    student = fq.quantize(model, example, data, precision, runtime_of(setting), effort, overrides)
     costs = {"seconds": time.perf_counter() - started, "peak": peak_memory()}
     fq.export_onnx(student, example, path)
     return costs

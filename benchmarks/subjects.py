@@ -16,7 +16,7 @@ RESNET18, MOBILENET_V2, VIT = "resnet18.a1_in1k", "mobilenetv2_100.ra_in1k", "go
 CNNS = [RESNET18, "resnet50.a1_in1k", MOBILENET_V2, "efficientnet_b0.ra_in1k", "mobilenetv3_small_100.lamb_in1k"]
 
 DEIT = "deit_tiny_patch16_224.fb_in1k"
-UNSEEN = [
+MORE_FAMILIES = [
     "mobilenetv4_conv_small.e2400_r224_in1k",
     "regnety_002.pycls_in1k",
     "efficientnet_lite0.ra_in1k",
@@ -24,7 +24,7 @@ UNSEEN = [
     "densenet121.ra_in1k",
     "swin_tiny_patch4_window7_224.ms_in1k",
 ]
-"""Families other than those that the defaults were tuned on."""
+"""The defaults were not tuned on RegNetY, ConvNeXt or DenseNet."""
 
 
 class _Logits(nn.Module):

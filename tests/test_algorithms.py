@@ -176,22 +176,6 @@ def test_a_checkpoint_knows_its_solver(tmp_path):
     assert not torch.equal(found[0](data[0]), found[1](data[0]))
 
 
-def test_a_channel_that_never_fired_is_expected_to_go_as_high_as_the_others():
-    channels = Channels(4, -1, torch.device("cpu"))
-    channels.see(torch.tensor([[0.0, 2.0, 3.0, 8.0]]))
-    channels.end_batch()
-    channels.settle(lambda *_: None, lambda peaks: [peaks])
-    assert channels.peaks.tolist() == [3, 2, 3, 8]
-
-
-def test_a_channel_that_no_gradient_reached_keeps_its_steps():
-    channels = Channels(64, -1, torch.device("cpu"))
-    channels.peaks, channels.sensitivities = torch.logspace(0, 2, 64), torch.logspace(0, -4, 64)
-    channels.sensitivities[5] = 0
-    peaks = channels.peaks / balance([of_activation(channels, 8)])
-    assert peaks[5] > peaks.max() / 3
-
-
 def settled(batches, sensitivities):
     channels = Channels(len(sensitivities), -1, torch.device("cpu"))
     channels.is_dense, channels.sensitivities = True, sensitivities
@@ -200,6 +184,18 @@ def settled(batches, sensitivities):
         channels.end_batch()
     channels.settle(lambda *_: None, lambda peaks: [peaks])
     return channels.peaks
+
+
+def test_a_channel_that_never_fired_is_expected_to_go_as_high_as_the_others():
+    assert settled([torch.tensor([[0.0, 2.0, 3.0, 8.0]])], torch.zeros(4)).tolist() == [3, 2, 3, 8]
+
+
+def test_a_channel_that_no_gradient_reached_keeps_its_steps():
+    channels = Channels(64, -1, torch.device("cpu"))
+    channels.peaks, channels.sensitivities = torch.logspace(0, 2, 64), torch.logspace(0, -4, 64)
+    channels.sensitivities[5] = 0
+    peaks = channels.peaks / balance([of_activation(channels, 8)])
+    assert peaks[5] > peaks.max() / 3
 
 
 @pytest.mark.parametrize("resting", [0.17, 1e-6])

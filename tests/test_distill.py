@@ -96,9 +96,9 @@ def test_new_data_gives_new_ranges():
 def test_a_trained_student_is_compared_with_the_model_and_not_with_itself():
     model, data = small_resnet(), batches()
     student = quantized(model)
-    student.get_submodule("1.a.0").weight.data.normal_()
-    assert snr(model, student, data[0]) < 25
-    assert fq.report(model, student, data).output_snr_db < 25
+    student.get_submodule("1.b.0").weight.data.normal_()
+    assert snr(model, student, data[0]) < 20
+    assert fq.report(model, student, data).output_snr_db < 20
     assert snr(model, fq.distill(model, student, data), data[0]) > 30
     with pytest.raises(fq.ModelError, match="not made from this model"):
         fq.distill(small_resnet(width=4), student, data)

@@ -114,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
 def inspect(options: argparse.Namespace) -> None:
     """List the groups that would be quantized, and what would stay float and why."""
     model, (example,), *_ = subject_of(options)
-    recipe = fq.recipe(example, options.precision, options.target or target_for(()), overrides=dict(options.override))
+    recipe = fq.recipe(example, options.precision, target_for((), options.target), overrides=dict(options.override))
     graph = fq.capture(model, example)
     groups = [(match.kind, ", ".join(match.names)) for match in fq.find_groups(graph)]
     print(tabulate(groups, ("group", "modules"), disable_numparse=True), end="\n\n")
@@ -126,10 +126,7 @@ def inspect(options: argparse.Namespace) -> None:
 
 def quantize(options: argparse.Namespace) -> None:
     """Quantize on images or text, write the files, and print the report."""
-    usual_target = target_for(options.output)
-    for path in options.output:
-        if options.target and (own := kind_of(path).target) not in (None, options.target):
-            warnings.warn(f"`{path}` is meant for --target {own}, and may be refused after quantizing", stacklevel=1)
+    target = target_for(options.output, options.target)
     for path in (*options.output, *options.report):  # before the long work
         if options.weights and path.resolve() == Path(options.weights).expanduser().resolve():
             raise fq.ConfigError(f"`{path}` holds the float weights, and would be overwritten")
@@ -143,7 +140,7 @@ def quantize(options: argparse.Namespace) -> None:
     if options.report and not has_data:
         raise fq.ConfigError("--report needs --images or --text")
     model, example = subject.model.to(options.device), map_tensors(lambda x: x.to(options.device), data[0])
-    settings = (options.precision, options.target or usual_target, options.effort, dict(options.override))
+    settings = (options.precision, target, options.effort, dict(options.override))
     more = {"min_snr_db": options.min_snr_db, "checkpoint": options.checkpoint}
     try:
         student = fq.quantize(model, example, data if has_data else None, *settings, **more)

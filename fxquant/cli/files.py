@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -124,8 +125,11 @@ def kind_of(path: Path) -> Kind:
     return kind
 
 
-def target_for(paths: Iterable[Path]) -> str:
-    needed = sorted({target for path in paths if (target := kind_of(path).target)})
+def target_for(paths: Iterable[Path], chosen: str | None) -> str:
+    needed = {target: path for path in paths if (target := kind_of(path).target)}
     if len(needed) > 1:
-        raise fq.ConfigError(f"these files need the targets {' and '.join(needed)}; quantize once for each")
-    return needed[0] if needed else "onnxruntime"
+        raise fq.ConfigError(f"these files need the targets {' and '.join(sorted(needed))}; quantize once for each")
+    for own, path in needed.items():
+        if chosen not in (None, own):
+            warnings.warn(f"`{path}` is meant for --target {own}, and may be refused after quantizing", stacklevel=1)
+    return chosen or next(iter(needed), "onnxruntime")

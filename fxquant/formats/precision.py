@@ -8,6 +8,13 @@ from fxquant.formats.float8 import FLOAT8_FORMATS
 from fxquant.formats.format import Format, IntFormat
 from fxquant.formats.scheme import Scheme
 
+_DYNAMIC = {
+    "-dynamic": ("tensor", False),
+    "-dynamic-token": ("token", True),
+    "-dynamic-token-asymmetric": ("token", False),
+}
+"""`per` and `symmetric` by a name's ending, from the quickest to the finest. An integer kernel takes one zero point."""
+
 
 def weight_scheme(weights: Scheme | Format) -> Scheme:
     """Below 8 bits the usual range is asymmetric: the codes still fit int8 once the zero point is taken off."""
@@ -21,12 +28,7 @@ def activation_scheme(activations: Scheme | Format) -> Scheme:
 
 
 def dynamic_schemes(inputs: Format) -> dict[str, Scheme]:
-    """By the ending of their names, from the quickest to the finest. An integer kernel takes only one zero point."""
-    return {
-        "-dynamic": Scheme(inputs, dynamic=True),
-        "-dynamic-token": Scheme(inputs, "token", symmetric=True, dynamic=True),
-        "-dynamic-token-asymmetric": Scheme(inputs, "token", dynamic=True),
-    }
+    return {ending: Scheme(inputs, *kind, dynamic=True) for ending, kind in _DYNAMIC.items()}
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Precision:
         text = name.strip().lower() if isinstance(name, str) else ""
         if text in FLOAT8_FORMATS:
             return Precision(FLOAT8_FORMATS[text], FLOAT8_FORMATS[text])
-        endings = "|".join(dynamic_schemes(IntFormat(8, signed=False)))
+        endings = "|".join(_DYNAMIC)
         if not (found := re.fullmatch(rf"w([2-8])(?:a([4-8]|16)({endings})?|g(\d{{1,5}}))", text)):
             raise ConfigError(
                 f"unknown precision {name!r}: write w<2..8>a<4..8 or 16>, such as 'w4a8' or 'w8a8-dynamic', "

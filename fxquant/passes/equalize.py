@@ -116,9 +116,8 @@ def _improve(site: Site, tensors: Tensors) -> None:
     change = whole / site.factors
     is_worth_it = not site.is_costly or equalization.gain(roundings, change) >= _LEAST_COSTLY_GAIN
     # The quiet channels of a head may be scores beside offsets, and count for more than their size says.
-    if not is_worth_it and not (change.min() < _UNEVEN_HEAD and _is_head(site)):
-        return
-    _change(site, whole, tensors)
+    if is_worth_it or (change.min() < _UNEVEN_HEAD and any(tensors[op.node].is_head for op in site.rounded())):
+        _change(site, whole, tensors)
 
 
 def _without_idle_gates(sites: list[Site], tensors: Tensors, share: float) -> list[Site]:
