@@ -8,6 +8,7 @@ from torch import nn
 import fxquant as fq
 from fxquant import Scheme, amct
 from fxquant.algorithms import Ifmr, MinMax, Moments, Mse, Nearest, Percentile
+from fxquant.algorithms.clipping import Magnitudes
 from fxquant.algorithms.equalization import Channels, balance, of_activation
 from fxquant.algorithms.solvers import SOLVERS, why_invalid
 from fxquant.formats import E4M3FN, IntFormat, PairLimit
@@ -208,6 +209,45 @@ def test_a_quiet_channel_that_counts_keeps_its_fine_steps():
     peaks = torch.logspace(-3, 0, 64)
     expected = settled([peaks[None]] * 30, peaks**-2)
     assert (expected / peaks).square().mean() == pytest.approx(1.05, abs=0.01)
+
+
+def best_ends(x):
+    magnitudes = Magnitudes(x.shape[1], 4)
+    for rows in x.split(128):
+        magnitudes.add(rows)
+    return magnitudes.best_ends(x.abs().amax(0))
+
+
+@pytest.mark.parametrize("size", [1e-4, 1, 1e4])
+@pytest.mark.parametrize(("fold", "lowest", "highest"), [(torch.relu, 0, 15), (torch.clone, -7, 7)])
+def test_a_channels_end_is_near_the_best_of_a_search(size, fold, lowest, highest):
+    x = fold(torch.stack([torch.randn(8192), torch.randn(8192) * torch.rand(8192) ** 2], 1)) * size
+
+    def error(ends):
+        inside = (x / (step := ends / highest)).clamp(lowest - 0.5, highest + 0.5)
+        return ((inside.round().clamp(lowest, highest) - inside) ** 2 + 8 * (x / step - inside) ** 2).sum(0) * step**2
+
+    searched = torch.stack([error(x.abs().amax(0) * share) for share in torch.linspace(0.3, 1, 50)]).amin(0)
+    assert (error(best_ends(x)) < 1.15 * searched).all()
+
+
+def test_a_channel_that_was_seldom_seen_gives_up_the_usual_share():
+    x = torch.randn(8192, 4).relu()
+    x[20:, 0] = 0
+    shares = best_ends(x) / x.amax(0)
+    assert shares[0] == pytest.approx(float(shares[1:].median()))
+    assert shares[0] < 0.9
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6])
+def test_at_four_bits_a_rare_spike_does_not_take_a_channels_steps(activation):
+    model = nn.Sequential(nn.Conv2d(8, 8, 1, groups=8, bias=False), activation(), nn.Conv2d(8, 8, 1)).eval()
+    nn.init.ones_(model[0].weight)
+    data, x = (torch.rand(64, 8, 64, 64) for _ in range(2))
+    data[0, :4, 0, 0] = 3
+    student = fq.quantize(model, x[:2], data, "w8a8", overrides={"2": "w8a4"}, min_snr_db=None)
+    clean = fq.quantize(model, x[:2], data.clamp(max=1), "w8a8", overrides={"2": "w8a4"}, min_snr_db=None)
+    assert snr(model, student, x) > snr(model, clean, x) - 2
 
 
 def test_a_unit_that_fires_only_on_new_inputs_is_not_cut_off():

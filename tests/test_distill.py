@@ -11,8 +11,13 @@ from fxquant.algorithms import Mse, moments
 from fxquant.algorithms.metrics import output_loss, squared_error
 from fxquant.distillation import schedule
 from fxquant.distillation.blocks import chosen_blocks, find_blocks, is_model_layer
+from fxquant.distillation.cache import Cache
+from fxquant.distillation.ranks import Ranks
 from fxquant.distillation.solving import Budget
+from fxquant.distillation.trainer import Trainer
 from fxquant.formats import IntFormat
+from fxquant.graph import analysis
+from fxquant.graph.calls import Call
 from fxquant.graph.layers import Geometry
 from fxquant.passes import Distill, Equalize, Repair
 
@@ -152,12 +157,36 @@ def test_a_lack_of_memory_is_not_taken_for_a_lack_of_gradients(monkeypatch):
         quantized(small_resnet())
 
 
-def test_training_varies_the_data_as_the_caller_says():
+@pytest.mark.parametrize(("precision", "variations"), [("w4a8", 1), ("w2a8", 2), ("w8a4", 2)])
+def test_training_varies_the_data_as_the_caller_says(precision, variations):
     model, data, seen = small_resnet(), batches(), []
-    student = calibrated(model, images(), data, "w2a8")
+    student = calibrated(model, images(), data, precision)
     varied = Distill(data, "thorough", steps=2, augment=lambda x: seen.append(x) or x.flip(3))(student)
     plain = Distill(data, "thorough", steps=2, augment=False)(student)
-    assert len(seen) == 7 + 3 and not torch.equal(varied(data[0]), plain(data[0]))
+    assert len(seen) == 7 * variations + 3 and not torch.equal(varied(data[0]), plain(data[0]))
+
+
+@pytest.mark.parametrize(
+    ("precision", "asked", "taken"), [("w4a8", None, 150), ("w4g8", None, 150), ("w4a4", None, 400), ("w3a8", 7, 7)]
+)
+def test_coarse_blocks_train_for_longer(monkeypatch, precision, asked, taken):
+    model, data, found = nn.Sequential(unit(3, 8), unit(8, 8), unit(8, 8), conv(8, 4)).eval(), batches(), set()
+    monkeypatch.setattr(Trainer, "train", lambda self, modules, loss, steps: found.add(steps))
+    Distill(data, "thorough", steps=asked)(calibrated(model, images(), data, precision))
+    assert max(found) == taken
+
+
+@pytest.mark.parametrize(("side", "per_step"), [(32, 1), (8, 4), (2, 8)])
+def test_a_step_takes_more_batches_where_they_have_few_positions(side, per_step):
+    x, drawn = torch.randn(4, 3, side, side), []
+    student = calibrated(nn.Sequential(conv(3, 4)).eval(), x, [x])
+
+    def loss_on(index, evaluator):
+        drawn.append(index)
+        return analysis.run(student, Call.of(x), evaluate=evaluator).square().mean()
+
+    Trainer(range(1, 200), [0], Ranks(), Cache()).train(list(student.modules()), loss_on, steps=3)
+    assert len(drawn) - drawn.count(0) == 3 * per_step
 
 
 def test_spilling_to_disk_changes_nothing_and_leaves_nothing(tmp_path, monkeypatch):

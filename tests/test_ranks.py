@@ -23,6 +23,7 @@ def jobs(rank, folder):
         "same data": fq.quantize(model, x[:2], data, "w4a8"),
         "uneven": fq.quantize(model, x[:2], uneven, "w4a8"),
         "one has none": fq.quantize(model, x[:2], lopsided, "w4a8"),
+        "coarse": fq.quantize(model, x[:2], lopsided, "w4a4"),
         "amct": amct.distill(model, amct.create_distill_model(config, model, x[:2]), config, uneven),
     }
     students["thorough"] = fq.distill(model, students["uneven"], uneven, "thorough", steps=4)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fxquant.algorithms.clipping import Magnitudes
 from fxquant.graph.layers import Geometry, widened
 from fxquant.graph.trees import map_tensors
 
@@ -55,6 +56,8 @@ class Channels:
         """Whether small channels may be trusted even if they are few. Among a conv's, those are all but dead."""
         self.is_head = False
         """Whether no layer follows. Then quiet channels may be scores beside offsets, and must keep their steps."""
+        self.magnitudes: Magnitudes | None = None
+        """Kept where the grid is so coarse that the peaks should be clipped."""
         self.peaks, self._latest = torch.zeros(size, device=device), torch.zeros(size, device=device)
         self._log_sums = torch.zeros(3, 2, size, dtype=torch.float64)  # on the CPU: some GPUs have no float64
         """Of the logarithms of the batches' peaks, with and without a floor, to the powers 0, 1 and 2."""
@@ -73,6 +76,8 @@ class Channels:
             wide = rows.reshape(-1, math.gcd(len(rows), 16) * len(self.peaks))  # long rows reduce far faster
             peaks = torch.maximum(-wide.amin(0), wide.amax(0)).view(-1, len(self.peaks)).amax(0)
             self._latest.clamp_(min=peaks)
+            if self.magnitudes:
+                self.magnitudes.add(rows)
 
     def end_batch(self) -> None:
         """What `see` was shown since the last time is one batch."""
@@ -97,6 +102,9 @@ class Channels:
         expected = expected.where(is_steady, expected.clamp(min=seen.max() * _SMALLEST_PEAK))
         share = _NOISE_FOR_HEADROOM / max(3.0, float(self._log_sums[0, 0, 0]))
         self.peaks = expected if self.is_head else _with_headroom(expected, self.sensitivities, share)
+        if self.magnitudes and not self.is_head:
+            add_up(self.magnitudes.counts, self.magnitudes.negatives)
+            self.peaks = _with_headroom(self.magnitudes.best_ends(self.peaks), self.sensitivities, share)
 
     def see_gradient(self, x: Tensor, gradient: Tensor) -> None:
         x, gradient = self._by_channel(x), self._by_channel(gradient)

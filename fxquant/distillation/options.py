@@ -11,7 +11,6 @@ from fxquant.distillation.cache import MEMORY_BUDGET
 from fxquant.errors import ConfigError
 
 EFFORTS = ("fast", "thorough")
-STEPS = 150
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,7 @@ class DistillOptions:
     effort: str = "fast"
     blocks: Iterable[Any] = ()
     loss: Loss | None = None
-    steps: int = STEPS
+    steps: int | None = None
     memory: int = MEMORY_BUDGET
     checkpoint: str | os.PathLike[str] | None = None
     solver: Any = None
@@ -35,7 +34,7 @@ class DistillOptions:
             raise ConfigError(f"unknown effort {self.effort!r}: choose one of {list(EFFORTS)}")
         if self.effort == "fast" and (self.blocks or self.loss):
             raise ConfigError("blocks= and loss= steer gradient training, so they need effort='thorough'")
-        if not isinstance(self.steps, int) or self.steps < 1:
+        if self.steps is not None and (not isinstance(self.steps, int) or self.steps < 1):
             raise ConfigError(f"steps must be a positive whole number, not {self.steps!r}")
         if not isinstance(self.checkpoint, str | os.PathLike | None):
             raise ConfigError(f"checkpoint must be the path of a folder, not {self.checkpoint!r}")

@@ -34,6 +34,7 @@ from fxquant.nn import QuantLayer, QuantRecurrent
 from fxquant.nn.quantizers import quantizers_in
 
 _JUDGED_BATCHES = 16
+_STEPS, _COARSE_STEPS = 150, 400
 
 
 def distill_in_place(
@@ -192,8 +193,17 @@ class Distillation:
             evaluator, marked = Evaluator(), partial(value_and_slope, loss)
             return [float(loss_on(marked, index, evaluator)) for index in (*trainer.training[:1], *trainer.held_out)]
 
-        work = partial(trainer.train, modules, partial(loss_on, loss), self.options.steps)
+        steps = self.options.steps or (_COARSE_STEPS if any(map(is_coarse, modules)) else _STEPS)
+        work = partial(trainer.train, modules, partial(loss_on, loss), steps)
         self.resume.stage(f"{self.name}-{stage}", modules, work, starting_losses)
+
+
+def is_coarse(module: nn.Module) -> bool:
+    """Whether it rounds more coarsely than W4A8. Only there do more steps and more data pay."""
+    if not isinstance(module, QuantLayer):
+        return False
+    weights, inputs = module.precision.weights, module.precision.activations
+    return weights.bits < 4 or (inputs is not None and inputs.bits < 8)
 
 
 def _gains_by_solving(layer: QuantLayer | QuantRecurrent) -> bool:

@@ -4,7 +4,7 @@ from contextlib import closing
 
 from fxquant.algorithms import Annealing, Ridge
 from fxquant.distillation.cache import SpillList
-from fxquant.distillation.schedule import Distillation, fast
+from fxquant.distillation.schedule import Distillation, fast, is_coarse
 from fxquant.distillation.solving import LAVISH, USUAL
 from fxquant.distillation.trainer import Snapshot, Trainer
 from fxquant.errors import DataError
@@ -17,7 +17,7 @@ def thorough(job: Distillation) -> None:
     if job.count < 2:
         raise DataError("effort='thorough' holds data out, so it needs at least two samples or batches")
     pool = SpillList(job.cache, job.calls)
-    training = job.varied(pool, job.training, 1)
+    training = job.varied(pool, job.training, 2 if any(map(is_coarse, job.layer_calls)) else 1)
     unseen = job.varied(pool, job.held_out, _HELD_OUT_VARIATIONS)
     error, trainer = job.judge(pool, unseen), Trainer(training, unseen, job.ranks, job.cache)
     start, rival = Snapshot(quantizers_in(job.student), job.cache), error()

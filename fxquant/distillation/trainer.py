@@ -19,7 +19,8 @@ from fxquant.graph.layers import widened
 from fxquant.nn import ActivationQuantizer, QuantLayer
 
 _STEPS_PER_EPOCH = 14
-_MOST_PER_STEP = 2  # cached batches are small, so a step takes several
+_POSITIONS_PER_STEP = 1000  # late layers have few in a batch, and a gradient from so few is mostly noise
+_MOST_PER_STEP = 8  # batches
 _ROUNDING_RATE = 0.05  # in grid steps; much more loses the closed-form rounding that training starts from
 # Relative to a tensor's size, and to the coarseness of the grids. A fixed rate would drown a fine grid in Adam's noise.
 _RANGE_RATE = 0.16
@@ -86,9 +87,12 @@ class _InputMeans(Evaluator):
     def __init__(self) -> None:
         super().__init__()
         self._means: dict[QuantLayer, list[Tensor]] = defaultdict(list)
+        self.positions = 1
+        """The most pixels or tokens that a layer was given in one batch."""
 
     def compute(self, layer: QuantLayer, x: Tensor, *weights: Tensor) -> Tensor:
         if x.numel():
+            self.positions = max(self.positions, x.numel() // layer.geometry.in_channels)
             self._means[layer].append(
                 widened(x).movedim(layer.geometry.channel_axis, -1).flatten(0, -2).mean(0) if x.dim() > 1 else x
             )
@@ -153,7 +157,7 @@ class Trainer:
             for quantizer in ranges:
                 if quantizer.grid.bits < 8:
                     stack.enter_context(quantizer.register_forward_hook(_drop_quantization))
-            for step, indices in zip(progress(range(steps), "training"), self._draws(), strict=False):
+            for step, indices in zip(progress(range(steps), "training"), self._draws(seen.positions), strict=False):
                 weights = Evaluator({codes.layer: codes.weights for codes in roundings})
                 self._backward((loss_on(index, weights) / unit for index in indices), tensors)
                 optimizer.step()
@@ -167,9 +171,10 @@ class Trainer:
             codes.commit()
         start.finish(keep=score(Evaluator()) < before)
 
-    def _draws(self) -> Iterator[list[int]]:
-        everyones = int(self.ranks.total(len(self.training)))
-        per_step = self.batches_per_step or min(-(-everyones // _STEPS_PER_EPOCH), _MOST_PER_STEP)
+    def _draws(self, positions: int) -> Iterator[list[int]]:
+        share = self.ranks.total(len(self.training)) / _STEPS_PER_EPOCH
+        needed = _POSITIONS_PER_STEP / max(self.ranks.gather(positions))
+        per_step = self.batches_per_step or math.ceil(min(share, needed, _MOST_PER_STEP))
         epochs = (torch.randperm(len(self.training)).tolist() for _ in itertools.count())
         order = (self.training[index] for epoch in (epochs if self.training else ()) for index in epoch)
         while True:

@@ -16,7 +16,6 @@ from fxquant.distillation import Batches, DistillOptions, calibrate, distill_in_
 from fxquant.distillation.cache import MEMORY_BUDGET
 from fxquant.distillation.calibration import calibrate_without_data
 from fxquant.distillation.evaluation import stateless
-from fxquant.distillation.options import STEPS
 from fxquant.distillation.schedule import fast
 from fxquant.distillation.thorough import thorough
 from fxquant.errors import PassError
@@ -60,7 +59,7 @@ class Distill(Pass):
         blocks: layers to train together, each a name glob, a list of globs or a pattern. The rest is cut automatically.
         loss: `loss(student_output, teacher_output)`, summed over the float outputs of each block and of the model.
         augment: a function from the model's inputs to varied ones for training. True varies images, and False nothing.
-        steps: gradient steps per block.
+        steps: gradient steps per block. By default 150, and 400 with activations under 8 bits or weights under 4.
         memory: bytes of cached activations to hold in memory. Past it, they go to a temporary file.
         checkpoint: a folder that keeps each finished stage, and from which a run that was cut short goes on.
     """
@@ -74,7 +73,7 @@ class Distill(Pass):
         blocks: Iterable[Any] = (),
         loss: Loss | None = None,
         augment: Callable[..., Any] | bool = True,
-        steps: int = STEPS,
+        steps: int | None = None,
         memory: int = MEMORY_BUDGET,
         checkpoint: str | os.PathLike[str] | None = None,
     ) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxquant.algorithms import equalization
+from fxquant.algorithms import clipping, equalization
 from fxquant.algorithms.equalization import Channels
 from fxquant.distillation import Batches
 from fxquant.distillation.cache import Cache
@@ -79,7 +79,21 @@ def _watched(sites: list[Site]) -> tuple[Tensors, set[fx.Node]]:
     for site in (site for site in sites if not (site.producers and site.reach.layers)):
         for op in site.rounded():
             tensors[op.node].is_dense, tensors[op.node].is_head = True, _is_head(site)
+    for site in sites:
+        for node, bits in _coarse_tensors(site).items():
+            tensors[node].magnitudes = clipping.Magnitudes(len(tensors[node].peaks), bits)
     return tensors, peaked
+
+
+def _scheme_of(op: Op, site: Site) -> Any:
+    return op.module.scheme if op.kind == "quantize" else site.reach.layers[0].module.precision.input_scheme
+
+
+def _coarse_tensors(site: Site) -> dict[fx.Node, int]:
+    """The bits of those whose fixed range will cut their peaks off. A clip counts as the tensor that it feeds."""
+    schemes = {op.node: _scheme_of(op, site) for op in site.rounded()}
+    schemes |= {op.node: schemes[node] for op in site.clips() for node in readers(op.node) if node in schemes}
+    return {node: each.bits for node, each in schemes.items() if each.bits <= clipping.MOST_BITS and not each.dynamic}
 
 
 def _has_one_scale(layer: Op) -> bool:
@@ -92,8 +106,7 @@ def _roundings(site: Site, tensors: Tensors) -> Iterator[equalization.Rounding]:
         return module.geometry, module.float_rows()[0], module.precision.weights.bits, *sides
 
     for op in site.rounded():
-        scheme = op.module.scheme if op.kind == "quantize" else site.reach.layers[0].module.precision.activations
-        yield equalization.of_activation(tensors[op.node], scheme.bits)
+        yield equalization.of_activation(tensors[op.node], _scheme_of(op, site).bits)
     for layer in site.reach.layers:
         if _has_one_scale(layer):
             yield equalization.of_one_scale(-1, *weights_of(layer))
