@@ -157,17 +157,24 @@ def test_a_lack_of_memory_is_not_taken_for_a_lack_of_gradients(monkeypatch):
         quantized(small_resnet())
 
 
-@pytest.mark.parametrize(("precision", "variations"), [("w4a8", 1), ("w2a8", 2), ("w8a4", 2)])
-def test_training_varies_the_data_as_the_caller_says(precision, variations):
+def test_training_varies_the_data_as_the_caller_says():
+    model, data = small_resnet(), batches()
+    student = calibrated(model, images(), data, "w2a8")
+    varied = Distill(data, "thorough", steps=2, augment=lambda x: x.flip(3))(student)
+    plain = Distill(data, "thorough", steps=2, augment=False)(student)
+    assert not torch.equal(varied(data[0]), plain(data[0]))
+
+
+@pytest.mark.parametrize(("precision", "variations"), [("w2a8", 1), ("w8a4", 2)])
+def test_coarse_layers_train_on_more_variations(precision, variations):
     model, data, seen = small_resnet(), batches(), []
     student = calibrated(model, images(), data, precision)
-    varied = Distill(data, "thorough", steps=2, augment=lambda x: seen.append(x) or x.flip(3))(student)
-    plain = Distill(data, "thorough", steps=2, augment=False)(student)
-    assert len(seen) == 7 * variations + 3 and not torch.equal(varied(data[0]), plain(data[0]))
+    Distill(data, "thorough", steps=2, augment=lambda x: seen.append(x) or x.flip(3))(student)
+    assert len(seen) == 7 * variations + 3
 
 
 @pytest.mark.parametrize(
-    ("precision", "asked", "taken"), [("w4a8", None, 150), ("w4g8", None, 150), ("w4a4", None, 400), ("w3a8", 7, 7)]
+    ("precision", "asked", "taken"), [("w4a8", None, 150), ("w4g8", None, 150), ("w4a4", None, 400), ("w3a4", 7, 7)]
 )
 def test_coarse_blocks_train_for_longer(monkeypatch, precision, asked, taken):
     model, data, found = nn.Sequential(unit(3, 8), unit(8, 8), unit(8, 8), conv(8, 4)).eval(), batches(), set()

@@ -199,11 +199,9 @@ class Distillation:
 
 
 def is_coarse(module: nn.Module) -> bool:
-    """Whether it rounds more coarsely than W4A8. Only there do more steps and more data pay."""
-    if not isinstance(module, QuantLayer):
-        return False
-    weights, inputs = module.precision.weights, module.precision.activations
-    return weights.bits < 4 or (inputs is not None and inputs.bits < 8)
+    """Whether it is a layer with inputs under 8 bits. Only there do more steps and more data pay."""
+    inputs = module.precision.activations if isinstance(module, QuantLayer) else None
+    return inputs is not None and inputs.bits < 8
 
 
 def _gains_by_solving(layer: QuantLayer | QuantRecurrent) -> bool:
