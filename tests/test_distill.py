@@ -183,8 +183,8 @@ def test_coarse_blocks_train_for_longer(monkeypatch, precision, asked, taken):
     assert max(found) == taken
 
 
-@pytest.mark.parametrize(("side", "per_step"), [(32, 1), (8, 4), (2, 8)])
-def test_a_step_takes_more_batches_where_they_have_few_positions(side, per_step):
+@pytest.mark.parametrize(("side", "positions", "per_step"), [(32, 1000, 1), (8, 1000, 4), (2, 1000, 8), (2, None, 2)])
+def test_a_step_takes_more_batches_where_they_have_few_positions(side, positions, per_step):
     x, drawn = torch.randn(4, 3, side, side), []
     student = calibrated(nn.Sequential(conv(3, 4)).eval(), x, [x])
 
@@ -192,7 +192,8 @@ def test_a_step_takes_more_batches_where_they_have_few_positions(side, per_step)
         drawn.append(index)
         return analysis.run(student, Call.of(x), evaluate=evaluator).square().mean()
 
-    Trainer(range(1, 200), [0], Ranks(), Cache()).train(list(student.modules()), loss_on, steps=3)
+    trainer = Trainer(range(1, 200), [0], Ranks(), Cache(), positions_per_step=positions)
+    trainer.train(list(student.modules()), loss_on, steps=3)
     assert len(drawn) - drawn.count(0) == 3 * per_step
 
 

@@ -19,8 +19,7 @@ from fxquant.graph.layers import widened
 from fxquant.nn import ActivationQuantizer, QuantLayer
 
 _STEPS_PER_EPOCH = 14
-_POSITIONS_PER_STEP = 1000  # late layers have few in a batch, and a gradient from so few is mostly noise
-_MOST_PER_STEP = 8  # batches
+_USUAL_PER_STEP, _MOST_PER_STEP = 2, 8  # cached batches are small, so a step takes several
 _ROUNDING_RATE = 0.05  # in grid steps; much more loses the closed-form rounding that training starts from
 # Relative to a tensor's size, and to the coarseness of the grids. A fixed rate would drown a fine grid in Adam's noise.
 _RANGE_RATE = 0.16
@@ -126,6 +125,8 @@ class Trainer:
     """A factor on the usual learning rates."""
     optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = None
     """Given the modules' parameters, the optimizer that trains them in place of the usual one."""
+    positions_per_step: int | None = None
+    """The pixels or tokens that a step should see, in as many batches as that takes."""
 
     @torch.no_grad()
     def train(self, modules: Sequence[nn.Module], loss_on: Callable[[int, Evaluator], Tensor], steps: int) -> None:
@@ -173,7 +174,8 @@ class Trainer:
 
     def _draws(self, positions: int) -> Iterator[list[int]]:
         share = self.ranks.total(len(self.training)) / _STEPS_PER_EPOCH
-        needed = _POSITIONS_PER_STEP / max(self.ranks.gather(positions))
+        wanted = self.positions_per_step
+        needed = wanted / max(self.ranks.gather(positions)) if wanted else _USUAL_PER_STEP
         per_step = self.batches_per_step or math.ceil(min(share, needed, _MOST_PER_STEP))
         epochs = (torch.randperm(len(self.training)).tolist() for _ in itertools.count())
         order = (self.training[index] for epoch in (epochs if self.training else ()) for index in epoch)
