@@ -102,7 +102,7 @@ class Channels:
         expected = expected.where(is_steady, expected.clamp(min=seen.max() * _SMALLEST_PEAK))
         share = _NOISE_FOR_HEADROOM / max(3.0, float(self._log_sums[0, 0, 0]))
         self.peaks = expected if self.is_head else _with_headroom(expected, self.sensitivities, share)
-        if self.magnitudes and not self.is_head:
+        if self.magnitudes:
             add_up(self.magnitudes.counts, self.magnitudes.negatives)
             self.peaks = _with_headroom(self.magnitudes.best_ends(self.peaks), self.sensitivities, share)
 

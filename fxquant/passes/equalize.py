@@ -81,7 +81,8 @@ def _watched(sites: list[Site]) -> tuple[Tensors, set[fx.Node]]:
             tensors[op.node].is_dense, tensors[op.node].is_head = True, _is_head(site)
     for site in sites:
         for node, bits in _coarse_tensors(site).items():
-            tensors[node].magnitudes = clipping.Magnitudes(len(tensors[node].peaks), bits)
+            if not tensors[node].is_head:
+                tensors[node].magnitudes = clipping.Magnitudes(len(tensors[node].peaks), bits)
     return tensors, peaked
 
 
