@@ -175,5 +175,7 @@ def test_quantize_says_how_to_feed_its_file_and_how_large_that_is(home, capsys):
 @pytest.mark.runtime
 def test_a_target_that_does_not_suit_a_file_is_named_before_the_work(home, capsys):
     pytest.importorskip("ai_edge_litert")
-    assert main(["quantize", "my_net:missing", "--images", "images", "-o", "m.tflite", "--target", "qnn"]) == 1
-    assert "`m.tflite` is meant for --target litert" in capsys.readouterr().err
+    files = ["-o", "m.tflite", "-o", "n.tflite"]
+    assert main(["quantize", "my_net:missing", "--images", "images", *files, "--target", "qnn"]) == 1
+    printed = capsys.readouterr().err
+    assert all(f"`{name}` is meant for --target litert" in printed for name in files[1::2])

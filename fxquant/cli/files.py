@@ -126,10 +126,10 @@ def kind_of(path: Path) -> Kind:
 
 
 def target_for(paths: Iterable[Path], chosen: str | None) -> str:
-    needed = {target: path for path in paths if (target := kind_of(path).target)}
-    if len(needed) > 1:
-        raise fq.ConfigError(f"these files need the targets {' and '.join(sorted(needed))}; quantize once for each")
-    for own, path in needed.items():
+    targets = {path: target for path in paths if (target := kind_of(path).target)}
+    if len(needed := sorted(set(targets.values()))) > 1:
+        raise fq.ConfigError(f"these files need the targets {' and '.join(needed)}; quantize once for each")
+    for path, own in targets.items():
         if chosen not in (None, own):
             warnings.warn(f"`{path}` is meant for --target {own}, and may be refused after quantizing", stacklevel=1)
     return chosen or next(iter(needed), "onnxruntime")
