@@ -208,7 +208,7 @@ def test_rows_that_reach_no_output_do_not_steer_the_solver():
         return torch.randn(64, 8, 16).masked_fill((torch.arange(8) > torch.randint(1, 8, (64, 1)))[..., None], -8000)
 
     model = Net(lambda self, x: self.body(x) * (x[..., :1] > -900), body=mlp(16, 16, 8))
-    with pytest.warns(fq.AccuracyWarning, match="`body.0` is now w8:"):
+    with pytest.warns(fq.AccuracyWarning, match="`body.0` is now w8: .* round better with a float input"):
         assert snr(model, fq.quantize(model, frames(), frames()), frames()) > 35
     assert snr(model, fq.quantize(model, frames(), frames(), overrides={"*": "w4g8"}, solver="ridge"), frames()) > 15
 

@@ -89,6 +89,8 @@ def choose_widenings(
             ):
                 rounded = "weights" if for_weights else "input or output"
                 reason = f"rounding its {rounded} caused {share:.{int(share < 0.01)}%} of the noise"
+                if for_weights and precision.weights.bits == now.weights.bits:
+                    reason += ", and they round better with a float input"
                 changes[key] = Widening(precision, chosen[key].reason if key in chosen else reason)
         costly = {key for key, each in (chosen | changes).items() if not is_dynamic(each.precision)}
         if involved and changes.keys() == involved.keys() and len(widened | costly) <= max(most, len(widened)):
