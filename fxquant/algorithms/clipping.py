@@ -17,7 +17,7 @@ class Magnitudes:
         self.bits = bits
         self.counts = torch.zeros(_BINS_PER_OCTAVE * _OCTAVES, channels)
         self.negatives = torch.zeros(())
-        self._draws = torch.Generator().manual_seed(0)  # a clip and its quantizer must count the same rows
+        self._draws = torch.Generator().manual_seed(0)
 
     def add(self, rows: Tensor) -> None:
         if len(rows) > _ROWS:

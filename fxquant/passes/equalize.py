@@ -80,9 +80,10 @@ def _watched(sites: list[Site]) -> tuple[Tensors, set[fx.Node]]:
         for op in site.rounded():
             tensors[op.node].is_dense, tensors[op.node].is_head = True, _is_head(site)
     for site in sites:
-        for node, bits in _coarse_tensors(site).items():
-            if not tensors[node].is_head:
-                tensors[node].magnitudes = clipping.Magnitudes(len(tensors[node].peaks), bits)
+        for op in site.rounded():
+            channels, scheme = tensors[op.node], _scheme_of(op, site)
+            if scheme.bits <= clipping.MOST_BITS and not scheme.dynamic and not channels.is_head:
+                channels.magnitudes = clipping.Magnitudes(len(channels.peaks), scheme.bits)
     return tensors, peaked
 
 
@@ -90,11 +91,10 @@ def _scheme_of(op: Op, site: Site) -> Any:
     return op.module.scheme if op.kind == "quantize" else site.reach.layers[0].module.precision.input_scheme
 
 
-def _coarse_tensors(site: Site) -> dict[fx.Node, int]:
-    """The bits of those whose fixed range will cut their peaks off. A clip counts as the tensor that it feeds."""
-    schemes = {op.node: _scheme_of(op, site) for op in site.rounded()}
-    schemes |= {op.node: schemes[node] for op in site.clips() for node in readers(op.node) if node in schemes}
-    return {node: each.bits for node, each in schemes.items() if each.bits <= clipping.MOST_BITS and not each.dynamic}
+def _peaks_after(clip: Op, tensors: Tensors) -> Tensor:
+    """Those that it must let through. A coarse range that follows cuts them off sooner."""
+    coarse = (node for node in readers(clip.node) if node in tensors and tensors[node].magnitudes)
+    return tensors[next(coarse, clip.node)].peaks
 
 
 def _has_one_scale(layer: Op) -> bool:
@@ -126,7 +126,7 @@ def _improve(site: Site, tensors: Tensors) -> None:
     whole = (whole / whole.max()).clamp(min=_SMALLEST_CLIPPED_FACTOR if site.clips() else _SMALLEST_FACTOR)
     for clip in site.clips():
         if (bound := max(map(abs, clip.bounds or ()))) < math.inf:
-            whole = torch.maximum(whole, tensors[clip.node].peaks * site.factors / bound).nan_to_num(1).clamp(max=1)
+            whole = torch.maximum(whole, _peaks_after(clip, tensors) * site.factors / bound).nan_to_num(1).clamp(max=1)
     change = whole / site.factors
     is_worth_it = not site.is_costly or equalization.gain(roundings, change) >= _LEAST_COSTLY_GAIN
     # The quiet channels of a head may be scores beside offsets, and count for more than their size says.
