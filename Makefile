@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ZOO ?= $(wildcard ../shared/cases/zoo.py)
-LOW := w4a8 w4a8-thorough w4a4 w4a4-thorough w2a4-thorough mixed5.4
+LOW := w4a8 w4a8-thorough w4a8-mixed w4a4 w4a4-thorough w4a4-mixed w2a4-thorough w2a4-mixed
 
 # On small CNNs, page faults otherwise take half of torch's time.
 export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1

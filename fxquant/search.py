@@ -25,7 +25,7 @@ from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.state import clone, isolated
 from fxquant.graph.trees import Noise
 from fxquant.passes import Calibrate, Distill, Repair
-from fxquant.passes.insert_qat import by_exact_name
+from fxquant.passes.insert_qat import by_exact_name, end_layers
 from fxquant.patterns import Rule
 from fxquant.patterns.rules import as_rules
 from fxquant.targets import Target
@@ -63,9 +63,11 @@ def choose_precisions(
         bits: a size budget, as the most bits per weight on average.
         snr_db: or an error budget, as the lowest signal-to-noise ratio of the outputs. It is checked on held-out data.
         widths: the weight widths to choose from.
+        activation_bits: for every layer, but the first and last keep at least 8.
     """
     rules, widths = as_rules(rules), sorted(set(widths))
     names = {width: str(Precision.of(f"w{width}a{activation_bits}")) for width in widths}
+    end_names = {width: f"w{width}a{max(activation_bits, 8)}" for width in widths}
     if (bits is None) == (snr_db is None):
         raise ConfigError("give one budget: bits= for the size, or snr_db= for the error")
     if not widths or (bits is not None and not bits >= widths[0]):
@@ -78,12 +80,13 @@ def choose_precisions(
         fitting = batches.part(graph, (index for index in range(count) if index % 4 != 1))
         held_out = batches.part(graph, range(1, count, 4))
         plain = recipe(fitting.part(graph, range(0, len(fitting.calls(graph)), 2)), "w4a8", target, rules=rules)
-        layers = _measure(
-            plain.without(Calibrate, Distill, Repair).apply(clone(graph)), plain[-1].data, held_out, widths
-        )
+        teacher = plain.without(Calibrate, Distill, Repair).apply(clone(graph))
+        ends = {op.name for op in end_layers(teacher, is_own_layer)}
+        layers = _measure(teacher, plain[-1].data, held_out, widths)
+        del teacher
 
         def overrides(chosen: Widths) -> dict[str, str]:
-            return by_exact_name({name: names[width] for name, width in chosen.items()})
+            return by_exact_name({name: (end_names if name in ends else names)[n] for name, n in chosen.items()})
 
         def noise_of(chosen: Widths) -> float:
             pipeline = recipe(fitting, names[widths[-1]], target, "fast", overrides(chosen), rules, min_snr_db=None)

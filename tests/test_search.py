@@ -24,6 +24,14 @@ def test_a_size_budget_is_kept_and_beats_a_uniform_width():
     assert snr(model, fq.quantize(model, x[:2], data, overrides=overrides), x) > snr(model, uniform, x) + 0.5
 
 
+@pytest.mark.parametrize(("asked", "at_the_ends"), [(4, 8), (16, 16)])
+def test_the_first_and_last_layers_keep_activations_of_8_bits(asked, at_the_ends):
+    model = lopsided()
+    overrides = fq.choose_precisions(model, images(2), batches(8), bits=4, activation_bits=asked)
+    found = [int(precision.partition("a")[2]) for precision in overrides.values()]
+    assert found == [at_the_ends, asked, asked, asked, at_the_ends]
+
+
 def test_an_error_budget_is_met_with_few_bits():
     model, data, x = lopsided(), batches(8), images(64)
     overrides = fq.choose_precisions(model, x[:2], data, snr_db=28, widths=(2, 4, 6, 8))

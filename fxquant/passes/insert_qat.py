@@ -1,7 +1,7 @@
 """Swaps layers for QAT nodes, and decides each one's precision."""
 
 import glob
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import fx, nn
@@ -53,7 +53,7 @@ class InsertQAT(Pass):
         lift_tables(model)
         layers, stored = [op for op in all_ops(model) if op.is_layer], find_stored(model)
         precisions: dict[str, Precision | None] = {op.name: self.precision for op in layers}
-        precisions.update({op.name: self.precision.at_least(8) for op in _ends(model)})
+        precisions.update({op.name: self.precision.at_least(8) for op in end_layers(model, lambda op: op.is_layer)})
         chosen = {name: each for key, each in self.overrides.items() for name in _selected(key, [*layers, *stored])}
         for each in stored:
             each.ask(chosen.get(each.name, self.precision))
@@ -106,17 +106,17 @@ def _selected(key: Any, layers: list[Op | Stored]) -> list[str]:
     return names
 
 
-def _ends(model: Captured) -> list[Op]:
+def end_layers(model: Captured, is_layer: Callable[[Op], bool]) -> list[Op]:
     """The layers with no layer before them, and those with none after."""
     graphs = [ops(graph, prefix) for prefix, graph in regions(model)]
-    graphs = [found for found in graphs if any(op.is_layer for op in found)]
+    graphs = [found for found in graphs if any(map(is_layer, found))]
     ends = []
     for found, is_forward in [(graphs[0], True), (graphs[-1 if model.is_opaque else 0][::-1], False)] if graphs else []:
         behind_a_layer: set[fx.Node] = set()
         for op in found:
             is_behind = not behind_a_layer.isdisjoint(op.node.all_input_nodes if is_forward else op.node.users)
-            if op.is_layer and not is_behind:
+            if is_layer(op) and not is_behind:
                 ends.append(op)
-            if is_behind or op.is_layer:
+            if is_behind or is_layer(op):
                 behind_a_layer.add(op.node)
     return ends
