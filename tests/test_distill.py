@@ -11,13 +11,9 @@ from fxquant.algorithms import Mse, moments
 from fxquant.algorithms.metrics import output_loss, squared_error
 from fxquant.distillation import schedule
 from fxquant.distillation.blocks import chosen_blocks, find_blocks, is_model_layer
-from fxquant.distillation.cache import Cache
-from fxquant.distillation.ranks import Ranks
 from fxquant.distillation.solving import Budget
 from fxquant.distillation.trainer import Trainer
 from fxquant.formats import IntFormat
-from fxquant.graph import analysis
-from fxquant.graph.calls import Call
 from fxquant.graph.layers import Geometry
 from fxquant.passes import Distill, Equalize, Repair
 
@@ -174,27 +170,27 @@ def test_coarse_layers_train_on_more_variations(precision, variations):
 
 
 @pytest.mark.parametrize(
-    ("precision", "asked", "taken"), [("w4a8", None, 150), ("w4g8", None, 150), ("w4a4", None, 400), ("w3a4", 7, 7)]
+    ("precision", "asked", "taken"),
+    [("w4a8", None, 150), ("w4g8", None, 150), ("w2a4", None, 150), ("w4a4", None, 400), ("w8a4", 7, 7)],
 )
-def test_coarse_blocks_train_for_longer(monkeypatch, precision, asked, taken):
+def test_training_is_longer_where_activations_are_the_coarsest(monkeypatch, precision, asked, taken):
     model, data, found = nn.Sequential(unit(3, 8), unit(8, 8), unit(8, 8), conv(8, 4)).eval(), batches(), set()
-    monkeypatch.setattr(Trainer, "train", lambda self, modules, loss, steps: found.add(steps))
+    monkeypatch.setattr(Trainer, "train", lambda self, modules, loss: found.add(self.steps))
     Distill(data, "thorough", steps=asked)(calibrated(model, images(), data, precision))
-    assert max(found) == taken
+    assert found == {taken}
 
 
-@pytest.mark.parametrize(("side", "positions", "per_step"), [(32, 1000, 1), (8, 1000, 4), (2, 1000, 8), (2, None, 2)])
-def test_a_step_takes_more_batches_where_they_have_few_positions(side, positions, per_step):
-    x, drawn = torch.randn(4, 3, side, side), []
-    student = calibrated(nn.Sequential(conv(3, 4)).eval(), x, [x])
-
-    def loss_on(index, evaluator):
-        drawn.append(index)
-        return analysis.run(student, Call.of(x), evaluate=evaluator).square().mean()
-
-    trainer = Trainer(range(1, 200), [0], Ranks(), Cache(), positions_per_step=positions)
-    trainer.train(list(student.modules()), loss_on, steps=3)
-    assert len(drawn) - drawn.count(0) == 3 * per_step
+@pytest.mark.parametrize(
+    ("precision", "side", "count", "per_step"),
+    [("w4a4", 32, 64, 1), ("w4a4", 8, 64, 4), ("w4a4", 2, 64, 8), ("w4a4", 2, 8, 2), ("w4a8", 2, 64, 2)],
+)
+def test_a_step_takes_more_batches_where_they_have_few_positions(monkeypatch, precision, side, count, per_step):
+    monkeypatch.setattr("fxquant.distillation.data._FEWEST_BATCHES", count)  # or small batches are joined
+    data, drawn = list(torch.randn(count, 4, 3, side, side)), set()
+    student = calibrated(nn.Sequential(conv(3, 4), conv(4, 4), conv(4, 4)).eval(), data[0], data, precision)
+    monkeypatch.setattr(Trainer, "_backward", lambda self, losses, tensors: drawn.add(len(list(losses))))
+    Distill(data, "thorough", steps=2, augment=lambda x: -x)(student)
+    assert drawn == {per_step}
 
 
 def test_spilling_to_disk_changes_nothing_and_leaves_nothing(tmp_path, monkeypatch):

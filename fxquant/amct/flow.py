@@ -136,7 +136,8 @@ def distill(
                     solver=solver,
                 )
                 training = (
-                    math.ceil(cached / steps),
+                    options.steps,
+                    lambda positions: cached / steps,
                     lr / _DEFAULT_RATE,
                     optimizer and _optimizer_for(optimizer, student),
                 )

@@ -34,7 +34,6 @@ from fxquant.nn import QuantLayer, QuantRecurrent
 from fxquant.nn.quantizers import quantizers_in
 
 _JUDGED_BATCHES = 16
-_STEPS, _COARSE_STEPS = 150, 400
 
 
 def distill_in_place(
@@ -193,15 +192,8 @@ class Distillation:
             evaluator, marked = Evaluator(), partial(value_and_slope, loss)
             return [float(loss_on(marked, index, evaluator)) for index in (*trainer.training[:1], *trainer.held_out)]
 
-        steps = self.options.steps or (_COARSE_STEPS if any(map(is_coarse, modules)) else _STEPS)
-        work = partial(trainer.train, modules, partial(loss_on, loss), steps)
+        work = partial(trainer.train, modules, partial(loss_on, loss))
         self.resume.stage(f"{self.name}-{stage}", modules, work, starting_losses)
-
-
-def is_coarse(module: nn.Module) -> bool:
-    """Whether it is a layer with inputs under 8 bits. Only there do more steps and more data pay."""
-    inputs = module.precision.activations if isinstance(module, QuantLayer) else None
-    return inputs is not None and inputs.bits < 8
 
 
 def _gains_by_solving(layer: QuantLayer | QuantRecurrent) -> bool:

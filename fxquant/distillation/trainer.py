@@ -18,8 +18,6 @@ from fxquant.formats import Format, Scheme
 from fxquant.graph.layers import widened
 from fxquant.nn import ActivationQuantizer, QuantLayer
 
-_STEPS_PER_EPOCH = 14
-_USUAL_PER_STEP, _MOST_PER_STEP = 2, 8  # cached batches are small, so a step takes several
 _ROUNDING_RATE = 0.05  # in grid steps; much more loses the closed-form rounding that training starts from
 # Relative to a tensor's size, and to the coarseness of the grids. A fixed rate would drown a fine grid in Adam's noise.
 _RANGE_RATE = 0.16
@@ -120,16 +118,16 @@ class Trainer:
     held_out: Sequence[int]
     ranks: Ranks
     cache: Cache
-    batches_per_step: int | None = None
+    steps: int
+    batches_per_step: Callable[[int], float]
+    """Over all ranks, given the most pixels or tokens that a layer gets in a batch."""
     rate: float = 1.0
     """A factor on the usual learning rates."""
     optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = None
     """Given the modules' parameters, the optimizer that trains them in place of the usual one."""
-    positions_per_step: int | None = None
-    """The pixels or tokens that a step should see, in as many batches as that takes."""
 
     @torch.no_grad()
-    def train(self, modules: Sequence[nn.Module], loss_on: Callable[[int, Evaluator], Tensor], steps: int) -> None:
+    def train(self, modules: Sequence[nn.Module], loss_on: Callable[[int, Evaluator], Tensor]) -> None:
         """Minimize `loss_on(batch number, ...)`. The result is kept only if it is better on the batches held out."""
 
         def score(weights: Evaluator) -> float:
@@ -158,25 +156,23 @@ class Trainer:
             for quantizer in ranges:
                 if quantizer.grid.bits < 8:
                     stack.enter_context(quantizer.register_forward_hook(_drop_quantization))
-            for step, indices in zip(progress(range(steps), "training"), self._draws(seen.positions), strict=False):
+            draws = self._draws(seen.positions)
+            for step, indices in zip(progress(range(self.steps), "training"), draws, strict=False):
                 weights = Evaluator({codes.layer: codes.weights for codes in roundings})
                 self._backward((loss_on(index, weights) / unit for index in indices), tensors)
                 optimizer.step()
                 for tensor in tensors:
                     tensor.grad = None
                 for group in optimizer.param_groups if roundings else ():
-                    group["lr"] *= 1 - 1 / (steps - step)  # a straight line to zero
+                    group["lr"] *= 1 - 1 / (self.steps - step)  # a straight line to zero
                 for codes in roundings:
-                    codes.pull(_ROUNDING_RATE * (step / steps) ** 2)
+                    codes.pull(_ROUNDING_RATE * (step / self.steps) ** 2)
         for codes in roundings:
             codes.commit()
         start.finish(keep=score(Evaluator()) < before)
 
     def _draws(self, positions: int) -> Iterator[list[int]]:
-        share = self.ranks.total(len(self.training)) / _STEPS_PER_EPOCH
-        wanted = self.positions_per_step
-        needed = wanted / max(self.ranks.gather(positions)) if wanted else _USUAL_PER_STEP
-        per_step = self.batches_per_step or math.ceil(min(share, needed, _MOST_PER_STEP))
+        per_step = math.ceil(self.batches_per_step(max(self.ranks.gather(positions))))
         epochs = (torch.randperm(len(self.training)).tolist() for _ in itertools.count())
         order = (self.training[index] for epoch in (epochs if self.training else ()) for index in epoch)
         while True:

@@ -59,7 +59,7 @@ class Distill(Pass):
         blocks: layers to train together, each a name glob, a list of globs or a pattern. The rest is cut automatically.
         loss: `loss(student_output, teacher_output)`, summed over the float outputs of each block and of the model.
         augment: a function from the model's inputs to varied ones for training. True varies images, and False nothing.
-        steps: gradient steps per block. By default 150, and 400 with activations under 8 bits.
+        steps: gradient steps per block. By default 150, and 400 where activations are the coarsest grid, as at W4A4.
         memory: bytes of cached activations to hold in memory. Past it, they go to a temporary file.
         checkpoint: a folder that keeps each finished stage, and from which a run that was cut short goes on.
     """
