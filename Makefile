@@ -68,6 +68,8 @@ bench-models: .venv/.bench
 	for name in text speech language memory; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 bench-brevitas: .venv/.brevitas
+	$(BIN)/python -m benchmarks.against_brevitas --images "$$IMAGES" --precision w8a8 --tools fast gptq \
+		--models resnet18.a1_in1k mobilenetv2_100.ra_in1k efficientnet_b0.ra_in1k mobilenetv3_small_100.lamb_in1k $(ARGS)
 	$(BIN)/python -m benchmarks.against_brevitas --images "$$IMAGES" $(ARGS)
 	$(BIN)/python -m benchmarks.qat
 
