@@ -283,6 +283,23 @@ def test_confident_scores_may_be_noisier():
     assert 12 < snr(model, fq.quantize(model, x, x, **options), x) < 20
 
 
+@pytest.mark.parametrize("precision", ["w4a8", "w8a8"])
+def test_an_offset_on_the_scores_does_not_hide_that_answers_changed(precision):
+    model = Net(lambda self, x: 5 * self.a(x) - 5 * self.b(x) + 500, a=nn.Linear(8, 200), b=nn.Linear(8, 200))
+    model.a.weight.data *= 300
+    model.b.weight.data = model.a.weight.data + 0.3 * torch.randn(200, 8)
+    x = rows(width=8)
+    with pytest.warns(fq.AccuracyWarning, match=r"is [2-9]\d.\d dB.*\n.*same first choice for \d\d?% of"):
+        fq.quantize(model, x, x, overrides={"*": precision})
+
+
+def test_a_loud_embedding_is_not_taken_for_lost_scores():
+    model, x = nn.Linear(8, 200), rows(width=8)
+    model.weight.data *= 3000
+    output = fq.report(model, fq.quantize(model, x, x, overrides={"*": "w4a8"}), x).outputs[0]
+    assert output.kl > 0.1 * output.certainty and output.snr_db > 20
+
+
 def test_one_held_out_value_near_zero_condemns_no_student():
     model, x = nn.Linear(4, 1), rows(8)
     model.bias.data -= model(x[0]).detach() - 1e-6

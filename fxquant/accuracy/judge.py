@@ -67,6 +67,8 @@ class _Sums:
         self.noises += (rows - actual_rows).square().sum(1).nan_to_num(math.inf).tolist()
         is_scored = metrics is not None or are_scores(expected) or self.is_of_tokens
         scores = _as_scores(actual, expected) if is_scored else {}
+        if are_scores(expected):
+            scores["centred_noise"] = (rows - actual_rows).var(1) / rows.var(1).mean()
         if scores or metrics is not None:
             found = {"cosine": F.cosine_similarity(rows, actual_rows, eps=1e-30), **scores}
             for name, value in (
@@ -182,9 +184,8 @@ def _row(name: str, parts: list[_Sums]) -> OutputRow:
     snr_db = Noise(float(weights @ signals), float(weights @ noises)).decibels
     kl, agreement, cosine, certainty = (means.pop(key, None) for key in ("kl", "agreement", "cosine", "certainty"))
     totals = sum(part.values for part in parts), float(signals.sum()), float(noises.sum())
-    return OutputRow(
-        name, len(signals), snr_db, kl, agreement, cosine, means, *totals, certainty, parts[0].is_of_tokens
-    )
+    of_scores = certainty, parts[0].is_of_tokens, means.pop("centred_noise", None)
+    return OutputRow(name, len(signals), snr_db, kl, agreement, cosine, means, *totals, *of_scores)
 
 
 def worst(rows: list[OutputRow]) -> OutputRow | None:

@@ -51,6 +51,8 @@ class OutputRow:
     """The KL divergence of the teacher's probabilities from even ones."""
     is_of_tokens: bool = field(default=False, repr=False)
     """Whether it is a language model's scores, which are compared without each token's offset."""
+    centred_noise: float | None = field(default=None, repr=False)
+    """Of a classifier's scores: the noise as a share of the signal, both without each sample's offset."""
 
 
 @dataclass(frozen=True)

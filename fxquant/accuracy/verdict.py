@@ -14,6 +14,7 @@ GOOD_DB = 20.0
 RUINED_DB = 6.0
 _GOOD_SCORES_DB = {0.02: 12.0, 0.01: 9.0}  # by the most KL divergence, as a share of the certainty
 _CERTAIN = 2.0  # nats
+_LOST = 0.1  # of the certainty
 _GOOD_TOKEN_KL = 0.025
 _LISTED = 8
 
@@ -31,10 +32,23 @@ def verdict(model: Captured, rows: list[OutputRow], first: list[OutputRow], samp
     return "\n  ".join([f"{text}, up from {worst_db(first):.1f} dB, since these layers were widened:", *lines])
 
 
-def advice(model: Captured) -> str:
+def lost_scores(rows: list[OutputRow], samples: str) -> str | None:
+    """An offset that all of a classifier's scores share counts as signal, and can hide that its answers changed."""
+    for row in rows:
+        is_noisy = (row.centred_noise or 0) > 10 ** (-GOOD_DB / 10)  # or they may be a loud embedding
+        if is_noisy and (certainty := row.certainty or 0) >= _CERTAIN and (row.kl or 0) > _LOST * certainty:
+            return (
+                f"read as scores, `{row.name}` has a KL divergence of {row.kl:.2g} from the model's, and the same "
+                f"first choice for {row.agreement:.0%} of {row.samples} {samples}"
+            )
+    return None
+
+
+def advice(model: Captured, is_narrow: bool) -> str:
     target = model.meta.get("target", ONNXRUNTIME)
     if can_widen(model):
-        return "Pass min_snr_db=NUMBER to widen as many layers as that takes, or None to skip this check"
+        text = "Pass min_snr_db=NUMBER to widen as many layers as that takes, or None to skip this check"
+        return text + ". At the same size, fxquant.choose_precisions usually does better than one width" * is_narrow
     return (
         f"The target '{target.name}' runs nothing wider. Try effort='thorough', or skip this check with min_snr_db=None"
     )

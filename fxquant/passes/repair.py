@@ -13,7 +13,7 @@ from fxquant.accuracy.blame import noise_shares
 from fxquant.accuracy.dynamic import helpful_schemes, is_dynamic
 from fxquant.accuracy.judge import judge, worst
 from fxquant.accuracy.stored import free_harmful, stored_quantizers
-from fxquant.accuracy.verdict import GOOD_DB, RUINED_DB, advice, by_divergence, is_good, verdict, worst_db
+from fxquant.accuracy.verdict import GOOD_DB, RUINED_DB, advice, by_divergence, is_good, lost_scores, verdict, worst_db
 from fxquant.accuracy.widening import Widening, can_widen, choose_widenings
 from fxquant.algorithms import RangeEstimator
 from fxquant.algorithms.ranges import as_estimator
@@ -79,19 +79,21 @@ class Repair(Pass):
         if problem := why_uncalibrated(model):
             raise ConfigError(f"min_snr_db needs a calibrated student, but {problem}")
         judged, first = self._first_verdict(model)
-        if self.required is None and first and all(map(is_good, first)):
+        samples = "samples of the data" if judged is self.data else "held-out samples"
+        if self.required is None and first and all(map(is_good, first)) and not lost_scores(first, samples):
             return model
         is_narrow = any(op.module.precision.is_narrow for op in _layers(model))
         model, rows = (model, first) if is_narrow and self.required is None else self._repaired(model, first, judged)
-        samples = "samples of the data" if judged is self.data else "held-out samples"
         text, figure = verdict(model, rows, first, samples), self._figure(rows) if worst(rows) else math.nan
         if self.required is not None:
             is_fatal, is_told = not figure >= self.required, False
             text = f"min_snr_db={self.required:g} is out of reach: {text}"
         else:
             is_fatal = figure < RUINED_DB and not is_narrow
-            is_told = rows is not first or not figure >= (RUINED_DB if is_narrow else GOOD_DB)
-            text += "" if figure >= GOOD_DB else f"\n{advice(model)}"
+            lost = lost_scores(rows, samples)
+            is_told = bool(lost) or rows is not first or not figure >= (RUINED_DB if is_narrow else GOOD_DB)
+            text += f"\n  {lost}" if lost else ""
+            text += "" if figure >= GOOD_DB and not lost else f"\n{advice(model, is_narrow)}"
         if is_fatal:
             raise AccuracyError(text, model, measure(model, model, judged, {}, "", samples))
         if is_told:
