@@ -1,10 +1,12 @@
 """Chooses each layer's weight width for a size or an error budget."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from fxquant.algorithms import Ridge, fit_scales
 from fxquant.distillation import Batches, observe
 from fxquant.distillation.blocks import is_own_layer
 from fxquant.distillation.cache import Cache
+from fxquant.distillation.checks import require_variation
 from fxquant.distillation.evaluation import calls_by_graph
 from fxquant.distillation.sensitivity import noise_alone
 from fxquant.distillation.solving import USUAL, LayerProblem
@@ -65,16 +68,13 @@ def choose_precisions(
         widths: the weight widths to choose from.
         activation_bits: for every layer, but the first and last keep at least 8.
     """
-    rules, widths = as_rules(rules), sorted(set(widths))
-    names = {width: str(Precision.of(f"w{width}a{activation_bits}")) for width in widths}
-    end_names = {width: f"w{width}a{max(activation_bits, 8)}" for width in widths}
-    if (bits is None) == (snr_db is None):
-        raise ConfigError("give one budget: bits= for the size, or snr_db= for the error")
-    if not widths or (bits is not None and not bits >= widths[0]):
-        raise ConfigError(f"no choice among the widths {widths} fits a budget of {bits} bits per weight")
+    rules, widths = as_rules(rules), _checked_widths(widths, activation_bits)
+    _check_budget(bits, snr_db, widths)
+    names, end_names = ({n: f"w{n}a{inputs}" for n in widths} for inputs in (activation_bits, max(activation_bits, 8)))
     with Batches.opened(data) as batches, isolated(seed=0), torch.no_grad():
         graph = capture_for(model, example_inputs, batches, rules, trainable=False)
         count = len(batches.calls(graph))
+        require_variation(graph, batches)
         if batches.ranks.total(count > 1) < 1:
             raise DataError("the search holds data out, so it needs at least two samples or batches")
         fitting = batches.part(graph, (index for index in range(count) if index % 4 != 1))
@@ -98,6 +98,25 @@ def choose_precisions(
         if bits is not None:
             return overrides(list(_upgrades(layers, bits * sum(layer.weights for layer in layers.values())))[-1])
         return overrides(_within_error(layers, 10 ** (-(snr_db or 0) / 10), noise_of))
+
+
+def _checked_widths(widths: Any, activation_bits: Any) -> list[int]:
+    if not isinstance(activation_bits, Integral) or activation_bits not in (*range(4, 9), 16):
+        raise ConfigError(f"activation_bits must be a whole number from 4 to 8, or 16, not {activation_bits!r}")
+    found = list(widths) if isinstance(widths, Iterable) else []
+    if not found or not all(isinstance(width, Integral) and width in range(2, 9) for width in found):
+        raise ConfigError(f"widths must list whole numbers from 2 to 8, such as (4, 8), not {widths!r}")
+    return sorted(set(found))
+
+
+def _check_budget(bits: Any, snr_db: Any, widths: list[int]) -> None:
+    if (bits is None) == (snr_db is None):
+        raise ConfigError("give one budget: bits= for the size, or snr_db= for the error")
+    name, budget = ("snr_db", snr_db) if bits is None else ("bits", bits)
+    if not isinstance(budget, Real) or math.isnan(budget):
+        raise ConfigError(f"{name} must be a number, not {budget!r}")
+    if bits is not None and bits < widths[0]:
+        raise ConfigError(f"no choice among the widths {widths} fits a budget of {bits} bits per weight")
 
 
 def _measure(teacher: Captured, fitting: Batches, held_out: Batches, widths: Sequence[int]) -> dict[str, _Layer]:

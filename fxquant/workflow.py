@@ -180,14 +180,13 @@ def distill(
 ) -> Captured:
     """A copy of `student`, fitted to `model` again on `data`, and never the worse for it on that data.
 
-    `effort` is `"fast"` unless `blocks` or `loss` ask for training. Those and `options` are as for `Distill`.
+    `effort` is `"fast"` unless `blocks`, `loss` or `steps` ask for training. Those and `options` are as for `Distill`.
     The result of `ranges` or of a `solver` that you choose is kept even if it is worse.
     A student that has since been trained needs the `rules` that it was made with.
     """
     with Batches.opened(data) as batches, isolated(seed=0):
-        fitting = Distill(
-            batches, effort or ("thorough" if blocks or loss else "fast"), blocks=blocks, loss=loss, **options
-        )
+        effort = effort or ("thorough" if blocks or loss or options.get("steps") else "fast")
+        fitting = Distill(batches, effort, blocks=blocks, loss=loss, **options)
         given = working_student(student, batches)
         teacher = teacher_of(model, given, rules)
         fresh = fitting.apply(Calibrate(fitting.data, ranges or "mse").apply(clone(given)), teacher)

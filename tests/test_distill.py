@@ -180,6 +180,13 @@ def test_training_is_longer_where_activations_are_the_coarsest(monkeypatch, prec
     assert found == {taken}
 
 
+def test_asking_for_steps_is_asking_for_training(monkeypatch):
+    model, data, found = small_resnet(), batches(), set()
+    monkeypatch.setattr(Trainer, "train", lambda self, modules, loss: found.add(self.steps))
+    fq.distill(model, calibrated(model, images(), data, "w4a8"), data, steps=3)
+    assert found == {3}
+
+
 @pytest.mark.parametrize(
     ("precision", "side", "count", "per_step"),
     [("w4a4", 32, 64, 1), ("w4a4", 8, 64, 4), ("w4a4", 2, 64, 8), ("w4a4", 2, 8, 2), ("w4a8", 2, 64, 2)],

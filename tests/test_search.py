@@ -46,6 +46,25 @@ def test_impossible_budgets_are_named(budget, cause):
         fq.choose_precisions(unit(), images(), batches(), **budget)
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *(("bits", "4"), ("snr_db", float("nan"))),
+        *(("activation_bits", value) for value in (3, 4.0, "4", None)),
+        *(("widths", value) for value in (4, [], [1, 4], "48")),
+    ],
+)
+def test_a_bad_argument_is_named(name, value):
+    options = {name: value} if name == "snr_db" else {"bits": 4, name: value}
+    with pytest.raises(fq.ConfigError, match=f"^{name} must"):
+        fq.choose_precisions(unit(), images(), batches(), **options)
+
+
+def test_constant_data_is_refused():
+    with pytest.raises(fq.DataError, match="constant"):
+        fq.choose_precisions(lopsided(), images(), [images() * 0] * 4, bits=4)
+
+
 @pytest.mark.parametrize("bits", [2, 3, 4, 6])
 def test_a_file_holds_only_the_bits_that_were_chosen(bits, tmp_path):
     model, x = nn.Sequential(conv(3, 3), conv(3, 63, 1), conv(63, 129)).eval(), images(4)
