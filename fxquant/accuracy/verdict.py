@@ -14,7 +14,7 @@ GOOD_DB = 20.0
 RUINED_DB = 6.0
 _GOOD_SCORES_DB = {0.02: 12.0, 0.01: 9.0}  # by the most KL divergence, as a share of the certainty
 _CERTAIN = 2.0  # nats
-_LOST = 0.1  # of the certainty
+_LOST = 0.05  # of the certainty, where about one first choice in five changes
 _GOOD_TOKEN_KL = 0.025
 _LISTED = 8
 
