@@ -2,12 +2,16 @@ from collections import Counter
 
 import onnx
 import onnxruntime
+import pytest
 import torch
 from torch import nn
 
 import fxquant as fq
 from fxquant.graph.calls import Call
 from fxquant.graph.trees import Noise, tensors_in
+
+needs_blocks = pytest.mark.skipif(onnxruntime.__version__.startswith("1.18"), reason="it is too old for groups")
+IS_OLDEST_TORCH = torch.__version__.startswith("2.11")
 
 
 class Net(nn.Module):

@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from helpers import needs_blocks
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
@@ -19,13 +20,13 @@ def code_of(page):
 RUNTIMES = {"devices.md": ("executorch", "ai_edge_litert", "onnxruntime_qnn")}
 
 
+def marks_of(page):
+    return [pytest.mark.runtime] * (page.name in RUNTIMES) + [needs_blocks] * (page.name == "text.md")
+
+
 @pytest.mark.parametrize(
     "page",
-    [
-        pytest.param(page, id=page.name, marks=[pytest.mark.runtime] * (page.name in RUNTIMES))
-        for page in PAGES
-        if page.name != "README.md"
-    ],
+    [pytest.param(page, id=page.name, marks=marks_of(page)) for page in PAGES if page.name != "README.md"],
 )
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch, capsys):
     for package in RUNTIMES.get(page.name, ()):

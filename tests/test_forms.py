@@ -4,7 +4,7 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Net, Pair, conv, exported, images, quantized, snr, unit
+from helpers import IS_OLDEST_TORCH, Net, Pair, conv, exported, images, quantized, snr, unit
 from torch import nn
 from torch.nn.utils import rnn
 
@@ -42,6 +42,7 @@ def test_recurrent_layers_take_any_length(tmp_path, first_exporter_only):
     assert_file_is_model(model, lambda n, t: (torch.randn(n, t, 4), torch.randn(4, n, 5)), LENGTH, tmp_path)
 
 
+@pytest.mark.skipif(IS_OLDEST_TORCH, reason="there torch.export does not manage them")
 def test_packed_sequences_keep_their_lengths(tmp_path, first_exporter_only):
     def forward(self, x, y):
         packed = rnn.pack_padded_sequence(x, y, batch_first=True, enforce_sorted=False)
@@ -97,7 +98,7 @@ def test_each_branch_of_a_cond_is_quantized_and_runs_alone(tmp_path, first_expor
     assert all("QLinearConv" in [node.op_type for node in side.g.node] for side in choice.attribute)
 
 
-@pytest.mark.skipif(torch.__version__.startswith("2.11"), reason="there only the name torch.cond can be redirected")
+@pytest.mark.skipif(IS_OLDEST_TORCH, reason="there only the name torch.cond can be redirected")
 def test_a_cond_that_was_imported_by_name_is_captured_too():
     model = Net(lambda self, x, cond=torch.cond: cond(x.sum() > 0, self.a, self.b, (x,)), a=unit(), b=unit())
     assert len(fq.find_groups(fq.capture(model, images()))) == 2

@@ -81,7 +81,8 @@ def test_a_failure_shrinks_to_a_tiny_network_that_prints_as_runnable_source(caps
     with pytest.raises(AssertionError) as failure:
         check_pass(fold_rule("lost sign"), groups())
     source = repeats(failure, capsys).partition("failing =")[2]
-    assert "nn.Conv2d(1, 1, 1)" in source and "weight.data[0] = -1.0" in source and "act" not in source
+    assert "nn.Conv2d(1, 1, 1)" in source or "nn.Linear(1, 1)" in source  # by the release of Hypothesis
+    assert "weight.data[0] = -1.0" in source and "act" not in source
 
 
 @pytest.mark.parametrize("has_source", [True, False])

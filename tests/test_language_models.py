@@ -10,7 +10,7 @@ import onnx
 import pytest
 import torch
 import transformers
-from helpers import Net, Pair, count, exported, snr
+from helpers import Net, Pair, count, exported, needs_blocks, snr
 from text_models import bert, gemma, gpt2, llama, token_batches
 from torch import nn
 
@@ -53,7 +53,9 @@ def test_generate_refuses_layers_that_it_cannot_put_back():
         student.generate(x)
 
 
-@pytest.mark.parametrize(("make", "precision"), [(llama, "w4g16"), (gpt2, "w8a8"), (gemma, "w8a8-dynamic")])
+@pytest.mark.parametrize(
+    ("make", "precision"), [pytest.param(llama, "w4g16", marks=needs_blocks), (gpt2, "w8a8"), (gemma, "w8a8-dynamic")]
+)
 def test_one_file_serves_the_prompt_and_later_tokens(make, precision, tmp_path):
     model, data = make(), token_batches()
     student = fq.quantize(model, data[0], data, precision)
@@ -84,6 +86,7 @@ def test_one_file_serves_the_prompt_and_later_tokens(make, precision, tmp_path):
         file(ids[:, :1], mask, positions[:, :1], past)
 
 
+@needs_blocks
 def test_a_decoder_exports_without_a_mask_or_a_cache(tmp_path):
     student = fq.quantize(model := gpt2(), example := token_batches(use_cache=False)[0], None, "w8g16")
     file = exported(student, example, tmp_path, free_dims={"input_ids": {1: "length"}})
@@ -102,7 +105,7 @@ def test_a_cache_is_for_causal_models(tmp_path):
         fq.export_onnx(student, data[0], tmp_path / "model.onnx", kv_cache=True)
 
 
-@pytest.mark.parametrize("precision", ["w8a8", "w8a8-dynamic", "w4g16"])
+@pytest.mark.parametrize("precision", ["w8a8", "w8a8-dynamic", pytest.param("w4g16", marks=needs_blocks)])
 def test_a_tied_table_is_stored_once(precision, tmp_path):
     words, head = nn.Embedding(900, 32), nn.Linear(32, 900, bias=False)
     words.weight = head.weight

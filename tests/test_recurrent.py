@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import Net, Pair, exported, snr
+from helpers import IS_OLDEST_TORCH, Net, Pair, exported, needs_blocks, snr
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
@@ -24,7 +24,7 @@ def tagger(cell):
     ("cell", "precision", "kernel"),
     [
         (lambda: nn.LSTM(24, 40, 2, batch_first=True, bidirectional=True), "w8a8", "DynamicQuantizeLSTM"),
-        (lambda: nn.LSTM(24, 40, 2, batch_first=True, bias=False), "w8g16", "LSTM"),
+        pytest.param(lambda: nn.LSTM(24, 40, 2, batch_first=True, bias=False), "w8g16", "LSTM", marks=needs_blocks),
         (lambda: nn.GRU(24, 40, 2, batch_first=True, bidirectional=True), "w8a8", "GRU"),
     ],
 )
@@ -62,7 +62,7 @@ def test_solving_beats_rounding_to_nearest_and_the_weights_train(tmp_path):
     solved, nearest = fq.quantize(model, similar(2), [similar(256)]), fq.quantize(model, similar(2), None)
     x = similar(32)
     assert snr(model, solved, x) > snr(model, nearest, x) + 3
-    for export in (fq.export_torchscript, fq.export_program):  # each verifies its file
+    for export in (fq.export_torchscript, *[fq.export_program] * (not IS_OLDEST_TORCH)):  # each verifies its file
         assert export(solved, x, tmp_path / "file").exists()
     solved.train()(x).sum().backward()
     assert solved.cell.weight_hh_l0.grad.any()

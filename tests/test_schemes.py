@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import OnnxModel, batches, conv, images, snr, unit
+from helpers import OnnxModel, batches, conv, images, needs_blocks, snr, unit
 from onnx.numpy_helper import to_array
 from torch import nn
 
@@ -76,6 +76,7 @@ def test_asymmetric_weights_of_8_bits_and_symmetric_unsigned_activations(tmp_pat
     assert all(zeros.any() for *_, zeros in file.weights) and all(zero == 128 for _, zero in file.ranges)
 
 
+@needs_blocks
 def test_weights_in_groups_on_float_activations(tmp_path):
     file = File(Scheme(INT4, 4), None, tmp_path)
     assert [scales.shape for _, scales, _ in file.weights] == [(8,), (8,), (4, 2, 3, 3), (6, 64)] and not file.ranges

@@ -1,14 +1,11 @@
 """Embeddings, dynamic scales, weights in groups, and quantizing without data."""
 
-import onnxruntime
 import pytest
 import torch
-from helpers import Net, Pair, exported, snr
+from helpers import Net, Pair, exported, needs_blocks, snr
 from torch import nn
 
 import fxquant as fq
-
-needs_blocks = pytest.mark.skipif(onnxruntime.__version__.startswith("1.18"), reason="its MatMulNBits takes no bias")
 
 
 def tagger(width=32):
