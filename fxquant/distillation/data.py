@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxquant.distillation.arguments import as_call
 from fxquant.distillation.cache import Cache, SpillList
 from fxquant.distillation.ranks import Ranks
 from fxquant.errors import DataError, summary, unless_out_of_memory
@@ -21,7 +22,7 @@ from fxquant.graph.batch_axes import are_independent
 from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.module import Captured, first_float, opaque_modules
 from fxquant.graph.state import isolated, unwrap
-from fxquant.graph.trees import describe, difference, fingerprint, map_tensors, tensors_in, with_tensors
+from fxquant.graph.trees import difference, fingerprint, map_tensors, tensors_in, with_tensors
 from fxquant.nn import quantizers_off
 
 MOST_BATCHES = 100_000
@@ -138,7 +139,7 @@ class Batches:
         return self._fitted(example, list(inspect.signature(unwrap(model).forward).parameters), self._kept)
 
     def first_call(self, model: nn.Module, example: Call) -> Call:
-        return _fit(self._peek(), example, list(inspect.signature(unwrap(model).forward).parameters), 0)
+        return as_call(self._peek(), example, list(inspect.signature(unwrap(model).forward).parameters), 0)
 
     def example_for(self, graph: Captured) -> Call:
         """The first batch, as the required arguments of a graph that has no example."""
@@ -200,7 +201,7 @@ class Batches:
         total = 0
         self._peek()
         for index, batch in enumerate(itertools.chain(self._first, kept, self._rest())):
-            call = _fit(batch, example, names, index)
+            call = as_call(batch, example, names, index)
             total += sum(x.nbytes for x in tensors_in(call))
             if index >= MOST_BATCHES or total > MOST_BYTES:
                 raise DataError(
@@ -232,48 +233,6 @@ class Batches:
             yield call
         if not self.ranks.total(len(tried)):
             raise DataError("the data is empty: its batches hold no samples")
-
-
-def _fit(batch: Any, example: Call, names: list[str], index: int) -> Call:
-    """Pick the model's arguments out of a batch, and give them the example's dtype and device."""
-    wanted: dict[Any, Any] = dict(enumerate(example.args)) | example.kwargs
-    first = next(iter(wanted.values()))
-    if isinstance(batch, Mapping) and not isinstance(first, Mapping):
-        keys = {key: names[key] if isinstance(key, int) and key < len(names) else key for key in wanted}
-        given = {key: batch[name] for key, name in keys.items() if name in batch}
-    elif isinstance(batch, Mapping):
-        given = {key: batch[key] for key in wanted} if wanted.keys() <= batch.keys() else {next(iter(wanted)): batch}
-    elif isinstance(batch, (tuple, list)) and not (
-        isinstance(first, (tuple, list)) and batch and isinstance(batch[0], Tensor)
-    ):
-        given = dict(zip(wanted, batch, strict=False))
-    else:
-        given = {next(iter(wanted)): batch}
-    values = {}
-    for key, like in wanted.items():
-        if key not in given and tensors_in(like):
-            raise DataError(f"batch {index} does not fit the example: it is {describe(batch)}, with no input {key!r}")
-        values[key] = _like(given[key], like, f"input {key!r} of batch {index}") if tensors_in(like) else like
-    return Call(tuple(values[key] for key in range(len(example.args))), {key: values[key] for key in example.kwargs})
-
-
-def _like(value: Any, like: Any, name: str) -> Any:
-    if isinstance(like, Mapping) and isinstance(value, Mapping) and like.keys() <= value.keys():
-        return {key: _like(value[key], part, name) if tensors_in(part) else part for key, part in like.items()}
-    if isinstance(like, (tuple, list)) and isinstance(value, (tuple, list)) and len(like) != len(value):
-        return [_like(item, like[0], name) for item in value]  # a batch that is a list of samples
-    if describe(value) != describe(like):
-        raise DataError(f"{name} does not fit the example: it is {describe(value)}, not {describe(like)}")
-    converted = []
-    for x, model in zip(tensors_in(value), tensors_in(like), strict=True):
-        if x.is_floating_point() != model.is_floating_point():
-            raise DataError(f"{name} does not fit the example: it is {x.dtype}, not {model.dtype}")
-        x = x.detach().to(model.device, model.dtype, copy=True)
-        # A mask may hold -inf.
-        if not x.sum().isfinite() and (x.isnan().any() or (x.isinf().any() and not model.isinf().any())):
-            raise DataError(f"{name} holds NaN or Inf; the data must be finite")
-        converted.append(x)
-    return with_tensors(like, converted)
 
 
 def _values_per_sample(call: Call, axes: BatchAxes) -> float:
