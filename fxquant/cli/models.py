@@ -17,6 +17,7 @@ from torchvision import transforms
 
 from fxquant.cli.weights import load_fine_tuned, read_checkpoint
 from fxquant.errors import ConfigError, ModelError, summary
+from fxquant.graph.train_mode import set_mode
 
 Prepare = Callable[[Image.Image], Tensor]
 Size = tuple[int, int]
@@ -47,7 +48,7 @@ def load_model(options: argparse.Namespace, size_of_file: Size | None = None) ->
     except Exception as error:
         details = " ".join(str(error).split())[:300] if isinstance(error, RuntimeError) else summary(error)
         raise ModelError(f"cannot load `{options.model}`: {details}") from error
-    return model.eval(), with_size(prepare, options, size_of_file)
+    return set_mode(model, False), with_size(prepare, options, size_of_file)
 
 
 def with_size(prepare: Prepare | None, options: argparse.Namespace, size_of_file: Size | None) -> Prepare:

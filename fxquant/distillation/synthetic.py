@@ -17,6 +17,7 @@ from fxquant.errors import AccuracyWarning, DataError, summary
 from fxquant.formats import Precision
 from fxquant.graph.calls import Call
 from fxquant.graph.state import clone, unwrap
+from fxquant.graph.train_mode import set_mode
 from fxquant.graph.trees import tensors_in, with_tensors
 from fxquant.tracing.tracer import Stop
 
@@ -44,7 +45,7 @@ class _Critic:
     """A copy of the model that says how far an input is from the statistics of its norms."""
 
     def __init__(self, model: nn.Module, example: Call) -> None:
-        self.model, self.example = clone(unwrap(model)).eval().requires_grad_(False), example
+        self.model, self.example = set_mode(clone(unwrap(model)), False).requires_grad_(False), example
         self.norms, self.layout = trained_norms(self.model), torch.contiguous_format
 
     def try_out(self, x: Tensor) -> None:

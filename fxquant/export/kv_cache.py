@@ -15,6 +15,7 @@ from fxquant.graph.calls import Call
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import ops
+from fxquant.graph.train_mode import set_mode
 from fxquant.graph.trees import tensors_in
 from fxquant.nn import ActivationQuantizer, ChannelScale, Quantizer, quantizers_off
 from fxquant.tracing import capture
@@ -67,7 +68,7 @@ class CachedJob(ExportJob):
                 "kv_cache=True is for a causal language model of transformers that has no encoder, and an example "
                 'with input_ids. Export any other without it, and with "use_cache": False in the example'
             )
-        self._step = _Step(host.model()).eval()
+        self._step = set_mode(_Step(host.model()), False)
         try:
             traced = self._call(2, 3, 4)
             graph = _captured(self._step, traced)

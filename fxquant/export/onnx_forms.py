@@ -59,6 +59,8 @@ class OnnxForms(Forms):
                     nn.RNN.forward,
                 ):
                     stack.enter_context(mock.patch.object(module, "forward", functools.partial(forms._call, module)))
+                if isinstance(module, IntegerRecurrent):
+                    stack.enter_context(mock.patch.object(module, "run", forms._call))
                 if isinstance(module, IntegerRecurrent) and module.rounds_inputs:
                     stack.enter_context(
                         mock.patch.object(module, "dequantize", functools.partial(_noted, module.dequantize))

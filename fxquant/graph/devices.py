@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fxquant.graph.state import AnyModule, clone, own_attributes
+from fxquant.graph.train_mode import set_mode
 from fxquant.graph.trees import leaves, map_leaves
 
 
@@ -18,7 +19,7 @@ def names_device(value: Any, device: torch.device) -> bool:
 def copy_on_cpu(model: AnyModule) -> AnyModule:
     """In eval mode. Unlike `.cpu()`, it takes along the plain attributes that hold a tensor or name the device."""
     devices = {x.device for x in (*model.parameters(), *model.buffers()) if not x.is_cpu}
-    result = clone(model).eval().cpu()
+    result = set_mode(clone(model), False).cpu()
 
     def moved(value: Any) -> Any:
         if any(names_device(value, device) for device in devices):

@@ -17,6 +17,7 @@ from fxquant.errors import Error
 from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.stand_ins import made_up, without_folders
 from fxquant.graph.state import ONE_AT_A_TIME, own_attributes
+from fxquant.graph.train_mode import only_switching, set_mode, switches_mode
 from fxquant.graph.trees import map_tensors
 
 OPAQUE = "_fxquant_opaque"
@@ -184,11 +185,20 @@ class Captured(fx.GraphModule):
         )
 
     def train(self, mode: bool = True) -> "Captured":
-        super().train(mode)
+        inherited = super().train
+        with only_switching(self):
+            if switches_mode(inherited):
+                inherited(mode)
+            else:
+                nn.Module.train(self, mode)
         for path, module in self.named_modules():
             if path in self.meta.get("stay_in_eval", ()):  # as the model's own train() left them
                 module.training = False
         return self
+
+    def eval(self) -> "Captured":
+        """The class that it stands for may have an `eval` with another job."""
+        return set_mode(self, False)
 
     def _parts(self) -> tuple[dict[str, Any], list[Any]]:
         rows = [

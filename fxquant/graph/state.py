@@ -6,6 +6,7 @@ import threading
 import types
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,6 +24,8 @@ ORIGIN = "_fxquant_origin"
 ONE_AT_A_TIME = threading.RLock()
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 MANY_WEIGHTS = 1 << 16
+ROUNDED: ContextVar[dict[nn.Module, dict[Any, Any]] | None] = ContextVar("rounded", default=None)
+"""Inside `rounding_once`, what each layer has rounded. It belongs to one thread, since others share the layers."""
 
 
 class Origin:
@@ -110,11 +113,12 @@ def frozen(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def rounding_once(model: nn.Module) -> Iterator[None]:
-    """For many calls between which no weight changes."""
-    with ExitStack() as stack:
-        for module in (module for module in model.modules() if hasattr(type(module), "rounding_once")):
-            stack.enter_context(module.rounding_once())  # type: ignore[operator]
+    """For many calls between which no weight changes. A layer otherwise rounds its weights on every call."""
+    token = ROUNDED.set({module: {} for module in model.modules()} | (ROUNDED.get() or {}))
+    try:
         yield
+    finally:
+        ROUNDED.reset(token)
 
 
 def _hooks_of(module: nn.Module) -> list[Any]:

@@ -1,12 +1,8 @@
 """The one quantized layer: every conv rank, transposed convs and Linear."""
 
-import functools
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +12,7 @@ from fxquant.errors import ConfigError
 from fxquant.formats import Precision, Rounded, round_through
 from fxquant.graph.layers import Geometry, folded, norm_gain, widened
 from fxquant.graph.nodes import Leaf, Wrapper
-from fxquant.graph.state import MANY_WEIGHTS
+from fxquant.graph.state import MANY_WEIGHTS, ROUNDED
 from fxquant.nn.quantizers import ActivationQuantizer
 from fxquant.nn.weights import WeightQuantizer
 
@@ -142,14 +138,14 @@ class QuantLayer(Wrapper, Leaf):
         rows = (Tensor.mul if codes.requires_grad else Tensor.mul_)(codes, self.weight_quantizer.by_column(scales))
         return self.geometry.to_filters(rows), bias if bias_scales is None else bias * bias_scales
 
-    @contextmanager
-    def rounding_once(self) -> Iterator[None]:
-        """It rounds its weights on every call, which for a small input is most of its work."""
-        usual, rounded = self.weights, functools.cache(self.weights)
-        with mock.patch.object(
-            self, "weights", lambda *given: (rounded if self.weight_quantizer.enabled else usual)(*given)
-        ):
-            yield
+    def _weights_once(self, *quantizers: ActivationQuantizer | None) -> tuple[Tensor, Tensor]:
+        """As `weights`, but kept inside `rounding_once`. For a small input, rounding is most of the work."""
+        kept = (ROUNDED.get() or {}).get(self)
+        if kept is None or not self.weight_quantizer.enabled:
+            return self.weights(*quantizers)
+        if quantizers not in kept:
+            kept[quantizers] = self.weights(*quantizers)
+        return kept[quantizers]
 
     def computes_from_master(self, x: Tensor) -> bool:
         """Whether, in float, scaling its input and output is less work than scaling its weights."""
@@ -174,7 +170,7 @@ class QuantLayer(Wrapper, Leaf):
     ) -> Tensor:
         if not self.weight_quantizer.enabled and self.computes_from_master(x):
             return self.from_master(x)
-        return self.compute(x, *self.weights(source, sink))
+        return self.compute(x, *self._weights_once(source, sink))
 
     def extra_repr(self) -> str:
         return str(self.precision)

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -29,8 +28,14 @@ class _Recurrent(Wrapper, Leaf):
         raise NotImplementedError
 
     def forward(self, input: Any, hx: Any = None) -> Any:
-        with mock.patch.dict(self.recurrent._parameters, self.weights()):  # functional_call cannot be traced
-            return self.recurrent(input, hx)
+        # Each call has a module of its own, since threads share `recurrent` and functional_call cannot be traced.
+        own = object.__new__(type(self.recurrent))
+        vars(own).update(vars(self.recurrent), _parameters=self.recurrent._parameters | self.weights())
+        return self.run(own, input, hx)
+
+    def run(self, recurrent: Any, input: Any, hx: Any) -> Any:
+        """An exporter may put its own way here."""
+        return type(recurrent).forward(recurrent, input, hx)
 
 
 class QuantRecurrent(_Recurrent):

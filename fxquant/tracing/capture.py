@@ -16,6 +16,7 @@ from fxquant.graph.editing import swap_modules
 from fxquant.graph.layers import WEIGHTED
 from fxquant.graph.module import OPAQUE, Captured, CapturedGraph, fetch, regions
 from fxquant.graph.state import ORIGIN, Origin, isolated, preserved
+from fxquant.graph.train_mode import set_mode
 from fxquant.graph.trees import describe, difference, tensors_in
 from fxquant.tracing import modes
 from fxquant.tracing.caches import forget_caches
@@ -202,7 +203,7 @@ class Capturer:
                 modes.forbid_training(graph, differing)
                 break
         with preserved(tracer.root.modules()):
-            tracer.root.train()
+            set_mode(tracer.root, True)
             graph.meta["stay_in_eval"] = {path for path, module in tracer.root.named_modules() if not module.training}
         return graph
 

@@ -14,7 +14,7 @@ from fxquant.graph.editing import swap_modules
 from fxquant.graph.module import Captured, fetch, first_float, join, outside_graphs, shallow_copy
 from fxquant.graph.nodes import Assemble, Observer, Wrapper
 from fxquant.graph.ops import Op, all_ops
-from fxquant.graph.state import ORIGIN, preserved, rounding_once
+from fxquant.graph.state import ORIGIN, clone, rounding_once
 from fxquant.graph.trees import difference, without_caches
 
 _SETTINGS = {"config", "generation_config"}
@@ -51,7 +51,8 @@ class Host:
         """One of the model's own class, which shares the graph's layers and tensors."""
         structure = "".join(f"{op} {op.node.args}" for op in all_ops(self.graph))
         if structure != self._checked and (example := self.graph.example):
-            if problem := self._difference(example):
+            # On a copy, since a trial puts its modules back afterwards, and other threads may be using these.
+            if problem := vars(clone(self.graph))["generate"]._difference(example):
                 raise ModelError(
                     "this student has no `generate` and no cache, since the model uses some layer's weights without "
                     "calling that layer, as mixtures of experts and state-space models do. It still runs and exports "
@@ -62,10 +63,8 @@ class Host:
 
     def _difference(self, example: Call) -> str | None:
         try:
-            with preserved(self.graph.modules()):
-                return difference(
-                    *(without_caches(example.dry_run(side)) for side in (self.graph.eval(), self._assembled()))
-                )
+            sides = self.graph.eval(), self._assembled()
+            return difference(*(without_caches(example.dry_run(side)) for side in sides))
         except Exception as error:
             return summary(error)
 

@@ -11,6 +11,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 from fxquant.graph.batch_axes import leading_axes
 from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.state import clone, isolated, own_attributes, preserved, require_module, unwrap
+from fxquant.graph.train_mode import set_mode
 from fxquant.graph.trees import LITERALS, describe, difference, leaves
 
 
@@ -23,8 +24,7 @@ def working_copy(model: nn.Module) -> nn.Module:
             module._modules.update(
                 {name: unwrap(child) for name, child in module._modules.items() if child is not None}
             )
-    result.eval()
-    return result
+    return set_mode(result, False)
 
 
 def bake_weights(model: nn.Module) -> None:

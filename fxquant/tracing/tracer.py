@@ -22,6 +22,7 @@ from fxquant.graph.calls import Call
 from fxquant.graph.module import OPAQUE, Captured, Scope, shallow_copy
 from fxquant.graph.nodes import Assemble, Leaf, Observer
 from fxquant.graph.state import frozen, isolated, preserved
+from fxquant.graph.train_mode import only_switching, set_mode
 from fxquant.graph.trees import LITERALS, describe, leaves, map_leaves, tensors_in
 from fxquant.tracing.recorder import Recorder
 from fxquant.tracing.symbols import SHADOWS, Depends, NeedsShadow, Symbol, Untraceable, plain
@@ -178,10 +179,11 @@ class _Run:
         recorder.node("output", "output", (self._result(result),))
 
     def _prepare_modules(self) -> None:
-        self.tracer.root.train(self.training)
+        set_mode(self.tracer.root, self.training)
         for path, module in self.tracer.root.named_modules():
             if path in self.whole:
-                nn.Module.train(module, False)  # a whole module follows the mode by itself
+                with only_switching(module):
+                    nn.Module.train(module, False)  # a whole module follows the mode by itself
             for when, hooks in {"before": module._forward_pre_hooks, "after": module._forward_hooks}.items():
                 for index, (key, hook) in enumerate(list(hooks.items())):
                     hooks[key] = functools.partial(self._call_hook, hook, (when, index))
