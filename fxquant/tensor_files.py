@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -26,13 +26,22 @@ def _checksum(description: dict[str, Any], tensors: dict[str, Tensor]) -> str:
     return hashlib.sha256(json.dumps([description, listed]).encode()).hexdigest()
 
 
-def write_tensors(path: FilePath, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+def write_tensors(
+    path: FilePath, description: dict[str, Any], tensors: dict[str, Tensor], check: Callable[[Path], None] | None = None
+) -> None:
+    """`check` is given the file before it moves into place."""
+    with staged(path, CheckpointError) as draft:  # not save_file, which picks the permissions itself
+        draft.write_bytes(_content(description, tensors))
+        if check:
+            check(draft)
+
+
+def _content(description: dict[str, Any], tensors: dict[str, Tensor]) -> bytes:
     tensors = {
         name: x.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, x in tensors.items()
     }
     text = json.dumps(description | {"checksum": _checksum(description, tensors)}, separators=(",", ":"))
-    with staged(path, CheckpointError) as draft:  # not save_file, which picks the permissions itself
-        draft.write_bytes(safetensors.torch.save(tensors, {_KEY: text}))
+    return safetensors.torch.save(tensors, {_KEY: text})
 
 
 @contextmanager

@@ -348,3 +348,23 @@ def test_what_is_allowed_computes_and_does_nothing_else():
     assert all(map(find_allowed, ["torch.einsum", "torch.nn.functional.hardsigmoid", "torch.linalg.inv", "math.ceil"]))
     outside = [torch.load, torch.save, torch.compile, torch.manual_seed, torch.from_file, torch.hub.load, os.getpid]
     assert not [item for item in allowed().values() if any(item is other for other in outside)]
+
+
+def test_attributes_with_the_names_of_methods_come_from_the_model(tmp_path):
+    class Pool(fq.Leaf):
+        def forward(self, x):
+            return x.amax(1) if self.type == "max" else x.mean(1)
+
+    model = nn.Sequential(unit(), nn.Upsample(scale_factor=2), Pool()).eval()
+    for layer in model.modules():
+        layer.type, layer.half = "max", False
+    assert_same(student := quantized(model), round_trip(student, model, tmp_path))
+
+
+def test_a_file_that_would_not_open_does_not_replace_one_that_does(tmp_path):
+    student = quantized(model := unit())
+    before = (path := fq.save(student, tmp_path / "student.safetensors")).read_bytes()
+    student.get_submodule("0").type = "a layer that a pass made has no model to bring this"
+    with pytest.raises(fq.CheckpointError, match=r"`load` would fail.*`type`"):
+        fq.save(student, path)
+    assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path] and fq.load(model, images(), path)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fxquant.errors import DataError
 from fxquant.graph.calls import Call
-from fxquant.graph.trees import describe, tensors_in, with_tensors
+from fxquant.graph.trees import describe, is_digest, leaves, parts_of, tensors_in, with_parts
 
 
 def as_call(batch: Any, example: Call, names: list[str], index: int) -> Call:
@@ -29,24 +29,46 @@ def as_call(batch: Any, example: Call, names: list[str], index: int) -> Call:
     for key, like in wanted.items():
         if key not in given and tensors_in(like):
             raise DataError(f"batch {index} does not fit the example: it is {describe(batch)}, with no input {key!r}")
-        values[key] = _like(given[key], like, f"input {key!r} of batch {index}") if tensors_in(like) else like
+        if key not in given and any(map(is_digest, leaves(like))):
+            raise DataError(f"batch {index} needs the input {key!r}, since a pickled student keeps no strings")
+        values[key] = _like(given[key], like, f"input {key!r} of batch {index}") if key in given else like
     return Call(tuple(values[key] for key in range(len(example.args))), {key: values[key] for key in example.kwargs})
 
 
 def _like(value: Any, like: Any, name: str) -> Any:
-    if isinstance(like, Mapping) and isinstance(value, Mapping) and like.keys() <= value.keys():
-        return {key: _like(value[key], part, name) if tensors_in(part) else part for key, part in like.items()}
+    if not tensors_in(like):
+        return _setting(value, like, name)
+    if isinstance(like, Tensor) and isinstance(value, Tensor) and value.dim() == like.dim():
+        return _converted(value, like, name)
     if isinstance(like, (tuple, list)) and isinstance(value, (tuple, list)) and len(like) != len(value):
         return [_like(item, like[0], name) for item in value]  # a batch that is a list of samples
-    if describe(value) != describe(like):
+    wanted, given = parts_of(like), parts_of(value)
+    if wanted is None or given is None or not wanted.keys() <= given.keys():
         raise DataError(f"{name} does not fit the example: it is {describe(value)}, not {describe(like)}")
-    converted = []
-    for x, model in zip(tensors_in(value), tensors_in(like), strict=True):
-        if x.is_floating_point() != model.is_floating_point():
-            raise DataError(f"{name} does not fit the example: it is {x.dtype}, not {model.dtype}")
-        x = x.detach().to(model.device, model.dtype, copy=True)
-        # A mask may hold -inf.
-        if not x.sum().isfinite() and (x.isnan().any() or (x.isinf().any() and not model.isinf().any())):
-            raise DataError(f"{name} holds NaN or Inf; the data must be finite")
-        converted.append(x)
-    return with_tensors(like, converted)
+    return with_parts(like, {key: _like(given[key], part, name) for key, part in wanted.items()})
+
+
+def _setting(value: Any, like: Any, name: str) -> Any:
+    """A batch keeps its own values that are not tensors. Capture sees to it that the graph serves them."""
+    if not tensors_in(value):
+        return value
+    if not any(isinstance(leaf, (int, float)) for leaf in leaves(like)):
+        return like  # the tensors are labels
+    if isinstance(value, Tensor) and isinstance(like, (int, float)):
+        is_label = value.is_floating_point() != isinstance(like, float)
+        if is_label or bool((value == like).all()):
+            return like
+    raise DataError(
+        f"{name} does not fit the example: it is {describe(value)}, not {describe(like)}. "
+        "A DataLoader makes tensors of numbers, so give the example as a batch of the data has it"
+    )
+
+
+def _converted(x: Tensor, like: Tensor, name: str) -> Tensor:
+    if x.is_floating_point() != like.is_floating_point():
+        raise DataError(f"{name} does not fit the example: it is {x.dtype}, not {like.dtype}")
+    x = x.detach().to(like.device, like.dtype, copy=True)
+    # A mask may hold -inf.
+    if not x.sum().isfinite() and (x.isnan().any() or (x.isinf().any() and not like.isinf().any())):
+        raise DataError(f"{name} holds NaN or Inf; the data must be finite")
+    return x

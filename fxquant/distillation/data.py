@@ -18,6 +18,7 @@ from fxquant.distillation.arguments import as_call
 from fxquant.distillation.cache import Cache, SpillList
 from fxquant.distillation.ranks import Ranks
 from fxquant.errors import DataError, summary, unless_out_of_memory
+from fxquant.graph.arguments import settings_of
 from fxquant.graph.batch_axes import are_independent
 from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.module import Captured, first_float, opaque_modules
@@ -221,8 +222,8 @@ class Batches:
             if axes and not call.batch_size(axes):
                 continue
             trial = call.resized(axes, min(2, call.batch_size(axes))) if axes else call
-            if (shapes := tuple(x.shape for x in tensors_in(trial))) not in tried:
-                tried.add(shapes)
+            if (form := (settings_of(trial), *(x.shape for x in tensors_in(trial)))) not in tried:
+                tried.add(form)
                 try:
                     trial.dry_run(model)
                 except Exception as error:
@@ -283,6 +284,8 @@ def _in_fastest_layout(model: Captured, calls: Iterable[Call], axes: BatchAxes) 
 
 
 def _joined(first: Call, second: Call, axes: BatchAxes) -> Call | None:
+    if settings_of(first) != settings_of(second):
+        return None
     tensors = []
     for a, b, axis in zip(tensors_in(first), tensors_in(second), axes, strict=True):
         if not (torch.equal(a, b) if axis is None else a.select(axis, 0).shape == b.select(axis, 0).shape):

@@ -2,17 +2,18 @@
 
 import functools
 from contextlib import ExitStack
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fxquant.distillation.data import Batches
 from fxquant.errors import GuardError, unless_out_of_memory
 from fxquant.graph import nodes
+from fxquant.graph.arguments import settings_of
 from fxquant.graph.calls import Call
 from fxquant.graph.layers import WEIGHTED
 from fxquant.graph.module import Captured, first_float, outside_graphs, regions
-from fxquant.graph.trees import map_tensors, tensors_in
+from fxquant.graph.trees import leaves, map_tensors, tensors_in
 from fxquant.tracing.prepare import working_copy
 
 _MOST_FOUND = 4
@@ -22,12 +23,12 @@ def unserved(graph: Captured, model: nn.Module, example: Call, data: Batches, se
     """A few that break a guard, or that reach a layer on a branch that those `seen` did not take."""
     idle: set[nn.Module] = {layer for _, _, layer in outside_graphs(graph) if isinstance(layer, WEIGHTED)}
     axes = graph.batch_axes
-    if not idle and not any(
-        region.graph.find_nodes(op="call_function", target=nodes.guard) for _, region in regions(graph)
-    ):
+    has_guards = any(region.graph.find_nodes(op="call_function", target=nodes.guard) for _, region in regions(graph))
+    has_settings = len(leaves(example)) > len(tensors_in(example))
+    if not (idle or has_guards or has_settings):
         return []
     found: list[Call] = []
-    tried, reached = set[tuple[torch.Size, ...]](), set[nn.Module]()
+    tried, reached = set[Any](), set[nn.Module]()
 
     original = functools.cache(lambda: working_copy(model))
 
@@ -47,10 +48,10 @@ def unserved(graph: Captured, model: nn.Module, example: Call, data: Batches, se
             is_new(call)
         for call in data.as_given(model, example):
             trial = call.first(axes, 2) if axes and len(axes) == len(tensors_in(call)) and reached == idle else call
-            shapes = tuple(x.shape for x in tensors_in(trial))
-            if len(found) < _MOST_FOUND and (reached != idle or shapes not in tried) and is_new(trial):
+            form = (settings_of(trial), *(x.shape for x in tensors_in(trial)))
+            if len(found) < _MOST_FOUND and (reached != idle or form not in tried) and is_new(trial):
                 found.append(trial)
-            tried.add(shapes)
+            tried.add(form)
     if data.ranks.size == 1:
         return found
     shared = [call for each in data.ranks.gather(map_tensors(Tensor.cpu, found)) for call in each]

@@ -22,11 +22,21 @@ from fxquant.export.job import ExportJob, quiet
 from fxquant.export.lowering import Primitives
 from fxquant.export.torch_kernels import use_integer_kernels
 from fxquant.files import staged
+from fxquant.graph.arguments import unread_places
 from fxquant.graph.calls import Call
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import OPAQUE, Captured, join, regions, shallow_copy
 from fxquant.graph.state import isolated, own_attributes
-from fxquant.graph.trees import leaves, map_leaves, parts_of, tensors_in, with_tensors
+from fxquant.graph.trees import leaves, map_leaves, map_places, parts_of, tensors_in, with_tensors
+from fxquant.graph.unread import Unread
+
+# TorchScript has no SHA-256, and its own `hash` differs between platforms.
+_DIGEST = """def digest_(self, text: str) -> int:
+    result = 1
+    for character in text:
+        result = (result * result + ord(character) % 256 + 1) % 2147483647
+    return result
+"""
 
 
 def _guarded(result: Tensor, holds: Tensor, message: str) -> Tensor:
@@ -141,6 +151,7 @@ class _Flat(nn.Module):
 
 
 def _traced(graph: Captured, example: Any, dtypes: list[torch.dtype] | None) -> torch.jit.ScriptModule:
+    example = map_places(Unread, example, unread_places(graph, example))
     flat = _Flat(graph, example, dtypes).eval()
     cls = graph.meta.pop("stands_for", nn.Module)  # so that the float weights, kept for a parent to read, are dropped
     Editor(graph).finish(annotate=False)
@@ -170,6 +181,8 @@ class _Entry(torch.jit.ScriptModule):
         self.traced = traced
         for name, value in settings.items():
             setattr(self, name, value)
+        if "self.digest_(" in source:
+            self.define(_DIGEST)
         self.define(source)
 
 
@@ -178,18 +191,24 @@ def _entry_source(graph: Captured, example: Call, result: Any) -> str:
     arguments = dict(zip(signature.parameters, example.args, strict=False)) | example.kwargs
     declared = [f"{name}: {_type_of(arguments[name])}" for name in signature.parameters if name in arguments]
     inputs = [pair for name, value in arguments.items() for pair in _expressions(name, value)]
-    checks = [
-        f"assert {text} {'is' if value is None else '=='} {value!r}, {f'{text} must be {value!r}, as captured'!r}"
-        for text, value in inputs
-        if not isinstance(value, Tensor)
-    ]
+    checks = [_check(text, value) for text, value in inputs if not isinstance(value, (Tensor, Unread))]
+    handed_on = {id(value): text for text, value in inputs if isinstance(value, (str, Unread))}
     tensors = ", ".join(text for text, value in inputs if isinstance(value, Tensor))
     outputs = (f"outputs_[{index}]" for index in range(len(tensors_in(result))))
-    body = [*checks, f"outputs_ = self.traced({tensors})", f"return {_built(result, outputs)}"]
+    body = [*checks, f"outputs_ = self.traced({tensors})", f"return {_built(result, outputs, handed_on)}"]
     return "\n    ".join([f"def forward(self, {', '.join(declared)}):", *body]) + "\n"
 
 
+def _check(text: str, value: Any) -> str:
+    if isinstance(value, str):  # which may be a path or a name
+        digest = torch.jit.CompilationUnit(_DIGEST.replace("self, ", "")).digest_(value)
+        return f"assert self.digest_({text}) == {digest}, {f'{text} must be the string that was captured'!r}"
+    return f"assert {text} {'is' if value is None else '=='} {value!r}, {f'{text} must be {value!r}, as captured'!r}"
+
+
 def _type_of(value: Any) -> str:
+    if isinstance(value, Unread):
+        return _type_of(value.hidden)
     if isinstance(value, tuple):
         return f"Tuple[{', '.join(map(_type_of, value))}]"
     if isinstance(value, list) and value:
@@ -210,11 +229,12 @@ def _expressions(text: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from _expressions(f"{text}[{key!r}]", part)
 
 
-def _built(value: Any, outputs: Iterator[str]) -> str:
+def _built(value: Any, outputs: Iterator[str], handed_on: dict[int, str]) -> str:
     """The source of a result. TorchScript has no classes of the user's, so an object becomes a dict."""
     if (parts := parts_of(value)) is None:
-        return next(outputs) if isinstance(value, Tensor) else repr(value)
+        return next(outputs) if isinstance(value, Tensor) else handed_on.get(id(value)) or repr(value)
     if isinstance(value, (tuple, list)):
-        items = "".join(f"{_built(part, outputs)}, " for part in parts.values())
+        items = "".join(f"{_built(part, outputs, handed_on)}, " for part in parts.values())
         return f"({items})" if isinstance(value, tuple) else f"[{items}]"
-    return "{" + ", ".join(f"{key!r}: {_built(part, outputs)}" for key, part in parts.items() if tensors_in(part)) + "}"
+    pairs = (f"{key!r}: {_built(part, outputs, handed_on)}" for key, part in parts.items() if tensors_in(part))
+    return "{" + ", ".join(pairs) + "}"

@@ -14,11 +14,13 @@ import torch
 from torch import fx, nn
 
 from fxquant.errors import Error
+from fxquant.graph.arguments import unread_places
 from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.stand_ins import made_up, without_folders
 from fxquant.graph.state import ONE_AT_A_TIME, own_attributes
 from fxquant.graph.train_mode import only_switching, set_mode, switches_mode
-from fxquant.graph.trees import map_tensors
+from fxquant.graph.trees import map_places, map_tensors
+from fxquant.graph.unread import blank
 
 OPAQUE = "_fxquant_opaque"
 """The attribute of an opaque module that says why it is one."""
@@ -218,7 +220,8 @@ class Captured(fx.GraphModule):
             meta.pop("stack_trace", None)
         if not self.is_opaque:  # whose code may need its paths
             state |= {name: without_folders(state[name]) for name in own_attributes(self).keys() - _GRAPH_FIELDS}
-        example = made_up(self.meta.get("example"), keeps_text=not self.is_opaque)
+        unread = unread_places(self, self.example) if self.example else []
+        example = made_up(map_places(blank, self.meta.get("example"), unread))
         state["meta"] = self.meta | {"example": example, "is_made_up": example is not None}
         return _blank, (self.meta.get("stands_for"),), (state, rows)
 

@@ -1,5 +1,6 @@
 """What a captured graph calls besides torch's own operators."""
 
+import json
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 from torch.fx.node import has_side_effect
 
 from fxquant.errors import GuardError
-from fxquant.graph.trees import describe, tensors_in, with_tensors
+from fxquant.graph.trees import Place, describe, map_places, parts_of, tensors_in, with_tensors
+from fxquant.graph.unread import Unread
 
 
 class Leaf(nn.Module):
@@ -45,11 +47,23 @@ def guard_eval_mode(training: bool, message: str) -> None:
     guard(not training, message)
 
 
-def unpack(value: Any, expected: str, name: str) -> list[Tensor]:
-    """The tensors in `value`, once it is seen to have the structure, ranks and literals that were traced."""
+def unpack(value: Any, expected: str, name: str, unread: str = "[]") -> list[Tensor]:
+    """The tensors in `value`, once it is seen to have the structure, ranks and literals that were traced.
+
+    `unread` lists, in JSON, the places where only the type counts.
+    """
+    if unread != "[]":
+        value = map_places(Unread, value, [tuple(place) for place in json.loads(unread)])
     found = describe(value)
     guard(found == expected, f"{name} is {found}, but the graph was captured for {expected}; capture it again")
     return tensors_in(value)
+
+
+def part_of(value: Any, place: Place) -> Any:
+    """What the model hands on from an argument. The graph reads it from each call, and so need not hold it."""
+    for index in place:
+        value = list((parts_of(value) or {}).values())[index]
+    return value
 
 
 def by_mode(training: bool, in_training: Any, in_eval: Any) -> Any:

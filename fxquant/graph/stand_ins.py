@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fxquant.graph.trees import LITERALS, leaves, map_leaves
+from fxquant.graph.trees import LITERALS, digest_of, is_text, leaves, map_leaves
 
 _FOLDERS = re.compile(r"""(?<![^\s'"`(=])(?:/|[A-Za-z]:[\\/]+)(?:\.?\w[\w.@+~ -]*[\\/]+)+""")
 """Of an absolute path, anywhere in a text."""
@@ -64,20 +64,21 @@ class Spread(NamedTuple):
         return values.clamp(self.low, highest).round().to(like.dtype)
 
 
-def with_stand_ins(example: Any, keeps_text: bool, convert: Callable[[Tensor], Any] = StandIn.of) -> Any:
-    """Text that a graph's guards ask for is a setting. Where nothing asks for it, it may be the user's data."""
+def with_stand_ins(example: Any, convert: Callable[[Tensor], Any] = StandIn.of) -> Any:
+    """Strings become their digests, and objects that a file cannot hold become None."""
 
     def replace(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return convert(leaf)
-        is_text = isinstance(leaf, str) and not (keeps_text or leaf.isidentifier())
-        return leaf if isinstance(leaf, (type, *LITERALS)) and not is_text else None
+        if is_text(leaf):
+            return digest_of(str(leaf))
+        return leaf if isinstance(leaf, (type, *LITERALS)) else None
 
     return map_leaves(replace, example)
 
 
-def made_up(example: Any, keeps_text: bool) -> Any:
-    return with_stand_ins(example, keeps_text, lambda x: StandIn.of(x).values().to(x.device))
+def made_up(example: Any) -> Any:
+    return with_stand_ins(example, lambda x: StandIn.of(x).values().to(x.device))
 
 
 def holds_path(value: Any) -> bool:

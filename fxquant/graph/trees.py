@@ -4,19 +4,26 @@ import copy
 import enum
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fxquant.graph.unread import Unread, kind_of
+
 LITERALS = (type(None), bool, int, float, complex, str, type(...), torch.dtype, torch.device)
+_DIGEST = re.compile("sha256:[0-9a-f]{16}")
+
+Place = tuple[int, ...]
+"""The way to a part of a tree. It holds positions, since a key may be the user's data."""
 
 
 def parts_of(tree: Any) -> dict[Any, Any] | None:
     """The children of a container by key, or None for a leaf."""
-    if isinstance(tree, (Tensor, enum.Enum, ModuleType, *LITERALS)) or callable(tree):
+    if isinstance(tree, (Tensor, Unread, enum.Enum, ModuleType, *LITERALS)) or callable(tree):
         return None
     if isinstance(tree, (tuple, list)):
         return dict(enumerate(tree))
@@ -29,7 +36,8 @@ def parts_of(tree: Any) -> dict[Any, Any] | None:
     return getattr(tree, "__dict__", None)
 
 
-def _rebuilt(tree: Any, parts: dict[Any, Any]) -> Any:
+def with_parts(tree: Any, parts: dict[Any, Any]) -> Any:
+    """A copy of the container with these children."""
     if isinstance(tree, slice) or (isinstance(tree, tuple) and hasattr(tree, "_make")):
         return type(tree)(*parts.values())
     if isinstance(tree, (tuple, list)):
@@ -50,7 +58,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, _path: tuple[int, ...]
         return function(tree)
     if id(tree) in _path:
         return tree
-    return _rebuilt(tree, {key: map_leaves(function, part, (*_path, id(tree))) for key, part in parts.items()})
+    return with_parts(tree, {key: map_leaves(function, part, (*_path, id(tree))) for key, part in parts.items()})
 
 
 def leaves(tree: Any, _path: tuple[int, ...] = ()) -> list[Any]:
@@ -60,6 +68,29 @@ def leaves(tree: Any, _path: tuple[int, ...] = ()) -> list[Any]:
     if id(tree) in _path:
         return []
     return [leaf for part in parts.values() for leaf in leaves(part, (*_path, id(tree)))]
+
+
+def leaves_by_place(tree: Any, _path: tuple[int, ...] = ()) -> dict[Place, Any]:
+    parts = parts_of(tree)
+    if parts is None:
+        return {(): tree}
+    if id(tree) in _path:
+        return {}
+    found = (leaves_by_place(part, (*_path, id(tree))) for part in parts.values())
+    return {(index, *place): leaf for index, each in enumerate(found) for place, leaf in each.items()}
+
+
+def map_places(function: Callable[[Any], Any], tree: Any, places: Collection[Place]) -> Any:
+    """A copy of `tree` in which `function` has replaced the part at each of these places that it has."""
+    if () in places:
+        return function(tree)
+    parts = parts_of(tree) if places else None
+    if parts is None:
+        return tree
+    changed = {}
+    for index, (key, part) in enumerate(parts.items()):
+        changed[key] = map_places(function, part, [place[1:] for place in places if place[0] == index])
+    return with_parts(tree, changed)
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
@@ -102,12 +133,31 @@ def fingerprint(trees: Iterable[Any]) -> str:
     return digest.hexdigest()
 
 
+def is_digest(value: Any) -> bool:
+    return isinstance(value, str) and bool(_DIGEST.fullmatch(value))
+
+
+def digest_of(text: str) -> str:
+    """What is kept of a string, which may be a path or a name. A guard takes it for the string itself."""
+    if not text or is_digest(text):
+        return text
+    return "sha256:" + hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
+
+
+def is_text(value: Any) -> bool:
+    return isinstance(value, str) and not isinstance(value, enum.Enum)
+
+
 def describe(tree: Any, _path: tuple[int, ...] = ()) -> str:
-    """What a trace relies on, as text: structure, ranks and literal values, but no sizes."""
+    """What a trace relies on, as text: structure, ranks, numbers and the digests of strings, but no sizes."""
     parts = parts_of(tree)
     if parts is None or id(tree) in _path:
         if isinstance(tree, Tensor):
             return f"a {tree.dim()}-D tensor"
+        if isinstance(tree, Unread):
+            return f"any {kind_of(tree.hidden)}"
+        if is_text(tree):
+            return repr(digest_of(str(tree)))
         return repr(tree) if isinstance(tree, (enum.Enum, type, *LITERALS)) else f"a {type(tree).__name__}"
     described = {key: describe(part, (*_path, id(tree))) for key, part in parts.items()}
     if isinstance(tree, (tuple, list)):

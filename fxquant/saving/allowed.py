@@ -24,7 +24,7 @@ from fxquant.targets import FixedRange, Kernel, Target
 _REACH_OUTSIDE = frozenset({"from_file", "save", "print", "_print", "warn", "call", "attrgetter", "methodcaller"})
 _OP_NAMESPACES = ("aten", "torchvision", "quantized_decomposed", "fxquant")
 _OWN: tuple[Any, ...] = (
-    *(nodes.guard, nodes.guard_eval_mode, nodes.unpack, nodes.by_mode, nodes.when_training),
+    *(nodes.guard, nodes.guard_eval_mode, nodes.unpack, nodes.part_of, nodes.by_mode, nodes.when_training),
     *(nodes.Assemble, nodes.Observer, nodes.FrozenBatchNorm, Scope, Call, Geometry, Spread),
     *(formats.PairLimit, formats.Scheme, FixedRange, Kernel, Target),
     *(formats.Precision, formats.quant_max, formats.decode_float8, formats.round_through),

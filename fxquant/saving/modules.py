@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from fxquant.errors import CheckpointError
+from fxquant.graph.arguments import without_unread
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import names_device
 from fxquant.graph.module import OPAQUE, Captured, CapturedGraph, Scope, fetch, first_float, regions, shallow_copy
@@ -80,7 +81,8 @@ class ModuleWriter:
             record[holder] = self._each({name: x for name, x in vars(module)[holder].items() if name not in kept})
         if isinstance(module, Captured):
             record["meta"] = self._each({key: module.meta[key] for key in _KEPT_META if key in module.meta})
-            record["example"] = self.values.anything(with_stand_ins(module.example, keeps_text=not module.is_opaque))
+            example = module.example and without_unread(module, module.example)
+            record["example"] = self.values.anything(with_stand_ins(example))
             record["graph"] = [] if module.is_opaque else graph_to_rows(module, self.values)
         return {key: value for key, value in record.items() if value or key == "graph"}
 
@@ -91,6 +93,8 @@ class ModuleWriter:
         """What Python code keeps in its attributes may be the user's data, so only what is a setting is stored."""
         found = own_attributes(shallow_copy(module, nn.Module))  # without what a graph adds
         found = {name: value for name, value in found.items() if name not in (ORIGIN, OPAQUE)}
+        if origin:  # the model brings these, as Ultralytics brings the `type` of each layer
+            found = {k: v for k, v in found.items() if not _is_reserved(k, isinstance(module, Captured))}
         if isinstance(module, Observer):
             hook, watched = found.pop("watch")
             return self.values.fields(found, self.values.anything) | {
@@ -114,6 +118,11 @@ class ModuleWriter:
 
     def _is_stateful(self, module: nn.Module) -> bool:
         return "" in self._stateful or self._paths.get(module) in self._stateful
+
+
+def _is_reserved(name: str, is_graph: bool) -> bool:
+    """Whether an attribute of this name would hide a method, which a file may not do."""
+    return name.startswith("__") or hasattr(Captured if is_graph else nn.Module, name)
 
 
 def _has_hooks(module: nn.Module) -> bool:
@@ -140,8 +149,7 @@ class ModuleReader:
 
     def student(self, records: list[Record]) -> Any:
         records = [{"fields": {}, "lacks": [], "origin": None} | record for record in records]
-        self._require_weights(records)
-        sources = [self._source(record) for record in records]
+        sources = self.sources(records)
         self.values.modules += map(self._blank, records, sources)
         made = list(zip(records, self.values.modules, sources, strict=True))
         for record, module, source in made:
@@ -152,6 +160,10 @@ class ModuleReader:
             if isinstance(module, Captured):
                 self._fill_graph(record, module)
         return self.values.modules[0].eval()
+
+    def sources(self, records: list[Record]) -> list[nn.Module | None]:
+        self._require_weights(records)
+        return [self._source(record) for record in records]
 
     def _require_weights(self, records: list[Record]) -> None:
         """By shape alone, so that layers may be renamed, and others added."""
@@ -195,7 +207,7 @@ class ModuleReader:
 
     def _fill(self, record: Record, module: nn.Module, source: nn.Module | None) -> None:
         fields = self.values.fields(record)
-        if taken := [name for name in fields if hasattr(Captured if "graph" in record else nn.Module, name)]:
+        if taken := [name for name in fields if _is_reserved(name, "graph" in record)]:
             raise ValueError(f"a file may not set the attribute `{taken[0]}`")
         vars(module).update(fields, _non_persistent_buffers_set=set(record.get("transient", ())))
         for holder in _HOLDERS:

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
-from fxquant.errors import summary
+from fxquant.errors import CheckpointError, summary
 from fxquant.formats import Format
 from fxquant.graph import analysis
+from fxquant.graph.arguments import without_unread
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.module import OPAQUE, Captured, join, opaque_modules
@@ -34,21 +35,22 @@ def reliable_answers(student: Captured) -> Answers:
     twin = copy_on_cpu(student)
     for graph in twin.modules():
         if isinstance(graph, Captured) and graph.example:
-            graph.set_example(made_up(graph.example, keeps_text=not graph.is_opaque))
+            graph.set_example(made_up(without_unread(graph, graph.example)))
     found, nudged = _answers(twin.float())[0], _answers(twin, nudge=1e-5)[0]
     return {name: x for name, x in found.items() if name in nudged and _outliers(x, nudged[name], _TOLERANCE / 4) == 0}
 
 
-def first_difference(student: Captured, stored: Answers) -> str | None:
-    """The student's graphs must still have the examples that were stored."""
+def require_answers(student: Captured, description: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """Compare with those of a file. The student's graphs must still have the examples that were stored."""
+    stored = dict(zip(description["answers"], tensors.get("answers", ()), strict=True))
     found, failures = _answers(copy_on_cpu(student).float())
     is_on_cpu = all(x.is_cpu for x in student.parameters())  # or its code may run only on its device
     for name, x in stored.items():
         if name not in found and is_on_cpu:
-            return f"{name} can no longer be computed" + "".join(f" ({summary(error)})" for error in failures[:1])
+            cause = f" ({summary(failures[0])})" if failures else ""
+            raise CheckpointError(f"{name} can no longer be computed{cause}")
         if name in found and _outliers(x, found[name], _TOLERANCE) > _OUTLIERS:
-            return f"{name} gives other values than when it was saved, so its code or settings differ"
-    return None
+            raise CheckpointError(f"{name} gives other values than when it was saved, so its code or settings differ")
 
 
 def _outliers(expected: Tensor, actual: Tensor, tolerance: float) -> int:

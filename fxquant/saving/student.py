@@ -1,5 +1,6 @@
 """`save` and `load`."""
 
+import functools
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -19,10 +20,11 @@ from fxquant.graph.trees import map_tensors
 from fxquant.nn.live_norms import refuse_live_norms
 from fxquant.patterns import Rule
 from fxquant.patterns.rules import as_rules
-from fxquant.saving import format1, format2
+from fxquant.saving import format1, format2, format4
 from fxquant.saving.brought import Brought
 from fxquant.saving.modules import ModuleReader, ModuleWriter
-from fxquant.saving.probes import first_difference, reliable_answers
+from fxquant.saving.probes import reliable_answers, require_answers
+from fxquant.saving.rehearsal import rehearse_load
 from fxquant.saving.values import Reader
 from fxquant.tensor_files import read_description, read_tensors, write_tensors
 from fxquant.tracing import capture
@@ -30,7 +32,7 @@ from fxquant.tracing.hosting import Host, has_generate
 from fxquant.tracing.prepare import bake_weights, working_copy
 from fxquant.workflow import require_student
 
-FORMAT = 4
+FORMAT = 5
 
 
 def save(student: fx.GraphModule, path: str | os.PathLike[str]) -> Path:
@@ -45,7 +47,8 @@ def save(student: fx.GraphModule, path: str | os.PathLike[str]) -> Path:
             raise CheckpointError(f"the student cannot be saved: {error}") from error
         answers = reliable_answers(student)
     tensors = writer.values.tensors | ({"answers": torch.stack(list(answers.values()))} if answers else {})
-    write_tensors(path, {"format": FORMAT, "modules": records, "answers": list(answers)}, tensors)
+    description = {"format": FORMAT, "modules": records, "answers": list(answers)}
+    write_tensors(path, description, tensors, check=functools.partial(rehearse_load, writer))
     return Path(path)
 
 
@@ -107,14 +110,15 @@ def _rebuild(
             return writer.values.named
         return []
 
+    if description["format"] <= 4:
+        format4.upgrade(description["modules"])
     bake_weights(work := working_copy(model))
     own = first_float(work)
     values = Reader(tensors, own.device, Brought(work, [*extensions, *rules], named_by_model))
     student: Captured = ModuleReader(work, values).student(description["modules"])
     if description["format"] == 2:
         format2.upgrade(student)
-    if problem := first_difference(student, dict(zip(description["answers"], tensors.get("answers", ()), strict=True))):
-        raise CheckpointError(problem)
+    require_answers(student, description, tensors)
     for graph in (graph for prefix, graph in regions(student) if prefix):  # the example may not reach them all
         with suppress(Exception):
             annotate(graph, graph.meta["example"])

@@ -43,6 +43,8 @@ class Writer:
         self.modules: list[nn.Module] = []
         self._numbers: dict[int, int] = {}
         self.named: list[Any] = []
+        self.incomplete: list[Any] = []
+        """The objects with a field that a file cannot hold."""
 
     def name_of(self, item: Any) -> str:
         if not hasattr(item, "__name__"):
@@ -103,7 +105,10 @@ class Writer:
         is_container = isinstance(value, (tuple, list, dict))
         fields = getattr(value, "__dict__", {} if is_container else parts)
         items = self.anything(parts if is_container else {})
-        return {"class": self.name_of(type(value)), "items": items} | self.fields(fields, self.anything)
+        record = {"class": self.name_of(type(value)), "items": items} | self.fields(fields, self.anything)
+        if record["lacks"]:
+            self.incomplete.append(value)
+        return record
 
     def _literal(self, value: Any, write: Callable[[Any], Any]) -> Any:
         value = value.item() if isinstance(value, np.generic) else value

@@ -255,7 +255,7 @@ def _blame_failure(graph: Captured, call: Call, error: Exception) -> Untraceable
                 return _BrokenGuard(meta.get("owner", ""), meta.get("source", ""))
             return Untraceable(meta.get("owner", ""), f"its trace fails ({summary(error)}) at {meta.get('source')}")
     owner = started[-1].meta.get("owner", "") if started else ""
-    return Untraceable(owner, "the structure of its values varies from call to call")
+    return Untraceable(owner, "the structure of its values, or one that is no tensor, varies from call to call")
 
 
 def _record_calls(tracer: Tracer, calls: list[Call], only: Iterable[str] | None = None) -> dict[str, list[Call]]:

@@ -1,5 +1,6 @@
 """Turns each torch call on real tensors into a node."""
 
+import json
 import operator
 import types
 from collections.abc import Callable, Collection, Iterator
@@ -17,7 +18,8 @@ from fxquant.graph import nodes
 from fxquant.graph.analysis import is_random, storage_of
 from fxquant.graph.devices import names_device
 from fxquant.graph.module import ANCHOR, CapturedGraph, first_float
-from fxquant.graph.trees import LITERALS, describe, leaves, map_leaves, map_tensors, tensors_in
+from fxquant.graph.trees import LITERALS, Place, describe, leaves, leaves_by_place, map_leaves, map_tensors, tensors_in
+from fxquant.graph.unread import Unread
 from fxquant.tracing import symbols
 from fxquant.tracing.symbols import Depends, Symbol, Untraceable, current_line, plain, text_of
 
@@ -68,6 +70,7 @@ class Recorder(TorchFunctionMode):
         self._settings = [value for module in root.modules() for value in vars(module).values() if type(value) is str]
         self._known = WeakIdKeyDictionary()
         self._written: dict[int, tuple[Depends, Tensor]] = {}
+        self._given: dict[int, tuple[Any, fx.Node, Place]] = {}
         self._pure: dict[Any, fx.Node] = {}
 
     @contextmanager
@@ -147,11 +150,26 @@ class Recorder(TorchFunctionMode):
 
     def pair_checked(self, value: Any, node: fx.Node, depends: Depends, name: str) -> None:
         """Pair a value that code outside the graph made, under a guard on its structure."""
-        unpacked = self.node("call_function", nodes.unpack, (node, describe(value), name))
+        found = leaves_by_place(value)
+        arguments = [node, describe(value), name]
+        if not isinstance(value, Tensor):  # as one literal, which may differ between the two modes
+            arguments.append(json.dumps([place for place, leaf in found.items() if isinstance(leaf, Unread)]))
+        unpacked = self.node("call_function", nodes.unpack, tuple(arguments))
+        for place, leaf in found.items():
+            if isinstance(leaf, (Unread, str)):
+                self._given.setdefault(id(leaf), (leaf, node, place))
         if isinstance(value, Tensor):
             self.pair(value, node, depends)
         else:
             self.pair(tensors_in(value), unpacked, depends)
+
+    def is_given(self, value: Any) -> bool:
+        """Whether it is a string or an unread value that code outside the graph made."""
+        return id(value) in self._given
+
+    def source_of(self, given: Any) -> fx.Node:
+        _, node, place = self._given[id(given)]
+        return self._once("call_function", nodes.part_of, node, place) if place else node
 
     # Symbols
 

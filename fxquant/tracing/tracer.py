@@ -18,12 +18,14 @@ from torch import Tensor, fx, nn
 
 from fxquant.errors import summary
 from fxquant.graph.analysis import remove_dead_code
+from fxquant.graph.arguments import unread_places
 from fxquant.graph.calls import Call
 from fxquant.graph.module import OPAQUE, Captured, Scope, shallow_copy
 from fxquant.graph.nodes import Assemble, Leaf, Observer
 from fxquant.graph.state import frozen, isolated, preserved
 from fxquant.graph.train_mode import only_switching, set_mode
-from fxquant.graph.trees import LITERALS, describe, leaves, map_leaves, tensors_in
+from fxquant.graph.trees import LITERALS, Place, describe, leaves, leaves_by_place, map_leaves, map_places, tensors_in
+from fxquant.graph.unread import Unread, WasRead
 from fxquant.tracing.recorder import Recorder
 from fxquant.tracing.symbols import SHADOWS, Depends, NeedsShadow, Symbol, Untraceable, plain
 
@@ -78,14 +80,24 @@ class Tracer:
     awaited: Counter[str] = field(default_factory=Counter)
     """If there are any, the trace ends once these modules have returned so many times, and gives their tensors."""
     _shadows: list[NeedsShadow] = field(default_factory=list)
+    _unread: list[Place] | None = None
+    """The parts of the call that the graph needs no guard on."""
 
     def trace(self, call: Call, training: bool = False) -> Captured:
         whole = {path for path, module in self.root.named_modules() if path and is_leaf(module, self.leaf_types)}
         whole |= self.kept_whole | set(self.opaque)
+        if self._unread is None:
+            self._unread = unread_places(self.root, call, None if self.is_model else self.root.forward)
+        unread = self._unread
         while True:
             run, known_hooks = _Run(self, whole, training), len(self.active_hooks)
+            hidden = map_places(Unread, call, unread)
             try:
-                run.record(call, self._shadows)
+                run.record(hidden, self._shadows)
+            except WasRead as read:  # as a target is, in train mode alone
+                found = leaves_by_place(hidden)
+                unread = [place for place in unread if found[place] is not read.argument]
+                continue
             except NeedsShadow as shadow:
                 self._shadows.append(shadow)
                 continue
@@ -207,7 +219,7 @@ class _Run:
                 declared.append((name, given.get(name, default), default))
         placeholders, defaults = [], ()
         for name, value, default in declared:
-            is_known = all(isinstance(leaf, (Tensor, type, *LITERALS)) for leaf in leaves(value))
+            is_known = all(isinstance(leaf, (Tensor, Unread, type, *LITERALS)) for leaf in leaves(value))
             if not is_known or not name.isidentifier() or keyword.iskeyword(name):
                 raise Untraceable("", f"its argument {name!r} is neither tensors nor plain values")
             defaults = (default,) if default is not empty else defaults and (Ellipsis,)  # type: ignore[assignment]
@@ -215,7 +227,12 @@ class _Run:
         for node, (name, value, _) in zip(placeholders, declared, strict=True):
             self.recorder.pair_checked(value, node, Depends.VALUES, f"argument `{name}`")
 
+    def _is_computed(self, leaf: Any) -> bool:
+        return isinstance(leaf, (Tensor, Symbol)) or self.recorder.is_given(leaf)
+
     def _result(self, value: Any) -> Any:
+        if self.recorder.is_given(value):
+            return self.recorder.source_of(value)
         if type(value) is torch.Size:
             return self.recorder.node("call_function", torch.Size, (tuple(value),))
         if type(value) in (tuple, list):
@@ -224,11 +241,12 @@ class _Run:
             return {key: self._result(item) for key, item in value.items()}
         if isinstance(value, (Tensor, Leaf, *LITERALS)):
             return value
-        computed = tuple(leaf for leaf in leaves(value) if isinstance(leaf, (Tensor, Symbol)))
-        template = map_leaves(lambda leaf: torch.empty(0) if isinstance(leaf, (Tensor, Symbol)) else leaf, value)
+        computed = [leaf for leaf in leaves(value) if self._is_computed(leaf)]
+        sources = tuple(self.recorder.source_of(leaf) if self.recorder.is_given(leaf) else leaf for leaf in computed)
+        template = map_leaves(lambda leaf: torch.empty(0) if self._is_computed(leaf) else leaf, value)
         if any(not isinstance(leaf, (Tensor, type, *LITERALS)) for leaf in leaves(template)):
             raise Untraceable("", f"it returns a {type(value).__name__}, which a graph cannot rebuild")
-        return self.recorder.node("call_module", self.recorder.add_extra("assemble", Assemble(template)), computed)
+        return self.recorder.node("call_module", self.recorder.add_extra("assemble", Assemble(template)), sources)
 
     def _traced(self, forward: Any, args: Any, kwargs: Any) -> Any:
         result = forward(*args, **kwargs)
