@@ -13,9 +13,10 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from fxquant.errors import ExportError
 from fxquant.export.forms import Forms
+from fxquant.export.forms.mode import collecting, require
 from fxquant.export.interface import Interface, Sizes
 from fxquant.export.refusals import ON_VALUES, TiedToSizes, refusal, to_fix, untraceable, users_line
-from fxquant.export.sizes import Assumptions, Pinned, smallest
+from fxquant.export.sizes import Assumptions, Pinned, awkward, smallest
 from fxquant.graph import nodes
 from fxquant.graph.module import Captured, fetch, opaque_modules, regions
 from fxquant.graph.state import preserved
@@ -24,7 +25,10 @@ from fxquant.tracing.symbols import is_users
 
 
 def raising_unless(x: Tensor, is_fine: Tensor) -> Tensor:
-    """`x`, by way of an index that is out of range unless `is_fine`. A file has no other way to raise an error."""
+    """`x`, by way of an index that is out of range unless `is_fine`. A file has no assertions.
+
+    In ONNX, `onnx_guards` makes that an error in every runtime.
+    """
     zero = torch.zeros(1, dtype=x.dtype).index_select(0, 1 - is_fine.long().reshape(1)).reshape(())
     return x | zero if x.dtype == torch.bool else x + zero
 
@@ -59,7 +63,7 @@ class Flat(nn.Module):
                     inputs[index] = raising_unless(inputs[index], rest == 0)
                 sizes[label] = size
         call = with_tensors(self.interface.example, inputs)
-        with ExitStack() as stack:
+        with collecting(self.conditions), ExitStack() as stack:
             for context in self.contexts:
                 stack.enter_context(context(tensors))
             results = tensors_in(self.model(*call.args, **call.kwargs))
@@ -105,7 +109,6 @@ class FlatExport:
         self.raises_beyond = raises_beyond
         self.model, self.interface, self.dtypes, self.forms = lowered, interface, dtypes, forms
         self.seen = Assumptions(interface)
-        self._flat: Flat
         self._guards: list[tuple[Any, str, bool]] = []
         for _, graph in regions(lowered):
             for node in graph.graph.find_nodes(op="call_function", target=nodes.guard):
@@ -128,7 +131,7 @@ class FlatExport:
                 self._guards.append((condition, problem, meta.get("matters_at_one", False)))
             elif any(self.seen.other_sides(condition)):  # the model's own assertion, which the file repeats
                 self.seen.require(condition)
-                self._flat.conditions.append(torch.scalar_tensor(holds, dtype=torch.bool))
+                require(holds)
 
         return guard
 
@@ -146,7 +149,7 @@ class FlatExport:
 
     def _traced(self, tensors: list[Tensor], seen: Assumptions, shapes: Any = None) -> torch.export.ExportedProgram:
         forms = functools.partial(self.forms.applied, self.model)
-        self._flat = flat = _Unwrapped(self.model, self.interface, self.dtypes, seen.watching, lambda _: forms())
+        flat = _Unwrapped(self.model, self.interface, self.dtypes, seen.watching, lambda _: forms())
         with preserved(fetch(self.model, path) for path in opaque_modules(self.model)):  # which may keep a size
             return torch.export.export(flat, tuple(tensors), dynamic_shapes=shapes, strict=False)
 
@@ -193,4 +196,7 @@ class FlatExport:
             if is_nearest and sizes not in affordable and not self._is_rejected(sizes, anywhere=True):
                 problem = f"torch.export vouches for the graph only short of {sizes}, too large a size to try"
                 raise refusal(self.model, problem, None, to_fix(sizes), TiedToSizes)
-        return Exported(program, affordable, bool(seen.decisions) or len(edges) > len(smallest(self.interface)))
+        unvouched = [sizes for sizes in awkward(self.interface) if not seen.vouches_for(sizes)]
+        return Exported(
+            program, affordable + unvouched, bool(seen.decisions) or len(edges) > len(smallest(self.interface))
+        )

@@ -17,6 +17,7 @@ from fxquant.graph.trees import parts_of, tensors_in, with_tensors
 from fxquant.nn import quantizers_off
 
 Sizes = dict[str, int]
+_COMMON_STRIDE = 32
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,15 @@ class Interface:
     multiples: Sizes = field(default_factory=dict)
     lacks_batch: bool = False
     """Whether a free batch was asked for, and none was found."""
+    implied: set[str] = field(default_factory=set)
+    """The labels that the user did not ask for, of a format that fixes no size."""
 
     @staticmethod
     def of(
         student: Captured, example: Call, names: Sequence[str] | None, free_dims: FreeDims | None, free_batch: bool
     ) -> "Interface":
         tensors = tensors_in(example)
-        names = checked_names(names, "input", _argument_names(student, example))
+        names = checked_names(names, "input", input_names_of(student, example))
         if student.batch_axes and len(student.batch_axes) != len(tensors):
             raise ConfigError(
                 f"example_inputs has {len(tensors)} tensors, but the student was captured with "
@@ -118,6 +121,23 @@ class Interface:
         if not self.resized({label: size + 1}).is_accepted_by(student):
             for dims in inputs:
                 dims.clear()
+
+    def free_inner_axes(self, student: Captured) -> None:
+        """Label the other axes along which the student takes another size, such as an image's height."""
+        alike: dict[tuple[int, int], list[int]] = {}
+        for index, (x, dims) in enumerate(zip(tensors_in(self.example), self.free, strict=True)):
+            for axis in range(2 if x.dim() > 3 else 1, x.dim()):
+                if axis not in dims:
+                    alike.setdefault((axis, x.shape[axis]), []).append(index)
+        for (axis, size), indices in alike.items():
+            label = f"{self.names[indices[0]]}.shape[{axis}]"
+            for index in indices:
+                self.free[index][axis] = label
+            if self.resized({label: size + _COMMON_STRIDE, "batch": 1}).is_accepted_by(student):
+                self.implied.add(label)
+            else:
+                for index in indices:
+                    del self.free[index][axis]
 
     def resized(self, sizes: Mapping[str, int]) -> Call:
         """The example with the named dimensions cut or repeated to these sizes. An empty one grows with zeros."""
@@ -190,7 +210,7 @@ def _keys_to_tensors(value: Any, outer: tuple[int, ...] = ()) -> list[list[str]]
     return [[key, *rest] if isinstance(key, str) else rest for key, rest in found]
 
 
-def _argument_names(student: Captured, example: Call) -> list[str]:
+def input_names_of(student: Captured, example: Call) -> list[str]:
     parameters = list(inspect.signature(student.python_forward if student.is_opaque else student.forward).parameters)
     named = [
         (parameters[index] if index < len(parameters) else f"input{index}", value)

@@ -1,12 +1,16 @@
 """What a graph needs before `torch.jit.trace` runs it."""
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
 
+from fxquant.export.forms.sizes import scaled_sizes
 from fxquant.graph import nodes
 from fxquant.graph.module import Captured
 
@@ -20,15 +24,46 @@ _ON_TRACED_SIZES: dict[Any, Callable[..., Any]] = {
     torch.sym_float: Tensor.double,
     torch.sym_not: torch.logical_not,
 }
+_ROUNDINGS = (math.ceil, math.floor, math.trunc, round, torch.sym_int)
+_ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow)
+
+
+class ExactSizes(TorchFunctionMode):
+    """While it is traced, `interpolate` works a size out from a factor in float32, and otherwise in float64."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = kwargs or {}
+        is_by_factor = func is F.interpolate and options["scale_factor"] is not None
+        if is_by_factor and (options["recompute_scale_factor"] or options["mode"] == "area"):
+            size = scaled_sizes(args[0], options["scale_factor"])
+            options |= {"size": size, "scale_factor": None, "recompute_scale_factor": None}
+        return func(*args, **options)
 
 
 def keep_sizes_free(graph: Captured, on_guard: Callable[[Tensor, str], None]) -> None:
     """`on_guard` gets each condition as a tensor, with its message."""
     replacements = _ON_TRACED_SIZES | {nodes.guard: on_guard}
     for node in graph.graph.nodes:
+        if node.target in _ROUNDINGS:
+            _compute_in_double(node.all_input_nodes[0])
         if node.op == "call_function" and node.target in replacements:
             node.target = _on_tensors(replacements[node.target], node.target)
     graph.recompile()
+
+
+def _compute_in_double(node: fx.Node) -> None:
+    """As Python does. A tensor of integers times a float would be float32."""
+    function: Any = node.target
+    if function not in _ARITHMETIC or node.meta.get("shape") is not None:
+        return
+
+    def in_double(*operands: Any) -> Any:
+        is_whole = function is not operator.truediv and not any(isinstance(x, float) for x in operands)
+        return function(*(x if is_whole or not isinstance(x, Tensor) else x.double() for x in operands))
+
+    node.target = in_double
+    for source in node.all_input_nodes:
+        _compute_in_double(source)
 
 
 def _on_tensors(special: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """What every writer starts from: a float32 copy of the student on the CPU, and an example that it accepts."""
 
 import contextlib
+import copy
 import gc
 import io
 import logging
@@ -17,9 +18,10 @@ from fxquant.export.flat import FlatExport
 from fxquant.export.forms import Forms
 from fxquant.export.graph_lowering import lower
 from fxquant.export.interface import FreeDims, Interface, Sizes, checked_names, is_in_order, output_names_of
+from fxquant.export.isolation import Crash
 from fxquant.export.lowering import Primitives
-from fxquant.export.refusals import refusal, to_fix
-from fxquant.export.sizes import smallest
+from fxquant.export.refusals import Unverified, refusal, to_fix, whole_reason
+from fxquant.export.sizes import awkward, smallest, undeclared
 from fxquant.export.taps import Taps
 from fxquant.export.verify import forget_last_call, mismatch, remembers_calls
 from fxquant.graph.calls import Call
@@ -117,6 +119,13 @@ class ExportJob:
             raise ConfigError(f"{sorted(clash)} would name both an input and an output; pass other output_names")
         return names
 
+    def with_model(self, model: Captured) -> "ExportJob":
+        """The job of exporting a part of the student, which takes the same inputs."""
+        job, result = copy.copy(self), in_float32(self.interface.example).dry_run(model)
+        job.model, job.output_dtypes = model, [y.dtype for y in tensors_in(result)]
+        job._output_names = output_names_of(result, self.interface.names)
+        return job
+
     def lowered(self, primitives: Primitives) -> Captured:
         lower(result := clone(self.model), primitives)
         return result
@@ -149,17 +158,31 @@ class ExportJob:
         self.has_python |= has_decided
         return program
 
-    def verify(self, run: Run, runtime: str, *, closely: bool = True, run_at_edges: Run | None = None) -> None:
-        """Compare a written file, which `run` calls on flat tensors, with the student on several inputs and sizes.
+    def verify(self, load: Callable[[], Run], runtime: str, *, closely: bool = True) -> None:
+        """Compare a written file with the student on several inputs and sizes. The loaded file takes flat tensors.
 
         At sizes that `torch.export` gave no promise for, the file may raise an error, but not give a wrong result.
         """
+        try:
+            run = load()
+        except Exception as error:
+            problem = f"{runtime} cannot load the file: {whole_reason(error)}"
+            raise refusal(self.model, problem, kind=Unverified) from error
         closely &= not self.taps.names  # a runtime resizes pictures less exactly than that would need
         with rounding_once(self.model):
             for trial in progress(self.trials(), "verifying"):
-                self._try(
-                    trial, (run_at_edges or run) if trial.is_edge else run, runtime, closely and not trial.is_rough
-                )
+                self._try(trial, run, runtime, closely and not trial.is_rough)
+        for sizes in undeclared(self.interface):
+            self._require(sizes, runtime, self._unless_it_raises(run, sizes))
+
+    def _unless_it_raises(self, run: Run, sizes: Sizes) -> str | None:
+        try:
+            run(tensors_in(self.interface.resized(sizes).copy()))
+        except Crash as crash:
+            return whole_reason(crash)
+        except Exception:
+            return None
+        return "it gives a result although that is no multiple of what free_dims declares"
 
     def _try(self, trial: Trial, run: Run, runtime: str, closely: bool) -> None:
         # A rounding may fall otherwise in the file and not in the student. A fault shows in every draw.
@@ -173,7 +196,10 @@ class ExportJob:
         usual = []
         for label, size in self.interface.sizes.items():
             step = self.interface.step(label)
-            usual.append({label: (step if size > step else 2 * step) if label == "batch" else max(2 * size, 3 * step)})
+            if label == "batch":
+                usual.append({label: step if size > step else 2 * step})
+            elif label not in self.interface.implied:
+                usual.append({label: max(2 * size, 3 * step)})
         drawn = [self.like_the_data] * DRAWS
         edges = [sizes for sizes in self._edges if not sizes.items() <= self.interface.sizes.items()]
         # Python may take another side of a branch for other values, and select otherwise after the least difference.
@@ -183,6 +209,7 @@ class ExportJob:
             Trial({}, [Call.perturbed] * DRAWS),
             *opposite,
             *(Trial(sizes, drawn) for sizes in usual or [{}]),
+            *(Trial(sizes, drawn) for sizes in awkward(self.interface) if sizes not in edges),
             *(Trial(sizes, drawn, is_edge=True) for sizes in edges if sizes not in usual),
         ]
 
@@ -200,20 +227,21 @@ class ExportJob:
     def _problem(self, run: Run, call: Call, sizes: Sizes, closely: bool, is_edge: bool = False) -> str | None:
         """At an edge the file may raise an error. At a size where the student gives NaN, it may give anything."""
         pairs = zip(tensors_in(call), tensors_in(self.interface.example), strict=True)
-        actual, failure = [], None
+        actual, failure, has_crashed = [], None, False
         try:
             with torch.no_grad():
                 actual = tensors_in(run([x.to(like.dtype, copy=True) for x, like in pairs]))
         except Exception as error:
-            failure = summary(error)
-        if failure and is_edge:
+            failure, has_crashed = whole_reason(error), isinstance(error, Crash)
+        if failure and is_edge and not has_crashed:
             return None
         student = self.taps.around(self.model, actual)
         try:
             expected = tensors_in(call.dry_run(student))
         except GuardError as error:  # capture has looked into those that a size of one breaks
-            is_excused = failure or 1 in sizes.values()
-            return None if is_excused else f"it gives a result although {error}"
+            if failure:
+                return failure if has_crashed else None
+            return None if 1 in sizes.values() else f"it gives a result although {error}"
         except Exception:  # what the model does not take, the file need not
             return None
         if failure or (sizes and any(y.isnan().any() for y in expected)):
@@ -224,5 +252,7 @@ class ExportJob:
         if problem:
             problem = f"in {runtime} the file differs from the student{f' at {sizes}' if sizes else ''}: {problem}"
             if sizes or self.has_python:
-                raise refusal(self.model, problem, way_out=to_fix(sizes) if sizes else "")
-            raise ExportError(problem)
+                changed = [label for label, size in sizes.items() if size != self.interface.sizes[label]]
+                way_out = to_fix(changed) if changed and not self.interface.implied else ""
+                raise refusal(self.model, problem, way_out=way_out, kind=Unverified)
+            raise Unverified(problem)

@@ -81,6 +81,7 @@ class CachedJob(ExportJob):
         lengths |= {f"past_key_values.{name}": (2, "past_sequence_length") for name in cached}
         free = {name: {0: "batch_size", axis: label} for name, (axis, label) in lengths.items()}
         super().__init__(graph, traced, list(lengths), free, free_batch=False)
+        self._whole = self.model
         self._output_names = ["logits", *(f"present.{name}" for name in cached)]
 
     def _call(self, batch: int, cached: int, new: int) -> Call:
@@ -101,9 +102,10 @@ class CachedJob(ExportJob):
 
         return [Trial({}, drawn(*sizes)) for sizes in _TRIED]
 
-    def verify(self, run: Run, runtime: str, **options: Any) -> None:
-        with mock.patch.object(self, "model", self._step):
-            super().verify(run, runtime, **options)
+    def verify(self, load: Callable[[], Run], runtime: str, **options: Any) -> None:
+        reference = self._step if self.model is self._whole else self.model  # a part of the graph has no Python
+        with mock.patch.object(self, "model", reference):
+            super().verify(load, runtime, **options)
 
 
 def _captured(step: _Step, example: Call) -> Captured:

@@ -18,16 +18,20 @@ from torch import Tensor, fx
 from fxquant.distillation.evaluation import progress
 from fxquant.errors import ExportError
 from fxquant.export import detectors, onnx_graph
+from fxquant.export.faults import naming_the_op
 from fxquant.export.interface import FreeDims
 from fxquant.export.job import ExportJob, in_float32, quiet, require_captured
 from fxquant.export.kv_cache import CachedJob
 from fxquant.export.lowering import Primitives
 from fxquant.export.onnx_branches import separate_branches
+from fxquant.export.onnx_guards import make_guards_raise
 from fxquant.export.onnx_jit import traced_model
 from fxquant.export.onnx_names import name_dimensions
 from fxquant.export.onnx_nodes import DOMAIN, OPSET
 from fxquant.export.onnx_optimizer import optimize, share_equals
+from fxquant.export.onnx_pools import pad_for_ceil_mode
 from fxquant.export.onnx_runtimes import runtime_of, verify_file
+from fxquant.export.onnx_sizes import SIZE_TRANSLATIONS
 from fxquant.export.onnx_stand_ins import TRANSLATIONS, StandIns
 from fxquant.export.refusals import NO_SUCH_OPERATOR, TiedToSizes, places_in, untranslatable, users_line
 from fxquant.export.taps import Taps
@@ -88,7 +92,8 @@ def write_standard(job: ExportJob, outputs: list[str], path: Path, verify: bool 
     except ExportError:
         with suppress(ExportError):
             return _write(job, outputs, traced_model, path, verify=True)
-        raise
+        with naming_the_op(job, lambda part: _write(part, part.output_names(None), exported_model, path, verify=True)):
+            raise
 
 
 def _write(job: ExportJob, outputs: list[str], exporter: Exporter, path: Path, verify: bool) -> ir.Model:
@@ -103,6 +108,8 @@ def _write(job: ExportJob, outputs: list[str], exporter: Exporter, path: Path, v
     next(steps)
     stand_ins.spell_out(model.graph)
     share_equals(model)
+    make_guards_raise(model.graph)
+    pad_for_ceil_mode(model.graph)
     DeduplicateHashedInitializersPass()(model)  # a tied table
     job.rounds_more = any(map(_rounds_its_input, model.graph.all_nodes()))
     sources = {node.name: node.metadata_props.get("pkg.torch.onnx.stack_trace", "") for node in model.graph}
@@ -150,11 +157,10 @@ def storable(x: Tensor) -> Tensor:
 def exported_model(job: ExportJob, lowered: Captured, outputs: list[str]) -> ir.Model:
     program = job.exported(lowered, runtime_of(job.model.meta.get("target")).forms)
     options: Any = {"input_names": job.interface.names, "output_names": outputs, "opset_version": OPSET}
+    options["custom_translation_table"] = TRANSLATIONS | SIZE_TRANSLATIONS
     try:
         with quiet():
-            exported = torch.onnx.export(
-                program, **options, custom_translation_table=TRANSLATIONS, optimize=False, verbose=False
-            )
+            exported = torch.onnx.export(program, **options, optimize=False, verbose=False)
             assert exported is not None
             optimize(exported.model)
     except Exception as error:

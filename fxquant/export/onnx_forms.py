@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from fxquant.export.forms import Forms
+from fxquant.export.forms import ONNX_FORMS, Forms
 from fxquant.export.onnx_branches import CHOICE
 from fxquant.export.onnx_nodes import OPSET
 from fxquant.nn.recurrent import IntegerRecurrent
@@ -44,6 +44,7 @@ class OnnxForms(Forms):
         super().__init__()
         self.table |= {getattr(torch, name): functools.partial(self._recurrent, name) for name in _CELLS}
         self.table |= {torch._pack_padded_sequence: self._pack, torch._pad_packed_sequence: self._pad}
+        self.table |= ONNX_FORMS
         # By the identity of a packed sequence's tensors, which are kept alive with them.
         self._packings: dict[int, tuple[Tensor, _Packing]] = {}
         self._padded: dict[int, tuple[Tensor, Tensor]] = {}

@@ -20,7 +20,7 @@ from torch import Tensor
 from fxquant.errors import ExportError, summary
 from fxquant.export import detectors
 from fxquant.export.flat import Flat
-from fxquant.export.forms import Forms
+from fxquant.export.forms import ONNX_FORMS, Forms
 from fxquant.export.interface import Interface
 from fxquant.export.jit import keep_sizes_free
 from fxquant.export.job import ExportJob, in_float32, quiet
@@ -50,6 +50,7 @@ class _TracedForms(Forms):
     def __init__(self) -> None:
         super().__init__()
         self.table |= {torch.tensor: _stacked, torch.as_tensor: _stacked, torch._pad_packed_sequence: _wrongly_padded}
+        self.table |= ONNX_FORMS
         self.frozen: list[str] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

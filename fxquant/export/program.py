@@ -13,8 +13,10 @@ from torch import Tensor, fx
 
 from fxquant.errors import ExportError, summary
 from fxquant.export.archives import write_archive
+from fxquant.export.faults import naming_the_op
 from fxquant.export.interface import FreeDims
-from fxquant.export.job import ExportJob, quiet
+from fxquant.export.isolation import Session, worker
+from fxquant.export.job import ExportJob, Run, quiet
 from fxquant.export.lowering import IntegerLayer, Primitives
 from fxquant.files import staged
 from fxquant.graph.state import isolated
@@ -36,21 +38,30 @@ def export_program(
     """
     with staged(path) as draft, isolated(seed=0), quiet():
         job = ExportJob(student, example_inputs, None, free_dims, free_batch)
-        program = job.program(Primitives())
-        program.example_inputs = map_tensors(torch.zeros_like, program.example_inputs)  # they are the user's data
-        for graph in program.graph_module.modules():
-            for node in graph.graph.nodes if isinstance(graph, fx.GraphModule) else ():
-                node.meta.pop("stack_trace", None)  # it holds the paths of this machine
-        try:
-            torch.export.save(program, content := io.BytesIO())
-        except RuntimeError as error:
-            raise ExportError(f"torch cannot store the program: {summary(error)}") from error
-        write_archive(content, draft)
-        if verify or job.has_python:
-            with draft.open("rb") as file:  # by name, torch would insist on the suffix .pt2
-                loaded = torch.export.load(file).module()
-            job.verify(lambda tensors: loaded(*tensors), "torch")
+        with naming_the_op(job, lambda part: _write_program(part, draft)):
+            _write_program(job, draft, verify)
     return Path(path)
+
+
+def _write_program(job: ExportJob, path: Path, verify: bool = True) -> None:
+    program = job.program(Primitives())
+    program.example_inputs = map_tensors(torch.zeros_like, program.example_inputs)  # they are the user's data
+    for graph in program.graph_module.modules():
+        for node in graph.graph.nodes if isinstance(graph, fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # it holds the paths of this machine
+    try:
+        torch.export.save(program, content := io.BytesIO())
+    except RuntimeError as error:
+        raise ExportError(f"torch cannot store the program: {summary(error)}") from error
+    write_archive(content, path)
+    if verify or job.has_python:
+        job.verify(lambda: load_program(path), "torch")
+
+
+def load_program(path: Path) -> Run:
+    with path.open("rb") as file:  # by name, torch would insist on the suffix .pt2
+        loaded = torch.export.load(file).module()
+    return lambda tensors: loaded(*tensors)
 
 
 def export_package(
@@ -66,26 +77,26 @@ def export_package(
 
     It needs a C++ compiler. Inputs, outputs and options are those of `export_program`.
     """
-    from torch import _inductor  # slow to import
-
     with staged(path) as draft, isolated(seed=0), quiet(), torch.no_grad():
         job = ExportJob(student, example_inputs, None, free_dims, free_batch)
-        program, content = job.program(_OneDnn()), io.BytesIO()
-        try:
-            _inductor.aoti_compile_and_package(program, package_path=content, inductor_configs={"freezing": True})
-        except Exception as error:
-            raise ExportError(f"AOTInductor cannot compile the model: {summary(error)}") from error
-        write_archive(content, draft)
-        if verify or job.has_python:
-            try:
-                with tempfile.TemporaryDirectory() as folder:  # torch insists on the suffix
-                    loaded = _inductor.aoti_load_package(shutil.copy(draft, os.path.join(folder, "model.pt2")))
-            except RuntimeError as error:  # it unpacks into the temporary folder, which may be full
-                raise ExportError(f"torch cannot load the package: {summary(error)}") from error
-            # Compiled code does not check sizes, and could crash at those that it was not made for.
-            source = program.module(check_guards=False)
-            job.verify(lambda tensors: loaded(*tensors), "torch", run_at_edges=lambda tensors: source(*tensors))
+        with naming_the_op(job, lambda part: _write_package(part, draft)):
+            _write_package(job, draft, verify)
     return Path(path)
+
+
+def _write_package(job: ExportJob, path: Path, verify: bool = True) -> None:
+    from torch import _inductor  # slow to import
+
+    program, content = job.program(_OneDnn()), io.BytesIO()
+    try:
+        _inductor.aoti_compile_and_package(program, package_path=content, inductor_configs={"freezing": True})
+    except Exception as error:
+        raise ExportError(f"AOTInductor cannot compile the model: {summary(error)}") from error
+    write_archive(content, path)
+    if verify or job.has_python:
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(shutil.copy(path, Path(folder, "model.pt2")))  # torch insists on the suffix
+            job.verify(lambda: Session(worker.load_package, copy), "torch")
 
 
 @functools.cache

@@ -31,6 +31,16 @@ class TiedToSizes(ExportError):
     """The model itself is in the way, and not the exporter, so no other exporter is tried."""
 
 
+class Unverified(ExportError):
+    """The file was written, and its runtime does not give the student's result with it."""
+
+
+def whole_reason(error: BaseException) -> str:
+    """A runtime often says where it failed on the first line, and why on the last."""
+    text = str(error.args[0]) if isinstance(error, ExportError) else f"{type(error).__name__}: {error}"
+    return "\n  ".join(line.strip() for line in text.splitlines() if line.strip())
+
+
 def refusal(
     model: Captured, problem: str, line: str | None = None, way_out: str = "", kind: type[ExportError] = ExportError
 ) -> ExportError:

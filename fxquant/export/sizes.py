@@ -1,6 +1,7 @@
 """What `torch.export` assumed of the free dimensions, and the nearest sizes at which that is no longer true."""
 
 import math
+import random
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -18,6 +19,10 @@ from fxquant.export.refusals import Place
 from fxquant.tracing.symbols import is_users, source_line
 
 _NEARBY = 64
+# Odd sizes make windows overhang. Multiples of 14 put positions on the very edge between two pixels, by a ratio that
+# floats cannot hold. And a model that halves its input a few times may take only multiples of 8.
+_AWKWARD_STRIDES = (1, 14, 8)
+_LONGEST_SIDE, _MOST_POSITIONS = 128, 128**2  # how far a small example grows, since small sizes hide errors of rounding
 _MOST_VALUES = 1 << 25
 _LARGEST_POWER = 22  # torch decides on sizes near 2**31 too, but only how to count
 
@@ -83,10 +88,16 @@ class Assumptions:
         """The file raises an error where this is false, so those sizes need no further thought."""
         self._required.append(self._as_function(condition))
 
+    def vouches_for(self, sizes: Sizes) -> bool:
+        """Whether all that torch assumed of the example's sizes holds for these too."""
+        return all(self._as_function(each)(sizes) for each in self._conditions() if self.knows(each))
+
+    def _conditions(self) -> list[Any]:
+        return [guard.expr for guard in self._environment.guards] if self._environment else []
+
     def edges(self) -> list[Sizes]:
         """Sizes at which the graph was not promised to hold. torch takes for granted that none is one."""
-        conditions = [guard.expr for guard in self._environment.guards] if self._environment else []
-        found = [sizes for condition in conditions for sizes in self.other_sides(condition)]
+        found = [sizes for condition in self._conditions() for sizes in self.other_sides(condition)]
         found = [sizes for sizes in found if max(sizes.values()) < 2**_LARGEST_POWER] + smallest(self._interface)
         return [dict(sizes) for sizes in dict.fromkeys(tuple(sizes.items()) for sizes in found)]
 
@@ -145,6 +156,28 @@ class Assumptions:
             if not any(self.other_sides(condition, self._interface.multiples | dict.fromkeys(labels, step))):
                 return step
         return None
+
+
+def awkward(interface: Interface) -> list[Sizes]:
+    """Seeded sizes in no simple ratio to the example's, and no larger unless that is small. A batch stays small."""
+    sides = {label: size for label, size in interface.sizes.items() if label != "batch"}
+    if not sides:
+        return []
+    room = min(_LONGEST_SIDE, round(_MOST_POSITIONS ** (1 / len(sides))))
+    generator, found = random.Random(0), []
+    for stride in _AWKWARD_STRIDES:
+        sizes = {label: min(size, 2 * interface.step(label)) for label, size in interface.sizes.items()}
+        for label, own in sides.items():
+            step = math.lcm(stride, interface.step(label))
+            most = max(own, room, step) // step
+            sizes[label] = step * (generator.randrange(most // 3, most) | 1)
+        found.append(sizes)
+    return found
+
+
+def undeclared(interface: Interface) -> list[Sizes]:
+    """For each declared multiple, a size at which the file must raise an error."""
+    return [{label: interface.sizes[label] + step // 2} for label, step in interface.multiples.items()]
 
 
 def smallest(interface: Interface) -> list[Sizes]:

@@ -17,8 +17,9 @@ from torch import Tensor, fx, nn
 from fxquant.errors import Error, ExportError, summary
 from fxquant.export.archives import write_archive
 from fxquant.export.detectors import exact_forms
-from fxquant.export.jit import keep_sizes_free
-from fxquant.export.job import ExportJob, quiet
+from fxquant.export.faults import naming_the_op
+from fxquant.export.jit import ExactSizes, keep_sizes_free
+from fxquant.export.job import ExportJob, Run, quiet
 from fxquant.export.lowering import Primitives
 from fxquant.export.torch_kernels import use_integer_kernels
 from fxquant.files import staged
@@ -54,18 +55,29 @@ def export_torchscript(
     """
     with staged(path) as draft, isolated(seed=0), quiet(), torch.no_grad():
         job = ExportJob(student, example_inputs)
-        example, lowered = job.interface.example, job.lowered(Primitives()).requires_grad_(False)
-        for _, graph in regions(lowered):
-            use_integer_kernels(graph)
-        with exact_forms():
-            compiled = _compiled(lowered, "", {}, example, job.output_dtypes)
-        _blank_unread_attributes(compiled)
-        torch.jit.save(compiled, content := io.BytesIO())
-        write_archive(content, draft)
         if verify:
-            loaded = torch.jit.load(draft)
-            job.verify(lambda tensors: with_tensors(example, tensors).on(loaded), "TorchScript")
+            job.interface.free_inner_axes(job.model)
+        with naming_the_op(job, lambda part: _write(part, draft)):
+            _write(job, draft, verify)
     return Path(path)
+
+
+def _write(job: ExportJob, path: Path, verify: bool = True) -> None:
+    example, lowered = job.interface.example, job.lowered(Primitives()).requires_grad_(False)
+    for _, graph in regions(lowered):
+        use_integer_kernels(graph)
+    with exact_forms():
+        compiled = _compiled(lowered, "", {}, example, job.output_dtypes)
+    _blank_unread_attributes(compiled)
+    torch.jit.save(compiled, content := io.BytesIO())
+    write_archive(content, path)
+
+    def load() -> Run:
+        loaded = torch.jit.load(path)
+        return lambda tensors: with_tensors(example, tensors).on(loaded)
+
+    if verify:
+        job.verify(load, "TorchScript")
 
 
 def _compiled(
@@ -142,7 +154,8 @@ class _Flat(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         call = with_tensors(self.example, [x.float() if x.is_floating_point() else x for x in tensors])
-        self.results.append(self.model(*call.args, **call.kwargs))
+        with ExactSizes():
+            self.results.append(self.model(*call.args, **call.kwargs))
         outputs = tensors_in(self.results[-1])
         for guard in self.guards:
             outputs[0] = torch.jit.script(_guarded)(outputs[0], *guard)

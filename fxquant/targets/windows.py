@@ -35,6 +35,11 @@ def padding_of(windows: Sequence[Window]) -> str | None:
     return "SAME" if all(window.is_same for window in windows) else None
 
 
+def ceil_padding(before: int, span: int, stride: int) -> int:
+    """The padding at the end that gives a pool the windows of `ceil_mode`, at any size. None starts in the padding."""
+    return min(before + stride, span) - 1
+
+
 def per_axis(setting: Any, rank: int) -> list[Any]:
     values = list(setting) if isinstance(setting, (list, tuple)) else [setting]
     return values * rank if len(values) == 1 else values

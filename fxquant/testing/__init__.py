@@ -1,12 +1,25 @@
-"""Property tests for passes and rules. Needs the `testing` extra."""
+"""Property tests for passes, rules and exports. Needs the `testing` extra."""
 
 import importlib.util
 
 if importlib.util.find_spec("hypothesis") is None:
     raise ImportError("fxquant.testing needs Hypothesis: install fxquant with its `testing` extra")
 
+from fxquant.testing.awkward import awkward_networks
 from fxquant.testing.checks import assert_equivalent, check_pass
+from fxquant.testing.exports import check_export
 from fxquant.testing.network import Network
 from fxquant.testing.strategies import FEATURES, groups, layers, networks, randomized
 
-__all__ = ["FEATURES", "Network", "assert_equivalent", "check_pass", "groups", "layers", "networks", "randomized"]
+__all__ = [
+    "FEATURES",
+    "Network",
+    "assert_equivalent",
+    "awkward_networks",
+    "check_export",
+    "check_pass",
+    "groups",
+    "layers",
+    "networks",
+    "randomized",
+]

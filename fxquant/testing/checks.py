@@ -88,6 +88,20 @@ def _fingerprint(module: nn.Module) -> Any:
     return code, dict(sorted(state.items()))
 
 
+def search_settings(max_examples: int, shrink: bool) -> settings:
+    """For a search that is the same on every run, and that reports its failure itself."""
+    return settings(
+        max_examples=max_examples,
+        derandomize=True,
+        deadline=None,
+        database=None,
+        verbosity=Verbosity.quiet,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate, *([Phase.shrink] if shrink else [])],
+    )
+
+
 def check_pass(
     step: Any,
     examples: st.SearchStrategy[Any] | None = None,
@@ -111,16 +125,7 @@ def check_pass(
     unchanged: list[Captured] = []
     tried: list[Any] = []
 
-    @settings(
-        max_examples=max_examples,
-        derandomize=True,
-        deadline=None,
-        database=None,
-        verbosity=Verbosity.quiet,
-        report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
-        phases=[Phase.generate, *([Phase.shrink] if shrink else [])],
-    )
+    @search_settings(max_examples, shrink)
     @given(networks() if examples is None else examples)
     def holds(network: Any) -> None:
         tried.append(network)

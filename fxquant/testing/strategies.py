@@ -34,12 +34,12 @@ _ACTIVATIONS = [
 ]
 
 
-class _Value(NamedTuple):
+class Value(NamedTuple):
     name: str
     channels: int
 
 
-class _Builder:
+class Builder:
     """Writes a network line by line. A rank of zero means Linear layers."""
 
     def __init__(self, draw: st.DrawFn, ranks: Sequence[int], max_channels: int, without: Collection[str]) -> None:
@@ -49,7 +49,7 @@ class _Builder:
         self.init: list[str] = []
         self.forward: list[str] = []
         self.extra_outputs: list[str] = []
-        self.input = _Value("x", draw(self.channels))
+        self.input = Value("x", draw(self.channels))
         self._numbers = itertools.count(1)
 
     def pick(self, *choices: Any) -> Any:
@@ -63,12 +63,12 @@ class _Builder:
         self.init.append(f"{name} = {constructor}")
         return name
 
-    def assign(self, expression: str, channels: int) -> _Value:
+    def assign(self, expression: str, channels: int) -> Value:
         name = f"y{next(self._numbers)}"
         self.forward.append(f"{name} = {expression}")
-        return _Value(name, channels)
+        return Value(name, channels)
 
-    def layer(self, x: _Value, channels: int, may_resize: bool) -> str:
+    def layer(self, x: Value, channels: int, may_resize: bool) -> str:
         """Declare a layer, and return its call with a `{}` for the input."""
         options: dict[str, Any] = {}
         kind, function, kernel = "Linear", "linear", ""
@@ -90,7 +90,7 @@ class _Builder:
             f"F.{function}({{}}, {name}.weight, {name}.bias{settings})" if self.maybe("functional") else name + "({})"
         )
 
-    def norm(self, x: _Value) -> _Value:
+    def norm(self, x: Value) -> Value:
         settings = self.pick("", ", eps=0.1", ", eps=0.01", ", affine=False")
         name = self.module("norm", f"trained(nn.BatchNorm{max(self.rank, 1)}d({x.channels}{settings}))")
         if "affine" not in settings and self.maybe("odd_gammas", 2):
@@ -100,7 +100,7 @@ class _Builder:
             return self.assign(f"F.batch_norm({x.name}, {tensors}, eps={name}.eps)", x.channels)
         return self.assign(f"{name}({x.name})", x.channels)
 
-    def activation(self, x: _Value) -> _Value:
+    def activation(self, x: Value) -> Value:
         module, function, statement = self.pick(*_ACTIVATIONS)
         in_place = self.maybe("in_place")
         if not self.maybe("functional", 2):
@@ -111,7 +111,7 @@ class _Builder:
             return x
         return self.assign(function.format(x.name), x.channels)
 
-    def tail(self, y: _Value) -> _Value:
+    def tail(self, y: Value) -> Value:
         """An optional norm and an optional activation, whose inputs may have second readers."""
         for stage, is_wanted in ((self.norm, self.pick(False, True, True)), (self.activation, self.pick(False, True))):
             if is_wanted and self.maybe("second_readers", 5):
@@ -119,14 +119,14 @@ class _Builder:
             y = stage(y) if is_wanted else y
         return y
 
-    def group(self, x: _Value, channels: int | None = None, may_resize: bool = False) -> _Value:
+    def group(self, x: Value, channels: int | None = None, may_resize: bool = False) -> Value:
         channels = channels or self.draw(self.channels)
         call = self.layer(x, channels, may_resize)
         if self.maybe("shared_modules", 5):
             self.extra_outputs.append(self.tail(self.assign(call.format(f"-{x.name}"), channels)).name)
         return self.tail(self.assign(call.format(x.name), channels))
 
-    def block(self, x: _Value) -> _Value:
+    def block(self, x: Value) -> Value:
         kind = self.pick("group", "group", *sorted(self.features & {"residuals", "branches", "concats", "pools"}))
         if kind == "group":
             return self.group(x, may_resize=True)
@@ -143,13 +143,13 @@ class _Builder:
             self.forward.append(f"{total.name} += {second.name}")
         return self.activation(total) if self.pick(False, True) else total
 
-    def finish(self, y: _Value) -> Network:
+    def finish(self, y: Value) -> Network:
         self.forward.append(f"return {', '.join([y.name, *self.extra_outputs])}")
         shape = (2, self.input.channels, *[self.pick(3, 4, 5)] * self.rank)
         return Network.from_lines(self.init, self.forward, shape, self.draw(st.integers(0, 99)))
 
 
-def _shown(example: Any) -> Any:
+def shown(example: Any) -> Any:
     """Hypothesis draws a failing example once more to report it."""
     if current_build_context().is_final and settings().verbosity != Verbosity.quiet:
         print(script(example, []))
@@ -168,8 +168,8 @@ def _strategy(
 
     @st.composite
     def drawn(draw: st.DrawFn) -> Network:
-        builder = _Builder(draw, ranks, max_channels, without)
-        return _shown(builder.finish(build(builder)))
+        builder = Builder(draw, ranks, max_channels, without)
+        return shown(builder.finish(build(builder)))
 
     return drawn()
 
@@ -179,7 +179,7 @@ def layers(
 ) -> st.SearchStrategy[Network]:
     """Networks of one conv or Linear. They shrink toward a 1x1 conv of one channel."""
 
-    def build(builder: _Builder) -> _Value:
+    def build(builder: Builder) -> Value:
         channels = builder.draw(builder.channels)
         return builder.assign(builder.layer(builder.input, channels, may_resize=True).format("x"), channels)
 
@@ -200,7 +200,7 @@ def networks(
     if max_blocks < 1:
         raise InvalidArgument(f"max_blocks={max_blocks!r} must be at least 1")
 
-    def build(builder: _Builder) -> _Value:
+    def build(builder: Builder) -> Value:
         y = builder.input
         for index in range(max_blocks):
             if index and not builder.pick(False, True, True):
@@ -234,7 +234,7 @@ def randomized(
     @st.composite
     def drawn(draw: st.DrawFn) -> Pair:
         seed = draw(st.integers(0, 2**16))
-        return _shown(at(seed, **{name: draw(st.sampled_from(range(len(choices[name])))) for name in choices}))
+        return shown(at(seed, **{name: draw(st.sampled_from(range(len(choices[name])))) for name in choices}))
 
     strategy: Any = drawn()
     strategy.at = at

@@ -10,6 +10,8 @@ from torch import fx
 from fxquant.errors import ExportError, summary
 from fxquant.export.executorch.grids import put_on_integers
 from fxquant.export.executorch.primitives import XnnpackPrimitives
+from fxquant.export.faults import naming_the_op
+from fxquant.export.isolation import Session, worker
 from fxquant.export.job import ExportJob, quiet
 from fxquant.export.refusals import refusal
 from fxquant.files import staged
@@ -33,25 +35,28 @@ def export_executorch(
         with quiet():
             import executorch  # noqa: F401
 
-            from fxquant.export.executorch import backend
+            from fxquant.export.executorch import backend  # noqa: F401
     except ImportError as error:
         raise ExportError(f'a .pte file needs: pip install "fxquant[executorch]" ({summary(error)})') from error
 
     with staged(path) as draft, isolated(seed=0):
         job = ExportJob(student, example_inputs, free_batch=False, stored=torch.Tensor.contiguous)
-        program = job.program(XnnpackPrimitives(job.model.meta.get("target", EXECUTORCH).name))
-        try:
-            with quiet():
-                program = program.run_decompositions(dict(decompositions()))
-                put_on_integers(program.graph_module)
-                content = backend.serialize(program)
-        except Exception as error:
-            raise refusal(job.model, f"ExecuTorch cannot lower it: {summary(error)}") from error
-        draft.write_bytes(content)
-        if verify or job.has_python:
-            try:
-                run = backend.load(draft.read_bytes())
-            except RuntimeError as error:
-                raise refusal(job.model, f"ExecuTorch cannot load the file: {summary(error)}") from error
-            job.verify(run, "ExecuTorch", closely=False)
+        with naming_the_op(job, lambda part: _write(part, draft)):
+            _write(job, draft, verify)
     return Path(path)
+
+
+def _write(job: ExportJob, path: Path, verify: bool = True) -> None:
+    from fxquant.export.executorch import backend
+
+    program = job.program(XnnpackPrimitives(job.model.meta.get("target", EXECUTORCH).name))
+    try:
+        with quiet():
+            program = program.run_decompositions(dict(decompositions()))
+            put_on_integers(program.graph_module)
+            content = backend.serialize(program)
+    except Exception as error:
+        raise refusal(job.model, f"ExecuTorch cannot lower it: {summary(error)}") from error
+    path.write_bytes(content)
+    if verify or job.has_python:
+        job.verify(lambda: Session(worker.load_in_executorch, path.read_bytes()), "ExecuTorch", closely=False)

@@ -13,9 +13,9 @@ from executorch.backends.xnnpack.partition.config.xnnpack_config import ConfigPr
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.utils.quant_utils import is_dequant, is_quant
 from executorch.exir.passes.constant_prop_pass import constant_prop_pass
-from executorch.runtime import Runtime
-from torch import Tensor, fx
+from torch import fx
 
+from fxquant.export.isolation import worker
 from fxquant.export.job import Run
 from fxquant.targets.executorch.spellings import KEPT_WHOLE
 
@@ -100,10 +100,5 @@ def serialize(program: torch.export.ExportedProgram) -> bytes:
 
 
 def load(content: bytes) -> Run:
-    program = Runtime.get().load_program(content)
-    method = program.load_method("forward")
-
-    def run(tensors: list[Tensor], keeps_alive: Any = program) -> list[Tensor]:
-        return [y.clone() for y in method.execute([x.contiguous() for x in tensors])]
-
-    return run
+    """In this process, which a file that has not been verified may crash."""
+    return worker.load_in_executorch(content)

@@ -3,7 +3,7 @@
 A form takes the function's own arguments. It returns `NotImplemented` for a call that is better left as it is.
 """
 
-from fxquant.export.forms import attention, scatter, sizes, spectra
-from fxquant.export.forms.mode import Forms
+from fxquant.export.forms import attention, padding, resizing, scatter, sizes, spectra
+from fxquant.export.forms.mode import ONNX_FORMS, Forms
 
-__all__ = ["Forms", "attention", "scatter", "sizes", "spectra"]
+__all__ = ["ONNX_FORMS", "Forms", "attention", "padding", "resizing", "scatter", "sizes", "spectra"]

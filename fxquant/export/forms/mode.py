@@ -1,7 +1,9 @@
 """The table of forms, and what applies it."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,14 +15,35 @@ from fxquant.graph.trees import tensors_in, with_tensors
 
 Table = dict[Any, Callable[..., Any]]
 _FORMS: Table = {}
+ONNX_FORMS: Table = {}
+"""What both ONNX exporters add. torch's own formats keep these functions, and so are exact."""
+_CONDITIONS: ContextVar[list[Tensor]] = ContextVar("conditions")
 
 
-def form_of(*functions: Any) -> Callable[[Any], Any]:
+def form_of(*functions: Any, table: Table = _FORMS) -> Callable[[Any], Any]:
     def register(form: Any) -> Any:
-        _FORMS.update(dict.fromkeys(functions, form))
+        table.update(dict.fromkeys(functions, form))
         return form
 
     return register
+
+
+onnx_form_of = functools.partial(form_of, table=ONNX_FORMS)
+
+
+def require(holds: Any) -> None:
+    """Make the file raise an error unless this condition on dynamic sizes holds."""
+    _CONDITIONS.get().append(torch.scalar_tensor(holds, dtype=torch.bool))
+
+
+@contextmanager
+def collecting(conditions: list[Tensor]) -> Iterator[None]:
+    """For the time in which `require` adds to this list."""
+    token = _CONDITIONS.set(conditions)
+    try:
+        yield
+    finally:
+        _CONDITIONS.reset(token)
 
 
 class Forms(TorchFunctionMode):

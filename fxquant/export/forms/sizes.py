@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fxquant.export.forms.mode import form_of
-from fxquant.targets.windows import per_axis
+from fxquant.export.forms.mode import form_of, onnx_form_of, require
+from fxquant.targets.windows import ceil_padding, per_axis
 
 
 @form_of(torch.linspace)
@@ -34,18 +34,39 @@ def split(tensor: Tensor, sizes: Any = None, dim: int = 0, **_: Any) -> Any:
 
 @form_of(torch.chunk, Tensor.chunk)
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
+    """At some sizes torch gives fewer pieces than `chunks`. The file raises unless there are as many as it has."""
     size = input.shape[dim]
-    return split(input, [size // chunks] * chunks, dim) if statically_known_true(size % chunks == 0) else NotImplemented
+    if statically_known_true(size % chunks == 0):
+        return split(input, [size // chunks] * chunks, dim)
+    if not isinstance(size, torch.SymInt) or not size.node.has_hint():
+        return NotImplemented
+    width, count = (size + chunks - 1) // chunks, len(range(0, size.node.hint, -(-size.node.hint // chunks)))
+    require(((count - 1) * width < size) & (size <= count * width))
+    return split(input, [width] * (count - 1) + [size - (count - 1) * width], dim)
 
 
 def _is_free(sizes: Any) -> bool:
     return any(isinstance(size, torch.SymInt) for size in sizes)
 
 
-def _adaptive(is_mean: bool, rank: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Any:
-    """The exporter fixes the windows. As a mask for each axis, they follow the input's size."""
+def adaptive_pool(
+    is_mean: bool,
+    rank: int,
+    input: Tensor,
+    output_size: Any,
+    return_indices: bool = False,
+    even_if_static: bool = False,
+) -> Any:
+    """The exporter fixes the windows. As a mask for each axis, they follow the input's size.
+
+    ONNX has no adaptive pool, and the exporter misses some in three dimensions or with unequal windows.
+    """
     wanted = per_axis(output_size, rank)
-    if return_indices or not _is_free((*input.shape[-rank:], *wanted)):
+    is_needed = _is_free((*input.shape[-rank:], *wanted))
+    if even_if_static and not is_needed:
+        pairs = zip(input.shape[-rank:], wanted, strict=True)
+        is_needed = rank == 3 or any(isinstance(size, Tensor) or size % (count or size) for size, count in pairs)
+    if return_indices or not is_needed:
         return NotImplemented
     if all(isinstance(size, int) and size == 1 for size in wanted):
         return (input.mean if is_mean else input.amax)(list(range(-rank, 0)), keepdim=True)
@@ -68,7 +89,7 @@ def _whole_pool(is_mean: bool, rank: int, input: Tensor, kernel_size: Any, paddi
     if not _is_free(window) or any(per_axis(padding, rank)):
         return NotImplemented
     is_whole = all(statically_known_true(own == size) for own, size in zip(window, input.shape[-rank:], strict=True))
-    return _adaptive(is_mean, rank, input, 1) if is_whole else NotImplemented
+    return adaptive_pool(is_mean, rank, input, 1) if is_whole else NotImplemented
 
 
 def _max_pool(
@@ -89,7 +110,9 @@ def _avg_pool(
 ) -> Any:
     """The exporter drops a divisor."""
     if divisor_override and ceil_mode:
-        return NotImplemented
+        kernel, strides, before = (per_axis(each, rank) for each in (kernel_size, stride or kernel_size, padding))
+        sides = zip(before, map(ceil_padding, before, kernel, strides), strict=True)
+        input, padding = F.pad(input, [width for pair in reversed(list(sides)) for width in pair]), 0
     mean = _whole_pool(True, rank, input, kernel_size, padding)
     if not divisor_override:
         return mean
@@ -98,7 +121,9 @@ def _avg_pool(
 
 
 for _rank, (_name, _pool) in itertools.product((1, 2, 3), {"avg": _avg_pool, "max": _max_pool}.items()):
-    form_of(getattr(F, f"adaptive_{_name}_pool{_rank}d"))(functools.partial(_adaptive, _name == "avg", _rank))
+    _adaptive = getattr(F, f"adaptive_{_name}_pool{_rank}d")
+    _form = form_of(_adaptive)(functools.partial(adaptive_pool, _name == "avg", _rank))
+    onnx_form_of(_adaptive)(functools.partial(_form, even_if_static=True))
     form_of(getattr(F, f"{_name}_pool{_rank}d"))(functools.partial(_pool, _rank))
 
 
@@ -106,7 +131,15 @@ for _rank, (_name, _pool) in itertools.product((1, 2, 3), {"avg": _avg_pool, "ma
 def area(input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **_: Any) -> Any:
     if mode != "area":
         return NotImplemented
-    if size is None:
-        factors = zip(input.shape[2:], per_axis(scale_factor, input.dim() - 2), strict=True)
-        size = [torch.sym_int(length * factor) for length, factor in factors]
-    return _adaptive(True, input.dim() - 2, input, size)
+    return adaptive_pool(True, input.dim() - 2, input, scaled_sizes(input, scale_factor) if size is None else size)
+
+
+def scaled_sizes(input: Tensor, scale_factor: Any) -> list[Any]:
+    """As torch finds them, in float64. Under `torch.jit.trace` a size is a tensor."""
+
+    def scaled(size: Any, factor: float) -> Any:
+        if isinstance(factor, int | float) and factor % 1 == 0:
+            return size * int(factor)
+        return (size.double() * factor).long() if isinstance(size, Tensor) else torch.sym_int(size * factor)
+
+    return list(map(scaled, input.shape[2:], per_axis(scale_factor, input.dim() - 2)))

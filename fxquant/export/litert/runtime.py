@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxquant.errors import ExportError, summary
+from fxquant.errors import ExportError
+from fxquant.export.isolation import Session, worker
 from fxquant.export.job import ExportJob, in_float32
 from fxquant.export.litert.flatbuffer import Grid
 from fxquant.export.litert.layout import Value
 from fxquant.export.litert.step import codes_of
 from fxquant.export.litert.translation import Translation
+from fxquant.export.refusals import Unverified, whole_reason
 from fxquant.graph import analysis
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op
@@ -46,7 +48,7 @@ def verify_file(job: ExportJob, lowered: Captured, translation: Translation, con
                     raise ExportError(f"with {name}, output {number} is not what its operators give one by one")
         return call.dry_run(lowered)
 
-    job.verify(run, "LiteRT")
+    job.verify(lambda: run, "LiteRT")
 
 
 class _InStep:
@@ -74,27 +76,19 @@ def _values_of(codes: Tensor, value: Value) -> Tensor:
     return (codes.float().contiguous() - value.grid.zero_point) * value.grid.scale
 
 
-def _load(content: bytes, kernels: str) -> Any:
-    from ai_edge_litert.interpreter import Interpreter, OpResolverType
-
+def _load(content: bytes, kernels: str) -> Session:
     try:
-        resolver = OpResolverType[KERNELS[kernels]]
-        interpreter = Interpreter(model_content=content, num_threads=1, experimental_op_resolver_type=resolver)
-        interpreter.allocate_tensors()
-    except (RuntimeError, ValueError) as error:
-        raise ExportError(f"LiteRT cannot load the file with {kernels}: {summary(error)}") from error
-    return interpreter
+        return Session(worker.load_in_litert, content, KERNELS[kernels])
+    except ExportError as error:
+        raise Unverified(f"LiteRT cannot load the file with {kernels}: {whole_reason(error)}") from error
 
 
 def _run(
-    interpreter: Any, translation: Translation, tensors: Sequence[Tensor], wanted: Iterable[int]
+    session: Session, translation: Translation, tensors: Sequence[Tensor], wanted: Iterable[int]
 ) -> dict[int, Tensor]:
     given = {}
     for index, x in zip(translation.inputs, tensors, strict=True):
         tensor, x = translation.file.tensors[index], x.float().permute(translation.order_at_edge(x.dim()))
-        given[index] = codes_of(x, Grid(tensor.scales[0], tensor.zero_point)) if tensor.scales else x
-        interpreter.set_tensor(index, given[index].contiguous().numpy())
-    interpreter.invoke()
-    return {
-        index: given[index] if index in given else torch.as_tensor(interpreter.get_tensor(index)) for index in wanted
-    }
+        x = codes_of(x, Grid(tensor.scales[0], tensor.zero_point)) if tensor.scales else x
+        given[index] = x.contiguous().numpy()
+    return {index: torch.as_tensor(array) for index, array in session(given, list(wanted)).items()}

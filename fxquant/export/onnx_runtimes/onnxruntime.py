@@ -1,7 +1,6 @@
 """Checks in ONNX Runtime on the CPU. The graph as written must match closely; an optimizer may round otherwise."""
 
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 
 import onnx
@@ -9,31 +8,23 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-from fxquant.errors import ExportError, summary
+from fxquant.errors import ExportError
+from fxquant.export.isolation import Session, worker
 from fxquant.export.job import ExportJob, Run
-from fxquant.export.refusals import refusal
 from fxquant.formats import PairLimit
 from fxquant.nn import QuantLayer
 
 
-def verify_in(job: ExportJob, runtime: str, start: Callable[[], Run], closely: bool) -> None:
-    try:
-        run = start()
-    except Exception as error:
-        raise refusal(job.model, f"{runtime} cannot load the file: {summary(error)}") from error
-    job.verify(run, runtime, closely=closely)
-
-
 def verify_as_written(job: ExportJob, path: Path) -> None:
-    verify_in(job, "ONNX Runtime", lambda: load(path, fuses=False), closely=True)
+    job.verify(lambda: load(path, fuses=False), "ONNX Runtime", closely=True)
 
 
 def verify_optimized(job: ExportJob, path: Path) -> None:
     try:
-        verify_in(job, "ONNX Runtime", lambda: load(path, fuses=True), closely=True)  # which usually settles both
+        job.verify(lambda: load(path, fuses=True), "ONNX Runtime", closely=True)  # which usually settles both
     except ExportError:
         verify_as_written(job, path)
-        verify_in(job, "ONNX Runtime", lambda: load(path, fuses=True), closely=False)
+        job.verify(lambda: load(path, fuses=True), "ONNX Runtime", closely=False)
 
 
 def verify_for_another_target(job: ExportJob, path: Path) -> None:
@@ -58,11 +49,7 @@ def _may_saturate(layer: torch.nn.Module) -> bool:
 
 def load(path: Path, fuses: bool) -> Run:
     onnx.checker.check_model(path)
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    if not fuses:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return as_function(onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"]))
+    return Session(worker.load_in_onnxruntime, path, fuses).on_tensors
 
 
 def as_function(session: onnxruntime.InferenceSession) -> Run:

@@ -1,17 +1,17 @@
 """Checks on Qualcomm's HTP, which onnxruntime-qnn emulates on x86."""
 
+import importlib.util
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import onnxruntime
 from torch import Tensor, nn
 
-from fxquant.errors import ExportError, summary
+from fxquant.errors import ExportError
+from fxquant.export.isolation import Session, worker
 from fxquant.export.job import ExportJob, Run, in_float32
 from fxquant.export.lowering import IntegerLayer
 from fxquant.export.onnx_graph import DirectWeights
-from fxquant.export.onnx_runtimes.onnxruntime import as_function
+from fxquant.export.refusals import whole_reason
 from fxquant.graph.calls import Call
 from fxquant.graph.trees import tensors_in, with_tensors
 from fxquant.nn import quantizers_off
@@ -31,12 +31,10 @@ class HtpPrimitives(DirectWeights):
 
 
 def verify(job: ExportJob, path: Path) -> None:
-    try:
-        _plugin()
-    except ImportError as error:
+    if importlib.util.find_spec("onnxruntime_qnn") is None:
         raise ExportError(
             "checking a file for 'qnn' needs: pip install \"fxquant[qnn]\". verify=False writes it unchecked"
-        ) from error
+        )
     sessions: dict[tuple[int, ...], Run] = {}
 
     def run(tensors: list[Tensor]) -> list[Tensor]:
@@ -46,12 +44,12 @@ def verify(job: ExportJob, path: Path) -> None:
         if (key := tuple(sizes.values())) not in sessions:
             try:
                 sessions[key] = load(path, sizes)
-            except Exception as error:
-                raise ExportError(f"it does not load with every node on the HTP ({summary(error)})") from error
+            except ExportError as error:
+                raise type(error)(f"it does not load with every node on the HTP: {whole_reason(error)}") from error
         call = in_float32(with_tensors(job.interface.example, tensors))
         return _if_near(job.model, call, sessions[key](tensors))
 
-    job.verify(run, "QNN")
+    job.verify(lambda: run, "QNN")
 
 
 def _if_near(student: nn.Module, call: Call, found: list[Tensor]) -> list[Tensor]:
@@ -69,26 +67,5 @@ def _if_near(student: nn.Module, call: Call, found: list[Tensor]) -> list[Tensor
     return expected
 
 
-def _plugin() -> Any:
-    import onnxruntime_qnn
-
-    if not _devices(onnxruntime_qnn):
-        onnxruntime.register_execution_provider_library(onnxruntime_qnn.EP_NAME, onnxruntime_qnn.get_library_path())
-    return onnxruntime_qnn
-
-
-def _devices(plugin: Any) -> list[Any]:
-    return [device for device in onnxruntime.get_ep_devices() if device.ep_name == plugin.EP_NAME]
-
-
 def load(path: Path, sizes: Mapping[str, int] | None = None) -> Run:
-    """With no fallback to the CPU. `sizes` fixes the free dimensions."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-    for label, size in (sizes or {}).items():
-        options.add_free_dimension_override_by_name(label, size)
-    settings = {"backend_path": _plugin().get_qnn_htp_path(), "offload_graph_io_quantization": "0"}
-    options.add_provider_for_devices(_devices(_plugin()), settings)
-    session = onnxruntime.InferenceSession(path, options, enable_fallback=False)
-    return as_function(session)
+    return Session(worker.load_in_qnn, path, sizes or {}).on_tensors

@@ -2,6 +2,7 @@
 
 from fxquant.export.onnx_tuning.channels import widen_depthwise_convs
 from fxquant.export.onnx_tuning.gates import tile_pooled_gates
+from fxquant.export.onnx_tuning.gathers import gather_codes
 from fxquant.export.onnx_tuning.heads import share_repeated_heads
 from fxquant.export.onnx_tuning.norms import divide_by_roots, keep_norms_unfused
 from fxquant.export.onnx_tuning.stems import stack_stem_rows
@@ -13,4 +14,5 @@ CPU_TUNINGS = (
     keep_norms_unfused,
     divide_by_roots,
     share_repeated_heads,
+    gather_codes,
 )

@@ -1,0 +1,139 @@
+"""A file that is loaded in the worker process. One worker serves all exports, and a new one follows a crash."""
+
+import atexit
+import itertools
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from fxquant.errors import ExportError
+from fxquant.export.isolation import worker
+
+_LAST_LINES = 8
+
+
+class Crash(ExportError):
+    """The runtime ended its process."""
+
+
+class _Retired(Exception):
+    """The worker had ended by itself, after a time without work."""
+
+
+class _Worker:
+    _by_parent: ClassVar[dict[int, "_Worker"]] = {}  # a forked process must not share its parent's pipes
+
+    def __init__(self) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._lock, self._parent = threading.Lock(), os.getpid()
+        self._unused: list[int] = []
+        # -P keeps the script's own folder off the path.
+        command = [sys.executable, "-P", worker.__file__]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        self._process: Any = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=environment
+        )
+        atexit.register(self._stop)
+
+    @classmethod
+    def current(cls) -> "_Worker":
+        found = cls._by_parent.get(os.getpid())
+        if found is None or not found.is_alive:
+            found = cls._by_parent[os.getpid()] = _Worker()
+        return found
+
+    @property
+    def is_alive(self) -> bool:
+        return self._parent == os.getpid() and self._process.poll() is None
+
+    def ask(self, action: str, key: int, arguments: Any) -> Any:
+        with self._lock:
+            self._close_unused()
+            problem, result = self._exchange(action, key, arguments)
+        if problem:
+            raise ExportError(problem)
+        return result
+
+    def release(self, key: int) -> None:
+        """The garbage collector may call this in the middle of another request, and then the file has to wait."""
+        self._unused.append(key)
+        if self.is_alive and self._lock.acquire(blocking=False):
+            try:
+                with suppress(Crash, _Retired):
+                    self._close_unused()
+            finally:
+                self._lock.release()
+
+    def _close_unused(self) -> None:
+        while self._unused:
+            self._exchange("close", self._unused.pop(), ())
+
+    def _exchange(self, *request: Any) -> tuple[str | None, Any]:
+        logged = os.fstat(self._log.fileno()).st_size
+        try:
+            pickle.dump(request, self._process.stdin, pickle.HIGHEST_PROTOCOL)
+            self._process.stdin.flush()
+            return pickle.load(self._process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            raise self._why_it_ended(logged) from None
+        except BaseException:  # after Ctrl-C, the next request would get this one's answer
+            self._stop()
+            raise
+
+    def _why_it_ended(self, logged: int) -> Exception:
+        status = self._process.wait()
+        self._log.seek(logged)
+        last_lines = self._log.read().decode(errors="replace").splitlines()[-_LAST_LINES:]
+        self._stop()
+        if not status:
+            return _Retired()
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        return Crash("\n".join([f"it crashed ({cause})", *last_lines]))
+
+    def _stop(self) -> None:
+        if self.is_alive:
+            self._process.kill()
+            self._process.wait()
+        for file in (self._process.stdin, self._process.stdout, self._log):
+            with suppress(OSError):
+                file.close()
+        atexit.unregister(self._stop)
+
+
+class Session:
+    """Calls the function that one of the worker's loaders returns. The runtime's errors become `ExportError`s."""
+
+    _keys = itertools.count()
+
+    def __init__(self, loader: Callable[..., Any], *arguments: Any) -> None:
+        self._loader, self._key = loader.__name__, next(self._keys)
+        self._arguments = [os.path.abspath(x) if isinstance(x, os.PathLike) else x for x in arguments]
+        try:
+            self._load()
+        except _Retired:
+            self._load()
+
+    def _load(self) -> None:
+        self._worker = _Worker.current()
+        self._worker.ask(self._loader, self._key, self._arguments)
+        weakref.finalize(self, self._worker.release, self._key).atexit = False
+
+    def __call__(self, *arguments: Any) -> Any:
+        if not self._worker.is_alive:
+            self._load()
+        return self._worker.ask("run", self._key, arguments)
+
+    def on_tensors(self, tensors: list[Tensor]) -> list[Tensor]:
+        """For a runtime that takes and returns NumPy arrays."""
+        return [torch.as_tensor(y) for y in self([x.numpy() for x in tensors])]

@@ -1,0 +1,167 @@
+"""A strategy for networks whose options and sizes exporters and runtimes tend to get wrong."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from hypothesis import assume
+from hypothesis import strategies as st
+from hypothesis.errors import InvalidArgument
+
+from fxquant.errors import unless_out_of_memory
+from fxquant.testing.network import Network
+from fxquant.testing.strategies import Builder, Value, shown
+
+_LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
+_SIDES = {1: (12, 60), 2: (9, 20), 3: (6, 10)}
+
+
+def _written(**options: Any) -> str:
+    """The options that are set, as keyword arguments."""
+    return "".join(f", {key}={value!r}" for key, value in options.items() if value is not None)
+
+
+class _AwkwardBuilder(Builder):
+    """Each step gives an expression in `x`, with as many channels as `x` has."""
+
+    has_grown = False
+
+    def growth(self, factor: float) -> float:
+        """A network enlarges its input only once, or it would fill the memory at a large size."""
+        if factor >= 2 and self.has_grown:
+            return 1
+        self.has_grown |= factor >= 2
+        return min(factor, 2) if self.rank == 3 else factor
+
+    def number(self, low: int, high: int) -> int:
+        return self.draw(st.integers(low, high))
+
+    def per_axis(self, low: int, high: int) -> tuple[int, ...]:
+        return tuple(self.number(low, high) for _ in range(self.rank))
+
+    def axis(self) -> int:
+        return self.number(2, self.rank + 1)
+
+    def conv(self, x: Value) -> str:
+        kernel, stride, dilation = self.per_axis(1, 4), self.pick(1, 1, 2, 3), self.pick(1, 1, 2)
+        options = _written(
+            stride=stride,
+            dilation=dilation,
+            groups=self.pick(None, x.channels),
+            padding=self.pick(0, 1, 2, "same" if stride == 1 else 3),
+            padding_mode=self.pick(None, "reflect", "replicate", "circular"),
+        )
+        return f"{self.module('conv', f'nn.Conv{self.rank}d({x.channels}, {x.channels}, {kernel}{options})')}({x.name})"
+
+    def transposed_conv(self, x: Value) -> str:
+        stride = int(self.growth(self.number(1, 3)))
+        options = _written(
+            stride=stride,
+            padding=self.number(0, 1),
+            output_padding=self.number(0, stride - 1),
+            dilation=self.pick(None, 2),
+            groups=self.pick(None, x.channels),
+        )
+        layer = f"nn.ConvTranspose{self.rank}d({x.channels}, {x.channels}, {self.number(1, 4)}{options})"
+        return f"{self.module('conv', layer)}({x.name})"
+
+    def pool(self, x: Value) -> str:
+        kind, kernel = self.pick("Avg", "Max"), self.number(1, 4)
+        options = _written(
+            stride=self.pick(None, 1, 2, 3), padding=self.number(0, kernel // 2), ceil_mode=self.pick(None, True, True)
+        )
+        if kind == "Max":
+            options += _written(dilation=self.pick(None, None, 2))
+        else:
+            options += _written(count_include_pad=self.pick(None, False))
+            options += _written(divisor_override=self.pick(None, None, 3)) if self.rank > 1 else ""
+        return f"{self.module('pool', f'nn.{kind}Pool{self.rank}d({kernel}{options})')}({x.name})"
+
+    def adaptive_pool(self, x: Value) -> str:
+        return f"F.adaptive_{self.pick('avg', 'max')}_pool{self.rank}d({x.name}, {self.per_axis(1, 7)})"
+
+    def mode(self) -> str:
+        smooth = [_LINEAR[self.rank], "bicubic"] if self.rank == 2 else [_LINEAR[self.rank]]
+        mode = self.pick("nearest", "nearest", "nearest-exact", "area", *smooth)
+        if mode not in smooth:
+            return _written(mode=mode)
+        antialias = self.pick(None, None, True) if self.rank == 2 else None
+        return _written(mode=mode, align_corners=self.pick(None, True), antialias=antialias)
+
+    def resize(self, x: Value) -> str:
+        if self.pick(False, True):
+            return f"F.interpolate({x.name}, {self.per_axis(2, 2 * _SIDES[self.rank][1])}{self.mode()})"
+        factor = self.growth(self.pick(2, 0.5, 3, 1.5, 0.7, 1.3, 1 / 3))
+        options = _written(scale_factor=factor, recompute_scale_factor=self.pick(None, None, True))
+        return f"F.interpolate({x.name}{options}{self.mode()})"
+
+    def skip(self, x: Value) -> str:
+        """As in a U-Net or a feature pyramid."""
+        inner = self.assign(self.pick(self.pool, self.conv)(x), x.channels)
+        return f"{x.name} + F.interpolate({inner.name}, {x.name}.shape[2:]{self.mode()})"
+
+    def pad(self, x: Value) -> str:
+        widths = tuple(self.pick(0, 1, 2, 3, -1) for _ in range(2 * self.rank))
+        options = self.pick("", ", value=0.5", ", 'reflect'", ", 'replicate'", ", 'circular'")
+        return f"F.pad({x.name}, {widths}{options})"
+
+    def piece(self, x: Value) -> str:
+        axis = self.axis()
+        size, before = f"{x.name}.shape[{axis}]", ":, " * axis
+        return self.pick(
+            f"{x.name}.chunk({self.number(2, 4)}, {axis})[{self.pick(0, -1)}]",
+            f"{x.name}[{before}{self.pick('::2', '1:-1', '1::3', '-5:', ':7')}]",
+            f"{x.name}[{before}: {self.pick(f'int({size} * 0.7)', f'-(-{size} // 3)', f'{size} // 2')}]",
+            f"{x.name}.flip({axis})",
+            f"{x.name}.roll({self.pick(1, -2)}, {axis})",
+            f"{x.name}.transpose(2, -1)",
+            f"{x.name}.repeat_interleave(2, {axis})",
+        )
+
+    def statistics(self, x: Value) -> str:
+        axis = self.axis()
+        return self.pick(
+            f"{x.name} * {x.name}.mean({axis}, keepdim=True).sigmoid()",
+            f"{x.name} - {x.name}.amax({axis}, keepdim=True)",
+            f"{x.name} + {x.name}.std({axis}, keepdim=True)",
+            f"{x.name}.softmax({self.pick(1, axis)})",
+            f"{x.name}.cumsum({axis}) / {x.name}.shape[{axis}]",
+            f"F.normalize({x.name}, dim={self.pick(1, axis)})",
+            f"F.group_norm({x.name}, {self.pick(1, x.channels)})",
+            f"F.instance_norm({x.name})",
+        )
+
+    def step(self, x: Value) -> Value:
+        steps: list[Callable[[Value], str]] = [self.conv, self.pool, self.resize, self.piece, self.pad, self.skip]
+        steps += [self.adaptive_pool, self.transposed_conv, self.statistics, self.pool, self.resize]
+        y = self.assign(self.pick(*steps)(x), x.channels)
+        return self.group(y) if self.pick(False, True) else y
+
+
+def _runs(network: Network) -> bool:
+    with unless_out_of_memory(), torch.no_grad():
+        y = network.model(*network.inputs)
+        return bool(y.numel() and y.isfinite().all())
+    return False
+
+
+def awkward_networks(*, max_steps: int = 3, ranks: Sequence[int] = (2, 1, 3)) -> st.SearchStrategy[Network]:
+    """Convs with pools, resizings, pads, slices and norms between them, of unusual options. They take any size."""
+    if not ranks or not set(ranks) <= _SIDES.keys():
+        raise InvalidArgument(f"ranks={ranks!r} must hold some of 1, 2 and 3")
+    if max_steps < 1:
+        raise InvalidArgument(f"max_steps={max_steps!r} must be at least 1")
+
+    @st.composite
+    def drawn(draw: st.DrawFn) -> Network:
+        builder = _AwkwardBuilder(draw, ranks, 6, without={"second_readers", "shared_modules", "transposed"})
+        y = builder.group(builder.input)
+        for _ in range(builder.number(1, max_steps)):
+            y = builder.step(y)
+        y = builder.assign(builder.layer(y, 2, may_resize=False).format(y.name), 2)
+        shape = (2, builder.input.channels, *builder.per_axis(*_SIDES[builder.rank]))
+        network = Network.from_lines(builder.init, [*builder.forward, f"return {y.name}"], shape, builder.number(0, 99))
+        assume(_runs(network))
+        return shown(network)
+
+    return drawn()

@@ -1,0 +1,196 @@
+"""A file is right at sizes that its export never saw, raises where it cannot be, and no runtime's crash gets out."""
+
+import math
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Net, conv, exported, images, quantized, snr
+from hypothesis.strategies import just
+from torch import nn
+
+import fxquant as fq
+from fxquant.export import lowering
+from fxquant.export import onnx as writer
+from fxquant.export.forms import ONNX_FORMS
+from fxquant.export.isolation import session, worker
+from fxquant.export.onnx_runtimes import onnxruntime, openvino
+from fxquant.graph.trees import Noise
+from fxquant.testing import Network, check_export
+
+SIDES = {"x": {2: "height", 3: "width"}}
+
+
+@pytest.fixture(autouse=True)
+def first_exporter_only(monkeypatch):
+    def refuse(*_):
+        raise fq.ExportError("the older exporter would hide a fault of the first")
+
+    monkeypatch.setattr(writer, "traced_model", refuse)
+
+
+def in_both_runtimes(path):
+    return onnxruntime.load(path, fuses=True), openvino.load(path)
+
+
+def assert_file_is_function(function, shapes, folder):
+    """Each inner axis is dynamic. The first shape is the example's."""
+    model, example = Net(lambda _, x: function(x)), torch.randn(shapes[0])
+    free_dims = {"x": {axis: f"side{axis}" for axis in range(2, example.dim())}}
+    options = {"free_dims": free_dims, "free_batch": False, "verify": False}
+    for run in in_both_runtimes(fq.export_onnx(fq.capture(model, example), example, folder / "model.onnx", **options)):
+        for x in map(torch.randn, shapes):
+            torch.testing.assert_close(run([x]), list(function(x)), atol=2e-4, rtol=0)
+
+
+def test_nearest_resizing_picks_torchs_values_at_any_length(tmp_path):
+    def resized(x):
+        return F.interpolate(x, 37), F.interpolate(x, 26, mode="nearest-exact"), F.interpolate(x, scale_factor=0.7)
+
+    assert_file_is_function(resized, [(1, 1, length) for length in (16, *range(2, 400))], tmp_path)
+
+
+def test_a_fractional_factor_gives_torchs_size_and_values(tmp_path):
+    def resized(x):
+        options = [{"mode": "bicubic"}, {"mode": "bilinear", "antialias": True}]
+        results = [F.interpolate(x, scale_factor=(0.7, 1.3), **each) for each in options]
+        return *results, F.interpolate(x, scale_factor=0.7, mode="bilinear", align_corners=True)
+
+    assert_file_is_function(resized, [(1, 2, 16, 16), (1, 2, 180, 3), (1, 2, 7, 90)], tmp_path)
+
+
+def sizes_worked_out(x):
+    size = x.shape[2]
+    sizes = int(size * 0.7), math.ceil(size * 1.1), math.floor((size - 200) / 0.7), -(-size // 3)
+    return [x[:, :, 0] * 0 + each for each in sizes]
+
+
+def test_arithmetic_on_sizes_is_pythons(tmp_path):
+    shapes = [(1, 1, length) for length in (16, *range(2, 400))]
+    assert_file_is_function(sizes_worked_out, shapes, tmp_path)
+    model = Net(lambda _, x: (sizes_worked_out(x), F.interpolate(x, scale_factor=0.7, mode="area")))
+    example = torch.randn(shapes[0])
+    script = torch.jit.load(fq.export_torchscript(fq.capture(model, example), example, tmp_path / "model.pt"))
+    for x in map(torch.randn, [(1, 1, 90), (1, 1, 170), (1, 1, 180)]):
+        torch.testing.assert_close(script(x), model(x))
+
+
+def test_a_fixed_size_is_resized_exactly_too_and_on_integers(tmp_path):
+    model = nn.Sequential(conv(), nn.Upsample((82, 46)), conv(4)).eval()
+    file = exported(quantized(model), images(size=14), tmp_path)
+    assert snr(model, file, images(size=14)) > 25
+    assert (file.kernels()["Gather"], file.kernels()["QuantizeLinear"]) == (2, 1)
+
+
+def test_verification_finds_what_friendly_sizes_hide_and_names_the_op(tmp_path, monkeypatch):
+    monkeypatch.delitem(ONNX_FORMS, F.interpolate)
+    model = Net(lambda self, x: self.b(F.interpolate(self.a(x).tanh(), (64, 64))), a=conv(), b=conv(4))
+    with pytest.raises(fq.ExportError, match=r"(?s)differs.*first op.*`interpolate` \(resize\) at test_awkward"):
+        fq.export_onnx(quantized(model), images(size=32), tmp_path / "model.onnx", free_dims=SIDES)
+
+
+def spoil_layer(monkeypatch, name):
+    build = lowering.IntegerLayer.__init__
+
+    def spoiled(self, *args):
+        build(self, *args)
+        if self.name == name:
+            self.weight = -self.weight
+
+    monkeypatch.setattr(lowering.IntegerLayer, "__init__", spoiled)
+
+
+@pytest.mark.parametrize("name", ["0", "4"])
+def test_the_first_layer_that_differs_is_named(name, tmp_path, monkeypatch):
+    student = quantized(nn.Sequential(conv(), nn.ReLU(), conv(4), nn.Tanh(), conv(4), nn.Tanh(), conv(4)).eval())
+    spoil_layer(monkeypatch, name)
+    with pytest.raises(fq.ExportError, match=f"first op that differs is `{name}`"):
+        fq.export_torchscript(student, images(), tmp_path / "model.pt")
+
+
+def test_pools_that_round_up_are_right_on_integers(tmp_path):
+    def forward(self, x):
+        x = self.conv(x).relu()
+        pooled = [F.avg_pool2d(x, 3, 2, 1, True, counts) for counts in (True, False)]
+        pooled += [F.avg_pool2d(x, 2, 2, 1, True, True, 3), F.max_pool2d(x, 2, 2, 1, ceil_mode=True)]
+        return [self.head(y) for y in (*pooled, F.avg_pool2d(x, 2, ceil_mode=True))]
+
+    model = Net(forward, conv=conv(), head=conv(4, 4, 1))
+    file = exported(quantized(model), images(), tmp_path, free_dims=SIDES)
+    x = torch.randn(2, 3, 7, 10)
+    assert all(Noise().add(want, got).decibels > 25 for want, got in zip(model(x), file(x), strict=True))
+    assert file.kernels()["QLinearAveragePool"] >= 2
+
+
+def test_chunks_of_a_dynamic_size_and_guards_that_raise_in_each_runtime(tmp_path):
+    model = Net(lambda _, x: x.chunk(4, 3)[::-1])
+    free_dims = {"x": {2: fq.FreeDim("height", multiple_of=4), 3: "width"}}
+    path = fq.export_onnx(fq.capture(model, images()), images(), tmp_path / "model.onnx", free_dims=free_dims)
+    for run in in_both_runtimes(path):
+        x = torch.randn(1, 3, 12, 21)
+        torch.testing.assert_close(run([x]), list(model(x)))
+        for wrong in (x[:, :, :10], x[..., :9]):  # torch cuts a width of 9 into three pieces
+            with pytest.raises(fq.ExportError, match="guard_against_unsupported_size"):
+                run([wrong.contiguous()])
+
+
+def test_circular_padding_reaches_openvino(tmp_path):
+    model = Net(lambda self, x: F.normalize(self.conv(F.pad(x, (2, -1, 0, 3), "circular"))), conv=conv())
+    path = fq.export_onnx(quantized(model, target="openvino"), images(), tmp_path / "model.onnx", free_dims=SIDES)
+    assert snr(model, Net(lambda _, x: openvino.load(path)([x])), images(size=11)) > 25
+
+
+FAULTY_WORKER = """
+import os, runpy, sys
+worker = runpy.run_path({path!r})
+loaders = worker["serve"].__globals__
+usual = loaders["load_in_onnxruntime"]
+
+def load(path, fuses):
+    if b"Tanh" in open(path, "rb").read():
+        print("no kernel for this", file=sys.stderr, flush=True)
+        os.kill(os.getpid(), 11)
+    return usual(path, fuses)
+
+loaders["load_in_onnxruntime"] = load
+worker["serve"]()
+"""
+
+
+def test_a_crash_in_a_runtime_is_an_error_that_names_the_op(tmp_path, monkeypatch):
+    (script := tmp_path / "faulty.py").write_text(FAULTY_WORKER.format(path=worker.__file__))
+    monkeypatch.setattr(worker, "__file__", str(script))
+    monkeypatch.setattr(session._Worker, "_by_parent", {})
+    student = quantized(nn.Sequential(conv(), nn.Tanh(), conv(4)).eval())
+    with pytest.raises(fq.ExportError, match=r"(?s)crashed \(Segmentation fault\).*no kernel for this.*`1` \(tanh\)"):
+        fq.export_onnx(student, images(), tmp_path / "model.onnx")
+    assert list(tmp_path.iterdir()) == [script]
+    session._Worker.current()._stop()
+
+
+def test_a_runtimes_whole_reason_is_given(tmp_path, monkeypatch):
+    monkeypatch.delitem(ONNX_FORMS, F.pad)
+    student = quantized(nn.Sequential(conv(padding_mode="circular")).eval(), target="openvino")
+    with pytest.raises(fq.ExportError, match=re.compile(r"OpenVINO cannot load.*padding mode|crashed", re.DOTALL)):
+        fq.export_onnx(student, images(), tmp_path / "model.onnx")
+
+
+def test_random_awkward_networks_reach_their_files():
+    compared = check_export(formats=["onnx", "openvino", "torchscript"], max_examples=3, seed=3, shrink=False)
+    assert min(compared.values()) >= 2
+
+
+@pytest.mark.parametrize("wrong", [lambda y: y.roll(1, -1), lambda y: y * torch.nan], ids=["moved", "nan"])
+def test_check_export_fails_on_a_file_that_is_wrong_at_other_sizes(wrong, monkeypatch, capsys):
+    load = torch.jit.load
+
+    def spoiled(path):
+        file = load(path)
+        return lambda x: wrong(file(x)) if x.shape[2] > 100 else file(x)
+
+    monkeypatch.setattr(torch.jit, "load", spoiled)
+    network = Network.from_lines(["self.conv = nn.Conv1d(2, 2, 3)"], ["return self.conv(x)"], (2, 2, 9))
+    with pytest.raises(AssertionError, match="off the float model's"):
+        check_export(just(network), formats=["torchscript"])
+    assert "check_export(just(failing), formats=['torchscript']" in capsys.readouterr().out
