@@ -17,7 +17,8 @@ from torch import Tensor
 from torchvision import transforms
 
 import fxquant as fq
-from fxquant.cli.images import find_images, read_batches, read_image
+from fxquant.cli.images import find_images, read_batches
+from fxquant.cli.pixels import read_image
 
 MODEL = "resnet18.a1_in1k"
 MOST_IMAGES = 256

@@ -1,4 +1,4 @@
-"""Writing a file so that it appears whole or not at all, with the permissions that it should have."""
+"""Writing a file so that it appears whole or not at all, with its permissions, and in place of no input."""
 
 import ctypes
 import os
@@ -10,10 +10,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import safetensors
+
 from fxquant.errors import Error, ExportError
 
 DRAFT_PREFIX = ".fxquant-"
+METADATA_KEY = "fxquant"
+"""Every safetensors file that fxquant writes has it."""
 _ACCESS_LIST = "system.posix_acl_access"
+_kept: list[set[str]] = []
+
+
+@contextmanager
+def keeping() -> Iterator[None]:
+    """Inside, `staged` replaces no file that was given to `keep`."""
+    _kept.append(set())
+    try:
+        yield
+    finally:
+        _kept.pop()
+
+
+def keep(path: object) -> None:
+    """Anything but a path, such as a file descriptor, is passed over."""
+    if _kept and isinstance(path, (str, bytes, os.PathLike)):
+        _kept[-1].add(os.path.abspath(os.fsdecode(path)))
 
 
 @contextmanager
@@ -27,6 +48,7 @@ def staged(path: str | os.PathLike[str], failure: type[Error] = ExportError) -> 
             raise failure(f"cannot write `{path}`: it is a folder or a device, and a file name is needed")
         if final.exists() and not os.access(final, os.W_OK):
             raise failure(f"cannot write `{path}`: the file is read-only")
+        _require_replaceable(final, path, failure)
         folder = final.with_name(DRAFT_PREFIX + secrets.token_hex(6))
         # On Windows a private folder gives its files a private access list, which they keep when they move.
         folder.mkdir(0o777 if sys.platform == "win32" else 0o700)
@@ -34,6 +56,7 @@ def staged(path: str | os.PathLike[str], failure: type[Error] = ExportError) -> 
             yield folder / final.name
             drafts = sorted(folder.iterdir(), reverse=True)  # data files before the one that names them
             for draft in drafts:
+                _require_replaceable(final.with_name(draft.name), path, failure)
                 with draft.open("rb+") as file:
                     os.fsync(file.fileno())
             for draft in drafts:
@@ -42,6 +65,25 @@ def staged(path: str | os.PathLike[str], failure: type[Error] = ExportError) -> 
             shutil.rmtree(folder, ignore_errors=True)
     except OSError as error:
         raise failure(f"cannot write `{path}`: {error.strerror or error}") from error
+
+
+def _require_replaceable(file: Path, path: object, failure: type[Error]) -> None:
+    if not file.is_file():
+        return
+    for read in [name for names in _kept for name in list(names)]:
+        if os.path.exists(read) and file.samefile(read):
+            raise failure(f"cannot write `{path}`: this run reads `{read}`, which would be overwritten")
+    if _holds_foreign_weights(file):
+        raise failure(
+            f"cannot write `{path}`: `{file}` holds weights that fxquant did not write, which would be overwritten"
+        )
+
+
+def _holds_foreign_weights(file: Path) -> bool:
+    """safetensors reads its files where Python cannot see it, and the model's own may be the only copy."""
+    with suppress(safetensors.SafetensorError, OSError), safetensors.safe_open(file, "np") as content:
+        return METADATA_KEY not in (content.metadata() or {})
+    return False
 
 
 def _move(draft: Path, destination: Path, main_file: Path) -> None:

@@ -13,10 +13,8 @@ import torch
 from torch import Tensor
 
 from fxquant.errors import CheckpointError, summary
-from fxquant.files import staged
+from fxquant.files import METADATA_KEY, staged
 from fxquant.graph.trees import fingerprint
-
-_KEY = "fxquant"
 
 FilePath = str | os.PathLike[str]
 
@@ -41,7 +39,7 @@ def _content(description: dict[str, Any], tensors: dict[str, Tensor]) -> bytes:
         name: x.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, x in tensors.items()
     }
     text = json.dumps(description | {"checksum": _checksum(description, tensors)}, separators=(",", ":"))
-    return safetensors.torch.save(tensors, {_KEY: text})
+    return safetensors.torch.save(tensors, {METADATA_KEY: text})
 
 
 @contextmanager
@@ -58,7 +56,7 @@ def _opened(path: FilePath) -> Iterator[Any]:
 def read_description(path: FilePath) -> dict[str, Any]:
     """Not yet checked against the checksum."""
     with _opened(path) as file:
-        return dict(json.loads((file.metadata() or {})[_KEY]))
+        return dict(json.loads((file.metadata() or {})[METADATA_KEY]))
 
 
 def read_unchecked(path: FilePath) -> dict[str, Tensor]:

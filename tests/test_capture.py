@@ -396,3 +396,12 @@ def test_a_very_deep_model_needs_no_recursion():
 def test_a_parent_that_is_traced_through_may_hold_only_arithmetic():
     model = nn.Sequential(conv(), Net(lambda self, x: 0.5 * x * (1 + x.tanh()))).eval()
     assert_equivalent(model, fq.fold_batchnorm(model, images()), images(3))
+
+
+def test_a_hook_that_changes_only_some_values_is_not_taken_for_a_watcher():
+    model = nn.Sequential(conv(), conv(4)).eval()
+    model[0].register_forward_hook(lambda _, __, y: -y if y.abs().max() > 20 else None)
+    with pytest.raises(fq.GuardError, match="a hook changes values"):
+        fq.capture(model, images())(100 * images())
+    student = fq.quantize(model, images(), [images(), loud := 100 * images(8)], min_snr_db=None)
+    assert torch.cosine_similarity(student(loud).flatten(), model(loud).flatten(), 0) > 0.9

@@ -1,19 +1,25 @@
 import json
+import os
 import subprocess
 import sys
 from argparse import Namespace
+from importlib import metadata
 
 import numpy as np
 import pytest
+import safetensors.torch
 import timm
 import torch
 import torchvision
 from PIL import Image
 
+import fxquant as fq
 from fxquant.cli import main
 from fxquant.cli.files import kind_of
-from fxquant.cli.images import find_images, read_image
+from fxquant.cli.images import find_images, read_batches
 from fxquant.cli.models import load_model
+from fxquant.cli.pixels import read_image
+from fxquant.files import keep, keeping, staged
 
 MODEL = """
 import torch
@@ -27,6 +33,13 @@ def bare():
 
 def plain():
     return bare()[:3]
+
+def from_files():
+    import safetensors.torch
+    model = bare()
+    model.load_state_dict(torch.load("state.pt"))
+    safetensors.torch.load_file("state.safetensors"), torch.jit.load("scripted.pt")
+    return model, build()[1]
 
 def build():
     return bare(), transforms.Compose([transforms.Resize((8, 8)), transforms.ToTensor()])
@@ -95,6 +108,9 @@ def test_inspect(model, expected, home, capsys):
         ("quantize my_net:build --images images -o absent/m.onnx", "cannot write"),
         ("quantize my_net:build --images images --weights other.pt -o other.pt", "would be overwritten"),
         ("quantize my_net:build -o m.onnx --images images/b/d~e", "not a folder"),
+        ("quantize my_net:build --images images -o m.onnx -o ./m.onnx", "are one file"),
+        ("inspect my_net:build --mean 0 0 0 --std 1 1 1", "need --size"),
+        ("inspect my_net:build --weights random", "makes its own weights"),
     ],
 )
 def test_an_error_is_one_line(words, cause, home, capsys):
@@ -126,7 +142,7 @@ def test_the_suffix_picks_the_target(name, package, home, capsys):
 
 
 def loaded(name, weights, size=None):
-    return load_model(Namespace(model=name, weights=str(weights), size=size, mean=None, std=None))
+    return load_model(Namespace(model=name, weights=weights and str(weights), size=size, mean=None, std=None))
 
 
 def test_a_timm_training_checkpoint_brings_its_classes_and_its_preprocessing(home):
@@ -179,3 +195,115 @@ def test_a_target_that_does_not_suit_a_file_is_named_before_the_work(home, capsy
     assert main(["quantize", "my_net:missing", "--images", "images", *files, "--target", "qnn"]) == 1
     printed = capsys.readouterr().err
     assert all(f"`{name}` is meant for --target litert" in printed for name in files[1::2])
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--count 9",
+        "--checkpoint run",
+        "--report r.json",
+        "--images images --length 9",
+        "--images images --samples pairs",
+        "--text notes.txt --white 255",
+        "--images images --images other",
+        "--override 0=float --override 0=w4a8",
+    ],
+)
+def test_an_option_that_would_be_dropped_is_refused(words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["quantize", "my_net:build", "-o", "m.onnx", *words.split()])
+    assert words.split()[-2] in capsys.readouterr().err
+
+
+def test_the_command_starts_without_being_installed(monkeypatch, capsys):
+    def version(name):
+        raise metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(metadata, "version", version)
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert "not installed" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+@pytest.mark.parametrize("read", ["state.pt", "state.safetensors", "scripted.pt", "my_net.py", "images/j.png"])
+def test_no_output_replaces_a_file_that_the_run_read(read, link, home, capsys, monkeypatch):
+    monkeypatch.delitem(sys.modules, "my_net", raising=False)
+    state = loaded("my_net:build", None)[0].state_dict()
+    torch.save(state, "state.pt")
+    safetensors.torch.save_file(state, "state.safetensors")
+    torch.jit.script(torch.nn.ReLU()).save("scripted.pt")
+    before = (home / read).read_bytes()
+    link(home / read, "out.pt")
+    assert main(["quantize", "my_net:from_files", "--images", "images", "-o", "out.pt"]) == 1
+    assert "would be overwritten" in capsys.readouterr().err and (home / read).read_bytes() == before
+
+
+def test_a_side_file_replaces_no_input_either(tmp_path):
+    (weights := tmp_path / "m.onnx.data").write_text("float weights")
+    with keeping(), pytest.raises(fq.ExportError, match="would be overwritten"), staged(tmp_path / "m.onnx") as draft:
+        keep(weights)
+        for name in ("m.onnx", "m.onnx.data"):
+            draft.with_name(name).write_text("new")
+    assert list(tmp_path.iterdir()) == [weights] and weights.read_text() == "float weights"
+
+
+RAMP = np.linspace(0, 1, 48 * 64).reshape(48, 64)
+
+
+def greys(paths, white=None):
+    """Each picture that is not left out, from 0 to 1."""
+    return torch.cat(list(read_batches(paths, lambda image: torch.tensor(np.asarray(image)[..., 0] / 255), white)))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "dtype", "white"),
+    [
+        (".tif", np.float32, 1),
+        (".tif", np.float32, 255),
+        (".tif", np.int32, 16_383),
+        (".png", np.uint16, 4095),
+        (".png", np.uint16, 65_535),
+    ],
+)
+def test_deep_pictures_share_one_scale(suffix, dtype, white, tmp_path):
+    paths = [tmp_path / f"{name}{suffix}" for name in ("bright", "dim")]
+    for path, gain in zip(paths, (1, 0.2), strict=True):
+        Image.fromarray((RAMP * gain * white).astype(dtype)).save(path)
+    assert torch.allclose(greys(paths), torch.tensor(np.stack([RAMP, 0.2 * RAMP])), atol=0.01)
+    assert torch.allclose(greys(paths, 2 * white)[0], torch.tensor(RAMP / 2), atol=0.01)
+
+
+def test_a_picture_that_would_be_misread_is_named_and_left_out(tmp_path, capsys):
+    Image.fromarray((RAMP * 65_535).astype(np.uint16)).save(tmp_path / "good.png")
+    Image.fromarray((RAMP * 4000).astype(np.uint16)).save(tmp_path / "other_scale.png")
+    Image.fromarray((RAMP - 0.5).astype(np.float32)).save(tmp_path / "signed.tif")
+    for suffix in ("png", "jpg", "webp"):
+        Image.effect_noise((64, 48), 60).save(path := tmp_path / f"whole.{suffix}")
+        start = (content := path.read_bytes())[: len(content) // 2]
+        (tmp_path / f"short.{suffix}").write_bytes(start)
+        path.unlink()
+        if suffix != "webp":  # which has no way to tell
+            (tmp_path / f"zeros.{suffix}").write_bytes(start.ljust(len(content), b"\0"))
+    paths = sorted(tmp_path.iterdir())
+    assert len(greys(paths)) == 1
+    printed = capsys.readouterr().err
+    assert [path.name for path in paths if path.name not in printed] == ["good.png"]
+
+
+def test_colours_that_fill_only_12_of_16_bits_are_not_read_as_black(tmp_path, capsys):
+    path, tifffile = tmp_path / "scan.tif", pytest.importorskip("tifffile")
+    tifffile.imwrite(path, np.dstack([RAMP * 65_535] * 3).astype(np.uint16), photometric="rgb")
+    assert torch.allclose(greys([path])[0], torch.tensor(RAMP), atol=0.01)
+    tifffile.imwrite(path, np.dstack([RAMP * 4095] * 3).astype(np.uint16), photometric="rgb")
+    with pytest.raises(fq.DataError):
+        greys([path])
+    assert "scan.tif" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("ink", "expected"), [(0, 1 - RAMP), (255, RAMP)])
+def test_a_drawing_in_the_alpha_channel_shows(ink, expected, tmp_path):
+    pixels = np.dstack([np.full_like(RAMP, ink)] * 3 + [RAMP * 255]).astype(np.uint8)
+    Image.fromarray(pixels).save(path := tmp_path / "drawing.png")
+    assert torch.allclose(greys([path])[0], torch.tensor(expected), atol=0.01)

@@ -1,16 +1,23 @@
 """The command on models of transformers."""
 
+import json
 import re
 import string
 
 import onnxruntime
 import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
 import transformers
 from PIL import Image
-from text_models import bert, llama
-from tokenizers import Tokenizer, models, pre_tokenizers
+from text_models import bert, gpt2, llama
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from fxquant.cli import main
+import fxquant as fq
+from fxquant.cli import commands, main
+from fxquant.cli.options import parse
+from fxquant.cli.subjects import subject_of
 from fxquant.cli.texts import read_text
 from fxquant.errors import DataError
 
@@ -19,10 +26,13 @@ TEXT = "\n".join(
 )
 
 
-def stored(model, folder):
+def stored(model, folder, has_segments=False):
     words = Tokenizer(models.WordLevel({word: index for index, word in enumerate("_" + string.ascii_letters)}, "_"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="_").save_pretrained(folder)
+    words.post_processor = processors.TemplateProcessing(single="$A", pair="$A $B:1")
+    names = ["input_ids", "attention_mask", *["token_type_ids"] * has_segments]
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="_", model_input_names=names)
+    tokenizer.save_pretrained(folder)
     model.save_pretrained(folder)
     return f"hf:{folder}"
 
@@ -88,3 +98,131 @@ def test_a_single_score_has_no_divergence(home, capsys):
     assert main(["quantize", name, "--precision", "w8a8-dynamic", "-o", "m.safetensors"]) == 0
     assert main(["compare", name, "m.safetensors", "--text", "text.txt"]) == 0
     assert "SNR" in (printed := capsys.readouterr().out) and "KL" not in printed
+
+
+def subject(name, *words):
+    return subject_of(parse(["compare", name, "m.onnx", "--text", "text.txt", *words], [commands.compare]))
+
+
+def lengths(batches):
+    return {int(length) for batch in batches for length in batch["attention_mask"].sum(1)}
+
+
+def test_no_output_replaces_a_file_of_the_models_folder(home, capsys):
+    name = stored(bert(), folder := home / "model")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    for path in before:
+        option = ["--report", str(path), "-o", "m.onnx"] if path.suffix == ".json" else ["-o", str(path)]
+        assert main(["quantize", name, "--text", "text.txt", *option]) == 1
+        assert "would be overwritten" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_options_for_pictures_are_refused(home, capsys):
+    assert main(["inspect", stored(bert(), home / "model"), "--size", "8"]) == 1
+    assert "--size is for pictures" in capsys.readouterr().err
+
+
+def test_a_causal_model_holds_at_its_last_positions_and_is_saved_with_all_its_logits(home, capsys):
+    (config := gpt2().config).n_positions = 600
+    model = transformers.GPT2LMHeadModel(config).eval()
+    model.transformer.wpe.weight.data[400:, 3] = 0.3
+    assert main(["quantize", stored(model, home / "model"), "--text", "text.txt", "-o", "m.safetensors"]) == 0
+    assert "too little text" in capsys.readouterr().err
+    ids = torch.randint(1, 53, (1, 600))
+    example = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
+    student = fq.load(model, example, "m.safetensors")
+    with torch.no_grad():
+        exact, found = model(**example).logits[0], student.forward(**example).logits[0]
+    early, late = ((exact - found)[part].square().mean() for part in (slice(128), slice(-128, None)))
+    assert late < 4 * early < 4e-3 * exact.square().mean()
+
+
+def test_rows_are_as_long_as_positions_need_and_cost_the_same(home, recwarn):
+    (home / "text.txt").write_text(TEXT * 30)
+    rows = subject(name := stored(llama(max_position_embeddings=32_000), home / "model")).batches
+    assert {128, 1024} <= lengths(rows) <= set(range(1025))
+    assert 7000 < sum(row["input_ids"].numel() for row in rows) <= 64 * 128 and not recwarn.list
+    assert lengths(subject(name, "--length", "20").batches) == {20}
+
+
+def test_an_encoder_also_sees_texts_as_long_as_it_takes(home):
+    config = transformers.RobertaConfig(
+        **bert().config.to_diff_dict() | {"max_position_embeddings": 202, "pad_token_id": 1}
+    )
+    model, batches, *_ = subject(stored(transformers.RobertaModel(config), home / "model"))
+    assert max(lengths(batches)) == 200 and min(lengths(batches)) == 3
+    assert all(model(**batch)[0].isfinite().all() for batch in batches)
+
+
+@pytest.mark.parametrize(
+    ("labels", "text", "words", "are_pairs"),
+    [
+        (["score"], TEXT, [], True),
+        (["entailment", "neutral"], TEXT, [], True),
+        (["good", "bad"], TEXT, [], False),
+        (["same", "other"], TEXT.replace("\n", "\ta b\n") + "\ta b", [], True),
+        (["score"], TEXT, ["--samples", "lines"], False),
+    ],
+    ids=["reranker", "entailment", "sentiment", "tabs", "asked"],
+)
+def test_a_model_of_pairs_gets_pairs(labels, text, words, are_pairs, home):
+    (config := bert().config).id2label = dict(enumerate(labels))
+    (home / "text.txt").write_text(text)
+    batches = subject(stored(transformers.BertForSequenceClassification(config), home / "model", True), *words).batches
+    seconds = torch.cat([batch["token_type_ids"].sum(1) for batch in batches])
+    assert (seconds > 0).all() if are_pairs else not seconds.any()
+    assert "\t" not in text or seconds.median() == 2
+
+
+def embedder(folder, pooling, *more):
+    name, kinds = stored(bert(), folder), ["Transformer", "Pooling", *more]
+    paths = ["", *(f"{index}_{kind}" for index, kind in enumerate(kinds) if index)]
+    listed = [
+        {"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in zip(paths, kinds, strict=True)
+    ]
+    (folder / "modules.json").write_text(json.dumps(listed))
+    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 40}')
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
+    return name
+
+
+def test_each_pooling_mode_reads_only_the_real_tokens(home):
+    modes = {
+        "lasttoken": lambda x: x[-1],
+        "cls": lambda x: x[0],
+        "max": lambda x: x.amax(0),
+        "mean": lambda x: x.mean(0),
+        "mean_sqrt_len_tokens": lambda x: x.sum(0) / len(x) ** 0.5,
+        "weightedmean": lambda x: torch.arange(1.0, 5) @ x / 10,
+    }
+    model, batches, *_ = subject(embedder(home / "model", {"pooling_mode": list(modes)}))
+    assert max(lengths(batches)) == 40
+    ids, mask = torch.randint(1, 50, (2, 6)), torch.tensor([[1, 1, 1, 1, 0, 0], [0, 0, 1, 1, 1, 1]])
+    tokens = model.transformer(ids, mask)[0][mask > 0].view(2, 4, -1)
+    expected = torch.stack([torch.cat([pool(row) for pool in modes.values()]) for row in tokens])
+    assert torch.allclose(model(ids, mask)["sentence_embedding"], expected, atol=1e-5)
+
+
+def test_the_file_of_a_sentence_transformer_gives_its_embedding(home, capsys):
+    flags = {"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": True, "pooling_mode_max_tokens": False}
+    name, dense = embedder(folder := home / "model", flags, "Dense", "Normalize"), torch.nn.Linear(64, 12)
+    (folder / "2_Dense").mkdir()
+    (folder / "2_Dense/config.json").write_text('{"in_features": 64, "out_features": 12}')
+    safetensors.torch.save_file(dense.state_dict(prefix="linear."), folder / "2_Dense/model.safetensors")
+    assert main(["quantize", name, "--text", "text.txt", "--count", "16", "-o", "m.onnx"]) == 0
+    ids, file = torch.randint(1, 50, (3, 9)), onnxruntime.InferenceSession("m.onnx")
+    (found,) = file.run(["sentence_embedding"], {"input_ids": ids.numpy(), "attention_mask": (ids > 0).long().numpy()})
+    tokens = transformers.AutoModel.from_pretrained(folder)(ids)[0]
+    expected = F.normalize(dense(torch.cat([tokens[:, 0], tokens.mean(1)], 1)).tanh())
+    assert torch.allclose(torch.tensor(found), expected, atol=0.05)
+    assert main(["compare", name, "m.onnx", "--text", "text.txt"]) == 0 and 15 < decibels(capsys) < 70
+
+
+@pytest.mark.parametrize(
+    ("pooling", "more", "named"), [({"pooling_mode": "mean"}, ["LSTM"], "LSTM"), ({"pooling_mode": "mode"}, [], "mode")]
+)
+def test_an_unknown_step_of_a_sentence_transformer_is_named(pooling, more, named, home, capsys):
+    assert main(["inspect", embedder(home / "model", pooling, *more)]) == 1
+    assert f"`{named}`" in capsys.readouterr().err

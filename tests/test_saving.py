@@ -368,3 +368,10 @@ def test_a_file_that_would_not_open_does_not_replace_one_that_does(tmp_path):
     with pytest.raises(fq.CheckpointError, match=r"`load` would fail.*`type`"):
         fq.save(student, path)
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path] and fq.load(model, images(), path)
+
+
+def test_save_does_not_replace_a_models_float_weights(tmp_path):
+    safetensors.torch.save_file((model := unit()).state_dict(), path := tmp_path / "model.safetensors")
+    with pytest.raises(fq.CheckpointError, match="would be overwritten"):
+        fq.save(quantized(model), path)
+    assert safetensors.torch.load_file(path).keys() == model.state_dict().keys()

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
+from fxquant.cli.pixels import read_image, white_of
 from fxquant.cli.sampling import spread
 from fxquant.errors import DataError, summary
 
@@ -41,21 +42,18 @@ def find_images(folder: Path, most: int) -> list[Path]:
     return [found[index] for index in spread(len(found), most)]
 
 
-def read_image(path: Path) -> Image.Image:
-    with Image.open(path) as image:
-        upright = ImageOps.exif_transpose(image)
-        if upright.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white
-            upright = upright.convert("I").point(lambda value: value / 257)
-        return upright.convert("RGB")
-
-
-def read_batches(paths: list[Path], prepare: Callable[[Image.Image], Tensor]) -> Iterator[Tensor]:
-    """A file that cannot be read is named and left out."""
+def read_batches(
+    paths: list[Path], prepare: Callable[[Image.Image], Tensor], given_white: float | None = None
+) -> Iterator[Tensor]:
+    """A file that cannot be read is named and left out. `given_white` is for pictures of more than 8 bits."""
+    white = given_white or white_of(paths)
+    if white and not given_white:
+        print(f"fxquant: in pictures of more than 8 bits, took {white:g} for white (see --white)", file=sys.stderr)
     waiting: list[Tensor] = []
     for path in paths:
         try:
-            image = read_image(path)
-        except (OSError, ValueError, Image.DecompressionBombError) as error:
+            image = read_image(path, white, is_white_known=given_white is not None)
+        except Exception as error:  # Pillow's decoders raise errors of many kinds.
             print(f"fxquant: skipped `{path}`: {summary(error)}", file=sys.stderr)
             continue
         x = prepare(image)

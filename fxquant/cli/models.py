@@ -35,6 +35,8 @@ def load_model(options: argparse.Namespace, size_of_file: Size | None = None) ->
     source, _, name = (
         options.model.rpartition(":") if not options.model.startswith("timm:") else options.model.partition(":")
     )
+    if options.weights == "random" and source not in ("", "timm", "torchvision"):
+        raise ConfigError(f"--weights random is for timm and torchvision; `{options.model}` makes its own weights")
     try:
         stored = None if options.weights in (None, "random") else read_checkpoint(Path(options.weights).expanduser())
         if source in ("", "timm"):
@@ -53,7 +55,10 @@ def load_model(options: argparse.Namespace, size_of_file: Size | None = None) ->
 
 def with_size(prepare: Prepare | None, options: argparse.Namespace, size_of_file: Size | None) -> Prepare:
     pictures = (Image.new("RGB", size) for size in ((300, 200), (200, 300)))
-    if prepare and size_of_file and all(prepare(picture).shape[-2:] == size_of_file for picture in pictures):
+    if options.mean or options.std:
+        if not (options.size or size_of_file):
+            raise ConfigError("--mean and --std replace the model's own preprocessing, and so need --size too")
+    elif prepare and size_of_file and all(prepare(picture).shape[-2:] == size_of_file for picture in pictures):
         size_of_file = None
     if size := options.size or size_of_file:
         mean, std = _normalization(prepare)

@@ -10,15 +10,14 @@ from PIL import Image
 from torch import nn
 
 from fxquant.cli import hugging_face
+from fxquant.cli.embedders import Modules
 from fxquant.cli.images import find_images, read_batches
 from fxquant.cli.models import Size, load_model, with_size
-from fxquant.cli.texts import lines_as_tokens, prose_as_tokens, read_text
+from fxquant.cli.text_samples import LINES, ROWS, causal_batches, encoder_batches, longest_text
+from fxquant.cli.texts import read_text
 from fxquant.errors import ConfigError
 
-_IMAGES = _LINES = 256
-_ROWS = 64
-_LENGTH = 128
-_BATCH = 8
+_IMAGES = 256
 _ANY_TEXT = "A few plain words stand in for a text, so that the model can be traced."
 
 
@@ -44,36 +43,33 @@ def subject_of(options: argparse.Namespace, spare: float = 0, size_of_file: Size
     if is_hf and options.weights:
         raise ConfigError("--weights is not for hf: models; write the model with save_pretrained, and name hf:FOLDER")
     if is_hf:
-        model = hugging_face.pretrained(options.model, "model")
-        takes_text = hugging_face.input_of(model, options.model) == "input_ids"
+        modules = Modules(options.model)
+        model = hugging_face.pretrained(options.model, "model", modules.subfolder)
+        takes_text = modules.has_pooling or hugging_face.input_of(model, options.model) == "input_ids"
         if paths if takes_text else text:
             raise ConfigError(f"`{options.model}` takes {'--text' if takes_text else '--images'}")
         if takes_text:
-            return _of_text(model, text or _ANY_TEXT, options, spare)
+            return _of_text(model, modules, text or _ANY_TEXT, options, spare)
         prepare = with_size(hugging_face.Processor(options.model), options, size_of_file)
     else:
         model, prepare = load_model(options, size_of_file)
     if paths:
-        return Subject(model, read_batches(paths, prepare), count, preparation=str(prepare))
+        return Subject(model, read_batches(paths, prepare, options.white), count, preparation=str(prepare))
     noise = torch.randint(256, (256, 256, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     return Subject(model, [prepare(Image.fromarray(noise.numpy()))[None]], count, preparation=str(prepare))
 
 
-def _of_text(model: Any, text: str, options: argparse.Namespace, spare: float) -> Subject:
-    tokenizer, is_causal = hugging_face.pretrained(options.model, "AutoTokenizer"), hugging_face.is_causal(model)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise ConfigError(f"`{options.model}` has no tokenizer; save one there with save_pretrained")
-    longest: Any = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", math.inf))
-    if not 4 <= (length := options.length or min(_LENGTH, longest)) <= longest:
-        raise ConfigError(f"--length must be from 4 to {longest}, which is the most that the model takes")
-    if tokenizer.pad_token is None and not is_causal:
-        raise ConfigError(f"the tokenizer of `{options.model}` has no padding token; use fxquant.quantize from Python")
-    count = options.count or (_ROWS if is_causal else _LINES)
-    tokens = (prose_as_tokens if is_causal else lines_as_tokens)(
-        text, tokenizer, length, math.ceil(count * (1 + spare))
-    )
-    size, settings = (1, {"use_cache": False}) if is_causal else (_BATCH, {})
-    parts = zip(*(x.split(size) for x in tokens.values()), strict=True)
-    batches = [dict(zip(tokens, part, strict=True)) | settings for part in parts]
-    free = {"free_dims": {name: {1: "length"} for name in tokens}}
-    return Subject(model, batches, count, "text", {"kv_cache": True} if is_causal else free)
+def _of_text(model: Any, modules: Modules, text: str, options: argparse.Namespace, spare: float) -> Subject:
+    if given := [name for name in ("size", "mean", "std") if getattr(options, name)]:
+        raise ConfigError(f"--{given[0]} is for pictures, and `{options.model}` takes text")
+    tokenizer = hugging_face.tokenizer_of(options.model, modules.subfolder)
+    tokenizer.model_max_length = modules.max_seq_length or tokenizer.model_max_length
+    longest = longest_text(model, tokenizer)
+    if hugging_face.is_causal(model) and not modules.has_pooling:
+        count = options.count or ROWS
+        rows = causal_batches(model, tokenizer, longest, text, options, math.ceil(count * (1 + spare)))
+        return Subject(model, rows, count, "text", {"kv_cache": True})
+    count, text = options.count or LINES, text.lower() if modules.lowers_case else text
+    batches = encoder_batches(model, tokenizer, longest, text, options, math.ceil(count * (1 + spare)))
+    free = {"free_dims": {name: {1: "length"} for name in batches[0]}}
+    return Subject(modules.around(model) if modules.has_pooling else model, batches, count, "text", free)

@@ -12,6 +12,9 @@ from fxquant.errors import DataError, summary
 _MOST_BYTES = 1 << 30
 _STRETCHES, _STRETCH = 512, 4096  # of characters, which stand for a longer text
 _OTHER_ENCODING = "is not UTF-8 text; save it with that encoding"
+_MOST_CHARACTERS_IN_A_TOKEN = 16
+
+Tokens = dict[str, Tensor]
 
 
 def read_text(path: Path) -> str:
@@ -33,24 +36,43 @@ def read_text(path: Path) -> str:
     return text
 
 
-def lines_as_tokens(text: str, tokenizer: Any, length: int, most: int) -> dict[str, Tensor]:
-    """Each line is a sample, padded to the longest. One of more than `length` tokens makes several."""
-    lines = [line.strip() for line in text.split("\n") if line.strip()]
+def lines_of(text: str) -> list[str]:
+    return [line.strip() for line in text.split("\n") if line.strip()]
+
+
+def lines_as_tokens(lines: list[str], tokenizer: Any, length: int, most: int, splits: bool = True) -> Tokens:
+    """Each line is a sample, padded to the longest. One of more than `length` tokens makes several, if it `splits`."""
     chosen = [lines[index] for index in spread(len(lines), most)]
-    options = {"truncation": True, "max_length": length, "return_overflowing_tokens": True}
-    found = tokenizer(chosen, padding=True, **options, return_attention_mask=True, return_tensors="pt")
+    found = _as_tokens(tokenizer, length, chosen, return_overflowing_tokens=splits)
     picked = spread(len(found["input_ids"]), most)
-    return {name: found[name][picked] for name in ("input_ids", "attention_mask", "token_type_ids") if name in found}
+    return {name: x[picked] for name, x in found.items()}
 
 
-def prose_as_tokens(text: str, tokenizer: Any, length: int, most: int) -> dict[str, Tensor]:
-    """The running text in rows, each begun as the tokenizer begins a text."""
+def pairs_as_tokens(pairs: list[tuple[str, str]], tokenizer: Any, length: int) -> Tokens:
+    return _as_tokens(tokenizer, length, *map(list, zip(*pairs, strict=True)))
+
+
+def passages(lines: list[str], count: int, length: int) -> list[str]:
+    """Each joins as many lines as fill `length` tokens, or else all of them."""
+    found = []
+    for start in spread(len(lines), count):
+        following = lines[start : start + length] + lines[: min(start, length)]
+        found.append(" ".join(following)[: length * _MOST_CHARACTERS_IN_A_TOKEN])
+    return found
+
+
+def _as_tokens(tokenizer: Any, length: int, *texts: list[str], **options: Any) -> Tokens:
+    options |= {"padding": True, "truncation": True, "max_length": length, "return_attention_mask": True}
+    found = tokenizer(*texts, **options, return_tensors="pt")
+    return {name: found[name] for name in ("input_ids", "attention_mask", "token_type_ids") if name in found}
+
+
+def prose_as_tokens(text: str, tokenizer: Any, length: int, most: int) -> tuple[Tensor, Tensor]:
+    """What the tokenizer begins a text with, and stretches from all of the running text that fill `length` after it."""
     ids = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
     first = torch.tensor([each for each in tokenizer("a")["input_ids"][:1] if each == tokenizer.bos_token_id]).long()
     if len(ids) < 2:
         raise DataError(f"the text has {len(ids)} token, and a language model needs at least two")
     width = min(length - len(first), len(ids))
     rows = ids[: len(ids) // width * width].view(-1, width)
-    rows = rows[spread(len(rows), most)]
-    rows = torch.cat([first.expand(len(rows), -1), rows], 1)
-    return {"input_ids": rows, "attention_mask": torch.ones_like(rows)}
+    return first, rows[spread(len(rows), most)]

@@ -25,7 +25,8 @@ def unserved(graph: Captured, model: nn.Module, example: Call, data: Batches, se
     axes = graph.batch_axes
     has_guards = any(region.graph.find_nodes(op="call_function", target=nodes.guard) for _, region in regions(graph))
     has_settings = len(leaves(example)) > len(tensors_in(example))
-    if not (idle or has_guards or has_settings):
+    has_hooks = any(isinstance(module, nodes.Observer) for module in graph.modules())
+    if not (idle or has_guards or has_settings or has_hooks):
         return []
     found: list[Call] = []
     tried, reached = set[Any](), set[nn.Module]()
@@ -47,9 +48,10 @@ def unserved(graph: Captured, model: nn.Module, example: Call, data: Batches, se
         for call in seen if idle else ():
             is_new(call)
         for call in data.as_given(model, example):
-            trial = call.first(axes, 2) if axes and len(axes) == len(tensors_in(call)) and reached == idle else call
+            values_matter = has_hooks or reached != idle
+            trial = call.first(axes, 2) if axes and len(axes) == len(tensors_in(call)) and not values_matter else call
             form = (settings_of(trial), *(x.shape for x in tensors_in(trial)))
-            if len(found) < _MOST_FOUND and (reached != idle or form not in tried) and is_new(trial):
+            if len(found) < _MOST_FOUND and (values_matter or form not in tried) and is_new(trial):
                 found.append(trial)
             tried.add(form)
     if data.ranks.size == 1:

@@ -30,7 +30,7 @@ Field = tuple[Any, ...]
 
 def unread_places(module: nn.Module, call: Call, function: Any = None) -> list[Place]:
     """The largest parts of `call` that `module`, or a `function` that uses it, does not read."""
-    pending = [((0, index), (index,), value) for index, value in enumerate(call.args)]
+    pending: list[tuple[Place, Field, Any]] = [((0, index), (index,), value) for index, value in enumerate(call.args)]
     pending += [((1, index), (name,), value) for index, (name, value) in enumerate(call.kwargs.items())]
     unread: list[Place] = []
     expected: list[Any] = []

@@ -112,7 +112,10 @@ class Observer(Leaf):
 
     def forward(self, *arguments: Any) -> None:
         hook, module = self.watch
-        hook(module, *arguments)
+        guard(
+            hook(module, *arguments) is None,
+            "a hook changes values for this input, but only watched the example; capture the model with such an input",
+        )
 
 
 class FrozenBatchNorm(Leaf):
