@@ -16,9 +16,11 @@ from fxquant.graph.module import Captured, CapturedGraph
 from fxquant.graph.ops import Op, ops
 from fxquant.graph.state import ORIGIN, clone, isolated, unwrap
 from fxquant.nn import ActivationQuantizer, QuantLayer
-from fxquant.nn.channels import ChannelScale
+from fxquant.nn.channels import ChannelScale, ChannelShift
 from fxquant.tracing.capture import capture
 from fxquant.tracing.flatten import flattened, holds
+
+_ADDED = (ActivationQuantizer, ChannelScale, ChannelShift)
 
 
 class Part(NamedTuple):
@@ -74,7 +76,7 @@ def _inside(graph: Captured, name: str) -> list[Op]:
         return holds(name, caller) or (holds(name, op.path) and holds(caller, name))
 
     found = [op for op in ops(graph) if op.node.op != "get_attr" and is_inside(op)]
-    found = [op for op in found if not isinstance(op.module, (ActivationQuantizer, ChannelScale))]
+    found = [op for op in found if not isinstance(op.module, _ADDED)]
     if not found:
         raise ConfigError(f"`{name}` does not run on example_inputs, or is fused into a layer; name a module around it")
     return found
@@ -92,8 +94,7 @@ def _handed_on(editor: Editor, name: str) -> Any:
 
     def is_read_outside(op: Op) -> bool:
         readers = (op.at(node) for node in analysis.readers(op.node) if node not in members)
-        is_added = (ActivationQuantizer, ChannelScale)
-        return any(not isinstance(each.module, is_added) or is_read_outside(each) for each in readers)
+        return any(not isinstance(each.module, _ADDED) or is_read_outside(each) for each in readers)
 
     found = [_as_the_model_has_it(editor, op, name) for op in inside if op.shape is not None and is_read_outside(op)]
     return found[0] if len(found) == 1 else found
@@ -108,12 +109,19 @@ def _as_the_model_has_it(editor: Editor, op: Op, name: str) -> fx.Node:
     if not isinstance(layer, QuantLayer):
         _require_unscaled(op, name)
         return node
-    if layer.output_shift or (layer.norm is not None and not vars(layer.norm)[ORIGIN].path.startswith(f"{name}.")):
+    has_offsets = isinstance(layer.output_shift, Tensor)
+    if (layer.is_shifted and not has_offsets) or (
+        layer.norm is not None and not vars(layer.norm)[ORIGIN].path.startswith(f"{name}.")
+    ):
         raise ConfigError(f"in the student, `{name}` is fused with what follows it; name a module around both")
-    if (layer.output_factors == 1).all():
-        return node
-    undo = editor.add(ChannelScale(layer.geometry.per_channel(1 / layer.output_factors)), f"{op.path}_scale")
-    return editor.call(undo, (node,), like=op.node, before=graph.output_node())
+    undoing: dict[str, nn.Module] = {}
+    if (layer.output_factors != 1).any():
+        undoing["scale"] = ChannelScale(layer.geometry.per_channel(1 / layer.output_factors))
+    if has_offsets:
+        undoing["offset"] = ChannelShift(layer.geometry.per_channel(-layer.output_shift))
+    for suffix, module in undoing.items():
+        node = editor.call(editor.add(module, f"{op.path}_{suffix}"), (node,), op.node, graph.output_node())
+    return node
 
 
 def _is_scaled(op: Op, known: dict[fx.Node, bool]) -> bool:

@@ -12,12 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxquant.accuracy.judge import judge, worst
+from fxquant.accuracy.evidence import OutputKinds
+from fxquant.accuracy.judge import judge
+from fxquant.accuracy.verdict import readings, worst
 from fxquant.algorithms import Ridge, fit_scales
 from fxquant.distillation import Batches, observe
 from fxquant.distillation.blocks import is_own_layer
 from fxquant.distillation.cache import Cache
 from fxquant.distillation.checks import require_variation
+from fxquant.distillation.data import share_of
 from fxquant.distillation.evaluation import calls_by_graph
 from fxquant.distillation.sensitivity import noise_alone
 from fxquant.distillation.solving import USUAL, LayerProblem
@@ -59,6 +62,7 @@ def choose_precisions(
     activation_bits: int = 8,
     target: str | Target = "onnxruntime",
     rules: Iterable[Rule] = (),
+    output_kinds: OutputKinds = None,
 ) -> dict[str, str]:
     """`overrides` for `quantize` that give each layer a weight width, from the noise that it was measured to cause.
 
@@ -67,33 +71,37 @@ def choose_precisions(
         snr_db: or an error budget, as the lowest signal-to-noise ratio of the outputs. It is checked on held-out data.
         widths: the weight widths to choose from.
         activation_bits: for every layer, but the first and last keep at least 8.
+        output_kinds: as for `quantize`.
     """
     rules, widths = as_rules(rules), _checked_widths(widths, activation_bits)
     _check_budget(bits, snr_db, widths)
     names, end_names = ({n: f"w{n}a{inputs}" for n in widths} for inputs in (activation_bits, max(activation_bits, 8)))
     with Batches.opened(data) as batches, isolated(seed=0), torch.no_grad():
         graph = capture_for(model, example_inputs, batches, rules, trainable=False)
-        count = len(batches.calls(graph))
         require_variation(graph, batches)
-        if batches.ranks.total(count > 1) < 1:
+        fitted, held_out = batches.fitted(graph), batches.part(graph, batches.held_out(graph))
+        if not batches.ranks.total(len(batches.held_out(graph))):
             raise DataError("the search holds data out, so it needs at least two samples or batches")
-        fitting = batches.part(graph, (index for index in range(count) if index % 4 != 1))
-        held_out = batches.part(graph, range(1, count, 4))
-        plain = recipe(fitting.part(graph, range(0, len(fitting.calls(graph)), 2)), "w4a8", target, rules=rules)
+        # Each layer is solved on half of the batches, and its effect is measured on the other half.
+        solving = batches.part(graph, fitted[::2])
+        measuring = batches.part(graph, [*share_of(fitted[1::2]), *batches.held_out(graph)])
+        plain = recipe(solving, "w4a8", target, rules=rules, output_kinds=output_kinds)
         teacher = plain.without(Calibrate, Distill, Repair).apply(clone(graph))
         ends = {op.name for op in end_layers(teacher, is_own_layer)}
-        layers = _measure(teacher, plain[-1].data, held_out, widths)
+        layers = _measure(teacher, solving, measuring, widths)
         del teacher
 
         def overrides(chosen: Widths) -> dict[str, str]:
             return by_exact_name({name: (end_names if name in ends else names)[n] for name, n in chosen.items()})
 
         def noise_of(chosen: Widths) -> float:
-            pipeline = recipe(fitting, names[widths[-1]], target, "fast", overrides(chosen), rules, min_snr_db=None)
+            settings = names[widths[-1]], target, "fast", overrides(chosen), rules
+            pipeline = recipe(batches, *settings, min_snr_db=None, output_kinds=output_kinds)
             student = pipeline.apply(clone(graph))
-            if not (row := worst(judge(student, student, held_out))):
+            found = judge(student, held_out, None if pipeline.exact else graph)
+            if not (reading := worst(readings(found, is_required=True))):
                 raise ConfigError("an error budget needs a float output to compare, and the model gives none")
-            return 10 ** (-row.snr_db / 10)
+            return 10 ** (-reading.figure / 10)
 
         if bits is not None:
             return overrides(list(_upgrades(layers, bits * sum(layer.weights for layer in layers.values())))[-1])
@@ -119,7 +127,7 @@ def _check_budget(bits: Any, snr_db: Any, widths: list[int]) -> None:
         raise ConfigError(f"no choice among the widths {widths} fits a budget of {bits} bits per weight")
 
 
-def _measure(teacher: Captured, fitting: Batches, held_out: Batches, widths: Sequence[int]) -> dict[str, _Layer]:
+def _measure(teacher: Captured, fitting: Batches, unseen: Batches, widths: Sequence[int]) -> dict[str, _Layer]:
     """Solve each layer at one width, and see what the outputs suffer. Other widths scale by their rounding error."""
     student, ranks = clone(teacher), fitting.ranks
     found = [op for op in all_ops(teacher) if is_own_layer(op)]
@@ -148,7 +156,7 @@ def _measure(teacher: Captured, fitting: Batches, held_out: Batches, widths: Seq
 
     caused = dict.fromkeys(layers, 0.0)
     with closing(Cache()) as cache:
-        for _, graph, calls in calls_by_graph(teacher, held_out, cache):
+        for _, graph, calls in calls_by_graph(teacher, unseen, cache):
             own = {op.node: op for op in found if op.graph is graph}
             for node, noise in noise_alone(graph, islice(calls, _MEASURED_BATCHES), own, error_of).items():
                 caused[own[node].name] += noise

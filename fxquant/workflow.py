@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import fx, nn
 
+from fxquant.accuracy.evidence import OutputKinds, decide_output_kinds
+from fxquant.accuracy.teacher import Teacher, are_tied, mismatch, share_weights
 from fxquant.algorithms import RangeEstimator, WeightSolver
 from fxquant.algorithms.metrics import Loss
 from fxquant.distillation.survey import unserved
@@ -18,7 +20,6 @@ from fxquant.graph.examples import give_example
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import all_ops
 from fxquant.graph.state import clone, isolated
-from fxquant.graph.tolerance import real_difference
 from fxquant.nn import Quantizer, QuantLayer
 from fxquant.nn.quantizers import quantizers_in
 from fxquant.passes import (
@@ -69,6 +70,7 @@ def recipe(
     ranges: str | RangeEstimator = "mse",
     solver: str | WeightSolver | None = None,
     min_snr_db: MinSnr = "auto",
+    output_kinds: OutputKinds = None,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Pipeline:
     """The pipeline that `quantize` runs on the captured model, to print, edit and call."""
@@ -76,7 +78,7 @@ def recipe(
     shaping = [
         Normalize(batches),
         *([Rewrite(rules), Normalize()] if rules else []),
-        InsertQAT(precision, overrides),
+        InsertQAT(precision, overrides, output_kinds),
         FitTarget(target),
         PlaceQuantizers(target),
     ]
@@ -108,6 +110,7 @@ def quantize(
     ranges: str | RangeEstimator = "mse",
     solver: str | WeightSolver | None = None,
     min_snr_db: MinSnr = "auto",
+    output_kinds: OutputKinds = None,
     trainable: bool = False,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Captured:
@@ -127,6 +130,8 @@ def quantize(
             default it follows `effort`.
         min_snr_db: a signal-to-noise ratio that each output must reach on held-out samples, for which layers are
             widened. By default only a few are, where an 8-bit student is under 20 dB. None switches the check off.
+        output_kinds: what the outputs mean, as one word for all or a dict by name: `"values"`, `"classes"`,
+            `"tokens"` or `"embedding"`. By default it is read from the model, and is `"values"` where nothing tells.
         trainable: see `capture`.
         checkpoint: a folder that keeps each finished stage, and from which a run that was cut short goes on.
     """
@@ -144,6 +149,7 @@ def quantize(
             ranges=ranges,
             solver=solver,
             min_snr_db=min_snr_db,
+            output_kinds=output_kinds,
             checkpoint=checkpoint,
         )
         return pipeline.apply(capture_for(model, example_inputs, batches, rules, trainable))
@@ -176,24 +182,30 @@ def distill(
     loss: Loss | None = None,
     ranges: str | RangeEstimator | None = None,
     rules: Iterable[Rule] = (),
+    output_kinds: OutputKinds = None,
     **options: Any,
 ) -> Captured:
     """A copy of `student`, fitted to `model` again on `data`, and never the worse for it on that data.
 
-    `effort` is `"fast"` unless `blocks`, `loss` or `steps` ask for training. Those and `options` are as for `Distill`.
+    `effort` is `"fast"` unless `blocks`, `loss`, `steps` or `augment` ask for training. All are as for `Distill`.
     The result of `ranges` or of a `solver` that you choose is kept even if it is worse.
     A student that has since been trained needs the `rules` that it was made with.
     """
     with Batches.opened(data) as batches, isolated(seed=0):
-        effort = effort or ("thorough" if blocks or loss or options.get("steps") else "fast")
+        asks_for_training = blocks or loss or options.get("steps") or callable(options.get("augment"))
+        effort = effort or ("thorough" if asks_for_training else "fast")
         fitting = Distill(batches, effort, blocks=blocks, loss=loss, **options)
-        given = working_student(student, batches)
+        given = working_student(student, batches, output_kinds)
         teacher = teacher_of(model, given, rules)
-        fresh = fitting.apply(Calibrate(fitting.data, ranges or "mse").apply(clone(given)), teacher)
+        fresh = fitting.apply(Calibrate(fitting.data, ranges or "mse").apply(clone(teacher.graph)), teacher.graph)
+        reference = teacher.graph if teacher.model is None else teacher.model
         # Starting afresh suits new data, but throws away what earlier training found.
-        if ranges or fitting.options.solver or fitting.error(fresh, teacher) < fitting.error(given, teacher):
+        if ranges or fitting.options.solver or fitting.error(fresh, reference) < fitting.error(given, reference):
             return fresh
-        return fitting.in_subfolder("as-given").apply(given, teacher)
+        if teacher.model is None:
+            return fitting.in_subfolder("as-given").apply(given, teacher.graph)
+        continued = fitting.in_subfolder("as-given").apply(clone(given), teacher.graph)
+        return min(continued, given, key=lambda each: fitting.error(each, reference))
 
 
 def require_student(student: Any) -> Captured:
@@ -202,57 +214,56 @@ def require_student(student: Any) -> Captured:
     return student
 
 
-def working_student(student: Any, data: Batches) -> Captured:
+def working_student(student: Any, data: Batches, output_kinds: OutputKinds = None) -> Captured:
     """A copy in eval mode. One that was pickled gets a real example again, since a made-up one may not suit it."""
     result = clone(require_student(student)).eval()
     if result.meta.get("is_made_up"):
         give_example(result, data.first_call(result, result.example or Call()))
+    decide_output_kinds(result, output_kinds)
     return result
 
 
 def teacher_of(
     model: nn.Module, student: fx.GraphModule, rules: Iterable[Rule] = (), graph: Captured | None = None
-) -> Captured:
-    """`model` in the form of the student's graph, so that the two can be compared node by node.
-
-    `graph` is the captured model, if that is at hand already.
-    """
-    twin, rules = clone(require_student(student)).eval(), as_rules(rules)
-    for quantizer in quantizers_in(twin):
-        quantizer.enabled = False
-    example = twin.example or Call()
+) -> Teacher:
+    """`graph` is the captured model, if that is at hand already."""
+    own, rules = _in_float(require_student(student)), as_rules(rules)
+    example = own.example or Call()
     if graph is None:
-        graph = capture(model, example, trainable=twin.meta.get("trainable", False), leaves=module_types(rules))
+        graph = capture(model, example, trainable=own.meta.get("trainable", False), leaves=module_types(rules))
     try:
-        inner = {prefix: call for prefix, region in regions(twin) if prefix and (call := region.example)}
+        inner = {prefix: call for prefix, region in regions(own) if prefix and (call := region.example)}
         capture_below(graph, inner, module_types(rules))
-        if _mismatch(graph, twin) is None:
-            return twin
-        # The student has been trained since, so its master weights are no longer the model's.
-        quantized = {op.name for op in all_ops(twin) if isinstance(op.module, QuantLayer)}
-        source = Pipeline(Normalize(), Rewrite(rules, warn=False), Normalize()).apply(clone(graph))
-        chosen = {op.name: "w8a8" if op.name in quantized else "float" for op in all_ops(source) if op.is_layer}
-        source = InsertQAT(overrides=by_exact_name(chosen)).apply(source)
-        weights = {key: value for key, value in source.state_dict().items() if "weight_quantizer." not in key}
-        twin.load_state_dict(
-            {key: value for key, value in weights.items() if not key.endswith("put_factors")}, strict=False
-        )
-        problem = _mismatch(graph, twin)
+        if mismatch(graph, own) is None:
+            return Teacher(own)
+        # The student has been trained since, or a pass has changed what it computes.
+        restored = _with_weights_of(graph, own, rules)
+        problem = mismatch(graph, restored)
     except (AttributeError, RuntimeError, ValueError) as error:
         problem = summary(error)
-    if problem:
-        raise ModelError(
-            f"the student was not made from this model: with the model's weights it gives {problem}. "
-            "If it was made with rules of your own, pass them as rules="
-        )
-    return twin
+    if problem is None and are_tied(own, restored):
+        return Teacher(restored, graph)
+    if problem is None or (not all(rule.exact for rule in rules) and share_weights(own, graph)):
+        return Teacher(own, graph)
+    raise ModelError(
+        f"the student was not made from this model: with the model's weights it gives {problem}. "
+        "If it was made with rules of your own, pass them as rules="
+    )
 
 
-def _mismatch(graph: Captured, twin: Captured) -> str | None:
-    originals = dict(regions(graph))
-    for prefix, region in regions(twin):
-        if prefix in originals and (example := region.example):
-            expected, actual = (example.dry_run(side, side.forward) for side in (originals[prefix], region))
-            if problem := real_difference(expected, actual, region, example):
-                return problem
-    return None if originals.keys() & dict(regions(twin)).keys() else "another structure"
+def _in_float(student: Captured) -> Captured:
+    result = clone(student).eval()
+    for quantizer in quantizers_in(result):
+        quantizer.enabled = False
+    return result
+
+
+def _with_weights_of(graph: Captured, student: Captured, rules: list[Rule]) -> Captured:
+    quantized = {op.name for op in all_ops(student) if isinstance(op.module, QuantLayer)}
+    source = Pipeline(Normalize(), Rewrite(rules, warn=False), Normalize()).apply(clone(graph))
+    chosen = {op.name: "w8a8" if op.name in quantized else "float" for op in all_ops(source) if op.is_layer}
+    source = InsertQAT(overrides=by_exact_name(chosen)).apply(source)
+    weights = {key: value for key, value in source.state_dict().items() if "weight_quantizer." not in key}
+    result = clone(student)
+    result.load_state_dict({key: x for key, x in weights.items() if not key.endswith("put_factors")}, strict=False)
+    return result

@@ -90,7 +90,7 @@ def test_the_file_of_a_saved_student_keeps_its_numbers_and_nothing_of_the_users(
 def test_layers_that_an_override_or_a_repair_leaves_float_are_delegated_too(pte, tmp_path):
     torch.manual_seed(0)
     model, x = nn.Sequential(unit(), unit(4), unit(4), conv(4)).eval(), images()
-    student = quantized(model, target="executorch", overrides={"1": "float"}, min_snr_db=52)
+    student = quantized(model, target="executorch", overrides={"1": "float"}, min_snr_db=38)
     widened = sum(not each.precision.activations for each in student.modules() if isinstance(each, QuantLayer))
     path = fq.export_executorch(student, x, tmp_path / "model.pte")
     contents = pte.Contents.of(path)

@@ -224,6 +224,6 @@ def test_bad_exports_name_their_cause(tmp_path):
 def test_a_linear_reads_a_convs_integers_as_they_are(tokens, tmp_path):
     model = Net(lambda self, x: self.mix(tokens(self.unit(x))), unit=unit(3, 8), mix=nn.Linear(8, 4))
     model.unit[1].weight.data *= torch.logspace(-2, 0, 8)
-    student, x = quantized(model), images(8)
+    student, x = quantized(model, min_snr_db=None), images(8)
     file = exported(student, x, tmp_path)
     assert snr(student, file, x) > snr(model, student, x) + 10 and file.kernels()["QLinearConv"] == 1

@@ -17,7 +17,7 @@ def test_a_student_lies_on_the_grid_and_gains_from_distillation(precision):
     student = fq.quantize(model, x[:2], data, precision)
     assert (
         snr(model, student, x)
-        > snr(model, fq.recipe(data, precision).without(Distill)(fq.capture(model, x)), x) + 1
+        > snr(model, fq.recipe(data, precision, min_snr_db=None).without(Distill)(fq.capture(model, x)), x) + 1
         > 15
     )
     grid = set(fq.decode_float8(torch.arange(256, dtype=torch.uint8), precision).tolist())

@@ -273,3 +273,16 @@ def test_the_older_exporter_keeps_an_input_that_is_not_read(tmp_path):
     with mock.patch.object(fq.export.onnx, "exported_model", side_effect=fq.ExportError("refused")):
         file = exported(fq.capture(model, inputs), inputs, tmp_path)
     assert snr(model, file, (torch.ones(5, 3), torch.randn(5, 4))) > 100
+
+
+def test_short_rows_are_joined_so_that_late_positions_hold():
+    config = transformers.GPT2Config(vocab_size=200, n_positions=288, n_embd=32, n_layer=1, n_head=2, use_cache=False)
+    model, text = transformers.GPT2LMHeadModel(config).eval(), torch.randint(200, (2, 288))
+    model.transformer.wpe.weight.data[64:, :4] += 0.3  # The early positions leave these channels quiet.
+    model.lm_head.weight.data *= 3
+    mask = (torch.arange(16) < torch.tensor([[16], [11]])).long()
+    data = [{"input_ids": torch.randint(200, (2, 16)), "attention_mask": mask} for _ in range(16)]
+    inputs = {"input_ids": text, "attention_mask": torch.ones_like(text)}
+    exact, found = (each(**inputs).logits for each in (model, fq.quantize(model, data[0], data, min_snr_db=None)))
+    early, late = (Noise().add(exact[:, part], found[:, part]).decibels for part in (slice(16), slice(-16, None)))
+    assert late > early - 3 > 20

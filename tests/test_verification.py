@@ -242,7 +242,7 @@ def test_no_engine_saturates_on_an_odd_number_of_channels(channels, tmp_path, mo
         : 9 * channels
     ]  # neighbours, but never a pair as ONNX Runtime takes them
     model[0].weight.data = 0.01 * model[0].weight.data + loud.view(3, 3, -1).movedim(-1, 0)
-    student = fq.quantize(model, x[:2], [x])
+    student = fq.quantize(model, x[:2], [x], min_snr_db=None)
     path = fq.export_torchscript(student, x[:2], tmp_path / "model.pt")
     for engine in torch.backends.quantized.supported_engines:
         monkeypatch.setattr(torch.backends.quantized, "engine", engine)

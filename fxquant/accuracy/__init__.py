@@ -1,6 +1,6 @@
 """How good a student is, and which of its roundings are to blame."""
 
 from fxquant.accuracy.measure import measure
-from fxquant.accuracy.result import LayerRow, OutputRow, Report
+from fxquant.accuracy.result import DecisionRow, LayerRow, OutputRow, Report
 
-__all__ = ["LayerRow", "OutputRow", "Report", "measure"]
+__all__ = ["DecisionRow", "LayerRow", "OutputRow", "Report", "measure"]

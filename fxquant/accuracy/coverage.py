@@ -2,14 +2,16 @@
 
 import math
 from collections import defaultdict
+from glob import escape
 
 import torch
-from torch import fx, nn
+from torch import nn
 
 from fxquant.accuracy.stored import STORED
+from fxquant.distillation.blocks import is_own_layer
 from fxquant.graph.layers import WEIGHTED
 from fxquant.graph.module import Captured, join, opaque_modules, outside_graphs, regions
-from fxquant.graph.ops import Op, all_ops, ops
+from fxquant.graph.ops import Op, all_ops, lies_under, ops
 from fxquant.nn import (
     ActivationQuantizer,
     ChannelGain,
@@ -23,6 +25,9 @@ from fxquant.nn.quantizers import quantizers_in
 from fxquant.patterns import refusals
 from fxquant.placement import float_ops
 from fxquant.placement.grids import RUNS_ON_INTEGERS
+from fxquant.targets import ONNXRUNTIME, Target
+
+_WORTH_NAMING = 1024
 
 
 def _is_quantized(op: Op) -> bool:
@@ -39,12 +44,43 @@ def _outside_graphs(student: Captured) -> dict[str, nn.Module]:
     }
 
 
-def float_weights(student: Captured, found: list[Op]) -> int:
-    modules = {op.module for op in found if (op.is_layer or op.kind == "quant_layer") and not _is_quantized(op)}
-    modules |= {module for module in _outside_graphs(student).values() if isinstance(module, WEIGHTED)}
-    functional = {op.option("weight", 1) for op in found if op.is_layer and op.module is None}
-    stored = sum(module.weight.numel() for module in modules if module is not None)
-    return stored + sum(math.prod(node.meta.get("shape") or ()) for node in functional if isinstance(node, fx.Node))
+def _quantized_weights(student: Captured) -> set[torch.Tensor]:
+    layers = (each for each in student.modules() if isinstance(each, (QuantLayer, QuantEmbedding)))
+    return {each.weight for each in layers if each.weight_quantizer.enabled and not getattr(each, "is_helper", 0)}
+
+
+def _all_weights(student: Captured) -> dict[torch.Tensor, str]:
+    """Each matrix, filter bank, embedding and stack of experts, with its name. A layer may hold one as a buffer."""
+    added = (each for each in student.modules() if isinstance(each, Quantizer) or getattr(each, "is_helper", False))
+    ours = {x for module in added for x in module.parameters()}
+    found = {x: name for name, x in student.named_parameters() if x.squeeze().dim() > 1 and x not in ours}
+    layers = ((name, each) for name, each in student.named_modules() if isinstance(each, WEIGHTED))
+    return found | {layer.weight: f"{name}.weight" for name, layer in layers if layer.weight not in ours}
+
+
+def quantized_share(student: Captured) -> float:
+    quantized = _quantized_weights(student)
+    return sum(x.numel() for x in quantized) / max(1, sum(x.numel() for x in quantized | _all_weights(student).keys()))
+
+
+def _computes_in_float(layer: Op, target: Target) -> bool:
+    """A float input makes a float product. So do 16 bits on either side, on a target that has float ops."""
+    if not isinstance(layer.module, QuantLayer) or not layer.module.weight_quantizer.enabled:
+        return True
+    precision = layer.module.precision
+    if precision.activations is None:
+        return not precision.weight_scheme.group_size  # Groups have a kernel that rounds its own input.
+    return max(precision.activations.bits, precision.weights.bits) > 8 and target.allows_float
+
+
+def float_work(student: Captured) -> tuple[list[str], float]:
+    """The layers that compute in float, and their share of all layers' multiply-adds on the example."""
+    layers = [op for op in all_ops(student) if op.module is not None and (op.is_layer or is_own_layer(op))]
+    work = {op: math.prod(op.shape or ()) * op.module.weight[0].numel() for op in layers}
+    in_float = [op for op in layers if _computes_in_float(op, student.meta.get("target", ONNXRUNTIME))]
+    return list(dict.fromkeys(op.name for op in in_float)), sum(work[op] for op in in_float) / max(
+        1, sum(work.values())
+    )
 
 
 def sizes(student: Captured, quantized_bytes: int) -> tuple[int, int]:
@@ -97,4 +133,12 @@ def left_float(student: Captured, found: list[Op]) -> list[tuple[str, str]]:
     for kind, names in by_kind.items():
         label = names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
         rows.append((label, f"the target runs {kind} in float here"))
+    quantized, named = _quantized_weights(student), [name for name, _ in rows if name not in opaque]
+    for x, name in _all_weights(student).items():
+        if (
+            x not in quantized
+            and x.numel() >= _WORTH_NAMING
+            and not any(lies_under(name, escape(each)) for each in named)
+        ):
+            rows.append((name, f"no conv, Linear or embedding reads these {x.numel():,} weights"))
     return list(dict.fromkeys(rows))

@@ -1,4 +1,7 @@
-"""The cheapest repair: scales that are found at run time, for each input or for each of its tokens."""
+"""The cheapest repair: scales that are found at run time, for each token or sample.
+
+One scale for a whole input would be quicker, but would make a sample's result depend on the others in its batch.
+"""
 
 from contextlib import suppress
 from functools import partial
@@ -19,7 +22,7 @@ from fxquant.graph.ops import Op, all_ops
 from fxquant.nn import DynamicQuantizer
 from fxquant.targets import ONNXRUNTIME, Target
 
-_LEAST_GAINS = (3.0, 2.0, 2.0)  # in noise, of each dynamic scheme over the best that is quicker
+_LEAST_GAINS = (3.0, 2.0)  # in noise, of each dynamic scheme over the best that is quicker
 
 
 def is_dynamic(precision: Precision) -> bool:
@@ -38,7 +41,10 @@ def helpful_schemes(student: Captured, data: Batches) -> dict[str, Scheme]:
     """By the name of a quantizer: a dynamic scheme that would take away most of its noise, if one would."""
     target, layers = student.meta.get("target", ONNXRUNTIME), layers_at(student)
     found = {op.node: op for op in all_ops(student) if layers.get(op.name) and op.module.scheme.per == "tensor"}
-    schemes = {op.name: list(dynamic_schemes(op.module.grid).values()) for op in found.values()}
+    schemes = {
+        op.name: [scheme for scheme in dynamic_schemes(op.module.grid).values() if scheme.per != "tensor"]
+        for op in found.values()
+    }
     able = {
         name: [all(as_dynamic(op, op.module.precision, each, target) for op in layers[name]) for each in own]
         for name, own in schemes.items()
@@ -59,8 +65,6 @@ def helpful_schemes(student: Captured, data: Batches) -> dict[str, Scheme]:
         for scheme, is_able, noise, gain in zip(schemes[name], able[name], then, _LEAST_GAINS, strict=True):
             if is_able and gain * noise < least:
                 result[name], least = scheme, noise
-                if scheme.per == "tensor":  # far quicker than the others, which a later round can still choose
-                    break
     return result
 
 

@@ -1,193 +1,195 @@
-"""Compares a student's outputs with its teacher's, each output apart and sample by sample."""
+"""Runs a student beside its teacher, and compares each output apart, on the reading that its kind gives."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from fxquant.accuracy.result import OutputRow
-from fxquant.algorithms.metrics import (
-    are_masked,
-    are_scores,
-    are_token_scores,
-    by_sample,
-    centred,
-    divergences,
-    sample_weights,
-)
+from fxquant.accuracy.decisions import DecisionTally, Rankings, decision_row
+from fxquant.accuracy.fading import fading_db
+from fxquant.accuracy.result import DecisionRow, OutputRow
+from fxquant.accuracy.tally import Metric, Tally, output_row
+from fxquant.algorithms.kinds import VALUES, Kind
 from fxquant.distillation import Batches
+from fxquant.distillation.data import share_of
 from fxquant.distillation.evaluation import Evaluator, redirected, stateless
 from fxquant.distillation.heap import trimming
-from fxquant.distillation.outputs import Outputs
+from fxquant.distillation.holding_out import float_samples
+from fxquant.distillation.outputs import Outputs, stored_kind
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
-from fxquant.graph.module import Captured, fetch, join, opaque_modules, regions
-from fxquant.graph.state import isolated
-from fxquant.graph.trees import Noise, map_tensors, named_tensors, tensors_in, without_caches
+from fxquant.graph.module import Captured, join, opaque_modules, regions
+from fxquant.graph.state import isolated, rounding_once
+from fxquant.graph.trees import map_tensors, named_tensors, tensors_in, without_caches
 from fxquant.nn import QuantLayer, quantizers_off
 
-Metric = Callable[[Tensor, Tensor], Tensor | float]
-"""Takes one output of the student and the teacher's."""
-Pairs = dict[str, tuple[Tensor, Tensor]]
+_SMALL_OFFSET_DB = 5.0
 
 
-@dataclass
-class _Sums:
-    signals: list[float] = field(default_factory=list)
-    noises: list[float] = field(default_factory=list)
-    values: int = 0
-    is_of_tokens: bool = False
-    means: dict[str, list[tuple[float, int]]] = field(default_factory=dict)
-    """By measure: each batch's value and its number of samples."""
-
-    def add(self, actual: Tensor, expected: Tensor, metrics: Mapping[str, Metric] | None) -> None:
-        if actual.shape != expected.shape:
-            self.signals, self.noises = [*self.signals, 1.0], [*self.noises, math.inf]
-            return
-        if not expected.numel():
-            return
-        self.is_of_tokens = are_token_scores(expected)
-        if self.is_of_tokens and len(expected) > 1:  # each sample is large
-            for pair in zip(actual.split(1), expected.split(1), strict=True):
-                self.add(*pair, metrics)
-            return
-        exact = torch.float32 if self.is_of_tokens else torch.float64  # those are tame, and many
-        rows, actual_rows = (by_sample(centred(x)).cpu().to(exact) for x in (expected, actual))
-        self.values += rows.numel()
-        is_masked, differs = are_masked(rows), rows != actual_rows
-        if differs.any():  # any constant that is louder than all that was computed
-            is_masked |= ~differs & (rows.abs() > 2 * rows[differs].abs().max())
-        rows, actual_rows = rows.masked_fill(is_masked, 0), actual_rows.masked_fill(is_masked, 0)
-        self.signals += rows.square().sum(1).tolist()
-        self.noises += (rows - actual_rows).square().sum(1).nan_to_num(math.inf).tolist()
-        is_scored = metrics is not None or are_scores(expected) or self.is_of_tokens
-        scores = _as_scores(actual, expected) if is_scored else {}
-        if are_scores(expected):
-            scores["centred_noise"] = (rows - actual_rows).var(1) / rows.var(1).mean()
-        if scores or metrics is not None:
-            found = {"cosine": F.cosine_similarity(rows, actual_rows, eps=1e-30), **scores}
-            for name, value in (
-                found | {name: metric(actual, expected) for name, metric in (metrics or {}).items()}
-            ).items():
-                self.means.setdefault(name, []).append((float(torch.as_tensor(value).cpu().double().mean()), len(rows)))
+class Judgement(NamedTuple):
+    outputs: list[OutputRow]
+    """The float outputs, or the last floats before a decision."""
+    decisions: list[DecisionRow]
+    """What is returned after a decision."""
 
 
-def _as_scores(actual: Tensor, expected: Tensor) -> dict[str, Tensor]:
-    """Classes lie on the last axis, or on axis 1 of an image."""
-    axis = 1 if expected.dim() > 3 else -1
-    if expected.dim() < 2 or expected.shape[axis] < 2 or expected.is_complex():
-        return {}
-    actual, expected = (x.movedim(axis, -1).flatten(0, -2) for x in (actual, expected))
-    agreement, certainty = actual.argmax(1) == expected.argmax(1), divergences(expected, torch.zeros_like(expected))
-    return {"kl": divergences(expected, actual), "agreement": agreement, "certainty": certainty}
+class _Pair(NamedTuple):
+    name: str
+    kind: Kind
+    actual: Tensor
+    expected: Tensor
+    skip: Tensor | None = None
+    """A term of `expected` that no layer has a part in."""
+
+
+class _Tallies:
+    def __init__(self, data: Batches, metrics: Mapping[str, Metric] | None) -> None:
+        self.data, self.metrics, self.by_name = data, metrics, dict[str, Tally]()
+        self.without_skips: dict[str, Tally] = {}
+
+    def add(self, pair: _Pair, call: Call) -> None:
+        rows = float_samples(call, self.data.axes) if self.data.axes else []
+        loudness = torch.stack([x.cpu().double().square().mean(1) for x in rows]).sum(0) if rows else None
+        self.by_name.setdefault(pair.name, Tally(pair.kind)).add(pair.actual, pair.expected, loudness, self.metrics)
+        if pair.skip is not None and pair.actual.shape == pair.expected.shape:
+            tally = self.without_skips.setdefault(pair.name, Tally(VALUES))
+            tally.add(pair.actual - pair.skip, pair.expected - pair.skip, loudness, None)
+
+    def rows(self) -> list[OutputRow]:
+        added = {row.name: row.snr_db for row in self._rows(self.without_skips)}
+        return [replace(row, without_skip_db=added.get(row.name, math.nan)) for row in self._rows(self.by_name)]
+
+    def _rows(self, own: dict[str, Tally]) -> list[OutputRow]:
+        finished = {name: tally.finish() for name, tally in own.items()}
+        return [output_row(name, tallies) for name, tallies in _of_all_ranks(finished, self.data).items()]
+
+
+def _of_all_ranks(own: dict[str, Any], data: Batches) -> dict[str, list[Any]]:
+    result = defaultdict(list)
+    for each in data.ranks.gather(own):
+        for name, tally in each.items():
+            result[name].append(tally)
+    return result
 
 
 @torch.no_grad()
 def judge(
-    student: Captured, teacher: Captured, data: Batches, metrics: Mapping[str, Metric] | None = None
-) -> list[OutputRow]:
-    """A row for each float output. With `metrics`, even none, the usual ones besides the noise are measured too."""
-    sums: dict[str, _Sums] = defaultdict(_Sums)
-    with stateless(student), stateless(teacher):
-        for compared in (_of_the_whole, _of_each_graph):
-            sums.clear()
-            is_comparable = True
-            for pairs in trimming(compared(student, teacher, data)):
-                if not (is_comparable := pairs is not None):
-                    break
-                for name, pair in pairs.items():
-                    sums[name].add(*pair, metrics)
-            if all(data.ranks.gather(is_comparable)):
-                break
-    everyones = data.ranks.gather(dict(sums))
-    names = dict.fromkeys(name for each in everyones for name in each)
-    return [_row(name, [each[name] for each in everyones if name in each]) for name in names]
+    student: Captured, data: Batches, model: nn.Module | None = None, metrics: Mapping[str, Metric] | None = None
+) -> Judgement:
+    """Against `model`. None stands for one that the student, with its quantizers off, is known to equal.
+
+    With `metrics`, even none, the usual measures besides the noise are taken too.
+    """
+    data.calls(student)  # Reading the data runs the student, so it must come before anything watches that.
+    outputs, decisions = _compare(student, data, model, metrics)
+    if any(row.snr_db < row.with_offset_db - _SMALL_OFFSET_DB for row in outputs):
+        fading = fading_db(student, data)
+        outputs = [replace(row, fading_db=fading) for row in outputs]
+    return Judgement(outputs, decisions)
 
 
-def _of_the_whole(student: Captured, teacher: Captured, data: Batches) -> Iterator[Pairs | None]:
-    """For a model that runs Python of its own. None as soon as its results show a decision."""
-    if not opaque_modules(student) or not (student.is_opaque or Outputs(student, trusts_python=True).is_direct):
-        yield None
-    for call in data.calls(student):
-        with quantizers_off(teacher):
-            expected = named_tensors(without_caches(call.dry_run(teacher)), "output")
-        actual = named_tensors(without_caches(call.dry_run(student)), "output")
-        shapes = [{name: x.shape for name, x in side.items()} for side in (actual, expected)]
-        is_plain = shapes[0] == shapes[1] and expected and all(x.is_floating_point() for x in expected.values())
-        yield {name: (actual[name], x) for name, x in expected.items()} if is_plain else None
+def _compare(
+    student: Captured, data: Batches, model: nn.Module | None, metrics: Mapping[str, Metric] | None
+) -> Judgement:
+    outputs = None if student.is_opaque else Outputs(student, trusts_python=True)
+    is_direct = outputs is None or outputs.is_direct
+    with stateless(student):
+        if model is None and is_direct and not opaque_modules(student):
+            return Judgement(_inner_rows(student, data, metrics), [])
+        returned, decisions, is_plain = _returned_rows(student, data, model, metrics)
+        if is_direct and is_plain:
+            return Judgement(returned, [])
+        undecided = {row.name: row for row in returned if outputs and not is_direct and row.name in outputs.undecided}
+        rows = [undecided.get(row.name, row) for row in _inner_rows(student, data, metrics)]
+    return Judgement(rows, [row for row in decisions if row.name not in undecided])
 
 
-def _of_each_graph(student: Captured, teacher: Captured, data: Batches) -> Iterator[Pairs]:
-    """The teacher leads, since after a decision the two sides' tensors no longer correspond.
+def _shuffled(student: Captured, data: Batches) -> Iterator[Call]:
+    calls = data.calls(student)
+    return (calls[index] for index in trimming(share_of(range(len(calls)))))
+
+
+def _returned_rows(
+    student: Captured, data: Batches, model: nn.Module | None, metrics: Mapping[str, Metric] | None
+) -> tuple[list[OutputRow], list[DecisionRow], bool]:
+    """Each output read as floats, and read as a decision. The last result says that no output showed a decision."""
+    floats, decisions, is_plain = _Tallies(data, metrics), defaultdict[str, DecisionTally](DecisionTally), True
+    with rounding_once(student):
+        for call in _shuffled(student, data):
+            with quantizers_off(student), Rankings() as rankings:
+                expected = named_tensors(without_caches(call.dry_run(student if model is None else model)), "output")
+            actual = named_tensors(without_caches(call.dry_run(student)), "output")
+            is_plain &= bool(expected) and actual.keys() == expected.keys()
+            for name in (name for name in expected if name in actual):
+                pair = _Pair(name, stored_kind(student, name), actual[name], expected[name])
+                is_float = pair.expected.is_floating_point() and pair.actual.shape == pair.expected.shape
+                is_plain &= is_float
+                if is_float and metrics is None:
+                    pair = _Pair(name, pair.kind, pair.kind.sampled(pair.actual), pair.kind.sampled(pair.expected))
+                if is_float:
+                    floats.add(pair, call)
+                if not pair.kind.are_logits:
+                    samples = call.batch_size(data.axes) if data.axes else None
+                    decisions[name].add(pair.actual, pair.expected, samples, rankings.lengths)
+    found = (decision_row(name, tallies) for name, tallies in _of_all_ranks(dict(decisions), data).items())
+    return floats.rows(), [row for row in found if row], all(data.ranks.gather(is_plain))
+
+
+def _inner_rows(student: Captured, data: Batches, metrics: Mapping[str, Metric] | None) -> list[OutputRow]:
+    tallies = _Tallies(data, metrics)
+    for pair, call in _of_each_graph(student, data, in_full=metrics is not None):
+        tallies.add(pair, call)
+    return tallies.rows()
+
+
+def _of_each_graph(student: Captured, data: Batches, in_full: bool) -> Iterator[tuple[_Pair, Call]]:
+    """The float form leads, since after a decision the two sides' tensors no longer correspond.
 
     Where a graph is handed another's result, the student gets its own version, and only the later graph is judged.
     """
-    prefixes = {graph: prefix for prefix, graph in regions(teacher)}
-    students = {graph: fetch(student, prefix) for graph, prefix in prefixes.items()}
-    outputs = {graph: Outputs(own) for graph, own in students.items()}
+    prefixes = {graph: prefix for prefix, graph in regions(student)}
+    outputs = {graph: Outputs(graph) for graph in prefixes}
     quantized, in_float = Evaluator(), Evaluator(in_float={node for graph in prefixes for node in graph.graph.nodes})
     versions: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
-    """By the identity and the version of a teacher's tensor: itself, and the student's."""
-    pending: list[tuple[str, Tensor, Tensor, Tensor]] = []
-    """A name, the student's tensor, the teacher's, and a copy of that, which later code cannot write to."""
+    """By the identity and the version of a float form's tensor: itself, and the student's."""
+    pending: list[tuple[_Pair, Tensor]] = []
+    """A pair holds a copy of the float form's tensor, which later code cannot write to. The tensor itself follows."""
     is_students_turn = False
 
     def run_both(graph: Captured, call: Call) -> Any:
         nonlocal is_students_turn
-        if is_students_turn:  # which is its own teacher, and has reached a graph within a graph
+        if is_students_turn:  # It has reached a graph within a graph.
             return analysis.run(graph, call, evaluate=quantized)
-        own, output, given = students[graph], graph.graph.output_node().name, {_key(x) for x in tensors_in(call)}
+        own, output, given = outputs[graph], graph.graph.output_node().name, {_key(x) for x in tensors_in(call)}
         own_call = map_tensors(lambda x: versions.get(_key(x), (x, x))[1], call).copy()
-        pending[:] = [each for each in pending if _key(each[2]) not in given & versions.keys()]
+        pending[:] = [each for each in pending if _key(each[1]) not in given & versions.keys()]
         is_students_turn = True
-        with isolated(seed=0), stateless(own), torch.no_grad():  # so that chance and state are the same on both sides
-            actual = outputs[graph].values(own, own_call, quantized)
+        with isolated(seed=0), stateless(graph), torch.no_grad():  # Chance and state are the same on both sides.
+            actual = own.values(graph, own_call, quantized)
         is_students_turn = False
         with isolated(seed=0), torch.no_grad():
-            expected = outputs[graph].values(graph, call, in_float)
-        if outputs[graph].is_direct:
+            expected = own.values(graph, call, in_float)
+        if own.is_direct:
             results = zip(tensors_in(expected[output]), tensors_in(actual[output]), strict=False)
             versions.update({_key(x): (x, version) for x, version in results if x.shape == version.shape})
-        if any(isinstance(module, QuantLayer) for module in own.modules()):
-            sides = outputs[graph].among(actual), outputs[graph].among(expected)
-            pending.extend((join(prefixes[graph], name), sides[0][name], x, x.clone()) for name, x in sides[1].items())
+        if any(isinstance(module, QuantLayer) for module in graph.modules()):
+            found = own.among(actual, in_full)
+            for name, x in own.among(expected, in_full).items():
+                skip = expected.get(own.skips[name].name) if name in own.skips and not prefixes[graph] else None
+                pending.append((_Pair(join(prefixes[graph], name), own.kind(name), found[name], x.clone(), skip), x))
         return expected[output]
 
-    with redirected(teacher, run_both):
-        for call in data.calls(student):
-            teacher(*call.args, **call.kwargs)
-            yield from ({name: (actual, expected)} for name, actual, _, expected in pending)
+    with redirected(student, run_both):
+        for call in _shuffled(student, data):
+            call.on(student)
+            yield from ((pair, call) for pair, _ in pending)
             pending.clear()
             versions.clear()
 
 
 def _key(x: Tensor) -> tuple[int, int]:
     return id(x), x._version
-
-
-def _row(name: str, parts: list[_Sums]) -> OutputRow:
-    signals, noises = (
-        torch.tensor([x for part in parts for x in getattr(part, side)], dtype=torch.float64)
-        for side in ("signals", "noises")
-    )
-    weights, means = sample_weights(signals), {}
-    for key in parts[0].means:
-        values, counts = torch.tensor(
-            [pair for part in parts for pair in part.means.get(key, ())], dtype=torch.float64
-        ).T
-        means[key] = float(values @ counts / counts.sum())
-    snr_db = Noise(float(weights @ signals), float(weights @ noises)).decibels
-    kl, agreement, cosine, certainty = (means.pop(key, None) for key in ("kl", "agreement", "cosine", "certainty"))
-    totals = sum(part.values for part in parts), float(signals.sum()), float(noises.sum())
-    of_scores = certainty, parts[0].is_of_tokens, means.pop("centred_noise", None)
-    return OutputRow(name, len(signals), snr_db, kl, agreement, cosine, means, *totals, *of_scores)
-
-
-def worst(rows: list[OutputRow]) -> OutputRow | None:
-    """Of those that have a figure. An output that is zero on both sides has none."""
-    return min((row for row in rows if not math.isnan(row.snr_db)), key=lambda row: row.snr_db, default=None)

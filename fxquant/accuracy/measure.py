@@ -10,10 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.accuracy.blame import layers_at, noise_shares
-from fxquant.accuracy.coverage import float_weights, left_float, sizes
-from fxquant.accuracy.judge import Metric, judge
+from fxquant.accuracy.coverage import float_work, left_float, quantized_share, sizes
+from fxquant.accuracy.judge import judge
 from fxquant.accuracy.result import LayerRow, Report
 from fxquant.accuracy.stored import stored_quantizers
+from fxquant.accuracy.tally import Metric
+from fxquant.accuracy.teacher import Teacher
+from fxquant.accuracy.verdict import least_db
 from fxquant.distillation import Batches
 from fxquant.distillation.blocks import is_model_layer
 from fxquant.distillation.cache import Cache
@@ -55,12 +58,11 @@ class _Measures:
 
 @torch.no_grad()
 def measure(
-    student: Captured, teacher: Captured, data: Batches, metrics: Mapping[str, Metric], model_name: str, data_name: str
+    student: Captured, teacher: Teacher, data: Batches, metrics: Mapping[str, Metric], model_name: str, data_name: str
 ) -> Report:
-    """`teacher` has the student's graph, and computes in float."""
-    measures, found, outputs = _Measures(), all_ops(student), judge(student, teacher, data, metrics)
-    with closing(Cache()) as cache, stateless(student), stateless(teacher):
-        for prefix, graph, calls in calls_by_graph(teacher, data, cache):
+    measures, found, (outputs, decisions) = _Measures(), all_ops(student), judge(student, data, teacher.model, metrics)
+    with closing(Cache()) as cache, stateless(student), stateless(teacher.graph):
+        for prefix, graph, calls in calls_by_graph(teacher.graph, data, cache):
             _compare(fetch(student, prefix), graph, calls, measures)
     snr_db = Noise(sum(row.signal for row in outputs), sum(row.noise for row in outputs)).decibels
     shares = Counter(noise_shares(student, data))
@@ -68,7 +70,7 @@ def measure(
         shares.update(dict.fromkeys((op.name for op in layers), shares[name]))
     layers_once = {op.module: op for op in found if is_model_layer(op)}.values()
     rows = [_row(op, measures, min(shares[op.name], 1), snr_db) for op in layers_once]
-    quantized, target = sum(row.weights for row in rows), student.meta.get("target")
+    target, (float_layers, share_in_float) = student.meta.get("target"), float_work(student)
     precisions = ", ".join(f"{name} ({count})" for name, count in Counter(row.precision for row in rows).most_common())
     stored = [name for name, own in stored_quantizers(student).items() if any(each.enabled for each in own)]
     parts = [f"layers at {precisions}"] * bool(rows) + [f"{len(stored)} tables or recurrent layers in 8 bits"] * bool(
@@ -78,13 +80,17 @@ def measure(
         rows,
         left_float(student, found),
         snr_db,
-        quantized / max(1, quantized + float_weights(student, found)),
+        quantized_share(student),
         outputs,
         *sizes(student, sum(row.size_bytes for row in rows)),
         repairs=list(student.meta.get("repairs", ())),
         model=model_name,
         settings=", ".join(parts) + (f", for the target '{target.name}'" if target else ""),
         data=_described(student, data, data_name),
+        decisions=decisions,
+        worst_db=least_db(outputs),
+        float_layers=float_layers,
+        float_work=share_in_float,
     )
 
 

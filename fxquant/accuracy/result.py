@@ -12,6 +12,8 @@ from fxquant.accuracy import page
 from fxquant.errors import ConfigError
 from fxquant.files import staged
 
+_MOST_LISTED = 8
+
 
 @dataclass(frozen=True)
 class LayerRow:
@@ -37,9 +39,9 @@ class OutputRow:
     name: str
     samples: int
     snr_db: float
-    """Signal to noise, with no sample counting for more than a typical one."""
+    """Signal to noise. The signal is what varies between samples, and none counts for more than a typical one."""
     kl: float | None
-    """If the output is scores: the mean KL divergence from the teacher's, and how often the first choices agree."""
+    """If the output may be logits: the mean KL divergence from the teacher's, and how often the first choices agree."""
     agreement: float | None
     cosine: float | None
     """The mean similarity of each sample to the teacher's, as for embeddings."""
@@ -49,10 +51,29 @@ class OutputRow:
     noise: float = field(repr=False)
     certainty: float | None = field(repr=False)
     """The KL divergence of the teacher's probabilities from even ones."""
-    is_of_tokens: bool = field(default=False, repr=False)
-    """Whether it is a language model's scores, which are compared without each token's offset."""
-    centred_noise: float | None = field(default=None, repr=False)
-    """Of a classifier's scores: the noise as a share of the signal, both without each sample's offset."""
+    kind: str = "values"
+    worst_tenth_db: float = math.nan
+    """Signal to noise of the middle one among the worst tenth of the samples."""
+    parts: dict[str, float] = field(default_factory=dict)
+    """By an index such as `[:, 4:7]`: the signal to noise of each part that is far quieter than the rest."""
+    without_skip_db: float = math.nan
+    """Where the output is its input plus what the layers give: the signal to noise of the latter."""
+    with_offset_db: float = field(default=math.nan, repr=False)
+    """`snr_db` if the offset that all samples share were signal."""
+    fading_db: float = field(default=0.0, repr=False)
+    """By how much the differences between samples fade on their way through the teacher."""
+    may_be_logits: bool = field(default=True, repr=False)
+    """Whether the teacher's values have the spread of logits, and differing first choices."""
+
+
+@dataclass(frozen=True)
+class DecisionRow:
+    name: str
+    samples: int
+    changed: float
+    """The share of its answers that differ from the teacher's, where 1 is as many as by chance."""
+    at_least: float = field(repr=False)
+    """`changed`, less two standard errors."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +83,7 @@ class Report:
     """Names and reasons."""
     output_snr_db: float
     quantized_share: float
-    """Of the weights in conv and Linear layers that the model runs."""
+    """Of all the matrices, filters and embeddings that the model reads."""
     outputs: list[OutputRow]
     model_bytes: int
     """Of all the model's parameters, quantized or not."""
@@ -72,6 +93,13 @@ class Report:
     model: str
     settings: str
     data: str
+    decisions: list[DecisionRow] = field(default_factory=list)
+    worst_db: float = math.nan
+    """The least `snr_db` of any output, or of any part of one."""
+    float_layers: list[str] = field(default_factory=list)
+    """The layers whose products are computed in float, whether or not their weights are stored as integers."""
+    float_work: float = 0.0
+    """Their share of the multiply-adds of all conv and Linear layers."""
 
     @property
     def ranking(self) -> list[LayerRow]:
@@ -84,12 +112,14 @@ class Report:
         return sum(row.size_bytes for row in self.layers)
 
     def _summary(self) -> str:
-        return (
-            f"{self.model or 'The student'}: {self.settings}\n"
+        lines = [
+            f"{self.model or 'The student'}: {self.settings}",
             f"Its parameters take {_size(self.model_bytes)}, from {_size(self.float_model_bytes)}; "
-            f"{self.quantized_share:.1%} of its conv and Linear weights are quantized\n"
-            f"Scored on {self.data}; output SNR {self.output_snr_db:.1f} dB, with loud samples at their full weight"
-        )
+            f"{self.quantized_share:.1%} of its weights are quantized",
+        ]
+        if self.float_layers:
+            lines.append(f"In float: {listed(self.float_layers)}, with {self.float_work:.1%} of the multiply-adds")
+        return "\n".join([*lines, f"Scored on {self.data}; output SNR {self.worst_db:.1f} dB at the least"])
 
     def _tables(self, style: str) -> list[str]:
         ranks = {row.name: rank for rank, row in enumerate(self.ranking, 1)}
@@ -117,7 +147,12 @@ class Report:
             tables.append(tabulate(self.repairs, ("widened", "to", "because"), style, disable_numparse=True))
         if self.left_float:
             tables.append(tabulate(self.left_float, ("left float", "reason"), style, disable_numparse=True))
-        return [*tables, tabulate(list(map(_cells, self.outputs)), "keys", style, disable_numparse=True)]
+        outputs = [cells for row in self.outputs for cells in _cells(row)]
+        tables.append(tabulate(outputs, "keys", style, disable_numparse=True))
+        if self.decisions:
+            changes = [(row.name, f"{row.changed:.1%}") for row in self.decisions]
+            tables.append(tabulate(changes, ("decision", "answers changed"), style, disable_numparse=True))
+        return tables
 
     def __str__(self) -> str:
         return "\n\n".join([*self._tables("simple"), self._summary()])
@@ -170,7 +205,20 @@ def _size(count: int) -> str:
     return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:,.1f} kB"
 
 
-def _cells(row: OutputRow) -> dict[str, str]:
-    usual = {"KL, if scores": (row.kl, ".4f"), "agreement": (row.agreement, ".1%"), "cosine": (row.cosine, ".5f")}
-    figures = {"SNR (dB)": (row.snr_db, ".1f"), **usual, **{name: (x, ".4g") for name, x in row.metrics.items()}}
-    return {"output": row.name} | {name: "" if x is None else format(x, form) for name, (x, form) in figures.items()}
+def listed(names: list[str]) -> str:
+    text = ", ".join(f"`{name}`" for name in names[:_MOST_LISTED])
+    return f"{text} and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else text
+
+
+def _cells(row: OutputRow) -> list[dict[str, str]]:
+    """A line for the output, with the measures that suit its kind, and a line for each of its parts."""
+    figures = {"SNR (dB)": (row.snr_db, ".1f"), "worst tenth (dB)": (row.worst_tenth_db, ".1f")}
+    if row.kl is not None and row.agreement is not None:
+        doubt = ", if logits" if row.kind == "values" else ""
+        figures |= {f"KL{doubt}": (row.kl, ".4f"), f"agreement{doubt}": (row.agreement, ".1%")}
+    if row.cosine is not None and row.kind in ("values", "embedding"):
+        figures["cosine"] = (row.cosine, ".5f")
+    figures |= {name: (x, ".4g") for name, x in row.metrics.items()}
+    whole = {"output": row.name, "kind": row.kind} | {name: format(*figure) for name, figure in figures.items()}
+    parts = row.parts | ({} if math.isnan(row.without_skip_db) else {" without its skip path": row.without_skip_db})
+    return [whole, *({"output": row.name + label, "SNR (dB)": f"{db:.1f}"} for label, db in parts.items())]

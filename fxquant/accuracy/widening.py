@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from torch import fx
+
 from fxquant.accuracy.blame import layers_at
 from fxquant.accuracy.dynamic import as_dynamic, is_dynamic
 from fxquant.distillation.blocks import is_model_layer
@@ -56,6 +58,16 @@ def can_widen(student: Captured) -> bool:
     return any(_wider(op, op.module.precision, for_weights, target) for op in layers for for_weights in (False, True))
 
 
+def _layers_before(op: Op) -> list[Op]:
+    """The nearest on each path. Where all ops run on integers, those that follow a layer take its width."""
+    layers, pending, seen = list[Op](), [op], set[fx.Node]()
+    while pending:
+        for source in map(op.at, set(pending.pop().node.all_input_nodes) - seen):
+            seen.add(source.node)
+            (layers if is_model_layer(source) else pending).append(source)
+    return sorted(layers, key=lambda layer: layer.node)
+
+
 def choose_widenings(
     student: Captured,
     shares: dict[str, float],
@@ -71,7 +83,8 @@ def choose_widenings(
     With `overrules`, also layers whose precision the user chose.
     """
     target = student.meta.get("target", ONNXRUNTIME)
-    layers, at_quantizers = {op.name: op for op in all_ops(student) if is_model_layer(op)}, layers_at(student)
+    found = all_ops(student)
+    layers, at_quantizers = {op.name: op for op in found if is_model_layer(op)}, layers_at(student)
     chosen: dict[str, Widening] = {}
     left = 1.0
     for name, share in sorted(shares.items(), key=lambda item: -item[1]):
@@ -79,6 +92,8 @@ def choose_widenings(
             break
         for_weights = name in layers
         involved = {op.name: op for op in ([layers[name]] if for_weights else at_quantizers[name])}
+        if not involved and not target.allows_float:
+            involved = {op.name: op for op in _layers_before(next(op for op in found if op.name == name))}
         changes = {}
         for key, op in involved.items():
             now = chosen[key].precision if key in chosen else op.module.precision

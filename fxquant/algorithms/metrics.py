@@ -1,6 +1,6 @@
 """How far a student's results are from its teacher's."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,30 +10,16 @@ from fxquant.graph.layers import widened
 from fxquant.graph.trees import tensors_in
 
 _MASK = 9000
-_VOCABULARY = 10_000
+_IGNORED_OFFSET = 0.9  # The rest counts, since callers may read the logits themselves.
 _MOST_AT_ONCE = 1 << 20
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """Takes one of the student's float outputs and the teacher's."""
 
 
-def are_scores(x: Tensor) -> bool:
-    return x.dim() == 2 and x.shape[1] >= 10 and x.is_floating_point()
-
-
-def are_token_scores(x: Tensor) -> bool:
-    """No hidden state is as wide as a vocabulary."""
-    return x.dim() == 3 and x.shape[2] >= _VOCABULARY and x.is_floating_point()
-
-
-def centred(x: Tensor) -> Tensor:
-    """A language model's scores have an offset for each token, which can be far louder than what counts."""
-    return x - x.nan_to_num(0, 0, 0).mean(2, keepdim=True) if are_token_scores(x) else x
-
-
-def without_offset(errors: Tensor) -> Tensor:
-    """An offset to all of a sample's scores changes no probability, yet it would outweigh the errors that do."""
-    return errors - 0.9 * errors.nan_to_num(0, 0, 0).mean(1, keepdim=True) if are_scores(errors) else centred(errors)
+def without_offset(errors: Tensor, axis: int = -1, share: float = _IGNORED_OFFSET) -> Tensor:
+    """An offset to all of a sample's logits changes no probability, yet it would outweigh the errors that do."""
+    return errors - share * errors.nan_to_num(0, 0, 0).mean(axis, keepdim=True)
 
 
 def by_sample(x: Tensor) -> Tensor:
@@ -43,7 +29,7 @@ def by_sample(x: Tensor) -> Tensor:
 
 
 def are_masked(x: Tensor) -> Tensor:
-    """Scores are masked by -inf, or by a constant far below all the others. Such a value is no signal."""
+    """Logits are masked by -inf, or by a constant far below all the others. Such a value is no signal."""
     is_low = ~x.isfinite() | (x < -_MASK)
     return is_low if not is_low.all() and x[~is_low].abs().max() < _MASK / 10 else ~x.isfinite()
 
@@ -57,26 +43,29 @@ def sample_weights(energies: Tensor) -> Tensor:
 def squared_error(student: Tensor, teacher: Tensor) -> Tensor:
     """Relative to the tensor's own energy, so that outputs of different magnitudes all count."""
     student, teacher = widened(student), widened(teacher)
-    if not (energy := torch.linalg.vector_norm(teacher).square()).isfinite():  # a masked score
+    if not (energy := torch.linalg.vector_norm(teacher).square()).isfinite():  # a masked logit
         student, teacher = student.where(teacher.isfinite(), 0), teacher.where(teacher.isfinite(), 0)
         energy = teacher.square().sum()
-    return without_offset(student - teacher).square().sum() / energy.clamp(min=1e-20)
+    return (student - teacher).square().sum() / energy.clamp(min=1e-20)
 
 
 def divergences(exact: Tensor, other: Tensor) -> Tensor:
-    """The KL divergence for each row of scores, on the CPU: some GPUs have no float64."""
+    """The KL divergence for each row of logits, on the CPU: some GPUs have no float64."""
     if len(exact) > 1 and exact.numel() > _MOST_AT_ONCE:
         return torch.cat(list(map(divergences, exact.chunk(2), other.chunk(2))))
     exact, other = (x.cpu().double().log_softmax(1) for x in (exact, other))
     return (exact.exp() * (exact - other)).where(exact > -torch.inf, 0).sum(1)
 
 
-def output_loss(student: Tensor, teacher: Tensor) -> Tensor:
-    """Squared error alone would prefer timid scores, so for those the KL divergence counts three times as much."""
-    error = squared_error(student, teacher)
-    if not (are_scores(teacher) or are_token_scores(teacher)) or not teacher.isfinite().all():
+def output_loss(student: Tensor, teacher: Tensor, ignores_offset: bool = False) -> Tensor:
+    """For rows of logits. Squared error would prefer timid ones, so the KL divergence counts three times as much."""
+    student, teacher = widened(student), widened(teacher)
+    error = squared_error(
+        teacher + without_offset(student - teacher, -1, 1 if ignores_offset else _IGNORED_OFFSET), teacher
+    )
+    if not teacher.isfinite().all():
         return error
-    divergence = divergences(teacher.flatten(0, -2), student.flatten(0, -2)).mean().clamp(min=0) + 1e-3 * error.cpu()
+    divergence = divergences(teacher, student).mean().clamp(min=0) + 1e-3 * error.cpu()
     return ((divergence**3 * error.cpu() + 1e-80) ** 0.25).float().to(error.device)
 
 
@@ -91,8 +80,3 @@ def error_at_own_gain(student: Tensor, teacher: Tensor) -> Tensor:
 def summed(loss: Loss, student: Any, teacher: Any) -> Tensor:
     pairs = zip(tensors_in(student), tensors_in(teacher), strict=False)
     return sum((loss(a, b) for a, b in pairs if a.is_floating_point() and a.shape == b.shape), torch.zeros(()))
-
-
-def output_error(results: Iterable[tuple[Any, Any]], loss: Loss | None) -> float:
-    """Summed over pairs of the student's result and the teacher's."""
-    return sum(float(summed(loss or output_loss, student, teacher)) for student, teacher in results)

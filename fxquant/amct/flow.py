@@ -124,7 +124,7 @@ def distill(
         with Batches.opened(itertools.chain(first, loaded)) as data, Batches.opened(first) as first_data:
             if not any(op.module.weight_quantizer.enabled for op in _layers_of(student).values()):
                 _calibrate(student, first_data, data, {name for block in blocks for name in block}, estimator)
-            teacher = teacher_of(model, student, graph=graph)
+            teacher = teacher_of(model, student, graph=graph).graph
             if blocks:
                 cached, steps = data.ranks.total(len(data.calls(student))), max(data.ranks.gather(next(counter)))
                 options = DistillOptions(

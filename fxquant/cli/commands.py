@@ -14,7 +14,7 @@ from tabulate import tabulate
 from torch import Tensor
 
 import fxquant as fq
-from fxquant.algorithms.metrics import centred, divergences
+from fxquant.algorithms.metrics import divergences, without_offset
 from fxquant.cli.files import kind_of, target_for
 from fxquant.cli.inputs import keep_imported_code, keeping_what_is_read
 from fxquant.cli.logits import with_all_logits, with_last_logits
@@ -124,7 +124,8 @@ def compare(options: argparse.Namespace) -> None:
             raise fq.ModelError(f"`{options.file}` gives shapes {shapes[1]}, but the model gives {shapes[0]}")
         if subject.noun == "text":  # a row for each token that is no padding
             results = [
-                [centred(y)[batch["attention_mask"] > 0] if y.dim() == 3 else y for y in each] for each in results
+                [without_offset(y, -1, 1)[batch["attention_mask"] > 0] if y.dim() == 3 else y for y in each]
+                for each in results
             ]
         noise.add(*results)
         if (

@@ -114,6 +114,12 @@ class SpillList:
     def __iter__(self) -> Iterator[Any]:
         return map(self.cache.get, self._entries)
 
+    def picked(self, indices: Iterable[int]) -> "SpillList":
+        """Some of the items, in the space that they already have. Neither list may then be drained."""
+        result = SpillList(self.cache)
+        result._entries = [self._entries[index] for index in indices]
+        return result
+
     def drain(self) -> Iterator[Any]:
         """Hand over each item and give up its space."""
         entries, self._entries = self._entries, []

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from collections.abc import Collection
 from functools import partial
 
@@ -16,21 +17,27 @@ from fxquant.distillation.evaluation import observe
 from fxquant.distillation.ranks import Ranks
 from fxquant.errors import DataError, PassError
 from fxquant.formats import Rounded
+from fxquant.graph.analysis import readers
 from fxquant.graph.layers import widened
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.stand_ins import Spread
 from fxquant.graph.trees import tensors_in
 from fxquant.nn import ActivationQuantizer, QuantEmbedding, Quantizer, QuantLayer, QuantRecurrent
+from fxquant.placement.planning import SIGMOID_SATURATES
 
 _BATCHES_FOR_SPREADS = 2  # from which an export draws inputs to verify its file on
+_SMALL_LOGIT = -1.0
 
 
 class _Range:
     """One estimator for the tensor, or one for each channel."""
 
-    def __init__(self, quantizer: ActivationQuantizer, estimator: RangeEstimator) -> None:
+    def __init__(self, quantizer: ActivationQuantizer, estimator: RangeEstimator, feeds_sigmoid: bool) -> None:
         self.quantizer, self.is_reached = quantizer, False
+        self.feeds_sigmoid, self.peak = feeds_sigmoid and quantizer.limits[0] < 0, -math.inf
+        if self.feeds_sigmoid and quantizer.limits[1] == SIGMOID_SATURATES:
+            quantizer.limits = (-SIGMOID_SATURATES, SIGMOID_SATURATES)  # An earlier calibration may have moved it.
         self.clips = [] if quantizer.is_preset else quantizer.clips
         self.estimators = [copy.deepcopy(estimator) for _ in range(self.clips[0].numel() if self.clips else 0)]
 
@@ -38,6 +45,9 @@ class _Range:
         if not x.numel():
             return
         x, self.is_reached, (low, high) = widened(x), True, self.quantizer.limits
+        if self.feeds_sigmoid:
+            self.peak = max(self.peak, float(x.max()))
+            low += min(self.peak, 0)
         if not x.sum().isfinite() and not x.isfinite().all():
             raise DataError(f"`{source.name}` gives NaN or Inf on this data, which cannot be quantized")
         if not source.bounds and (low > -torch.inf or high < torch.inf):
@@ -52,6 +62,9 @@ class _Range:
             for estimators in ranks.gather(self.estimators if self.is_reached else None)
             if estimators is not None
         ]
+        if self.feeds_sigmoid and -math.inf < (peak := max(ranks.gather(self.peak))) < _SMALL_LOGIT:
+            # Where all probabilities are small, their own range is too, and it tells far smaller ones apart.
+            self.quantizer.limits = (self.quantizer.limits[0] + peak, self.quantizer.limits[1])
         for index, (first, *others) in enumerate(zip(*seen, strict=True)):
             for other in others:
                 first.merge(other)
@@ -65,6 +78,10 @@ class _Range:
         self.quantizer.enabled |= bool(seen)
 
 
+def _feeds_sigmoid(quantizer: Op) -> bool:
+    return [quantizer.at(node).kind for node in readers(quantizer.node)] == ["sigmoid"]
+
+
 @torch.no_grad()
 def calibrate(model: Captured, data: Batches, estimator: RangeEstimator, keep: Collection[Quantizer] = ()) -> None:
     """Set every quantizer, but for those to `keep`, from one float pass. Those that the data reaches turn on."""
@@ -73,7 +90,7 @@ def calibrate(model: Captured, data: Batches, estimator: RangeEstimator, keep: C
         warn_if_unlike_training(model, data)
     found = all_ops(model)
     quantizers = [op for op in found if isinstance(op.module, ActivationQuantizer) and op.module not in keep]
-    ranges = {op.module: _Range(op.module, estimator) for op in quantizers}
+    ranges = {op.module: _Range(op.module, estimator, _feeds_sigmoid(op)) for op in quantizers}
     watchers = without_dead_values(
         found, {op.node: partial(ranges[op.module].see, op.at(op.operands[0])) for op in quantizers}
     )

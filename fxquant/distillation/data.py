@@ -7,7 +7,7 @@ import itertools
 import math
 import random
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +16,8 @@ from torch import Tensor, nn
 
 from fxquant.distillation.arguments import as_call
 from fxquant.distillation.cache import Cache, SpillList
+from fxquant.distillation.holding_out import choose_held_out, extents
+from fxquant.distillation.long_rows import long_rows
 from fxquant.distillation.ranks import Ranks
 from fxquant.errors import DataError, summary, unless_out_of_memory
 from fxquant.graph.arguments import settings_of
@@ -25,13 +27,14 @@ from fxquant.graph.module import Captured, first_float, opaque_modules
 from fxquant.graph.state import isolated, unwrap
 from fxquant.graph.trees import difference, fingerprint, map_tensors, tensors_in, with_tensors
 from fxquant.nn import quantizers_off
+from fxquant.nn.quantizers import mixes_samples
 
 MOST_BATCHES = 100_000
 MOST_BYTES = 32 << 30
 _VALUES_PER_BATCH = 3_300_000  # of the largest activation. More would fall out of the cache and be slower
-_FEWEST_TO_HOLD_OUT = 2
+_LARGEST_BATCH = 256
 _SHAPES_TRIED = 4
-_FEWEST_BATCHES = 8  # so that some can be held out
+_FEWEST_BATCHES = 8  # Their extremes tell a range estimator how far unseen values may reach.
 
 
 def share_of(batches: Sequence[int], share: float = 1.0) -> list[int]:
@@ -40,27 +43,22 @@ def share_of(batches: Sequence[int], share: float = 1.0) -> list[int]:
     return order[: math.ceil(share * len(order))] if len(order) > _FEWEST_BATCHES else order
 
 
-def held_out(count: int, ranks: Ranks, one_in: int = 16) -> list[int]:
-    """Those of a rank's `count` batches that no solver sees. Those of one in 16 are among those of one in 8."""
-    counts = ranks.gather(count)
-    first, place = sum(counts[: ranks.rank]), min(sum(counts) // 16, 7)
-    return [index for index in range(count) if (first + index) % one_in == place and sum(counts) >= _FEWEST_TO_HOLD_OUT]
-
-
 class Batches:
     """Any iterable of batches, a one-shot generator included, made fit to be read again and again.
 
     Passes that are given the same `Batches` share one reading of the data, even for several models. Under `torchrun`,
     ranks that were given the same data each keep a share of it, and all ranks work together; with `split=False` this
-    process works alone.
+    process works alone. With `only_judges`, nothing will be fitted to the data, and so nothing is held out.
     """
 
-    def __init__(self, data: Any, split: bool = True) -> None:
+    def __init__(self, data: Any, split: bool = True, *, only_judges: bool = False) -> None:
         if isinstance(data, (Tensor, Mapping)):
             data = [data]
         if isinstance(data, (str, bytes)) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
             raise DataError(f"data must be an iterable of batches, not a {type(data).__name__}")
         self._data, self._split, self._cache = data, split, Cache()
+        self._only_judges = only_judges
+        self._held_out: list[int] = []
         self._unread: Iterator[Any] | None = None
         self._first: list[Any] = []
         self._shown: list[Any] = []
@@ -81,9 +79,9 @@ class Batches:
 
     @staticmethod
     @contextmanager
-    def opened(data: Any, split: bool = True) -> Iterator["Batches"]:
+    def opened(data: Any, split: bool = True, *, only_judges: bool = False) -> Iterator["Batches"]:
         """As `of`, but what spilled to disk goes at the end, even while a traceback still refers to it."""
-        batches = data if isinstance(data, Batches) else Batches(data, split)
+        batches = data if isinstance(data, Batches) else Batches(data, split, only_judges=only_judges)
         if batches is not data:
             batches._kept = None
         try:
@@ -107,13 +105,29 @@ class Batches:
                 else call
             )
 
+        calls, indices, result = self.calls(model), list(indices), copy.copy(self)
+        result._kept, result._calls, held_out = None, calls.picked(indices), set(self._held_out)
+        result._held_out = [place for place, index in enumerate(indices) if index in held_out]
+        return result if most_values == math.inf else result.mapped(model, cut)
+
+    def mapped(self, model: Captured, change: Callable[[Call], Call]) -> "Batches":
         calls, result = self.calls(model), copy.copy(self)
-        result._kept = None
-        result._calls = SpillList(calls.cache, (cut(calls[index]) for index in indices))
+        result._kept, result._calls = None, SpillList(calls.cache, map(change, calls))
         return result
 
     def held_out(self, model: Captured) -> list[int]:
-        return held_out(len(self.calls(model)), self.ranks)
+        """Which of this rank's batches hold the samples that only judge."""
+        self.calls(model)
+        return self._held_out
+
+    def fitted(self, model: Captured) -> list[int]:
+        """Which of them the weights are fitted to."""
+        return sorted(set(range(len(self.calls(model)))) - set(self._held_out))
+
+    def for_ranges(self, model: Captured) -> "Batches":
+        """The batches that ranges come from. Data of very few can spare none, since each would move the ranges."""
+        is_scant = self.ranks.total(len(self.calls(model))) < _FEWEST_BATCHES
+        return self if is_scant else self.part(model, self.fitted(model))
 
     def _peek(self) -> Any:
         if self._unread is None:
@@ -166,27 +180,47 @@ class Batches:
         example = model.example or self.example_for(model)
         stored = SpillList(self._cache)
         with quantizers_off(model):
-            axes = self.axes = _independent_axes(model, example)
-            checked = self._checked(model, example, axes)
-            samples, largest = 0, 0.0
-            for call in checked:
-                samples += call.batch_size(axes) if axes else 0
-                largest = max(largest, _values_per_sample(call, axes) if axes else 0)
+            axes = _independent_axes(model, example)
+            for call in self._checked(model, example, axes):
                 stored.append(call)
+            if not self._only_judges and (rows := long_rows(model, stored)):
+                stored = SpillList(self._cache, rows)
         is_repeated = self.ranks.size > 1 and len(set(self.ranks.gather(fingerprint(stored)))) == 1
+        holders = Ranks() if is_repeated else self.ranks
         share = (self.ranks.rank, None, self.ranks.size) if is_repeated else (None,)
-        if axes is None:
-            return SpillList(stored.cache, itertools.islice(stored.drain(), *share))
-        samples = samples if is_repeated else int(self.ranks.total(samples))
-        sizes = (math.prod(node.meta.get("shape") or ()) for node in model.graph.nodes if node.op != "get_attr")
-        per_sample = max(1, *sizes, *(x.numel() for x in tensors_in(example))) / example.batch_size(axes)
-        per_sample *= max(1, *self.ranks.gather(largest / _values_per_sample(example, axes)))  # it may be shorter
-        fitting = int(_VALUES_PER_BATCH * (1 if tensors_in(example)[0].is_cpu else 8) / per_sample)
-        size = max(1, min(fitting, samples // _FEWEST_BATCHES, 256))
-        recut = itertools.islice(_recut(stored.drain(), axes, size), *share)
-        result = SpillList(stored.cache, _in_fastest_layout(model, recut, axes))
+        # A student that mixes its samples is judged on the user's own batches, if any of those can be spared.
+        is_as_given = mixes_samples(model) and (self._only_judges or holders.total(len(stored)) >= _FEWEST_BATCHES)
+        self.axes, units = axes, None if is_as_given else axes
+        found = [extent for call in stored for extent in extents(call, units)]
+        held_out = set() if self._only_judges else choose_held_out(found, holders)
+        if units is None:
+            own = list(itertools.islice(range(len(stored)), *share))
+            self._held_out = [place for place, index in enumerate(own) if index in held_out]
+            return stored.picked(own)
+        samples = int(holders.total(len(found)))
+        size = self._batch_size(model, example, units, max((values for values, _ in found), default=0), samples)
+        judging = SpillList(self._cache)
+        fitting = _set_aside(stored.drain(), units, held_out, judging)
+        marked = (
+            (call, calls is judging)
+            for calls in (fitting, judging)
+            for call in _in_fastest_layout(model, _recut(calls, units, size), units)
+        )
+        result, self._held_out = SpillList(self._cache), []
+        for call, is_held_out in itertools.islice(marked, *share):
+            if is_held_out:
+                self._held_out.append(len(result))
+            result.append(call)
         self.calls_per_batch = max(1, round(size * self.ranks.total(len(result)) / samples))
         return result
+
+    def _batch_size(self, model: Captured, example: Call, axes: BatchAxes, longest: int, samples: int) -> int:
+        """`longest` is the most input values that one sample has."""
+        sizes = (math.prod(node.meta.get("shape") or ()) for node in model.graph.nodes if node.op != "get_attr")
+        per_sample = max(1, *sizes, *(x.numel() for x in tensors_in(example))) / example.batch_size(axes)
+        per_sample *= max(1, *self.ranks.gather(longest / max(1, extents(example, axes)[0][0])))
+        fitting = int(_VALUES_PER_BATCH * (1 if tensors_in(example)[0].is_cpu else 8) / per_sample)
+        return max(1, min(fitting, samples // _FEWEST_BATCHES, _LARGEST_BATCH))
 
     def _rest(self) -> Iterator[Any]:
         try:
@@ -236,9 +270,17 @@ class Batches:
             raise DataError("the data is empty: its batches hold no samples")
 
 
-def _values_per_sample(call: Call, axes: BatchAxes) -> float:
-    pairs = zip(tensors_in(call), axes, strict=True)
-    return max(1, sum(x.numel() / x.shape[axis] for x, axis in pairs if axis is not None))
+def _set_aside(calls: Iterable[Call], axes: BatchAxes, places: set[int], aside: SpillList) -> Iterator[Call]:
+    """The calls without the samples at these places, which go into `aside`."""
+    first = 0
+    for call in calls:
+        rows = torch.arange(call.batch_size(axes))
+        is_aside = torch.tensor([first + row in places for row in rows.tolist()])
+        first += len(rows)
+        if is_aside.any():
+            aside.append(call.rows(axes, rows[is_aside]))
+        if not is_aside.all():
+            yield call.rows(axes, rows[~is_aside])
 
 
 def _independent_axes(model: Captured, example: Call) -> BatchAxes | None:

@@ -32,9 +32,11 @@ class DistillOptions:
             raise ConfigError(f"augment must be True, False or a function of the model's inputs, not {self.augment!r}")
         if self.effort not in EFFORTS:
             raise ConfigError(f"unknown effort {self.effort!r}: choose one of {list(EFFORTS)}")
-        if self.effort == "fast" and (self.blocks or self.loss):
-            raise ConfigError("blocks= and loss= steer gradient training, so they need effort='thorough'")
         if self.steps is not None and (not isinstance(self.steps, int) or self.steps < 1):
             raise ConfigError(f"steps must be a positive whole number, not {self.steps!r}")
+        if self.effort == "fast" and (self.blocks or self.loss or self.steps or callable(self.augment)):
+            raise ConfigError(
+                "blocks=, loss=, steps= and augment= steer gradient training, so they need effort='thorough'"
+            )
         if not isinstance(self.checkpoint, str | os.PathLike | None):
             raise ConfigError(f"checkpoint must be the path of a folder, not {self.checkpoint!r}")

@@ -3,16 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
+from fxquant.algorithms.kinds import CLASSES, KINDS, OUTPUT_KINDS, Kind
+from fxquant.algorithms.metrics import Loss
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.module import OPAQUE, Captured
+from fxquant.graph.nodes import Assemble
 from fxquant.graph.ops import Op, ops
-from fxquant.graph.trees import named_tensors, without_caches
-from fxquant.nn import QuantLayer
+from fxquant.graph.trees import named_tensors, parts_of, without_caches
+from fxquant.nn import ActivationQuantizer, ChannelScale, ChannelShift, QuantLayer
 
 _STEP_FUNCTIONS = ("round", "floor", "ceil", "trunc", "sign", "heaviside", "bernoulli")
+_CHOICES = {"argmax": 1, "argmin": 1, "max": 1, "min": 1, "argsort": 1, "sort": 1, "topk": 2}
+"""Ops that choose along an axis, each with the position of that argument."""
 
 
 def _is_discrete(op: Op) -> bool:
@@ -25,8 +31,59 @@ def _has_layers(op: Op) -> bool:
     return op.module is not None and any(isinstance(inner, QuantLayer) for inner in op.module.modules())
 
 
+def returned_nodes(graph: Captured) -> dict[str, fx.Node]:
+    """By the name of an output, the node that computes it."""
+
+    def below(value: Any, name: str) -> dict[str, fx.Node]:
+        if not isinstance(value, fx.Node):
+            parts = (parts_of(value) or {}).items()
+            return {label: node for key, part in parts for label, node in below(part, f"{name}.{key}").items()}
+        if isinstance(packer := Op(graph, value).module, Assemble):
+            pairs = zip(named_tensors(packer.template[0], name), value.args, strict=False)
+            return {label: node for label, node in pairs if isinstance(node, fx.Node)}
+        return {name: value}
+
+    return below(graph.graph.output_node().args[0], "output")
+
+
+def stored_kind(graph: Captured, name: str) -> Kind:
+    return KINDS[graph.meta.get(OUTPUT_KINDS, {}).get(name, "values")]
+
+
+def _axis_of_choice(op: Op) -> int | None:
+    """The axis along which the tensor's readers only choose, if that is all that they do."""
+    axes = set()
+    for reader in map(op.at, analysis.readers(op.node)):
+        if reader.kind not in _CHOICES or not op.shape:
+            return None
+        axis = reader.option("dim", _CHOICES[reader.kind], -1 if reader.kind in ("topk", "sort", "argsort") else None)
+        axes.add(axis % len(op.shape) if isinstance(axis, int) else None)
+    return axes.pop() if len(axes) == 1 else None
+
+
+def _models_own(op: Op) -> Op:
+    """The model's op, whatever quantizers and factors follow it."""
+    while isinstance(op.module, (ActivationQuantizer, ChannelScale, ChannelShift)):
+        op = op.at(op.operands[0])
+    return op
+
+
+def _skip_into(end: Op, noisy: set[fx.Node]) -> fx.Node | None:
+    total = _models_own(end)
+    if (
+        total.kind not in ("add", "sub")
+        or total.node not in noisy
+        or total.node.kwargs
+        or total.node.meta.get("writes")
+    ):
+        return None
+    terms = total.operands[: 2 if total.kind == "add" else 1]
+    skips = (total.at(term) for term in terms if isinstance(term, fx.Node) and term not in noisy)
+    return next((skip.node for skip in skips if skip.is_float and not skip.is_constant), None)
+
+
 class Outputs:
-    """A small error can change an argmax, a threshold or NMS altogether, so what follows them says nothing.
+    """A small error can change an argmax, a threshold or NMS altogether, so what follows them has no gradient.
 
     With `trusts_python` false, an opaque module after the last layer counts as such a decision.
     """
@@ -49,18 +106,38 @@ class Outputs:
         self.is_direct = output not in decided
         before = {source for node in decided for source in node.all_input_nodes if source in noisy - decided}
         self.nodes = [output] if self.is_direct else sorted(before)
-        self._names = ["output" if self.is_direct else Op(graph, node).path for node in self.nodes]
-        self._whole = analysis.Segment(graph.graph.nodes, self.nodes)
+        returned = {output: "output"} | {node: name for name, node in returned_nodes(graph).items()}
+        self.undecided = {name for node, name in returned.items() if node not in decided}
+        """The names of the outputs that no decision has a part in."""
+        self._graph, self._names = (
+            graph,
+            [returned.get(node) or _models_own(Op(graph, node)).path for node in self.nodes],
+        )
+        axes = {name: _axis_of_choice(Op(graph, node)) for name, node in zip(self._names, self.nodes, strict=True)}
+        self._choices = {name: CLASSES.along(axis) for name, axis in axes.items() if axis is not None}
+        skips = {name: _skip_into(Op(graph, node), noisy) for node, name in returned.items() if node not in decided}
+        self.skips = {name: node for name, node in skips.items() if node is not None}
+        """By the name of an output that is a sum: its term that comes from the input by way of no layer."""
+        self._whole = analysis.Segment(graph.graph.nodes, [*self.nodes, *self.skips.values()])
 
-    def among(self, values: analysis.Values) -> dict[str, Tensor]:
-        """By name, from the values that are left when a run has kept `nodes`."""
+    def kind(self, name: str) -> Kind:
+        return self._choices.get(name) or stored_kind(self._graph, name)
+
+    def loss(self, student: dict[str, Tensor], teacher: dict[str, Tensor], own: Loss | None = None) -> Tensor:
+        """Summed over what `among` gives. Each has the loss of its kind, unless the user has their `own`."""
+        names = [name for name, x in student.items() if x.is_floating_point() and x.shape == teacher[name].shape]
+        return sum(((own or self.kind(name).loss)(student[name], teacher[name]) for name in names), torch.zeros(()))
+
+    def among(self, values: analysis.Values, in_full: bool = False) -> dict[str, Tensor]:
+        """By name, from what is left when a run has kept `nodes`. Unless `in_full`, long texts are sampled."""
         pairs = zip(self._names, self.nodes, strict=True)
         found = {
             label: x
             for name, node in pairs
             for label, x in named_tensors(without_caches(values[node.name]), name).items()
         }
-        return {label: x for label, x in found.items() if x.is_floating_point() or x.is_complex()}
+        found = {label: x for label, x in found.items() if x.is_floating_point() or x.is_complex()}
+        return found if in_full else {label: self.kind(label).sampled(x) for label, x in found.items()}
 
     def values(self, graph: Captured, call: Call, evaluate: Callable[..., Any]) -> analysis.Values:
         return self._whole.run(graph, analysis.bind(graph, call), evaluate=evaluate)

@@ -29,6 +29,8 @@ _MOST_ERROR = 0.3  # of a sample's energy. Past it, Python has probably chosen o
 class Fed(NamedTuple):
     path: str
     teachers: SpillList
+    held_out: list[int]
+    """The places of the calls that come from held-out samples."""
     students: SpillList | None = None
     """The same calls as the student makes them, if they differ."""
 
@@ -40,9 +42,9 @@ def fed_graphs(student: Captured, teacher: Captured, data: Batches, cache: Cache
     for paths in (replay.order[start : start + size] for start in range(0, len(replay.order), size)):
         given = replay.students_calls(paths) if replay.solved else {}
         for path in paths:
-            yield Fed(path, replay.teachers[path], given.get(path))
+            yield Fed(path, replay.teachers[path], replay.held_out(path), given.get(path))
             replay.solved.add(path)
-    yield from [] if student.is_opaque else [Fed("", data.calls(student))]
+    yield from [] if student.is_opaque else [Fed("", data.calls(student), data.held_out(student))]
 
 
 def _leads(model: Captured) -> bool:
@@ -74,6 +76,9 @@ class _Replay:
         if self.teachers:
             run_float(teacher, data, record, "recording calls")
         self.order = [path for path in dict.fromkeys(x for each in data.ranks.gather(finished) for x in each) if path]
+
+    def held_out(self, path: str) -> list[int]:
+        return [place for batch in self.data.held_out(self.student) for place in self._places[path][batch]]
 
     def students_calls(self, paths: list[str]) -> dict[str, SpillList]:
         """The model's Python runs as far as these graphs. Solved ones give their results from memory."""

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.algorithms import Annealing, Ridge, WeightSolver
-from fxquant.algorithms.metrics import Loss, error_at_own_gain, output_error, output_loss, summed
+from fxquant.algorithms.metrics import Loss, error_at_own_gain, summed
 from fxquant.distillation.augment import augmented, holds_images
 from fxquant.distillation.blocks import after_layers, chosen_blocks, find_blocks, is_model_layer
 from fxquant.distillation.cache import Cache, SpillList
-from fxquant.distillation.data import Batches, held_out
+from fxquant.distillation.data import Batches
 from fxquant.distillation.evaluation import Evaluator, progress, stateless
 from fxquant.distillation.heap import trimming
 from fxquant.distillation.options import DistillOptions
 from fxquant.distillation.outputs import Outputs
 from fxquant.distillation.problem import Budget
-from fxquant.distillation.replay import fed_graphs
+from fxquant.distillation.replay import Fed, fed_graphs
 from fxquant.distillation.resume import ResumeFolder
 from fxquant.distillation.solving import FRUGAL, LAVISH, USUAL, solve_layers
 from fxquant.distillation.sources import sources_of, value_and_slope
@@ -54,9 +54,9 @@ def distill_in_place(
         stateless(student),
         stateless(teacher),
     ):
-        for number, (path, calls, carried) in enumerate(fed_graphs(student, teacher, data, cache)):
-            sides = fetch(student, path), fetch(teacher, path)
-            job = Distillation(f"graph{number}", *sides, calls, cache, options, resume, chosen, carried)
+        for number, fed in enumerate(fed_graphs(student, teacher, data, cache)):
+            sides = fetch(student, fed.path), fetch(teacher, fed.path)
+            job = Distillation(f"graph{number}", *sides, fed, cache, options, resume, chosen)
             if job.count and job.solvable:
                 (schedule if job.layers else fast)(job)
         data.ranks.follow_first(*(x for each in quantizers_in(student) for x in (*each.parameters(), *each.buffers())))
@@ -65,15 +65,13 @@ def distill_in_place(
 
 def fast(job: "Distillation") -> None:
     """A solver that the user chose is taken at its word, so that its result can be compared with others."""
-    unseen = held_out(len(job.calls), job.ranks)
-    fitted = [index for index in job.everything if index not in unseen]
-    judged = [] if job.options.solver else (unseen if job.count > 1 else fitted)[:_JUDGED_BATCHES]
+    judged = [] if job.options.solver else job.held_out[:_JUDGED_BATCHES]
     before = SpillList(job.cache, job.outputs(job.calls, judged))
     start, sweep = Snapshot(quantizers_in(job.student), job.cache), job.sweep(job.calls)
     for stream in sweep:
-        stream.unfinished = set(fitted) - set(judged)
+        stream.unfinished = set(job.training) - set(judged)
     is_narrow = any(op.module.precision.is_narrow for op in job.layers)
-    job.solve("fast", sweep, job.solvable, fitted, Ridge(), USUAL if is_narrow else FRUGAL)
+    job.solve("fast", sweep, job.solvable, job.training, Ridge(), USUAL if is_narrow else FRUGAL)
     after = (job.sweep(job.calls) if sweep.student.in_float else sweep).student
     errors = [job.error(outputs, sweep.teacher.outputs(judged)) for outputs in (before.drain(), after.outputs(judged))]
     start.finish(keep=errors[1] <= errors[0])
@@ -88,15 +86,14 @@ class Distillation:
         name: str,
         student: Captured,
         teacher: Captured,
-        calls: SpillList,
+        fed: Fed,
         cache: Cache,
         options: DistillOptions,
         resume: ResumeFolder,
         chosen: dict[fx.Node, int],
-        carried: SpillList | None = None,
     ) -> None:
-        """`carried` are the calls with the errors of the graphs before this one in them."""
-        self.carried = carried or ()
+        calls, self.carried = fed.teachers, fed.students or ()
+        """The calls with the errors of the graphs before this one in them."""
         self.name, self.student, self.teacher, self.calls, self.cache = name, student, teacher, calls, cache
         self.options, self.resume, self.ranks, self.chosen = options, resume, resume.ranks, chosen
         self.layers = [op for op in ops(student) if is_model_layer(op)]
@@ -105,9 +102,9 @@ class Distillation:
         self.layer_calls = Counter(op.module for op in self.layers)
         self.count, self.everything = int(self.ranks.total(len(calls))), range(len(calls))
         self.judged_by = Outputs(student, trusts_python=True)
-        self.held_out = held_out(len(calls), self.ranks, one_in=8)
-        self.training = [index for index in self.everything if index not in self.held_out]
-        self.held_out = self.held_out if self.count > 1 else self.training
+        self.held_out, self.training = fed.held_out, sorted(set(self.everything) - set(fed.held_out))
+        if not self.ranks.total(len(self.held_out)) or not self.ranks.total(len(self.training)):
+            self.held_out = self.training = list(self.everything)  # The data reaches this graph on one side only.
 
     def sweep(self, calls: SpillList) -> Sweep:
         return Sweep.over(
@@ -126,7 +123,8 @@ class Distillation:
         )
 
     def error(self, outputs: Iterable[Any], answers: Iterable[Any]) -> float:
-        return self.ranks.total(output_error(zip(outputs, answers, strict=True), self.options.loss))
+        pairs = zip(outputs, answers, strict=True)
+        return self.ranks.total(sum(float(self.judged_by.loss(*pair, self.options.loss)) for pair in pairs))
 
     def judge(self, calls: SpillList, batches: Sequence[int]) -> Callable[[], float]:
         """A function that gives the student's present error on these batches."""
@@ -177,19 +175,22 @@ class Distillation:
         )
         own = (op.module for op in block if self.layer_calls[op.module] <= 1)  # a shared one serves others
         modules = list(dict.fromkeys(module for module in own if module is not None))
-        loss = self.options.loss or (output_loss if block[-1].node.op == "output" else error_at_own_gain)
+        is_last = block[-1].node.op == "output"
+        loss = self.options.loss or (None if is_last else error_at_own_gain)
 
-        def loss_on(loss: Loss, index: int, evaluator: Evaluator) -> Tensor:
+        def loss_on(loss: Loss | None, index: int, evaluator: Evaluator) -> Tensor:
             inputs, answers = sweep.student.one(first, index), sweep.teacher.one(first + len(block), index)
             sides = segment.run(self.student, inputs, evaluate=evaluator.on(index)), answers
+            if loss is None:
+                return self.judged_by.loss(self.judged_by.among(sides[0]), self.judged_by.among(sides[1]))
             return summed(loss, *([values[name] for name in names if name in values] for values in sides))
 
         sweep.teacher.advance(first + len(block), {*trainer.training, *trainer.held_out})
         self.train(f"{stage}-trained", trainer, modules, loss, loss_on)
 
-    def train(self, stage: str, trainer: Trainer, modules: list[nn.Module], loss: Loss, loss_on: Any) -> None:
+    def train(self, stage: str, trainer: Trainer, modules: list[nn.Module], loss: Loss | None, loss_on: Any) -> None:
         def starting_losses() -> list[float]:
-            evaluator, marked = Evaluator(), partial(value_and_slope, loss)
+            evaluator, marked = Evaluator(), loss and partial(value_and_slope, loss)
             return [float(loss_on(marked, index, evaluator)) for index in (*trainer.training[:1], *trainer.held_out)]
 
         work = partial(trainer.train, modules, partial(loss_on, loss))

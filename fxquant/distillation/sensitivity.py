@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.algorithms.equalization import Channels
-from fxquant.algorithms.metrics import are_masked, are_token_scores, by_sample, sample_weights, without_offset
+from fxquant.algorithms.kinds import Kind
+from fxquant.algorithms.metrics import are_masked, by_sample
+from fxquant.algorithms.signals import error_weights
 from fxquant.distillation.cache import Cache, Cached, SpillList
 from fxquant.distillation.data import Batches, share_of
 from fxquant.distillation.dead_values import without_dead_values
@@ -48,6 +50,7 @@ class _Gradients:
         cache: Cache,
     ) -> None:
         self._anchor = torch.zeros((), device=first_float(graph).device, requires_grad=True)
+        self._kind = outputs.kind
         self._see: Callable[[fx.Node, Tensor], None]
         self.values: dict[fx.Node, Cached] = {}
 
@@ -65,23 +68,16 @@ class _Gradients:
             name: torch.view_as_real(y) if y.is_complex() else y for name, y in found if y.requires_grad and y.numel()
         }
 
-    def draw(self, weigh: Callable[[Tensor], Tensor], see: Callable[[fx.Node, Tensor], None]) -> bool:
+    def draw(self, weigh: Callable[[Tensor, Kind], Tensor], see: Callable[[fx.Node, Tensor], None]) -> bool:
         """Its squares estimate the Gauss-Newton matrix. False if an in-place write has left no gradients."""
         outputs, self._see = list(self.outputs.values()), see
-        weights = [weigh(widened(y.detach()).masked_fill(are_masked(y), 0)) for y in outputs]
-        directions = [(_direction(y.detach()) * w).to(y.dtype) for y, w in zip(outputs, weights, strict=True)]
+        directions = []
+        for y, kind in zip(map(Tensor.detach, outputs), map(self._kind, self.outputs), strict=True):
+            weights = weigh(widened(y).masked_fill(are_masked(y), 0), kind)
+            directions.append((kind.direction(y) * weights).to(y.dtype))
         with unless_out_of_memory():
             return bool(outputs and torch.autograd.grad(outputs, self._anchor, directions, True, allow_unused=True))
         return False
-
-
-def _direction(y: Tensor) -> Tensor:
-    """Of a vocabulary only the likely tokens count, each as much as it does in the KL divergence."""
-    if not are_token_scores(y):
-        return without_offset(torch.randn_like(y))
-    chances = widened(y).softmax(2)
-    noise = chances.sqrt().mul_(torch.randn_like(chances))
-    return noise.addcmul_(chances, noise.sum(2, keepdim=True), value=-1).mul_(y.shape[2] ** 0.5)
 
 
 def _saving_to(cache: Cache, graph: Captured) -> Any:
@@ -92,19 +88,8 @@ def _saving_to(cache: Cache, graph: Captured) -> Any:
     )
 
 
-def _by_size(y: Tensor) -> Tensor:
+def _by_size(y: Tensor, _: Kind) -> Tensor:
     return y.square().mean().sqrt().add(1e-6).reciprocal()
-
-
-def _as_judged(y: Tensor) -> Tensor:
-    """Each output counts the same, and no sample for more than a typical one."""
-    weights = sample_weights(energies := by_sample(y).square().sum(1))
-    return (
-        (weights / (weights @ energies).clamp(min=1e-30))
-        .sqrt()
-        .view(-1, *[1] * (y.dim() - 1))
-        .squeeze(() if y.dim() else 0)
-    )
 
 
 def measure_channels(
@@ -182,7 +167,7 @@ def noise_alone(
         with closing(Cache(_MEMORY)) as cache:
             run = _Gradients(graph, call, rounded, evaluate, judged, cache)
             run.outputs = {name: y for name, y in run.outputs.items() if name in outputs} or run.outputs
-            if not all(run.draw(_as_judged, see) for _ in range(_PROJECTIONS)):
+            if not all(run.draw(error_weights, see) for _ in range(_PROJECTIONS)):
                 for node, kept in run.values.items():
                     signal = widened(cache.get(kept)).square().sum().clamp(min=1e-30)
                     noises[node].append(float(cache.get(errors[node]).square().sum() / signal))

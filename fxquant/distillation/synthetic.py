@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxquant.algorithms.metrics import are_scores
 from fxquant.distillation.checks import trained_norms
 from fxquant.distillation.evaluation import progress
 from fxquant.errors import AccuracyWarning, DataError, summary
@@ -24,6 +23,7 @@ from fxquant.tracing.tracer import Stop
 _BATCHES = 4
 _VALUES_PER_BATCH = 1_250_000  # eight photos
 _STEPS, _LEVEL_STEPS, _RATE = 16, 40, 0.2
+_FEWEST_COLUMNS = 10  # With fewer, exciting one column for each picture would make too little variety.
 _CLASS_WEIGHT = 0.03
 _IMAGE_PEAK = 2.0  # deviations. Pixels are bounded, where sound has rare peaks
 _CONTRASTS = (0.5, 1.4)  # statistics say how large a typical sample is, and real ones vary about that
@@ -152,7 +152,8 @@ def _fit_batch(critic: _Critic, pyramid: _Pyramid, levelled: Callable[[Tensor], 
 
     def loss() -> Tensor:
         error, result = critic.mismatch(levelled(pyramid()))
-        if not isinstance(result, Tensor) or not are_scores(result) or len(result) != len(draws):
+        is_table = isinstance(result, Tensor) and result.is_floating_point() and result.dim() == 2
+        if not is_table or len(result) != len(draws) or result.shape[1] < _FEWEST_COLUMNS:
             return error
         # A real picture shows some class, and so excites the last layers more than any texture does.
         return error + _CLASS_WEIGHT * F.cross_entropy(result, (draws * result.shape[1]).long().to(result.device))

@@ -13,7 +13,9 @@ from fxquant.errors import DataError
 from fxquant.formats import Precision
 from fxquant.nn.quantizers import quantizers_in
 
-_HELD_OUT_VARIATIONS = 3  # a few uncertain samples decide a KL divergence, so it needs many draws of the noise
+# A few uncertain samples decide a KL divergence, so the held-out ones are varied until they are half as many as all.
+_JUDGING_SHARE = 0.5
+_FEWEST_VARIATIONS = 3
 _STEPS_PER_EPOCH = 14  # at the least
 
 
@@ -40,7 +42,8 @@ def thorough(job: Distillation) -> None:
     pool = SpillList(job.cache, job.calls)
     plan = _LONG if any(_gains_by_long_training(op.module.precision) for op in job.layers) else _SHORT
     training = job.varied(pool, job.training, plan.variations)
-    unseen = job.varied(pool, job.held_out, _HELD_OUT_VARIATIONS)
+    versions = _JUDGING_SHARE * job.count / job.ranks.total(len(job.held_out))
+    unseen = job.varied(pool, job.held_out, max(_FEWEST_VARIATIONS, round(versions) - 1))
     error = job.judge(pool, unseen)
     steps, most = job.options.steps or plan.steps, job.ranks.total(len(training)) / _STEPS_PER_EPOCH
     trainer = Trainer(

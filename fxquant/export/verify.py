@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor, nn
 
-from fxquant.algorithms.metrics import centred
+from fxquant.algorithms.metrics import without_offset
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured
 from fxquant.graph.state import isolated, preserved
@@ -81,9 +81,15 @@ def _in_float(student: nn.Module, call: Call) -> list[Tensor]:
 
 
 def _is_slight(want: Tensor, got: Tensor, in_float: Tensor) -> bool:
-    want, got, in_float = map(centred, (want, got, in_float))
-    size = _energy(want.nan_to_num(0, 0, 0), torch.zeros_like(want))
-    return _energy(want, got) <= max(_ADDED_NOISE * size, _energy(want, in_float))
+    """It must be so without each row's offset too, which in a language model's logits dwarfs what counts."""
+    readings = [[want, got, in_float]]
+    if want.is_floating_point() and want.dim() > 2:
+        readings.append([without_offset(x, -1, 1) for x in readings[0]])
+    return all(
+        _energy(own, found)
+        <= max(_ADDED_NOISE * _energy(own.nan_to_num(0, 0, 0), torch.zeros_like(own)), _energy(own, exact))
+        for own, found, exact in readings
+    )
 
 
 def mismatch(

@@ -29,14 +29,17 @@ ROUNDED: ContextVar[dict[nn.Module, dict[Any, Any]] | None] = ContextVar("rounde
 
 
 class Origin:
-    """Where a module stood in the model, and the shapes of its own matrices and filters."""
+    """Where a module stood in the model, the shapes of its own matrices and filters, and its class."""
 
-    def __init__(self, path: str, weight_shapes: list[list[int]]) -> None:
-        self.path, self.weight_shapes = path, weight_shapes
+    class_name = ""
+
+    def __init__(self, path: str, weight_shapes: list[list[int]], class_name: str = "") -> None:
+        self.path, self.weight_shapes, self.class_name = path, weight_shapes, class_name
 
     @staticmethod
     def of(path: str, module: nn.Module) -> "Origin":
-        return Origin(path, [list(x.shape) for x in module.parameters(recurse=False) if x.dim() > 1])
+        shapes = [list(x.shape) for x in module.parameters(recurse=False) if x.dim() > 1]
+        return Origin(path, shapes, f"{type(module).__module__}.{type(module).__name__}")
 
 
 @contextmanager

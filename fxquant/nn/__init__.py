@@ -1,6 +1,6 @@
 """QAT nodes: the modules that a student's graph calls."""
 
-from fxquant.nn.channels import ChannelClip, ChannelScale
+from fxquant.nn.channels import ChannelClip, ChannelScale, ChannelShift
 from fxquant.nn.delayed import DelayedScaling
 from fxquant.nn.embedding import QuantEmbedding, RowQuantizer, TiedEmbedding
 from fxquant.nn.gain import ChannelGain
@@ -16,6 +16,7 @@ __all__ = [
     "ChannelClip",
     "ChannelGain",
     "ChannelScale",
+    "ChannelShift",
     "DelayedScaling",
     "DynamicQuantizer",
     "FixedQuantizer",

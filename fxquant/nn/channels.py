@@ -36,3 +36,16 @@ class ChannelScale(Leaf):
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.factors.reciprocal().to(x.dtype)
+
+
+class ChannelShift(Leaf):
+    """Adds the `offsets` that the layer before it took off, so that its output's range need not reach from zero."""
+
+    offsets: Tensor
+
+    def __init__(self, offsets: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("offsets", offsets)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.offsets.to(x.dtype)

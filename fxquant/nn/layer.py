@@ -63,7 +63,7 @@ class QuantLayer(Wrapper, Leaf):
         self.geometry = Geometry.of(layer)
         self.scales_before_norm = False
         """As in AMCT, one scale for the tensor is that of the weights before the norm, which stretches it by row."""
-        self.output_shift = 0.0
+        self.output_shift: Any = 0.0
         self.output_floor: float | None = None
         """Outputs below this are all alike to what follows, so the range need not cover them."""
         rows = folded(layer)[0].detach()
@@ -88,6 +88,16 @@ class QuantLayer(Wrapper, Leaf):
             precision = replace(precision, weights=replace(scheme, per="channel"))
         self._precision = precision
         self.weight_quantizer.use(precision.weight_scheme)
+
+    @property
+    def is_shifted(self) -> bool:
+        return isinstance(self.output_shift, Tensor) or bool(self.output_shift)
+
+    def shift_outputs(self, shifts: Tensor) -> None:
+        """By a number for each channel."""
+        shifts = shifts + self.output_shift
+        del self.output_shift
+        self.register_buffer("output_shift", shifts)
 
     def float_rows(self) -> tuple[Tensor, Tensor]:
         """The weight matrix and bias before any rounding."""
@@ -156,7 +166,7 @@ class QuantLayer(Wrapper, Leaf):
 
     def from_master(self, x: Tensor) -> Tensor:
         y = F.linear(x * self.input_factors, self.layer.weight, self.layer.bias)
-        is_as_it_was = not self.output_shift and bool((self.output_factors == 1).all())
+        is_as_it_was = not self.is_shifted and bool((self.output_factors == 1).all())
         return y if is_as_it_was else (y + self.output_shift) / self.output_factors
 
     def compute(self, x: Tensor, filters: Tensor, bias: Tensor) -> Tensor:

@@ -156,3 +156,8 @@ class DynamicQuantizer(ActivationQuantizer):
             low, high = low.min(), high.max()
         scale, zero_point = self.scheme.fit(low.clamp(max=0), high.clamp(min=0))
         return quantize(rows, scale, zero_point.round(), self.grid).reshape(tokens.shape).movedim(-1, self.axis)
+
+
+def mixes_samples(student: nn.Module) -> bool:
+    """Whether a scale comes from a whole batch, so that a sample's result depends on the others."""
+    return any(isinstance(each, DynamicQuantizer) and each.scheme.per == "tensor" for each in student.modules())

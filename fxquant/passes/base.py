@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from fxquant.algorithms.kinds import OUTPUT_KINDS
 from fxquant.errors import ConfigError, Error, PassError, summary
 from fxquant.graph.analysis import annotate
 from fxquant.graph.calls import Call
@@ -32,6 +33,16 @@ class Pass:
 
     exact = True
     """Whether the model, with its quantizers off, computes the same afterwards. Verification relies on it."""
+    original: Captured | None = None
+    """Set by `against`."""
+    judges = False
+    """Whether it compares the student with the user's model, which a pipeline then keeps for it."""
+
+    def against(self, model: Captured) -> "Pass":
+        """For a pass that `judges`: the same pass, once earlier ones may have changed what `model` computed."""
+        result = copy.copy(self)
+        result.original = model
+        return result
 
     def edit(self, graph: Captured, prefix: str) -> None:
         """Change one graph in place: the model's own, or that of an opaque module's child at `prefix`."""
@@ -86,11 +97,8 @@ class _Function(Pass):
         result = model if result is None else adopt(result)
         if result.example is None and model.example is not None:
             result.set_example(model.example, model.batch_axes)
-        result.meta = {
-            key: model.meta[key]
-            for key in ("trainable", "target", "identity", "is_distilled", "repairs")
-            if key in model.meta
-        } | result.meta
+        kept = ("trainable", "target", "identity", "is_distilled", "repairs", OUTPUT_KINDS)
+        result.meta = {key: model.meta[key] for key in kept if key in model.meta} | result.meta
         for _, graph in regions(result):
             graph.recompile()
         return result
@@ -122,16 +130,22 @@ class Pipeline(Pass):
     def exact(self) -> bool:  # type: ignore[override]
         return all(as_pass(step).exact for step in self.passes)
 
+    @property
+    def judges(self) -> bool:  # type: ignore[override]
+        return any(as_pass(step).judges for step in self.passes)
+
     def apply(self, model: Captured) -> Captured:
         self.timings = []
-        outputs = None
+        outputs, original = None, self.original
+        if original is None and self.judges and not (self.exact and self.verify):
+            original = clone(model)
         for step in map(as_pass, self.passes):
             done = ", ".join(name for name, _ in self.timings) or "no other pass"
             if self.verify and step.exact and not outputs:
                 outputs = _float_outputs(model)
             started = time.perf_counter()
             try:
-                model = step.apply(model)
+                model = (step.against(original) if step.judges and original is not None else step).apply(model)
                 self.timings.append((repr(step), time.perf_counter() - started))
                 _refresh(model)
                 before, outputs = outputs, _float_outputs(model) if self.verify and step.exact else None

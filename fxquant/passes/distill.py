@@ -8,19 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from fxquant.algorithms import RangeEstimator, WeightSolver
-from fxquant.algorithms.metrics import Loss, output_error
+from fxquant.algorithms.metrics import Loss, summed
 from fxquant.algorithms.ranges import as_estimator
 from fxquant.distillation import Batches, DistillOptions, calibrate, distill_in_place
 from fxquant.distillation.cache import MEMORY_BUDGET
 from fxquant.distillation.calibration import calibrate_without_data
-from fxquant.distillation.evaluation import stateless
+from fxquant.distillation.outputs import stored_kind
 from fxquant.distillation.schedule import fast
 from fxquant.distillation.thorough import thorough
 from fxquant.errors import PassError
 from fxquant.graph.module import Captured
-from fxquant.graph.trees import without_caches
+from fxquant.graph.state import rounding_once
+from fxquant.graph.trees import named_tensors, without_caches
 from fxquant.nn.quantizers import why_uncalibrated
 from fxquant.passes.base import Pass
 
@@ -34,7 +36,7 @@ class Calibrate(Pass):
         self.data, self.estimator = Batches.of(data), as_estimator(ranges)
 
     def apply(self, model: Captured) -> Captured:
-        calibrate(model, self.data, self.estimator)
+        calibrate(model, self.data.for_ranges(model), self.estimator)
         model.meta.pop("is_distilled", None)
         return model
 
@@ -93,14 +95,17 @@ class Distill(Pass):
         other.options = replace(self.options, checkpoint=folder and Path(folder, name))
         return other
 
-    def error(self, student: Captured, teacher: Captured) -> float:
+    def error(self, student: Captured, model: nn.Module) -> float:
         """The loss of the student's outputs on all the data."""
-        with torch.no_grad(), stateless(student), stateless(teacher):
-            results = (
-                (without_caches(call.on(student)), without_caches(call.on(teacher)))
-                for call in self.data.calls(student)
-            )
-            return self.data.ranks.total(output_error(results, self.options.loss))
+        total = 0.0
+        with torch.no_grad(), rounding_once(student):
+            for call in self.data.calls(student):
+                actual, expected = (named_tensors(without_caches(call.dry_run(x)), "output") for x in (student, model))
+                for name in actual.keys() & expected.keys():
+                    total += float(
+                        summed(self.options.loss or stored_kind(student, name).loss, actual[name], expected[name])
+                    )
+        return self.data.ranks.total(total)
 
     def __repr__(self) -> str:
         solver = f", solver={type(self.options.solver).__name__}" if self.options.solver else ""

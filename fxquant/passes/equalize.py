@@ -20,6 +20,7 @@ from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import QuantLayer, quantizers_off
 from fxquant.passes.base import TargetPass
+from fxquant.passes.output_ranges import keep_parts_apart, take_offsets_off
 from fxquant.placement.sites import Site, find_sites
 from fxquant.targets import Target
 
@@ -34,6 +35,7 @@ Tensors = dict[fx.Node, Channels]
 class Equalize(TargetPass):
     """Divide the channels of a tensor by factors that lessen its rounding noise, and undo that in its readers.
 
+    Before that, it takes a large offset off an output, and gives the unlike parts of one their own ranges.
     Without data it only adds the modules that would hold the factors.
     """
 
@@ -43,13 +45,17 @@ class Equalize(TargetPass):
 
     @torch.no_grad()
     def apply(self, model: Captured) -> Captured:
+        if self.data and self.target.allows_float:
+            take_offsets_off(model, self.data.for_ranges(model))
+        elif self.data and self.target.joins_outputs_in_float:
+            keep_parts_apart(model, self.data.for_ranges(model), self.target)
         found = {graph: sites for _, graph in regions(model) if (sites := find_sites(graph, self.target))}
         if self.data and found:
-            self.data.calls(model)
+            data = self.data.for_ranges(model)
             with closing(Cache()) as cache, quantizers_off(model), stateless(model):
-                for _, graph, calls in (each for each in calls_by_graph(model, self.data, cache) if each[1] in found):
+                for _, graph, calls in (each for each in calls_by_graph(model, data, cache) if each[1] in found):
                     tensors, peaked = _watched(found[graph])
-                    measure_channels(graph, calls, self.data, graph is model, tensors, peaked)
+                    measure_channels(graph, calls, data, graph is model, tensors, peaked)
                     for site in found[graph] * 2:  # a tensor after a gate carries the factors of two sites
                         _improve(site, tensors)
                     if self.target.noise_for_speed:

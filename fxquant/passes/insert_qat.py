@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import fx, nn
 
+from fxquant.accuracy.evidence import OutputKinds, check_output_kinds, decide_output_kinds
 from fxquant.errors import ConfigError, ModelError, nearest
-from fxquant.formats import Precision
+from fxquant.formats import IntFormat, Precision
 from fxquant.graph.module import Captured, opaque_modules, regions
 from fxquant.graph.ops import Op, all_ops, ops
 from fxquant.graph.state import require_module
@@ -38,9 +39,13 @@ class InsertQAT(Pass):
 
     `overrides` maps name globs or module types to a precision or to `"float"`; a later entry wins.
     Below 8 bits, the first and last layers stay at 8 unless overridden.
+    It also decides what kind each output is of, where `output_kinds` does not say.
     """
 
-    def __init__(self, precision: str | Precision = "w8a8", overrides: Overrides | None = None) -> None:
+    def __init__(
+        self, precision: str | Precision = "w8a8", overrides: Overrides | None = None, output_kinds: OutputKinds = None
+    ) -> None:
+        self.output_kinds = check_output_kinds(output_kinds)
         self.precision = Precision.of(precision)
         if not isinstance(overrides, Mapping | None):
             raise ConfigError(f"overrides must be a dict such as {{'fc': 'float'}}, not a {type(overrides).__name__}")
@@ -51,12 +56,16 @@ class InsertQAT(Pass):
     def apply(self, model: Captured) -> Captured:
         check_quantizable(model)
         lift_tables(model)
+        decide_output_kinds(model, self.output_kinds)
         layers, stored = [op for op in all_ops(model) if op.is_layer], find_stored(model)
         precisions: dict[str, Precision | None] = {op.name: self.precision for op in layers}
         precisions.update({op.name: self.precision.at_least(8) for op in end_layers(model, lambda op: op.is_layer)})
         chosen = {name: each for key, each in self.overrides.items() for name in _selected(key, [*layers, *stored])}
+        for key, precision in self.overrides.items():
+            _require_stored_width(key, precision, layers, stored)
         for each in stored:
-            each.ask(chosen.get(each.name, self.precision))
+            is_wider = (own := chosen.get(each.name)) is not None and own.weights.bits > 8
+            each.ask(None if is_wider else chosen.get(each.name, self.precision))
         precisions.update(chosen)
         is_default = self.precision.is_named and self.precision == Precision.of("w8a8")
 
@@ -104,6 +113,17 @@ def _selected(key: Any, layers: list[Op | Stored]) -> list[str]:
         near = nearest(key, (op.name for op in layers))
         raise ConfigError(f"the override {key!r} matches no conv, Linear, embedding or recurrent layer; {near}")
     return names
+
+
+def _require_stored_width(key: Any, precision: Precision | None, layers: list[Op], stored: list[Stored]) -> None:
+    """An override that also selects layers is meant for those."""
+    names = _selected(key, [*layers, *stored])
+    is_storable = precision is None or precision.weights.bits > 8 or precision.weights == IntFormat(8, signed=True)
+    if not is_storable and {op.name for op in layers}.isdisjoint(names):
+        raise ConfigError(
+            f"the override {key!r} asks for {precision}, but `{names[0]}` is an embedding or a recurrent layer. "
+            "Those are stored as 8-bit integers, or stay 'float'"
+        )
 
 
 def end_layers(model: Captured, is_layer: Callable[[Op], bool]) -> list[Op]:

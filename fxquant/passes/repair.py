@@ -4,16 +4,30 @@ import math
 import numbers
 import warnings
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 
-from fxquant.accuracy import OutputRow, measure
+from fxquant.accuracy import explaining, measure
 from fxquant.accuracy.blame import noise_shares
+from fxquant.accuracy.coverage import float_work
 from fxquant.accuracy.dynamic import helpful_schemes, is_dynamic
-from fxquant.accuracy.judge import judge, worst
+from fxquant.accuracy.evidence import decide_output_kinds
+from fxquant.accuracy.idle_inputs import require_real_inputs
+from fxquant.accuracy.judge import Judgement, judge
 from fxquant.accuracy.stored import free_harmful, stored_quantizers
-from fxquant.accuracy.verdict import GOOD_DB, RUINED_DB, advice, by_divergence, is_good, lost_scores, verdict, worst_db
+from fxquant.accuracy.teacher import Teacher
+from fxquant.accuracy.verdict import (
+    GOOD_DB,
+    RUINED_DB,
+    Reading,
+    all_good,
+    hardly_varying,
+    is_good,
+    lost_answers,
+    readings,
+    worst,
+)
 from fxquant.accuracy.widening import Widening, can_widen, choose_widenings
 from fxquant.algorithms import RangeEstimator
 from fxquant.algorithms.ranges import as_estimator
@@ -24,7 +38,7 @@ from fxquant.graph.module import Captured, fetch, regions
 from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.state import clone
 from fxquant.nn import ActivationQuantizer
-from fxquant.nn.quantizers import quantizers_in, why_uncalibrated
+from fxquant.nn.quantizers import quantizers_in, quantizers_off, why_uncalibrated
 from fxquant.passes.base import Pass
 from fxquant.passes.distill import Distill
 from fxquant.passes.place import FitTarget
@@ -35,10 +49,11 @@ from fxquant.targets import ONNXRUNTIME
 _REPAIRED_DB = 28.0  # a repair that has begun aims this high, since few samples judge it
 _LEAST_GAIN_DB = 6.0
 _BADLY_HURT_DB = 14.0
+_UNUSABLE_DB = 12.0  # Under this, a slow student is better than a quick one.
 _FEW_LAYERS = 3
 _FEW_SHARE = 0.1
 _FEWEST_VALUES = 8
-_FEW_BATCHES = 9
+_FEW_BATCHES = 10
 _MARGIN_DB = 2.0
 _STORED_REASON = "rounding its weights caused much of the noise"
 
@@ -49,11 +64,13 @@ class Repair(Pass):
     """Judge each output on held-out samples, and give the layers that ruin it a wider form.
 
     Args:
-        min_snr_db: `"auto"` repairs a few layers where an output of an 8-bit student is under 20 dB, and raises
-            `AccuracyError` under 6 dB. A number is met or raises. None does nothing.
+        min_snr_db: `"auto"` repairs a few layers where an output of an 8-bit student is under 20 dB, and any
+            number under 12. It raises `AccuracyError` under 6 dB. A number is met or raises. None does nothing.
         ranges: the estimator for new quantizers.
         distill: the pass that fits a repaired student again, if it had been distilled.
     """
+
+    judges = True
 
     def __init__(
         self,
@@ -78,98 +95,148 @@ class Repair(Pass):
             return model
         if problem := why_uncalibrated(model):
             raise ConfigError(f"min_snr_db needs a calibrated student, but {problem}")
+        decide_output_kinds(model)
         judged, first = self._first_verdict(model)
-        samples = "samples of the data" if judged is self.data else "held-out samples"
-        if self.required is None and first and all(map(is_good, first)) and not lost_scores(first, samples):
-            return model
-        is_narrow = any(op.module.precision.is_narrow for op in _layers(model))
-        model, rows = (model, first) if is_narrow and self.required is None else self._repaired(model, first, judged)
-        text, figure = verdict(model, rows, first, samples), self._figure(rows) if worst(rows) else math.nan
-        if self.required is not None:
-            is_fatal, is_told = not figure >= self.required, False
-            text = f"min_snr_db={self.required:g} is out of reach: {text}"
+        found = first
+        if self.required is not None or not (_is_narrow(model) or all_good(first)):
+            model, found = self._repaired(model, first, judged)
+        lines = [self._finding(found, judged)]
+        if found is not first:
+            lines.append(explaining.repairs_made(model, self._finding(first, judged)))
+        if explaining.slowed_layers(model):
+            lines.append(explaining.cost_in_speed(model))
+        if self.required is None:
+            doubts = self._doubts(model, found, judged, lines)
+            is_told = bool(doubts) or found is not first
         else:
-            is_fatal = figure < RUINED_DB and not is_narrow
-            lost = lost_scores(rows, samples)
-            is_told = bool(lost) or rows is not first or not figure >= (RUINED_DB if is_narrow else GOOD_DB)
-            text += f"\n  {lost}" if lost else ""
-            text += "" if figure >= GOOD_DB and not lost else f"\n{advice(model, is_narrow)}"
-        if is_fatal:
-            raise AccuracyError(text, model, measure(model, model, judged, {}, "", samples))
+            self._require_number(model, found, judged, lines)
+            doubts, is_told = [], _is_much_slower(model)
+        require_real_inputs(model, self.data, judged, self._figure(found))
         if is_told:
-            warnings.warn(text, AccuracyWarning, stacklevel=2)
+            warnings.warn("\n".join([*lines, *doubts]), AccuracyWarning, stacklevel=2)
         return model
 
-    def _first_verdict(self, model: Captured) -> tuple[Batches, list[OutputRow]]:
+    def _require_number(self, model: Captured, found: Judgement, judged: Batches, lines: list[str]) -> None:
+        if self._readings(found) and self._figure(found) >= (self.required or 0):
+            return
+        with quantizers_off(model):
+            changed = self._changed_by_passes(model, judged)
+        missed = f"min_snr_db={self.required:g} is out of reach: {lines[0]}"
+        self._refuse(model, found, judged, [missed, *lines[1:], *changed])
+
+    def _doubts(self, model: Captured, found: Judgement, judged: Batches, lines: list[str]) -> list[str]:
+        """What a warning must say by default. A ruined student is refused, unless the user chose fewer than 8 bits."""
+        reading, is_narrow = worst(self._readings(found)), _is_narrow(model)
+        is_ruined, advice = reading is not None and reading.decibels < RUINED_DB, explaining.advice(model, is_narrow)
+        if is_ruined and not is_narrow:
+            self._refuse(model, found, judged, [*lines, advice])
+        lost = lost_answers(found.outputs, self._samples(judged))
+        if lost or is_ruined or reading is None or not (is_narrow or all_good(found)):
+            return [*lost, advice]
+        return [] if is_narrow else self._changed_by_passes(model, judged) or hardly_varying(found.outputs)
+
+    def _refuse(self, model: Captured, found: Judgement, judged: Batches, lines: list[str]) -> NoReturn:
+        reading = worst(self._readings(found))
+        cause = explaining.cause(model, judged, reading.output) if reading else []
+        report = measure(model, Teacher(model, self.original), judged, {}, "", self._samples(judged))
+        raise AccuracyError("\n".join([lines[0], *cause, *lines[1:]]), model, report)
+
+    def _changed_by_passes(self, model: Captured, judged: Batches) -> list[str]:
+        """No widening undoes what an inexact pass or rule did, and the user asked for that."""
+        if self.original is None:
+            return []
+        found = judge(model, judged, self.original)
+        if all_good(found) and self._figure(found) >= (self.required or -math.inf):
+            return []
+        return [f"With the passes or rules that change what the model computes, {self._finding(found, judged)}"]
+
+    def _samples(self, judged: Batches) -> str:
+        return "samples of the data" if judged is self.data else "held-out samples"
+
+    def _finding(self, found: Judgement, judged: Batches) -> str:
+        return explaining.finding(worst(self._readings(found)), self._samples(judged))
+
+    def _judge(self, model: Captured, data: Batches) -> Judgement:
+        """By default, a repair mends only what rounding did."""
+        return judge(model, data, None if self.required is None else self.original)
+
+    def _first_verdict(self, model: Captured) -> tuple[Batches, Judgement]:
         """On the held-out batches. Where those are few, on all the data if that shows more, or chance would decide."""
         held_out = self.data.part(model, self.data.held_out(model))
-        rows = judge(model, model, held_out)
-        is_telling = bool(rows) and all(row.values >= _FEWEST_VALUES or is_good(row) for row in rows)
+        found = self._judge(model, held_out)
+        is_telling = bool(found.outputs) and all(row.values >= _FEWEST_VALUES or is_good(row) for row in found.outputs)
         if is_telling and self.data.ranks.total(len(self.data.calls(model))) > _FEW_BATCHES:
-            return held_out, rows
-        on_all = judge(model, model, self.data)
-        return (held_out, rows) if is_telling and self._figure(rows) <= self._figure(on_all) else (self.data, on_all)
+            return held_out, found
+        on_all = self._judge(model, self.data)
+        return (held_out, found) if is_telling and self._figure(found) <= self._figure(on_all) else (self.data, on_all)
 
-    def _repaired(self, model: Captured, rows: list[OutputRow], judged: Batches) -> tuple[Captured, list[OutputRow]]:
-        """By default a few layers, and for a student that is badly hurt up to half. A small gain is given up."""
-        if self._figure(rows) < (GOOD_DB if self.required is None else self.required):
-            model, rows = self._without_harmful_tables(model, rows, judged)
-        count, before = len({op.name for op in _layers(model)}), self._figure(rows)
+    def _repaired(self, model: Captured, found: Judgement, judged: Batches) -> tuple[Captured, Judgement]:
+        """By default a few layers, and more for a student that is badly hurt. A small gain is given up."""
+        if self._figure(found) < (GOOD_DB if self.required is None else self.required):
+            model, found = self._without_harmful_tables(model, found, judged)
+        count, before = len({op.name for op in _layers(model)}), self._figure(found)
         if not can_widen(model):
-            return model, rows
+            return model, found
         if self.required is not None:
-            return self._widen_until(self.required + _MARGIN_DB * (before < self.required), count, model, rows, judged)
+            return self._widen_until(self.required + _MARGIN_DB * (before < self.required), count, model, found, judged)
         if before >= GOOD_DB:
-            return model, rows
-        result = self._widen_until(_REPAIRED_DB, 0, model, rows, judged)  # by dynamic scales alone
-        is_sure = any(row.is_of_tokens for row in rows)  # hundreds of tokens tell even a small gain from chance
-        result = self._widen_until(
-            GOOD_DB if is_sure else _REPAIRED_DB, max(_FEW_LAYERS, int(_FEW_SHARE * count)), *result, judged
-        )
+            return model, found
+        result = self._widen_until(_REPAIRED_DB, 0, model, found, judged)  # by dynamic scales alone
+        is_sure = any(
+            row.kind == "tokens" for row in found.outputs
+        )  # Hundreds of tokens tell a small gain from chance.
+        few = max(_FEW_LAYERS, int(_FEW_SHARE * count))
+        result = self._widen_until(GOOD_DB if is_sure else _REPAIRED_DB, few, *result, judged)
         if before < _BADLY_HURT_DB and self._figure(result[1]) < GOOD_DB:
             result = self._widen_until(GOOD_DB + 1, count // 2, *result, judged)
+        if self._is_unusable(result[1]):
+            result = self._widen_until(GOOD_DB + 1, count, *result, judged, takes_any_gain=True)
         least = before if is_sure else min(before + _LEAST_GAIN_DB, max(GOOD_DB, before + 3))
-        return result if self._figure(result[1]) >= least else (model, rows)
+        is_rescued = self._is_unusable(found) and not self._is_unusable(result[1])
+        return result if is_rescued or self._figure(result[1]) >= least else (model, found)
 
-    def _without_harmful_tables(
-        self, model: Captured, rows: list[OutputRow], judged: Batches
-    ) -> tuple[Captured, list[OutputRow]]:
-        if not (freed := free_harmful(model, self._figure(rows), lambda: self._figure(judge(model, model, judged)))):
-            return model, rows
+    def _is_unusable(self, found: Judgement) -> bool:
+        reading = worst(self._readings(found))
+        return reading is not None and (reading.decibels < RUINED_DB or reading.figure < _UNUSABLE_DB)
+
+    def _without_harmful_tables(self, model: Captured, found: Judgement, judged: Batches) -> tuple[Captured, Judgement]:
+        if not (freed := free_harmful(model, self._figure(found), lambda: self._figure(self._judge(model, judged)))):
+            return model, found
         model.meta["repairs"] = [*model.meta.get("repairs", ()), *((name, "float", _STORED_REASON) for name in freed)]
         model = self.distill.in_subfolder("repair0").apply(model) if model.meta.get("is_distilled") else model
-        return model, judge(model, model, judged)
+        return model, self._judge(model, judged)
 
     def _widen_until(
-        self, goal: float, most: int, model: Captured, rows: list[OutputRow], judged: Batches
-    ) -> tuple[Captured, list[OutputRow]]:
+        self, goal: float, most: int, model: Captured, found: Judgement, judged: Batches, takes_any_gain: bool = False
+    ) -> tuple[Captured, Judgement]:
         """Each round widens what the last one showed to be the cause, in no more than `most` layers in all."""
-        is_asked, best, rounds = self.required is not None, (model, rows), 0
-        while self._figure(rows) < goal:
+        is_asked, best, rounds = self.required is not None, (model, found), 0
+        while self._figure(found) < goal:
             rounds += 1
             reasons = {name: reason for name, _, reason in model.meta.get("repairs", ())}
             costly = reasons.keys() - {op.name for op in _layers(model) if is_dynamic(op.module.precision)}
             if not (dynamic := helpful_schemes(model, judged)) and not most:
                 break
-            shares = noise_shares(model, judged, [row.name for row in rows if self._figure([row]) < goal])
-            enough = 10 ** ((max(self._figure(rows), -30) - goal - rounds) / 10)
+            shares = noise_shares(model, judged, [each.output for each in self._readings(found) if each.figure < goal])
+            enough = 10 ** ((max(self._figure(found), -30) - goal - rounds) / 10)
             chosen, left = choose_widenings(model, shares, dynamic, enough, costly, most, is_asked)
             precisions = {op.name: op.module.precision for op in _layers(model)} | {
                 name: each.precision for name, each in chosen.items()
             }
             is_like_float = all(each.weights.bits > 8 and not each.activations for each in precisions.values())
-            is_thin = left > 10 ** (-(1 if costly or not most else _LEAST_GAIN_DB) / 10)
+            is_thin = not takes_any_gain and left > 10 ** (-(1 if costly or not most else _LEAST_GAIN_DB) / 10)
             if not chosen or (is_like_float if is_asked else is_thin):
                 break
-            model = self._widen(model, chosen, len(reasons) + rounds, self._figure(rows) < _BADLY_HURT_DB)
+            model = self._widen(model, chosen, len(reasons) + rounds, self._figure(found) < _BADLY_HURT_DB)
             reasons = {name: each.reason for name, each in chosen.items()} | reasons
             model.meta["repairs"] = [
                 (name, str(precisions.get(name, "float")), reasons[name])
                 for name in [*precisions, *sorted(reasons.keys() - precisions)]
                 if name in reasons
             ]
-            rows = judge(model, model, judged)
-            best = (model, rows) if self._figure(rows) > self._figure(best[1]) + (0 if is_asked else 1) else best
+            found = self._judge(model, judged)
+            if self._figure(found) > self._figure(best[1]) + (0 if is_asked else 1):
+                best = model, found
         return best
 
     def _widen(self, model: Captured, chosen: dict[str, Widening], number: int, is_badly_hurt: bool) -> Captured:
@@ -195,14 +262,17 @@ class Repair(Pass):
                 for op in _layers(model)
                 if op.module.precision.activations and op.name not in chosen
             ]
-        calibrate(model, self.data, self.estimator, keep=kept)
+        calibrate(model, self.data.for_ranges(model), self.estimator, keep=kept)
         if not model.meta.get("is_distilled"):
             return model
         # Later layers have learned to correct the errors that are now gone.
         return self.distill.in_subfolder(f"repair{number}").apply(model)
 
-    def _figure(self, rows: list[OutputRow]) -> float:
-        return worst_db(rows if self.required is not None else list(map(by_divergence, rows)))
+    def _readings(self, found: Judgement) -> list[Reading]:
+        return readings(found, self.required is not None)
+
+    def _figure(self, found: Judgement) -> float:
+        return min((each.figure for each in self._readings(found)), default=math.inf)
 
     def __repr__(self) -> str:
         return f"Repair(min_snr_db={self.min_snr_db!r})"
@@ -210,3 +280,12 @@ class Repair(Pass):
 
 def _layers(model: Captured) -> list[Op]:
     return list(filter(is_model_layer, all_ops(model)))
+
+
+def _is_narrow(model: Captured) -> bool:
+    return any(op.module.precision.is_narrow for op in _layers(model))
+
+
+def _is_much_slower(model: Captured) -> bool:
+    slowed = explaining.slowed_layers(model)
+    return len(slowed) > _FEW_LAYERS or (bool(slowed) and float_work(model)[1] > explaining.SLOWING_SHARE)

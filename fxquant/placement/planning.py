@@ -19,7 +19,9 @@ from fxquant.targets.kernel import CLIPS
 BY_TARGET = "target"
 """Among the `declined` of a node: what its target's `why_not` said."""
 UNLIMITED = (-math.inf, math.inf)
-_SATURATED = {"sigmoid": (-7.0, 7.0), "tanh": (-3.5, 3.5)}  # beyond these inputs, 8 bits of them no longer change
+SIGMOID_SATURATES = 7.0
+# Beyond these inputs, 8 bits of the results no longer change.
+_SATURATED = {"sigmoid": (-SIGMOID_SATURATES, SIGMOID_SATURATES), "tanh": (-3.5, 3.5)}
 
 
 @dataclass(eq=False)
@@ -85,10 +87,13 @@ class Planner:
         self.on_grid: dict[fx.Node, Range] = {}
         self._copies: dict[tuple[fx.Node, Scheme], Range] = {}
         self._ends: set[fx.Node] = set()
+        self._before_layers: set[fx.Node] = set()
 
     def place(self) -> Placement:
         for op in reversed(self.ops.values()):
             self._look_ahead(op)
+            if isinstance(op.module, QuantLayer) or op.node in self._before_layers:
+                self._before_layers.update(op.node.all_input_nodes)
         for op in self.ops.values():
             if op.node.meta.get("writes"):
                 self._copies = {key: copy for key, copy in self._copies.items() if key[0] not in self.overwritten}
@@ -151,7 +156,7 @@ class Planner:
         self._place_output(op, kernel, [(source, found)], [scheme])
 
     def _place_kernel(self, op: Op) -> bool:
-        for kernel in self._kernels(op):
+        for kernel in self._widest_first(op):
             sources = inputs_of(op)
             if op.kind == "output" and isinstance(kernel.output, FixedRange) and kernel.inputs:
                 self.placement.kernels[op.node], fixed = kernel, Range(kernel.inputs, fixed=kernel.output)
@@ -173,6 +178,14 @@ class Planner:
             self._place_output(op, kernel, inputs, [each.scheme for _, each in inputs])
             return True
         return False
+
+    def _widest_first(self, op: Op) -> list[Kernel]:
+        """On the way from the last layers to an output, 16 bits that have been paid for are not rounded to 8."""
+        given = [self.on_grid[source].scheme for source in inputs_of(op) if source in self.on_grid]
+        if not given or op.node in self._before_layers:
+            return self._kernels(op)
+        widest = max(given, key=lambda scheme: scheme.bits)
+        return sorted(self._kernels(op), key=lambda kernel: not kernel.optional and not kernel.takes(widest))
 
     def _join_conv(self, op: Op, kernel: Kernel, sources: list[fx.Node]) -> bool:
         for conv in (self.ops[source] for source in sources if readers(source) == [op.node]):

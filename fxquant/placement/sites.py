@@ -119,7 +119,7 @@ def find_sites(graph: Captured, target: Target) -> list[Site]:
                 Site([], reach, torch.ones_like(group[0].module.input_factors), not _is_free(tensor, group, target))
             )
     claimed = {op.node for site in sites for op in site.producers}
-    for layer in _read_only_in_float(found) if target.allows_float else ():
+    for layer in read_only_in_float(found) if target.allows_float else ():
         tensor = output_of(layer)
         carriers = dict.fromkeys(
             (tensor.node, *readers(tensor.node)), len(layer.shape or ()) + layer.module.geometry.channel_axis
@@ -161,7 +161,7 @@ def _between_layers(layers: list[Op], target: Target) -> list[Site]:
     return sites
 
 
-def _read_only_in_float(found: list[Op]) -> list[Op]:
+def read_only_in_float(found: list[Op]) -> list[Op]:
     """The layers whose quantized output no kernel reads."""
     grids, overwritten = grids_of(found), overwritten_nodes(found[0].graph)
     kernels = [op for op in found if isinstance(op.module, QuantLayer) or op.node.meta.get(RUNS_ON_INTEGERS)]

@@ -25,7 +25,16 @@ from fxquant.tracing.capture import KEEPS_STATE, running_python
 from fxquant.tracing.prepare import stateful_modules
 
 Record = dict[str, Any]
-_KEPT_META = ("trainable", "stay_in_eval", "target", "batch_axes", "input_spreads", "is_distilled", "repairs")
+_KEPT_META = (
+    "trainable",
+    "stay_in_eval",
+    "target",
+    "batch_axes",
+    "input_spreads",
+    "is_distilled",
+    "repairs",
+    "output_kinds",
+)
 _HOLDERS = ("_modules", "_parameters", "_buffers")
 
 

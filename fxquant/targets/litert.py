@@ -125,6 +125,7 @@ LITERT = Target(
         **{kind: Kernel(_INT8, output=fixed, fuses=()) for kind, fixed in FIXED_RANGES.items()},
     },
     allows_float=False,
+    joins_outputs_in_float=True,
     why_not=why_not,
     noise_for_speed=4.0,
 )

@@ -26,6 +26,7 @@ class Target:
     Args:
         kernels: the table. For each kind of op, a `Kernel` or several, of which the first that fits is taken.
         allows_float: False makes it an error that any op stays float.
+        joins_outputs_in_float: where no float is allowed, a last concat may be all the same, if its parts need that.
         why_not: for limits that the table cannot hold. It gives the reason why the runtime cannot run an op, or None.
         noise_for_speed: the share by which equalization's estimate of the noise may grow, so that SiLUs do without
             the conv that lets it pass them. The estimate goes by peaks, and errs high.
@@ -53,6 +54,7 @@ class Target:
     _: KW_ONLY
     kernels: Mapping[str, Any] = field(default_factory=_INPUTS_ONLY.copy, hash=False, repr=False)
     allows_float: bool = True
+    joins_outputs_in_float: bool = False
     noise_for_speed: float = 0.0
     stores_integers: bool = False
     why_not: Callable[[Op], str | None] | None = field(default=None, repr=False)

@@ -33,6 +33,10 @@ class Grid(NamedTuple):
     zero_point: int
 
 
+NO_GRID = Grid(0.0, 0)
+"""That of a float tensor."""
+
+
 @dataclass
 class FileTensor:
     name: str
@@ -63,7 +67,7 @@ class File:
 
     def tensor(self, shape: Sequence[int], grid: Grid | None, data: np.ndarray | None = None) -> int:
         """Of int8 on `grid`, or else of floats."""
-        if grid is None:
+        if grid is None or grid == NO_GRID:
             return self._add(FileTensor(self.scope, tuple(shape), "float32"))
         return self._add(FileTensor(self.scope, tuple(shape), "int8", [grid.scale], grid.zero_point, data=data))
 
@@ -84,7 +88,8 @@ class File:
     def moved(self, name: str, source: int, argument: Sequence[int], shape: Sequence[int]) -> int:
         """A `RESHAPE` or a `TRANSPOSE`, which all its readers share."""
         if (key := (name, source, tuple(argument))) not in self._moves:
-            grid = Grid(self.tensors[source].scales[0], self.tensors[source].zero_point)
+            tensor = self.tensors[source]
+            grid = Grid(tensor.scales[0], tensor.zero_point) if tensor.scales else None
             options = {"newShape": list(shape)} if name == "RESHAPE" else {}
             self._moves[key] = self.apply(name, [source, self.stored(argument)], shape, grid, **options)
         return self._moves[key]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fxquant.export.litert.flatbuffer import File, Grid
+from fxquant.export.litert.flatbuffer import NO_GRID, File, Grid
 
 Axes = Sequence[int]
 
@@ -60,6 +60,16 @@ class Value:
 
     def on(self, grid: Grid) -> "Value":
         return self if grid == self.grid else self.through("QUANTIZE", grid=grid)
+
+    def dequantized(self) -> "Value":
+        """Only a concat, a reshape or a transpose may read the result, which has no grid."""
+        if self.is_float:
+            return self
+        return replace(self, index=self.file.apply("DEQUANTIZE", [self.read()], self.sizes(), None), grid=NO_GRID)
+
+    @property
+    def is_float(self) -> bool:
+        return self.grid == NO_GRID
 
     def permuted(self, axes: Axes) -> "Value":
         axes = [axis % len(self.shape) for axis in axes]

@@ -11,6 +11,7 @@ from fxquant.export.litert.layout import Value, joined
 from fxquant.export.litert.step import Step, refusal
 from fxquant.graph.trees import tensors_in
 from fxquant.placement.grids import SPLITS
+from fxquant.placement.planning import BY_TARGET
 
 
 def _views(step: Step, shape: tuple[int, ...]) -> list[Tensor]:
@@ -64,7 +65,11 @@ def _pad(step: Step) -> Value:
 
 
 def _concat(step: Step) -> Value:
-    parts = [step.value_of(part).on(step.grid) for part in step.operands if part.numel()]
+    parts = [step.value_of(part) for part in step.operands if part.numel()]
+    parts = [
+        part.dequantized() if step.op.node.meta.get("declined", {}).get(BY_TARGET) else part.on(step.grid)
+        for part in parts
+    ]
     axis = step.option("dim", 1, step.option("axis", 1, 0)) % len(step.shape)
     if step.op.kind == "stack":
         parts = [part.reshaped((*part.shape[:axis], 1, *part.shape[axis:])) for part in parts]

@@ -126,9 +126,14 @@ class Translation:
 
     def _output(self, value: Value) -> int:
         value = value.arranged(self.order_at_edge(len(value.shape)))
-        index, sizes = value.read(), value.sizes()
         if not self.is_int8:
-            return self.file.apply("DEQUANTIZE", [index], sizes, None)
+            return value.dequantized().read()
+        if value.is_float:
+            raise ExportError(
+                "an output joins parts of unlike scale, which one int8 tensor cannot hold. "
+                "Keep io_dtype=torch.float32, or let the model return the parts apart"
+            )
+        index, sizes = value.read(), value.sizes()
         if index in self.inputs + self.outputs or self.file.tensors[index].data is not None:
             return self.file.apply("RESHAPE", [index, self.file.stored(sizes)], sizes, value.grid, newShape=sizes)
         return index

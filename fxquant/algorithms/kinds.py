@@ -1,0 +1,67 @@
+"""What an output means. Its kind says which errors count, for the loss, for gradients and for the verdict."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fxquant.algorithms.metrics import output_loss, squared_error, without_offset
+from fxquant.graph.layers import widened
+
+_MOST_POSITIONS = 256
+
+OUTPUT_KINDS = "output_kinds"
+"""In the `meta` of a graph: by the name of an output, that of its kind. Any other output holds values."""
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    are_logits: bool = False
+    """Whether a softmax or a choice follows, to which an offset that all classes share makes no difference."""
+    axis: int | None = None
+    """That of the classes, if it is known to be another than the usual one."""
+
+    def along(self, axis: int) -> "Kind":
+        return replace(self, axis=axis)
+
+    def class_axis(self, x: Tensor) -> int:
+        """Classes lie on the last axis, or on axis 1 of an image."""
+        if self.axis is not None:
+            return self.axis
+        return 1 if x.dim() > 3 and self.name != "tokens" else -1
+
+    def as_rows(self, x: Tensor) -> Tensor:
+        """With a row of logits for each sample, token or pixel."""
+        moved = x.movedim(self.class_axis(x), -1)
+        return moved.reshape(-1, moved.shape[-1])
+
+    def sampled(self, x: Tensor) -> Tensor:
+        """Of a long text, positions at even steps back from the last. All their logits would take gigabytes."""
+        if self.name != "tokens" or x.dim() != 3 or x.shape[1] <= _MOST_POSITIONS:
+            return x
+        step = math.ceil(x.shape[1] / _MOST_POSITIONS)
+        return x[:, (x.shape[1] - 1) % step :: step].contiguous()
+
+    def loss(self, student: Tensor, teacher: Tensor) -> Tensor:
+        if not self.are_logits or not teacher.dim() or not teacher.numel():
+            return squared_error(student, teacher)
+        return output_loss(self.as_rows(student), self.as_rows(teacher), self.name == "tokens")
+
+    def direction(self, y: Tensor) -> Tensor:
+        """A random one. The squares of gradients along it estimate how much an error in a tensor would count."""
+        if not self.are_logits or not y.dim():
+            return torch.randn_like(y)
+        axis = self.class_axis(y)
+        if self.name != "tokens":
+            return without_offset(torch.randn_like(y), axis)
+        # Of a vocabulary only the likely tokens count, each as much as it does in the KL divergence.
+        chances = widened(y).softmax(axis)
+        noise = chances.sqrt().mul_(torch.randn_like(chances))
+        return noise.addcmul_(chances, noise.sum(axis, keepdim=True), value=-1).mul_(y.shape[axis] ** 0.5)
+
+
+VALUES, EMBEDDING = Kind("values"), Kind("embedding")
+CLASSES, TOKENS = Kind("classes", are_logits=True), Kind("tokens", are_logits=True)
+KINDS = {kind.name: kind for kind in (VALUES, CLASSES, TOKENS, EMBEDDING)}
