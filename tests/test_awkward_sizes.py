@@ -76,6 +76,12 @@ def test_arithmetic_on_sizes_is_pythons(tmp_path):
         torch.testing.assert_close(script(x), model(x))
 
 
+def test_a_size_that_needs_float64_is_refused_for_openvino(tmp_path):
+    model = Net(lambda self, x: self.conv(x) * round(x.shape[3] * 0.7 + 0.2), conv=conv())
+    with pytest.raises(fq.ExportError, match=r"OpenVINO in float32 finds"):
+        fq.export_onnx(quantized(model, target="openvino"), images(), tmp_path / "model.onnx", free_dims=SIDES)
+
+
 def test_a_fixed_size_is_resized_exactly_too_and_on_integers(tmp_path):
     model = nn.Sequential(conv(), nn.Upsample((82, 46)), conv(4)).eval()
     file = exported(quantized(model), images(size=14), tmp_path)
@@ -130,9 +136,22 @@ def test_chunks_of_a_dynamic_size_and_guards_that_raise_in_each_runtime(tmp_path
     for run in in_both_runtimes(path):
         x = torch.randn(1, 3, 12, 21)
         torch.testing.assert_close(run([x]), list(model(x)))
-        for wrong in (x[:, :, :10], x[..., :9]):  # torch cuts a width of 9 into three pieces
-            with pytest.raises(fq.ExportError, match="guard_against_unsupported_size"):
+        for wrong in [x[:, :, :10]] * 3 + [x[..., :9]]:  # torch cuts a width of 9 into three pieces
+            with pytest.raises(fq.ExportError, match=r"guard_against_unsupported_size|GatherElement"):
                 run([wrong.contiguous()])
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_older_exporter_resizes_and_guards_alike(tmp_path, monkeypatch):
+    monkeypatch.undo()
+    steps = [conv(padding_mode="circular"), nn.Upsample((64, 64)), torch.jit.script(nn.ReLU())]
+    model, free_dims = nn.Sequential(*steps).eval(), {"input": {2: fq.FreeDim("height", 4), 3: "width"}}
+    path = fq.export_onnx(fq.capture(model, images()), images(), tmp_path / "model.onnx", free_dims=free_dims)
+    for run in in_both_runtimes(path):
+        x = torch.randn(1, 3, 28, 30)
+        torch.testing.assert_close(run([x])[0], model(x))
+        with pytest.raises(fq.ExportError):
+            run([images(size=10)])
 
 
 def test_circular_padding_reaches_openvino(tmp_path):

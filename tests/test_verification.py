@@ -154,7 +154,10 @@ def test_a_decision_exports_if_its_other_side_is_an_error_or_gives_the_same(tmp_
         return x if x.shape[0] == 1 else x.flip(0).flip(0)
 
     student = quantized(nn.Sequential(conv(), Deciding(checking)))
-    assert snr(student, exported(student, images(), tmp_path, free_dims=FREE), torch.randn(9, 3, 8, 12)) > 50
+    file = exported(student, images(), tmp_path, free_dims=FREE)
+    assert snr(student, file, torch.randn(9, 3, 8, 12)) > 50
+    with pytest.raises(Exception, match="guard_against_unsupported_size"):
+        file(torch.randn(1, 3, 8, 11))
 
 
 def test_a_guard_against_a_size_of_one_stops_an_export_only_if_it_matters(tmp_path):

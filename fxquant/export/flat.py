@@ -29,7 +29,7 @@ def raising_unless(x: Tensor, is_fine: Tensor) -> Tensor:
 
     In ONNX, `onnx_guards` makes that an error in every runtime.
     """
-    zero = torch.zeros(1, dtype=x.dtype).index_select(0, 1 - is_fine.long().reshape(1)).reshape(())
+    zero = torch.zeros(1, dtype=x.dtype).index_select(0, (1 - is_fine.long()).reshape(1)).reshape(())
     return x | zero if x.dtype == torch.bool else x + zero
 
 
@@ -184,11 +184,18 @@ class FlatExport:
             for sizes in seen.other_sides(condition):
                 if matters_at_one or set(sizes.values()) != {1}:
                     raise refusal(self.model, problem, None, self._way_out(condition, sizes), TiedToSizes)
-        for condition, line in dict.fromkeys(seen.decisions):
-            for sizes in seen.other_sides(condition):
-                if set(sizes.values()) != {1} and not self._is_rejected(sizes):  # verification tries the size one
-                    problem = f"{line} decides otherwise at {sizes}, and a file holds only one side"
-                    raise refusal(self.model, problem, None, self._way_out(condition, sizes), TiedToSizes)
+        checks = set()
+        for decision in dict.fromkeys(seen.decisions):
+            for sizes in seen.other_sides(decision.condition):
+                if set(sizes.values()) == {1}:  # verification tries the size one
+                    continue
+                if not self._is_rejected(sizes):
+                    problem = f"{decision.line} decides otherwise at {sizes}, and a file holds only one side"
+                    raise refusal(self.model, problem, None, self._way_out(decision.condition, sizes), TiedToSizes)
+                checks.add(decision)
+        if checks:  # which are known to be checks only now
+            self.seen = seen = Assumptions(self.interface, checks)
+            program = self._program()
         edges = seen.edges()
         affordable = seen.affordable(program, edges)
         for sizes in edges:
@@ -198,5 +205,7 @@ class FlatExport:
                 raise refusal(self.model, problem, None, to_fix(sizes), TiedToSizes)
         unvouched = [sizes for sizes in awkward(self.interface) if not seen.vouches_for(sizes)]
         return Exported(
-            program, affordable + unvouched, bool(seen.decisions) or len(edges) > len(smallest(self.interface))
+            program,
+            affordable + unvouched + seen.affordable(program, seen.refused),
+            bool(seen.decisions) or len(edges) > len(smallest(self.interface)),
         )

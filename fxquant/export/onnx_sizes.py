@@ -81,6 +81,12 @@ def _product(size: ir.Value, factor: Fraction) -> tuple[ir.Value, ir.Value]:
 
 def _rounded(kind: str | None, x: ir.Value) -> ir.Value:
     """`kind` is ONNX's operator, or None to round toward zero."""
+    operation, *operands = x.meta.get(_FORMULA, (None,))
+    if operation == "Div" and all(_as_integer(each) is not None for each in operands):
+        above, below = map(_as_integer, operands)
+        if kind is None:
+            return op.Div(above, below)
+        return _floor_divide(above, below) if kind == "Floor" else op.Neg(_floor_divide(op.Neg(above), below))
     if not (found := _as_product(x)):
         exact = _in_double(x)
         return op.Cast(getattr(op, kind)(exact) if kind else exact, to=ir.DataType.INT64)

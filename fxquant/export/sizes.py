@@ -4,7 +4,7 @@ import math
 import random
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 from unittest import mock
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils._sympy.printers import PythonPrinter
 
+from fxquant.export.forms.mode import require
 from fxquant.export.interface import Interface, Sizes
 from fxquant.export.refusals import Place
 from fxquant.tracing.symbols import is_users, source_line
@@ -42,8 +43,12 @@ class Pinned(BaseException):
 
 
 class Assumptions:
-    def __init__(self, interface: Interface) -> None:
+    def __init__(self, interface: Interface, checks: Collection[Decision] = ()) -> None:
+        """`checks` are the decisions whose other side is known to raise an error. The file repeats those."""
         self.decisions: list[Decision] = []
+        self.refused: list[Sizes] = []
+        """The nearest sizes at which the file must raise an error."""
+        self._checks = checks
         self._interface = interface
         self._labels: dict[Any, str] = {}
         self._sizes: Sizes = {}
@@ -65,7 +70,10 @@ class Assumptions:
             frame = frame.f_back if frame.f_code is torch.SymInt.__bool__.__code__ else frame
             expression, outcome = condition.node.expr, decide(condition)
             if is_users(frame.f_code.co_filename):
-                self.decisions.append(Decision(expression, source_line(frame.f_code.co_filename, frame.f_lineno)))
+                decision = Decision(expression, source_line(frame.f_code.co_filename, frame.f_lineno))
+                self.decisions.append(decision)
+                if decision in self._checks:
+                    require(condition if outcome else torch.sym_not(condition))
             return outcome
 
         def replace(symbol: Any, value: Any, reason: str) -> None:
@@ -86,6 +94,7 @@ class Assumptions:
 
     def require(self, condition: Any) -> None:
         """The file raises an error where this is false, so those sizes need no further thought."""
+        self.refused += self.other_sides(condition)
         self._required.append(self._as_function(condition))
 
     def vouches_for(self, sizes: Sizes) -> bool:

@@ -66,18 +66,22 @@ def resize(
     is_nearest = mode.startswith("nearest")
     is_by_size = not any(factors) or all(map(_is_whole, axes))
     agrees = not antialias and (is_by_size or all(map(_agrees_on_factor, axes)))
+    if mode == "bicubic":  # between integer convs, ONNX Runtime's cannot shrink
+        agrees &= all(axis.after >= axis.before if axis.is_static else (axis.factor or 0) >= 1 for axis in axes)
     if agrees and (not is_nearest or (mode == "nearest" and all(map(_agrees_on_nearest, axes)))):
-        if mode != "linear":
+        if mode != "linear" or torch.jit.is_tracing():
             return F.interpolate(input, sizes, mode=mode, align_corners=align_corners) if is_by_size else NotImplemented
         if is_by_size or factors[0] % 1 == 0:  # only this spelling becomes a Resize, and by its size
             return torch.ops.aten.upsample_linear1d(input, sizes, bool(align_corners))
-    x = input.movedim(1, -1)  # a runtime's integer convs hold it so, and a gather then copies whole pixels
+    # A runtime's integer convs keep the channels last, and a gather then copies whole pixels. The older exporter takes
+    # no negative axis in `movedim`.
+    x = input.movedim(1, rank + 1)
     for dim, axis in reversed(list(enumerate(axes, 1))):
         if is_nearest:
             x = x.index_select(dim, _nearest(axis, mode, axes))
         else:
             x = _weighted_sum(x, dim, axis, mode, bool(align_corners), antialias)
-    return x.movedim(-1, 1).contiguous()
+    return x.movedim(rank + 1, 1).contiguous()
 
 
 def _as_tensor(size: Any) -> Tensor:
@@ -186,4 +190,4 @@ def _weighted_sum(x: Tensor, dim: int, axis: _Axis, mode: str, align_corners: bo
         return sum(terms[1:], terms[0])
     # The filter widens with the step, so it has no fixed number of taps. A matrix holds them all.
     weights = weight((torch.arange(axis.before)[:, None] - centres).abs() / step.clamp(min=1))
-    return (x.movedim(dim, -1) @ (weights / weights.sum(0))).movedim(-1, dim)
+    return (x.transpose(dim, -1) @ (weights / weights.sum(0))).transpose(dim, -1)

@@ -13,6 +13,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from fxquant.export.forms.mode import form_of, onnx_form_of, require
 from fxquant.targets.windows import ceil_padding, per_axis
 
+_FEW_WINDOWS = 64  # up to which a product with a matrix is the quickest way to their means
+
 
 @form_of(torch.linspace)
 def linspace(start: Any, end: Any, steps: Any, *, dtype: Any = None, **_: Any) -> Any:
@@ -36,9 +38,11 @@ def split(tensor: Tensor, sizes: Any = None, dim: int = 0, **_: Any) -> Any:
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> Any:
     """At some sizes torch gives fewer pieces than `chunks`. The file raises unless there are as many as it has."""
     size = input.shape[dim]
+    if not isinstance(size, torch.SymInt):
+        return NotImplemented
     if statically_known_true(size % chunks == 0):
         return split(input, [size // chunks] * chunks, dim)
-    if not isinstance(size, torch.SymInt) or not size.node.has_hint():
+    if not size.node.has_hint():
         return NotImplemented
     width, count = (size + chunks - 1) // chunks, len(range(0, size.node.hint, -(-size.node.hint // chunks)))
     require(((count - 1) * width < size) & (size <= count * width))
@@ -57,7 +61,7 @@ def adaptive_pool(
     return_indices: bool = False,
     even_if_static: bool = False,
 ) -> Any:
-    """The exporter fixes the windows. As a mask for each axis, they follow the input's size.
+    """The exporter fixes the windows. Here they follow the input's size, axis by axis.
 
     ONNX has no adaptive pool, and the exporter misses some in three dimensions or with unequal windows.
     """
@@ -70,17 +74,30 @@ def adaptive_pool(
         return NotImplemented
     if all(isinstance(size, int) and size == 1 for size in wanted):
         return (input.mean if is_mean else input.amax)(list(range(-rank, 0)), keepdim=True)
-    for axis, count in ((axis, count) for axis, count in enumerate(wanted, -rank) if count is not None):
-        places, windows, size = torch.arange(input.shape[axis])[:, None], torch.arange(count), input.shape[axis]
-        is_inside, rows = (
-            ((places + 1) * count > windows * size) & (places * count < (windows + 1) * size),
-            input.movedim(axis, -1),
-        )
-        if is_mean:
-            input = (rows @ (is_inside / is_inside.sum(0)).to(input.dtype)).movedim(-1, axis)
-        else:
-            input = rows[..., None].masked_fill(~is_inside, -math.inf).amax(-2).movedim(-1, axis)
+    for axis, count in enumerate(wanted, input.dim() - rank):
+        if count is not None:
+            input = _pooled_rows(is_mean, input.transpose(axis, -1), count).transpose(axis, -1)
     return input.contiguous()
+
+
+def _pooled_rows(is_mean: bool, rows: Tensor, count: Any) -> Tensor:
+    size, windows = rows.shape[-1], torch.arange(count)
+    if is_mean and type(count) is int and count <= _FEW_WINDOWS:
+        places = torch.arange(size)[:, None]
+        is_inside = ((places + 1) * count > windows * size) & (places * count < (windows + 1) * size)
+        return rows @ (is_inside / is_inside.sum(0)).to(rows.dtype)
+    # No window is longer than this. A shorter one repeats its last value.
+    starts, ends = _floor_of_ratio(windows[:, None], size, count), -_floor_of_ratio(-1 - windows[:, None], size, count)
+    places = starts + torch.arange(size // count + 2)
+    values = rows[..., torch.minimum(places, ends - 1)]
+    return (values * (places < ends)).sum(-1) / (ends - starts)[:, 0] if is_mean else values.amax(-1)
+
+
+def _floor_of_ratio(x: Tensor, above: Any, below: Any) -> Tensor:
+    """`x * above // below`. OpenVINO divides integers as floats, so this corrects a float estimate by its remainder."""
+    estimate = (x.float() * above / below).floor().long()
+    rest = x * above - estimate * below
+    return estimate + (rest >= below).long() - (rest < 0).long()
 
 
 def _whole_pool(is_mean: bool, rank: int, input: Tensor, kernel_size: Any, padding: Any) -> Any:
@@ -93,9 +110,22 @@ def _whole_pool(is_mean: bool, rank: int, input: Tensor, kernel_size: Any, paddi
 
 
 def _max_pool(
-    rank: int, input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, *_: Any, **__: Any
+    rank: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
 ) -> Any:
-    return _whole_pool(False, rank, input, kernel_size, padding)
+    """In one dimension, torch's own fixes the input's length."""
+    whole = _whole_pool(False, rank, input, kernel_size, padding)
+    if whole is not NotImplemented or rank > 1 or return_indices or not _is_free(input.shape[-1:]):
+        return whole
+    given = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
+    kernel, strides, pads, dilations = ([neutral, *per_axis(each, 1)] for neutral, each in given)
+    return F.max_pool2d(input.unsqueeze(-2), kernel, strides, pads, dilations, ceil_mode).squeeze(-2)
 
 
 def _avg_pool(

@@ -52,7 +52,14 @@ def load_in_openvino(path: str) -> Callable[..., Any]:
     import openvino
 
     compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    return lambda arrays: compiled(arrays).to_tuple()
+    request = compiled.create_infer_request()
+
+    def run(arrays: list[Any]) -> list[Any]:
+        request.start_async(arrays)  # on a single thread, `infer` swallows every error
+        request.wait()
+        return [tensor.data for tensor in request.output_tensors]
+
+    return run
 
 
 def load_in_litert(content: bytes, resolver: str) -> Callable[..., Any]:
