@@ -5,6 +5,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import onnxruntime
@@ -22,19 +23,24 @@ from fxquant.cli.pixels import read_image
 
 MODEL = "resnet18.a1_in1k"
 MOST_IMAGES = 256
-# Photographs that are installed with scikit-image. No crop of the second kind is seen in calibration.
-FOR_CALIBRATION = (
-    "astronaut.png",
-    "coffee.png",
-    "motorcycle_left.png",
-    "hubble_deep_field.jpg",
-    "grass.png",
-    "ihc.png",
-)
-FOR_SCORING = ("chelsea.png", "rocket.jpg", "camera.png", "coins.png")
+# Photographs that come with scikit-image, and their credits. No crop of the second kind is seen in calibration.
+FOR_CALIBRATION = {
+    "astronaut.png": "NASA",
+    "coffee.png": "Rachel Michetti",
+    "motorcycle_left.png": "the Middlebury 2014 stereo benchmark",
+    "hubble_deep_field.jpg": "NASA",
+    "grass.png": "linolafett",
+    "ihc.png": "the Center for Microscopy and Molecular Imaging",
+}
+FOR_SCORING = {
+    "chelsea.png": "Stefan van der Walt",
+    "rocket.jpg": "SpaceX",
+    "camera.png": "Lav Varshney",
+    "coins.png": "the Brooklyn Museum",
+}
 
 
-def crops(names: tuple[str, ...], count: int) -> list[Image.Image]:
+def crops(names: Iterable[str], count: int) -> list[Image.Image]:
     photographs = [read_image(Path(skimage.data.__file__).with_name(name)) for name in names]
     crop = transforms.RandomResizedCrop(256, scale=(0.15, 1.0))
     return [crop(photographs[index % len(photographs)]) for index in range(count)]
@@ -82,6 +88,8 @@ def main() -> None:
     if halves:
         calibration, scoring = (torch.cat(list(read_batches(paths, prepare))) for paths in halves)
     else:
+        credits = dict.fromkeys((FOR_CALIBRATION | FOR_SCORING).values())
+        print(f"Using crops of scikit-image's photographs, by {', '.join(credits)}.")
         made = crops(FOR_CALIBRATION, 128), crops(FOR_SCORING, 64)
         calibration, scoring = (torch.stack([prepare(image) for image in images]) for images in made)
 

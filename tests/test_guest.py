@@ -120,6 +120,14 @@ class Trainer(Net):
     def train(self, data=None, epochs=100):
         pytest.fail("a training run began")
 
+    def __getattr__(self, name):
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if "body" not in self._modules or name.startswith("__"):
+                raise
+            return getattr(self.body, name)
+
     def eval(self):
         if self._modules and "is_built" in vars(self):
             pytest.fail("an evaluation began")
@@ -136,3 +144,8 @@ def test_no_call_starts_a_wrappers_own_train_or_eval(run, is_nested, tmp_path):
     assert all(module.training for module in student.train().modules())
     assert not any(module.training for module in student.eval().modules())
     fq.fold_batchnorm(model, data[0])
+
+
+def test_a_wrapper_without_a_forward_is_told_what_to_pass():
+    with pytest.raises(fq.ModelError, match="such as its `model`"):
+        fq.quantize(nn.ModuleDict({"model": unit()}), images(), batches())

@@ -177,7 +177,9 @@ class Captured(fx.GraphModule):
 
     def set_example(self, example: Call, axes: BatchAxes | None = None) -> None:
         like = first_float(self)
-        self.register_buffer(ANCHOR, like.new_empty(0), persistent=False)
+        # Not register_buffer: a wrapper's __getattr__ may find the anchor of the graph that it wraps.
+        self._buffers[ANCHOR] = like.new_empty(0)
+        self._non_persistent_buffers_set.add(ANCHOR)
         pair = example.resized(axes, 2) if axes else None  # small, and without the accidents of a batch of one
         self.meta.update(
             example=pair if pair and pair.is_accepted_by(self) else example,

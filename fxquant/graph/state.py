@@ -134,6 +134,9 @@ def require_module(model: Any) -> None:
         raise ModelError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
     if isinstance(model, torch.jit.ScriptModule):
         raise ModelError("the model is TorchScript, which cannot be traced; pass the module that it was made from")
+    if getattr(model.forward, "__func__", None) is nn.Module.forward:
+        inner = "".join(f", such as its `{name}`" for name in list(model._modules)[:1])
+        raise ModelError(f"this {type(model).__name__} has no `forward`; pass the module that computes{inner}")
 
 
 def unwrap(model: nn.Module) -> nn.Module:
