@@ -141,7 +141,7 @@ def test_a_causal_model_holds_at_its_last_positions_and_is_saved_with_all_its_lo
 def test_rows_are_as_long_as_positions_need_and_cost_the_same(home, recwarn):
     (home / "text.txt").write_text(TEXT * 30)
     rows = subject(name := stored(llama(max_position_embeddings=32_000), home / "model")).batches
-    assert {128, 1024} <= lengths(rows) <= set(range(1025))
+    assert lengths(rows) == {1024}
     assert 7000 < sum(row["input_ids"].numel() for row in rows) <= 64 * 128 and not recwarn.list
     assert lengths(subject(name, "--length", "20").batches) == {20}
 

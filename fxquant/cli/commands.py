@@ -17,7 +17,7 @@ import fxquant as fq
 from fxquant.algorithms.metrics import divergences, without_offset
 from fxquant.cli.files import kind_of, target_for
 from fxquant.cli.inputs import keep_imported_code, keeping_what_is_read
-from fxquant.cli.logits import with_all_logits, with_last_logits
+from fxquant.cli.logits import fewer_logits, with_all_logits
 from fxquant.cli.options import parse
 from fxquant.cli.subjects import Subject, subject_of
 from fxquant.errors import summary
@@ -25,6 +25,8 @@ from fxquant.files import keep, staged
 from fxquant.graph.calls import Call
 from fxquant.graph.trees import Noise, map_tensors, tensors_in, without_caches
 from fxquant.passes import Distill, Equalize, Repair
+
+_LONGEST_EXAMPLE = 128
 
 
 def inspect(options: argparse.Namespace) -> None:
@@ -49,13 +51,16 @@ def quantize(options: argparse.Namespace) -> None:
     subject = subject_of(options, spare=1 / 8)
     _check_kinds(subject, options.output)
     samples = [_row(batch, index) for batch in subject.batches for index in range(len(tensors_in(batch)[0]))]
-    example = map_tensors(lambda x: x.to(options.device), samples[0])
-    samples = with_last_logits(subject.model, samples)
+    example, fewer = samples[0], fewer_logits(subject.model, samples[0])
+    if subject.onnx_options.get("kv_cache"):  # Capture and export run the example many times.
+        example = map_tensors(lambda x: x[:, :_LONGEST_EXAMPLE], example)
+    example = map_tensors(lambda x: x.to(options.device), example)
+    samples = [sample | fewer for sample in samples] if fewer else samples
     held_out, has_data = samples[1::9], bool(options.images or options.text)
     data = [sample for index, sample in enumerate(samples) if index % 9 != 1][: subject.wanted]
     keep_imported_code()
     _check_writable([*options.output, *options.report])  # again, now that all inputs have been read
-    model, first = subject.model.to(options.device), map_tensors(lambda x: x.to(options.device), data[0])
+    model, first = subject.model.to(options.device), example | fewer if fewer else example
     settings = (options.precision, target, options.effort, dict(options.override))
     more = {"min_snr_db": options.min_snr_db, "checkpoint": options.checkpoint}
     try:
@@ -64,7 +69,7 @@ def quantize(options: argparse.Namespace) -> None:
         raise error if has_data else fq.DataError(f"give --images or --text, since {error}") from None
     if int(os.environ.get("RANK", 0)):
         return
-    whole = with_all_logits(student, example)
+    whole = with_all_logits(student, fewer, example)
     # First the one form that cannot be refused.
     for path in sorted(options.output, key=lambda path: path.suffix.lower() != ".safetensors"):
         kind_of(path).write(whole, example, path, **subject.onnx_options if path.suffix.lower() == ".onnx" else {})

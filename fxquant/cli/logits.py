@@ -1,4 +1,4 @@
-"""The logits of a long row would take most of the memory and the time, so quantizing computes only its last ones."""
+"""The logits of a long row would take most of the memory and the time, so quantizing computes only a few of them."""
 
 import inspect
 from typing import Any
@@ -14,37 +14,36 @@ from fxquant.graph.state import clone
 from fxquant.graph.trees import describe
 
 _ARGUMENT = "logits_to_keep"
-_KEPT = 250  # It is no power of two, so that no attention window has the same slice.
+_KEPT = 128
 
 
-def with_last_logits(model: nn.Module, rows: list[Any]) -> list[Any]:
-    """The samples as they are, unless they are long rows for a causal model that can leave logits out."""
-    if _ARGUMENT not in inspect.signature(model.forward).parameters or not isinstance(rows[0], dict):
-        return rows
-    lengths = [row["input_ids"].shape[1] for row in rows]
-    # The head must see the first positions too, which only a short row shows it.
-    return [row | {_ARGUMENT: _KEPT} for row in rows] if min(lengths) <= _KEPT < max(lengths) else rows
+def fewer_logits(model: nn.Module, sample: Any) -> dict[str, slice]:
+    """The argument that picks positions evenly from rows like this one. It is empty for short rows and other models."""
+    if _ARGUMENT not in inspect.signature(model.forward).parameters or not isinstance(sample, dict):
+        return {}
+    step = sample["input_ids"].shape[1] // _KEPT
+    # An odd step does not keep pace with the stretches that a row is joined from.
+    return {_ARGUMENT: slice(None, None, step | 1)} if step > 1 else {}
 
 
-def with_all_logits(student: Captured, example: Any) -> Captured:
-    """A student that was made on `with_last_logits`, as if it had been made for the plain `example`."""
-    if student.example is None or _ARGUMENT not in student.example.kwargs:
+def with_all_logits(student: Captured, given: dict[str, slice], example: Any) -> Captured:
+    """A student that was made with `fewer_logits`, as if it had been made for the plain `example`."""
+    if not given:
         return student
     result = clone(student)
     if not result.is_opaque:
-        _keep_all(result.graph)
+        _keep_all(result.graph, given[_ARGUMENT])
         result.recompile()
     give_example(result, Call.of(example))
     return result
 
 
-def _keep_all(graph: fx.Graph) -> None:
-    last = slice(-_KEPT, None)
-    cuts = [node for node in graph.nodes if node.args and isinstance(node.args[-1], tuple) and last in node.args[-1]]
+def _keep_all(graph: fx.Graph, picked: slice) -> None:
+    cuts = [node for node in graph.nodes if node.args and isinstance(node.args[-1], tuple) and picked in node.args[-1]]
     if not cuts:
-        raise ModelError(f"the model uses `{_ARGUMENT}` in a way of its own; give --length, which does without it")
-    for node in cuts:
-        node.update_arg(len(node.args) - 1, tuple(slice(None) if part == last else part for part in node.args[-1]))
+        raise ModelError(f"the model uses `{_ARGUMENT}` in a way of its own; use fxquant.quantize from Python")
+    cut = cuts[-1]  # The head comes last.
+    cut.update_arg(len(cut.args) - 1, tuple(slice(None) if part == picked else part for part in cut.args[-1]))
     for node in graph.find_nodes(op="call_function", target=nodes.unpack):
         if getattr(node.args[0], "target", None) == _ARGUMENT:
             node.update_arg(1, describe(0))

@@ -1,7 +1,6 @@
 """The samples of a text model, at the lengths that its file will take."""
 
 import argparse
-import itertools
 import math
 import warnings
 from typing import Any
@@ -17,12 +16,10 @@ from fxquant.errors import AccuracyWarning, ConfigError
 LINES, ROWS = 256, 64
 _USUAL_LENGTH = 128
 _LONG = 1024
-"""Where positions are relative, what holds at this length also holds beyond it."""
+"""Where positions are relative, no embedding differs further on, and longer rows would mainly cost time."""
 _BATCH = 8
 _MOST_PASSAGES = 5
 _FEWEST_SAMPLES = 16
-_EIGHTHS = (0, 8, 8, 2, 8, 4, 8, 6, 8, 8, 0, 8)
-"""The lengths of a causal model's rows, in eighths of the longest. Only long rows reach the late positions."""
 _FEWEST_ROWS = 4
 
 
@@ -83,28 +80,22 @@ def causal_batches(
     usual, long = _lengths(model, longest, options.length)
     start, stretches = prose_as_tokens(text, tokenizer, usual, most)
     tokens = stretches.flatten()
-    if options.text and long > usual:
-        bodies = _of_all_lengths(tokens, stretches.shape[1], long - len(start))
-    else:
-        bodies = list(stretches)
-    is_repeated = sum(map(len, bodies[:_FEWEST_ROWS])) > len(tokens)
+    bodies = _long_rows(tokens, long - len(start)) if options.text and long > usual else stretches
+    is_repeated = bodies.numel() > len(tokens)
     if options.text and len(stretches) < most and (is_repeated or len(stretches) < _FEWEST_SAMPLES):
         _warn_of_little(f"{len(tokens):,} tokens", f"{ROWS * _USUAL_LENGTH:,} tokens")
     rows = [torch.cat([start, body])[None] for body in bodies]
     return [{"input_ids": row, "attention_mask": torch.ones_like(row), "use_cache": False} for row in rows]
 
 
-def _of_all_lengths(tokens: Tensor, shortest: int, longest: int) -> list[Tensor]:
-    """Too few tokens are used again, since a position that no row reaches would get a wrong range."""
-    rows: list[Tensor] = []
-    used = 0
-    for eighths in itertools.cycle(_EIGHTHS):
-        length = max(shortest, longest * eighths // 8)
-        if len(rows) >= _FEWEST_ROWS and used + length > len(tokens):
-            break
-        rows.append(tokens[torch.arange(used, used + length) % len(tokens)])
-        used += length
-    return rows
+def _long_rows(tokens: Tensor, length: int) -> Tensor:
+    """Too few tokens are used again, since a position that no row reaches would get a wrong range.
+
+    All rows have one length. Peaks that differed with a row's length would pass for chance, and get room to spare.
+    """
+    count = max(_FEWEST_ROWS, len(tokens) // length)
+    starts = torch.arange(count)[:, None] * len(tokens) // count
+    return tokens[(starts + torch.arange(length)) % len(tokens)]
 
 
 def _split(tokens: Tokens, size: int) -> list[Tokens]:
