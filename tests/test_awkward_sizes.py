@@ -160,6 +160,12 @@ def test_circular_padding_reaches_openvino(tmp_path):
     assert snr(model, Net(lambda _, x: openvino.load(path)([x])), images(size=11)) > 25
 
 
+def test_a_3d_conv_of_one_channel_is_right_in_openvino_at_a_depth_of_one(tmp_path):
+    model, x = nn.Sequential(nn.Conv3d(1, 2, 3, padding=1)).eval(), torch.randn(16, 1, 1, 5, 5)
+    path = fq.export_onnx(fq.quantize(model, x[:2], x, target="openvino"), x[:2], tmp_path / "model.onnx", verify=False)
+    assert snr(model, Net(lambda _, x: openvino.load(path)([x])), x) > 25
+
+
 FAULTY_WORKER = """
 import os, runpy, sys
 worker = runpy.run_path({path!r})

@@ -46,6 +46,8 @@ def _why_not(found: Op) -> str | None:
         return "there is no circular padding" if layer.geometry.padding_mode == "circular" else None
     if found.kind == "max_pool" and set(per_axis(found.option("dilation", 4, 1), 1)) != {1}:
         return "a max pool takes no dilation"
+    if found.kind == "max_pool" and len(source) == _MOST_AXES:
+        return "a max pool has one or two dimensions"
     if found.kind == "adaptive_avg_pool" and any(size % count for size, count in zip(source, found.shape, strict=True)):
         return f"an adaptive pool needs equal windows, and {source[2:]} to {found.shape[2:]} has none"
     if found.kind == "avg_pool" and found.option("ceil_mode", 4) and _overhangs(found, source):

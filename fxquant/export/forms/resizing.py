@@ -54,7 +54,10 @@ def resize(
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
+    *,
+    shrinks_bicubically: bool = False,
 ) -> Any:
+    """`shrinks_bicubically` says that the runtime's Resize can. ONNX Runtime's cannot, between integer convs."""
     rank = input.dim() - 2
     sizes = per_axis(size, rank) if scale_factor is None else scaled_sizes(input, scale_factor)
     if mode == "area":
@@ -66,7 +69,7 @@ def resize(
     is_nearest = mode.startswith("nearest")
     is_by_size = not any(factors) or all(map(_is_whole, axes))
     agrees = not antialias and (is_by_size or all(map(_agrees_on_factor, axes)))
-    if mode == "bicubic":  # between integer convs, ONNX Runtime's cannot shrink
+    if mode == "bicubic" and not shrinks_bicubically:
         agrees &= all(axis.after >= axis.before if axis.is_static else (axis.factor or 0) >= 1 for axis in axes)
     if agrees and (not is_nearest or (mode == "nearest" and all(map(_agrees_on_nearest, axes)))):
         if mode != "linear" or torch.jit.is_tracing():
@@ -123,14 +126,14 @@ def _agrees_on_nearest(axis: _Axis) -> bool:
 
 
 def _picks_alike(before: int, after: int, factor: float | None) -> bool:
-    """Whether torch picks what a runtime does, be that by float32 division or exactly."""
+    """Whether torch picks what a runtime does, be that by a float32 division or exactly, from the sizes."""
     ratio = factor or after / before
     places = np.arange(after)
     with _disable_current_modes():
         ramp = torch.arange(before, dtype=torch.float32)[None, None]
         picked = F.interpolate(ramp, None if factor else after, factor)[0, 0].tolist()
     in_float32 = np.floor(places.astype(np.float32) / np.float32(ratio))
-    exact = places * before // after if factor is None or before * factor == after else np.floor(places / factor)
+    exact = places * before // after
     takes_shortcut = after == 2 * before and ratio != 2
     return picked == in_float32.tolist() == exact.tolist() and not takes_shortcut
 

@@ -63,13 +63,16 @@ def adaptive_pool(
 ) -> Any:
     """The exporter fixes the windows. Here they follow the input's size, axis by axis.
 
-    ONNX has no adaptive pool, and the exporter misses some in three dimensions or with unequal windows.
+    ONNX has no adaptive pool, and the exporter misses some of a fixed size too.
     """
     wanted = per_axis(output_size, rank)
     is_needed = _is_free((*input.shape[-rank:], *wanted))
     if even_if_static and not is_needed:
         pairs = zip(input.shape[-rank:], wanted, strict=True)
-        is_needed = rank == 3 or any(isinstance(size, Tensor) or size % (count or size) for size, count in pairs)
+        is_needed = any(isinstance(size, Tensor) or size % (count or size) for size, count in pairs)
+        if not is_needed and is_mean and rank == 3:
+            windows = [size // (count or size) for size, count in zip(input.shape[-rank:], wanted, strict=True)]
+            return F.avg_pool3d(input, windows) if set(wanted) != {1} else NotImplemented
     if return_indices or not is_needed:
         return NotImplemented
     if all(isinstance(size, int) and size == 1 for size in wanted):

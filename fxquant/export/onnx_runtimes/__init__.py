@@ -13,6 +13,7 @@ from fxquant.export.onnx_runtimes import onnxruntime, openvino, qnn, tensorrt
 from fxquant.export.onnx_runtimes.attention import CpuForms
 from fxquant.export.onnx_runtimes.products import CpuKernels
 from fxquant.export.onnx_tuning import CPU_TUNINGS
+from fxquant.export.onnx_tuning.gathers import gather_codes
 from fxquant.targets import ONNXRUNTIME, OPENVINO, QNN, TENSORRT, Target
 
 
@@ -22,13 +23,19 @@ class Runtime(NamedTuple):
     takes_free_sizes: bool = True
     forms: type[OnnxForms] = OnnxForms
     tunings: tuple[Callable[[ir.Graph], None], ...] = ()
-    """Last edits to the graph that only this runtime gains by."""
+    """Last edits to the graph that only this runtime needs, or gains by."""
 
 
 _RUNTIMES = {
     ONNXRUNTIME.name: Runtime((onnxruntime.verify_optimized,), CpuKernels, forms=CpuForms, tunings=CPU_TUNINGS),
-    OPENVINO.name: Runtime((onnxruntime.verify_as_written, openvino.verify)),
-    QNN.name: Runtime((onnxruntime.verify_as_written, qnn.verify), qnn.HtpPrimitives, takes_free_sizes=False),
+    OPENVINO.name: Runtime((onnxruntime.verify_as_written, openvino.verify), tunings=(openvino.pad_depth_apart,)),
+    QNN.name: Runtime(
+        (onnxruntime.verify_as_written, qnn.verify),
+        qnn.HtpPrimitives,
+        takes_free_sizes=False,
+        forms=qnn.HtpForms,
+        tunings=(gather_codes,),
+    ),
     TENSORRT.name: Runtime((tensorrt.verify_rules, onnxruntime.verify_optimized), tensorrt.TensorRtPrimitives),
 }
 _ANY_OTHER = Runtime((onnxruntime.verify_for_another_target,))

@@ -1,4 +1,4 @@
-"""Checks in OpenVINO, where that is installed."""
+"""What OpenVINO needs written otherwise, and checks in it where it is installed."""
 
 import importlib.util
 import random
@@ -12,11 +12,33 @@ from fxquant.errors import ExportError
 from fxquant.export.isolation import Session, worker
 from fxquant.export.job import ExportJob, Run
 from fxquant.export.onnx_runtimes import onnxruntime
+from fxquant.export.onnx_tuning.codes import dequantizer_of, filters_of, integers
 from fxquant.export.refusals import TiedToSizes, refusal, to_fix
 from fxquant.graph.trees import tensors_in
 
 _TRIED_SIZES = 200
 _LEAST_RANGE = 256
+
+
+def pad_depth_apart(graph: ir.Graph) -> None:
+    """On a depth of one, its integer 3-D conv is wrong if it pads that depth and a group has one input channel."""
+    for node in list(graph):
+        filters = filters_of(node)
+        if filters is None or filters.ndim != 5 or filters.shape[1] != 1:
+            continue
+        pads, groups = list(node.attributes.get_ints("pads") or [0] * 6), node.attributes.get_int("group", 1)
+        is_depthwise = groups > 1 and groups == len(filters)
+        quantizer = dequantizer_of(node.inputs[0]).inputs[0].producer()
+        if is_depthwise or not (pads[0] or pads[3]) or quantizer.op_type != "QuantizeLinear":
+            continue
+        widths = integers(graph, [0, 0, pads[0], 0, 0, 0, 0, pads[3], 0, 0])
+        # Ahead of the QuantizeLinear, since OpenVINO pads codes wrongly.
+        x, *grid = quantizer.inputs
+        tape = ir.tape.Tape()
+        codes = tape.op("QuantizeLinear", [tape.op("Pad", [x, widths]), *grid])
+        node.replace_input_with(0, tape.op("DequantizeLinear", [codes, *grid]))
+        node.prepend(tape.nodes)
+        node.attributes["pads"] = ir.AttrInt64s("pads", [0, *pads[1:3], 0, *pads[4:]])
 
 
 def verify(job: ExportJob, path: Path) -> None:

@@ -1,15 +1,19 @@
 """Checks on Qualcomm's HTP, which onnxruntime-qnn emulates on x86."""
 
+import functools
 import importlib.util
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxquant.errors import ExportError
+from fxquant.export.forms.resizing import resize
 from fxquant.export.isolation import Session, worker
 from fxquant.export.job import ExportJob, Run, in_float32
 from fxquant.export.lowering import IntegerLayer
+from fxquant.export.onnx_forms import OnnxForms
 from fxquant.export.onnx_graph import DirectWeights
 from fxquant.export.refusals import whole_reason
 from fxquant.graph.calls import Call
@@ -28,6 +32,12 @@ class HtpPrimitives(DirectWeights):
         bias = layer.bias if layer.bias_scale is None else self.dequantize(layer.bias, layer.bias_scale)
         result = self.apply(x, layer, bias)
         return layer.output_grid(result) if layer.output_grid else result
+
+
+class HtpForms(OnnxForms):
+    def __init__(self) -> None:
+        super().__init__()
+        self.table[F.interpolate] = functools.partial(resize, shrinks_bicubically=True)
 
 
 def verify(job: ExportJob, path: Path) -> None:

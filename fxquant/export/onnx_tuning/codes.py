@@ -16,9 +16,23 @@ def dequantizer_of(value: ir.Value | None) -> Any:
 
 def is_on_bytes(value: ir.Value | None) -> bool:
     """Whether it is uint8 codes with one scale, which is what the integer kernels read."""
+    return has_one_grid(value) and dequantizer_of(value).inputs[2].const_value.dtype == ir.DataType.UINT8
+
+
+def has_one_grid(value: ir.Value | None) -> bool:
+    """Whether it is integer codes of any type, with one scale."""
     node = dequantizer_of(value)
     zero_point = node.inputs[2].const_value if node and len(node.inputs) == 3 else None
-    return zero_point is not None and zero_point.dtype == ir.DataType.UINT8 and not zero_point.shape.rank()
+    return zero_point is not None and zero_point.dtype.is_integer() and not zero_point.shape.rank()
+
+
+def keep_on_grid(node: ir.Node) -> None:
+    """Put the grid of its first input after a node whose values all lie on that grid."""
+    grid, uses = dequantizer_of(node.inputs[0]).inputs[1:], list(node.outputs[0].uses())
+    codes = ir.node("QuantizeLinear", [node.outputs[0], *grid])
+    node.append([codes, values := ir.node("DequantizeLinear", [*codes.outputs, *grid])])
+    for use in uses:
+        use.node.replace_input_with(use.idx, values.outputs[0])
 
 
 def filters_of(node: ir.Node) -> np.ndarray | None:
