@@ -17,7 +17,7 @@ from fxquant.export.forms import ONNX_FORMS
 from fxquant.export.isolation import session, worker
 from fxquant.export.onnx_runtimes import onnxruntime, openvino
 from fxquant.graph.trees import Noise
-from fxquant.testing import Network, check_export
+from fxquant.testing import Network, awkward_networks, check_export
 
 SIDES = {"x": {2: "height", 3: "width"}}
 
@@ -165,6 +165,15 @@ def test_a_3d_conv_of_one_channel_is_right_in_openvino_at_a_depth_of_one(tmp_pat
     assert snr(model, Net(lambda _, x: openvino.load(path)([x])), x) > 25
 
 
+@pytest.mark.parametrize(
+    ("step", "shape"), [(nn.Upsample(scale_factor=1.3, mode="bilinear"), (8, 8)), (nn.MaxPool3d(2), (4, 4, 4))]
+)
+def test_what_the_htp_cannot_compute_is_named_before_calibration(step, shape):
+    layer, x = getattr(nn, f"Conv{len(shape)}d"), torch.randn(8, 2, *shape)
+    with pytest.raises(fq.ConfigError, match=r"whole size|one or two dimensions"):
+        fq.quantize(nn.Sequential(layer(2, 2, 1), step, layer(2, 2, 1)).eval(), x[:2], x, target="qnn")
+
+
 FAULTY_WORKER = """
 import os, runpy, sys
 worker = runpy.run_path({path!r})
@@ -201,7 +210,9 @@ def test_a_runtimes_whole_reason_is_given(tmp_path, monkeypatch):
 
 
 def test_random_awkward_networks_reach_their_files():
-    compared = check_export(formats=["onnx", "torchscript"], max_examples=3, seed=3, shrink=False)
+    compared = check_export(
+        awkward_networks(max_steps=2, ranks=[1, 2]), formats=["onnx", "torchscript"], max_examples=3, shrink=False
+    )
     assert min(compared.values()) >= 2
 
 

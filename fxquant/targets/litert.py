@@ -12,7 +12,7 @@ from fxquant.targets.integer_rules import INTEGER_RULES
 from fxquant.targets.kernel import FixedRange, Kernel
 from fxquant.targets.kinds import LAYER_KINDS
 from fxquant.targets.target import Target
-from fxquant.targets.windows import padding_of, per_axis, pool_windows
+from fxquant.targets.windows import padding_of, per_axis, pool_windows, rounds_size
 
 _INT8 = Scheme(IntFormat(8, signed=True))
 _WEIGHTS = Scheme(IntFormat(8, signed=True, narrow=True), "channel", symmetric=True)
@@ -107,10 +107,7 @@ def _why_not_pool(op: Op, source: tuple[int, ...], result: tuple[int, ...]) -> s
 def _why_not_resize(op: Op, source: tuple[int, ...], result: tuple[int, ...]) -> str | None:
     if (mode := op.option("mode", 3, "nearest")) not in ("nearest", "nearest-exact", "linear", "bilinear"):
         return f"there is no {mode} resizing"
-    factors = per_axis(op.option("scale_factor", 2), len(source) - 2)
-    sizes = zip(factors, source[2:], result[2:], strict=True)
-    is_rounded = any(isinstance(factor, float) and abs(size * factor - new) > 1e-6 for factor, size, new in sizes)
-    if op.option("antialias", 6) or (is_rounded and not op.option("recompute_scale_factor", 5)):
+    if op.option("antialias", 6) or rounds_size(op.option, source, result):
         return "resizing takes no `antialias`, and only a `scale_factor` that gives a whole size"
     return None
 

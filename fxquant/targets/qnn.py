@@ -17,7 +17,7 @@ from fxquant.targets.kernel import Kernel
 from fxquant.targets.kinds import LAYER_KINDS
 from fxquant.targets.qnn_rules import normalize_as_layer_norm, quantize_numbers, split_off_gains
 from fxquant.targets.target import Target
-from fxquant.targets.windows import per_axis, pool_windows
+from fxquant.targets.windows import per_axis, pool_windows, rounds_size
 
 _ACTIVATIONS = [Scheme(IntFormat(bits, signed=False)) for bits in (8, 16)]
 _WEIGHTS = Scheme(IntFormat(8, signed=True), "channel", symmetric=True)
@@ -48,6 +48,9 @@ def _why_not(found: Op) -> str | None:
         return "a max pool takes no dilation"
     if found.kind == "max_pool" and len(source) == _MOST_AXES:
         return "a max pool has one or two dimensions"
+    is_smooth = found.kind == "resize" and not found.option("mode", 3, "nearest").startswith(("nearest", "area"))
+    if is_smooth and not found.option("align_corners", 4) and rounds_size(found.option, source, found.shape):
+        return "a resizing that interpolates takes only a `scale_factor` that gives a whole size"
     if found.kind == "adaptive_avg_pool" and any(size % count for size, count in zip(source, found.shape, strict=True)):
         return f"an adaptive pool needs equal windows, and {source[2:]} to {found.shape[2:]} has none"
     if found.kind == "avg_pool" and found.option("ceil_mode", 4) and _overhangs(found, source):

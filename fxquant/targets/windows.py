@@ -52,3 +52,10 @@ def pool_windows(option: Callable[..., Any], before: Sequence[int], after: Seque
         per_axis(each, len(before) - 2) for each in (spans, option("stride", 2) or spans, option("padding", 3, 0))
     )
     return [Window(*each) for each in zip(before[2:], after[2:], *settings, strict=True)]
+
+
+def rounds_size(option: Callable[..., Any], before: Sequence[int], after: Sequence[int]) -> bool:
+    """Whether a resizing with these `Op.option`s takes its positions from a factor that its sizes do not give."""
+    sizes = zip(per_axis(option("scale_factor", 2), len(before) - 2), before[2:], after[2:], strict=True)
+    is_rounded = any(isinstance(factor, float) and abs(size * factor - new) > 1e-6 for factor, size, new in sizes)
+    return is_rounded and not option("recompute_scale_factor", 5)
