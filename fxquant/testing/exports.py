@@ -121,9 +121,10 @@ def _check_file(model: nn.Module, example: Call, kind: FileFormat, precision: st
             options = {"free_dims": _inner_axes(student, example)} if is_dynamic and kind.takes_free_dims else {}
             try:
                 kind.write(student, example, path, **options)
-            except Unverified:
-                raise
-            except ExportError:
+            except ExportError as error:
+                is_declined = kind.declines_with and kind.declines_with in str(error)
+                if isinstance(error, Unverified) and not is_declined:
+                    raise
                 continue
             run = kind.load(path)
             for call in [_drawn(example), *(_at_other_sizes(example, seed) if is_dynamic else ())]:

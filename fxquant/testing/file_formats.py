@@ -26,6 +26,8 @@ class FileFormat(NamedTuple):
     has_fixed_sizes: bool = False
     may_raise: bool = False
     """Whether it raises an error at sizes that `torch.export` did not vouch for."""
+    declines_with: str | None = None
+    """The words by which its runtime declines a file or a size. That is a refusal, and no wrong result."""
 
     @property
     def is_installed(self) -> bool:
@@ -63,11 +65,13 @@ FORMATS = {
     "openvino": FileFormat("openvino", export.export_onnx, openvino.load, "openvino"),
     "tensorrt": FileFormat("tensorrt", export.export_onnx, _in_onnxruntime),
     "torchscript": FileFormat("onnxruntime", export.export_torchscript, _load_torchscript, takes_free_dims=False),
-    "program": FileFormat("onnxruntime", export.export_program, load_program, may_raise=True),
+    "program": FileFormat(
+        "onnxruntime", export.export_program, load_program, may_raise=True, declines_with="Guard failed"
+    ),
     "package": FileFormat(
         "onnxruntime", export.export_package, functools.partial(Session, worker.load_package), may_raise=True
     ),
-    "qnn": _fixed("qnn", export.export_onnx, qnn.load, "onnxruntime_qnn"),
+    "qnn": _fixed("qnn", export.export_onnx, qnn.load, "onnxruntime_qnn", declines_with="EP_FAIL"),
     "litert": _fixed(
         "litert", functools.partial(export.export_litert, channels_last=False), _load_litert, "ai_edge_litert"
     ),
