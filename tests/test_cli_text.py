@@ -17,6 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 import fxquant as fq
 from fxquant.cli import commands, main
 from fxquant.cli.options import parse
+from fxquant.cli.pairs import as_pairs
 from fxquant.cli.subjects import subject_of
 from fxquant.cli.texts import read_text
 from fxquant.errors import DataError
@@ -226,3 +227,8 @@ def test_the_file_of_a_sentence_transformer_gives_its_embedding(home, capsys):
 def test_an_unknown_step_of_a_sentence_transformer_is_named(pooling, more, named, home, capsys):
     assert main(["inspect", embedder(home / "model", pooling, *more)]) == 1
     assert f"`{named}`" in capsys.readouterr().err
+
+
+def test_queries_also_meet_passages_that_are_not_theirs():
+    pairs = as_pairs([f"{index}?\t{index}\tlabel" for index in range(400)], 100)
+    assert len(pairs) == 100 and 75 <= sum(query == f"{passage}?" for query, passage in pairs) < 80

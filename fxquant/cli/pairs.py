@@ -1,9 +1,15 @@
 """Pairs of texts, for a model that scores two at once."""
 
+import itertools
+import math
 import random
 from typing import Any
 
+from fxquant.cli.sampling import spread
+
 _QUERY_WORDS = (3, 12)
+_OWN_SHARE = 0.75  # At most this share of the samples are a file's own pairs.
+_MOST_FROM_A_LINE = 4
 _CROSS_ENCODER_SETTINGS = ("sbert_ce_default_activation_function", "sentence_transformers")
 
 
@@ -19,10 +25,11 @@ def takes_pairs(model: Any, lines: list[str]) -> bool:
     return config.num_labels == 1 or is_cross_encoder or judges_entailment or all("\t" in line for line in lines)
 
 
-def as_pairs(lines: list[str]) -> list[tuple[str, str]]:
+def as_pairs(lines: list[str], most: int) -> list[tuple[str, str]]:
     """The first two columns of a line with a tab. Any other line is a passage, for which a query is made.
 
-    A query has words of its passage, of another line, or of both, so that the scores span their whole range.
+    A file may hold only pairs that match. So that scores span their whole range, its queries also meet other passages,
+    and a query that is made has words of its passage, of another line, or of both.
     """
     draw = random.Random(0)
 
@@ -31,8 +38,14 @@ def as_pairs(lines: list[str]) -> list[tuple[str, str]]:
         mixed = own[: len(own) // 2] + other[len(other) // 2 :]
         return " ".join(draw.choice([own, mixed, other]))
 
-    columns = [[part.strip() for part in line.split("\t") if part.strip()] for line in lines]
-    return [(parts[0], parts[1]) if len(parts) > 1 else (query_for(parts[0]), parts[0]) for parts in columns]
+    has_pairs = any("\t" in line for line in lines)
+    chosen = [lines[index] for index in spread(len(lines), math.ceil(_OWN_SHARE * most) if has_pairs else most)]
+    columns = [[part.strip() for part in line.split("\t") if part.strip()] for line in chosen]
+    pairs = [(parts[0], parts[1]) if len(parts) > 1 else (query_for(parts[0]), parts[0]) for parts in columns]
+    if not has_pairs:
+        return pairs
+    passages = itertools.islice(itertools.cycle(pairs), min(most, _MOST_FROM_A_LINE * len(pairs)) - len(pairs))
+    return pairs + [(draw.choice(pairs)[0], passage) for _, passage in passages]
 
 
 def _some_words(line: str, draw: random.Random) -> list[str]:

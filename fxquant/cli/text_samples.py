@@ -54,7 +54,7 @@ def encoder_batches(
     are_pairs = options.samples == "pairs" if options.samples else takes_pairs(model, lines)
     count = min(_MOST_PASSAGES, most // _BATCH) if options.text and not options.length else 0
     if are_pairs:
-        pairs = as_pairs([lines[index] for index in spread(len(lines), most - count)])
+        pairs = as_pairs(lines, most - count)
         short = pairs_as_tokens(pairs, tokenizer, usual)
         queries = [pairs[index][0] for index in spread(len(pairs), count)]
         joined = list(zip(queries, passages([passage for _, passage in pairs], count, long), strict=True))
@@ -62,7 +62,8 @@ def encoder_batches(
     else:
         short = lines_as_tokens(lines, tokenizer, usual, most - count)
         longer = lines_as_tokens(passages(lines, count, long), tokenizer, long, count, splits=False) if count else None
-    if options.text and (found := len(short["input_ids"])) < min(_FEWEST_SAMPLES, most - count):
+    found = len(lines) if are_pairs else len(short["input_ids"])
+    if options.text and found < min(_FEWEST_SAMPLES, most - count):
         _warn_of_little(f"{found} samples", f"{LINES} lines")
     if longer is None or longer["input_ids"].shape[1] <= short["input_ids"].shape[1]:
         return _split(short, _BATCH)
