@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from stored.students import CASES, FEATURES, SINCE_FORMAT_3, SINCE_FORMAT_4, images, own_layers
+from stored.students import CASES, FEATURES, LATER, images, own_layers
 
 import fxquant as fq
 from fxquant.saving.student import FORMAT
@@ -32,8 +32,8 @@ def gives_its_answers(student, path):
 
 def test_each_format_has_its_students():
     first, second, latest = ({path.stem for path in FILES if path.parent.name == f"format{n}"} for n in (1, 2, FORMAT))
-    assert first == CASES.keys() - SINCE_FORMAT_3 - SINCE_FORMAT_4.keys() and second > FEATURES.keys()
-    assert latest >= {*FEATURES, *SINCE_FORMAT_3, *SINCE_FORMAT_4}
+    assert first == CASES.keys() - LATER.keys() and second > FEATURES.keys()
+    assert latest >= {*FEATURES, *LATER}
 
 
 @pytest.mark.parametrize("path", FILES, ids=label)

@@ -264,7 +264,7 @@ SINCE_FORMAT_3 = {
         gated, with_defaults(target=fq.Target("npu", fq.targets.GATE_RULES, kernels=TABLE, allows_float=False))
     ),
     "schemes": Case(small_resnet, with_defaults(overrides={"1.a": "w4g4", "1.b": "w8a8-dynamic", "3": BY_CHANNEL})),
-    "repaired": Case(gated, with_defaults(min_snr_db=45)),
+    "repaired": Case(gated, with_defaults(min_snr_db=35)),
     "litert": Case(lambda: pooled(unit(3, 8, nn.SiLU), nn.GroupNorm(2, 8)), with_defaults(target="litert")),
     "embedding": Case(
         lambda: nn.Sequential(nn.Embedding(256, 16), nn.Linear(16, 8), nn.Tanh(), nn.Linear(8, 4)),
@@ -286,7 +286,36 @@ SINCE_FORMAT_4 = {
         tied_tagger, with_defaults(precision="w8a8-dynamic-token"), lambda count, seed: tokens(count, seed)["input_ids"]
     )
 }
-CASES = FEATURES | ARCHITECTURES | SINCE_FORMAT_3 | SINCE_FORMAT_4
+
+
+def with_an_offset(model, example, data):
+    model[1].bias.data += 300
+    return fq.quantize(model, example, data, output_kinds="embedding")
+
+
+def boxes_and_scores():
+    def forward(self, x):
+        return torch.cat([self.boxes(y := self.stem(x)).sigmoid() * 320, self.scores(y).sigmoid()], 1)
+
+    return Net(forward, stem=unit(3, 8, stride=4), boxes=conv(8, 4, 1), scores=conv(8, 2, 1))
+
+
+class Modes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = unit(3, 4, stride=4)
+
+    def forward(self, x, mode):
+        return self.body(x) * (2 if mode == "double" else 1)
+
+
+SINCE_FORMAT_5 = {
+    "offset": Case(lambda: nn.Sequential(unit(3, 8, stride=4), conv(8, 2)), with_an_offset),
+    "joined_in_float": Case(boxes_and_scores, with_defaults(target="litert")),
+    "text_argument": Case(Modes, inputs=lambda count, seed: (images(count, seed), "double")),
+}
+LATER = SINCE_FORMAT_3 | SINCE_FORMAT_4 | SINCE_FORMAT_5
+CASES = FEATURES | ARCHITECTURES | LATER
 
 
 @torch.no_grad()
@@ -302,7 +331,7 @@ def lively(model):
 
 def write(folder, names):
     folder.mkdir(exist_ok=True)
-    for name, case in ((name, CASES[name]) for name in (*FEATURES, *SINCE_FORMAT_3, *SINCE_FORMAT_4, *names)):
+    for name, case in ((name, CASES[name]) for name in (*FEATURES, *LATER, *names)):
         if not (path := folder / f"{name}.safetensors").exists():
             torch.manual_seed(0)
             student = case.make(lively(case.build()), case.inputs(2, 0), [case.inputs(4, seed) for seed in range(1, 9)])
