@@ -9,7 +9,7 @@ from torch import Tensor
 from fxquant.algorithms.metrics import output_loss, squared_error, without_offset
 from fxquant.graph.layers import widened
 
-_MOST_POSITIONS = 256
+_MOST_LOGITS = 1 << 23
 
 OUTPUT_KINDS = "output_kinds"
 """In the `meta` of a graph: by the name of an output, that of its kind. Any other output holds values."""
@@ -39,9 +39,9 @@ class Kind:
 
     def sampled(self, x: Tensor) -> Tensor:
         """Of a long text, positions at even steps back from the last. All their logits would take gigabytes."""
-        if self.name != "tokens" or x.dim() != 3 or x.shape[1] <= _MOST_POSITIONS:
+        if self.name != "tokens" or x.dim() != 3 or x.numel() <= _MOST_LOGITS:
             return x
-        step = math.ceil(x.shape[1] / _MOST_POSITIONS)
+        step = math.ceil(x.numel() / _MOST_LOGITS)
         return x[:, (x.shape[1] - 1) % step :: step].contiguous()
 
     def loss(self, student: Tensor, teacher: Tensor) -> Tensor:

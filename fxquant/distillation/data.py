@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from fxquant.distillation.arguments import as_call
 from fxquant.distillation.cache import Cache, SpillList
 from fxquant.distillation.holding_out import choose_held_out, extents
-from fxquant.distillation.long_rows import long_rows
+from fxquant.distillation.long_rows import LongRows
 from fxquant.distillation.ranks import Ranks
 from fxquant.errors import DataError, summary, unless_out_of_memory
 from fxquant.graph.arguments import settings_of
@@ -180,38 +180,38 @@ class Batches:
         example = model.example or self.example_for(model)
         stored = SpillList(self._cache)
         with quantizers_off(model):
-            axes = _independent_axes(model, example)
+            axes = self.axes = _independent_axes(model, example)
             for call in self._checked(model, example, axes):
                 stored.append(call)
-            if not self._only_judges and (rows := long_rows(model, stored)):
-                stored = SpillList(self._cache, rows)
+            long_rows = None if self._only_judges else LongRows.needed_by(model, stored)
         is_repeated = self.ranks.size > 1 and len(set(self.ranks.gather(fingerprint(stored)))) == 1
         holders = Ranks() if is_repeated else self.ranks
-        share = (self.ranks.rank, None, self.ranks.size) if is_repeated else (None,)
         # A student that mixes its samples is judged on the user's own batches, if any of those can be spared.
-        is_as_given = mixes_samples(model) and (self._only_judges or holders.total(len(stored)) >= _FEWEST_BATCHES)
-        self.axes, units = axes, None if is_as_given else axes
-        found = [extent for call in stored for extent in extents(call, units)]
+        if mixes_samples(model) and (self._only_judges or holders.total(len(stored)) >= _FEWEST_BATCHES):
+            axes = None
+        found = [extent for call in stored for extent in extents(call, axes)]
         held_out = set() if self._only_judges else choose_held_out(found, holders)
-        if units is None:
-            own = list(itertools.islice(range(len(stored)), *share))
-            self._held_out = [place for place, index in enumerate(own) if index in held_out]
-            return stored.picked(own)
-        samples = int(holders.total(len(found)))
-        size = self._batch_size(model, example, units, max((values for values, _ in found), default=0), samples)
         judging = SpillList(self._cache)
-        fitting = _set_aside(stored.drain(), units, held_out, judging)
-        marked = (
-            (call, calls is judging)
-            for calls in (fitting, judging)
-            for call in _in_fastest_layout(model, _recut(calls, units, size), units)
-        )
+        fitting = _set_aside(stored.drain(), axes, held_out, judging)
+        samples, longest = int(holders.total(len(found))), max((values for values, _ in found), default=0)
+        size = self._batch_size(model, example, axes, longest, samples) if axes else 1
+
+        def batches(calls: Iterable[Call], is_held_out: bool) -> Iterator[tuple[Call, bool]]:
+            if long_rows:
+                calls = long_rows.made_from(calls, is_held_out)
+            elif axes:
+                calls = _in_fastest_layout(model, _recut(calls, axes, size), axes)
+            for call in calls:
+                yield call, is_held_out
+
+        marked = itertools.chain(batches(fitting, False), batches(judging, True))
         result, self._held_out = SpillList(self._cache), []
+        share = (self.ranks.rank, None, self.ranks.size) if is_repeated else (None,)
         for call, is_held_out in itertools.islice(marked, *share):
             if is_held_out:
                 self._held_out.append(len(result))
             result.append(call)
-        self.calls_per_batch = max(1, round(size * self.ranks.total(len(result)) / samples))
+        self.calls_per_batch = 1 if long_rows else max(1, round(size * self.ranks.total(len(result)) / samples))
         return result
 
     def _batch_size(self, model: Captured, example: Call, axes: BatchAxes, longest: int, samples: int) -> int:
@@ -270,10 +270,16 @@ class Batches:
             raise DataError("the data is empty: its batches hold no samples")
 
 
-def _set_aside(calls: Iterable[Call], axes: BatchAxes, places: set[int], aside: SpillList) -> Iterator[Call]:
-    """The calls without the samples at these places, which go into `aside`."""
+def _set_aside(calls: Iterable[Call], axes: BatchAxes | None, places: set[int], aside: SpillList) -> Iterator[Call]:
+    """The calls without the samples at these places, which go into `aside`. With no axes, a call is one sample."""
     first = 0
-    for call in calls:
+    for place, call in enumerate(calls):
+        if axes is None:
+            if place in places:
+                aside.append(call)
+            else:
+                yield call
+            continue
         rows = torch.arange(call.batch_size(axes))
         is_aside = torch.tensor([first + row in places for row in rows.tolist()])
         first += len(rows)

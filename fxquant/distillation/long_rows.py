@@ -1,7 +1,7 @@
-"""Joins a causal language model's short rows of tokens, so that calibration sees the positions that its file takes."""
+"""Long rows of tokens for a causal language model, so that calibration sees the positions that its file takes."""
 
-import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,36 +17,72 @@ _FAR_ENOUGH = 0.75  # of the wanted length
 _MOST_LEARNED = 4096  # positions. No row is made longer, since attention's cost grows with the square.
 _MOST_RELATIVE = 1024  # Where positions are only relative, further ones bring little that is new.
 _SPARE_POSITIONS = 2  # OPT's embedding has so many rows more than it has positions.
+_LONG_SHARE = 0.85  # of the data's tokens
+_LONG_FOR_A_SHORT_BATCH = 3
+_SHORT_IN_A_BATCH = 16
 
 
-def long_rows(model: Captured, calls: Iterable[Call]) -> list[Call] | None:
-    """The same tokens in long rows. None for any other model, and for data that has such rows already."""
-    config: Any = vars(model).get("config")
-    positions, example = getattr(config, "max_position_embeddings", None), model.example
-    is_causal = "generate" in vars(model) and not getattr(config, "is_encoder_decoder", True)
-    if not is_causal or not isinstance(positions, int) or example is None:
-        return None
-    names = _names(model, example)
-    if "input_ids" not in names or not set(names) <= {"input_ids", "attention_mask"}:
-        return None
-    texts = [text for call in calls for text in _texts(dict(zip(names, tensors_in(call), strict=True)))]
-    tokens = torch.cat(texts) if texts else torch.zeros(0)
-    if _has_learned_positions(model, positions):
-        length = min(positions, _MOST_LEARNED)
-    else:
-        length = min(positions, _MOST_RELATIVE, len(tokens) // _FEWEST_ROWS)
-    if not len(tokens) or max(map(len, texts)) >= _FAR_ENOUGH * length:
-        return None
-    # Too little text is used again, at other positions.
-    count = max(_FEWEST_ROWS, math.ceil(len(tokens) / length))
-    starts = torch.arange(count)[:, None] * len(tokens) // count
-    rows = tokens[(starts + torch.arange(length)).to(tokens.device) % len(tokens)].split(1)
-    like = dict(zip(names, tensors_in(example), strict=True))
-    result = [
-        with_tensors(example, [row if name == "input_ids" else x.new_ones(row.shape) for name, x in like.items()])
-        for row in rows
-    ]
-    return result if result[0].is_accepted_by(model) else None
+@dataclass
+class LongRows:
+    """Joins the data's texts end to end."""
+
+    example: Call
+    names: list[str]
+    """Of the example's tensors."""
+    length: int
+
+    @staticmethod
+    def needed_by(model: Captured, calls: Iterable[Call]) -> "LongRows | None":
+        """None for any model but a causal one of `transformers`, and for data that has such rows already."""
+        config: Any = vars(model).get("config")
+        positions, example = getattr(config, "max_position_embeddings", None), model.example
+        is_causal = "generate" in vars(model) and not getattr(config, "is_encoder_decoder", True)
+        if not is_causal or not isinstance(positions, int) or example is None:
+            return None
+        names = _names(model, example)
+        if "input_ids" not in names or not set(names) <= {"input_ids", "attention_mask"}:
+            return None
+        result = LongRows(example, names, min(positions, _MOST_LEARNED))
+        lengths = list(map(len, result._texts(calls)))
+        if not _has_learned_positions(model, positions):
+            result.length = min(positions, _MOST_RELATIVE, sum(lengths) // _FEWEST_ROWS)
+        if not sum(lengths) or max(lengths) >= _FAR_ENOUGH * result.length:
+            return None
+        return result if result.made_from([example], only_judges=True)[0].is_accepted_by(model) else None
+
+    def made_from(self, calls: Iterable[Call], only_judges: bool = False) -> list[Call]:
+        """About as many tokens as the calls have. Too little text is used again, at other positions."""
+        texts = [text for text in self._texts(calls) if len(text)]
+        if not texts:
+            return []
+        tokens = torch.cat(texts)
+        beginnings = torch.tensor([0, *map(len, texts[:-1])]).cumsum(0)
+
+        def rows(count: int, length: int) -> Tensor:
+            starts = beginnings[torch.arange(count) * len(texts) // count, None]
+            return tokens[(starts + torch.arange(length)).to(tokens.device) % len(tokens)]
+
+        count = max(1 if only_judges else _FEWEST_ROWS, round(_LONG_SHARE * len(tokens) / self.length))
+        batches = list(rows(count, self.length).split(1))
+        # A text's first tokens are unlike all others, and the long rows have too few of them.
+        if not only_judges and (short := self.length // _SHORT_IN_A_BATCH):
+            batches += rows(count // _LONG_FOR_A_SHORT_BATCH * _SHORT_IN_A_BATCH, short).split(_SHORT_IN_A_BATCH)
+        like = list(zip(self.names, tensors_in(self.example), strict=True))
+        return [
+            with_tensors(
+                self.example, [ids.clone() if name == "input_ids" else x.new_ones(ids.shape) for name, x in like]
+            )
+            for ids in batches
+        ]
+
+    def _texts(self, calls: Iterable[Call]) -> list[Tensor]:
+        """Each row without its padding."""
+        texts = []
+        for call in calls:
+            inputs = dict(zip(self.names, tensors_in(call), strict=True))
+            masks = inputs.get("attention_mask", torch.ones_like(inputs["input_ids"]))
+            texts += [row[mask != 0] for row, mask in zip(inputs["input_ids"], masks, strict=True)]
+        return texts
 
 
 def _names(model: Captured, example: Call) -> list[str]:
@@ -54,13 +90,6 @@ def _names(model: Captured, example: Call) -> list[str]:
     named = example.kwargs if model.is_opaque else bind(model, example) | example.kwargs
     by_identity = {id(x): name for name, x in named.items() if isinstance(x, Tensor) and x.dim() == 2}
     return [by_identity.get(id(x), "") for x in tensors_in(example)]
-
-
-def _texts(inputs: dict[str, Tensor]) -> list[Tensor]:
-    """Each row without its padding."""
-    ids = inputs["input_ids"]
-    masks = inputs.get("attention_mask", torch.ones_like(ids))
-    return [row[mask != 0] for row, mask in zip(ids, masks, strict=True)]
 
 
 def _has_learned_positions(model: Captured, positions: int) -> bool:
