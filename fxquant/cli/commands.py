@@ -11,19 +11,26 @@ from typing import Any
 
 import torch
 from tabulate import tabulate
-from torch import Tensor
+from torch import nn
 
 import fxquant as fq
-from fxquant.algorithms.metrics import divergences, without_offset
+from fxquant.accuracy.evidence import decide_output_kinds
+from fxquant.accuracy.tally import Tally, output_row
+from fxquant.accuracy.verdict import least_db
+from fxquant.algorithms.kinds import OUTPUT_KINDS
 from fxquant.cli.files import kind_of, target_for
 from fxquant.cli.inputs import keep_imported_code, keeping_what_is_read
 from fxquant.cli.logits import fewer_logits, with_all_logits
 from fxquant.cli.options import parse
+from fxquant.cli.sampling import spread
 from fxquant.cli.subjects import Subject, subject_of
+from fxquant.distillation.holding_out import choose_held_out, extents
+from fxquant.distillation.outputs import stored_kind
+from fxquant.distillation.ranks import Ranks
 from fxquant.errors import summary
 from fxquant.files import keep, staged
 from fxquant.graph.calls import Call
-from fxquant.graph.trees import Noise, map_tensors, tensors_in, without_caches
+from fxquant.graph.trees import map_tensors, named_tensors, tensors_in, without_caches
 from fxquant.passes import Distill, Equalize, Repair
 
 _LONGEST_EXAMPLE = 128
@@ -39,7 +46,7 @@ def inspect(options: argparse.Namespace) -> None:
     report = fq.report(model, recipe.without(Equalize, Distill, Repair)(graph), example)
     if report.left_float:
         print(tabulate(report.left_float, ("left float", "reason"), disable_numparse=True), end="\n\n")
-    print(f"{len(groups)} groups; {report.quantized_share:.1%} of conv and Linear weights would be quantized")
+    print(f"{len(groups)} groups; {report.quantized_share:.1%} of the weights would be quantized")
 
 
 def quantize(options: argparse.Namespace) -> None:
@@ -56,13 +63,15 @@ def quantize(options: argparse.Namespace) -> None:
         example = map_tensors(lambda x: x[:, :_LONGEST_EXAMPLE], example)
     example = map_tensors(lambda x: x.to(options.device), example)
     samples = [sample | fewer for sample in samples] if fewer else samples
-    held_out, has_data = samples[1::9], bool(options.images or options.text)
-    data = [sample for index, sample in enumerate(samples) if index % 9 != 1][: subject.wanted]
+    places = choose_held_out([extent for sample in samples for extent in extents(Call.of(sample), None)], Ranks())
+    held_out, has_data = [samples[place] for place in sorted(places)], bool(options.images or options.text)
+    data = [sample for place, sample in enumerate(samples) if place not in places]
+    data = [data[place] for place in spread(len(data), subject.wanted)]
     keep_imported_code()
     _check_writable([*options.output, *options.report])  # again, now that all inputs have been read
     model, first = subject.model.to(options.device), example | fewer if fewer else example
     settings = (options.precision, target, options.effort, dict(options.override))
-    more = {"min_snr_db": options.min_snr_db, "checkpoint": options.checkpoint}
+    more = {"min_snr_db": options.min_snr_db, "output_kinds": options.output_kind, "checkpoint": options.checkpoint}
     try:
         student = fq.quantize(model, first, data if has_data else None, *settings, **more)
     except fq.DataError as error:
@@ -113,11 +122,12 @@ def compare(options: argparse.Namespace) -> None:
     kind = kind_of(options.file)
     subject = subject_of(options, size_of_file=options.images and kind.picture_size(options.file))
     _check_kinds(subject, [options.file])
-    model, noise, seconds, quantized = subject.model, Noise(), [0.0, 0.0], None
-    errors: list[Tensor] = []
-    agreements: list[Tensor] = []
+    model, seconds, quantized = subject.model, [0.0, 0.0], None
+    tallies: dict[str, Tally] = {}
     for batch in subject.batches:
-        quantized = quantized or kind.open(options.file, model, map_tensors(lambda x: x[:2], batch))
+        if quantized is None:
+            example = map_tensors(lambda x: x[:2], batch)
+            quantized, tallies = kind.open(options.file, model, example), _tallies(model, example, options)
         answers = []
         for side, function in enumerate([model, quantized]):
             started = time.perf_counter()
@@ -127,28 +137,29 @@ def compare(options: argparse.Namespace) -> None:
         shapes = [[list(y.shape) for y in result] for result in results]
         if shapes[0] != shapes[1]:
             raise fq.ModelError(f"`{options.file}` gives shapes {shapes[1]}, but the model gives {shapes[0]}")
-        if subject.noun == "text":  # a row for each token that is no padding
-            results = [
-                [without_offset(y, -1, 1)[batch["attention_mask"] > 0] if y.dim() == 3 else y for y in each]
-                for each in results
-            ]
-        noise.add(*results)
-        if (
-            results[0][0].dim() == 2
-            and results[0][0].shape[1] > 1
-            and (subject.noun == "image" or hasattr(answers[0], "logits"))
-        ):
-            exact, found = (result[0] for result in results)
-            errors.append(divergences(exact, found))
-            agreements.append(exact.argmax(1) == found.argmax(1))
-    rows = [("output SNR (dB)", f"{noise.decibels:.1f}")]
-    if errors:
-        rows += [("KL divergence from float", f"{torch.cat(errors).mean():.4f}")]
-        rows += [("top-1 agreement with float", f"{torch.cat(agreements).double().mean():.1%}")]
+        for (name, exact), found in zip(named_tensors(answers[0], "output").items(), results[1], strict=True):
+            if subject.noun == "text" and exact.dim() == 3:  # Each token that is no padding is a sample.
+                exact, found = (y[batch["attention_mask"] > 0] for y in (exact, found))
+            if name in tallies:
+                tallies[name].add(found, exact, None, None)
+    outputs = [output_row(name, [tally.finish()]) for name, tally in tallies.items()]
+    rows = [("output SNR (dB)", f"{least_db(outputs):.1f}")]
+    if first := next((row for row in outputs if row.kl is not None and (row.kind != "values" or options.images)), None):
+        rows += [("KL divergence from float", f"{first.kl:.4f}")]
+        rows += [("top-1 agreement with float", f"{first.agreement:.1%}")]
     size = sum(x.nbytes for x in set(model.state_dict(keep_vars=True).values()))
     rows += [("size, as a share of the float weights", f"{options.file.stat().st_size / size:.2f}")]
     rows += [("time, as a share of the float model's in torch", f"{seconds[1] / seconds[0]:.2f}")]
     print(tabulate(rows, tablefmt="plain", disable_numparse=True))
+
+
+def _tallies(model: nn.Module, example: Any, options: argparse.Namespace) -> dict[str, Tally]:
+    """One for each float output, by its name."""
+    if options.text:
+        example = map_tensors(lambda x: x[:, :_LONGEST_EXAMPLE], example)
+    graph = fq.capture(model, example)
+    decide_output_kinds(graph, options.output_kind)
+    return {name: Tally(stored_kind(graph, name)) for name in graph.meta[OUTPUT_KINDS]}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

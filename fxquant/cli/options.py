@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import fxquant as fq
+from fxquant.algorithms.kinds import KINDS as OUTPUT_WORDS
 from fxquant.cli.files import KINDS
 
 _LONGEST_SIDE = 16_384
@@ -120,6 +121,7 @@ def _parser(commands: Sequence[Command]) -> argparse.ArgumentParser:
                 help="the most tokens in a sample (default: as many as the file takes)",
             )
             add("--samples", choices=["lines", "pairs"], help="for an encoder (default: pairs for a reranker)")
+            add("--output-kind", choices=list(OUTPUT_WORDS), help="what the outputs mean (default: as the model shows)")
             add("--white", type=_above_zero, help="its value in pictures of more than 8 bits, such as 4095")
         if word == "compare":
             add("file", type=_file_of(*KINDS), help="what quantize wrote")

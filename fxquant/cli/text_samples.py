@@ -67,7 +67,7 @@ def encoder_batches(
         _warn_of_little(f"{found} samples", f"{LINES} lines")
     if longer is None or longer["input_ids"].shape[1] <= short["input_ids"].shape[1]:
         return _split(short, _BATCH)
-    # The first sample is the example, and is best short. The second is held out, and should be long.
+    # The first sample is the example, and is best short.
     first, rest = ({name: x[part] for name, x in short.items()} for part in (slice(1), slice(1, None)))
     return [first, *_split(longer, 1), *_split(rest, _BATCH)]
 
