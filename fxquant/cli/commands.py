@@ -31,7 +31,7 @@ from fxquant.errors import summary
 from fxquant.files import keep, staged
 from fxquant.graph.calls import Call
 from fxquant.graph.trees import map_tensors, named_tensors, tensors_in, without_caches
-from fxquant.passes import Distill, Equalize, Repair
+from fxquant.passes import Batches, Distill, Equalize, Repair
 
 _LONGEST_EXAMPLE = 128
 
@@ -72,8 +72,9 @@ def quantize(options: argparse.Namespace) -> None:
     model, first = subject.model.to(options.device), example | fewer if fewer else example
     settings = (options.precision, target, options.effort, dict(options.override))
     more = {"min_snr_db": options.min_snr_db, "output_kinds": options.output_kind, "checkpoint": options.checkpoint}
+    batches = Batches(data, joins_rows=not options.length) if has_data else None
     try:
-        student = fq.quantize(model, first, data if has_data else None, *settings, **more)
+        student = fq.quantize(model, first, batches, *settings, **more)
     except fq.DataError as error:
         raise error if has_data else fq.DataError(f"give --images or --text, since {error}") from None
     if int(os.environ.get("RANK", 0)):

@@ -6,11 +6,12 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fxquant.cli.pairs import as_pairs, takes_pairs
 from fxquant.cli.sampling import spread
 from fxquant.cli.texts import Tokens, lines_as_tokens, lines_of, pairs_as_tokens, passages, prose_as_tokens
+from fxquant.distillation.long_rows import rows_of_length
 from fxquant.errors import AccuracyWarning, ConfigError
 
 LINES, ROWS = 256, 64
@@ -20,7 +21,6 @@ _LONG = 1024
 _BATCH = 8
 _MOST_PASSAGES = 5
 _FEWEST_SAMPLES = 16
-_FEWEST_ROWS = 4
 
 
 def longest_text(model: Any, tokenizer: Any) -> float:
@@ -81,22 +81,12 @@ def causal_batches(
     usual, long = _lengths(model, longest, options.length)
     start, stretches = prose_as_tokens(text, tokenizer, usual, most)
     tokens = stretches.flatten()
-    bodies = _long_rows(tokens, long - len(start)) if options.text and long > usual else stretches
+    bodies = rows_of_length(tokens, long - len(start)) if options.text and long > usual else stretches
     is_repeated = bodies.numel() > len(tokens)
     if options.text and len(stretches) < most and (is_repeated or len(stretches) < _FEWEST_SAMPLES):
         _warn_of_little(f"{len(tokens):,} tokens", f"{ROWS * _USUAL_LENGTH:,} tokens")
     rows = [torch.cat([start, body])[None] for body in bodies]
     return [{"input_ids": row, "attention_mask": torch.ones_like(row), "use_cache": False} for row in rows]
-
-
-def _long_rows(tokens: Tensor, length: int) -> Tensor:
-    """Too few tokens are used again, since a position that no row reaches would get a wrong range.
-
-    All rows have one length. Peaks that differed with a row's length would pass for chance, and get room to spare.
-    """
-    count = max(_FEWEST_ROWS, len(tokens) // length)
-    starts = torch.arange(count)[:, None] * len(tokens) // count
-    return tokens[(starts + torch.arange(length)) % len(tokens)]
 
 
 def _split(tokens: Tokens, size: int) -> list[Tokens]:

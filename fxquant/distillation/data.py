@@ -49,15 +49,16 @@ class Batches:
     Passes that are given the same `Batches` share one reading of the data, even for several models. Under `torchrun`,
     ranks that were given the same data each keep a share of it, and all ranks work together; with `split=False` this
     process works alone. With `only_judges`, nothing will be fitted to the data, and so nothing is held out.
+    With `joins_rows=False`, a causal language model is calibrated only on the positions that the data reaches.
     """
 
-    def __init__(self, data: Any, split: bool = True, *, only_judges: bool = False) -> None:
+    def __init__(self, data: Any, split: bool = True, *, only_judges: bool = False, joins_rows: bool = True) -> None:
         if isinstance(data, (Tensor, Mapping)):
             data = [data]
         if isinstance(data, (str, bytes)) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
             raise DataError(f"data must be an iterable of batches, not a {type(data).__name__}")
         self._data, self._split, self._cache = data, split, Cache()
-        self._only_judges = only_judges
+        self._only_judges, self._joins_rows = only_judges, joins_rows and not only_judges
         self._held_out: list[int] = []
         self._unread: Iterator[Any] | None = None
         self._first: list[Any] = []
@@ -183,7 +184,7 @@ class Batches:
             axes = self.axes = _independent_axes(model, example)
             for call in self._checked(model, example, axes):
                 stored.append(call)
-            long_rows = None if self._only_judges else LongRows.needed_by(model, stored)
+            long_rows = LongRows.needed_by(model, stored) if self._joins_rows else None
         is_repeated = self.ranks.size > 1 and len(set(self.ranks.gather(fingerprint(stored)))) == 1
         holders = Ranks() if is_repeated else self.ranks
         # A student that mixes its samples is judged on the user's own batches, if any of those can be spared.

@@ -12,14 +12,21 @@ from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured
 from fxquant.graph.trees import tensors_in, with_tensors
 
-_FEWEST_ROWS = 4
+FEWEST_ROWS = 4
 _FAR_ENOUGH = 0.75  # of the wanted length
 _MOST_LEARNED = 4096  # positions. No row is made longer, since attention's cost grows with the square.
 _MOST_RELATIVE = 1024  # Where positions are only relative, further ones bring little that is new.
 _SPARE_POSITIONS = 2  # OPT's embedding has so many rows more than it has positions.
-_LONG_SHARE = 0.85  # of the data's tokens
-_LONG_FOR_A_SHORT_BATCH = 3
-_SHORT_IN_A_BATCH = 16
+
+
+def rows_of_length(tokens: Tensor, length: int, fewest: int = FEWEST_ROWS) -> Tensor:
+    """Too few tokens are used again, since a position that no row reaches would get a wrong range.
+
+    All rows have one length. Peaks that differed with a row's length would pass for chance, and get room to spare.
+    """
+    count = max(fewest, round(len(tokens) / length))
+    starts = torch.arange(count)[:, None] * len(tokens) // count
+    return tokens[(starts + torch.arange(length)).to(tokens.device) % len(tokens)]
 
 
 @dataclass
@@ -45,28 +52,17 @@ class LongRows:
         result = LongRows(example, names, min(positions, _MOST_LEARNED))
         lengths = list(map(len, result._texts(calls)))
         if not _has_learned_positions(model, positions):
-            result.length = min(positions, _MOST_RELATIVE, sum(lengths) // _FEWEST_ROWS)
+            result.length = min(positions, _MOST_RELATIVE, sum(lengths) // FEWEST_ROWS)
         if not sum(lengths) or max(lengths) >= _FAR_ENOUGH * result.length:
             return None
         return result if result.made_from([example], only_judges=True)[0].is_accepted_by(model) else None
 
     def made_from(self, calls: Iterable[Call], only_judges: bool = False) -> list[Call]:
-        """About as many tokens as the calls have. Too little text is used again, at other positions."""
+        """About as many tokens as the calls have."""
         texts = [text for text in self._texts(calls) if len(text)]
         if not texts:
             return []
-        tokens = torch.cat(texts)
-        beginnings = torch.tensor([0, *map(len, texts[:-1])]).cumsum(0)
-
-        def rows(count: int, length: int) -> Tensor:
-            starts = beginnings[torch.arange(count) * len(texts) // count, None]
-            return tokens[(starts + torch.arange(length)).to(tokens.device) % len(tokens)]
-
-        count = max(1 if only_judges else _FEWEST_ROWS, round(_LONG_SHARE * len(tokens) / self.length))
-        batches = list(rows(count, self.length).split(1))
-        # A text's first tokens are unlike all others, and the long rows have too few of them.
-        if not only_judges and (short := self.length // _SHORT_IN_A_BATCH):
-            batches += rows(count // _LONG_FOR_A_SHORT_BATCH * _SHORT_IN_A_BATCH, short).split(_SHORT_IN_A_BATCH)
+        batches = rows_of_length(torch.cat(texts), self.length, 1 if only_judges else FEWEST_ROWS).split(1)
         like = list(zip(self.names, tensors_in(self.example), strict=True))
         return [
             with_tensors(

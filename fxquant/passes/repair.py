@@ -53,6 +53,7 @@ _UNUSABLE_DB = 12.0  # Under this, a slow student is better than a quick one.
 _FEW_LAYERS = 3
 _FEW_SHARE = 0.1
 _FEWEST_VALUES = 8
+_MANY_VALUES, _CHANCE_DB = 64, 6.0  # A figure from fewer values can be this far off by chance.
 _FEW_BATCHES = 10
 _MARGIN_DB = 2.0
 _STORED_REASON = "rounding its weights caused much of the noise"
@@ -165,7 +166,9 @@ class Repair(Pass):
         held_out = self.data.part(model, self.data.held_out(model))
         found = self._judge(model, held_out)
         is_telling = bool(found.outputs) and all(row.values >= _FEWEST_VALUES or is_good(row) for row in found.outputs)
-        if is_telling and self.data.ranks.total(len(self.data.calls(model))) > _FEW_BATCHES:
+        is_close_call = any(row.values < _MANY_VALUES for row in found.outputs)
+        is_close_call &= self._figure(found) < (GOOD_DB if self.required is None else self.required) + _CHANCE_DB
+        if is_telling and not is_close_call and self.data.ranks.total(len(self.data.calls(model))) > _FEW_BATCHES:
             return held_out, found
         on_all = self._judge(model, self.data)
         return (held_out, found) if is_telling and self._figure(found) <= self._figure(on_all) else (self.data, on_all)

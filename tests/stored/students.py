@@ -283,7 +283,9 @@ def tied_tagger():
 
 SINCE_FORMAT_4 = {
     "recurrent": Case(
-        tied_tagger, with_defaults(precision="w8a8-dynamic-token"), lambda count, seed: tokens(count, seed)["input_ids"]
+        tied_tagger,
+        with_defaults(precision="w8a8-dynamic-token", min_snr_db=None),
+        lambda count, seed: tokens(count, seed)["input_ids"],
     )
 }
 
