@@ -208,6 +208,13 @@ def test_a_choice_among_logits_that_share_an_offset_holds(decide):
     assert (fq.quantize(model, x, data)(x) == model(x)).float().mean() > 0.9
 
 
+def test_logits_that_nothing_names_keep_their_order():
+    model, (data, x) = crowded(lambda y: y), torch.randn(2, 512, 8)
+    assert (fq.quantize(model, x, data)(x).argmax(1) == model(x).argmax(1)).float().mean() > 0.85
+    with pytest.raises(fq.AccuracyError, match="the differences within a row of `output`"):
+        fq.quantize(model, x, data, target="litert")
+
+
 def test_a_threshold_on_a_small_difference_is_refused_where_nothing_is_wider():
     model, x = crowded(lambda y: y), torch.randn(512, 8)
     wrapped = Net(lambda self, x: (y := self.inner(x))[:, 0] > y[:, 1], inner=model)

@@ -46,7 +46,7 @@ def _outside_graphs(student: Captured) -> dict[str, nn.Module]:
 
 def _quantized_weights(student: Captured) -> set[torch.Tensor]:
     layers = (each for each in student.modules() if isinstance(each, (QuantLayer, QuantEmbedding)))
-    return {each.weight for each in layers if each.weight_quantizer.enabled and not getattr(each, "is_helper", 0)}
+    return {each.weight for each in layers if each.weight_quantizer.enabled and not getattr(each, "is_helper", False)}
 
 
 def _all_weights(student: Captured) -> dict[torch.Tensor, str]:
@@ -78,9 +78,8 @@ def float_work(student: Captured) -> tuple[list[str], float]:
     layers = [op for op in all_ops(student) if op.module is not None and (op.is_layer or is_own_layer(op))]
     work = {op: math.prod(op.shape or ()) * op.module.weight[0].numel() for op in layers}
     in_float = [op for op in layers if _computes_in_float(op, student.meta.get("target", ONNXRUNTIME))]
-    return list(dict.fromkeys(op.name for op in in_float)), sum(work[op] for op in in_float) / max(
-        1, sum(work.values())
-    )
+    share = sum(work[op] for op in in_float) / max(1, sum(work.values()))
+    return list(dict.fromkeys(op.name for op in in_float)), share
 
 
 def sizes(student: Captured, quantized_bytes: int) -> tuple[int, int]:

@@ -13,7 +13,7 @@ from fxquant.accuracy.decisions import DecisionTally, Rankings, decision_row
 from fxquant.accuracy.fading import fading_db
 from fxquant.accuracy.result import DecisionRow, OutputRow
 from fxquant.accuracy.tally import Metric, Tally, output_row
-from fxquant.algorithms.kinds import VALUES, Kind
+from fxquant.algorithms.kinds import CLASSES, VALUES, Kind
 from fxquant.distillation import Batches
 from fxquant.distillation.data import share_of
 from fxquant.distillation.evaluation import Evaluator, redirected, stateless
@@ -28,6 +28,8 @@ from fxquant.graph.trees import map_tensors, named_tensors, tensors_in, without_
 from fxquant.nn import QuantLayer, quantizers_off
 
 _SMALL_OFFSET_DB = 5.0
+_FEWEST_COLUMNS = 3
+_LEVEL = 10.0  # in energy
 
 
 class Judgement(NamedTuple):
@@ -50,6 +52,7 @@ class _Tallies:
     def __init__(self, data: Batches, metrics: Mapping[str, Metric] | None) -> None:
         self.data, self.metrics, self.by_name = data, metrics, dict[str, Tally]()
         self.without_skips: dict[str, Tally] = {}
+        self.without_levels: dict[str, Tally] = {}
 
     def add(self, pair: _Pair, call: Call) -> None:
         rows = float_samples(call, self.data.axes) if self.data.axes else []
@@ -58,14 +61,28 @@ class _Tallies:
         if pair.skip is not None and pair.actual.shape == pair.expected.shape:
             tally = self.without_skips.setdefault(pair.name, Tally(VALUES))
             tally.add(pair.actual - pair.skip, pair.expected - pair.skip, loudness, None)
+        if pair.kind == VALUES and _has_level(pair.expected):
+            self.without_levels.setdefault(pair.name, Tally(CLASSES)).add(pair.actual, pair.expected, loudness, None)
 
     def rows(self) -> list[OutputRow]:
-        added = {row.name: row.snr_db for row in self._rows(self.without_skips)}
-        return [replace(row, without_skip_db=added.get(row.name, math.nan)) for row in self._rows(self.by_name)]
+        skips, levels = (
+            {row.name: row.snr_db for row in self._rows(own)} for own in (self.without_skips, self.without_levels)
+        )
+        return [
+            replace(row, without_skip_db=skips.get(row.name, math.nan), without_level_db=levels.get(row.name, math.nan))
+            for row in self._rows(self.by_name)
+        ]
 
     def _rows(self, own: dict[str, Tally]) -> list[OutputRow]:
         finished = {name: tally.finish() for name, tally in own.items()}
         return [output_row(name, tallies) for name, tallies in _of_all_ranks(finished, self.data).items()]
+
+
+def _has_level(x: Tensor) -> bool:
+    """Whether what a row's values share dwarfs their differences, as in a forecast or in unnamed logits."""
+    if x.dim() != 2 or x.shape[1] < _FEWEST_COLUMNS or not x.is_floating_point():
+        return False
+    return bool(x.float().square().mean() > _LEVEL * x.float().var(1).mean() > 0)
 
 
 def _of_all_ranks(own: dict[str, Any], data: Batches) -> dict[str, list[Any]]:

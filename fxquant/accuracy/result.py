@@ -58,6 +58,8 @@ class OutputRow:
     """By an index such as `[:, 4:7]`: the signal to noise of each part that is far quieter than the rest."""
     without_skip_db: float = math.nan
     """Where the output is its input plus what the layers give: the signal to noise of the latter."""
+    without_level_db: float = math.nan
+    """Where each row of values has a level of its own: the signal to noise of the differences within rows."""
     with_offset_db: float = field(default=math.nan, repr=False)
     """`snr_db` if the offset that all samples share were signal."""
     fading_db: float = field(default=0.0, repr=False)
@@ -119,7 +121,11 @@ class Report:
         ]
         if self.float_layers:
             lines.append(f"In float: {listed(self.float_layers)}, with {self.float_work:.1%} of the multiply-adds")
-        return "\n".join([*lines, f"Scored on {self.data}; output SNR {self.worst_db:.1f} dB at the least"])
+        lines.append(f"Scored on {self.data}; output SNR {self.worst_db:.1f} dB")
+        tenths = [row.worst_tenth_db for row in self.outputs if row.worst_tenth_db < self.worst_db]
+        if tenths:
+            lines[-1] += f", and {min(tenths):.1f} dB on the worst tenth of the samples"
+        return "\n".join(lines)
 
     def _tables(self, style: str) -> list[str]:
         ranks = {row.name: rank for rank, row in enumerate(self.ranking, 1)}
@@ -220,5 +226,6 @@ def _cells(row: OutputRow) -> list[dict[str, str]]:
         figures["cosine"] = (row.cosine, ".5f")
     figures |= {name: (x, ".4g") for name, x in row.metrics.items()}
     whole = {"output": row.name, "kind": row.kind} | {name: format(*figure) for name, figure in figures.items()}
-    parts = row.parts | ({} if math.isnan(row.without_skip_db) else {" without its skip path": row.without_skip_db})
+    others = {" without its skip path": row.without_skip_db, " without each row's level": row.without_level_db}
+    parts = row.parts | {label: db for label, db in others.items() if not math.isnan(db)}
     return [whole, *({"output": row.name + label, "SNR (dB)": f"{db:.1f}"} for label, db in parts.items())]

@@ -65,6 +65,9 @@ def _of_output(row: OutputRow, is_required: bool) -> list[Reading]:
     if row.without_skip_db + _SKIP_ALLOWANCE_DB < GOOD_DB:
         text = f"what the layers add to the input in `{row.name}` is {row.without_skip_db:.1f} dB from the model's on"
         result.append(Reading(row.name, row.without_skip_db + fading_db, _SKIP_ALLOWANCE_DB, text, row.samples))
+    if row.without_level_db + _SKIP_ALLOWANCE_DB < GOOD_DB:
+        text = f"the differences within a row of `{row.name}` are {row.without_level_db:.1f} dB from the model's on"
+        result.append(Reading(row.name, row.without_level_db + fading_db, _SKIP_ALLOWANCE_DB, text, row.samples))
     if row.worst_tenth_db + _WORST_TENTH_ALLOWANCE_DB < row.snr_db + allowance:
         text = f"`{row.name}` is {row.worst_tenth_db:.1f} dB from the model's on the worst tenth of"
         result.append(Reading(row.name, row.worst_tenth_db + excused, _WORST_TENTH_ALLOWANCE_DB, text, row.samples))
@@ -82,7 +85,11 @@ def worst(found: list[Reading]) -> Reading | None:
 
 
 def least_db(rows: list[OutputRow]) -> float:
-    figures = (decibels for row in rows for decibels in (row.snr_db, row.without_skip_db, *row.parts.values()))
+    figures = (
+        decibels
+        for row in rows
+        for decibels in (row.snr_db, row.without_skip_db, row.without_level_db, *row.parts.values())
+    )
     return min((decibels for decibels in figures if not math.isnan(decibels)), default=math.nan)
 
 
@@ -118,5 +125,5 @@ def lost_answers(rows: list[OutputRow], samples: str) -> list[str]:
         f"Read as logits, `{row.name}` has a KL divergence of {row.kl:.2g} from the model's, and the same first "
         f"choice for {row.agreement:.0%} of {row.samples} {samples}"
         for row in filter(_is_confident, rows)
-        if row.snr_db < GOOD_DB and (row.kl or 0) > _LOST * (row.certainty or 0)
+        if least_db([row]) < GOOD_DB and (row.kl or 0) > _LOST * (row.certainty or 0)
     ]
