@@ -138,8 +138,24 @@ def test_parts_that_one_layer_makes_are_judged_apart():
         fq.quantize(model, x, x, target="litert")
 
 
+@pytest.mark.parametrize("width", [17, 100])
+def test_many_targets_in_raw_units_are_judged_apart(width):
+    model, x = mlp(8, 32, width), torch.randn(256, 8)
+    units = torch.logspace(0, 3, width)[torch.randperm(width)]
+    model[2].weight.data *= units[:, None]
+    with pytest.raises(fq.AccuracyError, match="far quieter"):
+        fq.quantize(model, x, x, target="litert")
+
+
+def test_rare_positives_are_the_signal_of_probabilities():
+    model, x = nn.Sequential(nn.Linear(4, 2), nn.Softmax(1)).eval(), torch.randn(512, 4)
+    model[0].weight.data, model[0].bias.data = torch.tensor([[0.0, 0, 0, 0], [1, 0, 0, 0]]), torch.tensor([0.0, -10])
+    x[:8, 0] += 12
+    assert (fq.quantize(model, x, x, target="litert")(x) - model(x)).abs().max() < 0.05
+
+
 def test_features_that_are_all_but_dead_are_no_part():
-    model, x = mlp(8, 32, 64), torch.randn(256, 8)
+    model, x = mlp(8, 32, 128), torch.randn(256, 8)
     model[2].weight.data[[5, 22, 23, 40]] *= 1e-3
     assert not fq.report(model, fq.quantize(model, x, x, target="litert"), x).outputs[0].parts
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fxquant.accuracy.judge import judge
-from fxquant.accuracy.verdict import GOOD_DB, readings, worst
+from fxquant.accuracy.verdict import readings, worst
 from fxquant.distillation import Batches
 from fxquant.errors import DataError
 from fxquant.graph.analysis import bind
@@ -15,8 +15,9 @@ from fxquant.graph.module import Captured
 from fxquant.graph.trees import named_tensors, tensors_in, with_tensors
 from fxquant.nn import quantizers_off
 
-_STEPS = 4  # of a stream, so that a state that adds up has grown
+_STEPS = 8  # of a stream, so that a state that adds up has grown
 _MOST_LOST_DB = 6.0
+_HARMLESS_DB = 30.0  # Errors add up along a stream, so one step must be better than a lone output.
 
 
 def require_real_inputs(student: Captured, data: Batches, judged: Batches, usual_db: float) -> None:
@@ -24,7 +25,7 @@ def require_real_inputs(student: Captured, data: Batches, judged: Batches, usual
     if not (idle := _idle_places(student, data)):
         return
     reading = worst(readings(judge(student, judged.mapped(student, partial(_filled, student, idle)))))
-    if reading and reading.figure < min(GOOD_DB, usual_db - _MOST_LOST_DB):
+    if reading and reading.figure < min(_HARMLESS_DB, usual_db - _MOST_LOST_DB):
         names = ", ".join(f"`{name}`" for name in _input_names(student, idle))
         raise DataError(
             f"the input {names} is zero in all the data, so no range covers its real values. With other values in it, "

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fxquant.accuracy.decisions import DecisionTally, Rankings, decision_row
 from fxquant.accuracy.fading import fading_db
-from fxquant.accuracy.result import DecisionRow, OutputRow
+from fxquant.accuracy.result import DecisionRow, OutputRow, least_db
 from fxquant.accuracy.tally import Metric, Tally, output_row
 from fxquant.algorithms.kinds import CLASSES, VALUES, Kind
 from fxquant.distillation import Batches
@@ -66,7 +66,7 @@ class _Tallies:
 
     def rows(self) -> list[OutputRow]:
         skips, levels = (
-            {row.name: row.snr_db for row in self._rows(own)} for own in (self.without_skips, self.without_levels)
+            {row.name: least_db([row]) for row in self._rows(own)} for own in (self.without_skips, self.without_levels)
         )
         return [
             replace(row, without_skip_db=skips.get(row.name, math.nan), without_level_db=levels.get(row.name, math.nan))

@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from fxquant.accuracy.blame import layers_at, noise_shares
 from fxquant.accuracy.coverage import float_work, left_float, quantized_share, sizes
 from fxquant.accuracy.judge import judge
-from fxquant.accuracy.result import LayerRow, Report
+from fxquant.accuracy.result import LayerRow, Report, least_db
 from fxquant.accuracy.stored import stored_quantizers
 from fxquant.accuracy.tally import Metric
 from fxquant.accuracy.teacher import Teacher
-from fxquant.accuracy.verdict import least_db
 from fxquant.distillation import Batches
 from fxquant.distillation.blocks import is_model_layer
 from fxquant.distillation.cache import Cache

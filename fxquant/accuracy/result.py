@@ -64,6 +64,8 @@ class OutputRow:
     """`snr_db` if the offset that all samples share were signal."""
     fading_db: float = field(default=0.0, repr=False)
     """By how much the differences between samples fade on their way through the teacher."""
+    lacks_positives: bool = field(default=False, repr=False)
+    """Whether it, or a part, holds probabilities that hardly move, as when these samples miss a rare class."""
     may_be_logits: bool = field(default=True, repr=False)
     """Whether the teacher's values have the spread of logits, and differing first choices."""
 
@@ -209,6 +211,15 @@ class Report:
 
 def _size(count: int) -> str:
     return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:,.1f} kB"
+
+
+def least_db(rows: list[OutputRow]) -> float:
+    figures = (
+        decibels
+        for row in rows
+        for decibels in (row.snr_db, row.without_skip_db, row.without_level_db, *row.parts.values())
+    )
+    return min((decibels for decibels in figures if not math.isnan(decibels)), default=math.nan)
 
 
 def listed(names: list[str]) -> str:

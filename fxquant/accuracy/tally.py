@@ -22,6 +22,7 @@ Metric = Callable[[Tensor, Tensor], Tensor | float]
 _MOST_WAITING_SAMPLES = 256
 _MOST_WAITING_VALUES = 1 << 23
 _WORST_SHARE = 0.1
+_LEAST_SWING = 0.25  # of a probability that tells a positive sample from the rest
 _WIDEST_LOGITS = 50.0  # from the median to the first choice. Values that lie further apart are pixels or the like.
 
 
@@ -41,24 +42,38 @@ class _Energies:
     varying: list[float] = field(default_factory=list)
     noise: list[float] = field(default_factory=list)
     loudness: list[float] = field(default_factory=list)
+    swings: list[float] = field(default_factory=list)
+    """For each batch: the furthest that a value lies from the offset, or NaN unless all may be probabilities."""
 
     def add(self, expected: Tensor, varying: Tensor, errors: Tensor, loudness: Tensor) -> None:
         for sums, x in ((self.whole, expected), (self.varying, varying), (self.noise, errors)):
             sums += by_sample(x).square().nansum(1).tolist()
         self.loudness += loudness.tolist()
+        is_outside = bool(((expected < 0) | (expected > 1)).any())
+        self.swings.append(math.nan if is_outside else float(varying.nan_to_num(0).abs().max()))
+
+    @property
+    def are_probabilities(self) -> bool:
+        return not any(map(math.isnan, self.swings))
+
+    @property
+    def lacks_positives(self) -> bool:
+        return self.are_probabilities and max(self.swings, default=0) < _LEAST_SWING
 
     @staticmethod
     def joined(others: list["_Energies"]) -> "_Energies":
         return _Energies(**{name: [x for each in others for x in vars(each)[name]] for name in vars(others[0])})
 
     def _tensors(self) -> list[Tensor]:
-        whole, varying, *others = (torch.tensor(x, dtype=torch.float64) for x in vars(self).values())
+        sums = self.whole, self.varying, self.noise, self.loudness
+        whole, varying, *others = (torch.tensor(x, dtype=torch.float64) for x in sums)
         return [whole, signal_energies(varying, whole), *others]
 
     def decibels(self, with_offset: bool = False) -> float:
         whole, signals, noises, _ = self._tensors()
         signals = whole if with_offset else signals
-        weights = sample_weights(signals)
+        # Where most probabilities are all but zero, the few samples that have others are the signal.
+        weights = torch.ones_like(signals) if self.are_probabilities else sample_weights(signals)
         return Noise(float(weights @ signals), float(weights @ noises)).decibels
 
     def of_the_worst(self) -> float:
@@ -198,5 +213,6 @@ def output_row(name: str, tallies: list[Tally]) -> OutputRow:
         worst_tenth_db=whole.of_the_worst(),
         parts={label: part.decibels() for label, part in parts.items()},
         with_offset_db=whole.decibels(with_offset=True),
+        lacks_positives=any(each.lacks_positives for each in (whole, *parts.values())),
         may_be_logits=len(choices) > 1 and max(tally.widest_row for tally in tallies) <= _WIDEST_LOGITS,
     )

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from fxquant.accuracy.judge import Judgement
-from fxquant.accuracy.result import DecisionRow, OutputRow
+from fxquant.accuracy.result import DecisionRow, OutputRow, least_db
 from fxquant.graph.trees import Noise
 
 GOOD_DB = 20.0
@@ -82,15 +82,6 @@ def _of_decision(row: DecisionRow) -> Reading:
 def worst(found: list[Reading]) -> Reading | None:
     """One that is ruined comes before any that is not."""
     return min(found, key=lambda each: (each.decibels >= RUINED_DB, each.figure), default=None)
-
-
-def least_db(rows: list[OutputRow]) -> float:
-    figures = (
-        decibels
-        for row in rows
-        for decibels in (row.snr_db, row.without_skip_db, row.without_level_db, *row.parts.values())
-    )
-    return min((decibels for decibels in figures if not math.isnan(decibels)), default=math.nan)
 
 
 def _is_confident(row: OutputRow) -> bool:

@@ -12,7 +12,9 @@ from fxquant.algorithms.metrics import by_sample, sample_weights, without_offset
 _OUTLIER = 10.0  # times the median sample's energy. Such a sample would drag the mean away from all the others.
 _CONSTANT = 1e-10  # of the energy. Less variation than this is float32's own error.
 _QUIETER = 100.0  # in energy, by which a part lies below the loudest column of an output
-_FEW_COLUMNS = 16
+_FEW_CHANNELS = 16
+_FEW_COLUMNS = 64
+_MANY_QUIET = 0.1  # of the columns. Fewer, strewn about a wide row, are features that have died.
 _MOST_RUNS = 4
 
 
@@ -76,17 +78,17 @@ def find_parts(batches: Sequence[Tensor], offset: Tensor) -> list[Part]:
     parts: list[Part] = []
     for axis in sorted({1, rank - 1}) if rank > 1 else ():
         size = batches[0].shape[axis]
-        is_spatial = rank > 3 and axis > 1 and size > _FEW_COLUMNS
+        is_spatial = rank > 3 and axis > 1 and size > _FEW_CHANNELS
         if size > 1 and not is_spatial and all(x.shape[axis] == size for x in batches):
             columns, varying = (
                 torch.cat([x.movedim(axis, -1).reshape(-1, size) for x in side])
                 for side in (batches, [variation(x, offset) for x in batches])
             )
-            parts += [Part(axis, chosen) for chosen in _quiet_groups(columns, varying)]
+            parts += [Part(axis, chosen) for chosen in _quiet_groups(columns, varying, is_image=rank > 3)]
     return parts
 
 
-def _quiet_groups(columns: Tensor, varying: Tensor) -> Iterator[Tensor]:
+def _quiet_groups(columns: Tensor, varying: Tensor, is_image: bool) -> Iterator[Tensor]:
     energies = varying.square().nanmean(0)
     left = energies > _CONSTANT * columns.square().nanmean(0)
     # The quiet ones among probabilities are unlikely, and those among rectified features are all but dead.
@@ -97,7 +99,8 @@ def _quiet_groups(columns: Tensor, varying: Tensor) -> Iterator[Tensor]:
         quiet = left & (_QUIETER * energies < energies[left].max())
         if (are_probabilities & quiet).any() and _is_orderly(are_probabilities & left):
             quiet |= are_probabilities & left & (energies < energies[left].max())
-        if not quiet.any() or not _is_orderly(quiet):
+        are_targets = not is_image and (len(quiet) <= _FEW_COLUMNS or quiet.float().mean() >= _MANY_QUIET)
+        if not quiet.any() or not (are_targets or _is_orderly(quiet)):
             break
         groups.append(left := quiet)
     for group, quieter in zip(groups, [*groups[1:], torch.zeros_like(left)], strict=False):
@@ -108,7 +111,7 @@ def _is_orderly(chosen: Tensor) -> bool:
     """Parts lie in a few runs or at even steps. Quiet columns that are strewn about are features like any other."""
     steps = chosen.nonzero().flatten().diff()
     runs = 1 + int((steps > 1).sum())
-    if len(chosen) <= _FEW_COLUMNS or (runs == 1 and (chosen[0] or chosen[-1])):
+    if len(chosen) <= _FEW_CHANNELS or (runs == 1 and (chosen[0] or chosen[-1])):
         return True
     sides = steps, (~chosen).nonzero().flatten().diff()
     is_regular = any(len(each) >= _MOST_RUNS and len(each.unique()) == 1 for each in sides)

@@ -15,8 +15,8 @@ from torch import nn
 
 import fxquant as fq
 from fxquant.accuracy.evidence import decide_output_kinds
+from fxquant.accuracy.result import least_db
 from fxquant.accuracy.tally import Tally, output_row
-from fxquant.accuracy.verdict import least_db
 from fxquant.algorithms.kinds import OUTPUT_KINDS
 from fxquant.cli.files import kind_of, target_for
 from fxquant.cli.inputs import keep_imported_code, keeping_what_is_read

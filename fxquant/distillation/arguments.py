@@ -28,7 +28,10 @@ def as_call(batch: Any, example: Call, names: list[str], index: int) -> Call:
     values = {}
     for key, like in wanted.items():
         if key not in given and tensors_in(like):
-            raise DataError(f"batch {index} does not fit the example: it is {describe(batch)}, with no input {key!r}")
+            raise DataError(
+                f"batch {index} does not fit the example: it is {describe(batch)}, with no input {key!r}. "
+                "The data is a list of batches, so write one batch of several inputs as [(x, y)]"
+            )
         if key not in given and any(map(is_digest, leaves(like))):
             raise DataError(f"batch {index} needs the input {key!r}, since a pickled student keeps no strings")
         values[key] = _like(given[key], like, f"input {key!r} of batch {index}") if key in given else like

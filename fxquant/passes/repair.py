@@ -165,7 +165,8 @@ class Repair(Pass):
         """On the held-out batches. Where those are few, on all the data if that shows more, or chance would decide."""
         held_out = self.data.part(model, self.data.held_out(model))
         found = self._judge(model, held_out)
-        is_telling = bool(found.outputs) and all(row.values >= _FEWEST_VALUES or is_good(row) for row in found.outputs)
+        scant = [row for row in found.outputs if row.values < _FEWEST_VALUES or row.lacks_positives]
+        is_telling = bool(found.outputs) and all(map(is_good, scant))
         is_close_call = any(row.values < _MANY_VALUES for row in found.outputs)
         is_close_call &= self._figure(found) < (GOOD_DB if self.required is None else self.required) + _CHANCE_DB
         if is_telling and not is_close_call and self.data.ranks.total(len(self.data.calls(model))) > _FEW_BATCHES:
