@@ -152,6 +152,8 @@ def test_rare_positives_are_the_signal_of_probabilities():
     model[0].weight.data, model[0].bias.data = torch.tensor([[0.0, 0, 0, 0], [1, 0, 0, 0]]), torch.tensor([0.0, -10])
     x[:8, 0] += 12
     assert (fq.quantize(model, x, x, target="litert")(x) - model(x)).abs().max() < 0.05
+    with pytest.raises(fq.ConfigError, match="holds probabilities"):
+        fq.quantize(model, x, x, output_kinds="classes")
 
 
 def test_features_that_are_all_but_dead_are_no_part():

@@ -78,6 +78,8 @@ def _chosen(asked: OutputKinds, outputs: dict[str, Tensor]) -> dict[str, str]:
         x = outputs[name]
         if KINDS[word].are_logits and (not x.dim() or x.shape[KINDS[word].class_axis(x)] < 2):
             raise ConfigError(f"`{name}` has the shape {list(x.shape)}, and so holds no {word} to choose among")
+        if KINDS[word].are_logits and (x >= 0).all() and ((KINDS[word].as_rows(x).sum(1) - 1).abs() < 1e-4).all():
+            raise ConfigError(f"`{name}` holds probabilities, which are of the kind 'values'; {word!r} is for logits")
     return chosen
 
 
