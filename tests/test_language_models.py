@@ -82,7 +82,7 @@ def test_one_file_serves_the_prompt_and_later_tokens(make, precision, tmp_path):
             each(ids, attention_mask=mask, position_ids=positions).logits[mask > 0] for each in (student, model)
         )
     assert decibels(exact, torch.cat(steps, 1)[mask > 0]) > decibels(exact, own) - 3 > 10
-    with pytest.raises(Exception, match="bounds"):
+    with pytest.raises(Exception, match="guard_against_unsupported_size"):
         file(ids[:, :1], mask, positions[:, :1], past)
 
 

@@ -34,8 +34,9 @@ def test_the_first_and_last_layers_keep_activations_of_8_bits(asked, at_the_ends
 
 def test_an_error_budget_is_met_with_few_bits():
     model, data, x = lopsided(), batches(8), images(64)
-    overrides = fq.choose_precisions(model, x[:2], data, snr_db=28, widths=(2, 4, 6, 8))
-    assert snr(model, fq.quantize(model, x[:2], data, overrides=overrides), x) > 27 and mean_bits(model, overrides) < 7
+    overrides = fq.choose_precisions(model, x[:2], data, snr_db=17, widths=(2, 4, 6, 8))
+    student = fq.quantize(model, x[:2], data, overrides=overrides)
+    assert fq.report(model, student, x).worst_db > 15 and mean_bits(model, overrides) < 7
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def test_a_sound_may_have_any_length_that_gives_two_frames(tmp_path):
     model, x = Net(forward, conv=nn.Conv1d(1, 4, 8, 4)), torch.randn(16, 1, 40)
     file = exported(fq.quantize(model, x, [x]), x, tmp_path, free_dims={"x": {2: "length"}})
     assert snr(model, file, torch.randn(3, 1, 12)) > 30
-    with pytest.raises(Exception, match="bounds"):
+    with pytest.raises(Exception, match="guard_against_unsupported_size"):
         file(torch.randn(3, 1, 11))
 
 

@@ -196,13 +196,14 @@ class Batches:
         fitting = _set_aside(stored.drain(), axes, held_out, judging)
         samples, longest = int(holders.total(len(found))), max((values for values, _ in found), default=0)
         size = self._batch_size(model, example, axes, longest, samples) if axes else 1
+        if long_rows:  # Each batch counts the same, so a batch of short rows has as many tokens as a long row.
+            size = max(size, long_rows.length * len(long_rows.names) // longest)
 
         def batches(calls: Iterable[Call], is_held_out: bool) -> Iterator[tuple[Call, bool]]:
-            if long_rows:
-                calls = long_rows.made_from(calls, is_held_out)
-            elif axes:
-                calls = _in_fastest_layout(model, _recut(calls, axes, size), axes)
-            for call in calls:
+            # Long rows come beside the short ones. Alone, they show too few first tokens, which are unlike all others.
+            calls = list(calls) if long_rows else calls
+            own = _in_fastest_layout(model, _recut(calls, axes, size), axes) if axes else calls
+            for call in itertools.chain(own, long_rows.made_from(calls, is_held_out) if long_rows else ()):
                 yield call, is_held_out
 
         marked = itertools.chain(batches(fitting, False), batches(judging, True))

@@ -20,10 +20,7 @@ _SPARE_POSITIONS = 2  # OPT's embedding has so many rows more than it has positi
 
 
 def rows_of_length(tokens: Tensor, length: int, fewest: int = FEWEST_ROWS) -> Tensor:
-    """Too few tokens are used again, since a position that no row reaches would get a wrong range.
-
-    All rows have one length. Peaks that differed with a row's length would pass for chance, and get room to spare.
-    """
+    """Too few tokens are used again, since a position that no row reaches would get a wrong range."""
     count = max(fewest, round(len(tokens) / length))
     starts = torch.arange(count)[:, None] * len(tokens) // count
     return tokens[(starts + torch.arange(length)).to(tokens.device) % len(tokens)]

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from fxquant.export.forms.sizes import scaled_sizes
 from fxquant.graph import nodes
 from fxquant.graph.module import Captured
+from fxquant.graph.ops import ops
 
 # In a trace a size is a tensor. Python's own functions would freeze it.
 _ON_TRACED_SIZES: dict[Any, Callable[..., Any]] = {
@@ -38,6 +39,25 @@ class ExactSizes(TorchFunctionMode):
             size = scaled_sizes(args[0], options["scale_factor"])
             options |= {"size": size, "scale_factor": None, "recompute_scale_factor": None}
         return func(*args, **options)
+
+
+def resize_exactly(graph: Captured) -> None:
+    """`ExactSizes` for the resizing ops alone. Elsewhere it would hide whose code a tracer warning is about."""
+
+    def exactly(function: Callable[..., Any]) -> Callable[..., Any]:
+        def resize(*args: Any, **kwargs: Any) -> Any:
+            with ExactSizes():
+                return function(*args, **kwargs)
+
+        return resize
+
+    for op in (op for op in ops(graph) if op.kind == "resize"):
+        function = exactly(op.spelling if op.module is None else op.module.forward)
+        with graph.graph.inserting_before(op.node):
+            exact = graph.graph.call_function(function, op.node.args, op.node.kwargs)
+        op.node.replace_all_uses_with(exact, propagate_meta=True)
+        graph.graph.erase_node(op.node)
+    graph.recompile()
 
 
 def keep_sizes_free(graph: Captured, on_guard: Callable[[Tensor, str], None]) -> None:

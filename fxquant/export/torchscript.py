@@ -18,7 +18,7 @@ from fxquant.errors import Error, ExportError, summary
 from fxquant.export.archives import write_archive
 from fxquant.export.detectors import exact_forms
 from fxquant.export.faults import naming_the_op
-from fxquant.export.jit import ExactSizes, keep_sizes_free
+from fxquant.export.jit import keep_sizes_free, resize_exactly
 from fxquant.export.job import ExportJob, Run, quiet
 from fxquant.export.lowering import Primitives
 from fxquant.export.torch_kernels import use_integer_kernels
@@ -154,8 +154,7 @@ class _Flat(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         call = with_tensors(self.example, [x.float() if x.is_floating_point() else x for x in tensors])
-        with ExactSizes():
-            self.results.append(self.model(*call.args, **call.kwargs))
+        self.results.append(self.model(*call.args, **call.kwargs))
         outputs = tensors_in(self.results[-1])
         for guard in self.guards:
             outputs[0] = torch.jit.script(_guarded)(outputs[0], *guard)
@@ -168,6 +167,7 @@ def _traced(graph: Captured, example: Any, dtypes: list[torch.dtype] | None) -> 
     flat = _Flat(graph, example, dtypes).eval()
     cls = graph.meta.pop("stands_for", nn.Module)  # so that the float weights, kept for a parent to read, are dropped
     Editor(graph).finish(annotate=False)
+    resize_exactly(graph)
     keep_sizes_free(graph, lambda *guard: flat.guards.append(guard))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Converting a tensor|Using len|Iterating over", torch.jit.TracerWarning)
