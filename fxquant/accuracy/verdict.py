@@ -10,7 +10,7 @@ from fxquant.graph.trees import Noise
 GOOD_DB = 20.0
 RUINED_DB = 6.0
 _OFFSET_ALLOWANCE_DB = 5.0  # The offset of a trained classifier or encoder is up to about this much of its figure.
-_PART_ALLOWANCE_DB = 5.0
+_PART_ALLOWANCE_DB = 5.0  # A part has an offset too.
 _SKIP_ALLOWANCE_DB = 8.0  # A denoiser that adds noise this far below what it removes has still done its work.
 _WORST_TENTH_ALLOWANCE_DB = 8.0  # Even noise leaves the worst tenth of the samples about this far behind.
 _DECISION_ALLOWANCE_DB = 10.0  # So a decision is good until a tenth of its answers change, and ruined at a quarter.

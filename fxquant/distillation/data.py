@@ -213,7 +213,8 @@ class Batches:
             if is_held_out:
                 self._held_out.append(len(result))
             result.append(call)
-        self.calls_per_batch = 1 if long_rows else max(1, round(size * self.ranks.total(len(result)) / samples))
+        count = self.ranks.total(len(result))
+        self.calls_per_batch = 1 if long_rows else max(1, round(size * count / samples))
         return result
 
     def _batch_size(self, model: Captured, example: Call, axes: BatchAxes, longest: int, samples: int) -> int:
