@@ -57,6 +57,8 @@ def _of_output(row: OutputRow, is_required: bool) -> list[Reading]:
     excused = min(fading_db, offset_db)
     allowance = 0 if is_required else min(offset_db - excused, _OFFSET_ALLOWANCE_DB)
     result = [Reading(row.name, row.snr_db + excused, allowance, text, row.samples)]
+    if not is_required and _probabilities_hold(row):  # Its quiet columns are classes that these samples lack.
+        return result
     for index, decibels in row.parts.items():
         text = f"`{row.name}{index}`, which is far quieter than the rest, is {decibels:.1f} dB from the model's on"
         result.append(
@@ -89,13 +91,15 @@ def _is_confident(row: OutputRow) -> bool:
     return may_be_classes and (row.certainty or 0) >= _CERTAIN
 
 
-def is_good(row: OutputRow) -> bool:
+def _probabilities_hold(row: OutputRow) -> bool:
     """Most of a classifier's logits are too low to matter, so it may be a little noisier if its probabilities hold."""
-    if _is_confident(row) and row.kl is not None and row.certainty is not None:
-        for share, needed in _GOOD_LOGITS_DB.items():
-            if row.kl <= share * row.certainty and row.snr_db >= needed:
-                return True
-    return all(each.figure >= GOOD_DB for each in readings(Judgement([row], [])))
+    if not _is_confident(row) or row.kl is None or row.certainty is None:
+        return False
+    return any(row.kl <= share * row.certainty and row.snr_db >= needed for share, needed in _GOOD_LOGITS_DB.items())
+
+
+def is_good(row: OutputRow) -> bool:
+    return _probabilities_hold(row) or all(each.figure >= GOOD_DB for each in readings(Judgement([row], [])))
 
 
 def all_good(found: Judgement) -> bool:
