@@ -15,12 +15,10 @@ from fxquant.graph.examples import give_example
 from fxquant.graph.module import Captured, CapturedGraph
 from fxquant.graph.ops import Op, ops
 from fxquant.graph.state import ORIGIN, clone, isolated, unwrap
-from fxquant.nn import ActivationQuantizer, QuantLayer
+from fxquant.nn import ADDED_AFTER_AN_OP, ActivationQuantizer, QuantLayer
 from fxquant.nn.channels import ChannelScale, ChannelShift
 from fxquant.tracing.capture import capture
 from fxquant.tracing.flatten import flattened, holds
-
-_ADDED = (ActivationQuantizer, ChannelScale, ChannelShift)
 
 
 class Part(NamedTuple):
@@ -76,7 +74,7 @@ def _inside(graph: Captured, name: str) -> list[Op]:
         return holds(name, caller) or (holds(name, op.path) and holds(caller, name))
 
     found = [op for op in ops(graph) if op.node.op != "get_attr" and is_inside(op)]
-    found = [op for op in found if not isinstance(op.module, _ADDED)]
+    found = [op for op in found if not isinstance(op.module, ADDED_AFTER_AN_OP)]
     if not found:
         raise ConfigError(f"`{name}` does not run on example_inputs, or is fused into a layer; name a module around it")
     return found
@@ -94,7 +92,7 @@ def _handed_on(editor: Editor, name: str) -> Any:
 
     def is_read_outside(op: Op) -> bool:
         readers = (op.at(node) for node in analysis.readers(op.node) if node not in members)
-        return any(not isinstance(each.module, _ADDED) or is_read_outside(each) for each in readers)
+        return any(not isinstance(each.module, ADDED_AFTER_AN_OP) or is_read_outside(each) for each in readers)
 
     found = [_as_the_model_has_it(editor, op, name) for op in inside if op.shape is not None and is_read_outside(op)]
     return found[0] if len(found) == 1 else found

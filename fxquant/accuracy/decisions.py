@@ -11,9 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from fxquant.accuracy.result import DecisionRow
 from fxquant.algorithms.metrics import by_sample
+from fxquant.distillation.outputs import RANKINGS
 
-_RANKING = {"topk": 2, "sort": 1, "argsort": 1}
-"""Each with the position of its axis among the arguments."""
 _LEADING_SHARE = 0.1  # of a ranking. Further down, items are near ties, and their order is chance.
 _ALIKE = 0.1  # of the usual squared distance between a ranking's items
 _STANDARD_ERRORS = 2
@@ -28,7 +27,7 @@ class Rankings(TorchFunctionMode):
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        if (position := _RANKING.get(getattr(function, "__name__", ""))) is not None:
+        if (position := RANKINGS.get(getattr(function, "__name__", ""))) is not None:
             axis = args[position] if len(args) > position else (kwargs or {}).get("dim", -1)
             ranked = result if isinstance(result, Tensor) else result[0]
             self.lengths.add(ranked.shape[axis] if ranked.dim() else 1)

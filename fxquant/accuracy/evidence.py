@@ -14,7 +14,7 @@ from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import Op, all_ops, ops
 from fxquant.graph.state import ORIGIN
 from fxquant.graph.trees import named_tensors, without_caches
-from fxquant.nn import ActivationQuantizer, ChannelScale, ChannelShift, QuantLayer
+from fxquant.nn import ADDED_AFTER_AN_OP, QuantLayer
 from fxquant.placement.grids import fixed_by_sizes, keeps_grid
 
 OutputKinds = str | Mapping[str | int, str] | None
@@ -120,7 +120,7 @@ class _Evidence:
 def _computing(op: Op) -> Op:
     """The op whose values this one hands on, moved, resized or rounded."""
     while op.operands and (
-        isinstance(op.module, ActivationQuantizer | ChannelScale | ChannelShift)
+        isinstance(op.module, ADDED_AFTER_AN_OP)
         or op.kind in ("resize", "adaptive_avg_pool")
         or (keeps_grid(op) and op.kind != "relu")
     ):

@@ -30,7 +30,7 @@ def repairs_made(student: Captured, before: str) -> str:
 def slowed_layers(student: Captured) -> list[str]:
     """Those that a repair has made compute in float."""
     widened = {name for name, _, _ in student.meta.get("repairs", ())}
-    return [name for name in float_work(student)[0] if name in widened]
+    return [name for name in float_work(student)[0] if name in widened] if widened else []
 
 
 def cost_in_speed(student: Captured) -> str:

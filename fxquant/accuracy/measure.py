@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fxquant.accuracy.blame import layers_at, noise_shares
 from fxquant.accuracy.coverage import float_work, left_float, quantized_share, sizes
 from fxquant.accuracy.judge import judge
-from fxquant.accuracy.result import LayerRow, Report, least_db
+from fxquant.accuracy.result import LayerRow, Report
 from fxquant.accuracy.stored import stored_quantizers
 from fxquant.accuracy.tally import Metric
 from fxquant.accuracy.teacher import Teacher
@@ -87,7 +87,6 @@ def measure(
         settings=", ".join(parts) + (f", for the target '{target.name}'" if target else ""),
         data=_described(student, data, data_name),
         decisions=decisions,
-        worst_db=least_db(outputs),
         float_layers=float_layers,
         float_work=share_in_float,
     )

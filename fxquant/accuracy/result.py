@@ -98,12 +98,15 @@ class Report:
     settings: str
     data: str
     decisions: list[DecisionRow] = field(default_factory=list)
-    worst_db: float = math.nan
-    """The least `snr_db` of any output, or of any part of one."""
     float_layers: list[str] = field(default_factory=list)
     """The layers whose products are computed in float, whether or not their weights are stored as integers."""
     float_work: float = 0.0
     """Their share of the multiply-adds of all conv and Linear layers."""
+
+    @property
+    def worst_db(self) -> float:
+        """The least `snr_db` of any output, or of any part of one."""
+        return least_db(self.outputs)
 
     @property
     def ranking(self) -> list[LayerRow]:
@@ -197,6 +200,7 @@ class Report:
     def to_json(self) -> str:
         """A ratio that is not finite, because there was no noise or no data, is null."""
         fields = asdict(self) | {"size_bytes": self.size_bytes, "ranking": [row.name for row in self.ranking]}
+        fields["worst_db"] = self.worst_db
         return json.dumps(json.loads(json.dumps(fields), parse_constant=lambda _: None), indent=2)
 
     def save(self, path: str | os.PathLike[str]) -> Path:

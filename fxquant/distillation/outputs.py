@@ -14,10 +14,11 @@ from fxquant.graph.module import OPAQUE, Captured
 from fxquant.graph.nodes import Assemble
 from fxquant.graph.ops import Op, ops
 from fxquant.graph.trees import named_tensors, parts_of, without_caches
-from fxquant.nn import ActivationQuantizer, ChannelScale, ChannelShift, QuantLayer
+from fxquant.nn import ADDED_AFTER_AN_OP, QuantLayer
 
 _STEP_FUNCTIONS = ("round", "floor", "ceil", "trunc", "sign", "heaviside", "bernoulli")
-_CHOICES = {"argmax": 1, "argmin": 1, "max": 1, "min": 1, "argsort": 1, "sort": 1, "topk": 2}
+RANKINGS = {"argsort": 1, "sort": 1, "topk": 2}
+_CHOICES = {"argmax": 1, "argmin": 1, "max": 1, "min": 1, **RANKINGS}
 """Ops that choose along an axis, each with the position of that argument."""
 
 
@@ -56,14 +57,14 @@ def _axis_of_choice(op: Op) -> int | None:
     for reader in map(op.at, analysis.readers(op.node)):
         if reader.kind not in _CHOICES or not op.shape:
             return None
-        axis = reader.option("dim", _CHOICES[reader.kind], -1 if reader.kind in ("topk", "sort", "argsort") else None)
+        axis = reader.option("dim", _CHOICES[reader.kind], -1 if reader.kind in RANKINGS else None)
         axes.add(axis % len(op.shape) if isinstance(axis, int) else None)
     return axes.pop() if len(axes) == 1 else None
 
 
 def _models_own(op: Op) -> Op:
     """The model's op, whatever quantizers and factors follow it."""
-    while isinstance(op.module, (ActivationQuantizer, ChannelScale, ChannelShift)):
+    while isinstance(op.module, ADDED_AFTER_AN_OP):
         op = op.at(op.operands[0])
     return op
 

@@ -11,6 +11,9 @@ from fxquant.nn.recurrent import QuantRecurrent
 from fxquant.nn.root import InverseRoot
 from fxquant.nn.weights import WeightQuantizer
 
+ADDED_AFTER_AN_OP = (ActivationQuantizer, ChannelScale, ChannelShift)
+"""The modules that round or restore an op's result, and that the model itself lacks."""
+
 __all__ = [
     "ActivationQuantizer",
     "ChannelClip",

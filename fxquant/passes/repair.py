@@ -128,12 +128,12 @@ class Repair(Pass):
     def _doubts(self, model: Captured, found: Judgement, judged: Batches, lines: list[str]) -> list[str]:
         """What a warning must say by default. A ruined student is refused, unless the user chose fewer than 8 bits."""
         reading, is_narrow = worst(self._readings(found)), _is_narrow(model)
-        is_ruined, advice = reading is not None and reading.decibels < RUINED_DB, explaining.advice(model, is_narrow)
+        is_ruined = reading is not None and reading.decibels < RUINED_DB
         if is_ruined and not is_narrow:
-            self._refuse(model, found, judged, [*lines, advice])
+            self._refuse(model, found, judged, [*lines, explaining.advice(model, is_narrow)])
         lost = lost_answers(found.outputs, self._samples(judged))
         if lost or is_ruined or reading is None or not (is_narrow or all_good(found)):
-            return [*lost, advice]
+            return [*lost, explaining.advice(model, is_narrow)]
         return [] if is_narrow else self._changed_by_passes(model, judged) or hardly_varying(found.outputs)
 
     def _refuse(self, model: Captured, found: Judgement, judged: Batches, lines: list[str]) -> NoReturn:
