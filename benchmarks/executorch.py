@@ -16,8 +16,8 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 import fxquant as fq
 from benchmarks.device_runs import Trial, parse
 from benchmarks.measures import in_turns
-from benchmarks.pte import Contents
-from fxquant.export.executorch.backend import load
+from fxquant.runtimes.executorch.backend import load
+from tests.pte_contents import Contents
 
 
 def _lower(model: nn.Module, trial: Trial, path: Path) -> None:

@@ -3,7 +3,8 @@
 from tabulate import tabulate
 
 from benchmarks.device_runs import Trial, parse
-from fxquant.export.onnx_runtimes import onnxruntime, qnn
+from fxquant.runtimes.onnxruntime import write as onnxruntime
+from fxquant.runtimes.qnn import write as qnn
 
 
 def row_of(trial: Trial) -> list[str]:

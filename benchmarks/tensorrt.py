@@ -9,7 +9,8 @@ from tabulate import tabulate
 
 from benchmarks.device_runs import Trial, parser_of
 from benchmarks.rivals import Reader, write_float
-from fxquant.export.onnx_runtimes import onnxruntime, tensorrt
+from fxquant.runtimes.onnxruntime import write as onnxruntime
+from fxquant.runtimes.tensorrt import write as tensorrt
 
 
 def _with_quantize_static(trial: Trial, kinds: list[str] | None, path: Path) -> None:

@@ -11,7 +11,8 @@ from fxquant.graph import analysis, nodes
 from fxquant.graph.batch_axes import find_batch_axes
 from fxquant.graph.calls import Call
 from fxquant.graph.editing import Editor
-from fxquant.graph.examples import give_example
+from fxquant.graph.examples import annotate_with_own_example, give_example
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, CapturedGraph
 from fxquant.graph.ops import Op, ops
 from fxquant.graph.state import ORIGIN, clone, isolated, unwrap
@@ -50,11 +51,11 @@ def cut(model: nn.Module, example_inputs: Any, *, last: str | Sequence[str], fir
         inputs = _taken_in(graph, start) if start else None
         if inputs is not None:
             example = Call(tuple(_values_of(graph, example, inputs)))
-            graph.meta.pop("input_spreads", None)
+            info_of(graph).input_spreads = []
         graph.graph = _between(graph, inputs, _inside(graph, start)[0].node if start else None)
         editor.finish(annotate=False)
         graph.set_example(example, find_batch_axes(graph, example) if start else graph.batch_axes)
-        analysis.annotate(graph, graph.meta["example"])
+        annotate_with_own_example(graph)
     return Part(graph, example.kwargs or example.args if not (example.kwargs and example.args) else example)  # type: ignore[arg-type]
 
 

@@ -8,9 +8,9 @@ from torch import fx, nn
 from fxquant.accuracy import DecisionRow, LayerRow, OutputRow, Report, measure
 from fxquant.accuracy.evidence import OutputKinds
 from fxquant.accuracy.tally import Metric
-from fxquant.distillation import Batches
 from fxquant.graph.state import isolated, unwrap
 from fxquant.patterns import Rule
+from fxquant.running.batches import Batches
 from fxquant.workflow import teacher_of, working_student
 
 

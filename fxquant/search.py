@@ -16,14 +16,9 @@ from fxquant.accuracy.evidence import OutputKinds
 from fxquant.accuracy.judge import judge
 from fxquant.accuracy.verdict import readings, worst
 from fxquant.algorithms import Ridge, fit_scales
-from fxquant.distillation import Batches, observe
 from fxquant.distillation.blocks import is_own_layer
-from fxquant.distillation.cache import Cache
-from fxquant.distillation.checks import require_variation
-from fxquant.distillation.data import share_of
-from fxquant.distillation.evaluation import calls_by_graph
-from fxquant.distillation.sensitivity import noise_alone
 from fxquant.distillation.solving import USUAL, LayerProblem
+from fxquant.equalization.sensitivity import noise_alone
 from fxquant.errors import ConfigError, DataError
 from fxquant.formats import Precision
 from fxquant.graph.module import Captured, fetch
@@ -34,6 +29,10 @@ from fxquant.passes import Calibrate, Distill, Repair
 from fxquant.passes.insert_qat import by_exact_name, end_layers
 from fxquant.patterns import Rule
 from fxquant.patterns.rules import as_rules
+from fxquant.running.batches import Batches, share_of
+from fxquant.running.cache import Cache
+from fxquant.running.data_checks import require_variation
+from fxquant.running.evaluator import calls_by_graph, observe
 from fxquant.targets import Target
 from fxquant.workflow import capture_for, recipe
 

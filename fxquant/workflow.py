@@ -11,12 +11,11 @@ from fxquant.accuracy.evidence import OutputKinds, decide_output_kinds
 from fxquant.accuracy.teacher import Teacher, are_tied, mismatch, share_weights
 from fxquant.algorithms import RangeEstimator, WeightSolver
 from fxquant.algorithms.metrics import Loss
-from fxquant.distillation.survey import unserved
-from fxquant.distillation.synthetic import synthetic_data
 from fxquant.errors import ConfigError, ModelError, summary
 from fxquant.formats import Precision
 from fxquant.graph.calls import Call
 from fxquant.graph.examples import give_example
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import all_ops
 from fxquant.graph.state import clone, isolated
@@ -41,6 +40,8 @@ from fxquant.passes.insert_qat import Overrides, by_exact_name, check_quantizabl
 from fxquant.passes.repair import MinSnr
 from fxquant.patterns import GROUPS, Match, Rule, find_matches
 from fxquant.patterns.rules import as_rules, module_types
+from fxquant.running.synthetic import synthetic_data
+from fxquant.running.unserved_batches import unserved
 from fxquant.targets import Target
 from fxquant.tracing.capture import capture, capture_below
 
@@ -217,7 +218,7 @@ def require_student(student: Any) -> Captured:
 def working_student(student: Any, data: Batches, output_kinds: OutputKinds = None) -> Captured:
     """A copy in eval mode. One that was pickled gets a real example again, since a made-up one may not suit it."""
     result = clone(require_student(student)).eval()
-    if result.meta.get("is_made_up"):
+    if info_of(result).is_made_up:
         give_example(result, data.first_call(result, result.example or Call()))
     decide_output_kinds(result, output_kinds)
     return result
@@ -230,7 +231,7 @@ def teacher_of(
     own, rules = _in_float(require_student(student)), as_rules(rules)
     example = own.example or Call()
     if graph is None:
-        graph = capture(model, example, trainable=own.meta.get("trainable", False), leaves=module_types(rules))
+        graph = capture(model, example, trainable=info_of(own).trainable, leaves=module_types(rules))
     try:
         inner = {prefix: call for prefix, region in regions(own) if prefix and (call := region.example)}
         capture_below(graph, inner, module_types(rules))

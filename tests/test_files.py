@@ -16,9 +16,9 @@ from helpers import batches, quantized, small_resnet
 
 import fxquant as fq
 from fxquant import files
-from fxquant.distillation import data as data_module
-from fxquant.distillation.cache import Cache, SpillList
 from fxquant.distillation.solving import LayerProblem
+from fxquant.running import batches as data_module
+from fxquant.running.cache import Cache, SpillList
 
 ACCESS_LIST = "system.posix_acl_access"
 
@@ -130,7 +130,7 @@ def test_spilled_data_goes_away_on_failure(failure, tmp_path, monkeypatch):
 def test_spilled_data_goes_away_with_a_killed_process(tmp_path):
     script = """
 import os, signal, torch
-from fxquant.distillation.cache import Cache, SpillList
+from fxquant.running.cache import Cache, SpillList
 stored = SpillList(Cache(0), [torch.ones(9)])
 print(stored[0].sum().item(), flush=True)
 os.kill(os.getpid(), signal.SIGKILL)

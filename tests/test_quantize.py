@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import fxquant as fq
-from fxquant.distillation import data as data_module
 from fxquant.nn import QuantLayer
+from fxquant.running import batches as data_module
 
 
 def precisions(student):

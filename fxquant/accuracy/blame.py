@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 
 from fxquant.algorithms.equalization import LEFT_BY_DISTILLATION
-from fxquant.distillation import Batches
 from fxquant.distillation.blocks import is_model_layer
-from fxquant.distillation.cache import Cache
-from fxquant.distillation.evaluation import calls_by_graph, stateless
-from fxquant.distillation.sensitivity import noise_alone
+from fxquant.equalization.sensitivity import noise_alone
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops
 from fxquant.nn import ActivationQuantizer, QuantLayer
 from fxquant.placement import quantizers_of
+from fxquant.running.batches import Batches
+from fxquant.running.cache import Cache
+from fxquant.running.evaluator import calls_by_graph, stateless
 
 _BATCHES = 2
 _MOST_VALUES = 700_000  # of the inputs of each
@@ -51,7 +52,7 @@ class _Errors:
     """Gives what one op's rounding adds to its float result."""
 
     def __init__(self, student: Captured) -> None:
-        self.is_distilled = student.meta.get("is_distilled", False)
+        self.is_distilled = info_of(student).is_distilled
 
     def __call__(self, op: Op, x: Tensor, exact: Tensor) -> Tensor:
         if not isinstance(op.module, QuantLayer):

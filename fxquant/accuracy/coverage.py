@@ -25,7 +25,7 @@ from fxquant.nn.quantizers import quantizers_in
 from fxquant.patterns import refusals
 from fxquant.placement import float_ops
 from fxquant.placement.grids import RUNS_ON_INTEGERS
-from fxquant.targets import ONNXRUNTIME, Target
+from fxquant.targets import Target, target_of
 
 _WORTH_NAMING = 1024
 
@@ -77,7 +77,7 @@ def float_work(student: Captured) -> tuple[list[str], float]:
     """The layers that compute in float, and their share of all layers' multiply-adds on the example."""
     layers = [op for op in all_ops(student) if op.module is not None and (op.is_layer or is_own_layer(op))]
     work = {op: math.prod(op.shape or ()) * op.module.weight[0].numel() for op in layers}
-    in_float = [op for op in layers if _computes_in_float(op, student.meta.get("target", ONNXRUNTIME))]
+    in_float = [op for op in layers if _computes_in_float(op, target_of(student))]
     share = sum(work[op] for op in in_float) / max(1, sum(work.values()))
     return list(dict.fromkeys(op.name for op in in_float)), share
 

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxquant.accuracy.result import DecisionRow
 from fxquant.algorithms.metrics import by_sample
-from fxquant.distillation.outputs import RANKINGS
+from fxquant.running.outputs import RANKINGS
 
 _LEADING_SHARE = 0.1  # of a ranking. Further down, items are near ties, and their order is chance.
 _ALIKE = 0.1  # of the usual squared distance between a ranking's items

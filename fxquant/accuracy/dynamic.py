@@ -11,8 +11,6 @@ from torch import Tensor
 
 from fxquant.accuracy.blame import layers_at
 from fxquant.algorithms.metrics import sample_weights
-from fxquant.distillation import Batches
-from fxquant.distillation.evaluation import observe
 from fxquant.errors import ConfigError
 from fxquant.formats import Precision, Scheme, fake_quantize
 from fxquant.formats.precision import dynamic_schemes
@@ -20,7 +18,9 @@ from fxquant.graph.layers import widened
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops
 from fxquant.nn import DynamicQuantizer
-from fxquant.targets import ONNXRUNTIME, Target
+from fxquant.running.batches import Batches
+from fxquant.running.evaluator import observe
+from fxquant.targets import Target, target_of
 
 _LEAST_GAINS = (3.0, 2.0)  # in noise, of each dynamic scheme over the best that is quicker
 
@@ -39,7 +39,7 @@ def as_dynamic(layer: Op, precision: Precision, inputs: Scheme | None, target: T
 
 def helpful_schemes(student: Captured, data: Batches) -> dict[str, Scheme]:
     """By the name of a quantizer: a dynamic scheme that would take away most of its noise, if one would."""
-    target, layers = student.meta.get("target", ONNXRUNTIME), layers_at(student)
+    target, layers = target_of(student), layers_at(student)
     found = {op.node: op for op in all_ops(student) if layers.get(op.name) and op.module.scheme.per == "tensor"}
     schemes = {
         op.name: [scheme for scheme in dynamic_schemes(op.module.grid).values() if scheme.per != "tensor"]

@@ -7,15 +7,16 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxquant.algorithms.kinds import CLASSES, EMBEDDING, KINDS, OUTPUT_KINDS, TOKENS, VALUES, Kind
-from fxquant.distillation.outputs import returned_nodes
+from fxquant.algorithms.kinds import CLASSES, EMBEDDING, KINDS, TOKENS, VALUES, Kind
 from fxquant.errors import ConfigError, nearest
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import Op, all_ops, ops
 from fxquant.graph.state import ORIGIN
 from fxquant.graph.trees import named_tensors, without_caches
 from fxquant.nn import ADDED_AFTER_AN_OP, QuantLayer
 from fxquant.placement.grids import fixed_by_sizes, keeps_grid
+from fxquant.running.outputs import returned_nodes
 
 OutputKinds = str | Mapping[str | int, str] | None
 """One word for all outputs, or a word for each of some, by name or by place in a tuple."""
@@ -39,7 +40,7 @@ def check_output_kinds(asked: OutputKinds) -> OutputKinds:
 def decide_output_kinds(model: Captured, asked: OutputKinds = None) -> None:
     """Store them with each graph. What is stored already stays, unless the user asks for another kind."""
     graphs = dict(regions(model)) | {"": model}
-    if asked is None and all(OUTPUT_KINDS in graph.meta for graph in graphs.values()):
+    if asked is None and all(info_of(graph).output_kinds is not None for graph in graphs.values()):
         return
     evidence, outputs = _Evidence(model), {prefix: _float_outputs(graph) for prefix, graph in graphs.items()}
     chosen = _chosen(check_output_kinds(asked), outputs[""])
@@ -50,9 +51,9 @@ def decide_output_kinds(model: Captured, asked: OutputKinds = None) -> None:
             end = Op(graph, nodes[name], prefix) if name in nodes else None
             # Below the model's own Python, a graph may give the very tensor that the model returns.
             same = (word for own, word in chosen.items() if _is_same(outputs[""][own], x) and (prefix or own == name))
-            stored = graph.meta.get(OUTPUT_KINDS, {}).get(name)
+            stored = (info_of(graph).output_kinds or {}).get(name)
             kinds[name] = next(same, None) or stored or evidence.kind_of(name, x, end, is_inner=bool(prefix)).name
-        graph.meta[OUTPUT_KINDS] = kinds
+        info_of(graph).output_kinds = kinds
 
 
 def _float_outputs(graph: Captured) -> dict[str, Tensor]:

@@ -5,8 +5,9 @@ from fxquant.accuracy.coverage import float_work
 from fxquant.accuracy.result import listed
 from fxquant.accuracy.verdict import Reading
 from fxquant.accuracy.widening import can_widen
-from fxquant.distillation import Batches
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
+from fxquant.running.batches import Batches
 from fxquant.targets import ONNXRUNTIME
 
 SLOWING_SHARE = 0.25  # of the multiply-adds. In float they take about as long as all the rest do on integers.
@@ -20,7 +21,7 @@ def finding(reading: Reading | None, samples: str) -> str:
 
 
 def repairs_made(student: Captured, before: str) -> str:
-    repairs = student.meta["repairs"]
+    repairs = info_of(student).repairs
     lines = [f"`{name}` is now {precision}: {reason}" for name, precision, reason in repairs[:_LISTED]]
     if len(repairs) > _LISTED:
         lines.append(f"and {len(repairs) - _LISTED} more, which the report lists")
@@ -29,7 +30,7 @@ def repairs_made(student: Captured, before: str) -> str:
 
 def slowed_layers(student: Captured) -> list[str]:
     """Those that a repair has made compute in float."""
-    widened = {name for name, _, _ in student.meta.get("repairs", ())}
+    widened = {name for name, _, _ in info_of(student).repairs}
     return [name for name in float_work(student)[0] if name in widened] if widened else []
 
 

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from fxquant.algorithms.signals import shared_offset, variation
-from fxquant.distillation import Batches, observe
 from fxquant.distillation.blocks import is_own_layer
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import all_ops
+from fxquant.running.batches import Batches
+from fxquant.running.evaluator import observe
 
 _BATCHES = 4
 _MOST_VALUES = 200_000  # of the inputs of each

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from fxquant.accuracy.judge import judge
 from fxquant.accuracy.verdict import readings, worst
-from fxquant.distillation import Batches
 from fxquant.errors import DataError
 from fxquant.graph.analysis import bind
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured
 from fxquant.graph.trees import named_tensors, tensors_in, with_tensors
 from fxquant.nn import quantizers_off
+from fxquant.running.batches import Batches
 
 _STEPS = 8  # of a stream, so that a state that adds up has grown
 _MOST_LOST_DB = 6.0

@@ -14,18 +14,17 @@ from fxquant.accuracy.fading import fading_db
 from fxquant.accuracy.result import DecisionRow, OutputRow, least_db
 from fxquant.accuracy.tally import Metric, Tally, output_row
 from fxquant.algorithms.kinds import CLASSES, VALUES, Kind
-from fxquant.distillation import Batches
-from fxquant.distillation.data import share_of
-from fxquant.distillation.evaluation import Evaluator, redirected, stateless
-from fxquant.distillation.heap import trimming
-from fxquant.distillation.holding_out import float_samples
-from fxquant.distillation.outputs import Outputs, stored_kind
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured, join, opaque_modules, regions
 from fxquant.graph.state import isolated, rounding_once
 from fxquant.graph.trees import map_tensors, named_tensors, tensors_in, without_caches
 from fxquant.nn import QuantLayer, quantizers_off
+from fxquant.running.batches import Batches, share_of
+from fxquant.running.evaluator import Evaluator, redirected, stateless
+from fxquant.running.heap import trimming
+from fxquant.running.holding_out import float_samples
+from fxquant.running.outputs import Outputs, stored_kind
 
 _SMALL_OFFSET_DB = 5.0
 _FEWEST_COLUMNS = 3

@@ -16,17 +16,18 @@ from fxquant.accuracy.result import LayerRow, Report
 from fxquant.accuracy.stored import stored_quantizers
 from fxquant.accuracy.tally import Metric
 from fxquant.accuracy.teacher import Teacher
-from fxquant.distillation import Batches
 from fxquant.distillation.blocks import is_model_layer
-from fxquant.distillation.cache import Cache
-from fxquant.distillation.evaluation import Evaluator, calls_by_graph, progress, stateless
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, fetch
 from fxquant.graph.ops import Op, all_ops, ops
 from fxquant.graph.trees import Noise, tensors_in
 from fxquant.nn import ActivationQuantizer, QuantLayer
 from fxquant.placement import quantizers_of
+from fxquant.running.batches import Batches
+from fxquant.running.cache import Cache
+from fxquant.running.evaluator import Evaluator, calls_by_graph, progress, stateless
 
 
 @dataclass
@@ -69,7 +70,7 @@ def measure(
         shares.update(dict.fromkeys((op.name for op in layers), shares[name]))
     layers_once = {op.module: op for op in found if is_model_layer(op)}.values()
     rows = [_row(op, measures, min(shares[op.name], 1), snr_db) for op in layers_once]
-    target, (float_layers, share_in_float) = student.meta.get("target"), float_work(student)
+    target, (float_layers, share_in_float) = info_of(student).target, float_work(student)
     precisions = ", ".join(f"{name} ({count})" for name, count in Counter(row.precision for row in rows).most_common())
     stored = [name for name, own in stored_quantizers(student).items() if any(each.enabled for each in own)]
     parts = [f"layers at {precisions}"] * bool(rows) + [f"{len(stored)} tables or recurrent layers in 8 bits"] * bool(
@@ -82,7 +83,7 @@ def measure(
         quantized_share(student),
         outputs,
         *sizes(student, sum(row.size_bytes for row in rows)),
-        repairs=list(student.meta.get("repairs", ())),
+        repairs=list(info_of(student).repairs),
         model=model_name,
         settings=", ".join(parts) + (f", for the target '{target.name}'" if target else ""),
         data=_described(student, data, data_name),

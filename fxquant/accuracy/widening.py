@@ -13,7 +13,7 @@ from fxquant.errors import ConfigError
 from fxquant.formats import IntFormat, Precision, Scheme
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops
-from fxquant.targets import ONNXRUNTIME, Target
+from fxquant.targets import Target, target_of
 
 _NEGLIGIBLE = 0.002  # of the noise that is left
 
@@ -54,7 +54,7 @@ def _wider(layer: Op, precision: Precision, for_weights: bool, target: Target) -
 
 def can_widen(student: Captured) -> bool:
     """Whether its target runs any of its layers in a wider form."""
-    target, layers = student.meta.get("target", ONNXRUNTIME), filter(is_model_layer, all_ops(student))
+    target, layers = target_of(student), filter(is_model_layer, all_ops(student))
     return any(_wider(op, op.module.precision, for_weights, target) for op in layers for for_weights in (False, True))
 
 
@@ -82,7 +82,7 @@ def choose_widenings(
     `dynamic` gives the quantizers for which dynamic scales will do. Those cost little, and do not count as widened.
     With `overrules`, also layers whose precision the user chose.
     """
-    target = student.meta.get("target", ONNXRUNTIME)
+    target = target_of(student)
     found = all_ops(student)
     layers, at_quantizers = {op.name: op for op in found if is_model_layer(op)}, layers_at(student)
     chosen: dict[str, Widening] = {}

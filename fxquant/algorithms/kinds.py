@@ -11,9 +11,6 @@ from fxquant.graph.layers import widened
 
 _MOST_LOGITS = 1 << 23
 
-OUTPUT_KINDS = "output_kinds"
-"""In the `meta` of a graph: by the name of an output, that of its kind. Any other output holds values."""
-
 
 @dataclass(frozen=True)
 class Kind:

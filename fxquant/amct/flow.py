@@ -22,15 +22,15 @@ from fxquant.amct.config import Config, LayerConfig, read_json
 from fxquant.amct.groups import Outline
 from fxquant.amct.samples import DistillSampleBase, model_inputs
 from fxquant.amct.simplified import read_simplified
-from fxquant.distillation import Batches, DistillOptions, calibrate, distill_in_place
+from fxquant.distillation import DistillOptions, calibrate, distill_in_place
 from fxquant.distillation.blocks import is_own_layer
-from fxquant.distillation.cache import MEMORY_BUDGET
 from fxquant.distillation.schedule import Distillation
 from fxquant.distillation.solving import USUAL
 from fxquant.distillation.trainer import Trainer
 from fxquant.errors import ConfigError
 from fxquant.files import staged
 from fxquant.graph.calls import Call
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.state import isolated, unwrap
@@ -39,6 +39,8 @@ from fxquant.nn.quantizers import quantizers_in
 from fxquant.passes import Equalize, FitTarget, InsertQAT, Normalize, Pipeline, PlaceQuantizers
 from fxquant.passes.insert_qat import by_exact_name, check_quantizable
 from fxquant.placement import quantizers_of
+from fxquant.running.batches import Batches
+from fxquant.running.cache import MEMORY_BUDGET
 from fxquant.targets import ASCEND, Target, as_target
 from fxquant.tracing import capture
 from fxquant.workflow import require_student, teacher_of
@@ -216,7 +218,7 @@ def _calibrate(
     student: Captured, first: Batches, everything: Batches, grouped: set[str], estimator: RangeEstimator
 ) -> None:
     """The inputs of layers in a group get their ranges from all the data, and others from the first batches."""
-    if (target := student.meta.get("target", ASCEND)).name != ASCEND.name:
+    if (target := info_of(student).target or ASCEND).name != ASCEND.name:
         Equalize(everything if grouped else first, target).apply(student)
     others = {quantizers_of(op)[0] for name, op in _layers_of(student).items() if name not in grouped}
     if others:

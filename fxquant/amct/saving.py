@@ -11,13 +11,13 @@ from torch import nn
 
 from fxquant.amct.arguments import FlowError, as_runtime_errors, file_path, make_room, require
 from fxquant.amct.flow import FileName, require_inputs
-from fxquant.export import ascend
 from fxquant.export.job import ExportJob
 from fxquant.export.lowering import IntegerLayer, Primitives
-from fxquant.export.onnx import save, staged_model, storable, write_standard
+from fxquant.export.onnx.writing import save, staged_model, storable, write_standard
 from fxquant.graph.state import isolated, unwrap
 from fxquant.nn import QuantLayer
-from fxquant.targets import ONNXRUNTIME
+from fxquant.runtimes.ascend import write as ascend
+from fxquant.targets import target_of
 from fxquant.workflow import require_student
 
 _DEFAULT_RECORD = "amct_log/scale_offset_record.txt"
@@ -49,7 +49,7 @@ def save_distill_model(
         free_dims = _free_dims(dynamic_axes or {}, output_names or ())
         job = ExportJob(student, input_data, input_names, free_dims, free_batch=False, stored=storable)
         simulation, deployment, record = (stack.enter_context(staged_model(make_room(path))) for path in paths)
-        if student.meta.get("target", ONNXRUNTIME).layers_own_quantizers:
+        if target_of(student).layers_own_quantizers:
             ascend.write_pair(job, output_names, simulation, deployment)
         else:  # a standard Q/DQ file both simulates and deploys
             save(write_standard(job, job.output_names(output_names), deployment), simulation)

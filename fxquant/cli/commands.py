@@ -17,21 +17,21 @@ import fxquant as fq
 from fxquant.accuracy.evidence import decide_output_kinds
 from fxquant.accuracy.result import least_db
 from fxquant.accuracy.tally import Tally, output_row
-from fxquant.algorithms.kinds import OUTPUT_KINDS
 from fxquant.cli.files import kind_of, target_for
 from fxquant.cli.inputs import keep_imported_code, keeping_what_is_read
 from fxquant.cli.logits import fewer_logits, with_all_logits
 from fxquant.cli.options import parse
 from fxquant.cli.sampling import spread
 from fxquant.cli.subjects import Subject, subject_of
-from fxquant.distillation.holding_out import choose_held_out, extents
-from fxquant.distillation.outputs import stored_kind
-from fxquant.distillation.ranks import Ranks
 from fxquant.errors import summary
 from fxquant.files import keep, staged
 from fxquant.graph.calls import Call
+from fxquant.graph.info import info_of
 from fxquant.graph.trees import map_tensors, named_tensors, tensors_in, without_caches
 from fxquant.passes import Batches, Distill, Equalize, Repair
+from fxquant.running.holding_out import choose_held_out, extents
+from fxquant.running.outputs import stored_kind
+from fxquant.running.ranks import Ranks
 
 _LONGEST_EXAMPLE = 128
 
@@ -160,7 +160,7 @@ def _tallies(model: nn.Module, example: Any, options: argparse.Namespace) -> dic
         example = map_tensors(lambda x: x[:, :_LONGEST_EXAMPLE], example)
     graph = fq.capture(model, example)
     decide_output_kinds(graph, options.output_kind)
-    return {name: Tally(stored_kind(graph, name)) for name in graph.meta[OUTPUT_KINDS]}
+    return {name: Tally(stored_kind(graph, name)) for name in info_of(graph).output_kinds or ()}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

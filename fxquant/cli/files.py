@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import fxquant as fq
-from fxquant.export.onnx_runtimes.onnxruntime import as_function
+from fxquant.runtimes.onnxruntime.write import as_function
 from fxquant.saving.student import example_shape
 
 Run = Callable[..., Any]
@@ -59,7 +59,7 @@ def _one_by_one(run: Run) -> Run:
 
 
 def _open_pte(path: Path, *_: Any) -> Run:
-    from fxquant.export.executorch import backend
+    from fxquant.runtimes.executorch import backend
 
     run = backend.load(path.read_bytes())
     return _one_by_one(lambda x: run([x]))

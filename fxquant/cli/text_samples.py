@@ -11,8 +11,8 @@ from torch import nn
 from fxquant.cli.pairs import as_pairs, takes_pairs
 from fxquant.cli.sampling import spread
 from fxquant.cli.texts import Tokens, lines_as_tokens, lines_of, pairs_as_tokens, passages, prose_as_tokens
-from fxquant.distillation.long_rows import rows_of_length
 from fxquant.errors import AccuracyWarning, ConfigError
+from fxquant.running.long_rows import rows_of_length
 
 LINES, ROWS = 256, 64
 _USUAL_LENGTH = 128

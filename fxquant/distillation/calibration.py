@@ -10,14 +10,10 @@ import torch
 from torch import Tensor
 
 from fxquant.algorithms import RangeEstimator, fit_scales
-from fxquant.distillation.checks import require_variation, warn_if_unlike_training
-from fxquant.distillation.data import Batches
-from fxquant.distillation.dead_values import without_dead_values
-from fxquant.distillation.evaluation import observe
-from fxquant.distillation.ranks import Ranks
 from fxquant.errors import DataError, PassError
 from fxquant.formats import Rounded
 from fxquant.graph.analysis import readers
+from fxquant.graph.info import info_of
 from fxquant.graph.layers import widened
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops
@@ -25,6 +21,11 @@ from fxquant.graph.stand_ins import Spread
 from fxquant.graph.trees import tensors_in
 from fxquant.nn import ActivationQuantizer, QuantEmbedding, Quantizer, QuantLayer, QuantRecurrent
 from fxquant.placement.planning import SIGMOID_SATURATES
+from fxquant.running.batches import Batches
+from fxquant.running.data_checks import require_variation, warn_if_unlike_training
+from fxquant.running.dead_values import without_dead_values
+from fxquant.running.evaluator import observe
+from fxquant.running.ranks import Ranks
 
 _BATCHES_FOR_SPREADS = 2  # from which an export draws inputs to verify its file on
 _SMALL_LOGIT = -1.0
@@ -101,7 +102,7 @@ def calibrate(model: Captured, data: Batches, estimator: RangeEstimator, keep: C
     if needs_all or not (all(op.module in reached for op in layers) and all(x.is_reached for x in ranges.values())):
         observe(model, data, {**watchers, **marks}, "calibrating")
     few = itertools.islice(map(tensors_in, data.calls(model)), _BATCHES_FOR_SPREADS)
-    model.meta["input_spreads"] = [Spread.of(list(tensors)) for tensors in zip(*few, strict=False)]
+    info_of(model).input_spreads = [Spread.of(list(tensors)) for tensors in zip(*few, strict=False)]
     for quantizer, op in {op.module: op for op in quantizers}.items():
         ranges.pop(quantizer).settle(op.at(op.operands[0]).name, data.ranks)
     for layer in dict.fromkeys(op.module for op in layers):

@@ -7,8 +7,8 @@ from typing import Any
 
 from fxquant.algorithms.metrics import Loss
 from fxquant.algorithms.solvers import as_solver
-from fxquant.distillation.cache import MEMORY_BUDGET
 from fxquant.errors import ConfigError
+from fxquant.running.cache import MEMORY_BUDGET
 
 EFFORTS = ("fast", "thorough")
 

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from fxquant.algorithms.moments import Moments
 from fxquant.algorithms.solvers import SOLVERS, Ridge, WeightSolver, why_invalid
-from fxquant.distillation.ranks import Ranks
 from fxquant.errors import PassError
 from fxquant.formats import Rounded
 from fxquant.nn import QuantLayer
+from fxquant.running.ranks import Ranks
 
 
 class Budget(NamedTuple):

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from fxquant.algorithms import WeightSolver
 from fxquant.distillation.problem import Budget, LayerProblem
-from fxquant.distillation.ranks import Ranks
 from fxquant.nn import DynamicQuantizer, QuantRecurrent
-from fxquant.targets.onnxruntime import BY_INPUT
+from fxquant.running.ranks import Ranks
+from fxquant.runtimes.onnxruntime.table import BY_INPUT
 
 _MOST_NOISE = 1e-3  # that a kernel's rounding of inputs may add to a product, as a share of its energy
 

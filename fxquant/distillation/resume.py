@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxquant.distillation.ranks import Ranks
 from fxquant.errors import CheckpointError, summary
 from fxquant.files import DRAFT_PREFIX
 from fxquant.graph.state import isolated
 from fxquant.graph.trees import fingerprint
+from fxquant.running.ranks import Ranks
 from fxquant.tensor_files import read_description, read_tensors, write_tensors
 
 Sources = dict[str, str]

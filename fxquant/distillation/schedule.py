@@ -13,25 +13,26 @@ from fxquant.algorithms import Annealing, Ridge, WeightSolver
 from fxquant.algorithms.metrics import Loss, error_at_own_gain, summed
 from fxquant.distillation.augment import augmented, holds_images
 from fxquant.distillation.blocks import after_layers, chosen_blocks, find_blocks, is_model_layer
-from fxquant.distillation.cache import Cache, SpillList
-from fxquant.distillation.data import Batches
-from fxquant.distillation.evaluation import Evaluator, progress, stateless
-from fxquant.distillation.heap import trimming
 from fxquant.distillation.options import DistillOptions
-from fxquant.distillation.outputs import Outputs
 from fxquant.distillation.problem import Budget
-from fxquant.distillation.replay import Fed, fed_graphs
 from fxquant.distillation.resume import ResumeFolder
 from fxquant.distillation.solving import FRUGAL, LAVISH, USUAL, solve_layers
 from fxquant.distillation.sources import sources_of, value_and_slope
-from fxquant.distillation.sweep import Sweep
 from fxquant.distillation.trainer import Snapshot, Trainer
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, fetch
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import QuantLayer, QuantRecurrent
 from fxquant.nn.quantizers import quantizers_in
+from fxquant.running.batches import Batches
+from fxquant.running.cache import Cache, SpillList
+from fxquant.running.evaluator import Evaluator, progress, stateless
+from fxquant.running.heap import trimming
+from fxquant.running.outputs import Outputs
+from fxquant.running.replay import Fed, fed_graphs
+from fxquant.running.sweep import Sweep
 
 _JUDGED_BATCHES = 16
 
@@ -60,7 +61,7 @@ def distill_in_place(
             if job.count and job.solvable:
                 (schedule if job.layers else fast)(job)
         data.ranks.follow_first(*(x for each in quantizers_in(student) for x in (*each.parameters(), *each.buffers())))
-    student.meta["is_distilled"] = True
+    info_of(student).is_distilled = True
 
 
 def fast(job: "Distillation") -> None:
@@ -150,7 +151,7 @@ class Distillation:
     def varied(self, pool: SpillList, batches: Sequence[int], times: int) -> list[int]:
         """Add variations of these batches to the pool. Returns the indices of both."""
         first, augment = len(pool), self.options.augment
-        may_be_images = "stands_for" not in self.student.meta and len(self.layers[0].module.geometry.kernel) == 2
+        may_be_images = info_of(self.student).stands_for is None and len(self.layers[0].module.geometry.kernel) == 2
         with self.resume.seeded(f"{self.name}-pool{times}"):
             for call in (pool[index] for index in batches for _ in range(times if augment else 0)):
                 if callable(augment):

@@ -10,16 +10,16 @@ from typing import Any
 from torch import nn
 
 from fxquant.algorithms.solvers import WeightSolver
-from fxquant.distillation.data import share_of
-from fxquant.distillation.evaluation import progress
 from fxquant.distillation.problem import BiasProblem, Budget, LayerProblem
 from fxquant.distillation.recurrent import RecurrentProblem
 from fxquant.distillation.resume import ResumeFolder
-from fxquant.distillation.sweep import Sweep
 from fxquant.graph.analysis import arguments
 from fxquant.graph.module import fetch
 from fxquant.graph.ops import Op
 from fxquant.nn import QuantRecurrent
+from fxquant.running.batches import share_of
+from fxquant.running.evaluator import progress
+from fxquant.running.sweep import Sweep
 
 _FEWEST_SAMPLES = 64
 _FEWEST_BATCHES = 8

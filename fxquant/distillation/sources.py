@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxquant.algorithms.kinds import OUTPUT_KINDS
 from fxquant.algorithms.metrics import Loss
-from fxquant.distillation.data import Batches
 from fxquant.distillation.options import DistillOptions
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import all_ops
 from fxquant.graph.state import own_attributes
 from fxquant.graph.trees import describe, fingerprint, tensors_in
 from fxquant.nn.quantizers import quantizers_in, quantizers_off
+from fxquant.running.batches import Batches
 
 
 def sources_of(
@@ -41,7 +41,7 @@ def sources_of(
         "loss": _code_of(options.loss),
         "solver": options.solver and _members_of(options.solver),
         "steps": options.steps,
-        "output kinds": [graph.meta.get(OUTPUT_KINDS) for _, graph in regions(student)],
+        "output kinds": [info_of(graph).output_kinds for _, graph in regions(student)],
     }
 
 

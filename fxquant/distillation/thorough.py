@@ -5,13 +5,13 @@ from contextlib import closing
 from typing import NamedTuple
 
 from fxquant.algorithms import Annealing, Ridge
-from fxquant.distillation.cache import SpillList
 from fxquant.distillation.schedule import Distillation, fast
 from fxquant.distillation.solving import LAVISH, USUAL
 from fxquant.distillation.trainer import Snapshot, Trainer
 from fxquant.errors import DataError
 from fxquant.formats import Precision
 from fxquant.nn.quantizers import quantizers_in
+from fxquant.running.cache import SpillList
 
 # A few uncertain samples decide a KL divergence, so the held-out ones are varied until they are half as many as all.
 _JUDGING_SHARE = 0.5

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxquant.distillation.cache import Cache
-from fxquant.distillation.evaluation import Evaluator, progress
-from fxquant.distillation.ranks import Ranks
 from fxquant.formats import Format, Scheme
 from fxquant.graph.layers import widened
 from fxquant.nn import ActivationQuantizer, QuantLayer
+from fxquant.running.cache import Cache
+from fxquant.running.evaluator import Evaluator, progress
+from fxquant.running.ranks import Ranks
 
 _ROUNDING_RATE = 0.05  # in grid steps; much more loses the closed-form rounding that training starts from
 # Relative to a tensor's size, and to the coarseness of the grids. A fixed rate would drown a fine grid in Adam's noise.

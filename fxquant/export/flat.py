@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from fxquant.errors import ExportError
-from fxquant.export.forms import Forms
-from fxquant.export.forms.mode import collecting, require
+from fxquant.export.decompositions import Forms
+from fxquant.export.decompositions.mode import collecting, require
 from fxquant.export.interface import Interface, Sizes
 from fxquant.export.refusals import ON_VALUES, TiedToSizes, refusal, to_fix, untraceable, users_line
 from fxquant.export.sizes import Assumptions, Pinned, awkward, smallest

@@ -5,12 +5,14 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from fxquant.equalization.reach import output_of
 from fxquant.errors import ExportError
+from fxquant.export.embeddings import IntegerTable, TiedTable
 from fxquant.export.fusion import fold_smoothing, join_siblings
 from fxquant.export.lowering import DynamicGrid, FixedGrid, IntegerLayer, Primitives
-from fxquant.export.tables import IntegerTable, TiedTable
 from fxquant.graph import analysis
 from fxquant.graph.editing import Editor, swap_modules
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, Scope, is_plain_name, join, regions
 from fxquant.graph.nodes import Leaf, Observer
 from fxquant.graph.ops import Op, ops
@@ -23,7 +25,6 @@ from fxquant.nn import (
     QuantRecurrent,
     TiedEmbedding,
 )
-from fxquant.nn.reach import output_of
 from fxquant.nn.recurrent import IntegerRecurrent
 from fxquant.passes import FoldBatchNorm
 from fxquant.placement import grids_of, quantizers_of
@@ -62,7 +63,7 @@ def _stored(module: nn.Module, heads: dict[Any, IntegerLayer], primitives: Primi
 
 def _rename_odd_members(graph: Captured) -> None:
     """torch's exporters write names into source as they are. A parent's own Python may need them, though."""
-    pending: list[tuple[nn.Module, str]] = [] if "stands_for" in graph.meta else [(graph, "")]
+    pending: list[tuple[nn.Module, str]] = [] if info_of(graph).stands_for is not None else [(graph, "")]
     uses = [(node, node.target.split(".")) for node in graph.graph.nodes if node.op in ("call_module", "get_attr")]
     for module, prefix in pending:
         outer = prefix.split(".") if prefix else []

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from fxquant.export.forms.sizes import scaled_sizes
+from fxquant.export.decompositions.sizes import scaled_sizes
 from fxquant.graph import nodes
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import ops

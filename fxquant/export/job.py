@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxquant.distillation.evaluation import progress
 from fxquant.errors import ConfigError, DataError, ExportError, GuardError, ModelError, summary
+from fxquant.export.decompositions import Forms
 from fxquant.export.flat import FlatExport
-from fxquant.export.forms import Forms
 from fxquant.export.graph_lowering import lower
 from fxquant.export.interface import FreeDims, Interface, Sizes, checked_names, is_in_order, output_names_of
 from fxquant.export.isolation import Crash
@@ -27,11 +26,13 @@ from fxquant.export.verify import forget_last_call, mismatch, remembers_calls
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.examples import give_example
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, opaque_modules
 from fxquant.graph.state import clone, rounding_once, unwrap
 from fxquant.graph.trees import map_tensors, tensors_in, with_tensors
 from fxquant.nn.live_norms import refuse_live_norms
 from fxquant.nn.quantizers import why_uncalibrated
+from fxquant.running.evaluator import progress
 from fxquant.tracing.caches import forget_caches
 
 Run = Callable[[list[Tensor]], Any]
@@ -101,7 +102,7 @@ class ExportJob:
             result = example.dry_run(self.model)
         except Exception as error:
             raise DataError(f"the student does not run on example_inputs: {summary(error)}") from error
-        if self.model.meta.get("is_made_up"):
+        if info_of(self.model).is_made_up:
             give_example(self.model, example)
         self.interface = Interface.of(self.model, map_tensors(stored, example), input_names, free_dims, free_batch)
         self.output_dtypes = [stored(y).dtype for y in tensors_in(result)]
@@ -215,7 +216,7 @@ class ExportJob:
 
     def like_the_data(self, call: Call) -> Call:
         """An example of zeros, or of the wrong magnitude, would leave layers idle and hide their faults."""
-        spreads, tensors = self.model.meta.get("input_spreads", ()), tensors_in(call.perturbed())
+        spreads, tensors = info_of(self.model).input_spreads, tensors_in(call.perturbed())
         drawn = [x if is_in_order(x) else spread.draw(x) for spread, x in zip(spreads, tensors, strict=False)]
         drawn += tensors[len(spreads) :]
         floats_only = [new if new.is_floating_point() else old for new, old in zip(drawn, tensors, strict=True)]

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils._sympy.printers import PythonPrinter
 
-from fxquant.export.forms.mode import require
+from fxquant.export.decompositions.mode import require
 from fxquant.export.interface import Interface, Sizes
 from fxquant.export.refusals import Place
 from fxquant.tracing.symbols import is_users, source_line

@@ -6,6 +6,7 @@ from typing import Any
 from torch import fx, nn
 
 from fxquant.graph import analysis
+from fxquant.graph.info import info_of
 from fxquant.graph.module import ANCHOR, Captured, Scope, fetch, join
 
 
@@ -102,7 +103,7 @@ class Editor:
         above = {prefix for path in used for prefix in _prefixes(path)}
         targets = [fetch(self.graph, path) for path in used]
         alive = {inner for target in targets if isinstance(target, nn.Module) for inner in target.modules()}
-        keeps_all = "stands_for" in self.graph.meta
+        keeps_all = info_of(self.graph).stands_for is not None
 
         def prune(module: nn.Module, prefix: str) -> bool:
             """Whether anything is left that is alive."""

@@ -8,6 +8,7 @@ from torch import nn
 from fxquant.graph.analysis import annotate
 from fxquant.graph.batch_axes import find_batch_axes
 from fxquant.graph.calls import Call
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.trees import tensors_in
 
@@ -35,4 +36,9 @@ def give_example(model: Captured, example: Call) -> None:
             graph.set_example(received[graph])
     for _, graph in regions(model):
         if graph is model or graph in received:
-            annotate(graph, graph.meta["example"])
+            annotate_with_own_example(graph)
+
+
+def annotate_with_own_example(graph: Captured) -> None:
+    if example := info_of(graph).example:
+        annotate(graph, example)

@@ -7,15 +7,17 @@ import keyword
 import pkgutil
 import types
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch import fx, nn
 
-from fxquant.errors import Error
+from fxquant.errors import CheckpointError, Error
 from fxquant.graph.arguments import unread_places
 from fxquant.graph.calls import BatchAxes, Call
+from fxquant.graph.info import INFO, info_of
 from fxquant.graph.stand_ins import made_up, without_folders
 from fxquant.graph.state import ONE_AT_A_TIME, own_attributes
 from fxquant.graph.train_mode import only_switching, set_mode, switches_mode
@@ -102,8 +104,7 @@ class CapturedGraph(fx.Graph):
 class Captured(fx.GraphModule):
     """A `GraphModule` that keeps the model's whole module tree, and copies and pickles without tracing again.
 
-    `meta` holds a small example, its batch axes, and the class it stands in for, if any. In a pickle the example's
-    values are made up.
+    `info_of(graph)` holds its state, with a small example. In a pickle the example's values are made up.
     """
 
     @staticmethod
@@ -117,21 +118,20 @@ class Captured(fx.GraphModule):
     @property
     def example(self) -> Call | None:
         """The stored example, on the device and in the dtype that the module now has."""
-        example: Call | None = self.meta.get("example")
-        anchor = self._buffers.get(ANCHOR)
-        if example is None or anchor is None:
-            return example
-        device, dtype = self.meta["traced_on"]
+        info, anchor = info_of(self), self._buffers.get(ANCHOR)
+        if info.traced_on is None or anchor is None:
+            return info.example
+        device, dtype = info.traced_on
         return map_tensors(
             lambda x: x.to(
                 anchor.device if x.device == device else x.device, anchor.dtype if x.dtype == dtype else None
             ),
-            example,
+            info.example,
         )
 
     @property
     def batch_axes(self) -> BatchAxes | None:
-        return self.meta.get("batch_axes")
+        return info_of(self).batch_axes
 
     @property
     def is_opaque(self) -> bool:
@@ -139,9 +139,10 @@ class Captured(fx.GraphModule):
 
     @property
     def python_forward(self) -> Any:
-        if "stands_for" not in self.meta:
+        model_class = info_of(self).stands_for
+        if model_class is None:
             raise AttributeError("python_forward")
-        return types.MethodType(self.meta["stands_for"].forward, self)
+        return types.MethodType(model_class.forward, self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """The model may have a child that is called `graph` or `meta` too."""
@@ -181,12 +182,11 @@ class Captured(fx.GraphModule):
         self._buffers[ANCHOR] = like.new_empty(0)
         self._non_persistent_buffers_set.add(ANCHOR)
         pair = example.resized(axes, 2) if axes else None  # small, and without the accidents of a batch of one
-        self.meta.update(
-            example=pair if pair and pair.is_accepted_by(self) else example,
-            batch_axes=axes,
-            is_made_up=False,
-            traced_on=(like.device, like.dtype),
-        )
+        info = info_of(self)
+        info.example = pair if pair and pair.is_accepted_by(self) else example
+        info.batch_axes = axes
+        info.is_made_up = False
+        info.traced_on = like.device, like.dtype
 
     def train(self, mode: bool = True) -> "Captured":
         inherited = super().train
@@ -196,7 +196,7 @@ class Captured(fx.GraphModule):
             else:
                 nn.Module.train(self, mode)
         for path, module in self.named_modules():
-            if path in self.meta.get("stay_in_eval", ()):  # as the model's own train() left them
+            if path in info_of(self).stay_in_eval:  # as the model's own train() left them
                 module.training = False
         return self
 
@@ -212,7 +212,7 @@ class Captured(fx.GraphModule):
         return {name: value for name, value in vars(self).items() if name == "meta" or name not in _GRAPH_FIELDS}, rows
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Captured":
-        memo[id(self)] = result = _blank(self.meta.get("stands_for"))
+        memo[id(self)] = result = _blank(info_of(self).stands_for)
         result.__setstate__(copy.deepcopy(self._parts(), memo))
         return result
 
@@ -223,12 +223,17 @@ class Captured(fx.GraphModule):
         if not self.is_opaque:  # whose code may need its paths
             state |= {name: without_folders(state[name]) for name in own_attributes(self).keys() - _GRAPH_FIELDS}
         unread = unread_places(self, self.example) if self.example else []
-        example = made_up(map_places(blank, self.meta.get("example"), unread))
-        state["meta"] = self.meta | {"example": example, "is_made_up": example is not None}
-        return _blank, (self.meta.get("stands_for"),), (state, rows)
+        example = made_up(map_places(blank, info_of(self).example, unread))
+        state["meta"] = self.meta | {INFO: replace(info_of(self), example=example, is_made_up=example is not None)}
+        return _blank, (info_of(self).stands_for,), (state, rows)
 
     def __setstate__(self, saved: Any) -> None:
         state, rows = saved
+        if state["meta"].keys() & {"example", "trainable"}:
+            raise CheckpointError(
+                "this student was pickled by an older release of fxquant. Unpickle it there, and write it with "
+                "fxquant.save, whose files open in every later release"
+            )
         vars(self).update(state)
         graph = CapturedGraph()
         nodes: dict[str, fx.Node] = {}
@@ -248,7 +253,7 @@ def _blank(stands_for: type[nn.Module] | None) -> Captured:
     result = Captured(nn.Module(), fx.Graph(), class_name="Captured")
     if stands_for is not None:
         result.__class__ = types.new_class(stands_for.__name__, (Captured, stands_for))
-        result.meta["stands_for"] = stands_for
+        info_of(result).stands_for = stands_for
     return result
 
 

@@ -1,6 +1,5 @@
 """Steps from GraphModule to GraphModule, and pipelines of them."""
 
-from fxquant.distillation import Batches
 from fxquant.passes.base import Pass, Pipeline
 from fxquant.passes.delayed import UseDelayedScaling
 from fxquant.passes.distill import Calibrate, Distill, RoundToNearest
@@ -10,6 +9,7 @@ from fxquant.passes.normalize import Normalize
 from fxquant.passes.place import FitTarget, PlaceQuantizers
 from fxquant.passes.repair import Repair
 from fxquant.passes.rewrite import FoldBatchNorm, Rewrite
+from fxquant.running.batches import Batches
 
 __all__ = [
     "Batches",

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import fx
 
-from fxquant.algorithms.kinds import OUTPUT_KINDS
 from fxquant.errors import ConfigError, Error, PassError, summary
 from fxquant.graph.analysis import annotate
 from fxquant.graph.calls import Call
 from fxquant.graph.examples import give_example
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, Scope, regions, shallow_copy
 from fxquant.graph.state import clone, isolated
 from fxquant.graph.tolerance import real_difference
@@ -97,8 +97,7 @@ class _Function(Pass):
         result = model if result is None else adopt(result)
         if result.example is None and model.example is not None:
             result.set_example(model.example, model.batch_axes)
-        kept = ("trainable", "target", "identity", "is_distilled", "repairs", OUTPUT_KINDS)
-        result.meta = {key: model.meta[key] for key in kept if key in model.meta} | result.meta
+        info_of(result).inherit(info_of(model))
         for _, graph in regions(result):
             graph.recompile()
         return result

@@ -13,18 +13,20 @@ from torch import nn
 from fxquant.algorithms import RangeEstimator, WeightSolver
 from fxquant.algorithms.metrics import Loss, summed
 from fxquant.algorithms.ranges import as_estimator
-from fxquant.distillation import Batches, DistillOptions, calibrate, distill_in_place
-from fxquant.distillation.cache import MEMORY_BUDGET
+from fxquant.distillation import DistillOptions, calibrate, distill_in_place
 from fxquant.distillation.calibration import calibrate_without_data
-from fxquant.distillation.outputs import stored_kind
 from fxquant.distillation.schedule import fast
 from fxquant.distillation.thorough import thorough
 from fxquant.errors import PassError
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
 from fxquant.graph.state import rounding_once
 from fxquant.graph.trees import named_tensors, without_caches
 from fxquant.nn.quantizers import why_uncalibrated
 from fxquant.passes.base import Pass
+from fxquant.running.batches import Batches
+from fxquant.running.cache import MEMORY_BUDGET
+from fxquant.running.outputs import stored_kind
 
 _SCHEDULES = {"fast": fast, "thorough": thorough}
 
@@ -37,7 +39,7 @@ class Calibrate(Pass):
 
     def apply(self, model: Captured) -> Captured:
         calibrate(model, self.data.for_ranges(model), self.estimator)
-        model.meta.pop("is_distilled", None)
+        info_of(model).is_distilled = False
         return model
 
     def __repr__(self) -> str:

@@ -10,10 +10,8 @@ from torch import Tensor, fx
 
 from fxquant.algorithms import clipping, equalization
 from fxquant.algorithms.equalization import Channels
-from fxquant.distillation import Batches
-from fxquant.distillation.cache import Cache
-from fxquant.distillation.evaluation import calls_by_graph, stateless
-from fxquant.distillation.sensitivity import measure_channels
+from fxquant.equalization.sensitivity import measure_channels
+from fxquant.equalization.sites import Site, find_sites
 from fxquant.graph.analysis import ancestors, readers
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured, regions
@@ -21,7 +19,9 @@ from fxquant.graph.ops import Op, ops
 from fxquant.nn import QuantLayer, quantizers_off
 from fxquant.passes.base import TargetPass
 from fxquant.passes.output_ranges import keep_parts_apart, take_offsets_off
-from fxquant.placement.sites import Site, find_sites
+from fxquant.running.batches import Batches
+from fxquant.running.cache import Cache
+from fxquant.running.evaluator import calls_by_graph, stateless
 from fxquant.targets import Target
 
 _SMALLEST_FACTOR = 2.0**-24

@@ -2,7 +2,6 @@
 
 from torch import nn
 
-from fxquant.distillation import Batches
 from fxquant.graph.editing import Editor
 from fxquant.graph.examples import give_example
 from fxquant.graph.module import Captured
@@ -11,6 +10,7 @@ from fxquant.passes.base import Pass
 from fxquant.passes.contractions import spell_out_contractions
 from fxquant.passes.functionalize import functionalize
 from fxquant.passes.lift import Lifter
+from fxquant.running.batches import Batches
 
 
 class Normalize(Pass):

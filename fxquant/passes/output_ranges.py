@@ -7,18 +7,18 @@ from functools import partial
 import torch
 from torch import Tensor, fx
 
-from fxquant.distillation import Batches, observe
-from fxquant.distillation.data import share_of
+from fxquant.equalization.reach import output_of
+from fxquant.equalization.sites import read_only_in_float
 from fxquant.graph.analysis import ancestors, readers
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.nodes import Assemble
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ChannelShift, QuantLayer
-from fxquant.nn.reach import output_of
 from fxquant.placement import place_again, quantizers_of
 from fxquant.placement.planning import BY_TARGET
-from fxquant.placement.sites import read_only_in_float
+from fxquant.running.batches import Batches, share_of
+from fxquant.running.evaluator import observe
 from fxquant.targets import Target
 
 _BATCHES = 4

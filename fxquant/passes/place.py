@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fxquant.errors import ConfigError
 from fxquant.formats import PairLimit
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, opaque_modules
 from fxquant.graph.nodes import Assemble
 from fxquant.graph.ops import Op, ops
@@ -65,7 +66,7 @@ class PlaceQuantizers(TargetPass):
     planner = Planner
 
     def apply(self, model: Captured) -> Captured:
-        model.meta["target"] = replace(self.target, rules=(), why_not=None)  # a saved student holds no code
+        info_of(model).target = replace(self.target, rules=(), why_not=None)  # a saved student holds no code
         for path, reason in () if self.target.allows_float else opaque_modules(model).items():
             self._refuse([f"`{path or 'the model'}` runs its own Python, because {reason}"])
         return super().apply(model)

@@ -31,9 +31,11 @@ from fxquant.accuracy.verdict import (
 from fxquant.accuracy.widening import Widening, can_widen, choose_widenings
 from fxquant.algorithms import RangeEstimator
 from fxquant.algorithms.ranges import as_estimator
-from fxquant.distillation import Batches, calibrate
+from fxquant.distillation import calibrate
 from fxquant.distillation.blocks import is_model_layer
+from fxquant.equalization.sites import drop_needless_products
 from fxquant.errors import AccuracyError, AccuracyWarning, ConfigError
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, fetch, regions
 from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.state import clone
@@ -43,8 +45,8 @@ from fxquant.passes.base import Pass
 from fxquant.passes.distill import Distill
 from fxquant.passes.place import FitTarget
 from fxquant.placement import place_again
-from fxquant.placement.sites import drop_needless_products
-from fxquant.targets import ONNXRUNTIME
+from fxquant.running.batches import Batches
+from fxquant.targets import target_of
 
 _REPAIRED_DB = 28.0  # a repair that has begun aims this high, since few samples judge it
 _LEAST_GAIN_DB = 6.0
@@ -206,8 +208,8 @@ class Repair(Pass):
     def _without_harmful_tables(self, model: Captured, found: Judgement, judged: Batches) -> tuple[Captured, Judgement]:
         if not (freed := free_harmful(model, self._figure(found), lambda: self._figure(self._judge(model, judged)))):
             return model, found
-        model.meta["repairs"] = [*model.meta.get("repairs", ()), *((name, "float", _STORED_REASON) for name in freed)]
-        model = self.distill.in_subfolder("repair0").apply(model) if model.meta.get("is_distilled") else model
+        info_of(model).repairs = [*info_of(model).repairs, *((name, "float", _STORED_REASON) for name in freed)]
+        model = self.distill.in_subfolder("repair0").apply(model) if info_of(model).is_distilled else model
         return model, self._judge(model, judged)
 
     def _widen_until(
@@ -217,7 +219,7 @@ class Repair(Pass):
         is_asked, best, rounds = self.required is not None, (model, found), 0
         while self._figure(found) < goal:
             rounds += 1
-            reasons = {name: reason for name, _, reason in model.meta.get("repairs", ())}
+            reasons = {name: reason for name, _, reason in info_of(model).repairs}
             costly = reasons.keys() - {op.name for op in _layers(model) if is_dynamic(op.module.precision)}
             if not (dynamic := helpful_schemes(model, judged)) and not most:
                 break
@@ -233,7 +235,7 @@ class Repair(Pass):
                 break
             model = self._widen(model, chosen, len(reasons) + rounds, self._figure(found) < _BADLY_HURT_DB)
             reasons = {name: each.reason for name, each in chosen.items()} | reasons
-            model.meta["repairs"] = [
+            info_of(model).repairs = [
                 (name, str(precisions.get(name, "float")), reasons[name])
                 for name in [*precisions, *sorted(reasons.keys() - precisions)]
                 if name in reasons
@@ -244,7 +246,7 @@ class Repair(Pass):
         return best
 
     def _widen(self, model: Captured, chosen: dict[str, Widening], number: int, is_badly_hurt: bool) -> Captured:
-        model, target = clone(model), model.meta.get("target", ONNXRUNTIME)
+        model, target = clone(model), target_of(model)
         for name, widening in chosen.items():
             fetch(model, name).precision = widening.precision
         FitTarget(replace(target, rules=())).apply(model)
@@ -260,14 +262,14 @@ class Repair(Pass):
             for quantizer in new:  # which needs no data, and leaves the weights as good as they were
                 quantizer.enabled = True
             return model
-        if not model.meta.get("is_distilled"):
+        if not info_of(model).is_distilled:
             kept += [
                 op.module.weight_quantizer
                 for op in _layers(model)
                 if op.module.precision.activations and op.name not in chosen
             ]
         calibrate(model, self.data.for_ranges(model), self.estimator, keep=kept)
-        if not model.meta.get("is_distilled"):
+        if not info_of(model).is_distilled:
             return model
         # Later layers have learned to correct the errors that are now gone.
         return self.distill.in_subfolder(f"repair{number}").apply(model)

@@ -12,7 +12,7 @@ from fxquant.graph.editing import Editor, swap_modules
 from fxquant.graph.module import Captured, fetch, join, outside_graphs, regions
 from fxquant.graph.ops import Op, all_ops, lies_under, ops
 from fxquant.nn import QuantEmbedding, QuantLayer, QuantRecurrent, TiedEmbedding
-from fxquant.targets.onnxruntime import PAIR_LIMIT
+from fxquant.runtimes.onnxruntime.table import PAIR_LIMIT
 
 _TYPES = (nn.Embedding, nn.EmbeddingBag, nn.LSTM, nn.GRU)
 _ASKED = "_fxquant_asked"

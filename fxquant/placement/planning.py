@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import fx
 
+from fxquant.equalization.reach import spatial_mean_axes
 from fxquant.formats import Scheme
 from fxquant.graph.analysis import overwritten_nodes, readers
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ChannelScale, QuantLayer
-from fxquant.nn.reach import spatial_mean_axes
 from fxquant.placement.grids import computes, fixed_by_sizes, keeps_grid
 from fxquant.targets import FixedRange, Kernel, Target
 from fxquant.targets.kernel import CLIPS

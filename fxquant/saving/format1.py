@@ -37,7 +37,7 @@ from fxquant.placement import Planner
 from fxquant.placement.grids import OTHER_MOVES, keeps_grid
 from fxquant.saving import format2
 from fxquant.saving.values import built_in_format
-from fxquant.targets import ONNXRUNTIME, TARGETS, Kernel, Target
+from fxquant.targets import TARGETS, Kernel, Target, target_of
 from fxquant.targets.kernel import layer_kernels
 from fxquant.targets.kinds import LAYER_KINDS
 from fxquant.tensor_files import FilePath, read_description, read_unchecked
@@ -73,7 +73,7 @@ def rebuild(
     seen = [_like(example, _numbered(tensors, group)) for group in groups]
     student = pipeline.apply(capture_with(_KeepCaches(description["trainable"], tuple(leaves)), model, example, seen))
     _restore(student, description, tensors, known)
-    if not student.meta.get("target", ONNXRUNTIME).kernels["conv"][0].pairs_span_positions:  # none did then
+    if not target_of(student).kernels["conv"][0].pairs_span_positions:  # none did then
         for layer in (module for module in student.modules() if isinstance(module, QuantLayer)):
             if limit := layer.weight_quantizer.pair_limit:
                 layer.weight_quantizer.pair_limit = limit._replace(run=layer.weight.shape[1])

@@ -5,6 +5,7 @@ from typing import Any
 
 from fxquant.formats import PairLimit, Precision
 from fxquant.formats.precision import activation_scheme, weight_scheme
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
 from fxquant.nn import ChannelGain, Quantizer, QuantLayer, WeightQuantizer
 from fxquant.targets import Target
@@ -18,8 +19,8 @@ def upgrade(student: Captured) -> None:
         if isinstance(layer, QuantLayer):
             set_precision(layer, vars(layer).pop("input_grid"))
             layer.__class__ = ChannelGain if vars(layer).pop("is_helper") else type(layer)
-        if isinstance(layer, Captured) and "target" in layer.meta:
-            layer.meta["target"] = Target(**vars(layer.meta["target"]))
+        if isinstance(layer, Captured) and (target := info_of(layer).target):
+            info_of(layer).target = Target(**vars(target))
 
 
 def set_scheme(quantizer: Quantizer, grid: Any, is_symmetric: bool) -> None:

@@ -11,6 +11,7 @@ from fxquant.errors import CheckpointError
 from fxquant.graph.arguments import without_unread
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import names_device
+from fxquant.graph.info import info_of
 from fxquant.graph.module import OPAQUE, Captured, CapturedGraph, Scope, fetch, first_float, regions, shallow_copy
 from fxquant.graph.nodes import Observer
 from fxquant.graph.ops import all_ops
@@ -25,16 +26,6 @@ from fxquant.tracing.capture import KEEPS_STATE, running_python
 from fxquant.tracing.prepare import stateful_modules
 
 Record = dict[str, Any]
-_KEPT_META = (
-    "trainable",
-    "stay_in_eval",
-    "target",
-    "batch_axes",
-    "input_spreads",
-    "is_distilled",
-    "repairs",
-    "output_kinds",
-)
 _HOLDERS = ("_modules", "_parameters", "_buffers")
 
 
@@ -74,7 +65,7 @@ class ModuleWriter:
         if isinstance(module, torch.jit.ScriptModule):
             state = dict(module.named_parameters()) | dict(module.named_buffers())
             return {"script": self._paths[module], "state": self._each(state)}
-        cls = module.meta.get("stands_for", Scope) if isinstance(module, Captured) else type(module)
+        cls = (info_of(module).stands_for or Scope) if isinstance(module, Captured) else type(module)
         origin: Origin | None = vars(module).get(ORIGIN)
         record = {
             "class": self.values.name_of(cls),
@@ -89,7 +80,7 @@ class ModuleWriter:
         for holder in _HOLDERS:
             record[holder] = self._each({name: x for name, x in vars(module)[holder].items() if name not in kept})
         if isinstance(module, Captured):
-            record["meta"] = self._each({key: module.meta[key] for key in _KEPT_META if key in module.meta})
+            record["meta"] = self._each(info_of(module).to_saved())
             example = module.example and without_unread(module, module.example)
             record["example"] = self.values.anything(with_stand_ins(example))
             record["graph"] = [] if module.is_opaque else graph_to_rows(module, self.values)
@@ -237,12 +228,12 @@ class ModuleReader:
             module.__setstate__(dict(vars(module)))  # torch brings a module of an older release up to date there
 
     def _fill_graph(self, record: Record, module: Captured) -> None:
-        module.meta |= {key: self.values.anything(x) for key, x in record.get("meta", {}).items() if key in _KEPT_META}
+        info_of(module).restore({name: self.values.anything(x) for name, x in record.get("meta", {}).items()})
         module.graph = running_python() if module.is_opaque else rows_to_graph(record["graph"], module, self.values)
         if "example" in record:
             axes = module.batch_axes
             module.set_example(self.values.anything(record["example"]))
-            module.meta["batch_axes"] = axes
+            info_of(module).batch_axes = axes
 
     def _fill_script(self, record: Record, module: nn.Module, _: Any) -> None:
         state = dict(module.named_parameters()) | dict(module.named_buffers())

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from fxquant.errors import CheckpointError, summary
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, first_float, shallow_copy
 from fxquant.graph.state import clone, isolated
 from fxquant.saving.allowed import find_allowed, name_of
@@ -57,6 +58,6 @@ def _source(record: Record, module: nn.Module) -> nn.Module | None:
     is_brought = "script" in record or record["origin"] or (record["lacks"] and not find_allowed(record["class"]))
     if not is_brought:
         return None
-    if isinstance(module, Captured) and "stands_for" in module.meta:
-        return shallow_copy(module, module.meta["stands_for"], hooks=True)
+    if isinstance(module, Captured) and (model_class := info_of(module).stands_for):
+        return shallow_copy(module, model_class, hooks=True)
     return module

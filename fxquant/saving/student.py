@@ -11,12 +11,12 @@ import torch
 from torch import fx, nn
 
 from fxquant.errors import CheckpointError, Error, summary
-from fxquant.graph.analysis import annotate
 from fxquant.graph.calls import Call
-from fxquant.graph.examples import give_example
+from fxquant.graph.examples import annotate_with_own_example, give_example
 from fxquant.graph.module import Captured, first_float, regions
 from fxquant.graph.state import isolated, require_module, unwrap
 from fxquant.graph.trees import map_tensors
+from fxquant.integrations.transformers.hosting import Host, has_generate
 from fxquant.nn.live_norms import refuse_live_norms
 from fxquant.patterns import Rule
 from fxquant.patterns.rules import as_rules
@@ -28,7 +28,6 @@ from fxquant.saving.rehearsal import rehearse_load
 from fxquant.saving.values import Reader
 from fxquant.tensor_files import read_description, read_tensors, write_tensors
 from fxquant.tracing import capture
-from fxquant.tracing.hosting import Host, has_generate
 from fxquant.tracing.prepare import bake_weights, working_copy
 from fxquant.workflow import require_student
 
@@ -121,7 +120,7 @@ def _rebuild(
     require_answers(student, description, tensors)
     for graph in (graph for prefix, graph in regions(student) if prefix):  # the example may not reach them all
         with suppress(Exception):
-            annotate(graph, graph.meta["example"])
+            annotate_with_own_example(graph)
     stored = first_float(student).dtype
     give_example(student, map_tensors(lambda x: x.to(stored) if x.dtype == own.dtype else x, example))
     return student

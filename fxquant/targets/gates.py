@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fxquant.equalization.reach import reach_of
 from fxquant.graph.layers import Geometry
 from fxquant.nn import ChannelGain, QuantLayer
-from fxquant.nn.reach import reach_of
 from fxquant.patterns import Op, Replace, mul, op, rule
 
 _FLOORS = {"hardswish": -3.0, "silu": -8.0}

@@ -12,8 +12,10 @@ from torch import Tensor
 from fxquant import export
 from fxquant.export.isolation import Session, worker
 from fxquant.export.job import Run
-from fxquant.export.onnx_runtimes import onnxruntime, openvino, qnn
-from fxquant.export.program import load_program
+from fxquant.export.torch.program import load_program
+from fxquant.runtimes.onnxruntime import write as onnxruntime
+from fxquant.runtimes.openvino import write as openvino
+from fxquant.runtimes.qnn import write as qnn
 
 
 class FileFormat(NamedTuple):

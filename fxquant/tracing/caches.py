@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from fxquant.errors import unless_out_of_memory
 from fxquant.graph.calls import BatchAxes, Call
+from fxquant.graph.info import info_of
 from fxquant.graph.nodes import Leaf
 from fxquant.graph.state import isolated, own_attributes, preserved
 from fxquant.graph.trees import difference, leaves, map_leaves, map_tensors, tensors_in
@@ -39,8 +40,10 @@ def forget_caches(model: nn.Module, example: Call, axes: BatchAxes | None) -> No
 
 
 def _may_cache(module: nn.Module) -> bool:
-    if isinstance(module, (fx.GraphModule, torch.jit.ScriptModule)):
-        return "stands_for" in getattr(module, "meta", ()) and bool(tensors_in(_attributes(module)))
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
+    if isinstance(module, fx.GraphModule):
+        return info_of(module).stands_for is not None and bool(tensors_in(_attributes(module)))
     is_stock = type(module).__module__.startswith(("torch.nn.", "fxquant.")) or isinstance(module, Leaf)
     return not is_stock and bool(tensors_in(_attributes(module)) or module._non_persistent_buffers_set)
 

@@ -13,14 +13,16 @@ from fxquant.graph import analysis, nodes
 from fxquant.graph.batch_axes import find_batch_axes
 from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.editing import swap_modules
+from fxquant.graph.examples import annotate_with_own_example
+from fxquant.graph.info import info_of
 from fxquant.graph.layers import WEIGHTED
 from fxquant.graph.module import OPAQUE, Captured, CapturedGraph, fetch, regions
 from fxquant.graph.state import ORIGIN, Origin, isolated, preserved
 from fxquant.graph.train_mode import set_mode
 from fxquant.graph.trees import describe, difference, tensors_in
+from fxquant.integrations.transformers.hosting import Host, has_generate
 from fxquant.tracing import modes
 from fxquant.tracing.caches import forget_caches
-from fxquant.tracing.hosting import Host, has_generate
 from fxquant.tracing.ones import mark_guards_that_matter_at_one
 from fxquant.tracing.prepare import bake_weights, probes, stateful_modules, working_copy
 from fxquant.tracing.symbols import Untraceable
@@ -67,7 +69,7 @@ def capture_with(capturer: "Capturer", model: nn.Module, example_inputs: Any, ot
         if not isinstance(graph, Captured):
             graph = Captured.around(graph, running_python(), type(graph))
         graph.set_example(example, axes)
-        graph.meta["trainable"] = capturer.trainable
+        info_of(graph).trainable = capturer.trainable
         for call, result in zip(calls, expected, strict=True):
             try:
                 problem = difference(result, call.dry_run(graph))
@@ -79,8 +81,8 @@ def capture_with(capturer: "Capturer", model: nn.Module, example_inputs: Any, ot
                     "The model may depend on state outside itself, or on unseeded randomness"
                 )
         for _, region in regions(graph):
-            analysis.annotate(region, region.meta["example"])
-        mark_guards_that_matter_at_one(graph, model, graph.meta["example"])
+            annotate_with_own_example(region)
+        mark_guards_that_matter_at_one(graph, model, graph.example or example)
         if host:
             host.serve(graph)
         return graph
@@ -88,13 +90,13 @@ def capture_with(capturer: "Capturer", model: nn.Module, example_inputs: Any, ot
 
 def capture_below(model: Captured, examples: dict[str, Call], leaves: Iterable[type[nn.Module]] = ()) -> None:
     """Capture the modules at these paths too, which lie below opaque ones on branches that were not taken."""
-    capturer = Capturer(model.meta["trainable"], tuple(leaves))
+    capturer = Capturer(info_of(model).trainable, tuple(leaves))
     with isolated(), _plain_attention():
         for path, example in examples.items():
             if not isinstance(child := fetch(model, path), Captured):
                 swap_modules(model, {child: (result := capturer.capture(child, [example]))})
                 for _, region in regions(result):
-                    analysis.annotate(region, region.meta["example"])
+                    annotate_with_own_example(region)
 
 
 @contextmanager
@@ -204,7 +206,7 @@ class Capturer:
                 break
         with preserved(tracer.root.modules()):
             set_mode(tracer.root, True)
-            graph.meta["stay_in_eval"] = {path for path, module in tracer.root.named_modules() if not module.training}
+            info_of(graph).stay_in_eval = {path for path, module in tracer.root.named_modules() if not module.training}
         return graph
 
     def _check(self, tracer: Tracer, graph: Captured, calls: list[Call]) -> None:

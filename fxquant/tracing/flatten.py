@@ -9,6 +9,7 @@ from torch import fx, nn
 from fxquant.errors import ModelError
 from fxquant.graph import analysis, nodes
 from fxquant.graph.calls import Call
+from fxquant.graph.info import info_of
 from fxquant.graph.module import OPAQUE, Captured, Scope, fetch, join, opaque_modules, regions, shallow_copy
 from fxquant.tracing.symbols import Untraceable
 from fxquant.tracing.tracer import Tracer, intercepted
@@ -25,7 +26,9 @@ def flattened(model: Captured, example: Call, names: Sequence[str]) -> tuple[Cap
     if not opened:
         return model, {}
     graphs = {path: graph for path, graph in regions(model) if path and not any(holds(path, each) for each in opened)}
-    root = shallow_copy(model, model.meta["stands_for"], hooks=True) if model.is_opaque else model
+    root: nn.Module = model
+    if model.is_opaque and (model_class := info_of(model).stands_for):
+        root = shallow_copy(model, model_class, hooks=True)
     # The trace ends when the last of these has returned for the last time.
     awaited = {next((path for path in graphs if holds(path, name)), name) for name in names}
     tracer = Tracer(root, True, kept_whole={*graphs, *opaque_modules(model)} - opened)
@@ -38,7 +41,7 @@ def flattened(model: Captured, example: Call, names: Sequence[str]) -> tuple[Cap
         raise ModelError(
             f"`{refusal.path or 'the model'}` cannot be part of a graph, since {refusal.reason}. Name earlier modules"
         ) from None
-    result.meta |= {key: model.meta[key] for key in ("trainable", "target", "input_spreads") if key in model.meta}
+    info_of(result).inherit(info_of(model))
     for module in (fetch(result, path) for path in opened):
         vars(module).pop(OPAQUE, None)
     results: dict[str, list[Any]] = {}

@@ -1,0 +1,1 @@
+"""Evens out the channels of a tensor."""

@@ -1,0 +1,1 @@
+"""Runs the data through a student and its teacher."""

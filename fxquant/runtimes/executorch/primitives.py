@@ -1,0 +1,120 @@
+"""Quantizers and layers in the form that ExecuTorch hands to XNNPACK."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fxquant.errors import ExportError
+from fxquant.export.lowering import FixedGrid, IntegerLayer, Primitives
+from fxquant.graph.layers import Geometry
+from fxquant.runtimes.executorch.table import EXECUTORCH
+
+QUANTIZED = torch.ops.quantized_decomposed
+_INT8 = (-128, 127, torch.int8)
+
+
+def _fits_int8(grid: FixedGrid | None) -> bool:
+    return bool(grid and grid.scheme.is_one_grid and grid.grid.is_uniform and grid.grid.bits <= 8)
+
+
+class XnnpackPrimitives(Primitives):
+    """`target` names the one that the student was made for."""
+
+    def __init__(self, target: str) -> None:
+        self.target = target
+
+    def prepare(self, layer: IntegerLayer) -> bool:
+        """Whether it runs on integers."""
+        if layer.is_plain_int8 and _fits_int8(layer.output_grid):
+            layer.weight = layer.without_groups() if layer.geometry.is_transposed else layer.weight
+            return True
+        if self.target != EXECUTORCH.name:  # else the student knows that this layer computes in float
+            raise ExportError(
+                f"the student was made for '{self.target}', and XNNPACK would run `{layer.name}` in float: it needs "
+                "int8 weights, and 8-bit inputs and outputs with one scale each. Quantize with target='executorch'"
+            )
+        return False
+
+    def round(self, x: Tensor, grid: FixedGrid) -> Tensor:
+        if not _fits_int8(grid):
+            return super().round(x, grid)
+        scale, zero_point, codes = grid.plain_scale, grid.plain_zero, grid.grid
+        settings = (scale, zero_point - 128 * (codes.lowest >= 0), *_INT8)
+        if codes.bits < 8:
+            x = F.hardtanh(x, (codes.lowest - zero_point) * scale, (codes.highest - zero_point) * scale)
+        return QUANTIZED.dequantize_per_tensor.default(QUANTIZED.quantize_per_tensor.default(x, *settings), *settings)
+
+    def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
+        geometry, group = layer.geometry, layer.precision.weight_scheme.group_size or 0
+        codes = layer.weight
+        if not layer.note:
+            codes = self.dequantize(codes, layer.weight_scale, layer.weight_zero_point, group)
+
+        def planar(x: Tensor, geometry: Geometry, filters: Tensor) -> Tensor:
+            if not layer.note or not layer.output_grid:
+                return geometry.apply(x, filters, layer.float_bias())
+            return layer.output_grid(_on_integers(x, geometry, filters, layer))
+
+        rank = len(geometry.kernel)
+        if rank == 0:
+            return planar(x, geometry, codes)
+        batch = x if x.dim() == rank + 2 else x[None]
+        if rank == 1:
+            result = planar(batch.unsqueeze(2), _as_row(geometry), codes.unsqueeze(2)).squeeze(2)
+        elif rank == 2:
+            result = planar(batch, geometry, codes)
+        elif geometry.is_transposed:
+            raise ExportError(f"`{layer.name}` is a transposed 3-D conv, for which ExecuTorch has no kernel")
+        else:
+            frames = planar(_stacked_frames(batch, geometry), _as_plane(geometry), codes.flatten(1, 2))
+            result = frames.unflatten(0, (len(batch), -1)).transpose(1, 2)
+        return result if batch is x else result[0]
+
+
+def _on_integers(x: Tensor, geometry: Geometry, codes: Tensor, layer: IntegerLayer) -> Tensor:
+    scales, bias = layer.row_scales(), layer.float_bias()
+    zero_points = torch.zeros(len(scales), dtype=torch.int64)
+    if not geometry.is_transposed:
+        return geometry.apply(x, QUANTIZED.dequantize_per_channel.default(codes, scales, zero_points, 0, *_INT8), bias)
+    stride, padding, dilation, _ = geometry.conv_options
+    weight = QUANTIZED.dequantize_per_channel.default(
+        codes.transpose(0, 1).contiguous(), scales, zero_points, 1, *_INT8
+    )
+    return F.conv_transpose2d(x, weight, bias, stride, padding, geometry.output_padding or 0, 1, dilation)
+
+
+def _as_row(geometry: Geometry) -> Geometry:
+    """A 1-D conv as one over an image of one row."""
+    return replace(
+        geometry,
+        kernel=(1, *geometry.kernel),
+        stride=(1, *geometry.stride),
+        dilation=(1, *geometry.dilation),
+        padding=(*geometry.padding, 0, 0),
+        output_padding=geometry.output_padding and (0, *geometry.output_padding),
+    )
+
+
+def _as_plane(geometry: Geometry) -> Geometry:
+    """A 3-D conv as a 2-D one over `_stacked_frames`."""
+    return replace(
+        geometry,
+        in_channels=geometry.in_channels * geometry.kernel[0],
+        kernel=geometry.kernel[1:],
+        stride=geometry.stride[1:],
+        dilation=geometry.dilation[1:],
+        padding=(0,) * 4 if geometry.pads_first else geometry.padding[:4],
+    )
+
+
+def _stacked_frames(x: Tensor, geometry: Geometry) -> Tensor:
+    """An image for each output frame, whose channels hold all the input frames that it reads."""
+    (stride, *_), (padding, *_), (dilation, *_), _ = geometry.conv_options
+    frames = x.flatten(3).transpose(1, 2)
+    frames = F.pad(frames, (0, 0, 0, 0, padding, padding)) if padding else frames
+    starts = range(0, geometry.kernel[0] * dilation, dilation)
+    span = frames.shape[1] - starts[-1]
+    stacked = torch.cat([frames[:, start : start + span : stride] for start in starts], 3)
+    return stacked.reshape(-1, x.shape[1] * len(starts), *x.shape[3:])

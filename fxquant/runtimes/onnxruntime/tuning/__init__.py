@@ -1,0 +1,18 @@
+"""Rewrites of a Q/DQ graph that change no value, and that steer ONNX Runtime on a CPU to its faster kernels."""
+
+from fxquant.export.onnx.gathers import gather_codes
+from fxquant.runtimes.onnxruntime.tuning.channels import widen_depthwise_convs
+from fxquant.runtimes.onnxruntime.tuning.gates import tile_pooled_gates
+from fxquant.runtimes.onnxruntime.tuning.heads import share_repeated_heads
+from fxquant.runtimes.onnxruntime.tuning.norms import divide_by_roots, keep_norms_unfused
+from fxquant.runtimes.onnxruntime.tuning.stems import stack_stem_rows
+
+CPU_TUNINGS = (
+    widen_depthwise_convs,
+    tile_pooled_gates,
+    stack_stem_rows,
+    keep_norms_unfused,
+    divide_by_roots,
+    share_repeated_heads,
+    gather_codes,
+)

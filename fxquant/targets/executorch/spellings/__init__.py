@@ -1,9 +1,0 @@
-"""ATen ops that XNNPACK lacks, spelled with those that it has. Every size is a plain number here.
-
-A function that returns `NotImplemented` leaves its op as it is.
-"""
-
-from fxquant.targets.executorch.spellings import formulas, moves, pools  # noqa: F401
-from fxquant.targets.executorch.spellings.table import KEPT_WHOLE, decompositions
-
-__all__ = ["KEPT_WHOLE", "decompositions"]

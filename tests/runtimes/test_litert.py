@@ -1,0 +1,306 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from device_models import MODELS
+from helpers import Net, conv, images, norm, small_resnet, unit
+from torch import nn
+
+import fxquant as fq
+from fxquant.graph.ops import ops
+from fxquant.graph.trees import tensors_in
+from fxquant.placement import quantizers_of
+from fxquant.runtimes.litert import layers
+
+litert = pytest.importorskip("ai_edge_litert.interpreter")
+schema = pytest.importorskip("ai_edge_litert.schema_py_generated")
+pytestmark = pytest.mark.runtime
+
+
+def after_conv(function, channels=4, **children):
+    return Net(lambda self, x: function(self, self.stem(x)), stem=conv(3, channels), **children)
+
+
+def affine(module):
+    with torch.no_grad():
+        module.weight.uniform_(0.5, 1.5)
+        module.bias.uniform_(-1, 1)
+    return module
+
+
+def excited(self, y):
+    return y * self.gate(self.b(F.relu(self.a(y.mean((2, 3), keepdim=True)))))
+
+
+def attention(self, y):
+    q, k, v = self.a(y.flatten(2).transpose(1, 2)).unflatten(2, (3, 2, 4)).permute(2, 0, 3, 1, 4).unbind()
+    return (F.normalize(q, dim=-1) @ k.transpose(-2, -1) / 2).softmax(-1) @ v
+
+
+def positions(self, y):
+    rows = torch.arange(y.shape[2], dtype=torch.float32).sin().view(1, 1, -1, 1).expand(1, 4, -1, y.shape[3])
+    return y + self.a(rows) + rows
+
+
+def layer_scale(self, y):
+    return y + self.gamma * self.b(F.gelu(self.a(self.norm(y.permute(0, 2, 3, 1))))).permute(0, 3, 1, 2)
+
+
+def volume(self, y):
+    return self.c(self.b(self.a(y.unflatten(1, (2, 4))))).mean((2, 3, 4))
+
+
+def sequence(self, y):
+    y = F.max_pool1d(self.a(y.flatten(2)), 3, 2, 1)
+    return self.c(F.interpolate(F.avg_pool1d(self.b(y), 2), scale_factor=2.0, mode="linear"))
+
+
+# fmt: off
+CASES = {
+    "strides": lambda: nn.Sequential(
+        unit(3, 8, stride=2), conv(8, 8, 5, groups=8), conv(8, 8, padding=2, dilation=2), conv(8, 4, stride=4)
+    ),
+    "groups": lambda: nn.Sequential(conv(3, 6, groups=3), conv(6, 8, groups=2), conv(8, 4, 2, padding="same")),
+    "padding modes": lambda: nn.Sequential(
+        conv(padding_mode="reflect"), conv(4, padding_mode="replicate"), conv(4, padding_mode="circular"),
+        nn.ZeroPad2d((2, -1, 0, 1)), nn.ReflectionPad2d(1),
+    ),
+    "transposed": lambda: nn.Sequential(
+        nn.ConvTranspose2d(3, 4, 4, 2, 1), nn.ReLU(), nn.ConvTranspose2d(4, 4, 3, 2, 0, 1, groups=2, dilation=2)
+    ),
+    "one dimension": lambda: after_conv(
+        sequence, a=nn.Conv1d(4, 6, 5, 2, 2), b=nn.Conv1d(6, 6, 3, groups=6), c=nn.ConvTranspose1d(6, 2, 2, 2)
+    ),
+    "three dimensions": lambda: after_conv(
+        volume, 8, a=nn.Conv3d(2, 4, 3, 1, 1), b=nn.Conv3d(4, 4, (3, 1, 1), (2, 1, 1), (1, 0, 0), groups=2),
+        c=nn.Conv3d(4, 6, 1, 2)
+    ),
+    "max pools": lambda: after_conv(lambda _, y: [
+        F.max_pool2d(y, 3, 2, 1), F.max_pool2d(y, 3, 2, ceil_mode=True), F.max_pool2d(y, 5, 1, 2),
+        F.adaptive_max_pool2d(y, 2), y.amax(1),
+    ]),
+    "average pools": lambda: after_conv(lambda _, y: [
+        F.avg_pool2d(y, 3, 2, 1), F.avg_pool2d(y, 3, 1, 1, count_include_pad=False), F.avg_pool2d(y, y.shape[2:]),
+        F.adaptive_avg_pool2d(y, (2, 4)), y.mean(1), y.sum((1, 3)), y.mean(2),
+    ]),
+    "resizing": lambda: after_conv(lambda _, y: [
+        F.interpolate(y, scale_factor=2), F.interpolate(y, (11, 5)), F.interpolate(y, (12, 20), mode="nearest-exact"),
+        F.interpolate(y, scale_factor=2, mode="bilinear"), F.interpolate(y, (61, 53), mode="bilinear"),
+        F.interpolate(y, (15, 15), mode="bilinear", align_corners=True),
+    ]),
+    "parts": lambda: after_conv(lambda _, y: [
+        *y.chunk(2, 1), y.split([1, 3], 1)[1], y[:, 1, ::2, 1:-1], y[..., None, 3], y.narrow(2, 1, 3),
+        torch.stack(y.unbind(1), -1), y[:, :1].expand_as(y), y.repeat(1, 2, 1, 1),
+    ]),
+    "shuffles": lambda: after_conv(lambda _, y: [
+        y.view(-1, 2, 4, 8, 8).transpose(1, 2).reshape(y.shape), F.channel_shuffle(y, 4), F.pixel_shuffle(y, 2),
+        F.pixel_unshuffle(y, 2), y.flatten(1), y.movedim(1, 3),
+    ], 8),
+    "activations": lambda: after_conv(lambda self, y: [
+        F.leaky_relu(y, 0.2), F.elu(y), F.gelu(y), F.gelu(y, approximate="tanh"), y.tanh(), y.sigmoid(), F.silu(y),
+        F.hardswish(y), F.hardsigmoid(y), self.a(y), y.abs(), y.exp(), y.relu(), F.hardtanh(y), y.clamp(0.1, 0.7),
+        y.softmax(1), y.log_softmax(-1),
+    ], a=nn.PReLU(4)),
+    "gates": lambda: nn.Sequential(
+        unit(3, 8, nn.SiLU), unit(8, 8, nn.Hardswish, groups=8),
+        Net(excited, a=conv(8, 4, 1), b=conv(4, 8, 1), gate=nn.Hardsigmoid()), unit(8, 8, nn.ReLU6),
+        Net(excited, a=conv(8, 4, 1), b=conv(4, 8, 1), gate=nn.Sigmoid()), conv(8),
+    ),
+    "arithmetic": lambda: after_conv(lambda self, y: [
+        y * 0.3 + 1e-7, 1 - y, y / -4, y - y.mean((2, 3), keepdim=True), y * self.table, torch.maximum(y, -y),
+        y**2, y * y.shape[1] ** -0.5, y / self.table.exp().sum(), y.max(1, keepdim=True)[0], y.float().detach(),
+    ], table=nn.Parameter(torch.randn(8, 8))),
+    "shared range": lambda: Net(
+        lambda self, x: self.d(torch.cat([self.a(x), self.b(x) * 4, self.c(x), x], 1)),
+        a=unit(), b=conv(), c=nn.Sequential(conv(), nn.Hardtanh(-0.2, 0.3)), d=conv(15),
+    ),
+    "lone norms": lambda: Net(
+        lambda self, x: self.flat(self.b(self.norm(self.a((x - self.mean) / self.std).relu()).relu()).mean((2, 3))),
+        a=conv(), norm=norm(4), b=conv(4), flat=norm(4, nn.BatchNorm1d),
+        mean=nn.Parameter(torch.randn(3, 1, 1)), std=nn.Parameter(torch.rand(1, 3, 1, 1) + 0.5),
+    ),
+    "layer norm": lambda: after_conv(
+        layer_scale, 16, norm=affine(nn.LayerNorm(16)), a=nn.Linear(16, 8), b=nn.Linear(8, 16),
+        gamma=nn.Parameter(torch.randn(16, 1, 1)),
+    ),
+    "group norm": lambda: nn.Sequential(conv(3, 8), affine(nn.GroupNorm(2, 8)), nn.ReLU(), conv(8)),
+    "instance norm": lambda: nn.Sequential(conv(), affine(nn.InstanceNorm2d(4, affine=True)), conv(4)),
+    "attention": lambda: after_conv(attention, a=nn.Linear(4, 24)),
+    "constants": lambda: after_conv(positions, a=conv(4)),
+}
+# fmt: on
+
+KERNELS = [litert.OpResolverType.AUTO, litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES]
+OPERATORS = {code: name for name, code in vars(schema.BuiltinOperator).items()}
+
+
+def student_of(model, x, *options, **more):
+    return fq.quantize(model.eval(), x[:2], x, *options, **{"target": "litert", "min_snr_db": None} | more)
+
+
+def run(path, tensors, kernels=KERNELS[0]):
+    """As a user would, who has only the file."""
+    interpreter = litert.Interpreter(str(path), experimental_op_resolver_type=kernels)
+    interpreter.allocate_tensors()
+    for details, x in zip(interpreter.get_input_details(), tensors, strict=True):
+        x, (scale, zero_point) = x.permute(0, 2, 3, 1) if x.dim() == 4 else x, details["quantization"]
+        x = (x / scale + zero_point).round().clamp(-128, 127).to(torch.int8) if scale else x
+        interpreter.set_tensor(details["index"], x.contiguous().numpy())
+    interpreter.invoke()
+    results = []
+    for details in interpreter.get_output_details():
+        y, (scale, zero_point) = torch.from_numpy(interpreter.get_tensor(details["index"])), details["quantization"]
+        y = (y.float() - zero_point) * (scale or 1)
+        results.append(y.permute(0, 3, 1, 2) if y.dim() == 4 else y)
+    return results
+
+
+def assert_near(expected, actual, decibels):
+    for want, got in zip(tensors_in(expected), actual, strict=True):
+        assert want.shape == got.shape and (want - got).norm() <= want.norm() * 10 ** (-decibels / 20)
+
+
+def contents(path):
+    model = schema.ModelT.InitFromPackedBuf(path.read_bytes())
+    names = [OPERATORS[model.operatorCodes[each.opcodeIndex].builtinCode] for each in model.subgraphs[0].operators]
+    return model, names
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_op_is_int8_and_near_the_model_with_both_kinds_of_kernel(name, tmp_path):
+    model, x = CASES[name](), images(32)
+    student = student_of(model, x, solver="nearest")
+    path = fq.export_litert(student, x[:2], tmp_path / "model.tflite", io_dtype=torch.int8)
+    types = {tensor.type for tensor in contents(path)[0].subgraphs[0].tensors}
+    assert types == {schema.TensorType.INT8, schema.TensorType.INT32}
+    for kernels in KERNELS:
+        assert_near(model(x[:2]), run(path, [x[:2]], kernels), 24)
+    assert torch.equal(
+        tensors_in(fq.load(model, x[:2], fq.save(student, tmp_path / "saved"))(x))[0], tensors_in(student(x))[0]
+    )
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_for_a_device_runs_wholly_on_an_ethos_u55(name, tmp_path):
+    pytest.importorskip("ethosu.vela")
+    build, shape = MODELS[name]
+    model, x = build(), torch.randn(32, *shape)
+    student = student_of(model, x)
+    assert not fq.report(model, student, x).left_float
+    path = fq.export_litert(student, x[:1], tmp_path / "model.tflite", io_dtype=torch.int8)
+    assert_near(model(x[:1]), run(path, [x[:1]]), 28)
+    options = ["--accelerator-config", "ethos-u55-256", "--output-dir", str(tmp_path)]
+    assert "CPU operators = 0 " in subprocess.check_output(
+        [sys.executable, "-m", "ethosu.vela", path, *options], text=True
+    )
+
+
+def test_the_file_holds_the_integers_of_the_student_aligned_and_nothing_of_the_user(tmp_path):
+    student = student_of(small_resnet(), x := images(32))
+    path = fq.export_litert(student, x[:2], tmp_path / "model.tflite")
+    (model, names), content = contents(path), path.read_bytes()
+    assert names[0] == "QUANTIZE" and names[-1] == "DEQUANTIZE" and not {"TRANSPOSE", "MAXIMUM"} & set(names)
+    graph, found = model.subgraphs[0], [op for op in ops(student) if op.kind == "quant_layer"]
+    written = [
+        each for each, name in zip(graph.operators, names, strict=True) if name in ("CONV_2D", "FULLY_CONNECTED")
+    ]
+    for layer, operator in zip(found, written, strict=True):
+        codes, scales, bias, _ = layer.module.integers(*quantizers_of(layer))
+        weights, biases = (graph.tensors[index] for index in operator.inputs[1:])
+        assert model.buffers[weights.buffer].data.view(np.int8).tolist() == codes.flatten().tolist()
+        assert model.buffers[biases.buffer].data.view(np.int32).tolist() == bias.tolist()
+        assert weights.quantization.scale.tolist() == scales.tolist() and codes.min() >= -127
+        assert content.index(model.buffers[weights.buffer].data.tobytes()) % 16 == 0
+    assert torch.allclose(run(path, [x[:2]])[0], student(x[:2]), atol=1e-5)
+    assert (
+        b".py" not in content and str(tmp_path).encode() not in content and x[0, 0, 0].numpy().tobytes() not in content
+    )
+
+
+def test_named_inputs_and_outputs_in_torchs_order(tmp_path):
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = conv(), nn.Linear(5, 4)
+
+        def forward(self, image, extra):
+            y = self.a(image) + self.b(extra)[:, :, None, None]
+            return {"sum": y, "again": y, "given": extra}
+
+    model, given = Pair().eval(), (images(32), torch.randn(32, 5))
+    student, example = fq.quantize(model, given, [given], target="litert"), tuple(x[:1] for x in given)
+    path = fq.export_litert(student, example, tmp_path / "a.tflite", channels_last=False, output_names=["y", "z", "e"])
+    found = litert.Interpreter(str(path)).get_signature_runner()(image=example[0].numpy(), extra=example[1].numpy())
+    assert_near(model(*example), [torch.from_numpy(found[name]) for name in "yze"], 30)
+    path = fq.export_litert(student, example, tmp_path / "b.tflite", io_dtype=torch.int8)
+    assert_near(model(*example), run(path, example), 30)
+
+
+def test_narrow_weights_and_activations_stay_within_their_grids(tmp_path):
+    student = student_of(small_resnet(), x := images(32), "w4a5")
+    assert_near(student(x[:2]), run(fq.export_litert(student, x[:2], tmp_path / "model.tflite"), [x[:2]]), 45)
+
+
+def test_a_clip_whose_size_is_read_leaves_no_operator(tmp_path):
+    model = Net(lambda self, x: (y := self.a(x)).view(y.shape[0], -1, 8, 8), a=unit())
+    path = fq.export_litert(student_of(model, x := images(32)), x[:2], tmp_path / "model.tflite")
+    assert contents(path)[1] == ["QUANTIZE", "CONV_2D", "DEQUANTIZE"]
+
+
+def test_a_student_of_another_target_works_or_is_refused(tmp_path):
+    path, x = tmp_path / "model.tflite", images(32)
+    with pytest.raises(fq.ExportError, match=r"`6`: its result stays float.*target='litert'"):
+        fq.export_litert(student_of(small_resnet(), x, target="onnxruntime"), x[:2], path)
+    with pytest.raises(fq.ExportError, match="reads a float tensor"):
+        fq.export_litert(fq.capture(unit(act=nn.Tanh)[2:], x), x[:2], path)
+    assert not path.exists()
+    unsigned = student_of(nn.Sequential(unit(), conv(4)), x, "w7a8", target="onnxruntime")
+    assert_near(unsigned(x[:2]), run(fq.export_litert(unsigned, x[:2], path), [x[:2]]), 45)
+
+
+@pytest.mark.parametrize("fault", ["padding", "bias"])
+def test_a_faulty_file_is_not_moved_into_place(fault, tmp_path, monkeypatch):
+    student = student_of(nn.Sequential(unit(stride=2), unit(4), conv(4)), x := images(32))
+    stored = layers.Weights.stored
+    if fault == "padding":
+        monkeypatch.setattr(layers, "padding_of", lambda windows: "SAME")
+    else:
+        monkeypatch.setattr(
+            layers.Weights, "stored", lambda own, *args: stored(own._replace(bias=own.bias // 2), *args)
+        )
+    with pytest.raises(fq.ExportError, match=r"`0\.0` is off by \d+ steps"):
+        fq.export_litert(student, x[:2], tmp_path / "model.tflite")
+    assert not list(tmp_path.iterdir())
+
+
+def test_bad_options_and_a_missing_runtime_are_named(tmp_path, monkeypatch):
+    student = student_of(unit(), x := images(8))
+    with pytest.raises(fq.ConfigError, match="io_dtype"):
+        fq.export_litert(student, x, tmp_path / "model.tflite", io_dtype=torch.uint8)
+    monkeypatch.setitem(sys.modules, "ai_edge_litert", None)
+    with pytest.raises(fq.ExportError, match=r"fxquant\[litert\]"):
+        fq.export_litert(student, x, tmp_path / "model.tflite")
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (F.mish, "no kernel for 'mish'"),
+        (lambda y: y.argmax(1), "`argmax`: it is no float tensor"),
+        (lambda y: y / y.sigmoid(), "can divide"),
+        (lambda y: y[:, [0, 2]], "only slices"),
+        (lambda y: F.interpolate(y, scale_factor=2, mode="bicubic"), "no bicubic resizing"),
+        (lambda y: F.interpolate(y, scale_factor=1.3), "whole size"),
+        (lambda y: F.adaptive_avg_pool2d(y, 3), "equal windows"),
+        (lambda y: F.avg_pool2d(y, 3, 2, 1, count_include_pad=False), "leaves out padding"),
+        (lambda y: F.max_pool2d(y, 2, dilation=2), "no dilation"),
+        (lambda y: F.pad(y, (1, 1), value=2.0), "no kernel for 'pad'"),
+        (lambda y: (y[:, :2].mul_(2), y)[1], "writes into"),
+    ],
+)
+def test_what_litert_lacks_is_named_before_calibration(function, message):
+    with pytest.raises(fq.ConfigError, match=message):
+        student_of(after_conv(lambda _, y: function(y)), images(8))

@@ -1,0 +1,97 @@
+import sys
+
+import device_models
+import onnx
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Net, conv, images, quantized, small_resnet, snr, unit
+from torch import nn
+
+import fxquant as fq
+from fxquant.export.onnx import qdq as onnx_graph
+from fxquant.graph.trees import Noise, tensors_in
+from fxquant.runtimes.qnn import write as qnn
+
+
+@pytest.fixture
+def emulator():
+    pytest.importorskip("onnxruntime_qnn")
+
+
+def two_gates():
+    """Their gains have equal codes and unequal scales."""
+    return nn.Sequential(unit(3, 16, nn.Hardswish), unit(16, 16, nn.Hardswish, groups=16), conv(16)).eval()
+
+
+def rare_ops():
+    def forward(self, x):
+        x = self.norm(self.up(self.first(x)))
+        return self.last(F.interpolate((1 - F.normalize(x) * 0.5) / 3, scale_factor=3))
+
+    norm = nn.GroupNorm(2, 4)
+    nn.init.uniform_(norm.weight, 0.1, 2)
+    return Net(forward, first=unit(act=nn.ReLU6), up=nn.ConvTranspose2d(4, 4, 2, 2, groups=2), norm=norm, last=conv(4))
+
+
+MODELS = device_models.MODELS | {"two_gates": (two_gates, (3, 8, 8)), "rare_ops": (rare_ops, (3, 4, 4))}
+
+
+@pytest.mark.runtime
+@pytest.mark.parametrize(("name", "precision"), [*((name, "w8a8") for name in MODELS), ("rare_ops", "w8a16")])
+def test_the_htp_takes_every_node_and_is_nearly_as_right_as_the_student(name, precision, emulator, tmp_path):
+    torch.manual_seed(0)
+    build, shape = MODELS[name]
+    model, x = build(), torch.randn(32, *shape)
+    student = fq.quantize(model, x[:2], x, precision, "qnn")
+    path = fq.export_onnx(student, x[:2], tmp_path / "model.onnx", free_batch=False)
+    found = qnn.load(path)([x[2:4]])
+    assert Noise().add(tensors_in(model(x[2:4])), found).decibels > snr(model, student, x[2:4]) - 4 > 25
+
+
+@pytest.mark.runtime
+def test_a_saved_student_exports_with_the_defaults(emulator, tmp_path):
+    torch.manual_seed(0)
+    model, x = small_resnet(), images(3)
+    fq.save(quantized(model, target="qnn"), tmp_path / "student")
+    student = fq.load(model, images(), tmp_path / "student")
+    assert not fq.report(model, student, x).left_float
+    path = fq.export_onnx(student, x, tmp_path / "model.onnx")
+    assert Noise().add(model(x), qnn.load(path)([x])[0]).decibels > 35
+
+
+@pytest.mark.runtime
+def test_the_emulator_catches_codes_that_two_scales_share(emulator, tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(onnx_graph, "unshare_codes", lambda graph: None)
+    with pytest.raises(fq.ExportError, match="in QNN the file differs"):
+        fq.export_onnx(quantized(two_gates(), target="qnn"), images(), tmp_path / "model.onnx", free_batch=False)
+
+
+def test_the_default_file_gives_each_scale_codes_of_its_own(tmp_path):
+    torch.manual_seed(0)
+    graph = onnx.load(fq.export_onnx(quantized(two_gates()), images(), tmp_path / "model.onnx", verify=False)).graph
+    stored = {tensor.name for tensor in graph.initializer}
+    codes = [node.input[0] for node in graph.node if node.op_type == "DequantizeLinear" and node.input[0] in stored]
+    assert len(codes) == len(set(codes)) == 10
+
+
+def test_the_missing_extra_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime_qnn", None)
+    with pytest.raises(fq.ExportError, match=r"fxquant\[qnn\]"):
+        fq.export_onnx(quantized(unit(), target="qnn"), images(), tmp_path / "model.onnx", free_batch=False)
+
+
+@pytest.mark.parametrize(
+    ("op", "reason"),
+    [
+        (nn.Mish(), "no kernel for 'mish'"),
+        (nn.AvgPool2d(3, 2, ceil_mode=True), "overhangs"),
+        (nn.AdaptiveAvgPool2d(3), "equal windows"),
+        (nn.MaxPool2d(2, dilation=2), "dilation"),
+        (conv(4, padding_mode="circular"), "circular"),
+    ],
+)
+def test_quantize_names_what_the_htp_cannot_run(op, reason):
+    with pytest.raises(fq.ConfigError, match=f"`1`: .*{reason}"):
+        quantized(nn.Sequential(conv(), op, conv(4)), target="qnn")

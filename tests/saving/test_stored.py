@@ -1,0 +1,84 @@
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from stored.students import CASES, FEATURES, LATER, images, own_layers
+
+import fxquant as fq
+from fxquant.saving.student import FORMAT
+
+STORED = Path(__file__).parents[1] / "stored"
+FILES = sorted(STORED.glob("format*/*.safetensors"))
+NO_FILE_HOLDS = {"mixed", "fcos"}  # HiFloat8, and post-processing that cannot be scripted
+AS_ONNX = {"opaque_model", "openvino_multiplier", "amct"}
+
+
+def label(path):
+    return f"{path.parent.name}/{path.stem}"
+
+
+def opened(path):
+    case = CASES[path.stem]
+    return fq.load(case.build(), case.inputs(2, 0), path, **case.needs)
+
+
+def gives_its_answers(student, path):
+    """Another CPU may round a value of a few samples the other way. A fault moves them all."""
+    stored, found = load_file(path.with_suffix(".answers"))["answers"], CASES[path.stem].answers(student)
+    errors = (found - stored).norm(dim=1) / stored.norm(dim=1)
+    return bool((errors < 1e-5).sum() >= len(errors) / 2 and errors.max() < 0.2)
+
+
+def test_each_format_has_its_students():
+    first, second, latest = ({path.stem for path in FILES if path.parent.name == f"format{n}"} for n in (1, 2, FORMAT))
+    assert first == CASES.keys() - LATER.keys() and second > FEATURES.keys()
+    assert latest >= {*FEATURES, *LATER}
+
+
+@pytest.mark.parametrize("path", FILES, ids=label)
+def test_a_stored_student_gives_its_answers_saves_again_and_exports(path, tmp_path):
+    student, example = opened(path), CASES[path.stem].inputs(2, 0)
+    assert gives_its_answers(student, path)
+    if path.parent.name != f"format{FORMAT}":
+        assert gives_its_answers(opened(fq.save(student, tmp_path / path.name)), path)
+    is_like_an_older_one = any(other < path and other.stem == path.stem for other in FILES)
+    if path.stem not in NO_FILE_HOLDS and not is_like_an_older_one:
+        # Each export verifies itself, and TorchScript's is the quickest.
+        assert (fq.export_onnx if path.stem in AS_ONNX else fq.export_torchscript)(student, example, tmp_path / "file")
+
+
+@pytest.mark.parametrize("name", ["trained", "amct", "delayed_scaling", "vit"])
+def test_the_answers_show_any_one_quantizer_that_is_off(name):
+    student = opened(path := STORED / f"format1/{name}.safetensors")
+    layers = [layer.weight_quantizer for layer in own_layers(student)]
+    for quantizer in (*layers, *(m for m in student.modules() if isinstance(m, fq.nn.ActivationQuantizer))):
+        with fq.quantizers_off(quantizer):
+            assert not gives_its_answers(student, path)
+
+
+@pytest.mark.parametrize("name", ["mobilenet_v2", "trained"])
+def test_format_1_survives_an_edit_that_renames_nodes(name, monkeypatch):
+    create_name = torch.fx.graph._Namespace.create_name
+
+    def as_if_written_otherwise(self, candidate, item):
+        if candidate in ("add", "mul"):
+            create_name(self, candidate, None)
+        return create_name(self, {"sigmoid": "logistic"}.get(candidate, candidate), item)
+
+    names = opened(path := STORED / f"format1/{name}.safetensors").state_dict().keys()
+    monkeypatch.setattr(torch.fx.graph._Namespace, "create_name", as_if_written_otherwise)
+    student = opened(path)
+    assert student.state_dict().keys() != names and gives_its_answers(student, path)
+
+
+def test_format_1_names_what_it_needs_and_notices_damage_and_other_code(tmp_path):
+    with pytest.raises(fq.CheckpointError, match="the rule `absorb_gain`, the rule `harden`"):
+        fq.load(CASES["own_rules"].build(), images(2, 0), STORED / "format1/own_rules.safetensors")
+    model, path = CASES["thorough"].build(), STORED / "format1/thorough.safetensors"
+    (damaged := tmp_path / "damaged").write_bytes(path.read_bytes()[:-1] + b"\x01")
+    with pytest.raises(fq.CheckpointError, match="checksum"):
+        fq.load(model, images(2, 0), damaged)
+    model[2] = torch.nn.MaxPool2d(4)
+    with pytest.raises(fq.CheckpointError, match="it gives an error"):
+        fq.load(model, images(2, 0), path)
