@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fxquant.errors import ConfigError
 from fxquant.formats import Precision
@@ -11,6 +11,9 @@ from fxquant.patterns import Rule
 from fxquant.patterns.rules import as_rules
 from fxquant.targets.kernel import BETWEEN_KERNELS, Kernel, layer_kernels
 from fxquant.targets.kinds import LAYER_KINDS, checked_kinds, kind_of
+
+if TYPE_CHECKING:
+    from fxquant.export.onnx.readers import Runtime
 
 _AS_IT_IS: Any = ...
 # With the pair limit, the file is right in ONNX Runtime too, which runs what it can on integers.
@@ -52,6 +55,7 @@ class Target:
     symmetric_weights: InitVar[bool] = _AS_IT_IS
     layers_own_quantizers: bool = False
     _: KW_ONLY
+    runtime: "str | Runtime | None" = None
     kernels: Mapping[str, Any] = field(default_factory=_INPUTS_ONLY.copy, hash=False, repr=False)
     allows_float: bool = True
     joins_outputs_in_float: bool = False

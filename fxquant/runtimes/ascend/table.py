@@ -6,6 +6,7 @@ from fxquant.targets.target import Target
 
 ASCEND = Target(
     "ascend",
+    runtime="ascend",
     kernels=dict.fromkeys(LAYER_KINDS, layer_kernels(symmetric=True)),
     scales_channels_freely=False,
     layers_own_quantizers=True,

@@ -43,6 +43,7 @@ def _why_not(found: Op) -> str | None:
 
 EXECUTORCH = Target(
     "executorch",
+    runtime="executorch",
     rules=(*GATE_RULES, _lone_norm_as_conv),
     kernels={
         **dict.fromkeys(LAYER_KINDS, (_LAYER, Kernel(output="float"))),  # only a repair takes the second

@@ -114,6 +114,7 @@ def _why_not_resize(op: Op, source: tuple[int, ...], result: tuple[int, ...]) ->
 
 LITERT = Target(
     "litert",
+    runtime="litert",
     rules=(*GATE_RULES, *INTEGER_RULES),
     kernels={
         **dict.fromkeys(LAYER_KINDS, Kernel(_INT8, _WEIGHTS)),

@@ -16,6 +16,7 @@ _ON_DYNAMIC_INPUTS = [Kernel(each, _INT8, "float", pair_limit=PAIR_LIMIT) for ea
 
 ONNXRUNTIME = Target(
     "onnxruntime",
+    runtime="onnxruntime",
     rules=GATE_RULES,
     kernels={
         "conv": layer_kernels("own", pair_limit=PAIR_LIMIT),

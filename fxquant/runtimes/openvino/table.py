@@ -5,6 +5,7 @@ from fxquant.targets.target import Target
 
 OPENVINO = Target(
     "openvino",
+    runtime="openvino",
     kernels={
         **dict.fromkeys(("conv", "linear"), layer_kernels(pair_limit=128, pairs_span_positions=False)),
         **dict.fromkeys(("depthwise_conv", "conv_transpose"), layer_kernels()),

@@ -64,6 +64,7 @@ def _overhangs(pool: Op, source: tuple[int, ...]) -> bool:
 
 QNN = Target(
     "qnn",
+    runtime="qnn",
     rules=(
         *GATE_RULES,
         split_off_gains,

@@ -35,6 +35,7 @@ def _why_not(op: Op) -> str | None:
 
 TENSORRT = Target(
     "tensorrt",
+    runtime="tensorrt",
     kernels={
         # With the pair limit, the file is right in ONNX Runtime too, where most people try it first.
         **dict.fromkeys(("conv", "linear"), _layer_kernels(pair_limit=128)),
