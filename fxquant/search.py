@@ -18,7 +18,6 @@ from fxquant.accuracy.verdict import readings, worst
 from fxquant.algorithms import Ridge, fit_scales
 from fxquant.distillation.blocks import is_own_layer
 from fxquant.distillation.solving import USUAL, LayerProblem
-from fxquant.equalization.sensitivity import noise_alone
 from fxquant.errors import ConfigError, DataError
 from fxquant.formats import Precision
 from fxquant.graph.module import Captured, fetch
@@ -33,6 +32,7 @@ from fxquant.running.batches import Batches, share_of
 from fxquant.running.cache import Cache
 from fxquant.running.data_checks import require_variation
 from fxquant.running.evaluator import calls_by_graph, observe
+from fxquant.running.gradients import noise_alone
 from fxquant.targets import Target
 from fxquant.workflow import capture_for, recipe
 

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from fxquant.algorithms.equalization import LEFT_BY_DISTILLATION
 from fxquant.distillation.blocks import is_model_layer
-from fxquant.equalization.sensitivity import noise_alone
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops
@@ -20,6 +19,7 @@ from fxquant.placement import quantizers_of
 from fxquant.running.batches import Batches
 from fxquant.running.cache import Cache
 from fxquant.running.evaluator import calls_by_graph, stateless
+from fxquant.running.gradients import noise_alone
 
 _BATCHES = 2
 _MOST_VALUES = 700_000  # of the inputs of each

@@ -7,8 +7,9 @@ import torch
 from torch import fx
 
 from fxquant.graph.analysis import evaluate, readers
+from fxquant.graph.neighbors import output_of, spatial_mean_axes
 from fxquant.graph.ops import DROPS_PATHS, Op
-from fxquant.nn.layer import QuantLayer
+from fxquant.nn import ChannelGain, QuantLayer
 
 _ELEMENTWISE = ("relu", "leaky_relu", "identity", "dropout", "quantize", *DROPS_PATHS)
 _SPATIAL = ("max_pool", "avg_pool", "adaptive_avg_pool", "resize")
@@ -62,17 +63,6 @@ def reach_of(start: Op, channel_axis: int, through_transposes: bool = False) -> 
     return Reach(axes, list(layers.values()), sources) if layers else None
 
 
-def output_of(layer: Op) -> Op:
-    """The layer, or the clip that alone reads it."""
-    following = [layer.at(node) for node in readers(layer.node)]
-    is_clipped = len(following) == 1 and following[0].bounds and not following[0].node.meta.get("writes")
-    return following[0] if is_clipped else layer
-
-
-def producer_of(output: Op) -> Op:
-    return output.at(output.operands[0]) if output.bounds else output
-
-
 def _permutation(op: Op) -> list[int] | None:
     """Of a transpose whose axes are literals. The strides of its result tell it, however it is spelled."""
     node = op.node
@@ -100,17 +90,7 @@ def _origin(op: Op, axis: int) -> Op | None:
             return None
         op = source
     is_aligned = op.module.geometry.channel_axis == axis - len(op.shape or ())
-    return output_of(op) if is_aligned and not op.module.is_helper else None
-
-
-def spatial_mean_axes(op: Op) -> list[int]:
-    """The axes that a `mean` reduces, counted from the front. Empty if they are not given as literals."""
-    dims = op.option("dim", 1)
-    dims = [dims] if isinstance(dims, int) else dims
-    shape = op.at(op.operands[0]).shape
-    if not shape or not isinstance(dims, (list, tuple)) or not all(isinstance(dim, int) for dim in dims):
-        return []
-    return sorted(dim % len(shape) for dim in dims)
+    return output_of(op) if is_aligned and not isinstance(op.module, ChannelGain) else None
 
 
 def _commutes(op: Op, source: Op, axis: int) -> bool:

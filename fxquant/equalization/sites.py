@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxquant.equalization.reach import Reach, output_of, producer_of, reach_of
+from fxquant.equalization.reach import Reach, reach_of
 from fxquant.graph.analysis import overwritten_nodes, readers
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured
+from fxquant.graph.neighbors import output_of, producer_of
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ChannelClip, ChannelScale, QuantLayer
 from fxquant.placement.grids import RUNS_ON_INTEGERS, grids_of, quantizers_of

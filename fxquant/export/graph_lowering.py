@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxquant.equalization.reach import output_of
 from fxquant.errors import ExportError
 from fxquant.export.embeddings import IntegerTable, TiedTable
 from fxquant.export.fusion import fold_smoothing, join_siblings
@@ -14,6 +13,7 @@ from fxquant.graph import analysis
 from fxquant.graph.editing import Editor, swap_modules
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, Scope, is_plain_name, join, regions
+from fxquant.graph.neighbors import output_of
 from fxquant.graph.nodes import Leaf, Observer
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import (

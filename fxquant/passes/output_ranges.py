@@ -7,11 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor, fx
 
-from fxquant.equalization.reach import output_of
 from fxquant.equalization.sites import read_only_in_float
 from fxquant.graph.analysis import ancestors, readers
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured, regions
+from fxquant.graph.neighbors import output_of
 from fxquant.graph.nodes import Assemble
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ChannelShift, QuantLayer

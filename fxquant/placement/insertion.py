@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import fx
 
-from fxquant.equalization.reach import producer_of
 from fxquant.graph.analysis import readers
 from fxquant.graph.editing import Editor, swap_modules
 from fxquant.graph.module import Captured
+from fxquant.graph.neighbors import producer_of
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ActivationQuantizer, DynamicQuantizer, FixedQuantizer, QuantLayer
 from fxquant.placement.grids import RUNS_IN_FLOAT, RUNS_ON_INTEGERS, keeps_grid

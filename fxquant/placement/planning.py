@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import fx
 
-from fxquant.equalization.reach import spatial_mean_axes
 from fxquant.formats import Scheme
 from fxquant.graph.analysis import overwritten_nodes, readers
 from fxquant.graph.module import Captured
+from fxquant.graph.neighbors import spatial_mean_axes
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ChannelScale, QuantLayer
 from fxquant.placement.grids import computes, fixed_by_sizes, keeps_grid
