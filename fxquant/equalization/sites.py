@@ -14,7 +14,7 @@ from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured
 from fxquant.graph.neighbors import output_of, producer_of
 from fxquant.graph.ops import Op, ops
-from fxquant.nn import ChannelClip, ChannelScale, QuantLayer
+from fxquant.nn import ChannelClip, ChannelGain, ChannelScale, QuantLayer
 from fxquant.placement.grids import RUNS_ON_INTEGERS, grids_of, quantizers_of
 from fxquant.targets import Target
 
@@ -45,7 +45,7 @@ class Site:
 
     def gate(self) -> Op | None:
         """The `ChannelGain` that is there only to take the factors out ahead of a SiLU's sigmoid."""
-        for layer in (layer for layer in self.reach.layers if layer.module.is_helper):
+        for layer in (layer for layer in self.reach.layers if isinstance(layer.module, ChannelGain)):
             rounded = readers(layer.node)
             if [layer.at(node).kind for each in rounded for node in (each, *readers(each))] == ["quantize", "sigmoid"]:
                 return layer
@@ -150,7 +150,7 @@ def _between_layers(layers: list[Op], target: Target) -> list[Site]:
     calls, sites, claimed = Counter(op.module for op in layers), [], set[fx.Node]()
     for layer in layers:
         tensor = output_of(layer)
-        is_activation_gate = layer.module.is_helper and tensor is not layer
+        is_activation_gate = isinstance(layer.module, ChannelGain) and tensor is not layer
         if is_activation_gate or layer.node in claimed:
             continue
         if reach := reach_of(tensor, layer.module.geometry.channel_axis, through_transposes=not target.allows_float):
@@ -168,7 +168,7 @@ def read_only_in_float(found: list[Op]) -> list[Op]:
     kernels = [op for op in found if isinstance(op.module, QuantLayer) or op.node.meta.get(RUNS_ON_INTEGERS)]
     read = {grids[node].module for op in kernels for node in op.node.all_input_nodes if node in grids}
     sinks = [
-        (op, quantizers_of(op)[1]) for op in kernels if isinstance(op.module, QuantLayer) and not op.module.is_helper
+        (op, quantizers_of(op)[1]) for op in kernels if isinstance(op.module, QuantLayer) and op.module.is_from_model
     ]
     return [
         op

@@ -10,6 +10,9 @@ from fxquant.nn.layer import QuantLayer
 class ChannelGain(QuantLayer):
     """An identity 1x1 depthwise conv on the output of `like`, which equalization gives its factors."""
 
+    is_from_model = False
+    takes_any_input_grid = True
+    is_elementwise = True
     is_helper = True
 
     def __init__(self, like: QuantLayer) -> None:

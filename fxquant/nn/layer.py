@@ -48,8 +48,13 @@ class QuantLayer(Wrapper, Leaf):
 
     fx_kind, wraps = "quant_layer", "layer"
     never_writes_buffers = True
+    is_from_model = True
+    """Whether the model has this layer too. Only such a layer counts in reports, and trains."""
+    takes_any_input_grid = False
+    """Whether it reads its input on the grid where that lies, and so needs no quantizer of its own scheme."""
+    is_elementwise = False
+    """Whether it only multiplies and adds by channel, which torch does faster without a conv kernel."""
     is_helper = False
-    """True for a `ChannelGain`, which a target's rule added and which is no layer of the model."""
     is_tied = False
     """Whether an embedding reads its codes too, which must therefore stay the nearest."""
     is_chosen = False
@@ -89,6 +94,17 @@ class QuantLayer(Wrapper, Leaf):
         self._precision = precision
         self.weight_quantizer.use(precision.weight_scheme)
 
+    def share_scale_before_norm(self) -> None:
+        """As in AMCT, give the weights one symmetric scale before the norm is folded in."""
+        shared = replace(self.weight_quantizer.scheme, per="tensor", symmetric=True)
+        self.precision = replace(self.precision, weights=shared)
+        self.scales_before_norm = True
+
+    @property
+    def has_one_weight_scale(self) -> bool:
+        """Whether all rows of the folded weights share a scale, so that a file stores one number."""
+        return self.weight_quantizer.scheme.per == "tensor" and not self.scales_before_norm
+
     @property
     def is_shifted(self) -> bool:
         return isinstance(self.output_shift, Tensor) or bool(self.output_shift)
@@ -109,6 +125,17 @@ class QuantLayer(Wrapper, Leaf):
         """By how much each row's scale exceeds the one that its scheme speaks of."""
         gains = (norm_gain(self.norm) / self.output_factors).abs()
         return gains.where((gains > 1e-12) & self.scales_before_norm, 1)
+
+    def without_gains(self, rows: Tensor) -> Tensor:
+        """The rows that the scheme's scales are fitted to. `with_gains` takes those scales back to `rows`."""
+        return rows / self.gains()[:, None] if self.scales_before_norm else rows
+
+    def with_gains(self, scales: Tensor) -> Tensor:
+        return scales * self.gains()[:, None] if self.scales_before_norm else scales
+
+    def output_without_gains(self, y: Tensor) -> Tensor:
+        """What the layer would give in place of `y`, if its rows and its bias were divided by their gains."""
+        return y / self.geometry.per_channel(self.gains()) if self.scales_before_norm else y
 
     @torch.no_grad()
     def store(self, rounded: Rounded) -> None:

@@ -104,7 +104,7 @@ def _peaks_after(clip: Op, tensors: Tensors) -> Tensor:
 
 
 def _has_one_scale(layer: Op) -> bool:
-    return layer.module.precision.weight_scheme.per == "tensor" and not layer.module.scales_before_norm
+    return layer.module.has_one_weight_scale
 
 
 def _roundings(site: Site, tensors: Tensors) -> Iterator[equalization.Rounding]:
