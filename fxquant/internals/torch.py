@@ -1,0 +1,409 @@
+"""All of torch's private and experimental names that fxquant uses, for torch 2.11 to 2.14.
+
+Whatever loads SymPy, Dynamo, Inductor or ONNX is imported on use. Importing this file needs no `torch.jit`.
+"""
+
+import copy
+import functools
+import io
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, fx, nn
+from torch._higher_order_ops import utils as higher_order_utils
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fxquant.internals.patching import patched
+
+_ModuleClass = TypeVar("_ModuleClass", bound=type[nn.Module])
+
+# What a module holds. Each function returns the module's own container, so an edit of the result edits the module.
+# Unlike `named_children()` and its kin, the containers list a member under each of its names, and may hold None.
+
+CHILDREN_FIELD = "_modules"
+PARAMETERS_FIELD = "_parameters"
+BUFFERS_FIELD = "_buffers"
+MEMBER_FIELDS = (CHILDREN_FIELD, PARAMETERS_FIELD, BUFFERS_FIELD)
+"""The keys of `vars(module)` that hold its members."""
+
+
+def child_dict(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def parameter_dict(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_dict(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def member_dicts(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The children, the parameters and the buffers."""
+    return module._modules, module._parameters, module._buffers
+
+
+def non_persistent_names(module: nn.Module) -> set[str]:
+    """The buffers that `state_dict` leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def set_member_dicts(
+    module: nn.Module,
+    *,
+    children: dict[str, Any] | None = None,
+    parameters: dict[str, Any] | None = None,
+    buffers: dict[str, Any] | None = None,
+) -> None:
+    """Give `module` other containers. A shallow copy that shared the old containers keeps them."""
+    for field, members in zip(MEMBER_FIELDS, (children, parameters, buffers), strict=True):
+        if members is not None:
+            vars(module)[field] = members
+
+
+def copy_members(source: nn.Module, destination: nn.Module) -> None:
+    """Give `destination` the children and tensors of `source`, in containers of its own."""
+    for field in (*MEMBER_FIELDS, "_non_persistent_buffers_set"):
+        vars(destination)[field] = copy.copy(vars(source)[field])
+
+
+# Hooks
+
+
+def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_pre_hooks
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a hook runs before or after the module's `forward`."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+_HOOK_FIELDS = tuple(field for field in vars(nn.Module()) if field.startswith("_forward"))
+
+
+def copy_hooks(source: nn.Module, destination: nn.Module) -> None:
+    """Give `destination` the forward hooks of `source` with their options, in containers of its own."""
+    for field in _HOOK_FIELDS:
+        vars(destination)[field] = copy.copy(vars(source)[field])
+
+
+# Particular modules
+
+ConvNd = nn.modules.conv._ConvNd
+"""The base class of all convs, transposed or not."""
+ConvTransposeNd = nn.modules.conv._ConvTransposeNd
+
+
+def conv_padding(conv: ConvNd) -> tuple[int, ...]:
+    """The padding in the order that `F.pad` takes, also for `padding="same"`."""
+    return tuple(conv._reversed_padding_repeated_twice)
+
+
+def recurrent_weight_names(module: nn.RNNBase) -> list[str]:
+    """In the order in which `torch.lstm` and its kin take the weights."""
+    return module._flat_weights_names
+
+
+def pruned_tensor_name(hook: Any) -> str:
+    """The parameter that a hook of `torch.nn.utils.prune` masks."""
+    return hook._tensor_name
+
+
+def is_quantized_by_torch(module: nn.Module) -> bool:
+    """Whether `module` is one of `torch.ao`'s integer layers."""
+    return hasattr(module, "_packed_params")
+
+
+def module_inside_compiled(module: nn.Module) -> nn.Module | None:
+    """The module that was given to `torch.compile`, if `module` is the wrapper that came back."""
+    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
+
+
+def undo_compile(module: nn.Module) -> None:
+    """Undo `module.compile()`."""
+    vars(module).pop("_compiled_call_impl", None)
+
+
+# Tensors
+
+TensorBase = torch._C.TensorBase
+"""The base class of `Tensor`, which holds the methods that are written in C++."""
+PRIVATE_TENSOR_QUERIES = frozenset({"_version", "_base", "_backward_hooks", "_is_view", "_is_zerotensor"})
+"""A `TorchFunctionMode` sees these when torch inspects a tensor. None of them reads values or sizes."""
+
+
+def version_of(x: Tensor) -> int:
+    """A count that grows with each write to `x`, or to a view of the same memory."""
+    return x._version
+
+
+def storage_id(x: Tensor) -> int:
+    """Equal for dense tensors that share their memory, even empty ones."""
+    return x.untyped_storage()._cdata
+
+
+def is_view(x: Tensor) -> bool:
+    return x._base is not None
+
+
+def lazy_clone(x: Tensor) -> Tensor:
+    """A copy that takes no memory until either side is written to."""
+    return torch._lazy_clone(x)
+
+
+def per_channel_quantized(codes: Tensor, scales: Tensor, zero_points: Tensor, axis: int) -> Tensor:
+    """One of torch's quantized tensors, with exactly these codes."""
+    return torch._make_per_channel_quantized_tensor(codes, scales, zero_points, axis)
+
+
+def mps_generator() -> torch.Generator:
+    return torch.mps._get_default_mps_generator()
+
+
+# Functions and operators
+
+NN_BUILTINS = torch._C._nn
+"""The module that holds the C++ functions behind `torch.nn.functional`."""
+ASSERT = "_assert"
+"""The name of torch's function that asserts without a branch in Python."""
+ASSERTION_CALLS = ("torch._assert", "torch._check", ASSERT)
+"""How a model's source calls torch's assertions."""
+pack_padded_sequence = torch._pack_padded_sequence
+"""What a `TorchFunctionMode` sees of the function of this name in `torch.nn.utils.rnn`."""
+pad_packed_sequence = torch._pad_packed_sequence
+shape_as_tensor = torch._shape_as_tensor
+"""A tensor's shape, which stays dynamic in a trace and in TorchScript."""
+
+
+def is_operator(item: Any) -> bool:
+    """Whether `item` is like `torch.ops.aten.add` or `torch.ops.aten.add.Tensor`."""
+    return isinstance(item, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+
+
+def is_operator_packet(item: Any) -> bool:
+    """Whether `item` is like `torch.ops.aten.add`, with no overload chosen."""
+    return isinstance(item, torch._ops.OpOverloadPacket)
+
+
+def operator_name(item: Any) -> str | None:
+    """`"aten::add"` for `torch.ops.aten.add.Tensor`, and None for anything that is not an operator's overload."""
+    return str(item._schema.name) if hasattr(item, "_schema") else None
+
+
+def dotted_name(function: Any) -> str:
+    """Where a function says that it can be imported from. An operator names a private module, which is put right."""
+    name = f"{getattr(function, '__module__', None)}.{getattr(function, '__name__', None)}"
+    return name.replace("._ops.", ".ops.")
+
+
+def without_function_modes() -> AbstractContextManager[Any]:
+    """Inside, no `TorchFunctionMode` sees a call."""
+    return torch._C.DisableTorchFunction()
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    """Inside, tensors have real values and nothing is recorded, even while `torch.export` runs."""
+    return _disable_current_modes()
+
+
+def redirecting_cond(current: Callable[[], Callable[..., Any] | None]) -> AbstractContextManager[Any]:
+    """Inside, torch's own `cond` hands its arguments to the function that `current()` returns, if it returns one.
+
+    This reaches a model that imported `cond` by name. Older releases of torch lack the hook, and nothing happens.
+    """
+    compile_and_call = getattr(higher_order_utils, "_hop_compile_and_call", None)
+    if compile_and_call is None:
+        return nullcontext()
+
+    def redirect(function: Any, args: Any, *rest: Any) -> Any:
+        replacement = current() if function.__name__ == "_cond_op_wrapper" else None
+        if replacement is None:
+            return compile_and_call(function, args, *rest)
+        return replacement(*args)
+
+    return patched(higher_order_utils, "_hop_compile_and_call", redirect)
+
+
+# torch.fx
+
+
+def is_erased(node: fx.Node) -> bool:
+    return node._erased
+
+
+def impure_module(cls: _ModuleClass) -> _ModuleClass:
+    """A class decorator. fx keeps the calls of such a module even if nothing reads their result."""
+    cls._is_impure = True  # type: ignore[attr-defined]
+    return cls
+
+
+def formatting_targets(format_target: Callable[[str, str], str]) -> AbstractContextManager[Any]:
+    """Inside, fx writes the source that fetches a module or tensor as `format_target("self", path)`."""
+    return patched(fx.graph, "_format_target", format_target)
+
+
+def make_fx(function: Callable[..., Any], decompositions: Mapping[Any, Any]) -> Callable[..., fx.GraphModule]:
+    """A function that takes the arguments of `function`, and returns the ATen operators that it ran as a graph."""
+    from torch.fx.experimental import proxy_tensor
+
+    return proxy_tensor.make_fx(function, decompositions)
+
+
+# Dynamic shapes under torch.export. A symbolic value is a `SymInt`, a `SymFloat` or a `SymBool`.
+
+
+def statically_known_true(condition: Any) -> bool:
+    """Whether `condition` holds at every size. Asking adds no guard."""
+    from torch.fx.experimental import symbolic_shapes
+
+    return symbolic_shapes.statically_known_true(condition)
+
+
+def guard_or_false(condition: Any) -> bool:
+    """Like `bool(condition)`, but False where the condition depends on tensor values."""
+    from torch.fx.experimental import symbolic_shapes
+
+    return symbolic_shapes.guard_or_false(condition)
+
+
+def assume(condition: Any) -> None:
+    """Tell `torch.export` that `condition` holds. A plain False raises an error."""
+    torch._check(condition)
+
+
+def expression_of(symbolic: Any) -> Any:
+    """The SymPy expression of a symbolic value."""
+    return symbolic.node.expr
+
+
+def symbol_of(size: torch.SymInt) -> Any:
+    """The SymPy symbol that an input's size began with, even if torch has since found it equal to another."""
+    return size.node._expr
+
+
+def example_value(size: torch.SymInt) -> Any:
+    """The size in the example, or None if the size depends on tensor values."""
+    return size.node.hint if size.node.has_hint() else None
+
+
+def as_python_function(expression: Any) -> Callable[[dict[str, int]], Any]:
+    """From the values of the symbols, by name, to the value of a SymPy expression of torch's."""
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+    from torch.utils._sympy.printers import PythonPrinter
+
+    code = compile(PythonPrinter().doprint(expression), "<size>", "eval")
+    return lambda values: eval(code, SYMPY_INTERP, values)
+
+
+class ShapeEnvironment:
+    """What `torch.export` has learned about the symbols of the trace that `size` belongs to."""
+
+    def __init__(self, size: torch.SymInt) -> None:
+        self._environment: Any = size.node.shape_env
+
+    def guards(self) -> list[Any]:
+        """The SymPy conditions that the trace has relied on so far."""
+        return [guard.expr for guard in self._environment.guards]
+
+    @contextmanager
+    def watching_replacements(self, watch: Callable[[Any, Any], None]) -> Iterator[None]:
+        """Inside, `watch(symbol, expression)` runs before torch replaces a symbol by a number or another symbol."""
+        set_replacement = self._environment._set_replacement
+
+        def watched(symbol: Any, expression: Any, reason: str) -> None:
+            watch(symbol, expression)
+            set_replacement(symbol, expression, reason)
+
+        with patched(self._environment, "_set_replacement", watched):
+            yield
+
+
+# TorchScript, which torch has deprecated. The first two functions also work in a torch that no longer has it.
+
+
+def is_scripted(module: Any) -> bool:
+    """Whether `module` came from `torch.jit.script`, `torch.jit.trace` or `torch.jit.load`."""
+    script_module = getattr(vars(torch).get("jit"), "ScriptModule", None)
+    return script_module is not None and isinstance(module, script_module)
+
+
+def is_jit_tracing() -> bool:
+    """Whether `torch.jit.trace`, or the older ONNX exporter, is running."""
+    is_tracing = getattr(vars(torch).get("jit"), "is_tracing", None)
+    return is_tracing is not None and is_tracing()
+
+
+class CompiledScript:
+    """The C++ object behind one TorchScript module, without its children."""
+
+    def __init__(self, module: Any) -> None:
+        self._compiled = module._c
+
+    def code(self) -> str:
+        """The graphs of all its methods, as text."""
+        return "".join(str(self._compiled._get_method(name).graph) for name in self._compiled._method_names())
+
+    def attribute_names(self) -> list[str]:
+        """The buffers and plain attributes. Parameters, children and objects of scripted classes are left out."""
+        declared: Any = torch._C.ConcreteModuleType.from_jit_type(self._compiled._type())
+        return [
+            name
+            for name, (kind, is_parameter) in declared.get_attributes().items()
+            if not is_parameter and not isinstance(kind, torch._C.ClassType)
+        ]
+
+    def get(self, name: str) -> Any:
+        return self._compiled.getattr(name)
+
+    def set(self, name: str, value: Any) -> None:
+        self._compiled.setattr(name, value)
+
+
+# The ONNX exporters
+
+
+def without_older_exporters_log() -> AbstractContextManager[Any]:
+    """The older ONNX exporter prints its whole graph when it fails."""
+    return patched(torch._C, "_jit_onnx_log", lambda *_: None)
+
+
+def float_tensor_type() -> Any:
+    """The type of a float32 tensor of unknown rank, in the older ONNX exporter's graphs."""
+    return torch._C.TensorType.get().with_dtype(torch.float32)
+
+
+def cache_onnx_operator_table() -> None:
+    """From now on, this process builds the ONNX exporter's table of operators once, and not for each export."""
+    from torch.onnx._internal._lazy_import import onnxscript_apis
+
+    onnxscript_apis.get_torchlib_ops = functools.cache(onnxscript_apis.get_torchlib_ops)
+
+
+# AOTInductor
+
+
+def aoti_compile(program: "torch.export.ExportedProgram", package: io.BytesIO, options: dict[str, Any]) -> None:
+    """Write the compiled program to `package`. `options` are Inductor's settings."""
+    from torch import _inductor
+
+    _inductor.aoti_compile_and_package(program, package_path=package, inductor_configs=options)
+
+
+def aoti_load(path: str) -> Callable[..., Any]:
+    from torch import _inductor
+
+    return _inductor.aoti_load_package(path)
+
+
+def inductor_cache_folder() -> str:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return cache_dir()
