@@ -10,13 +10,12 @@ from torch import Tensor, fx
 from fxquant.graph.calls import Call
 from fxquant.graph.module import OPAQUE, fetch
 from fxquant.graph.nodes import SIDE_EFFECTS, Observer
+from fxquant.graph.op_table import Trait, row_of
 from fxquant.graph.trees import tensors_in
 
 Values = dict[str, Any]
 """Node values by node name, so that copies of a graph can share them."""
 Watcher = Callable[[fx.Node, Any], None]
-
-_RANDOM = ("rand", "normal", "uniform", "bernoulli", "multinomial", "poisson", "exponential", "gumbel")
 
 
 def bind(graph: fx.GraphModule, call: Call) -> Values:
@@ -133,7 +132,9 @@ def target_name(node: fx.Node) -> str:
 
 
 def is_random(name: str) -> bool:
-    return name.startswith(_RANDOM)
+    """Whether the function or method of this name draws random numbers in eval mode too."""
+    kind = name.partition(".")[0]  # An ATen overload has a name such as `rand.default`.
+    return Trait.RANDOM in row_of(kind).traits
 
 
 def writes_in_place(graph: fx.GraphModule, node: fx.Node) -> bool:

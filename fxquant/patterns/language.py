@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx, nn
 
 from fxquant.errors import ConfigError, nearest
-from fxquant.graph.ops import ACTIVATIONS, Op, same_operation
+from fxquant.graph.op_table import Trait, same_operation
+from fxquant.graph.ops import Op
 
 
 class Miss(NamedTuple):
@@ -99,7 +100,7 @@ class OpPattern(Pattern):
         elif not self.operands:
             yield own
         else:
-            for order in (sources, sources[::-1]) if end.kind in ("add", "mul") else (sources,):
+            for order in (sources, sources[::-1]) if end.has(Trait.COMMUTATIVE) else (sources,):
                 choices = (part.fits(end.at(node), tolerant) for part, node in zip(self.operands, order, strict=True))
                 for parts in itertools.product(*choices):
                     yield functools.reduce(Found.joined, reversed(parts), own)
@@ -183,7 +184,7 @@ linear = _of_kind("linear")
 layer = OpPattern(lambda found: found.is_layer, "a conv or a linear")
 batch_norm = _of_kind("batch_norm")
 relu = _of_kind("relu")
-activation = OpPattern(lambda found: found.kind in ACTIVATIONS, "an activation")
+activation = OpPattern(lambda found: found.has(Trait.ACTIVATION), "an activation")
 add = OpPattern(lambda found: found.kind == "add" and _combines_tensors(found), "a sum of two float tensors")
 """The sum of two float tensors."""
 mul = OpPattern(lambda found: found.kind == "mul" and _combines_tensors(found), "a product of two float tensors")

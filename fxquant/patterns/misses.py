@@ -5,7 +5,8 @@ from contextlib import suppress
 
 from torch import fx
 
-from fxquant.graph.ops import Op, same_operation
+from fxquant.graph.op_table import same_operation
+from fxquant.graph.ops import Op
 from fxquant.patterns.language import Found, Pattern
 from fxquant.patterns.matcher import matchers
 from fxquant.patterns.rules import Rule, as_rules, module_types

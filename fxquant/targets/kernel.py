@@ -6,9 +6,16 @@ from typing import Any, Literal, NamedTuple
 
 from fxquant.errors import ConfigError
 from fxquant.formats import Format, IntFormat, Precision, Scheme
+from fxquant.graph.op_table import Trait, kinds_with
 from fxquant.targets.kinds import checked_kinds
 
-CLIPS = frozenset({"relu", "relu6", "hardtanh", "clamp"})
+CLIPS = kinds_with(Trait.CLIP)
+
+X86_PAIR_LIMIT = 128
+"""The largest sum of two neighbouring weight codes that is safe on an x86 CPU without VNNI.
+
+Such a CPU adds two products of uint8 and int8 in an int16 that saturates, and 255 * 128 is the last multiple that fits.
+"""
 
 
 class FixedRange(NamedTuple):
