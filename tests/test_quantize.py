@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fxquant as fq
 from fxquant.nn import QuantLayer
-from fxquant.running import batches as data_module
+from fxquant.running import source
 
 
 def precisions(student):
@@ -135,7 +135,7 @@ def test_an_activation_that_overflows_is_named():
 
 
 def test_endless_data_is_refused(monkeypatch):
-    monkeypatch.setattr(data_module, "MOST_BATCHES", 50)
+    monkeypatch.setattr(source, "MOST_BATCHES", 50)
     with pytest.raises(fq.DataError, match="may never end"):
         fq.quantize(unit(), images(), itertools.repeat(images()))
 

@@ -1,4 +1,4 @@
-"""Tells a model that hardly responds to its input from one whose answers sit on an offset.
+"""Tells a model that hardly responds to its input from a model whose answers sit on an offset.
 
 In a deep network with random weights the differences between samples fade from layer to layer, until the output is all
 but constant. No 8-bit student follows what is left of them, and nobody needs it to.
@@ -17,8 +17,9 @@ from fxquant.graph.ops import all_ops
 from fxquant.running.batches import Batches
 from fxquant.running.evaluator import observe
 
+# The figure need only be rough, and two activations are held for each batch. So a few short batches are run.
 _BATCHES = 4
-_MOST_VALUES = 200_000  # of the inputs of each
+_MOST_INPUT_VALUES = 200_000
 _USUAL_DB = 6.0  # Pools and ReLUs take about this much in a trained network too.
 
 
@@ -33,9 +34,10 @@ def fading_db(student: Captured, data: Batches) -> float:
     first: list[Tensor] = []
     last: list[Tensor] = []
     watchers = {layers[0].node: partial(_keep, first), layers[-1].operands[0]: partial(_keep, last)}
-    few = data.part(student, range(min(_BATCHES, len(data.calls(student)))), _MOST_VALUES)
+    few = data.part(student, range(min(_BATCHES, len(data.calls(student)))), _MOST_INPUT_VALUES)
     observe(student, few, watchers, "judging")
-    data.ranks.add_up(sums := torch.stack([_energies(first), _energies(last)]))
+    sums = torch.stack([_energies(first), _energies(last)])
+    data.ranks.add_up(sums)
     (first_varying, first_whole, first_count), (last_varying, last_whole, last_count) = sums.tolist()
     if not (first_varying and last_varying):
         return 0.0
@@ -49,9 +51,11 @@ def _keep(kept: list[Tensor], x: Tensor) -> None:
 
 
 def _energies(batches: list[Tensor]) -> Tensor:
-    """That of the variation, that of the whole, and the number of values."""
+    """The energy of the variation, the energy of the whole, and the number of values."""
     sums = torch.zeros(3, dtype=torch.float64)
-    offset = shared_offset(batches) if batches else sums
+    if not batches:
+        return sums
+    offset = shared_offset(batches)
     for x in batches:
         sums += torch.stack([variation(x, offset).square().sum(), x.square().sum(), x.new_tensor(x.numel())])
     return sums

@@ -16,8 +16,8 @@ from fxquant.nn import QuantLayer
 
 # Training moves inner tensors about as far as the outputs. A change of basis moves them much further.
 _FURTHER_DB = 12.0
-_SURELY_TIED_DB = 40.0
-_RUINED_DB = 20.0  # of the outputs. Below this, the student's own weights are no better a teacher in any basis.
+_SURELY_TIED_DB = 40.0  # Tensors this close are the same tensors, however much closer the outputs are.
+_RUINED_DB = 20.0  # With outputs below this, the student's own weights are no better a teacher in any basis.
 
 
 class Teacher(NamedTuple):
@@ -34,30 +34,40 @@ def mismatch(model: Captured, other: Captured) -> str | None:
     """How a graph of `other` differs from the model's on its example, or None."""
     originals = dict(regions(model))
     for prefix, region in regions(other):
-        if prefix in originals and (example := region.example):
-            expected, actual = (example.dry_run(side, side.forward) for side in (originals[prefix], region))
+        example = region.example if prefix in originals else None
+        if example:
+            expected = example.dry_run(originals[prefix], originals[prefix].forward)
+            actual = example.dry_run(region, region.forward)
             if problem := real_difference(expected, actual, region, example):
                 return problem
-    return None if originals.keys() & dict(regions(other)).keys() else "another structure"
+    if originals.keys().isdisjoint(prefix for prefix, _ in regions(other)):
+        return "another structure"
+    return None
 
 
 def are_tied(student: Captured, restored: Captured) -> bool:
     """False if `student`, in float, gives the outputs that it does with the model's weights, but by other tensors."""
     for prefix, graph in regions(student):
-        if example := graph.example:
-            layers = [op for op in ops(graph) if isinstance(op.module, QuantLayer)]
-            names = {node.name for op in layers for node in (op.operands[0], op.node)}
-            (own, own_result), (models, result) = (_run(x, example, names) for x in (graph, fetch(restored, prefix)))
-            at_outputs = Noise().add(result, own_result).decibels
-            needed = min(at_outputs - _FURTHER_DB, _SURELY_TIED_DB)
-            if at_outputs >= _RUINED_DB and any(
-                Noise().add(models[name], own[name]).decibels < needed for name in names
-            ):
-                return False
+        example = graph.example
+        if example and _has_other_basis(graph, fetch(restored, prefix), example):
+            return False
     return True
 
 
+def _has_other_basis(graph: Captured, restored: Captured, example: Call) -> bool:
+    """Whether the outputs of the two graphs agree, while some layer's input or output does not."""
+    layers = [op for op in ops(graph) if isinstance(op.module, QuantLayer)]
+    names = {node.name for op in layers for node in (op.operands[0], op.node)}
+    actual, actual_result = _run(graph, example, names)
+    expected, expected_result = _run(restored, example, names)
+    outputs_db = Noise().add(expected_result, actual_result).decibels
+    outputs_agree = outputs_db >= _RUINED_DB
+    needed_db = min(outputs_db - _FURTHER_DB, _SURELY_TIED_DB)
+    return outputs_agree and any(Noise().add(expected[name], actual[name]).decibels < needed_db for name in names)
+
+
 def _run(graph: Captured, call: Call, names: set[str]) -> tuple[dict[str, Tensor], object]:
+    """The values of the named nodes, and the graph's result."""
     values = {}
 
     def keep(node: fx.Node, value: Tensor) -> None:

@@ -1,13 +1,13 @@
-"""Making a config and a student, and distilling it."""
+"""AMCT's three steps: make a config, make a student from it, and distill the student."""
 
 import glob
 import itertools
 import math
 import numbers
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, nullcontext
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fxquant.algorithms import RangeEstimator, Ridge, WeightSolver
 from fxquant.algorithms.metrics import Loss
 from fxquant.algorithms.ranges import as_estimator
+from fxquant.algorithms.solvers import as_solver
 from fxquant.amct.arguments import FlowError, as_runtime_errors, file_path, make_room, require
 from fxquant.amct.config import Config, LayerConfig, read_json
 from fxquant.amct.groups import Outline
@@ -24,9 +25,10 @@ from fxquant.amct.samples import DistillSampleBase, model_inputs
 from fxquant.amct.simplified import read_simplified
 from fxquant.distillation import DistillOptions, calibrate, distill_in_place
 from fxquant.distillation.blocks import is_own_layer
-from fxquant.distillation.schedule import Distillation
+from fxquant.distillation.job import Distillation
+from fxquant.distillation.snapshot import Attempts
 from fxquant.distillation.solving import USUAL
-from fxquant.distillation.trainer import Trainer
+from fxquant.distillation.trainer import MakeOptimizer, Trainer
 from fxquant.errors import ConfigError
 from fxquant.files import staged
 from fxquant.graph.calls import Call
@@ -36,7 +38,7 @@ from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.state import isolated, unwrap
 from fxquant.graph.trees import map_tensors
 from fxquant.nn.quantizers import quantizers_in
-from fxquant.passes import Equalize, FitTarget, InsertQAT, Normalize, Pipeline, PlaceQuantizers
+from fxquant.passes import Equalize, FitTarget, InsertQAT, Normalize, Pass, Pipeline, PlaceQuantizers
 from fxquant.passes.insert_qat import by_exact_name, check_quantizable
 from fxquant.placement import quantizers_of
 from fxquant.running.batches import Batches
@@ -46,7 +48,7 @@ from fxquant.tracing import capture
 from fxquant.workflow import require_student, teacher_of
 
 FileName = str | os.PathLike[str]
-_DEFAULT_RATE = 1e-3
+_DEFAULT_RATE = 1e-3  # This is AMCT's default `lr`, and it stands for the trainer's own rates.
 
 
 def create_distill_config(
@@ -66,17 +68,17 @@ def create_distill_model(
     config_file: FileName, model: nn.Module, input_data: Any, target: str | Target = "ascend"
 ) -> nn.Module:
     """A student with the config's layers replaced under their own names. It computes in float until `distill`."""
-    path, target = file_path("config_file", config_file), as_target(target)
+    path = file_path("config_file", config_file)
+    target = as_target(target)
     graph = _normalized(model, input_data)
     layers = {name: layer for name, layer in _read(path, Outline(graph)).layers.items() if layer.is_enabled}
-    precisions = {op.name: "float" for op in all_ops(graph) if op.is_layer} | {
-        name: f"w{layer.weight_bits}a{layer.activation_bits}" for name, layer in layers.items()
-    }
-    steps = [InsertQAT(overrides=by_exact_name(precisions)), FitTarget(target), PlaceQuantizers(target)]
+    precisions = {op.name: "float" for op in all_ops(graph) if op.is_layer}
+    precisions |= {name: f"w{layer.weight_bits}a{layer.activation_bits}" for name, layer in layers.items()}
+    steps: list[Pass] = [InsertQAT(overrides=by_exact_name(precisions)), FitTarget(target), PlaceQuantizers(target)]
+    if _is_equalized(target):
+        steps.append(Equalize(None, target))
     with as_runtime_errors(), isolated(seed=0), torch.no_grad():
-        student = Pipeline(
-            *steps, *([] if target.name == ASCEND.name else [Equalize(None, target)]), verify=True
-        ).apply(graph)
+        student = Pipeline(*steps, verify=True).apply(graph)
         for name, op in _layers_of(student).items():
             _configure(op, layers[name])
     if isinstance(model, DistributedDataParallel):
@@ -102,7 +104,8 @@ def distill(
 
     `ranges` and `solver` are as for `fxquant.quantize`. AMCT's own are `"ifmr"` and `"arq"`.
     """
-    estimator, solver = as_estimator(ranges), DistillOptions(solver=solver).solver
+    estimator = as_estimator(ranges)
+    solver = None if solver is None else as_solver(solver)
     require("compress_model", compress_model, nn.Module, "a torch.nn.Module")
     require("train_loader", train_loader, Iterable, "a DataLoader or another iterable of batches")
     require("epochs", epochs, numbers.Integral, "a whole number")
@@ -113,54 +116,82 @@ def distill(
     if epochs < 1 or not 0 <= lr < math.inf:
         raise ConfigError(f"epochs must be at least 1 and lr not negative, but they are {epochs} and {lr}")
     path = file_path("config_file", config_file)
-    path.stat()
+    path.stat()  # A missing file is reported before the model is captured.
     with as_runtime_errors():
         student = require_student(unwrap(compress_model)).eval()
     graph = _normalized(model, student.example)
     config = _read(path, Outline(graph))
     with as_runtime_errors(), isolated(seed=0), torch.no_grad():
         blocks = _blocks(student, config)
-        counter = itertools.count()
-        loaded = (model_inputs(batch, sample_instance) for batch, _ in zip(train_loader, counter, strict=False))
+        loaded = _Loader(train_loader, sample_instance)
         first = [map_tensors(torch.clone, batch) for batch in itertools.islice(loaded, config.batch_num)]
         with Batches.opened(itertools.chain(first, loaded)) as data, Batches.opened(first) as first_data:
             if not any(op.module.weight_quantizer.enabled for op in _layers_of(student).values()):
                 _calibrate(student, first_data, data, {name for block in blocks for name in block}, estimator)
             teacher = teacher_of(model, student, graph=graph).graph
-            if blocks:
-                cached, steps = data.ranks.total(len(data.calls(student))), max(data.ranks.gather(next(counter)))
-                options = DistillOptions(
-                    "thorough",
-                    [[glob.escape(name) for name in block] for block in blocks],
-                    loss or (nn.MSELoss() if optimizer else None),
-                    steps=int(epochs) * steps,
-                    memory=0 if config.data_dump else MEMORY_BUDGET,
-                    solver=solver,
-                )
-                training = (
-                    options.steps,
-                    lambda positions: cached / steps,
-                    lr / _DEFAULT_RATE,
-                    optimizer and _optimizer_for(optimizer, student),
-                )
-                distill_in_place(student, teacher, data, options, lambda job: _fit_groups(job, *training))
+            if not blocks:
+                return student
+
+            # An epoch has a step for each of the loader's batches, whatever size they have been cut to.
+            cut_batches = data.ranks.total(len(data.calls(student)))
+            steps_per_epoch = max(data.ranks.gather(loaded.count))
+            if optimizer and not loss:
+                loss = nn.MSELoss()
+            options = DistillOptions(
+                "thorough",
+                blocks=[[glob.escape(name) for name in block] for block in blocks],
+                loss=loss,
+                memory=0 if config.data_dump else MEMORY_BUDGET,
+                solver=solver,
+            )
+            schedule = partial(
+                _fit_groups,
+                steps=int(epochs) * steps_per_epoch,
+                batches_per_step=cut_batches / steps_per_epoch,
+                rate=lr / _DEFAULT_RATE,
+                make_optimizer=_optimizer_for(optimizer, student) if optimizer else None,
+            )
+            distill_in_place(student, teacher, data, options, schedule)
     return student
 
 
-def _fit_groups(job: Distillation, *training: Any) -> None:
+class _Loader(Iterator[Any]):
+    """Gives the model's inputs from each of the user's batches, and counts the batches."""
+
+    def __init__(self, batches: Iterable[Any], sample_instance: DistillSampleBase | None) -> None:
+        self._batches = iter(batches)
+        self._sample_instance = sample_instance
+        self.count = 0
+
+    def __next__(self) -> Any:
+        batch = next(self._batches)
+        self.count += 1
+        return model_inputs(batch, self._sample_instance)
+
+
+def _fit_groups(
+    job: Distillation, steps: int, batches_per_step: float, rate: float, make_optimizer: MakeOptimizer | None
+) -> None:
     """AMCT's order of work: the layers of the groups alone, on the data as it is, with no end-to-end stage."""
-    error, trainer = (
-        job.judge(job.calls, job.held_out),
-        Trainer(job.training, job.held_out, job.ranks, job.cache, *training),
-    )
-    guard = nullcontext() if job.options.solver else job.undone_unless_better(quantizers_in(job.student), error)
+    attempts = Attempts(job.error_on(job.calls, job.held_out), job.cache)
+
+    # A solver that the user chose is taken at its word.
+    guard = nullcontext() if job.options.solver else attempts.undone_if_worse(quantizers_in(job.student))
     with guard, closing(job.sweep(job.calls)) as sweep:
         job.solve("start", sweep, [op for op in job.layers if op.node in job.chosen], job.training, Ridge(), USUAL)
-    with job.undone_unless_better([job.student], error):
-        for stage, first, block in job.blocks(sweep := job.sweep(job.calls), job.everything):
-            if any(op.node in job.chosen for op in block):
-                job.train_block(stage, sweep, first, block, trainer)
-    sweep.close()
+
+    trainer = Trainer(
+        job.training, job.held_out, job.ranks, job.cache, steps, lambda _: batches_per_step, rate, make_optimizer
+    )
+    with attempts.undone_if_worse([job.student]), closing(job.sweep(job.calls)) as sweep:
+        for block in job.blocks(sweep, job.all_batches):
+            if any(op.node in job.chosen for op in block.ops):
+                job.train_block(block, sweep, trainer)
+
+
+def _is_equalized(target: Target) -> bool:
+    """AMCT's own flow, for Ascend, has no equalization. Other targets get it as they do in `quantize`."""
+    return target.name != ASCEND.name
 
 
 def _normalized(model: nn.Module, input_data: Any) -> Captured:
@@ -184,11 +215,12 @@ def _layers_of(student: Captured) -> dict[str, Op]:
 
 
 def _configure(layer: Op, config: LayerConfig) -> None:
-    weights, inputs = layer.module.weight_quantizer, quantizers_of(layer)[0]
+    weights = layer.module.weight_quantizer
+    inputs = quantizers_of(layer)[0]
     if not config.channel_wise:
-        shared = replace(weights.scheme, per="tensor", symmetric=True)
-        layer.module.precision, layer.module.scales_before_norm = replace(layer.module.precision, weights=shared), True
-    weights.learns_steps &= config.weight_algorithm == "ulq_distill"
+        layer.module.share_scale_before_norm()
+    if config.weight_algorithm != "ulq_distill":
+        weights.learns_steps = False
     weights.wts_scales.requires_grad_(weights.learns_steps)
     if config.fixed_min:
         inputs.limits = (0.0, inputs.limits[1])
@@ -201,7 +233,8 @@ def _configure(layer: Op, config: LayerConfig) -> None:
 
 def _blocks(student: Captured, config: Config) -> list[list[str]]:
     """The quantized layers of each group. A norm that is in no group with its layer stands for that layer."""
-    modules, layers = dict(student.named_modules(remove_duplicate=False)), _layers_of(student)
+    modules = dict(student.named_modules(remove_duplicate=False))
+    layers = _layers_of(student)
     grouped = {name for group in config.groups for name in group}
     owners = {op.module.norm: name for name, op in layers.items() if op.module.norm and name not in grouped}
     blocks = []
@@ -210,15 +243,18 @@ def _blocks(student: Captured, config: Config) -> list[list[str]]:
             raise FlowError(f"the student has no layer `{absent[0]}`; it was not made from this model and config")
         if not any(list(modules[name].parameters()) for name in group if name in modules):
             raise FlowError(f"the group {group} has no parameters to train")
-        blocks.append([found for name in group if (found := owners.get(modules.get(name), name)) in layers])
-    return list(filter(None, blocks))
+        members = [owners.get(modules.get(name), name) for name in group]
+        if block := [name for name in members if name in layers]:
+            blocks.append(block)
+    return blocks
 
 
 def _calibrate(
     student: Captured, first: Batches, everything: Batches, grouped: set[str], estimator: RangeEstimator
 ) -> None:
     """The inputs of layers in a group get their ranges from all the data, and others from the first batches."""
-    if (target := info_of(student).target or ASCEND).name != ASCEND.name:
+    target = info_of(student).target or ASCEND
+    if _is_equalized(target):
         Equalize(everything if grouped else first, target).apply(student)
     others = {quantizers_of(op)[0] for name, op in _layers_of(student).items() if name not in grouped}
     if others:
@@ -227,8 +263,8 @@ def _calibrate(
         calibrate(student, everything, estimator, keep=others)
 
 
-def _optimizer_for(given: torch.optim.Optimizer, student: Captured) -> Callable[[list[Any]], torch.optim.Optimizer]:
-    """The user's own if it holds the student's parameters, and otherwise a new one with all its settings."""
+def _optimizer_for(given: torch.optim.Optimizer, student: Captured) -> MakeOptimizer:
+    """The user's optimizer if it holds the student's parameters, and otherwise a new optimizer with its settings."""
     own = set(student.parameters())
     if any(parameter in own for group in given.param_groups for parameter in group["params"]):
         given.zero_grad()

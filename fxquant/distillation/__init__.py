@@ -1,4 +1,11 @@
-"""Calibrates, solves and trains a student's quantizers, without labels."""
+"""Calibrates, solves and trains a student's quantizers, without labels.
+
+`calibration.py` sets the activations' ranges. `schedule.py` then takes each graph of the model through one schedule,
+`fast.py` or `thorough.py`. A schedule is made of the steps in `job.py`, which solve layers (`solving.py`) and train
+blocks (`trainer.py`). `resume.py` keeps each finished stage.
+
+Read `fast.py` first.
+"""
 
 from fxquant.distillation.calibration import calibrate
 from fxquant.distillation.options import DistillOptions

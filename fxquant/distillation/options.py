@@ -15,7 +15,7 @@ EFFORTS = ("fast", "thorough")
 
 @dataclass(frozen=True)
 class DistillOptions:
-    """As for `Distill`."""
+    """`Distill` says what each setting means."""
 
     effort: str = "fast"
     blocks: Iterable[Any] = ()
@@ -27,7 +27,8 @@ class DistillOptions:
     augment: Callable[..., Any] | bool = True
 
     def __post_init__(self) -> None:
-        vars(self).update(solver=None if self.solver is None else as_solver(self.solver))
+        if self.solver is not None:
+            object.__setattr__(self, "solver", as_solver(self.solver))  # A frozen dataclass refuses plain assignment.
         if not callable(self.augment) and not isinstance(self.augment, bool):
             raise ConfigError(f"augment must be True, False or a function of the model's inputs, not {self.augment!r}")
         if self.effort not in EFFORTS:

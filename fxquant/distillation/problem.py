@@ -14,36 +14,45 @@ from fxquant.running.ranks import Ranks
 
 
 class Budget(NamedTuple):
-    """What a solve may spend on a layer."""
+    """What a solve may spend on a layer. More patches give better moments, and take longer to gather."""
 
     patches_per_input: int = 60
     patches: int = 10_000
+    """The fewest patches, however few inputs the layer has."""
     depthwise_patches: int = 4_000
+    """The same for a depthwise layer, whose covariances are small."""
     widest: int = 8192
-    """Past this many inputs to an output, the covariance is kept in blocks."""
+    """Past this many inputs to an output, the inputs are cut into chunks, each with a covariance of its own."""
     share: float = 1.0
-    """Of the batches."""
+    """The share of the batches that may be used."""
 
 
 class LayerProblem:
-    """To make `layer` compute as `teacher` does in float. `parts` is the number of ranks and calls that add patches."""
+    """The problem of making `layer` compute as `teacher` does in float.
+
+    `parts` is the number of ranks and calls that add patches.
+    """
 
     needs: str | None = None
+    """The moments to gather, if they are not the moments that the solver asks for."""
 
     def __init__(
         self, layer: QuantLayer, teacher: QuantLayer, solver: WeightSolver, budget: Budget, parts: int
     ) -> None:
-        self.layer, self.solver, self.gains, geometry = layer, solver, layer.gains(), layer.geometry
+        self.layer, self.solver = layer, solver
+        self.gains = layer.gains()
+        geometry = layer.geometry
         rows, bias = teacher.float_rows()
         self.weight = rows.div_(self.gains[:, None]).reshape(geometry.groups, -1, rows.shape[1])
         self.bias = (bias / self.gains).view(geometry.groups, -1)
         self.moments = Moments(geometry, self.weight, self.bias, self.needs or solver.needs, budget.widest)
-        least = budget.depthwise_patches if geometry.is_depthwise else budget.patches
-        self.patches = math.ceil(max(least, budget.patches_per_input * min(rows.shape[1], budget.widest)) / parts)
+        fewest = budget.depthwise_patches if geometry.is_depthwise else budget.patches
+        inputs = min(rows.shape[1], budget.widest)
+        self.patches = math.ceil(max(fewest, budget.patches_per_input * inputs) / parts)
 
     def add(self, x: Tensor, teacher_output: Tensor | None, batches: int) -> None:
-        if teacher_output is not None and self.layer.scales_before_norm:
-            teacher_output = teacher_output / self.layer.geometry.per_channel(self.gains)
+        if teacher_output is not None:
+            teacher_output = self.layer.output_without_gains(teacher_output)
         self.moments.add(x, teacher_output, math.ceil(self.patches / batches))
 
     def finish(self, name: str, ranks: Ranks) -> None:
@@ -51,19 +60,29 @@ class LayerProblem:
         self.solve(name)
 
     def solve(self, name: str) -> None:
-        quantizer, moments = self.layer.weight_quantizer, None if self.solver.needs == "nothing" else self.moments
+        quantizer = self.layer.weight_quantizer
+        moments = None if self.solver.needs == "nothing" else self.moments
         if moments and not moments.count:
             return
         result = self.solver(self.weight, self.bias, moments, quantizer.scheme, quantizer.binding_pair_limit)
-        is_stock = type(self.solver) in SOLVERS.values()
-        if problem := not is_stock and why_invalid(result, self.weight, quantizer.scheme):
+        self._require_valid(result, name)
+        groups, rows_per_group = self.weight.shape[:2]
+        del self.weight, self.moments, moments  # Storing takes as much memory again.
+        gains = self.gains[:, None]
+
+        def by_row(x: Tensor) -> Tensor:
+            columns = x.shape[-1] if x.dim() else 1
+            return x.to(gains).expand(groups, rows_per_group, columns).flatten(0, 1)
+
+        bias = result.bias.flatten() * self.gains
+        self.layer.store(Rounded(by_row(result.codes), by_row(result.scales) * gains, by_row(result.zero_points), bias))
+
+    def _require_valid(self, result: Rounded, name: str) -> None:
+        # The check makes several copies of the weights, and a property test already holds the built-in solvers to it.
+        if type(self.solver) in SOLVERS.values():
+            return
+        if problem := why_invalid(result, self.weight, self.layer.weight_quantizer.scheme):
             raise PassError(f"for `{name}`, the solver {type(self.solver).__name__} returned {problem}")
-        rows, gains = self.weight.shape[:2], self.gains[:, None]
-        del self.weight, self.moments, moments  # storing takes as much memory again
-        codes, scales, zero_points = (
-            x.to(gains).expand(*rows, x.shape[-1] if x.dim() else 1).flatten(0, 1) for x in result[:3]
-        )
-        self.layer.store(Rounded(codes, scales * gains, zero_points, result.bias.flatten() * self.gains))
 
 
 class BiasProblem(LayerProblem):
@@ -72,7 +91,11 @@ class BiasProblem(LayerProblem):
     needs = "variances"
 
     def solve(self, name: str) -> None:
-        if self.moments.count:
-            misses = self.weight.sub_(self.layer.weights()[0])
-            wanted = self.bias + (Ridge().drift(self.moments) + self.moments.input_mean @ misses.mT)[:, 0]
-            self.layer.weight_quantizer.bias_corrections.copy_(wanted[0] - self.layer.float_rows()[1])
+        if not self.moments.count:
+            return
+        rounded_weight, _ = self.layer.weights()
+        weight_errors = self.weight.sub_(rounded_weight)
+        mean_error = Ridge().drift(self.moments) + self.moments.input_mean @ weight_errors.mT
+        wanted_bias = self.bias + mean_error[:, 0]
+        _, float_bias = self.layer.float_rows()
+        self.layer.weight_quantizer.bias_corrections.copy_(wanted_bias[0] - float_bias)

@@ -1,4 +1,4 @@
-"""Keeps the result of each finished stage of a distillation, so that one that was killed can go on."""
+"""Keeps the result of each finished stage of a distillation, so that a run that was killed can go on."""
 
 import hashlib
 import itertools
@@ -10,6 +10,7 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,13 +34,17 @@ class ResumeFolder:
     def __init__(
         self, folder: str | os.PathLike[str] | None, ranks: Ranks, settings: Callable[[], dict[str, Any]]
     ) -> None:
-        self.ranks, self._told = ranks, set[str]()
+        self.ranks = ranks
         self.folder = None if folder is None else Path(folder).expanduser()
-        if self.folder:
-            self._sources = {key: _digest(value) for key, value in {"release": _own_code(), **settings()}.items()}
-            self._earlier = ""
-            if problem := ranks.gather(None if ranks.rank else _prepare(self.folder))[0]:
-                raise CheckpointError(f"cannot use the checkpoint folder `{folder}`: {problem}")
+        self._sources: Sources = {}
+        self._earlier_stages = ""
+        """A digest of the results of all stages so far."""
+        self._warned_of: set[str] = set()
+        if self.folder is None:
+            return
+        self._sources = {key: _digest(value) for key, value in {"release": _own_code(), **settings()}.items()}
+        if problem := self._from_first_rank(partial(_prepare, self.folder)):
+            raise CheckpointError(f"cannot use the checkpoint folder `{folder}`: {problem}")
 
     @contextmanager
     def seeded(self, name: str) -> Iterator[None]:
@@ -65,16 +70,21 @@ class ResumeFolder:
         }
         with self.seeded(name):
             own_loss = _digest([self._sources["loss"], self.ranks.gather(loss())])
-        sources = self._sources | {"loss": own_loss, "earlier stages": self._earlier}
-        if saved := self.ranks.gather(None if self.ranks.rank else self._find(self.folder, name, sources))[0]:
+        sources = self._sources | {"loss": own_loss, "earlier stages": self._earlier_stages}
+        if saved := self._from_first_rank(partial(self._find, self.folder, name, sources)):
             for key, tensor in state.items():
                 tensor.copy_(saved[key])
         else:
             with self.seeded(name):
                 work()
-            if not self.ranks.rank:
+            if self.ranks.rank == 0:
                 self._keep(self.folder, name, sources, state)
-        self._earlier = _digest([self._earlier, fingerprint(state.values())])
+        self._earlier_stages = _digest([self._earlier_stages, fingerprint(state.values())])
+
+    def _from_first_rank(self, function: Callable[[], Any]) -> Any:
+        """Only the first rank calls `function`, and all ranks get its result."""
+        own = function() if self.ranks.rank == 0 else None
+        return self.ranks.gather(own)[0]
 
     def _find(self, folder: Path, name: str, sources: Sources) -> dict[str, Tensor] | None:
         damage = None
@@ -84,37 +94,43 @@ class ResumeFolder:
             except CheckpointError as error:
                 damage = f"{error}; that stage is computed again"
         if damage:
-            self._tell("damage", damage)
-        elif "mismatch" not in self._told and (reason := self._mismatch(folder, name, sources)):
-            self._tell("mismatch", f"the stages in `{folder}` {reason}; they are left alone, and computed again")
+            self._warn_once("damage", damage)
+        elif "mismatch" not in self._warned_of and (reason := self._mismatch(folder, name, sources)):
+            self._warn_once("mismatch", f"the stages in `{folder}` {reason}; they are left alone, and computed again")
         return None
 
     def _mismatch(self, folder: Path, name: str, sources: Sources) -> str | None:
-        """How the nearest other version of this stage differs; at the start of a run, the nearest of any stage."""
-        others, reasons = list(folder.glob(f"{name}.*safetensors")), []
-        for path in others if others or self._earlier else folder.glob("graph*.safetensors"):
-            try:
-                found = read_description(path).get("sources", {})
-            except CheckpointError:
-                found = {}
-            differing = [key for key, value in sources.items() if found.get(key) != value]
-            reasons.append([key for key in differing if key != "earlier stages"] or differing)
-        if not reasons:
+        """How the nearest other version of this stage differs, or at the start of a run, the nearest of any stage."""
+        others = list(folder.glob(f"{name}.*safetensors"))
+        if not others and not self._earlier_stages:
+            others = list(folder.glob("graph*.safetensors"))
+        if not others:
             return None
-        nearest = min(reasons, key=len)
+        nearest = min((_differing_sources(path, sources) for path in others), key=len)
         return "are of another release" if "release" in nearest else f"differ from this run in {', '.join(nearest)}"
 
     def _keep(self, folder: Path, name: str, sources: Sources, state: dict[str, Tensor]) -> None:
         try:
             path = next(itertools.filterfalse(Path.exists, _paths(folder, name, sources)))
             write_tensors(path, {"sources": sources}, state)
-        except CheckpointError as error:  # the run itself is worth more than its backup
-            self._tell("write", f"{error}; the run goes on without keeping that stage")
+        except CheckpointError as error:  # The run itself is worth more than its backup.
+            self._warn_once("write", f"{error}; the run goes on without keeping that stage")
 
-    def _tell(self, kind: str, message: str) -> None:
-        if kind not in self._told:
-            self._told.add(kind)
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warned_of:
+            self._warned_of.add(kind)
             logging.getLogger("fxquant").warning("%s", message)
+
+
+def _differing_sources(path: Path, sources: Sources) -> list[str]:
+    try:
+        found = read_description(path).get("sources", {})
+    except CheckpointError:
+        found = {}
+    differing = [key for key, value in sources.items() if found.get(key) != value]
+    # Any other difference changes the earlier stages too, so they are named only if nothing else differs.
+    causes = [key for key in differing if key != "earlier stages"]
+    return causes or differing
 
 
 def _digest(value: Any) -> str:
@@ -126,7 +142,7 @@ def _own_code() -> list[int]:
 
 
 def _paths(folder: Path, name: str, sources: Sources) -> Iterator[Path]:
-    """Where a stage may lie. The later places serve when the earlier ones hold damaged files."""
+    """Where a stage may lie. The later places serve when the earlier places hold damaged files."""
     return (folder / f"{name}.{_digest(sources)}.{number}.safetensors" for number in itertools.count())
 
 
@@ -137,6 +153,6 @@ def _prepare(folder: Path) -> str | None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         return summary(error)
-    for leftover in folder.glob(f"{DRAFT_PREFIX}*"):  # of a write that was cut short
+    for leftover in folder.glob(f"{DRAFT_PREFIX}*"):  # A write that was cut short leaves these behind.
         shutil.rmtree(leftover, ignore_errors=True)
     return None

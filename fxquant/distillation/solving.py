@@ -3,32 +3,34 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fxquant.algorithms.solvers import WeightSolver
 from fxquant.distillation.problem import BiasProblem, Budget, LayerProblem
 from fxquant.distillation.recurrent import RecurrentProblem
 from fxquant.distillation.resume import ResumeFolder
-from fxquant.graph.analysis import arguments
+from fxquant.graph.analysis import Values, arguments
 from fxquant.graph.module import fetch
 from fxquant.graph.ops import Op
 from fxquant.nn import QuantRecurrent
 from fxquant.running.batches import share_of
-from fxquant.running.evaluator import progress
+from fxquant.running.progress import progress
 from fxquant.running.sweep import Sweep
 
+# However many patches one sample has, they are alike. So a layer sees at least this many samples and batches.
 _FEWEST_SAMPLES = 64
 _FEWEST_BATCHES = 8
-_POSITIONS_PER_PATCH = 2  # neighbouring patches say nearly the same
+_POSITIONS_PER_PATCH = 2  # Neighbouring patches say nearly the same.
 
 USUAL = Budget()
-LAVISH = Budget(480, 80_000, 32_000)
-FRUGAL = Budget(8, 5_000, 2_000, 1600, 0.5)
-"""Enough at 8 bits, where the rounding of weights is the smaller error."""
+LAVISH = Budget(patches_per_input=480, patches=80_000, depthwise_patches=32_000)
+"""A search fits its moments more closely than a closed form does, and so needs better moments."""
+FRUGAL = Budget(patches_per_input=8, patches=5_000, depthwise_patches=2_000, widest=1600, share=0.5)
+"""This is enough at 8 bits, where the rounding of weights is the smaller error."""
 
 
 def solve_layers(
@@ -40,54 +42,64 @@ def solve_layers(
     budget: Budget,
     resume: ResumeFolder,
 ) -> None:
-    """A layer that is called more than once is solved at its last call, on all of them."""
-    calls, last = Counter(op.module for op in layers), {op.module: op for op in layers}
+    """A layer that is called more than once is solved at its last call, on the inputs of all its calls."""
+    call_counts = Counter(op.module for op in layers)
+    last_calls = {op.module: op for op in layers}
     # Later layers must not learn an error that is about to change.
-    sweep.student.in_float = {op.node for op in layers if op is not last[op.module]}
+    sweep.student.in_float = {op.node for op in layers if op is not last_calls[op.module]}
     positions = {node: position for position, node in enumerate(sweep.student.graph.graph.nodes)}
     order = share_of(batches, budget.share)
     problems: dict[nn.Module, LayerProblem | RecurrentProblem] = {}
 
-    def problem_of(op: Op) -> LayerProblem | RecurrentProblem:
-        settings = solver, budget, resume.ranks.size * calls[op.module]
+    def new_problem(op: Op) -> LayerProblem | RecurrentProblem:
+        parts = resume.ranks.size * call_counts[op.module]
         if isinstance(op.module, QuantRecurrent):
-            return RecurrentProblem(op.module, *settings)
-        kind = BiasProblem if op.module.is_tied else LayerProblem
-        return kind(op.module, fetch(sweep.teacher.graph, op.path), *settings)
+            return RecurrentProblem(op.module, solver, budget, parts)
+        problem_type = BiasProblem if op.module.is_tied else LayerProblem
+        return problem_type(op.module, fetch(sweep.teacher.graph, op.path), solver, budget, parts)
 
-    def work(op: Op) -> None:
-        problem = problems[op.module] = problems.get(op.module) or problem_of(op)
+    def gather(op: Op) -> None:
+        if op.module not in problems:
+            problems[op.module] = new_problem(op)
+        problem = problems[op.module]
         if isinstance(problem, RecurrentProblem):
             for values in sweep.student.at(positions[op.node], order):
                 problem.add(_input_of(op, values), len(order))
         elif order and solver.needs != "nothing":
-            _gather(problem, sweep, op, positions[op.node], order, calls[op.module] == 1)
-        if op is last[op.module]:
-            problems.pop(op.module).finish(op.name, resume.ranks)
+            _add_patches(problem, sweep, op, positions[op.node], order, with_teacher=call_counts[op.module] == 1)
+
+    def gather_and_solve(op: Op) -> None:
+        gather(op)
+        problems.pop(op.module).finish(op.name, resume.ranks)
 
     for op in progress(layers, "solving layers"):
-        if op is last[op.module]:
+        name = f"{stage}-{op.node.name}"
+        if op is last_calls[op.module]:
             changed = op.module if isinstance(op.module, QuantRecurrent) else op.module.weight_quantizer
-            resume.stage(f"{stage}-{op.node.name}", [changed], partial(work, op))
+            resume.stage(name, [changed], partial(gather_and_solve, op))
         else:
-            with resume.seeded(f"{stage}-{op.node.name}"):
-                work(op)
+            with resume.seeded(name):
+                gather(op)
 
 
-def _input_of(op: Op, values: dict[str, Any]) -> Any:
+def _input_of(op: Op, values: Values) -> Any:
     args, kwargs = arguments(op.graph, op.node, values)
     return args[0] if args else kwargs["input"]
 
 
-def _gather(problem: LayerProblem, sweep: Sweep, op: Op, position: int, order: list[int], with_teacher: bool) -> None:
-    """From no more batches than it takes, so that the others need not stop at a layer with large inputs."""
+def _add_patches(
+    problem: LayerProblem, sweep: Sweep, op: Op, position: int, order: list[int], with_teacher: bool
+) -> None:
+    """Takes no more batches than it needs, so that the others need not stop at a layer with large inputs."""
     inputs = map(partial(_input_of, op), sweep.student.at(position, order))
     first = next(inputs)
-    positions = max(1, problem.moments.positions_in(first))
-    needed = max(
-        _FEWEST_BATCHES, _FEWEST_SAMPLES / max(1, len(first)), _POSITIONS_PER_PATCH * problem.patches / positions
-    )
-    used = order[: math.ceil(needed)]
-    outputs = sweep.teacher.at(position + 1, used) if with_teacher else ({} for _ in used)
-    for teacher_values, x in zip(outputs, itertools.chain([first], inputs), strict=False):
-        problem.add(x, teacher_values.get(op.node.name), len(used))
+    batches_for_samples = _FEWEST_SAMPLES / max(1, len(first))
+    batches_for_patches = _POSITIONS_PER_PATCH * problem.patches / max(1, problem.moments.positions_in(first))
+    used = order[: math.ceil(max(_FEWEST_BATCHES, batches_for_samples, batches_for_patches))]
+
+    teacher_outputs: Iterable[Tensor | None] = itertools.repeat(None, len(used))
+    if with_teacher:
+        teacher_outputs = (values.get(op.node.name) for values in sweep.teacher.at(position + 1, used))
+    # The teacher's outputs come first in the zip, so that the student runs no batch beyond those used.
+    for teacher_output, x in zip(teacher_outputs, itertools.chain([first], inputs), strict=False):
+        problem.add(x, teacher_output, len(used))

@@ -22,24 +22,25 @@ from fxquant.running.batches import Batches
 def sources_of(
     student: Captured, teacher: Captured, data: Batches, options: DistillOptions, chosen: dict[fx.Node, int]
 ) -> dict[str, Any]:
-    """Results on one batch stand for the code of leaves, hooks and formats."""
+    """By the name that a message gives it. Results on one batch stand for the code of leaves, hooks and formats."""
 
-    def behaviour(model: Captured, tensors: list[Tensor]) -> list[str]:
+    def behaviour(model: Captured) -> list[str]:
+        tensors = [*model.parameters(), *model.buffers()]
         results = [call.dry_run(model) for call in itertools.islice(data.calls(student), 1)]
         return data.ranks.gather(fingerprint([tensors, results]))
 
     with quantizers_off(teacher):
-        model = behaviour(teacher, [*teacher.parameters(), *teacher.buffers()])
+        model = behaviour(teacher)
     settings = [describe(own_attributes(quantizer)) for quantizer in quantizers_in(student)]
     return {
         "data": data.ranks.gather(fingerprint(data.calls(student))),
         "model": model,
-        "student": [behaviour(student, [*student.parameters(), *student.buffers()]), settings],
+        "student": [behaviour(student), settings],
         "graph": [f"{op} {op.node.all_input_nodes}" for op in all_ops(student)],
         "effort": [options.effort, _code_of(options.augment)],
         "blocks": [[node.name, number] for node, number in chosen.items()],
         "loss": _code_of(options.loss),
-        "solver": options.solver and _members_of(options.solver),
+        "solver": _members_of(options.solver) if options.solver else None,
         "steps": options.steps,
         "output kinds": [info_of(graph).output_kinds for _, graph in regions(student)],
     }
@@ -62,14 +63,18 @@ def _code_of(function: Any) -> Any:
         return [_code_of(function.func), describe((function.args, function.keywords))]
     if isinstance(function, torch.nn.Module):
         return [_code_of(function.forward), repr(function)]
-    if code := getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None):
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    if code:
         return _code_of(code)
     return getattr(function, "__qualname__", None) or describe(function)
 
 
 @torch.enable_grad()
 def value_and_slope(loss: Loss, student: Tensor, teacher: Tensor) -> Tensor:
-    """One number that changes with either."""
-    value = loss(student := student.detach().requires_grad_(), teacher)
-    slopes = torch.autograd.grad(value, student, materialize_grads=True) if value.requires_grad else ()
-    return value.detach() + sum(slope.norm() for slope in slopes)
+    """The loss plus the norm of its gradient. This tells apart two losses that have the same value."""
+    student = student.detach().requires_grad_()
+    value = loss(student, teacher)
+    if not value.requires_grad:
+        return value
+    (slope,) = torch.autograd.grad(value, student, materialize_grads=True)
+    return value.detach() + slope.norm()

@@ -1,33 +1,75 @@
-"""The schedule of `effort="thorough"`."""
+"""The schedule of `effort="thorough"`: search each block's rounding, train the block, and beat the fast schedule."""
 
-from collections.abc import Callable
 from contextlib import closing
 from typing import NamedTuple
 
 from fxquant.algorithms import Annealing, Ridge
-from fxquant.distillation.schedule import Distillation, fast
+from fxquant.distillation.fast import fast
+from fxquant.distillation.job import Distillation
+from fxquant.distillation.snapshot import Snapshot
 from fxquant.distillation.solving import LAVISH, USUAL
-from fxquant.distillation.trainer import Snapshot, Trainer
+from fxquant.distillation.trainer import Trainer
 from fxquant.errors import DataError
 from fxquant.formats import Precision
 from fxquant.nn.quantizers import quantizers_in
 from fxquant.running.cache import SpillList
 
-# A few uncertain samples decide a KL divergence, so the held-out ones are varied until they are half as many as all.
+# A few uncertain samples decide a KL divergence, so the held-out samples are varied until they are half as many as all.
 _JUDGING_SHARE = 0.5
 _FEWEST_VARIATIONS = 3
-_STEPS_PER_EPOCH = 14  # at the least
+_FEWEST_STEPS_PER_EPOCH = 14  # A step on a larger share of little data would only see the same samples more often.
 
 
-class _Training(NamedTuple):
+class _Plan(NamedTuple):
+    """How long each block trains. This is all that the coarseness of activations changes."""
+
     steps: int
     variations: int
-    batches_per_step: Callable[[int], float]
+    """The number of variations of each training batch."""
+    most_batches_per_step: int
+    positions_per_step: int | None = None
+    """If set, a step takes only as many batches as it needs to see this many pixels or tokens."""
+
+    def batches_per_step(self, positions_per_batch: int) -> float:
+        if self.positions_per_step is None:
+            return self.most_batches_per_step
+        return min(self.positions_per_step / positions_per_batch, self.most_batches_per_step)
 
 
-_SHORT = _Training(150, 1, lambda positions: 2)
+_SHORT = _Plan(steps=150, variations=1, most_batches_per_step=2)
 # Late layers have few positions in a batch, and on a coarse grid their gradient is then mostly noise.
-_LONG = _Training(400, 2, lambda positions: min(1000 / positions, 8))
+# At W2A4 this plan took twice the time for no gain, and at W4A8 steps so large do harm.
+_LONG = _Plan(steps=400, variations=2, most_batches_per_step=8, positions_per_step=1000)
+
+
+def thorough(job: Distillation) -> None:
+    if job.total_batches < 2:
+        raise DataError("effort='thorough' holds data out, so it needs at least two samples or batches")
+    plan = _LONG if any(_gains_by_long_training(op.module.precision) for op in job.layers) else _SHORT
+    pool = SpillList(job.cache, job.calls)
+    training = job.with_variations(pool, job.training, plan.variations)
+    held_out = job.with_variations(pool, job.held_out, _held_out_variations(job))
+    error = job.error_on(pool, held_out)
+    trainer = _trainer(job, plan, training, held_out)
+
+    # The result must beat both the student as it came, and a closed-form solve that has not seen the held-out batches.
+    start = Snapshot(quantizers_in(job.student), job.cache)
+    error_at_start = error()
+    with closing(job.sweep(job.calls)) as sweep:
+        job.solve("start", sweep, job.solvable, job.training, Ridge(), USUAL)
+    error_to_beat = min(error_at_start, error())
+
+    with closing(job.sweep(pool)) as sweep:
+        for block in job.blocks(sweep, range(len(pool))):
+            called_once = [op for op in block.ops if job.layer_calls[op.module] == 1]
+            with closing(sweep.fork(block.start)) as fork:
+                job.solve(block.name, fork, called_once, training, Annealing(), LAVISH)
+            job.train_block(block, sweep, trainer)
+
+    is_better = error() < error_to_beat
+    start.finish(keep=is_better)
+    if not is_better:
+        fast(job)
 
 
 def _gains_by_long_training(precision: Precision) -> bool:
@@ -36,30 +78,18 @@ def _gains_by_long_training(precision: Precision) -> bool:
     return inputs is not None and inputs.bits < 8 and inputs.bits <= precision.weights.bits
 
 
-def thorough(job: Distillation) -> None:
-    if job.count < 2:
-        raise DataError("effort='thorough' holds data out, so it needs at least two samples or batches")
-    pool = SpillList(job.cache, job.calls)
-    plan = _LONG if any(_gains_by_long_training(op.module.precision) for op in job.layers) else _SHORT
-    training = job.varied(pool, job.training, plan.variations)
-    versions = _JUDGING_SHARE * job.count / job.ranks.total(len(job.held_out))
-    unseen = job.varied(pool, job.held_out, max(_FEWEST_VARIATIONS, round(versions) - 1))
-    error = job.judge(pool, unseen)
-    steps, most = job.options.steps or plan.steps, job.ranks.total(len(training)) / _STEPS_PER_EPOCH
-    trainer = Trainer(
-        training, unseen, job.ranks, job.cache, steps, lambda positions: min(most, plan.batches_per_step(positions))
+def _held_out_variations(job: Distillation) -> int:
+    versions = _JUDGING_SHARE * job.total_batches / job.ranks.total(len(job.held_out))
+    return max(_FEWEST_VARIATIONS, round(versions) - 1)
+
+
+def _trainer(job: Distillation, plan: _Plan, training: list[int], held_out: list[int]) -> Trainer:
+    most_batches = job.ranks.total(len(training)) / _FEWEST_STEPS_PER_EPOCH
+    return Trainer(
+        training,
+        held_out,
+        job.ranks,
+        job.cache,
+        steps=job.options.steps or plan.steps,
+        batches_per_step=lambda positions: min(most_batches, plan.batches_per_step(positions)),
     )
-    start, rival = Snapshot(quantizers_in(job.student), job.cache), error()
-    # The closed form on all the data would have seen the held-out batches; this one is a fair rival.
-    with closing(job.sweep(job.calls)) as sweep:
-        job.solve("start", sweep, job.solvable, job.training, Ridge(), USUAL)
-    rival, sweep = min(rival, error()), job.sweep(pool)
-    for stage, first, block in job.blocks(sweep, range(len(pool))):
-        own = [op for op in block if job.layer_calls[op.module] == 1]
-        with closing(sweep.fork(first)) as fork:
-            job.solve(stage, fork, own, training, Annealing(), LAVISH)
-        job.train_block(stage, sweep, first, block, trainer)
-    sweep.close()
-    start.finish(keep=(is_better := error() < rival))
-    if not is_better:
-        fast(job)

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +12,22 @@ import torch
 from torch import nn
 
 from fxquant.algorithms import RangeEstimator, WeightSolver
-from fxquant.algorithms.metrics import Loss, summed
+from fxquant.algorithms.metrics import Loss
 from fxquant.algorithms.ranges import as_estimator
 from fxquant.distillation import DistillOptions, calibrate, distill_in_place
 from fxquant.distillation.calibration import calibrate_without_data
-from fxquant.distillation.schedule import fast
+from fxquant.distillation.fast import fast
 from fxquant.distillation.thorough import thorough
 from fxquant.errors import PassError
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
 from fxquant.graph.state import rounding_once
-from fxquant.graph.trees import named_tensors, without_caches
 from fxquant.nn.quantizers import why_uncalibrated
 from fxquant.passes.base import Pass
 from fxquant.running.batches import Batches
 from fxquant.running.cache import MEMORY_BUDGET
-from fxquant.running.outputs import stored_kind
+from fxquant.running.outputs import losses_by_kind, stored_kind
+from fxquant.running.paired import PairedRun
 
 _SCHEDULES = {"fast": fast, "thorough": thorough}
 
@@ -35,7 +36,8 @@ class Calibrate(Pass):
     """Choose each activation's range with the estimator `ranges`, round to nearest, and turn the quantizers on."""
 
     def __init__(self, data: Any, ranges: str | RangeEstimator = "mse") -> None:
-        self.data, self.estimator = Batches.of(data), as_estimator(ranges)
+        self.data = Batches.of(data)
+        self.estimator = as_estimator(ranges)
 
     def apply(self, model: Captured) -> Captured:
         calibrate(model, self.data.for_ranges(model), self.estimator)
@@ -87,26 +89,26 @@ class Distill(Pass):
     def apply(self, model: Captured, teacher: Captured | None = None) -> Captured:
         if problem := why_uncalibrated(model):
             raise PassError(f"Distill needs a calibrated student, but {problem}")
-        self.data.calls(model)
+        self.data.read_for(model)  # Reading runs the student, so it must come before anything watches the student.
         distill_in_place(model, teacher or model, self.data, self.options, _SCHEDULES[self.options.effort])
         return model
 
     def in_subfolder(self, name: str) -> "Distill":
-        """The same pass for a second fit, whose stages are kept apart from the first one's."""
-        other, folder = copy.copy(self), self.options.checkpoint
-        other.options = replace(self.options, checkpoint=folder and Path(folder, name))
+        """The same pass for a second fit, whose stages are kept apart from the first fit's."""
+        other = copy.copy(self)
+        if self.options.checkpoint:
+            other.options = replace(self.options, checkpoint=Path(self.options.checkpoint, name))
         return other
 
     def error(self, student: Captured, model: nn.Module) -> float:
         """The loss of the student's outputs on all the data."""
+        run = PairedRun(student, model)
         total = 0.0
         with torch.no_grad(), rounding_once(student):
             for call in self.data.calls(student):
-                actual, expected = (named_tensors(without_caches(call.dry_run(x)), "output") for x in (student, model))
-                for name in actual.keys() & expected.keys():
-                    total += float(
-                        summed(self.options.loss or stored_kind(student, name).loss, actual[name], expected[name])
-                    )
+                actual, expected = run.student.outputs(call), run.teacher.outputs(call)
+                for loss in losses_by_kind(actual, expected, partial(stored_kind, student), self.options.loss):
+                    total += float(loss)
         return self.data.ranks.total(total)
 
     def __repr__(self) -> str:

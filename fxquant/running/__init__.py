@@ -1,1 +1,8 @@
-"""Runs the data through a student and its teacher."""
+"""Runs the caller's data through a student and its teacher. Nothing here fits or judges anything.
+
+`batches.py` is where data comes in: `source.py` reads it once, and `reading.py` cuts it into one graph's batches.
+`paired.py` is how student and teacher run on those batches: with the same random numbers, the teacher in float, and
+with their state put back. `sweep.py` and `replay.py` are two orders in which such a run can go through a model.
+
+Read `batches.py` first, and then `paired.py`.
+"""

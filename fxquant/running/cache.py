@@ -13,9 +13,9 @@ from fxquant.errors import Error, summary
 from fxquant.graph.analysis import storage_of
 from fxquant.graph.trees import map_tensors, tensors_in, with_tensors
 
-MEMORY_BUDGET = 1 << 28
-_PAGE = 1 << 16
-_HOLE = torch.empty(0)
+MEMORY_BUDGET = 1 << 28  # More bytes in memory mean less traffic to the disk, and a higher peak of memory.
+_PAGE = 1 << 16  # Space is reused by the page. Larger pages waste more of it, and smaller pages take more writes.
+_PLACEHOLDER = torch.empty(0)
 
 
 class _Bytes(NamedTuple):
@@ -24,29 +24,50 @@ class _Bytes(NamedTuple):
     device: torch.device
 
 
+class _View(NamedTuple):
+    """How a tensor lies in a storage."""
+
+    storage: int
+    dtype: torch.dtype
+    offset: int
+    shape: torch.Size
+    strides: tuple[int, ...]
+
+    def of(self, content: Tensor) -> Tensor:
+        tensor = content.new_empty(0, dtype=self.dtype)
+        return tensor.set_(content.untyped_storage(), self.offset, self.shape, self.strides)
+
+
 class Cached(NamedTuple):
-    """An item without its tensors. Each of `views` is a storage's key and a layout, or a tensor that has neither."""
+    """The receipt for an item in a `Cache`."""
 
     skeleton: Any
-    views: list[Any]
+    """The item with placeholders for its tensors."""
+    tensors: list[_View | Tensor]
+    """A tensor that is more than a view of bytes, such as a sparse tensor, stays in memory as it is."""
     storages: dict[int, _Bytes]
 
 
 class Cache:
-    """Holds copies, and gives fresh ones whose views are as they were. Tensors kept as such would fragment the heap."""
+    """Holds items as bytes, since many long-lived tensors would fragment the heap.
+
+    Each `get` makes fresh tensors. Tensors that shared memory when they were put in share it again.
+    """
 
     def __init__(self, budget: int = MEMORY_BUDGET) -> None:
+        # To a spooled file, a size of 0 would mean no limit.
         self._file = tempfile.SpooledTemporaryFile(max(budget, 1), prefix="fxquant-")  # noqa: SIM115
         self._free_pages: list[int] = []
         self._new_pages = itertools.count()
 
     def put(self, item: Any) -> Cached:
-        result = Cached(map_tensors(lambda _: _HOLE, item), [], {})
+        result = Cached(map_tensors(lambda _: _PLACEHOLDER, item), [], {})
         for x in tensors_in(item):
             if type(x) is not Tensor or x.layout != torch.strided or x.is_nested or x.is_quantized or x.is_conj():
-                result.views.append(x.detach().clone())
+                result.tensors.append(x.detach().clone())
                 continue
-            result.views.append((key := storage_of(x), x.dtype, x.storage_offset(), x.shape, x.stride()))
+            key = storage_of(x)
+            result.tensors.append(_View(key, x.dtype, int(x.storage_offset()), x.shape, x.stride()))
             if key not in result.storages:
                 content = x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage())
                 result.storages[key] = _Bytes(self._write(content.cpu().numpy().data), len(content), x.device)
@@ -66,11 +87,8 @@ class Cache:
 
     def get(self, cached: Cached) -> Any:
         storages = {key: self._read(stored) for key, stored in cached.storages.items()}
-
-        def view(key: int, dtype: torch.dtype, *layout: Any) -> Tensor:
-            return storages[key].new_empty(0, dtype=dtype).set_(storages[key].untyped_storage(), *layout)
-
-        return with_tensors(cached.skeleton, [x.clone() if isinstance(x, Tensor) else view(*x) for x in cached.views])
+        tensors = [x.clone() if isinstance(x, Tensor) else x.of(storages[x.storage]) for x in cached.tensors]
+        return with_tensors(cached.skeleton, tensors)
 
     def _read(self, stored: _Bytes) -> Tensor:
         result = torch.empty(stored.size, dtype=torch.uint8, device="cpu")
@@ -81,6 +99,7 @@ class Cache:
         return result.to(stored.device)
 
     def take(self, cached: Cached) -> Any:
+        """Get an item, and give up its space."""
         item = self.get(cached)
         self.release(cached)
         return item
@@ -89,7 +108,7 @@ class Cache:
         self._free_pages += reversed([page for stored in cached.storages.values() for page in stored.pages])
 
     def close(self) -> None:
-        with suppress(OSError):  # on a full disk it fails again to write what nobody needs
+        with suppress(OSError):  # On a full disk, closing fails again to write what nobody needs.
             self._file.close()
 
     __del__ = close

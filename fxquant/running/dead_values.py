@@ -1,6 +1,8 @@
 """Hides from statistics the negative values that are all alike to what follows, so that no range is spent on them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,25 +12,48 @@ from fxquant.graph.analysis import readers
 from fxquant.graph.ops import Op
 from fxquant.nn import QuantLayer
 
-Watchers = Mapping[fx.Node, Callable[[Any], None]]
+Watcher = Callable[[Any], None]
+Watchers = Mapping[fx.Node, Watcher]
 
 
 def without_dead_values(found: Iterable[Op], watchers: Watchers) -> Watchers:
     """Watchers that see their tensors raised to the floor, where there is one."""
     result = dict(watchers)
-    sums: dict[fx.Node, list[_Term]] = {}
-    for op in (op for op in found if op.node in watchers):
-        layer = op.at(op.operands[0]).module if op.kind == "quantize" else op.module
-        if isinstance(layer, QuantLayer) and layer.output_floor is not None:
-            floor = layer.geometry.per_channel(layer.output_floor / layer.output_factors)
-            result[op.node] = lambda x, see=watchers[op.node], floor=floor: see(torch.maximum(x, floor))  # type: ignore[misc]
-        elif (total := _only_reader(op)) and _is_rectified_sum(total, op):
-            sums.setdefault(total.node, []).append(term := _Term(watchers[op.node]))
+    terms_by_sum: dict[fx.Node, list[_Term]] = defaultdict(list)
+    for op in found:
+        if op.node not in watchers:
+            continue
+        floor = _floor_of(op)
+        reader = _only_reader(op)
+        if floor is not None:
+            result[op.node] = partial(_show_above, floor, watchers[op.node])
+        elif reader is not None and _is_rectified_sum(reader, op):
+            term = _Term(watchers[op.node])
+            terms_by_sum[reader.node].append(term)
             result[op.node] = term.hold
-    for node, terms in sums.items():
-        shown = [*(term.show for term in terms), *([result[node]] if node in result else [])]
-        result[node] = lambda total, shown=shown: [show(total) for show in shown]  # type: ignore[misc,assignment]
+    for node, terms in terms_by_sum.items():
+        watchers_of_sum: list[Watcher] = [term.show for term in terms]
+        if node in result:
+            watchers_of_sum.append(result[node])
+        result[node] = partial(_show_to_all, watchers_of_sum)
     return result
+
+
+def _floor_of(op: Op) -> Tensor | None:
+    """For a layer, or the quantizer behind it: each channel's value below which all values have the same effect."""
+    layer = op.at(op.operands[0]).module if op.kind == "quantize" else op.module
+    if not isinstance(layer, QuantLayer) or layer.output_floor is None:
+        return None
+    return layer.geometry.per_channel(layer.output_floor / layer.output_factors)
+
+
+def _show_above(floor: Tensor, watcher: Watcher, x: Tensor) -> None:
+    watcher(torch.maximum(x, floor))
+
+
+def _show_to_all(watchers: list[Watcher], x: Tensor) -> None:
+    for watcher in watchers:
+        watcher(x)
 
 
 def _only_reader(op: Op) -> Op | None:
@@ -37,21 +62,27 @@ def _only_reader(op: Op) -> Op | None:
 
 
 def _is_rectified_sum(total: Op, term: Op) -> bool:
-    clip = _only_reader(total)
-    is_sum = total.kind == "add" and "alpha" not in total.node.kwargs and not total.node.meta.get("writes")
-    return is_sum and total.shape == term.shape and bool(clip and clip.bounds and clip.bounds[0] == 0)
+    is_plain_sum = total.kind == "add" and "alpha" not in total.node.kwargs and not total.writes_in_place
+    if not is_plain_sum or total.shape != term.shape:
+        return False
+    reader = _only_reader(total)
+    return bool(reader and reader.bounds and reader.bounds[0] == 0)
 
 
 class _Term:
-    """One side of `relu(x + other)`. It makes no difference how far `x` lies below `-other`."""
+    """The `x` of `relu(x + other)`. It makes no difference how far `x` lies below `-other`.
 
-    def __init__(self, see: Callable[[Tensor], None]) -> None:
-        self.see = see
-        self.held: list[Tensor] = []
+    The floor is known only once the sum is, so `x` is held until then.
+    """
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._held: list[Tensor] = []
 
     def hold(self, x: Tensor) -> None:
-        self.held.append(x)
+        self._held.append(x)
 
     def show(self, total: Tensor) -> None:
-        x = self.held.pop()
-        self.see(torch.maximum((x - total).clamp_(max=0), x))
+        x = self._held.pop()
+        floor = (x - total).clamp_(max=0)
+        self._watcher(torch.maximum(floor, x))

@@ -20,7 +20,7 @@ from fxquant.graph.module import Captured, first_float
 from fxquant.graph.ops import Op
 from fxquant.graph.state import frozen
 from fxquant.running.cache import Cache, Cached
-from fxquant.running.evaluator import Evaluator
+from fxquant.running.evaluation import Evaluator
 from fxquant.running.outputs import Outputs
 
 MEMORY_FOR_BACKWARD = 1 << 27

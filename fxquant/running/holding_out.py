@@ -9,9 +9,11 @@ from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.trees import tensors_in
 from fxquant.running.ranks import Ranks
 
+# A held-out sample is lost to the fit, but a verdict on too few is mostly chance. So the larger share is held out
+# until that makes `_ENOUGH` samples.
 _ONE_IN = 16
 _ONE_IN_WHERE_FEW = 8
-_ENOUGH = 16  # samples. Until that many are held out, the larger share is.
+_ENOUGH = 16
 
 Extent = tuple[int, float]
 """A sample's number of values, and the largest magnitude among its floats."""
@@ -29,17 +31,20 @@ def float_samples(call: Call, axes: BatchAxes | None) -> list[Tensor]:
 
 
 def extents(call: Call, axes: BatchAxes | None) -> list[Extent]:
+    """The extent of each sample. With no axes, the call is one sample."""
     count = call.batch_size(axes) if axes else 1
     batched = [x for place, x in enumerate(tensors_in(call)) if axes is None or axes[place] is not None]
-    peaks = torch.stack([torch.zeros(count), *(x.abs().amax(1).cpu() for x in float_samples(call, axes))]).amax(0)
-    return [(sum(x.numel() for x in batched) // count, peak) for peak in peaks.tolist()]
+    peaks_by_input = [x.abs().amax(1).cpu() for x in float_samples(call, axes)]
+    peaks = torch.stack([torch.zeros(count), *peaks_by_input]).amax(0)
+    values = sum(x.numel() for x in batched)
+    return [(values // count, peak) for peak in peaks.tolist()]
 
 
 def choose_held_out(own: Sequence[Extent], ranks: Ranks) -> set[int]:
-    """The places, among this rank's samples, of those to hold out.
+    """The places, among this rank's samples, of the samples to hold out.
 
-    All samples are ordered by length and peak, and picked at even steps. So short and long, quiet and loud ones are
-    there in proportion however the data is sorted, and the most extreme one is left for the ranges to see.
+    All samples are ordered by length and peak, and picked at even steps. So samples of each length and magnitude
+    are there in proportion however the data is sorted, and the most extreme sample is left for the ranges to see.
     """
     everyones = ranks.gather(list(own))
     ordered = sorted((extent, rank, place) for rank, each in enumerate(everyones) for place, extent in enumerate(each))

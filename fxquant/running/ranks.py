@@ -27,14 +27,17 @@ class Ranks:
 
     def add_up(self, *tensors: Tensor) -> None:
         """Replace each tensor by its sum over the ranks."""
-        for tensor in tensors if self.size > 1 else ():
-            reduce_over_ranks(tensor)
+        if self.size > 1:
+            for tensor in tensors:
+                reduce_over_ranks(tensor)
 
     def total(self, number: float) -> float:
-        self.add_up(result := torch.tensor(number, dtype=torch.float64))
+        result = torch.tensor(number, dtype=torch.float64)
+        self.add_up(result)
         return float(result)
 
     def gather(self, item: Any) -> list[Any]:
+        """Each rank's item, in the order of the ranks."""
         items = [item] * self.size
         if self.size > 1:
             dist.all_gather_object(items, item)
@@ -42,6 +45,7 @@ class Ranks:
 
     def follow_first(self, *tensors: Tensor) -> None:
         """Give each tensor the first rank's values."""
-        for tensor in tensors if self.rank else ():
-            tensor.zero_()
+        if self.rank > 0:
+            for tensor in tensors:
+                tensor.zero_()
         self.add_up(*tensors)

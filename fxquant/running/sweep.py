@@ -1,11 +1,10 @@
 """Takes the data through a graph of the student and through the same graph of its teacher, a stretch at a time."""
 
 import functools
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from typing import NamedTuple
 
-from torch import fx
+from torch import Tensor, fx
 
 from fxquant.graph.analysis import Segment, Values, bind
 from fxquant.graph.calls import Call
@@ -13,92 +12,127 @@ from fxquant.graph.module import Captured
 from fxquant.graph.nodes import Assemble
 from fxquant.graph.ops import Op
 from fxquant.running.cache import Cache, Cached
-from fxquant.running.evaluator import Evaluator
 from fxquant.running.heap import trimming
 from fxquant.running.outputs import Outputs
+from fxquant.running.paired import PairedRun, Side, seeded
 
 Calls = Callable[[int], Call]
+"""Gives the call of a batch, by its number."""
+
+
+class _Waiting(NamedTuple):
+    """Where a batch has stopped, and the values that are alive there."""
+
+    position: int
+    values: Cached
 
 
 class Stream:
-    """The values that are alive in one graph, for each batch. A batch goes only as far as it has been asked to.
+    """The values that are alive in one side's graph, for each batch. A position counts the nodes that have run.
 
-    So each node runs at most once on each, and one that early layers do not need passes them all in one go.
-    A position counts the nodes that have run. Those in `in_float` run with their quantizers off.
+    A batch goes only as far as it has been asked to. So each node runs at most once on each batch, and a batch that
+    early layers do not need passes them all in one go. `start` gives a batch's values at the position `first`.
     """
 
     def __init__(
         self,
-        graph: Captured,
+        side: Side[Captured],
         cache: Cache,
         start: Callable[[int], Values],
-        first: int,
-        in_float: Collection[fx.Node],
+        first: int = 0,
         outputs: Outputs | None = None,
     ) -> None:
-        self.graph, self.cache, self.in_float = graph, cache, in_float
-        self._nodes, self._start, self._first = list(graph.graph.nodes), start, first
-        self._outputs = outputs or Outputs(graph, trusts_python=True)
-        self._held: dict[int, tuple[int, Cached]] = {}
+        self.graph = side.model
+        self.in_float: Container[fx.Node] = ()
+        """Nodes of a student that run with their quantizers off."""
         self.unfinished: Collection[int] = ()
-        """Batches whose outputs nobody will ask for. They drop what only waits to be returned, such as a cache."""
+        """Batches whose outputs nobody will ask for. They drop what only waits to be returned, such as a KV cache."""
+        self._side, self._cache = side, cache
+        self._start, self._first = start, first
+        self._nodes = list(self.graph.graph.nodes)
+        self._outputs = outputs or Outputs(self.graph, trusts_python=True)
+        self._waiting: dict[int, _Waiting] = {}
+
+    def at(self, position: int, batches: Iterable[int]) -> Iterator[Values]:
+        """Take each batch as far as `position`, and give its values there."""
+        evaluator = self._side.evaluator(self.in_float)
+        only_returned = self._only_returned(position) if self.unfinished else set()
+
+        @functools.cache
+        def segment_from(reached: int) -> Segment:
+            return Segment(self._nodes[reached:position], self._outputs.nodes)
+
+        for batch in trimming(batches):
+            if self._waits_at(position, batch):
+                yield self._cache.get(self._waiting[batch].values)
+                continue
+            reached, values = self._take(batch)
+            values = segment_from(reached).run(self.graph, values, evaluate=seeded(evaluator, batch))
+            needed = values
+            if batch in self.unfinished:
+                needed = {name: x for name, x in values.items() if name not in only_returned}
+            self._waiting[batch] = _Waiting(position, self._cache.put(needed))
+            yield values
+
+    def advance(self, position: int, batches: Iterable[int]) -> None:
+        for _ in self.at(position, [batch for batch in batches if not self._waits_at(position, batch)]):
+            pass
+
+    def one(self, position: int, batch: int) -> Values:
+        return next(self.at(position, [batch]))
+
+    def outputs(self, batches: Iterable[int]) -> Iterator[dict[str, Tensor]]:
+        return map(self._outputs.among, self.at(len(self._nodes), batches))
+
+    def fork(self, position: int) -> "Stream":
+        """A stream that goes on from `position`, while this stream waits there."""
+        fork = Stream(self._side, self._cache, functools.partial(self.one, position), position, self._outputs)
+        fork.in_float = self.in_float
+        return fork
+
+    def close(self) -> None:
+        while self._waiting:
+            _, waiting = self._waiting.popitem()
+            self._cache.release(waiting.values)
+
+    def _waits_at(self, position: int, batch: int) -> bool:
+        return batch in self._waiting and self._waiting[batch].position == position
+
+    def _take(self, batch: int) -> tuple[int, Values]:
+        """The position that a batch has reached and its values there, which leave the cache."""
+        if batch not in self._waiting:
+            return self._first, self._start(batch)
+        position, values = self._waiting.pop(batch)
+        return position, self._cache.take(values)
+
+    def _only_returned(self, position: int) -> set[str]:
+        """The names of the values that no node from `position` on computes with."""
+        return {name for name, last_use in self._last_uses.items() if last_use < position}
 
     @functools.cached_property
     def _last_uses(self) -> dict[str, int]:
         """For each value, the last position at which a node makes it or computes with it."""
         result: dict[str, int] = {}
         for position, node in enumerate(self._nodes):
-            is_packing = isinstance(Op(self.graph, node).module, Assemble) and node.next.op == "output"
-            if node.op != "output" and not is_packing:
-                result |= dict.fromkeys((each.name for each in (node, *node.all_input_nodes)), position)
+            packs_outputs = isinstance(Op(self.graph, node).module, Assemble) and node.next.op == "output"
+            if node.op != "output" and not packs_outputs:
+                for value in (node, *node.all_input_nodes):
+                    result[value.name] = position
         return result
-
-    def at(self, position: int, batches: Iterable[int]) -> Iterator[Values]:
-        evaluator, segments = Evaluator(in_float=self.in_float), dict[int, Segment]()
-        idle = {name for name, last_use in self._last_uses.items() if last_use < position} if self.unfinished else ()
-        for batch in trimming(batches):
-            reached, cached = self._held.get(batch, (self._first, None))
-            if cached and reached == position:
-                yield self.cache.get(cached)
-                continue
-            segments[reached] = segments.get(reached) or Segment(self._nodes[reached:position], self._outputs.nodes)
-            values = self.cache.take(cached) if cached else self._start(batch)
-            values = segments[reached].run(self.graph, values, evaluate=evaluator.on(batch))
-            needed = {name: x for name, x in values.items() if name not in idle} if batch in self.unfinished else values
-            self._held[batch] = (position, self.cache.put(needed))
-            yield values
-
-    def advance(self, position: int, batches: Iterable[int]) -> None:
-        deque(self.at(position, [batch for batch in batches if self._held.get(batch, [None])[0] != position]), 0)
-
-    def one(self, position: int, batch: int) -> Values:
-        return next(self.at(position, [batch]))
-
-    def outputs(self, batches: Iterable[int]) -> Iterator[Any]:
-        return map(self._outputs.among, self.at(len(self._nodes), batches))
-
-    def fork(self, position: int) -> "Stream":
-        """One that goes on from `position`, while this one waits there."""
-        return Stream(
-            self.graph, self.cache, lambda batch: self.one(position, batch), position, self.in_float, self._outputs
-        )
-
-    def close(self) -> None:
-        while self._held:
-            self.cache.release(self._held.popitem()[1][1])
 
 
 class Sweep(NamedTuple):
-    """The teacher has the student's graph, and may be the student itself: it computes in float."""
+    """A stream for each side of a paired run."""
 
     student: Stream
     teacher: Stream
 
     @staticmethod
-    def over(students: Calls, teachers: Calls, student: Captured, teacher: Captured, cache: Cache) -> "Sweep":
+    def over(run: PairedRun, student_calls: Calls, teacher_calls: Calls, cache: Cache) -> "Sweep":
+        graph = run.student.model
         return Sweep(
-            Stream(student, cache, lambda batch: bind(student, students(batch)), 0, ()),
-            Stream(teacher, cache, lambda batch: bind(student, teachers(batch)), 0, set(teacher.graph.nodes)),
+            Stream(run.student, cache, lambda batch: bind(graph, student_calls(batch))),
+            Stream(run.teacher, cache, lambda batch: bind(graph, teacher_calls(batch))),
         )
 
     def fork(self, position: int) -> "Sweep":

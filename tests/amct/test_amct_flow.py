@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fxquant as fq
 from fxquant import amct
-from fxquant.distillation import trainer
+from fxquant.distillation.snapshot import Snapshot
 
 W4 = "distill_weight_quant_config { arq_distill { dst_type: INT4 } }"
 A4 = "distill_data_quant_config { ulq_quantize { dst_type: INT4 } }"
@@ -237,7 +237,7 @@ def test_fault_1_weights_keep_a_float_master_and_inference_changes_nothing():
 
 @pytest.mark.parametrize("algorithm", ["arq_distill", "ulq_distill"])
 def test_fault_2_only_ulq_learns_weight_scales(algorithm, monkeypatch):
-    monkeypatch.setattr(trainer.Snapshot, "finish", lambda self, keep: None)
+    monkeypatch.setattr(Snapshot, "finish", lambda self, keep: None)
     scales = distilled(unit(), W4.replace("arq_distill", algorithm)).get_submodule("0").weight_quantizer.wts_scales
     assert bool((scales != 1).any()) == scales.requires_grad == (algorithm == "ulq_distill")
 

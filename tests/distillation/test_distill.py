@@ -9,7 +9,7 @@ from torch import nn
 import fxquant as fq
 from fxquant.algorithms import Mse, moments
 from fxquant.algorithms.metrics import output_loss, squared_error
-from fxquant.distillation import schedule
+from fxquant.distillation import fast
 from fxquant.distillation.blocks import chosen_blocks, find_blocks, is_model_layer
 from fxquant.distillation.solving import Budget
 from fxquant.distillation.trainer import Trainer
@@ -192,7 +192,7 @@ def test_asking_for_steps_is_asking_for_training(monkeypatch):
     [("w4a4", 32, 64, 1), ("w4a4", 8, 64, 4), ("w4a4", 2, 64, 8), ("w4a4", 2, 8, 2), ("w4a8", 2, 64, 2)],
 )
 def test_a_step_takes_more_batches_where_they_have_few_positions(monkeypatch, precision, side, count, per_step):
-    monkeypatch.setattr("fxquant.running.batches._FEWEST_BATCHES", count)  # or small batches are joined
+    monkeypatch.setattr("fxquant.running.reading.FEWEST_BATCHES", count)  # or small batches are joined
     data, drawn = list(torch.randn(count, 4, 3, side, side)), set()
     student = calibrated(nn.Sequential(conv(3, 4), conv(4, 4), conv(4, 4)).eval(), data[0], data, precision)
     monkeypatch.setattr(Trainer, "_backward", lambda self, losses, tensors: drawn.add(len(list(losses))))
@@ -260,7 +260,7 @@ def test_patches_times_rows_is_the_layer(layer):
 
 
 def test_a_layer_too_wide_for_one_covariance_is_still_corrected(monkeypatch):
-    monkeypatch.setattr(schedule, "USUAL", Budget(widest=24))
+    monkeypatch.setattr(fast, "USUAL", Budget(widest=24))
     model, data, x = small_resnet(), batches(), images(32)
     assert snr(model, fq.quantize(model, x[:2], data, "w3a8"), x) > snr(model, calibrated(model, x[:2], data), x) + 2
 

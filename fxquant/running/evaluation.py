@@ -1,0 +1,85 @@
+"""Evaluates a graph's nodes one by one, for many batches between which no weight changes."""
+
+from collections.abc import Callable, Container, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxquant.graph import analysis
+from fxquant.graph.module import Captured, fetch
+from fxquant.nn import QuantLayer, quantizers_off
+from fxquant.running.heap import trim_now_and_then
+
+Evaluate = Callable[[Captured, fx.Node, analysis.Values], Any]
+"""Gives a node's value, from the values of the nodes before it."""
+Weights = tuple[Tensor, Tensor]
+"""A layer's filters and bias."""
+
+_MOST_HELD_BYTES = 1 << 27  # This bounds memory. The weights of further layers are rounded again for each batch.
+
+
+class _EveryNode:
+    def __contains__(self, node: object) -> bool:
+        return True
+
+
+EVERY_NODE: Container[fx.Node] = _EveryNode()
+
+
+class Evaluator:
+    """An `Evaluate` that folds and rounds each layer's weights once, and not for every batch.
+
+    The nodes in `in_float` run with their quantizers off. A layer in `trained_weights` gets its weights from the
+    function there, and not from its own quantizer.
+    """
+
+    def __init__(
+        self,
+        *,
+        in_float: Container[fx.Node] = (),
+        trained_weights: Mapping[QuantLayer, Callable[..., Weights]] | None = None,
+    ) -> None:
+        self._in_float = in_float
+        self._trained_weights = trained_weights or {}
+        self._held: dict[tuple[fx.Node, bool], Weights] = {}
+        self._held_bytes = 0
+
+    def __call__(self, graph: Captured, node: fx.Node, values: analysis.Values) -> Any:
+        if node.op != "call_module":
+            return analysis.evaluate(graph, node, values)
+        module = fetch(graph, str(node.target))
+        args, kwargs = analysis.arguments(graph, node, values)
+        if not isinstance(module, QuantLayer):
+            with self._mode_of(node, module):
+                return module(*args, **kwargs)
+        trim_now_and_then()  # One batch of a large model can take long, and free much memory on its way.
+        x, *quantizers = args
+        has_float_weights = node in self._in_float or not module.weight_quantizer.enabled
+        if has_float_weights and module.computes_from_master(x):
+            return module.from_master(x)
+        return self.compute(module, x, *self._weights(node, module, x, quantizers))
+
+    def compute(self, layer: QuantLayer, x: Tensor, *weights: Tensor) -> Tensor:
+        """A subclass may look at each layer's input here."""
+        return layer.compute(x, *weights)
+
+    def _mode_of(self, node: fx.Node, module: nn.Module) -> AbstractContextManager[Any]:
+        return quantizers_off(module) if node in self._in_float else nullcontext()
+
+    def _weights(self, node: fx.Node, layer: QuantLayer, x: Tensor, quantizers: list[Any]) -> Weights:
+        is_channels_last = len(layer.geometry.kernel) == 2 and x.dim() == 4 and x.stride(1) < x.stride(3)
+        key = node, is_channels_last
+        if key in self._held:
+            return self._held[key]
+
+        trains = torch.is_grad_enabled() and node not in self._in_float
+        with self._mode_of(node, layer), torch.set_grad_enabled(trains):
+            filters, bias = self._trained_weights.get(layer, layer.weights)(*quantizers)
+        if is_channels_last:  # A conv is quicker if its filters have the layout of its input.
+            filters = filters.contiguous(memory_format=torch.channels_last)
+        if trains or self._held_bytes + filters.nbytes <= _MOST_HELD_BYTES:
+            self._held[key] = filters, bias
+            self._held_bytes += filters.nbytes
+        return filters, bias
