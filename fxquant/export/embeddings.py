@@ -1,67 +1,80 @@
-"""Embeddings as a file holds them."""
-
-from typing import Any
+"""Embeddings as a file holds them. Only the rows that are looked up are dequantized."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxquant.export.lowering import IntegerLayer
 from fxquant.nn import QuantEmbedding, TiedEmbedding
 from fxquant.nn.embedding import BYTE_SCALES, Table, byte_of
 
 
-class IntegerTable(Table):
+class IntegerEmbedding(Table):
+    """An embedding of int8 codes, with a scale for each row."""
+
     never_writes_buffers = True
     weight: Tensor
     weight_scale: Tensor
+    """`[rows, 1]`. It holds the scales themselves, or their uint8 indices in `byte_scales`."""
     byte_scales: Tensor | None
 
-    def __init__(self, table: QuantEmbedding) -> None:
-        super().__init__(table)
-        codes, scales = table.weight_quantizer.integers(table.weight.detach())
-        has_bytes = table.weight_quantizer.has_byte_scales
+    def __init__(self, embedding: QuantEmbedding) -> None:
+        super().__init__(embedding)
+        codes, scales = embedding.weight_quantizer.integers(embedding.weight.detach())
+        has_byte_scales = embedding.weight_quantizer.has_byte_scales
         self.register_buffer("weight", codes.to(torch.int8))
-        self.register_buffer("weight_scale", byte_of(scales).to(torch.uint8) if has_bytes else scales)
-        self.register_buffer("byte_scales", BYTE_SCALES.clone() if has_bytes else None)
+        self.register_buffer("weight_scale", byte_of(scales).to(torch.uint8) if has_byte_scales else scales)
+        self.register_buffer("byte_scales", BYTE_SCALES.clone() if has_byte_scales else None)
 
     def rows(self, indices: Tensor) -> Tensor:
-        return F.embedding(indices, self.weight).float() * self._scales(indices)
+        codes = F.embedding(indices, self.weight).float()
+        scales = F.embedding(indices, self.weight_scale)
+        if self.byte_scales is not None:
+            scales = F.embedding(scales[..., 0].int(), self.byte_scales[:, None])
+        return codes * scales
 
-    def _scales(self, indices: Tensor) -> Tensor:
-        if self.byte_scales is None:
-            return F.embedding(indices, self.weight_scale)
-        return F.embedding(F.embedding(indices, self.weight_scale)[..., 0].int(), self.byte_scales[:, None])
 
-
-class TiedTable(Table):
-    """It has the very tensors of `head`, the `IntegerLayer` that it is tied to."""
+class TiedIntegerEmbedding(Table):
+    """An embedding that reads the very tensors of `head`, the Linear that it is tied to, so the file has them once."""
 
     never_writes_buffers = True
     weight: Tensor
     weight_scale: Tensor
     weight_zero_point: Tensor | None
     row_factors: Tensor | None
+    """These undo the equalization of the head's outputs. None if there was none."""
     column_factors: Tensor | None
+    """These undo the equalization of the head's inputs. None if there was none."""
 
-    def __init__(self, table: TiedEmbedding, head: Any) -> None:
-        super().__init__(table)
+    def __init__(self, embedding: TiedEmbedding, head: IntegerLayer) -> None:
+        super().__init__(embedding)
         self.group_size = head.precision.weight_scheme.group_size
-        factors = {"row_factors": table.head.output_factors, "column_factors": 1 / table.head.input_factors}
         for name in ("weight", "weight_scale", "weight_zero_point"):
             self.register_buffer(name, getattr(head, name))
-        for name, values in factors.items():
-            self.register_buffer(name, values if (values != 1).any() else None)
+        self.register_buffer("row_factors", _unless_all_ones(embedding.head.output_factors))
+        self.register_buffer("column_factors", _unless_all_ones(1 / embedding.head.input_factors))
 
     def rows(self, indices: Tensor) -> Tensor:
         rows = F.embedding(indices, self.weight).float()
         if self.weight_zero_point is not None:
-            rows = rows - self._by_column(indices, self.weight_zero_point).float()
-        rows = rows * self._by_column(indices, self.weight_scale)
-        rows = rows if self.row_factors is None else rows * self._by_column(indices, self.row_factors)
-        return rows if self.column_factors is None else rows * self.column_factors
+            rows = rows - self._looked_up(indices, self.weight_zero_point).float()
+        rows = rows * self._looked_up(indices, self.weight_scale)
+        if self.row_factors is not None:
+            rows = rows * self._looked_up(indices, self.row_factors)
+        if self.column_factors is not None:
+            rows = rows * self.column_factors
+        return rows
 
-    def _by_column(self, indices: Tensor, values: Tensor) -> Tensor:
-        if values.dim() < 2:
-            return F.embedding(indices, values[:, None]) if values.dim() else values
-        groups = torch.arange(self.weight.shape[1]) // self.group_size
-        return F.embedding(indices, values).index_select(-1, groups)
+    def _looked_up(self, indices: Tensor, values: Tensor) -> Tensor:
+        """`values` has one entry, one for each row, or one for each group. The result broadcasts over the rows."""
+        if values.dim() == 0:
+            return values
+        if values.dim() == 1:
+            return F.embedding(indices, values[:, None])
+        assert self.group_size is not None
+        group_of_column = torch.arange(self.weight.shape[1]) // self.group_size
+        return F.embedding(indices, values).index_select(-1, group_of_column)
+
+
+def _unless_all_ones(factors: Tensor) -> Tensor | None:
+    return factors if (factors != 1).any() else None

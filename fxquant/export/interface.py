@@ -1,4 +1,4 @@
-"""The inputs and outputs of a file: their names, and which of their dimensions are free."""
+"""The inputs and outputs of a file: their names, and which of their dimensions are dynamic, or "free"."""
 
 import inspect
 from collections import Counter
@@ -11,12 +11,15 @@ from torch import Tensor
 
 from fxquant.errors import ConfigError
 from fxquant.graph.batch_axes import are_independent, leading_axes
-from fxquant.graph.calls import Call
+from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.module import Captured
 from fxquant.graph.trees import parts_of, tensors_in, with_tensors
 from fxquant.nn import quantizers_off
 
 Sizes = dict[str, int]
+"""A size for each label."""
+
+# An inner axis is tried at a size this much larger, since many CNNs take only multiples of their total stride.
 _COMMON_STRIDE = 32
 
 
@@ -37,16 +40,19 @@ FreeDims = Mapping[str, Mapping[int, str | FreeDim]]
 
 @dataclass
 class Interface:
-    """The example, a name for each of its tensors, and a label for each free axis."""
+    """The inputs of a file. A *label* names a dynamic size, and all axes with one label have the same size."""
 
     example: Call
     names: list[str]
+    """A name for each tensor of the example."""
     free: list[dict[int, str]]
+    """For each tensor of the example, the label of each dynamic axis."""
     multiples: Sizes = field(default_factory=dict)
+    """The `multiple_of` of each label for which that is above 1."""
     lacks_batch: bool = False
-    """Whether a free batch was asked for, and none was found."""
+    """Whether a dynamic batch was asked for, and none was found."""
     implied: set[str] = field(default_factory=set)
-    """The labels that the user did not ask for, of a format that fixes no size."""
+    """The labels that the user did not ask for. They are added for a format that fixes no size."""
 
     @staticmethod
     def of(
@@ -67,157 +73,195 @@ class Interface:
         return result
 
     def _declare(self, name: str, dims: Mapping[int, str | FreeDim]) -> None:
+        """Take over one entry of the user's `free_dims`."""
         shape = tensors_in(self.example)[self.names.index(name)].shape if name in self.names else ()
-        if (
-            not isinstance(dims, Mapping)
-            or not dims
-            or not all(axis in range(-len(shape), len(shape)) for axis in dims)
-        ):
+        valid_axes = range(-len(shape), len(shape))
+        if not isinstance(dims, Mapping) or not dims or not all(axis in valid_axes for axis in dims):
             raise ConfigError(
                 f"free_dims must map one of the inputs {self.names} to {{axis: name}}, not {name!r} to {dims!r}"
             )
         for axis, given in dims.items():
-            dim, size = given if isinstance(given, FreeDim) else FreeDim(str(given)), shape[axis]
+            dim = given if isinstance(given, FreeDim) else FreeDim(str(given))
+            size = shape[axis]
             if size % dim.multiple_of:
                 raise ConfigError(f"`{dim.label}` is {size} in the example, which is no multiple of {dim.multiple_of}")
-            if (other := self.sizes.get(dim.label, size)) != size:
+            other = self.sizes.get(dim.label, size)
+            if other != size:
                 raise ConfigError(f"`{dim.label}` is both {other} and {size} in the example; one label is one size")
             self.free[self.names.index(name)][axis % len(shape)] = dim.label
-            self.multiples |= {dim.label: dim.multiple_of} if dim.multiple_of > 1 else {}
+            if dim.multiple_of > 1:
+                self.multiples[dim.label] = dim.multiple_of
 
     def _free_batch(self, student: Captured) -> None:
-        layouts = [axes] if (axes := student.batch_axes) else []
-        with quantizers_off(student):  # where rows are as separate as samples, either may be what the user counts
-            if axes and (leading := leading_axes(self.example)) != axes:
-                layouts += [leading] * are_independent(student, self.example, leading)
-        for layout in layouts:
-            size = self.example.batch_size(layout)
-            is_taken = self.sizes.get("batch", size) != size or (layout != axes and "batch" in self.sizes)
-            for dims, axis in zip(self.free, layout, strict=True):
-                dims |= {} if axis is None or axis in dims else {axis: "rows" if is_taken else "batch"}
-        if not any(isinstance(value, list) for value in (*self.example.args, *self.example.kwargs.values())):
+        axes = student.batch_axes
+        if axes:
+            self._label_batch(axes, "batch")
+            # Where the first axis is as independent as the batch axis, the user may think of either as the batch.
+            leading = leading_axes(self.example)
+            with quantizers_off(student):
+                has_second_batch = leading != axes and are_independent(student, self.example, leading)
+            if has_second_batch:
+                self._label_batch(leading, "rows" if "batch" in self.sizes else "batch")
+        takes_lists = any(isinstance(value, list) for value in (*self.example.args, *self.example.kwargs.values()))
+        if not takes_lists:
             self._free_ragged(student)
             self.lacks_batch = not self.sizes
 
+    def _label_batch(self, axes: BatchAxes, label: str) -> None:
+        """Label these axes, one for each tensor, but for those that the user has labelled."""
+        size = self.example.batch_size(axes)
+        if self.sizes.get(label, size) != size:
+            label = "rows"
+        for dims, axis in zip(self.free, axes, strict=True):
+            if axis is not None:
+                dims.setdefault(axis, label)
+
     def _free_ragged(self, student: Captured) -> None:
         """A batch of bags or of graphs is laid end to end, so each of its tensors grows by itself."""
-        inputs = list(zip(self.names, tensors_in(self.example), self.free, strict=True))
-        for name, x, dims in inputs:
-            for axis in dict.fromkeys([0] if x.is_floating_point() else [0, x.dim() - 1]) if x.dim() else ():
-                if not dims and x.shape[axis] > 1:
-                    self._free_together(student, [dims], axis, f"{name}_rows", x.shape[axis])
-        # Indices and their weights can only grow together.
-        fixed = [(name, x, dims) for name, x, dims in inputs if not dims and x.dim()]
-        for size in dict.fromkeys(len(x) for _, x, _ in fixed if len(x) > 1):
-            names, _, alike = zip(*(each for each in fixed if len(each[1]) == size), strict=True)
-            if len(names) > 1:
-                self._free_together(student, alike, 0, f"{names[0]}_rows", size)
+        tensors = tensors_in(self.example)
+        for index, x in enumerate(tensors):
+            for axis in _ragged_axes(x):
+                if not self.free[index] and x.shape[axis] > 1:
+                    label = f"{self.names[index]}_rows"
+                    self._try_to_free(student, [index], axis, label, {label: x.shape[axis] + 1})
 
-    def _free_together(
-        self, student: Captured, inputs: Sequence[dict[int, str]], axis: int, label: str, size: int
-    ) -> None:
-        for dims in inputs:
-            dims[axis] = label
-        if not self.resized({label: size + 1}).is_accepted_by(student):
-            for dims in inputs:
-                dims.clear()
+        # Indices and their weights can only grow together.
+        fixed_by_length: dict[int, list[int]] = {}
+        for index, x in enumerate(tensors):
+            if not self.free[index] and x.dim() and len(x) > 1:
+                fixed_by_length.setdefault(len(x), []).append(index)
+        for length, indices in fixed_by_length.items():
+            if len(indices) > 1:
+                label = f"{self.names[indices[0]]}_rows"
+                self._try_to_free(student, indices, 0, label, {label: length + 1})
 
     def free_inner_axes(self, student: Captured) -> None:
         """Label the other axes along which the student takes another size, such as an image's height."""
-        alike: dict[tuple[int, int], list[int]] = {}
-        for index, (x, dims) in enumerate(zip(tensors_in(self.example), self.free, strict=True)):
-            for axis in range(2 if x.dim() > 3 else 1, x.dim()):
-                if axis not in dims:
-                    alike.setdefault((axis, x.shape[axis]), []).append(index)
-        for (axis, size), indices in alike.items():
+        inputs_by_axis_and_size: dict[tuple[int, int], list[int]] = {}
+        for index, x in enumerate(tensors_in(self.example)):
+            first_inner_axis = 2 if x.dim() > 3 else 1  # The second axis of an image holds its channels.
+            for axis in range(first_inner_axis, x.dim()):
+                if axis not in self.free[index]:
+                    inputs_by_axis_and_size.setdefault((axis, x.shape[axis]), []).append(index)
+        for (axis, size), indices in inputs_by_axis_and_size.items():
             label = f"{self.names[indices[0]]}.shape[{axis}]"
-            for index in indices:
-                self.free[index][axis] = label
-            if self.resized({label: size + _COMMON_STRIDE, "batch": 1}).is_accepted_by(student):
+            if self._try_to_free(student, indices, axis, label, {label: size + _COMMON_STRIDE, "batch": 1}):
                 self.implied.add(label)
-            else:
-                for index in indices:
-                    del self.free[index][axis]
+
+    def _try_to_free(self, student: Captured, indices: list[int], axis: int, label: str, trial: Sizes) -> bool:
+        """Label this axis of these inputs, if the student then takes the example at the `trial` sizes."""
+        for index in indices:
+            self.free[index][axis] = label
+        if self.resized(trial).is_accepted_by(student):
+            return True
+        for index in indices:
+            del self.free[index][axis]
+        return False
 
     def resized(self, sizes: Mapping[str, int]) -> Call:
-        """The example with the named dimensions cut or repeated to these sizes. An empty one grows with zeros."""
+        """The example with the labelled axes cut or repeated to these sizes. An empty tensor grows with zeros."""
         tensors = []
         for x, shape in zip(tensors_in(self.example), self.shapes(sizes), strict=True):
-            x = x if x.numel() else x.new_zeros(shape)
+            if not x.numel():
+                x = x.new_zeros(shape)
             for axis, size in enumerate(shape):
-                x = x if size == x.shape[axis] else x.index_select(axis, _places(x, axis, size))
+                if size != x.shape[axis]:
+                    x = _cut_or_repeated(x, axis, size)
             tensors.append(x)
         return with_tensors(self.example, tensors)
 
     def shapes(self, sizes: Mapping[str, int]) -> list[list[int]]:
-        return [
-            [sizes.get(dims.get(axis, ""), size) for axis, size in enumerate(x.shape)]
-            for x, dims in zip(tensors_in(self.example), self.free, strict=True)
-        ]
+        """The shape of each input at these sizes. A label that is left out keeps its size in the example."""
+        shapes = [list(x.shape) for x in tensors_in(self.example)]
+        for shape, dims in zip(shapes, self.free, strict=True):
+            for axis, label in dims.items():
+                shape[axis] = sizes.get(label, shape[axis])
+        return shapes
 
     @property
     def sizes(self) -> Sizes:
+        """The size of each label in the example."""
         pairs = zip(tensors_in(self.example), self.free, strict=True)
         return {label: x.shape[axis] for x, dims in pairs for axis, label in dims.items()}
 
     def step(self, label: str) -> int:
-        """From one size that the dimension may have to the next."""
+        """The distance between two sizes that the dimension may have."""
         return self.multiples.get(label, 1)
 
 
+def _ragged_axes(x: Tensor) -> list[int]:
+    """The axes along which samples may be laid end to end. A graph's edges, `[2, edges]`, grow along the last."""
+    if x.dim() == 0:
+        return []
+    if x.dim() == 1 or x.is_floating_point():
+        return [0]
+    return [0, x.dim() - 1]
+
+
 def is_in_order(x: Tensor) -> bool:
-    """Whether it may be offsets or sorted lengths, which mean nothing in another order."""
+    """Whether `x` may be offsets or sorted lengths, which mean nothing in another order."""
     is_list = x.dim() == 1 and not (x.is_floating_point() or x.is_complex())
     return is_list and bool((x[1:] >= x[:-1]).all() or (x[1:] <= x[:-1]).all())
 
 
-def _places(x: Tensor, axis: int, size: int) -> Tensor:
-    places = torch.arange(size) % x.shape[axis]
-    return places.sort().values if is_in_order(x) else places
+def _cut_or_repeated(x: Tensor, axis: int, size: int) -> Tensor:
+    indices = torch.arange(size) % x.shape[axis]
+    if is_in_order(x):
+        indices = indices.sort().values
+    return x.index_select(axis, indices)
 
 
 def checked_names(given: Sequence[str] | None, what: str, defaults: list[str]) -> list[str]:
-    names = defaults if given is None else [given] if isinstance(given, str) else list(given)
-    if (
-        len(set(names)) != len(names)
-        or len(names) != len(defaults)
-        or not all(isinstance(name, str) and name for name in names)
-    ):
+    """The user's `input_names` or `output_names`, as `what` says, or else the defaults."""
+    if given is None:
+        names = defaults
+    elif isinstance(given, str):
+        names = [given]
+    else:
+        names = list(given)
+    is_one_for_each = len(set(names)) == len(names) == len(defaults)
+    if not is_one_for_each or not all(isinstance(name, str) and name for name in names):
         raise ConfigError(f"{what}_names must be {len(defaults)} different names, one for each tensor, not {given!r}")
     return names
 
 
 def output_names_of(result: Any, inputs: list[str]) -> list[str]:
-    """The keys and fields that lead to each tensor. Where several have the same, each gets a number."""
-    stems = [".".join(keys) for keys in _keys_to_tensors(result)]
-    counts, seen, names = Counter(stems), Counter[str](), []
+    """Name each tensor after the keys and fields that lead to it. Tensors that share those are numbered."""
+    stems = [".".join(key for key in keys if isinstance(key, str)) for keys in _keys_to_tensors(result)]
+    counts = Counter(stems)
+    seen = Counter[str]()
+    names: list[str] = []
     for index, stem in enumerate(stems):
         if stem:
-            names.append(f"{stem}_{seen[stem]}" if counts[stem] > 1 else stem)
+            name = f"{stem}_{seen[stem]}" if counts[stem] > 1 else stem
         else:
-            names.append(f"output_{index}" if len(stems) > 1 else "output")
+            name = f"output_{index}" if len(stems) > 1 else "output"
         seen[stem] += 1
-        while names[-1] in (*inputs, *names[:-1]):
-            names[-1] += "_out"
+        while name in inputs or name in names:
+            name += "_out"
+        names.append(name)
     return names
 
 
-def _keys_to_tensors(value: Any, outer: tuple[int, ...] = ()) -> list[list[str]]:
-    if isinstance(value, Tensor):
-        return [[]]
-    parts = {} if id(value) in outer else value._asdict() if hasattr(value, "_asdict") else parts_of(value) or {}
-    found = ((key, rest) for key, part in parts.items() for rest in _keys_to_tensors(part, (*outer, id(value))))
-    return [[key, *rest] if isinstance(key, str) else rest for key, rest in found]
+def _keys_to_tensors(tree: Any, ancestors: tuple[int, ...] = ()) -> list[tuple[Any, ...]]:
+    """For each tensor in `tree`, the keys, fields and indices that lead to it."""
+    if isinstance(tree, Tensor):
+        return [()]
+    if id(tree) in ancestors:
+        return []
+    parts = tree._asdict() if hasattr(tree, "_asdict") else parts_of(tree) or {}
+    return [(key, *rest) for key, part in parts.items() for rest in _keys_to_tensors(part, (*ancestors, id(tree)))]
 
 
 def input_names_of(student: Captured, example: Call) -> list[str]:
-    parameters = list(inspect.signature(student.python_forward if student.is_opaque else student.forward).parameters)
-    named = [
-        (parameters[index] if index < len(parameters) else f"input{index}", value)
-        for index, value in enumerate(example.args)
-    ]
-    return [
-        name if isinstance(value, Tensor) else f"{name}_{index}"
-        for name, value in (*named, *example.kwargs.items())
-        for index in range(len(tensors_in(value)))
-    ]
+    """Name each tensor after its parameter of `forward`. The tensors inside a container are numbered."""
+    forward = student.python_forward if student.is_opaque else student.forward
+    parameters = list(inspect.signature(forward).parameters)
+    parameters += [f"input{index}" for index in range(len(parameters), len(example.args))]
+    names = []
+    for name, value in (*zip(parameters, example.args, strict=False), *example.kwargs.items()):
+        if isinstance(value, Tensor):
+            names.append(name)
+        else:
+            names += [f"{name}_{index}" for index in range(len(tensors_in(value)))]
+    return names

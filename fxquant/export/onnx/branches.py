@@ -1,29 +1,34 @@
-"""`torch.cond` as an If. Both branches are traced side by side, and then each moves into a graph of its own."""
+"""Writes `torch.cond` as an If. Both branches are traced side by side, and then each moves into a graph of its own."""
 
 import onnx_ir as ir
 
 from fxquant.export.onnx.nodes import DOMAIN
 
 CHOICE = f"{DOMAIN}::Choice"
-"""It takes a condition, the results of one branch, and those of the other."""
+"""The node that stands for an If during tracing. It takes a condition, and then the results of each branch."""
 
 
 def separate_branches(graph: ir.Graph) -> None:
-    for choice in reversed(graph):  # outer ones come later, and take the inner ones along
-        if f"{choice.domain}::{choice.op_type}" == CHOICE:
-            count = len(choice.outputs)
-            sides = {"then_branch": range(1, count + 1), "else_branch": range(count + 1, 2 * count + 1)}
-            branches = {name: _branch(graph, choice, places) for name, places in sides.items()}
-            node = ir.node("If", choice.inputs[:1], branches, num_outputs=count)
-            ir.convenience.replace_nodes_and_values(graph, choice, [choice], [node], choice.outputs, node.outputs)
+    # An outer choice comes after the choices inside it, and must take them along into its branches.
+    for choice in reversed(graph):
+        if f"{choice.domain}::{choice.op_type}" != CHOICE:
+            continue
+        count = len(choice.outputs)
+        branches = {
+            "then_branch": _extract_branch(graph, choice, range(1, count + 1)),
+            "else_branch": _extract_branch(graph, choice, range(count + 1, 2 * count + 1)),
+        }
+        node = ir.node("If", choice.inputs[:1], branches, num_outputs=count)
+        ir.convenience.replace_nodes_and_values(graph, choice, [choice], [node], choice.outputs, node.outputs)
 
 
-def _branch(graph: ir.Graph, choice: ir.Node, places: range) -> ir.Graph:
-    """Takes out of `graph` the nodes that only these inputs of `choice` need."""
-    ends = [ir.node("Identity", [choice.inputs[place]]) for place in places]
-    for place in places:
-        choice.replace_input_with(place, None)
-    moved = dict.fromkeys(reversed(ends))
+def _extract_branch(graph: ir.Graph, choice: ir.Node, indices: range) -> ir.Graph:
+    """Move the nodes that only these inputs of `choice` need out of `graph`, into a new graph."""
+    ends = [ir.node("Identity", [choice.inputs[index]]) for index in indices]
+    for index in indices:
+        choice.replace_input_with(index, None)
+
+    moved = dict.fromkeys(reversed(ends))  # This is an ordered set of the branch's nodes, from last to first.
     for node in reversed(graph):
         readers = [reader for value in node.outputs for reader in value.consumers()]
         is_output = any(value.is_graph_output() for value in node.outputs)
@@ -31,10 +36,13 @@ def _branch(graph: ir.Graph, choice: ir.Node, places: range) -> ir.Graph:
             graph.remove(node)
             moved[node] = None
         elif node.op_type == "DequantizeLinear" and any(reader in moved for reader in readers):
-            # An integer kernel needs it in its own graph.
-            moved[twin := ir.node(node.op_type, node.inputs, node.attributes)] = None
-            for use in [use for use in node.outputs[0].uses() if use.node in moved]:
-                use.node.replace_input_with(use.idx, twin.outputs[0])
+            # A runtime picks an integer kernel only if the DequantizeLinear lies in the same graph as the layer.
+            duplicate = ir.node(node.op_type, node.inputs, node.attributes)
+            moved[duplicate] = None
+            for use in list(node.outputs[0].uses()):
+                if use.node in moved:
+                    use.node.replace_input_with(use.idx, duplicate.outputs[0])
+
     for end in ends:
         end.outputs[0].type = end.inputs[0].type  # type: ignore[union-attr]
     branch = ir.Graph([], [end.outputs[0] for end in ends], nodes=reversed(moved), name="branch")

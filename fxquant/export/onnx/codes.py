@@ -1,57 +1,64 @@
-"""Finds the integers behind a Q/DQ graph's floats."""
+"""Finds the integers behind a Q/DQ graph's floats, and edits the nodes that dequantize them."""
 
-import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from fxquant.export.onnx.qdq import constant
+from fxquant.export.onnx.constants import integers as integers
+
+
+def producer_of(value: ir.Value | None) -> ir.Node | None:
+    return None if value is None else value.producer()
 
 
 def dequantizer_of(value: ir.Value | None) -> Any:
-    node = value.producer() if value else None
+    """The DequantizeLinear that gives this value, or None. Its inputs are the codes, the scale and the zero point."""
+    node = producer_of(value)
     return node if node and node.op_type == "DequantizeLinear" else None
 
 
-def is_on_bytes(value: ir.Value | None) -> bool:
-    """Whether it is uint8 codes with one scale, which is what the integer kernels read."""
-    return has_one_grid(value) and dequantizer_of(value).inputs[2].const_value.dtype == ir.DataType.UINT8
-
-
 def has_one_grid(value: ir.Value | None) -> bool:
-    """Whether it is integer codes of any type, with one scale."""
+    """Whether the value is dequantized from integer codes of any type, with one scale."""
     node = dequantizer_of(value)
     zero_point = node.inputs[2].const_value if node and len(node.inputs) == 3 else None
     return zero_point is not None and zero_point.dtype.is_integer() and not zero_point.shape.rank()
 
 
-def keep_on_grid(node: ir.Node) -> None:
-    """Put the grid of its first input after a node whose values all lie on that grid."""
-    grid, uses = dequantizer_of(node.inputs[0]).inputs[1:], list(node.outputs[0].uses())
-    codes = ir.node("QuantizeLinear", [node.outputs[0], *grid])
-    node.append([codes, values := ir.node("DequantizeLinear", [*codes.outputs, *grid])])
+def has_uint8_grid(value: ir.Value | None) -> bool:
+    """Whether the value is dequantized from uint8 codes with one scale, which is what the integer kernels read."""
+    return has_one_grid(value) and dequantizer_of(value).inputs[2].const_value.dtype == ir.DataType.UINT8
+
+
+def keep_on_grid(node: ir.Node, uses: Iterable[ir.Usage] | None = None) -> None:
+    """Repeat the grid of a node's first input after the node, whose values must all lie on that grid.
+
+    The given `uses` of the node's output then read the new pair of nodes. By default, all its uses do.
+    """
+    uses = list(node.outputs[0].uses() if uses is None else uses)
+    grid = dequantizer_of(node.inputs[0]).inputs[1:]
+    quantize = ir.node("QuantizeLinear", [node.outputs[0], *grid])
+    dequantize = ir.node("DequantizeLinear", [quantize.outputs[0], *grid])
+    node.append([quantize, dequantize])
     for use in uses:
-        use.node.replace_input_with(use.idx, values.outputs[0])
+        use.node.replace_input_with(use.idx, dequantize.outputs[0])
 
 
 def filters_of(node: ir.Node) -> np.ndarray | None:
-    """The int8 codes of a conv that runs on integers, if zero stands for zero among them."""
-    weight = dequantizer_of(node.inputs[1]) if node.op_type == "Conv" and is_on_bytes(node.inputs[0]) else None
+    """The int8 codes of a conv that runs on integers, if they have no zero point and no groups of scales."""
+    if node.op_type != "Conv" or not has_uint8_grid(node.inputs[0]):
+        return None
+    weight = dequantizer_of(node.inputs[1])
     if not weight or len(weight.inputs) > 2 or "block_size" in weight.attributes:
         return None
     codes = weight.inputs[0].const_value
     return codes.numpy() if codes is not None and codes.dtype == ir.DataType.INT8 else None
 
 
-def read_other_codes(node: ir.Node, place: int, *inputs: ir.Value) -> None:
-    """Give an input of `node` a DequantizeLinear of its own, with these as its first inputs."""
-    old = dequantizer_of(node.inputs[place])
+def read_other_codes(node: ir.Node, index: int, *inputs: ir.Value) -> None:
+    """Give input `index` of `node` a DequantizeLinear of its own, in which these replace the first inputs."""
+    old = dequantizer_of(node.inputs[index])
     new = ir.node("DequantizeLinear", [*inputs, *old.inputs[len(inputs) :]], old.attributes)
     node.prepend(new)
-    node.replace_input_with(place, new.outputs[0])
-
-
-def integers(graph: ir.Graph, values: Any) -> ir.Value:
-    array = np.array(values, np.int64)
-    return constant(graph, f"integers_{zlib.crc32(repr(array.tolist()).encode()):x}", array)
+    node.replace_input_with(index, new.outputs[0])

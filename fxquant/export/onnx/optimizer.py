@@ -1,8 +1,12 @@
 """onnxscript's optimizer, with only the rewrites that keep every value.
 
-Left out are those that take 1e-8 for zero and 1.00001 for one, that merge two clips whose ranges may not meet, that
-drop the reshapes around a product by the shapes at its ends alone, that drop a scatter although it adds,
-and that drop a slice because the example was shorter.
+These rewrites of onnxscript's are left out:
+
+- taking 1e-8 for zero, and 1.00001 for one;
+- merging two clips whose ranges may not meet;
+- dropping the reshapes around a product, by the shapes at its ends alone;
+- dropping a scatter although it adds;
+- dropping a slice because the example was shorter.
 """
 
 from typing import Any
@@ -12,10 +16,13 @@ from onnx_ir.passes import common as passes
 from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.rules import common as rules
 
+# Rewriting leaves new constants to fold, and folding lets more rewrites match. onnxscript's default is two rounds too.
 _ROUNDS = 2
 
 
-def _without(kind: str, neutral: int) -> rewriter.RewriteRule:
+def _drop_neutral(kind: str, neutral: int) -> rewriter.RewriteRule:
+    """A rule that drops an operator whose second operand is exactly this scalar."""
+
     def is_neutral(_: Any, x: ir.Value, operand: ir.Value) -> bool:
         tensor = ir.convenience.get_const_tensor(operand)
         return tensor is not None and not tensor.shape.rank() and tensor.numpy().item() == neutral
@@ -25,15 +32,21 @@ def _without(kind: str, neutral: int) -> rewriter.RewriteRule:
     )
 
 
-def _unless_it_widens(node: ir.Node) -> bool | None:
-    """The runtime can make codes float on loading. Here that would make the file larger."""
-    x = node.inputs[0] if node.op_type == "Cast" else None
-    return False if x and x.dtype == ir.DataType.INT8 and x.shape and x.shape.rank() > 1 else None
+def _should_fold(node: ir.Node) -> bool | None:
+    """False for a Cast of int8 weights, which would make the file larger. None leaves the choice to onnxscript."""
+    if node.op_type == "Cast":
+        x = node.inputs[0]
+        if x and x.dtype == ir.DataType.INT8 and x.shape and x.shape.rank() > 1:
+            return False
+    return None
 
 
 def optimize(model: ir.Model) -> None:
     kept = [
-        *(_without(*pair) for pair in [("Add", 0), ("Sub", 0), ("Mul", 1), ("Div", 1)]),
+        _drop_neutral("Add", 0),
+        _drop_neutral("Sub", 0),
+        _drop_neutral("Mul", 1),
+        _drop_neutral("Div", 1),
         rules.dropout_zero_rule,
         rules.dropout_inference_rule,
         rules.cast_constant_of_shape_rule,
@@ -56,11 +69,12 @@ def optimize(model: ir.Model) -> None:
     ]
     optimizer.inline(model)
     for _ in range(_ROUNDS):
-        optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_unless_it_widens)
+        optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
         rewriter.rewrite(model, kept)
 
 
 def share_equals(model: ir.Model) -> None:
+    """Keep one copy of equal constants, and one of equal nodes."""
     ir.passes.Sequential(
         passes.NameFixPass(),
         passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),

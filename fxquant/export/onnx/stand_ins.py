@@ -1,11 +1,12 @@
-"""One node in place of each run of layers and grids, while an exporter traces.
+"""Puts one node in place of each chain of layers and grids while an exporter traces, and expands it afterwards.
 
-Exporters are slow for each node and each buffer, and a student has several times as many as its model. A stand-in also
-computes the values of its run, which the older exporter needs.
+Exporters are slow for each node and each buffer, and a student has several times as many as its model. The node that
+stands in for a chain holds only the chain's index. It can also compute the chain's values, which the older exporter
+needs.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from onnx.defs import OpSchema
 from onnxscript import values
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from fxquant.export.lowering import FixedGrid, IntegerLayer, Primitives
 from fxquant.export.onnx.nodes import DOMAIN, NotRecorded, Recording
@@ -36,45 +37,55 @@ _ELEMENTWISE = {
     "add": _Elementwise(torch.add, "Add"),
     "mul": _Elementwise(torch.mul, "Mul"),
 }
-Part = Recording | _Elementwise
-Run = list[tuple[Part, list[int]]]
-"""Each part, with the places of its inputs: 0 is the run's own input, and then come the results of the parts."""
-_RUNS: ContextVar[list[Run]] = ContextVar("runs")
+_Operation = Recording | _Elementwise
 
 
-def _through(run: Run, start: Any, step: Callable[..., Any]) -> Any:
+class _Link(NamedTuple):
+    operation: _Operation
+    inputs: list[int]
+    """0 is the chain's own input, 1 is the result of its first link, and so on."""
+
+
+_Chain = list[_Link]
+# A custom op takes only tensors and numbers, so it finds its chain here.
+_CHAINS: ContextVar[list[_Chain]] = ContextVar("chains")
+
+
+def _follow(chain: _Chain, start: Any, apply: Callable[..., Any]) -> Any:
+    """The chain's result, where `apply(operation, *inputs)` gives the result of one link."""
     results = [start]
-    for part, places in run:
-        results.append(step(part, *(results[place] for place in places)))
+    for link in chain:
+        results.append(apply(link.operation, *(results[index] for index in link.inputs)))
     return results[-1]
 
 
-def _values(x: Tensor, index: int) -> Tensor:
-    def step(part: Part, *inputs: Tensor) -> Tensor:
-        return part.written_by(Primitives(), *inputs) if isinstance(part, Recording) else part.function(*inputs)
+def _compute(x: Tensor, index: int) -> Tensor:
+    def apply(operation: _Operation, *inputs: Tensor) -> Tensor:
+        if isinstance(operation, Recording):
+            return operation.written_by(Primitives(), *inputs)
+        return operation.function(*inputs)
 
-    return _through(_RUNS.get()[index], x, step).contiguous()
+    return _follow(_CHAINS.get()[index], x, apply).contiguous()
 
 
 def sizes_after(index: int, sizes: list[Any]) -> list[Any]:
-    """A size that is not known is None."""
+    """The shape that chain number `index` gives for an input of this shape. An unknown size is None."""
 
-    def step(part: Part, sizes: list[Any], *_: Any) -> list[Any]:
-        if not isinstance(part, Recording) or not part.geometry:
+    def apply(operation: _Operation, sizes: list[Any], *_: Any) -> list[Any]:
+        geometry = operation.geometry if isinstance(operation, Recording) else None
+        if geometry is None:
             return sizes
-        if not part.geometry.kernel:
-            return [*sizes[:-1], part.geometry.out_channels]
-        inner = (
-            [None] * len(sizes[2:])
-            if any(size is None for size in sizes[2:])
-            else part.geometry.output_sizes(sizes[2:])
-        )
-        return [sizes[0], part.geometry.out_channels, *inner]
+        if not geometry.kernel:
+            return [*sizes[:-1], geometry.out_channels]
+        batch, _channels, *spatial = sizes
+        if any(size is None for size in spatial):
+            return [batch, geometry.out_channels, *[None] * len(spatial)]
+        return [batch, geometry.out_channels, *geometry.output_sizes(spatial)]
 
-    return _through(_RUNS.get()[index], sizes, step)
+    return _follow(_CHAINS.get()[index], sizes, apply)
 
 
-_OPERATOR = torch.library.custom_op(f"{DOMAIN}::stand_in", _values, mutates_args=())
+_OPERATOR = torch.library.custom_op(f"{DOMAIN}::stand_in", _compute, mutates_args=())
 _OPERATOR.register_fake(lambda x, index: x.new_empty(sizes_after(index, list(x.shape))))
 SCHEMA = OpSchema(
     "StandIn",
@@ -87,18 +98,20 @@ SCHEMA = OpSchema(
 )
 
 
-def _as_node(x: Any, index: int) -> Any:
+def _as_onnx_node(x: Any, index: int) -> Any:
     return values.Op(values.Opset(DOMAIN, 1), SCHEMA.name, SCHEMA)(x, index=index)
 
 
-TRANSLATIONS: dict[Any, Any] = {torch.ops.fxquant.stand_in.default: _as_node}
+TRANSLATIONS: dict[Any, Any] = {torch.ops.fxquant.stand_in.default: _as_onnx_node}
 
 
 def _stand_in(x: Tensor, index: int) -> Tensor:
     return torch.ops.fxquant.stand_in(x if x.dtype == torch.float32 else x.float(), index)
 
 
-class _Alone(Primitives):
+class _StandInPrimitives(Primitives):
+    """The primitives of one recorded module. They serve each call of it that is no part of a longer chain."""
+
     def __init__(self, index: int) -> None:
         self.index = index
 
@@ -111,71 +124,102 @@ class _Alone(Primitives):
 
 
 class StandIns:
+    """Construct it on a lowered student, export that inside `known()`, and give the ONNX graph to `spell_out`."""
+
     def __init__(self, lowered: Captured) -> None:
-        """Puts them in. What cannot be recorded, such as a format of the user's own, is traced as usual."""
-        self._runs: list[Run] = []
-        self._recordings: dict[Any, Recording] = {}
+        """Edits `lowered` in place."""
+        self._chains: list[_Chain] = []
+        self._recordings: dict[nn.Module, Recording] = {}
         for path, module in lowered.named_modules():
             if isinstance(module, (FixedGrid, IntegerLayer)):
-                with suppress(NotRecorded):
-                    self._recordings[module] = Recording(module, f"model.{path}")
-                    module.primitives = _Alone(self._added([(self._recordings[module], [0])]))
-                    vars(module).update(module._buffers, _buffers={})  # or they would be traced, though unused
+                self._record(module, path)
         for _, graph in regions(lowered):
-            self._join_runs(graph)
+            self._replace_chains(graph)
 
-    def _added(self, run: Run) -> int:
-        self._runs.append(run)
-        return len(self._runs) - 1
+    def _record(self, module: FixedGrid | IntegerLayer, path: str) -> None:
+        try:
+            recording = Recording(module, f"model.{path}")
+        except NotRecorded:
+            return  # Such a module, as for a format of the user's own, is traced as usual.
+        self._recordings[module] = recording
+        module.primitives = _StandInPrimitives(self._register([_Link(recording, [0])]))
+        # The buffers become plain attributes, because the exporter would trace even a buffer that nothing reads.
+        vars(module).update(module._buffers, _buffers={})
 
-    def _part(self, op: Op) -> Part | None:
-        if isinstance(layer := op.module, IntegerLayer):
-            is_plain = not layer.geometry.pads_first and len(op.shape or ()) == len(layer.geometry.kernel) + 2
-            return self._recordings.get(layer) if is_plain else None
-        if op.kind in _ELEMENTWISE and not op.has_hooks and op.node.kwargs in ({}, {"inplace": False}):
-            is_plain = all(isinstance(x, fx.Node) and op.at(x).shape == op.shape for x in op.node.args)
-            return _ELEMENTWISE[op.kind] if is_plain and op.node.meta.get("dtype") == torch.float32 else None
-        return self._recordings.get(op.module)
+    def _register(self, chain: _Chain) -> int:
+        self._chains.append(chain)
+        return len(self._chains) - 1
 
-    def _join_runs(self, graph: Captured) -> None:
-        """A run is consecutive nodes that read one tensor from outside, and of which only the last is read there."""
-        overwritten, pending = overwritten_nodes(graph), ops(graph)[::-1]
-        while pending:
-            members, run, length = pending[-1].node.all_input_nodes[:1], Run(), 0
-            for op in reversed(pending):
-                part = self._part(op) if op.node not in overwritten else None
-                if not part or not op.node.args or not all(x in members for x in op.node.args):
-                    break
-                run.append((part, [members.index(x) for x in op.node.args]))  # type: ignore[arg-type]
-                members.append(op.node)
-                length = len(run) if all(user in members for node in members[1:-1] for user in node.users) else length
-            del pending[-max(1, length) :]
-            if length > 1:
-                last = members[length]
-                last.op, last.target, last.kwargs = "call_function", _stand_in, {}
-                last.args = members[0], self._added(run[:length])
-                for node in reversed(members[1:length]):
+    def _replace_chains(self, graph: Captured) -> None:
+        overwritten = overwritten_nodes(graph)
+        found = ops(graph)
+        start = 0
+        while start < len(found):
+            chain = self._longest_chain(found[start:], overwritten)
+            if len(chain) > 1:
+                nodes = [op.node for op in found[start : start + len(chain)]]
+                chain_input = nodes[0].all_input_nodes[0]
+                last = nodes.pop()
+                last.op = "call_function"
+                last.target = _stand_in
+                last.kwargs = {}
+                last.args = (chain_input, self._register(chain))
+                for node in reversed(nodes):
                     graph.graph.erase_node(node)
+            start += max(1, len(chain))
         graph.recompile()
+
+    def _longest_chain(self, following: list[Op], overwritten: set[fx.Node]) -> _Chain:
+        """The most leading ops that read one tensor from outside, and of which only the last is read from outside."""
+        nodes = following[0].node.all_input_nodes[:1]  # The chain's input comes first, and then each link's node.
+        links: _Chain = []
+        length = 0
+        for op in following:
+            operation = None if op.node in overwritten else self._operation_of(op)
+            if operation is None or not op.node.args or not all(x in nodes for x in op.node.args):
+                break
+            links.append(_Link(operation, [nodes.index(x) for x in op.node.args]))  # type: ignore[arg-type]
+            nodes.append(op.node)
+            if all(user in nodes for inner in nodes[1:-1] for user in inner.users):
+                length = len(links)
+        return links[:length]
+
+    def _operation_of(self, op: Op) -> _Operation | None:
+        """None for an op that cannot be part of a chain."""
+        if isinstance(op.module, IntegerLayer):
+            # A recording has neither the padding nor the reshapes that the layer's `forward` may add.
+            geometry = op.module.geometry
+            is_plain = not geometry.pads_first and len(op.shape or ()) == len(geometry.kernel) + 2
+            return self._recordings.get(op.module) if is_plain else None
+        has_options = op.node.kwargs not in ({}, {"inplace": False})
+        if op.kind in _ELEMENTWISE and not op.has_hooks and not has_options:
+            has_one_shape = all(isinstance(x, fx.Node) and op.at(x).shape == op.shape for x in op.node.args)
+            return _ELEMENTWISE[op.kind] if has_one_shape and op.node.meta.get("dtype") == torch.float32 else None
+        return self._recordings.get(op.module)
 
     @contextmanager
     def known(self) -> Iterator[None]:
-        """For the time in which an exporter runs."""
-        token = _RUNS.set(self._runs)
+        """Inside, the stand-ins can find their chains. The exporter must run here."""
+        token = _CHAINS.set(self._chains)
         try:
             yield
         finally:
-            _RUNS.reset(token)
+            _CHAINS.reset(token)
 
     def spell_out(self, graph: ir.Graph) -> None:
+        """Replace each stand-in in the exported graph by the ONNX nodes of its chain."""
         constants: dict[int, ir.Value] = {}
-        for node in [node for node in graph.all_nodes() if (node.domain, node.op_type) == (DOMAIN, SCHEMA.name)]:
-            tape = ir.tape.Tape()
+        stand_ins = [node for node in graph.all_nodes() if (node.domain, node.op_type) == (DOMAIN, SCHEMA.name)]
+        for node in stand_ins:
+            self._expand(node, graph, constants)
 
-            def step(part: Part, *inputs: ir.Value, tape: ir.tape.Tape = tape) -> ir.Value:
-                if isinstance(part, Recording):
-                    return part.spell(tape, graph, inputs[0], constants)
-                return tape.op(part.operator, inputs, part.attributes)
+    def _expand(self, node: ir.Node, graph: ir.Graph, constants: dict[int, ir.Value]) -> None:
+        tape = ir.tape.Tape()
 
-            result = _through(self._runs[node.attributes["index"].as_int()], node.inputs[0], step)
-            ir.convenience.replace_nodes_and_values(node.graph, node, [node], tape.nodes, node.outputs, [result])  # type: ignore[arg-type]
+        def apply(operation: _Operation, *inputs: ir.Value) -> ir.Value:
+            if isinstance(operation, Recording):
+                return operation.spell(tape, graph, inputs[0], constants)
+            return tape.op(operation.operator, inputs, operation.attributes)
+
+        result = _follow(self._chains[node.attributes["index"].as_int()], node.inputs[0], apply)
+        ir.convenience.replace_nodes_and_values(node.graph, node, [node], tape.nodes, node.outputs, [result])  # type: ignore[arg-type]

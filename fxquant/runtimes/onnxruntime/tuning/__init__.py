@@ -1,4 +1,8 @@
-"""Rewrites of a Q/DQ graph that change no value, and that steer ONNX Runtime on a CPU to its faster kernels."""
+"""Rewrites of a Q/DQ graph that change no value, and that steer ONNX Runtime on a CPU to its faster kernels.
+
+Each file holds the rewrites for one kind of layer, and says why they pay. `CPU_TUNINGS` lists them in the order in
+which they run. gates.py is the shortest to read first.
+"""
 
 from fxquant.export.onnx.gathers import gather_codes
 from fxquant.runtimes.onnxruntime.tuning.channels import widen_depthwise_convs
