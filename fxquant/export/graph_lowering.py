@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxquant.equalization.reach import output_of
 from fxquant.errors import ExportError
 from fxquant.export.embeddings import IntegerEmbedding, TiedIntegerEmbedding
 from fxquant.export.fusion import fold_smoothing, join_siblings
@@ -14,8 +13,10 @@ from fxquant.graph import analysis
 from fxquant.graph.editing import Editor, swap_modules
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, Scope, is_plain_name, regions
+from fxquant.graph.neighbors import output_of
 from fxquant.graph.nodes import Leaf, Observer
 from fxquant.graph.ops import Op, ops
+from fxquant.internals.torch import child_dict, member_dicts
 from fxquant.nn import (
     ActivationQuantizer,
     ChannelClip,
@@ -120,7 +121,7 @@ def _lower_graph(graph: Captured, prefix: str, primitives: Primitives) -> _Lower
 
 
 def _is_view_of_same_type(op: Op) -> bool:
-    return op.spelling == "view" and op.node.meta.get("dtype") == op.operands[0].meta.get("dtype")
+    return op.spelling == "view" and op.dtype == op.at(op.operands[0]).dtype
 
 
 def _lowered_quantizer(quantizer: ActivationQuantizer, primitives: Primitives) -> FixedGrid | DynamicGrid:
@@ -146,7 +147,7 @@ def _lower_layer(op: Op, grids: dict[Any, Any], editor: Editor, primitives: Prim
 def _drop_implied_clip(quantizer: Op, grid: FixedGrid, editor: Editor) -> None:
     """Bypass the clip before a quantizer, where the ends of the grid clip just as much."""
     clip = quantizer.at(quantizer.operands[0])
-    if not clip.bounds or clip.node.meta.get("writes"):
+    if not clip.bounds or clip.writes_in_place:
         return
     implies_low, implies_high = grid.clips_within(clip.bounds)
     if not implies_high:
@@ -188,13 +189,13 @@ def _rename_below(module: nn.Module, depth: int, paths: list[list[str]]) -> None
     def paths_through(name: str) -> list[list[str]]:
         return [parts for parts in paths if parts[depth : depth + 1] == [name]]
 
-    for members in (module._modules, module._parameters, module._buffers):
+    for members in member_dicts(module):
         for name in list(filter(_is_odd, members)):
             new_name = f"renamed_{name.encode().hex()}"
-            members[new_name] = members.pop(name)  # type: ignore[assignment]
+            members[new_name] = members.pop(name)
             for parts in paths_through(name):
                 parts[depth] = new_name
-    for name, child in module._modules.items():
+    for name, child in child_dict(module).items():
         if isinstance(child, (Scope, IntegerLayer)):
             _rename_below(child, depth + 1, paths_through(name))
 

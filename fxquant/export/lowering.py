@@ -19,9 +19,11 @@ from fxquant.formats import Float8Format, Format, PairLimit, Precision, Scheme
 from fxquant.graph.layers import Geometry
 from fxquant.graph.nodes import Leaf
 from fxquant.graph.ops import Op
+from fxquant.internals.torch import buffer_dict, set_member_dicts
 from fxquant.nn import ActivationQuantizer, DynamicQuantizer, QuantLayer
 from fxquant.nn.layer import Integers
 from fxquant.placement.grids import RUNS_IN_FLOAT
+from fxquant.targets.kernel import X86_PAIR_LIMIT
 
 
 class Primitives:
@@ -211,8 +213,10 @@ class IntegerLayer(Leaf):
     """Whether the codes were held to a pair limit, so that they cannot saturate an integer kernel."""
     is_tied: bool
     """Whether an embedding reads these codes too."""
-    is_helper: bool
-    """Whether a target's rule added this layer, so that it is no layer of the user's model."""
+    is_from_model: bool
+    """False for a layer that a target's rule added, such as a gain for each channel."""
+    is_elementwise: bool
+    """Whether the layer only scales and shifts each channel."""
 
     def __init__(
         self,
@@ -228,7 +232,8 @@ class IntegerLayer(Leaf):
         self.precision = layer.precision
         self.geometry = layer.geometry
         self.primitives = primitives
-        self.is_helper = layer.is_helper
+        self.is_from_model = layer.is_from_model
+        self.is_elementwise = layer.is_elementwise
         self.is_tied = layer.is_tied
         self.takes_pairs = layer.weight_quantizer.pair_limit is not None
         self.runs_in_float = bool(input_grid and op.node.meta.get(RUNS_IN_FLOAT))
@@ -247,7 +252,7 @@ class IntegerLayer(Leaf):
         def as_stored(values: Tensor) -> Tensor:
             if quantizer.scheme.group_size:
                 return self.geometry.to_filters(values)
-            if quantizer.scheme.per == "tensor" and not layer.scales_before_norm:
+            if layer.has_one_weight_scale:
                 return values[0].clone()
             return values
 
@@ -264,6 +269,10 @@ class IntegerLayer(Leaf):
         self.register_buffer("bias_scale", None if bias_scales is None else as_stored(bias_scales))
 
     @property
+    def is_helper(self) -> bool:
+        return not self.is_from_model
+
+    @property
     def sibling_kind(self) -> Any:
         """A key that is equal for layers that can be `joined`, and None for a layer that cannot be."""
         if self.geometry.kernel or self.is_tied or self.output_grid or self.weight_scale.dim() == 0:
@@ -273,10 +282,11 @@ class IntegerLayer(Leaf):
     @staticmethod
     def joined(layers: list["IntegerLayer"]) -> "IntegerLayer":
         """One Linear whose output channels are those of all the `layers`, in order."""
+        buffers: dict[str, Tensor | None] = {}
+        for name, first in buffer_dict(layers[0]).items():
+            buffers[name] = None if first is None else torch.cat([getattr(layer, name) for layer in layers])
         result = copy.copy(layers[0])
-        result._buffers = dict(result._buffers)  # A shallow copy shares this dict with the first layer.
-        for name, _ in layers[0].named_buffers(recurse=False, remove_duplicate=False):
-            setattr(result, name, torch.cat([getattr(layer, name) for layer in layers]))
+        set_member_dicts(result, buffers=buffers)
         result.geometry = replace(result.geometry, out_channels=len(result.weight))
         return result
 
@@ -312,10 +322,10 @@ class IntegerLayer(Leaf):
         Depthwise convs are checked too, because FBGEMM's depthwise kernel also adds pairs of products in 16 bits.
         """
         reads_uint8 = self.input_grid is not None and self.input_grid.is_uint8
-        if self.is_helper or self.geometry.is_transposed or not self.is_plain_int8 or not reads_uint8:
+        if self.is_elementwise or self.geometry.is_transposed or not self.is_plain_int8 or not reads_uint8:
             return False
-        first, second = PairLimit(128, run).pairs(weight.movedim(1, -1).flatten(1).int())
-        return bool(((first + second).abs() <= 128).all())
+        first, second = PairLimit(X86_PAIR_LIMIT, run).pairs(weight.movedim(1, -1).flatten(1).int())
+        return bool(((first + second).abs() <= X86_PAIR_LIMIT).all())
 
     def forward(self, x: Tensor) -> Tensor:
         geometry = self.geometry

@@ -31,7 +31,7 @@ def has_uint8_grid(value: ir.Value | None) -> bool:
     return has_one_grid(value) and dequantizer_of(value).inputs[2].const_value.dtype == ir.DataType.UINT8
 
 
-def keep_on_grid(node: ir.Node, uses: Iterable[ir.Usage] | None = None) -> None:
+def keep_on_grid(node: ir.Node, uses: Iterable[Any] | None = None) -> None:
     """Repeat the grid of a node's first input after the node, whose values must all lie on that grid.
 
     The given `uses` of the node's output then read the new pair of nodes. By default, all its uses do.

@@ -22,6 +22,7 @@ from fxquant.export.onnx.nodes import DOMAIN, NotRecorded, Recording
 from fxquant.graph.analysis import overwritten_nodes
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import Op, ops
+from fxquant.internals.torch import buffer_dict, set_member_dicts
 
 
 class _Elementwise(NamedTuple):
@@ -144,7 +145,8 @@ class StandIns:
         self._recordings[module] = recording
         module.primitives = _StandInPrimitives(self._register([_Link(recording, [0])]))
         # The buffers become plain attributes, because the exporter would trace even a buffer that nothing reads.
-        vars(module).update(module._buffers, _buffers={})
+        vars(module).update(buffer_dict(module))
+        set_member_dicts(module, buffers={})
 
     def _register(self, chain: _Chain) -> int:
         self._chains.append(chain)
@@ -194,7 +196,7 @@ class StandIns:
         has_options = op.node.kwargs not in ({}, {"inplace": False})
         if op.kind in _ELEMENTWISE and not op.has_hooks and not has_options:
             has_one_shape = all(isinstance(x, fx.Node) and op.at(x).shape == op.shape for x in op.node.args)
-            return _ELEMENTWISE[op.kind] if has_one_shape and op.node.meta.get("dtype") == torch.float32 else None
+            return _ELEMENTWISE[op.kind] if has_one_shape and op.dtype == torch.float32 else None
         return self._recordings.get(op.module)
 
     @contextmanager
