@@ -26,6 +26,9 @@ MORE_FAMILIES = [
 ]
 """The defaults were not tuned on RegNetY, ConvNeXt or DenseNet."""
 
+# A transformer is slower to run, so it gets only every fourth image for calibration and every second for scoring.
+_TRANSFORMER_STRIDES = {"calib": 4, "val": 2}
+
 
 class _Logits(nn.Module):
     def __init__(self, classifier: nn.Module) -> None:
@@ -40,12 +43,25 @@ class Subject:
     """A timm model, or a Hugging Face image classifier if its name has a slash. A transformer gets fewer images."""
 
     def __init__(self, name: str, images: Path) -> None:
-        self.name, self.images, self.is_timm = name, images, "/" not in name
-        self.is_transformer = any("Attention" in type(module).__name__ for module in self.model().modules())
+        self.name = name
+        self.images = images
+        self.is_timm = "/" not in name
+        self.is_transformer = any("Attention" in type(module).__name__ for module in self._skeleton().modules())
+
+    def _skeleton(self) -> nn.Module:
+        """The model's modules, with no weights loaded or initialized."""
+        if self.is_timm:
+            with torch.device("meta"):
+                return timm.create_model(self.name)
+        import transformers
+
+        config = transformers.AutoConfig.from_pretrained(self.name)
+        with torch.device("meta"):
+            return transformers.AutoModelForImageClassification.from_config(config)
 
     def paths(self, part: str) -> list[Path]:
         found = sorted(p for p in (self.images / part).iterdir() if p.suffix.lower() in (".jpg", ".jpeg", ".png"))
-        return found[:: {"calib": 4, "val": 2}[part]] if self.is_transformer else found
+        return found[:: _TRANSFORMER_STRIDES[part]] if self.is_transformer else found
 
     def model(self) -> nn.Module:
         if self.is_timm:
