@@ -16,9 +16,10 @@ from fxquant.errors import Error, ExportError
 
 DRAFT_PREFIX = ".fxquant-"
 METADATA_KEY = "fxquant"
-"""Every safetensors file that fxquant writes has it."""
+"""Every safetensors file that fxquant writes has this key in its metadata."""
 _ACCESS_LIST = "system.posix_acl_access"
 _kept: list[set[str]] = []
+"""The paths that were given to `keep`, with one set for each `keeping` block that is open."""
 
 
 @contextmanager
@@ -32,7 +33,7 @@ def keeping() -> Iterator[None]:
 
 
 def keep(path: object) -> None:
-    """Anything but a path, such as a file descriptor, is passed over."""
+    """Protect a file that this run reads. Anything but a path, such as a file descriptor, is passed over."""
     if _kept and isinstance(path, (str, bytes, os.PathLike)):
         _kept[-1].add(os.path.abspath(os.fsdecode(path)))
 
@@ -54,23 +55,30 @@ def staged(path: str | os.PathLike[str], failure: type[Error] = ExportError) -> 
         folder.mkdir(0o777 if sys.platform == "win32" else 0o700)
         try:
             yield folder / final.name
-            drafts = sorted(folder.iterdir(), reverse=True)  # data files before the one that names them
-            for draft in drafts:
-                _require_replaceable(final.with_name(draft.name), path, failure)
-                with draft.open("rb+") as file:
-                    os.fsync(file.fileno())
-            for draft in drafts:
-                _move(draft, final.with_name(draft.name), final)
+            _move_all(folder, final, path, failure)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
     except OSError as error:
         raise failure(f"cannot write `{path}`: {error.strerror or error}") from error
 
 
+def _move_all(folder: Path, final: Path, path: object, failure: type[Error]) -> None:
+    """Move the drafts in `folder` beside `final`. None moves unless all are on the disk and may replace their files."""
+    # In this order `model.onnx.data` moves before `model.onnx`, which refers to it.
+    drafts = sorted(folder.iterdir(), reverse=True)
+    for draft in drafts:
+        _require_replaceable(final.with_name(draft.name), path, failure)
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+    for draft in drafts:
+        _move(draft, final.with_name(draft.name), final)
+
+
 def _require_replaceable(file: Path, path: object, failure: type[Error]) -> None:
+    """`path` is the one that the user gave, for the message."""
     if not file.is_file():
         return
-    for read in [name for names in _kept for name in list(names)]:
+    for read in set().union(*_kept):
         if os.path.exists(read) and file.samefile(read):
             raise failure(f"cannot write `{path}`: this run reads `{read}`, which would be overwritten")
     if _holds_foreign_weights(file):
@@ -80,34 +88,41 @@ def _require_replaceable(file: Path, path: object, failure: type[Error]) -> None
 
 
 def _holds_foreign_weights(file: Path) -> bool:
-    """safetensors reads its files where Python cannot see it, and the model's own may be the only copy."""
+    """The model's own weights may be the only copy. `keep` misses them, as safetensors opens files outside Python."""
     with suppress(safetensors.SafetensorError, OSError), safetensors.safe_open(file, "np") as content:
         return METADATA_KEY not in (content.metadata() or {})
     return False
 
 
 def _move(draft: Path, destination: Path, main_file: Path) -> None:
+    """The draft gets the permissions of the file that it replaces. A new data file gets those of `main_file`."""
     if sys.platform == "win32":
-        if destination.exists():  # unlike a rename, this keeps the old file's access list
+        if destination.exists():
+            # Unlike a rename, this keeps the old file's access list.
             if not ctypes.windll.kernel32.ReplaceFileW(str(destination), str(draft), None, 0, None, None):
                 raise ctypes.WinError()
             return
-    elif old := next((file for file in (destination, main_file) if file.exists()), None):
-        _copy_permissions(old, draft)
+    elif destination.exists():
+        _copy_permissions(destination, draft)
+    elif main_file.exists():
+        _copy_permissions(main_file, draft)
     draft.replace(destination)
 
 
 def _copy_permissions(old: Path, new: Path) -> None:
     status = old.stat()
-    for owner, group in (-1, status.st_gid), (status.st_uid, -1):
-        with suppress(OSError):  # only root may give a file away
-            os.chown(new, owner, group)
+    with suppress(OSError):  # The user may not belong to the old group.
+        os.chown(new, -1, status.st_gid)
+    with suppress(OSError):  # Only root may give a file away.
+        os.chown(new, status.st_uid, -1)
     if sys.platform == "linux":
-        with suppress(OSError):  # there may be no list, or no support for one
+        # Either file may have no access list, and the file system may support none.
+        with suppress(OSError):
             os.removexattr(new, _ACCESS_LIST)
         with suppress(OSError):
             os.setxattr(new, _ACCESS_LIST, os.getxattr(old, _ACCESS_LIST))
-    # What the old group was allowed must not pass to another.
-    mode = stat.S_IMODE(status.st_mode) & (~0 if new.stat().st_gid == status.st_gid else ~stat.S_IRWXG)
-    if mode != stat.S_IMODE(new.stat().st_mode):  # FAT and some network drives have one mode, and refuse chmod
+    mode = stat.S_IMODE(status.st_mode)
+    if new.stat().st_gid != status.st_gid:
+        mode &= ~stat.S_IRWXG  # What the old group was allowed must not pass to another group.
+    if mode != stat.S_IMODE(new.stat().st_mode):  # FAT and some network drives have one mode, and refuse chmod.
         new.chmod(mode)

@@ -27,8 +27,9 @@ def _checksum(description: dict[str, Any], tensors: dict[str, Tensor]) -> str:
 def write_tensors(
     path: FilePath, description: dict[str, Any], tensors: dict[str, Tensor], check: Callable[[Path], None] | None = None
 ) -> None:
-    """`check` is given the file before it moves into place."""
-    with staged(path, CheckpointError) as draft:  # not save_file, which picks the permissions itself
+    """Write the file whole or not at all. `check` is given the draft before it moves into place."""
+    with staged(path, CheckpointError) as draft:
+        # safetensors' `save_file` is not used, because it picks the permissions itself.
         draft.write_bytes(_content(description, tensors))
         if check:
             check(draft)
@@ -54,18 +55,21 @@ def _opened(path: FilePath) -> Iterator[Any]:
 
 
 def read_description(path: FilePath) -> dict[str, Any]:
-    """Not yet checked against the checksum."""
+    """The description alone. It is not checked against the checksum, which would need the tensors."""
     with _opened(path) as file:
         return dict(json.loads((file.metadata() or {})[METADATA_KEY]))
 
 
 def read_unchecked(path: FilePath) -> dict[str, Tensor]:
+    """The tensors alone, not checked against the checksum."""
     with _opened(path) as file:
         return {name: file.get_tensor(name).clone() for name in sorted(file.keys())}
 
 
 def read_tensors(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    description, tensors = read_description(path), read_unchecked(path)
+    """The description and the tensors, if they match the checksum."""
+    description = read_description(path)
+    tensors = read_unchecked(path)
     if description.pop("checksum", None) != _checksum(description, tensors):
         raise CheckpointError(f"`{path}` is damaged: its content does not match its checksum")
     return description, tensors

@@ -24,15 +24,19 @@ class _FlowValueError(FlowError, ValueError):
 
 @contextmanager
 def as_runtime_errors() -> Iterator[None]:
+    """Raise fxquant's errors as RuntimeErrors too, which is the type that a script written for AMCT catches."""
     try:
         yield
     except Error as error:
         if isinstance(error, (RuntimeError, TypeError)):
             raise
-        raise (_FlowValueError if isinstance(error, ValueError) else FlowError)(str(error)) from error
+        if isinstance(error, ValueError):
+            raise _FlowValueError(str(error)) from error
+        raise FlowError(str(error)) from error
 
 
 def require(name: str, value: Any, kind: Any, wanted: str) -> None:
+    """Check an argument's type. `wanted` is that type in words. A bool does not pass for an int."""
     if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
         raise ArgumentTypeError(f"{name} must be {wanted}, not {type(value).__name__} {value!r:.60}")
 
@@ -50,6 +54,7 @@ def file_path(name: str, value: Any) -> Path:
 
 
 def make_room(path: Path) -> Path:
+    """Create the folder of a file that is about to be written, and warn if the file exists."""
     path.parent.mkdir(0o750, parents=True, exist_ok=True)
     if path.exists():
         logging.getLogger("fxquant").warning("%s exists, and will be overwritten", path)

@@ -1,4 +1,4 @@
-"""The JSON config."""
+"""Reads and writes AMCT's JSON config."""
 
 import json
 import math
@@ -12,10 +12,14 @@ from typing import Any
 from fxquant.amct.arguments import ArgumentTypeError, require, require_known
 from fxquant.errors import ConfigError
 
+# No config comes near this size. The limit keeps a wrong path, such as that of a model, from filling the memory.
 LARGEST_FILE = 16 << 20
+_VERSION = 1
 _GLOBAL_KEYS = ("version", "batch_num", "group_size", "data_dump", "distill_group")
-_DATA, _WEIGHT = "distill_data_config", "distill_weight_config"
-_REPEATED = object()  # refused after parsing, when the layer that holds it is known
+_DATA = "distill_data_config"
+_WEIGHT = "distill_weight_config"
+# This marks a key that appears twice. It is refused after parsing, when the layer that holds it is known.
+_REPEATED = object()
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class LayerConfig:
     is_enabled: bool
     activation_bits: int
     clips: tuple[float, float] | None
+    """`clip_min` and `clip_max` of the layer's input, if the config sets them."""
     fixed_min: bool | None
     weight_bits: int
     weight_algorithm: str
@@ -34,18 +39,17 @@ class LayerConfig:
 
     def to_json(self) -> dict[str, Any]:
         data: dict[str, Any] = {"algo": "ulq_quantize"}
-        data |= {"clip_max": self.clips[1], "clip_min": self.clips[0]} if self.clips else {}
-        data |= {} if self.fixed_min is None else {"fixed_min": self.fixed_min}
+        if self.clips:
+            data |= {"clip_max": self.clips[1], "clip_min": self.clips[0]}
+        if self.fixed_min is not None:
+            data["fixed_min"] = self.fixed_min
+        data["dst_type"] = f"INT{self.activation_bits}"
         weight = {
             "algo": self.weight_algorithm,
             "channel_wise": self.channel_wise,
             "dst_type": f"INT{self.weight_bits}",
         }
-        return {
-            "quant_enable": self.is_enabled,
-            _DATA: data | {"dst_type": f"INT{self.activation_bits}"},
-            _WEIGHT: weight,
-        }
+        return {"quant_enable": self.is_enabled, _DATA: data, _WEIGHT: weight}
 
 
 @dataclass(frozen=True)
@@ -62,13 +66,20 @@ class Config:
                 raise ConfigError(f"{key} must be above 0, not {getattr(self, key)}")
         if not any(layer.is_enabled for layer in self.layers.values()):
             raise ConfigError("no layer has quant_enable true, so there is nothing to quantize")
-        if clash := self.layers.keys() & set(_GLOBAL_KEYS):
+        clash = self.layers.keys() & set(_GLOBAL_KEYS)
+        if clash:
             raise ConfigError(f"the layer `{clash.pop()}` has the name of a key of the config; rename it")
 
     def to_json(self) -> str:
-        values = (1, self.batch_num, self.group_size, self.data_dump, self.groups)
+        settings = {
+            "version": _VERSION,
+            "batch_num": self.batch_num,
+            "group_size": self.group_size,
+            "data_dump": self.data_dump,
+            "distill_group": self.groups,
+        }
         layers = {name: layer.to_json() for name, layer in self.layers.items()}
-        return json.dumps(dict(zip(_GLOBAL_KEYS, values, strict=True)) | layers, indent=4) + "\n"
+        return json.dumps(settings | layers, indent=4) + "\n"
 
 
 @contextmanager
@@ -89,7 +100,7 @@ def read_small(path: Path) -> bytes:
 
 
 def read_json(path: Path, layer_types: Mapping[str, str], members: Collection[str]) -> Config:
-    """`layer_types` says of each quantizable layer whether it is a `"Conv2d"`. Groups may hold `members`."""
+    """`layer_types` has `"Conv2d"` or `"Linear"` for each quantizable layer. A group may hold only `members`."""
     with within(path):
         content = read_small(path)
         try:
@@ -97,19 +108,28 @@ def read_json(path: Path, layer_types: Mapping[str, str], members: Collection[st
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"not valid JSON: {error}") from None
         _check_keys(fields, (*_GLOBAL_KEYS, *layer_types), "is neither a setting nor a quantizable layer")
-        if missing := [key for key in _GLOBAL_KEYS if key not in fields]:
-            raise ConfigError(f"the key `{missing[0]}` is missing")
-        if _whole(fields, "version") != 1:
-            raise ConfigError(f"version must be 1, not {fields['version']}")
-        require("distill_group", fields["distill_group"], list, "a list of lists of names")
-        for group in fields["distill_group"]:
-            require("each entry of distill_group", group, list, "a list of names")
-            for name in group:
-                require("each name in distill_group", name, str, "a string")
-                require_known(name, members, f"distill_group: `{name}` is no conv, Linear, norm or activation")
-        layers = {name: _layer(name, fields[name], kind) for name, kind in layer_types.items() if name in fields}
-        numbers = (_whole(fields, "batch_num"), _whole(fields, "group_size"))
-        return Config(layers, fields["distill_group"], *numbers, _flag(fields, "data_dump", False))
+        for key in _GLOBAL_KEYS:
+            if key not in fields:
+                raise ConfigError(f"the key `{key}` is missing")
+        if _whole(fields, "version") != _VERSION:
+            raise ConfigError(f"version must be {_VERSION}, not {fields['version']}")
+        _check_groups(fields["distill_group"], members)
+        return Config(
+            layers={name: _layer(name, fields[name], kind) for name, kind in layer_types.items() if name in fields},
+            groups=fields["distill_group"],
+            batch_num=_whole(fields, "batch_num"),
+            group_size=_whole(fields, "group_size"),
+            data_dump=_flag(fields, "data_dump", False),
+        )
+
+
+def _check_groups(groups: Any, members: Collection[str]) -> None:
+    require("distill_group", groups, list, "a list of lists of names")
+    for group in groups:
+        require("each entry of distill_group", group, list, "a list of names")
+        for name in group:
+            require("each name in distill_group", name, str, "a string")
+            require_known(name, members, f"distill_group: `{name}` is no conv, Linear, norm or activation")
 
 
 def _mark_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -126,7 +146,9 @@ def _check_keys(fields: Any, known: Collection[str], complaint: str = "is unknow
 
 
 def _whole(fields: dict[str, Any], key: str) -> int:
-    value = int(fields[key]) if isinstance(fields[key], float) and fields[key].is_integer() else fields[key]
+    value = fields[key]
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
     require(key, value, int, "a whole number")
     return int(value)
 
@@ -138,8 +160,9 @@ def _flag(fields: dict[str, Any], key: str, default: Any) -> Any:
 
 
 def _choice(fields: dict[str, Any], key: str, *choices: str) -> str:
-    """The first is the default. Case does not matter."""
-    require(key, text := fields.get(key, choices[0]), str, "a string")
+    """The choice that the field names, in any case. The first choice is the default."""
+    text = fields.get(key, choices[0])
+    require(key, text, str, "a string")
     for choice in choices:
         if choice.lower() == text.strip().lower():
             return choice
@@ -155,17 +178,32 @@ def _layer(name: str, fields: Any, kind: str) -> LayerConfig:
         _check_keys(fields, ("quant_enable", _DATA, _WEIGHT))
         is_enabled = _flag(fields, "quant_enable", True)
         with within(_WEIGHT):
-            _check_keys(weight := fields.get(_WEIGHT, {}), ("algo", "channel_wise", "dst_type"))
-            channel_wise, weight_bits = _flag(weight, "channel_wise", kind == "Conv2d"), _bits(weight)
+            weight = fields.get(_WEIGHT, {})
+            _check_keys(weight, ("algo", "channel_wise", "dst_type"))
+            channel_wise = _flag(weight, "channel_wise", kind == "Conv2d")
+            weight_bits = _bits(weight)
             algorithm = _choice(weight, "algo", "arq_distill", "ulq_distill")
         with within(_DATA):
-            _check_keys(data := fields.get(_DATA, {}), ("algo", "clip_max", "clip_min", "fixed_min", "dst_type"))
+            data = fields.get(_DATA, {})
+            _check_keys(data, ("algo", "clip_max", "clip_min", "fixed_min", "dst_type"))
             _choice(data, "algo", "ulq_quantize")
-            given = [key for key in ("clip_min", "clip_max") if key in data]
-            for key in given:
-                require(key, data[key], (int, float), "a number")
-            if len(given) == 1:
-                raise ConfigError(f"clip_min and clip_max go together, but only {given[0]} is there")
-            clips = (float(data["clip_min"]), float(data["clip_max"])) if given else None
-            fixed_min = _flag(data, "fixed_min", None)
-            return LayerConfig(channel_wise, is_enabled, _bits(data), clips, fixed_min, weight_bits, algorithm)
+            return LayerConfig(
+                is_enabled=is_enabled,
+                clips=_clips(data),
+                fixed_min=_flag(data, "fixed_min", None),
+                activation_bits=_bits(data),
+                channel_wise=channel_wise,
+                weight_bits=weight_bits,
+                weight_algorithm=algorithm,
+            )
+
+
+def _clips(data: dict[str, Any]) -> tuple[float, float] | None:
+    given = [key for key in ("clip_min", "clip_max") if key in data]
+    if not given:
+        return None
+    for key in given:
+        require(key, data[key], (int, float), "a number")
+    if len(given) == 1:
+        raise ConfigError(f"clip_min and clip_max go together, but only {given[0]} is there")
+    return float(data["clip_min"]), float(data["clip_max"])

@@ -31,12 +31,16 @@ class ModelSingleTensorInput(DistillSampleBase):
 
 
 def model_inputs(batch: Any, sample_instance: DistillSampleBase | None) -> Any:
+    """The part of a batch that the model takes. Without a `sample_instance`, that is the whole batch."""
     if sample_instance is None:
         return batch
     found = sample_instance.get_model_input_data(batch)
-    parts = (
-        list(found.values()) if isinstance(found, Mapping) else found if isinstance(found, (list, tuple)) else [found]
-    )
+    if isinstance(found, Mapping):
+        parts = list(found.values())
+    elif isinstance(found, (list, tuple)):
+        parts = list(found)
+    else:
+        parts = [found]
     if not parts or not all(isinstance(part, Tensor) for part in parts):
         raise FlowError(f"sample_instance must give a tensor, or a list or dict of tensors, not {describe(found):.200}")
     return found

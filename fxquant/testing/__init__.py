@@ -1,4 +1,8 @@
-"""Property tests for passes, rules and exports. Needs the `testing` extra."""
+"""Property tests for passes, rules and exports. Needs the `testing` extra.
+
+Read checks.py first, which tests a pass; exports.py tests files. strategies.py and awkward.py draw the networks, each
+of which is its own source code (network.py). replay.py prints a failure as a script.
+"""
 
 import importlib.util
 

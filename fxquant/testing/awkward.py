@@ -12,8 +12,10 @@ from fxquant.errors import unless_out_of_memory
 from fxquant.testing.network import Network
 from fxquant.testing.strategies import Builder, Value, shown
 
-_LINEAR = {1: "linear", 2: "bilinear", 3: "trilinear"}
+_LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
+# For each rank, the shortest and the longest side of an example. More axes get shorter sides, to stay quick.
 _SIDES = {1: (12, 60), 2: (9, 20), 3: (6, 10)}
+_MAX_CHANNELS = 6
 
 
 def _written(**options: Any) -> str:
@@ -22,15 +24,16 @@ def _written(**options: Any) -> str:
 
 
 class _AwkwardBuilder(Builder):
-    """Each step gives an expression in `x`, with as many channels as `x` has."""
+    """Each method that takes `x`, but for `step`, returns an expression in `x`, with as many channels as `x` has."""
 
     has_grown = False
 
     def growth(self, factor: float) -> float:
         """A network enlarges its input only once, or it would fill the memory at a large size."""
-        if factor >= 2 and self.has_grown:
-            return 1
-        self.has_grown |= factor >= 2
+        if factor >= 2:
+            if self.has_grown:
+                return 1
+            self.has_grown = True
         return min(factor, 2) if self.rank == 3 else factor
 
     def number(self, low: int, high: int) -> int:
@@ -42,8 +45,13 @@ class _AwkwardBuilder(Builder):
     def axis(self) -> int:
         return self.number(2, self.rank + 1)
 
+    def call_of_new(self, stem: str, constructor: str, x: Value) -> str:
+        return f"{self.module(stem, constructor)}({x.name})"
+
     def conv(self, x: Value) -> str:
-        kernel, stride, dilation = self.per_axis(1, 4), self.pick(1, 1, 2, 3), self.pick(1, 1, 2)
+        kernel = self.per_axis(1, 4)
+        stride = self.pick(1, 1, 2, 3)
+        dilation = self.pick(1, 1, 2)
         options = _written(
             stride=stride,
             dilation=dilation,
@@ -51,7 +59,7 @@ class _AwkwardBuilder(Builder):
             padding=self.pick(0, 1, 2, "same" if stride == 1 else 3),
             padding_mode=self.pick(None, "reflect", "replicate", "circular"),
         )
-        return f"{self.module('conv', f'nn.Conv{self.rank}d({x.channels}, {x.channels}, {kernel}{options})')}({x.name})"
+        return self.call_of_new("conv", f"nn.Conv{self.rank}d({x.channels}, {x.channels}, {kernel}{options})", x)
 
     def transposed_conv(self, x: Value) -> str:
         stride = int(self.growth(self.number(1, 3)))
@@ -63,10 +71,11 @@ class _AwkwardBuilder(Builder):
             groups=self.pick(None, x.channels),
         )
         layer = f"nn.ConvTranspose{self.rank}d({x.channels}, {x.channels}, {self.number(1, 4)}{options})"
-        return f"{self.module('conv', layer)}({x.name})"
+        return self.call_of_new("conv", layer, x)
 
     def pool(self, x: Value) -> str:
-        kind, kernel = self.pick("Avg", "Max"), self.number(1, 4)
+        kind = self.pick("Avg", "Max")
+        kernel = self.number(1, 4)
         options = _written(
             stride=self.pick(None, 1, 2, 3), padding=self.number(0, kernel // 2), ceil_mode=self.pick(None, True, True)
         )
@@ -74,14 +83,18 @@ class _AwkwardBuilder(Builder):
             options += _written(dilation=self.pick(None, None, 2))
         else:
             options += _written(count_include_pad=self.pick(None, False))
-            options += _written(divisor_override=self.pick(None, None, 3)) if self.rank > 1 else ""
-        return f"{self.module('pool', f'nn.{kind}Pool{self.rank}d({kernel}{options})')}({x.name})"
+            if self.rank > 1:
+                options += _written(divisor_override=self.pick(None, None, 3))
+        return self.call_of_new("pool", f"nn.{kind}Pool{self.rank}d({kernel}{options})", x)
 
     def adaptive_pool(self, x: Value) -> str:
         return f"F.adaptive_{self.pick('avg', 'max')}_pool{self.rank}d({x.name}, {self.per_axis(1, 7)})"
 
     def mode(self) -> str:
-        smooth = [_LINEAR[self.rank], "bicubic"] if self.rank == 2 else [_LINEAR[self.rank]]
+        """The keyword arguments that say how `interpolate` resizes."""
+        smooth = [_LINEAR_MODES[self.rank]]
+        if self.rank == 2:
+            smooth.append("bicubic")
         mode = self.pick("nearest", "nearest", "nearest-exact", "area", *smooth)
         if mode not in smooth:
             return _written(mode=mode)
@@ -96,7 +109,7 @@ class _AwkwardBuilder(Builder):
         return f"F.interpolate({x.name}{options}{self.mode()})"
 
     def skip(self, x: Value) -> str:
-        """As in a U-Net or a feature pyramid."""
+        """A skip connection around a change of size, as in a U-Net or a feature pyramid."""
         inner = self.assign(self.pick(self.pool, self.conv)(x), x.channels)
         return f"{x.name} + F.interpolate({inner.name}, {x.name}.shape[2:]{self.mode()})"
 
@@ -107,7 +120,8 @@ class _AwkwardBuilder(Builder):
 
     def piece(self, x: Value) -> str:
         axis = self.axis()
-        size, before = f"{x.name}.shape[{axis}]", ":, " * axis
+        size = f"{x.name}.shape[{axis}]"
+        before = ":, " * axis
         return self.pick(
             f"{x.name}.chunk({self.number(2, 4)}, {axis})[{self.pick(0, -1)}]",
             f"{x.name}[{before}{self.pick('::2', '1:-1', '1::3', '-5:', ':7')}]",
@@ -154,7 +168,9 @@ def awkward_networks(*, max_steps: int = 3, ranks: Sequence[int] = (2, 1, 3)) ->
 
     @st.composite
     def drawn(draw: st.DrawFn) -> Network:
-        builder = _AwkwardBuilder(draw, ranks, 6, without={"second_readers", "shared_modules", "transposed"})
+        builder = _AwkwardBuilder(
+            draw, ranks, _MAX_CHANNELS, without={"second_readers", "shared_modules", "transposed"}
+        )
         y = builder.group(builder.input)
         for _ in range(builder.number(1, max_steps)):
             y = builder.step(y)

@@ -34,16 +34,24 @@ def assert_equivalent(expected: nn.Module, actual: nn.Module, inputs: Any, *, to
     problem = difference(call.dry_run(expected), call.dry_run(actual), tolerance)
     if problem is None:
         return
-    graphs = [model if isinstance(model, fx.GraphModule) else capture(model, call) for model in (expected, actual)]
-    left, right = (_values(graph, call) for graph in graphs)
-    in_expected, in_actual = _parting(graphs[0], left, right, tolerance), _parting(graphs[1], right, left, tolerance)
+    expected_graph = _as_graph(expected, call)
+    actual_graph = _as_graph(actual, call)
+    expected_values = _values(expected_graph, call)
+    actual_values = _values(actual_graph, call)
+    in_expected = _first_unshared_node(expected_graph, expected_values, actual_values, tolerance)
+    in_actual = _first_unshared_node(actual_graph, actual_values, expected_values, tolerance)
     raise AssertionError(
-        f"the graphs part at {Op(graphs[1], in_actual)}, node `{in_actual.format_node()}`; the last values that the "
-        f"first graph shares go into {Op(graphs[0], in_expected)}. The output has {problem}"
+        f"the graphs part at {Op(actual_graph, in_actual)}, node `{in_actual.format_node()}`; the last values that the "
+        f"first graph shares go into {Op(expected_graph, in_expected)}. The output has {problem}"
     )
 
 
+def _as_graph(model: nn.Module, call: Call) -> fx.GraphModule:
+    return model if isinstance(model, fx.GraphModule) else capture(model, call)
+
+
 def _values(graph: fx.GraphModule, call: Call) -> dict[fx.Node, Tensor]:
+    """The tensor that each node gives, but for constants."""
     values = {}
 
     def keep(node: fx.Node, value: Any) -> None:
@@ -55,41 +63,44 @@ def _values(graph: fx.GraphModule, call: Call) -> dict[fx.Node, Tensor]:
     return {node: value for node, value in values.items() if node not in constants}
 
 
-def _parting(
+def _first_unshared_node(
     graph: fx.GraphModule, own: dict[fx.Node, Tensor], other: dict[fx.Node, Tensor], tolerance: float
 ) -> fx.Node:
-    """Nodes are paired by value, since a pass renames them. A stray value that no output inherits does not count."""
-    found, pending = set(), [graph.graph.output_node()]
-    while pending:
-        node = pending.pop()
-        is_shared = node in own and any(
+    """The earliest node on the way to the output whose value the `other` graph does not have.
+
+    Nodes are paired by value, since a pass renames them. A stray value that no output inherits does not count.
+    """
+
+    def is_shared(node: fx.Node) -> bool:
+        return node in own and any(
             value.shape == own[node].shape and not difference(value, own[node], tolerance) for value in other.values()
         )
-        if node not in found and not is_shared and not analysis.reads_only_size(node):
-            found.add(node)
+
+    unshared = set()
+    pending = [graph.graph.output_node()]
+    while pending:
+        node = pending.pop()
+        if node not in unshared and not is_shared(node) and not analysis.reads_only_size(node):
+            unshared.add(node)
             pending += node.all_input_nodes
-    return min((node for node in found if node in own), default=graph.graph.output_node())
+    return min((node for node in unshared if node in own), default=graph.graph.output_node())
 
 
-def _fingerprint(module: nn.Module) -> Any:
+def _snapshot(module: nn.Module) -> Any:
     """What the module computes and holds, whatever its nodes are called."""
     state = {name: tensor.clone() for name, tensor in module.state_dict().items()}
     if not isinstance(module, fx.GraphModule):
         return state
-    numbers = {node: number for number, node in enumerate(module.graph.nodes)}
-    code = [
-        (
-            str(node.target),
-            str(Op(module, node).module),
-            str(leaves(fx.node.map_arg((node.args, node.kwargs), numbers.get))),
-        )
-        for node in numbers
-    ]
+    positions = {node: position for position, node in enumerate(module.graph.nodes)}
+    code = []
+    for node in positions:
+        arguments = leaves(fx.node.map_arg((node.args, node.kwargs), positions.get))
+        code.append((str(node.target), str(Op(module, node).module), str(arguments)))
     return code, dict(sorted(state.items()))
 
 
 def search_settings(max_examples: int, shrink: bool) -> settings:
-    """For a search that is the same on every run, and that reports its failure itself."""
+    """The settings of a search that is the same on every run, and that reports its failure itself."""
     return settings(
         max_examples=max_examples,
         derandomize=True,
@@ -98,7 +109,7 @@ def search_settings(max_examples: int, shrink: bool) -> settings:
         verbosity=Verbosity.quiet,
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
-        phases=[Phase.generate, *([Phase.shrink] if shrink else [])],
+        phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
     )
 
 
@@ -118,9 +129,12 @@ def check_pass(
         shrink: False reports the first failing network as it is, which is quicker.
     """
     __tracebackhide__ = True
-    is_rules = isinstance(step, (Rule, list, tuple))
-    own_types = module_types(as_rules(step)) if is_rules else []
-    run = Pipeline(Rewrite(step)) if is_rules else step
+    if isinstance(step, (Rule, list, tuple)):
+        own_types = module_types(as_rules(step))
+        run = Pipeline(Rewrite(step))
+    else:
+        own_types = []
+        run = step
     site = CallSite("check_pass(step, examples)")
     unchanged: list[Captured] = []
     tried: list[Any] = []
@@ -131,26 +145,28 @@ def check_pass(
         tried.append(network)
         model, inputs = (network.model, network.inputs) if isinstance(network, Network) else network
         graph: Captured = Normalize()(capture(model, inputs, leaves=own_types))
-        before = _fingerprint(graph)
+        before = _snapshot(graph)
         result = run(graph)
-        assert not difference(before, _fingerprint(graph), 0), "the pass changed the graph that it was given"
+        assert not difference(before, _snapshot(graph), 0), "the pass changed the graph that it was given"
         assert isinstance(result, fx.GraphModule), f"the pass returned {result!r}, not a GraphModule"
         result.graph.lint()
-        after = _fingerprint(result)
+        after = _snapshot(result)
         if not difference(before, after, 0):
             unchanged.append(graph)
         with quantizers_off(result), torch.no_grad():
             assert_equivalent(graph, result, inputs, tolerance=tolerance)
-            for batch in network.batches(1, 3) if isinstance(network, Network) else ():
+            if isinstance(network, Network):
+                (batch,) = network.batches(count=1, size=3)  # The example has a batch of another size.
                 assert_equivalent(graph, result, batch, tolerance=tolerance)
-        assert not difference(after, _fingerprint(run(result)), tolerance), "the pass is not idempotent"
+        assert not difference(after, _snapshot(run(result)), tolerance), "the pass is not idempotent"
 
     try:
         with warnings.catch_warnings(action="ignore", category=UnmatchedRuleWarning):
             holds()
     except Exception as error:
         if tried:
-            print(code := _repetition(site, tried[-1], tolerance))
+            code = _replay_script(site, tried[-1], tolerance)
+            print(code)
             error.add_note(code)
         raise
     assert len(unchanged) < len(tried), (
@@ -159,13 +175,15 @@ def check_pass(
     )
 
 
-def _repetition(site: CallSite, example: Any, tolerance: float) -> str:
+def _replay_script(site: CallSite, example: Any, tolerance: float) -> str:
     call = site.call()
-    if not isinstance(example, (Network, Pair)):  # it has no source, but the search is seeded
+    if not isinstance(example, (Network, Pair)):
+        # Such an example has no source. The search is seeded, so the script repeats the whole search.
         return script(None, site.definitions(ast.unparse(call)), ast.unparse(call))
-    step = ast.unparse(
-        call.args[0] if call.args else next(item.value for item in call.keywords if item.arg in ("step", None))
-    )
+    if call.args:
+        step = ast.unparse(call.args[0])
+    else:
+        step = ast.unparse(next(keyword.value for keyword in call.keywords if keyword.arg in ("step", None)))
     last = f"from hypothesis.strategies import just\ncheck_pass({step}, just(failing), tolerance={tolerance})"
     return script(example, site.definitions(step), last)
 

@@ -4,7 +4,7 @@ import random
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,13 +31,16 @@ from fxquant.testing.replay import script
 from fxquant.tracing import capture
 from fxquant.workflow import quantize
 
-_BATCHES = 8
+_CALIBRATION_BATCHES = 8
 _OTHER_SIZES = 6
-_MOST_POSITIONS = 40_000  # of one sample, such as 200 by 200
-_FLOAT_NOISE = 1e-7
-# A runtime rounds some values otherwise than the student. It may add this many times the student's own noise.
+# A sample has at most this many positions, such as 200 by 200, which keeps the test quick.
+_MOST_POSITIONS = 40_000
+
+# A runtime rounds some values otherwise than the student, so a file may have this many times the student's noise.
 _TIMES_ROUNDING = 5
+# Beyond that, it may add this share of the signal's energy: -30 dB if it is quantized, and -70 dB if it is float.
 _SLIGHT_NOISE = 1e-3
+_FLOAT_NOISE = 1e-7
 
 
 def check_export(
@@ -62,7 +65,8 @@ def check_export(
         shrink: False reports the first failing network as it is, which is quicker.
     """
     __tracebackhide__ = True
-    names, compared = _checked(formats), Counter[str]()
+    names = _checked_formats(formats)
+    compared = Counter[str]()
     failures: list[tuple[Any, str]] = []
 
     @hypothesis.seed(seed)
@@ -70,10 +74,13 @@ def check_export(
     @hypothesis.given(awkward_networks() if examples is None else examples)
     def holds(network: Any) -> None:
         model, inputs = (network.model, network.inputs) if isinstance(network, Network) else network
-        for name in [failures[0][1]] if failures else names:  # one format is enough to shrink a failure
+        # After a failure, only the format that failed is tried, which is enough to shrink the network.
+        formats_to_try = [failures[0][1]] if failures else names
+        for name in formats_to_try:
             try:
                 with isolated(seed), warnings.catch_warnings(action="ignore"):
-                    compared[name] += _check_file(model, Call.of(inputs), FORMATS[name], precision, seed)
+                    was_compared = _check_file(model, Call.of(inputs), FORMATS[name], precision, seed)
+                compared[name] += int(was_compared)
             except Exception:
                 failures.append((network, name))
                 raise
@@ -87,14 +94,15 @@ def check_export(
             if isinstance(network, Network):
                 call = f"check_export(just(failing), formats=[{name!r}], precision={precision!r}, seed={seed})"
                 imports = ["from hypothesis.strategies import just", "from fxquant.testing import check_export"]
-                print(code := script(network, imports, call))
+                code = script(network, imports, call)
+                print(code)
                 error.add_note(code)
         raise
     assert compared.total(), "every network was refused, so nothing was tested"
     return compared
 
 
-def _checked(formats: Sequence[str] | None) -> list[str]:
+def _checked_formats(formats: Sequence[str] | None) -> list[str]:
     if formats is None:
         return [name for name, each in FORMATS.items() if each.is_installed and name != "package"]
     names = [formats] if isinstance(formats, str) else list(formats)
@@ -107,62 +115,86 @@ def _checked(formats: Sequence[str] | None) -> list[str]:
 
 
 def _check_file(model: nn.Module, example: Call, kind: FileFormat, precision: str, seed: int) -> bool:
-    """Whether there was a file to check."""
+    """Returns False if the model was refused, so that there was no file to check."""
     try:
-        data = [call.kwargs or call.args for call in map(_drawn, [example] * _BATCHES)]
-        student: Any = (
-            capture(model, example) if precision == "float" else quantize(model, example, data, precision, kind.target)
-        )
+        student = _student_of(model, example, precision, kind.target)
     except (ConfigError, AccuracyError):
         return False
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.pt2")  # only torch minds the suffix
-        for is_dynamic in (True, False) if kind.takes_free_dims else (not kind.has_fixed_sizes,):
-            options = {"free_dims": _inner_axes(student, example)} if is_dynamic and kind.takes_free_dims else {}
-            try:
-                kind.write(student, example, path, **options)
-            except ExportError as error:
-                is_declined = kind.declines_with and kind.declines_with in str(error)
-                if isinstance(error, Unverified) and not is_declined:
-                    raise
-                continue
-            run = kind.load(path)
-            for call in [_drawn(example), *(_at_other_sizes(example, seed) if is_dynamic else ())]:
-                _compare(model, student, run, call, kind.may_raise)
-            return True
-    return False
+        path = Path(folder, "model.pt2")  # Only torch minds the suffix.
+        if kind.takes_free_dims and _written(kind, student, example, path, free_dims=_free_dims(student, example)):
+            has_dynamic_shapes = True
+        elif _written(kind, student, example, path):
+            # TorchScript, for one, takes any size without being told.
+            has_dynamic_shapes = not kind.takes_free_dims and not kind.has_fixed_sizes
+        else:
+            return False
+        run = kind.load(path)
+        calls = [_with_random_floats(example)]
+        if has_dynamic_shapes:
+            calls += [_at_random_size(example, seed, number) for number in range(_OTHER_SIZES)]
+        for call in calls:
+            _compare(model, student, run, call, kind.may_raise)
+    return True
 
 
-def _inner_axes(student: Captured, example: Call) -> dict[str, dict[int, str]]:
-    pairs = zip(input_names_of(student, example), tensors_in(example), strict=True)
-    return {name: {axis: f"side{axis}_{x.shape[axis]}" for axis in _sides(x)} for name, x in pairs if _sides(x)}
+def _student_of(model: nn.Module, example: Call, precision: str, target: str) -> Captured:
+    calls = [_with_random_floats(example) for _ in range(_CALIBRATION_BATCHES)]
+    if precision == "float":
+        return capture(model, example)
+    return quantize(model, example, [call.kwargs or call.args for call in calls], precision, target)
 
 
-def _sides(x: Tensor) -> range:
-    """The axes after the batch and the channels."""
-    return range(2, x.dim() if x.is_floating_point() else 0)
+def _written(kind: FileFormat, student: Captured, example: Call, path: Path, **options: Any) -> bool:
+    """Write the file, and return False if the export was refused. A failed verification is no refusal."""
+    try:
+        kind.write(student, example, path, **options)
+    except ExportError as error:
+        is_declined = kind.declines_with and kind.declines_with in str(error)
+        if isinstance(error, Unverified) and not is_declined:
+            raise
+        return False
+    return True
 
 
-def _drawn(example: Call) -> Call:
+def _free_dims(student: Captured, example: Call) -> dict[str, dict[int, str]]:
+    free_dims = {}
+    for name, x in zip(input_names_of(student, example), tensors_in(example), strict=True):
+        if _spatial_axes(x):
+            free_dims[name] = {axis: f"side{axis}_{x.shape[axis]}" for axis in _spatial_axes(x)}
+    return free_dims
+
+
+def _spatial_axes(x: Tensor) -> range:
+    """The axes of a float tensor after the batch and the channels."""
+    return range(2, x.dim()) if x.is_floating_point() else range(0)
+
+
+def _with_random_floats(example: Call) -> Call:
     return map_tensors(lambda x: torch.randn_like(x) if x.is_floating_point() else x, example)
 
 
-def _at_other_sizes(example: Call, seed: int) -> Iterator[Call]:
-    """Small sizes, where windows overhang, and large ones, where float32 arithmetic on sizes goes wrong."""
-    for number in range(_OTHER_SIZES):
+def _at_random_size(example: Call, seed: int, number: int) -> Call:
+    """An even `number` gives a small size, where windows overhang.
 
-        def resized(x: Tensor, number: int = number) -> Tensor:
-            if not _sides(x):
-                return x
-            generator = random.Random(f"{seed} {number} {x.shape[2:]}")
-            most = round(_MOST_POSITIONS ** (1 / len(_sides(x))))
-            sides = [generator.randint(2, most if number % 2 else 2 * x.shape[axis]) for axis in _sides(x)]
-            return torch.randn(*x.shape[:2], *sides, dtype=x.dtype)
+    An odd `number` gives a large size, where float32 arithmetic on sizes goes wrong.
+    """
 
-        yield map_tensors(resized, example)
+    def resized(x: Tensor) -> Tensor:
+        axes = _spatial_axes(x)
+        if not axes:
+            return x
+        # Inputs of equal size get equal seeds, and so stay equal in size.
+        generator = random.Random(f"{seed} {number} {x.shape[2:]}")
+        longest_side = round(_MOST_POSITIONS ** (1 / len(axes)))
+        sides = [generator.randint(2, longest_side if number % 2 else 2 * x.shape[axis]) for axis in axes]
+        return torch.randn(*x.shape[:2], *sides, dtype=x.dtype)
+
+    return map_tensors(resized, example)
 
 
 def _float_result(model: nn.Module, call: Call) -> list[Tensor] | None:
+    """None if the model does not take this input, or gives nothing that could be compared."""
     with unless_out_of_memory():
         result = tensors_in(call.dry_run(model))
         return result if all(y.numel() and y.isfinite().all() for y in result) else None
@@ -171,15 +203,18 @@ def _float_result(model: nn.Module, call: Call) -> list[Tensor] | None:
 
 def _compare(model: nn.Module, student: nn.Module, run: Run, call: Call, may_raise: bool) -> None:
     __tracebackhide__ = True
-    if (expected := _float_result(model, call)) is None:
+    expected = _float_result(model, call)
+    if expected is None:
         return
     where = f"at {[list(x.shape) for x in tensors_in(call)]}"
     try:
         rounded = tensors_in(call.dry_run(student))
         with quantizers_off(student):
             unrounded = tensors_in(call.dry_run(student))
-    except GuardError:  # then the file may raise an error too, and otherwise be only roughly right
-        rounded, unrounded, may_raise = [], [], True
+    except GuardError:
+        # The file may then raise an error too. If it does not, it need be only roughly right.
+        rounded = unrounded = []
+        may_raise = True
     try:
         with torch.no_grad():
             actual = tensors_in(run(tensors_in(call.copy())))
@@ -189,7 +224,8 @@ def _compare(model: nn.Module, student: nn.Module, run: Run, call: Call, may_rai
         raise AssertionError(f"{where} the file raises an error, and the model does not: {error}") from error
     for index, (want, got) in enumerate(zip(expected, actual, strict=True)):
         assert got.shape == want.shape, f"{where} output {index} is {list(got.shape)}, not {list(want.shape)}"
-        signal, noise = _energy(want), _energy(want.double() - got)
+        signal = _energy(want)
+        noise = _energy(want.double() - got)
         rounding = _energy(rounded[index].double() - unrounded[index]) if rounded else _SLIGHT_NOISE * signal
         allowed = _TIMES_ROUNDING * rounding + (_SLIGHT_NOISE if rounding else _FLOAT_NOISE) * signal
         assert noise <= allowed, (

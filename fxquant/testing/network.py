@@ -40,6 +40,10 @@ def trained(norm):
 """
 
 
+def _as_method_body(lines: list[str]) -> str:
+    return "\n".join(" " * 8 + line for line in lines)
+
+
 @dataclass(frozen=True)
 class Network:
     """Source code that defines `model` and a tuple `inputs`. It is run, so it must be your own."""
@@ -49,9 +53,12 @@ class Network:
     @staticmethod
     def from_lines(init: list[str], forward: list[str], shape: tuple[int, ...], seed: int = 0) -> "Network":
         """From the statements of `__init__` and of `forward(self, x)`. `trained(norm)` gives a norm statistics."""
-        init_text, forward_text = ("\n".join(" " * 8 + line for line in lines) for lines in (init, forward))
+        init_text = _as_method_body(init)
         helpers = _TRAINED if "trained(" in init_text else ""
-        return Network(_TEMPLATE.format(helpers=helpers, init=init_text, forward=forward_text, seed=seed, shape=shape))
+        source = _TEMPLATE.format(
+            helpers=helpers, init=init_text, forward=_as_method_body(forward), seed=seed, shape=shape
+        )
+        return Network(source)
 
     @cached_property
     def _namespace(self) -> dict[str, Any]:
@@ -77,5 +84,6 @@ class Network:
         is_plain = '"' not in self.source and "\\" not in self.source
         return f'Network("""\n{self.source}""")' if is_plain else f"Network({self.source!r})"
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:  # how Hypothesis prints an example
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Hypothesis prints an example through this method."""
         printer.text(repr(self))

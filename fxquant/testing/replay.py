@@ -11,42 +11,51 @@ _IMPORTS = "from fxquant.testing import Network, check_pass"
 
 
 class CallSite:
-    """Where the caller of the function that makes this wrote the call. `fallback` serves if that has no source."""
+    """The place in the user's source where a function of fxquant's was called. That function constructs it."""
 
     def __init__(self, fallback: str) -> None:
+        """`fallback` is the text of a like call, for a caller that has no source."""
         frame = sys._getframe(2)
+        self._fallback = fallback
         self._lines = linecache.getlines(frame.f_code.co_filename, frame.f_globals)
         self._position: Any = inspect.getframeinfo(frame, context=0).positions
-        is_top_level, self._fallback = frame.f_locals is frame.f_globals, fallback
+        # A function can use what its file defines below it, and code at the top level cannot.
+        is_top_level = frame.f_locals is frame.f_globals
         self._last_line = frame.f_lineno if is_top_level else len(self._lines)
         self._literals = {name: x for name, x in frame.f_locals.items() if isinstance(x, (str, int, float, type(None)))}
 
     def call(self) -> ast.Call:
-        calls = (node for node in ast.walk(ast.parse("".join(self._lines))) if isinstance(node, ast.Call))
         end = (self._position.end_lineno, self._position.end_col_offset)
+        for node in ast.walk(ast.parse("".join(self._lines))):
+            if isinstance(node, ast.Call) and (node.end_lineno, node.end_col_offset) == end:
+                return node
         fallback: Any = ast.parse(self._fallback, mode="eval").body
-        return next((call for call in calls if (call.end_lineno, call.end_col_offset) == end), fallback)
+        return fallback
 
     def definitions(self, code: str) -> list[str]:
         """The caller's imports, definitions and assignments that `code` needs, in order."""
         visible = list(self._visible(ast.parse("".join(self._lines)), self._last_line))
-        needed: set[str] = set()
-        kept: list[ast.AST] = []
-        while (used := _names(ast.parse(code), *kept) | {"*"}) != needed:
-            needed, kept = used, [statement for statement in visible if used & _bound_by(statement)]
+        needed = _names(ast.parse(code)) | {"*"}  # A star import may bind any name, so it is always kept.
+        while True:
+            kept = [statement for statement in visible if needed & _bound_by(statement)]
+            if _names(*kept) <= needed:
+                break
+            needed |= _names(*kept)
         literals = [f"{name} = {value!r}" for name, value in self._literals.items() if name in needed]
         return [*literals, *map(ast.unparse, kept)]
 
     def _visible(self, block: ast.AST, last_line: int) -> Iterator[ast.AST]:
-        line, around = self._position.lineno, []
+        """The statements of `block` up to `last_line`, and then the earlier ones in the blocks around the call."""
+        call_line = self._position.lineno
+        around_call = []
         for child in ast.iter_child_nodes(block):
             if isinstance(child, ast.stmt) and child.lineno <= last_line:
-                if child.lineno <= line <= (child.end_lineno or 0):
-                    around.append(child)
+                if child.lineno <= call_line <= (child.end_lineno or 0):
+                    around_call.append(child)
                 else:
                     yield child
-        for child in around:
-            yield from self._visible(child, line)
+        for child in around_call:
+            yield from self._visible(child, call_line)
 
 
 def _names(*trees: ast.AST) -> set[str]:
@@ -58,7 +67,8 @@ def _bound_by(statement: ast.AST) -> set[str]:
         return {statement.name}
     nodes = list(ast.walk(statement))
     imported = {(node.asname or node.name).partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
-    return imported | _names(*(node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)))
+    assigned = _names(*(node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)))
+    return imported | assigned
 
 
 class Pair(tuple[Any, Any]):
@@ -68,15 +78,22 @@ class Pair(tuple[Any, Any]):
     choices: dict[str, int]
 
     def __repr__(self) -> str:
-        return f"{ast.unparse(self.site.call())}.at({', '.join(f'{k}={v}' for k, v in self.choices.items())})"
+        arguments = ", ".join(f"{name}={value}" for name, value in self.choices.items())
+        return f"{ast.unparse(self.site.call())}.at({arguments})"
 
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:  # how Hypothesis prints an example
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Hypothesis prints an example through this method."""
         printer.text(repr(self))
 
 
 def script(example: Any, definitions: list[str], last: str = "") -> str:
     """Code that binds `example`, if there is one, to the name `failing`, and then runs `last`."""
-    own = example.site.definitions(repr(example)) if isinstance(example, Pair) else []
-    binding = "" if example is None else f"failing = {example!r}"
-    parts = filter(None, dict.fromkeys([*own, *definitions, _IMPORTS, binding, last]))
-    return "# Paste into a file to repeat the failure.\n" + "\n".join(parts)
+    parts = ["# Paste into a file to repeat the failure."]
+    if isinstance(example, Pair):
+        parts += example.site.definitions(repr(example))
+    parts += [*definitions, _IMPORTS]
+    if example is not None:
+        parts.append(f"failing = {example!r}")
+    if last:
+        parts.append(last)
+    return "\n".join(dict.fromkeys(parts))

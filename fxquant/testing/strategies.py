@@ -21,7 +21,7 @@ FEATURES = frozenset(
 )
 """What a network may contain. Pass `without=` to leave some out."""
 
-# Module, function, and the in-place statement if there is one.
+# Each activation is given as a module, as a function, and as an in-place statement if it has one.
 _ACTIVATIONS = [
     ("nn.ReLU({})", "{}.relu()", "{}.relu_()"),
     ("nn.ReLU6({})", "F.relu6({})", "F.relu6({}, inplace=True)"),
@@ -35,6 +35,8 @@ _ACTIVATIONS = [
 
 
 class Value(NamedTuple):
+    """A tensor in the generated `forward`."""
+
     name: str
     channels: int
 
@@ -43,7 +45,8 @@ class Builder:
     """Writes a network line by line. A rank of zero means Linear layers."""
 
     def __init__(self, draw: st.DrawFn, ranks: Sequence[int], max_channels: int, without: Collection[str]) -> None:
-        self.draw, self.features = draw, FEATURES - set(without)
+        self.draw = draw
+        self.features = FEATURES - set(without)
         self.channels = st.integers(1, max_channels)
         self.rank = self.pick(*ranks)
         self.init: list[str] = []
@@ -53,42 +56,56 @@ class Builder:
         self._numbers = itertools.count(1)
 
     def pick(self, *choices: Any) -> Any:
+        """A choice that is listed twice is twice as likely. Hypothesis shrinks toward the first."""
         return self.draw(st.sampled_from(choices))
 
     def maybe(self, feature: str, one_in: int = 4) -> bool:
         return feature in self.features and self.draw(st.integers(1, one_in)) == one_in
 
     def module(self, stem: str, constructor: str) -> str:
+        """Add a line to `__init__`, and return the new module's name."""
         name = f"self.{stem}{next(self._numbers)}"
         self.init.append(f"{name} = {constructor}")
         return name
 
     def assign(self, expression: str, channels: int) -> Value:
+        """Add a line to `forward`."""
         name = f"y{next(self._numbers)}"
         self.forward.append(f"{name} = {expression}")
         return Value(name, channels)
 
     def layer(self, x: Value, channels: int, may_resize: bool) -> str:
         """Declare a layer, and return its call with a `{}` for the input."""
-        options: dict[str, Any] = {}
-        kind, function, kernel = "Linear", "linear", ""
         if self.rank:
-            is_transposed, size = self.maybe("transposed"), self.pick(1, 3)
-            kind = f"ConvTranspose{self.rank}d" if is_transposed else f"Conv{self.rank}d"
+            is_transposed = self.maybe("transposed")
+            module = f"ConvTranspose{self.rank}d" if is_transposed else f"Conv{self.rank}d"
             function = f"conv_transpose{self.rank}d" if is_transposed else f"conv{self.rank}d"
-            dilation, kernel = self.pick(1, 1, 2) if size > 1 else 1, f", {size}"
-            divisors = [n for n in range(1, channels + 1) if not channels % n and not x.channels % n]
-            options = {"stride": self.pick(1, 1, 2) if may_resize else 1, "dilation": dilation}
-            options = {key: value for key, value in (options | {"groups": self.pick(*divisors)}).items() if value > 1}
-            options |= {"padding": size // 2 * dilation} if size > 1 else {}
-        settings = "".join(f", {key}={value}" for key, value in options.items())
+            kernel_size = self.pick(1, 3)
+            sizes = f"{x.channels}, {channels}, {kernel_size}"
+            options = self._conv_options(x.channels, channels, kernel_size, may_resize)
+        else:
+            module = "Linear"
+            function = "linear"
+            sizes = f"{x.channels}, {channels}"
+            options = ""
         bias = self.pick("", ", bias=False")
-        name = self.module("layer", f"nn.{kind}({x.channels}, {channels}{kernel}{settings}{bias})")
+        name = self.module("layer", f"nn.{module}({sizes}{options}{bias})")
         if self.maybe("dead_channels", 6):
             self.init.append(f"{name}.weight.data[0] = 0.0")
-        return (
-            f"F.{function}({{}}, {name}.weight, {name}.bias{settings})" if self.maybe("functional") else name + "({})"
-        )
+        if self.maybe("functional"):
+            return f"F.{function}({{}}, {name}.weight, {name}.bias{options})"
+        return name + "({})"
+
+    def _conv_options(self, in_channels: int, out_channels: int, kernel_size: int, may_resize: bool) -> str:
+        """The keyword arguments that differ from torch's defaults, each after a comma."""
+        dilation = self.pick(1, 1, 2) if kernel_size > 1 else 1
+        stride = self.pick(1, 1, 2) if may_resize else 1
+        groups = self.pick(*(n for n in range(1, out_channels + 1) if in_channels % n == out_channels % n == 0))
+        drawn = {"stride": stride, "dilation": dilation, "groups": groups}
+        options = {key: value for key, value in drawn.items() if value > 1}
+        if kernel_size > 1:
+            options["padding"] = kernel_size // 2 * dilation
+        return "".join(f", {key}={value}" for key, value in options.items())
 
     def norm(self, x: Value) -> Value:
         settings = self.pick("", ", eps=0.1", ", eps=0.01", ", affine=False")
@@ -113,30 +130,44 @@ class Builder:
 
     def tail(self, y: Value) -> Value:
         """An optional norm and an optional activation, whose inputs may have second readers."""
-        for stage, is_wanted in ((self.norm, self.pick(False, True, True)), (self.activation, self.pick(False, True))):
-            if is_wanted and self.maybe("second_readers", 5):
-                self.extra_outputs.append(y.name)
-            y = stage(y) if is_wanted else y
+        has_norm = self.pick(False, True, True)
+        has_activation = self.pick(False, True)
+        if has_norm:
+            y = self.norm(self._maybe_read_twice(y))
+        if has_activation:
+            y = self.activation(self._maybe_read_twice(y))
+        return y
+
+    def _maybe_read_twice(self, y: Value) -> Value:
+        if self.maybe("second_readers", 5):
+            self.extra_outputs.append(y.name)
         return y
 
     def group(self, x: Value, channels: int | None = None, may_resize: bool = False) -> Value:
+        """A layer and its `tail`."""
         channels = channels or self.draw(self.channels)
         call = self.layer(x, channels, may_resize)
         if self.maybe("shared_modules", 5):
-            self.extra_outputs.append(self.tail(self.assign(call.format(f"-{x.name}"), channels)).name)
+            other_call = self.assign(call.format(f"-{x.name}"), channels)
+            self.extra_outputs.append(self.tail(other_call).name)
         return self.tail(self.assign(call.format(x.name), channels))
 
     def block(self, x: Value) -> Value:
         kind = self.pick("group", "group", *sorted(self.features & {"residuals", "branches", "concats", "pools"}))
         if kind == "group":
             return self.group(x, may_resize=True)
-        first = self.group(x, x.channels if kind == "residuals" else None)
+        if kind == "residuals":
+            return self._sum(self.group(x, x.channels), x)
+        first = self.group(x)
         if kind == "pools":
             pool = f"F.{self.pick('max', 'avg')}_pool{self.rank}d({first.name}, 1 + ({first.name}.shape[-1] > 1))"
             return self.assign(pool, first.channels) if self.rank else first
-        second = x if kind == "residuals" else self.group(x, first.channels if kind == "branches" else None)
-        if kind == "concats":
-            return self.assign(f"torch.cat([{first.name}, {second.name}], 1)", first.channels + second.channels)
+        if kind == "branches":
+            return self._sum(first, self.group(x, first.channels))
+        second = self.group(x)
+        return self.assign(f"torch.cat([{first.name}, {second.name}], 1)", first.channels + second.channels)
+
+    def _sum(self, first: Value, second: Value) -> Value:
         total = self.assign(f"{first.name} + {second.name}", first.channels)
         if self.maybe("in_place"):
             total = self.assign(f"{first.name}.clone()", first.channels)
@@ -150,20 +181,21 @@ class Builder:
 
 
 def shown(example: Any) -> Any:
-    """Hypothesis draws a failing example once more to report it."""
+    """Print the example as a script, if Hypothesis is drawing it for the last time, to report a failure."""
     if current_build_context().is_final and settings().verbosity != Verbosity.quiet:
         print(script(example, []))
     return example
 
 
 def _strategy(
-    build: Any, ranks: Sequence[int], max_channels: int, without: Collection[str]
+    build: Callable[[Builder], Value], ranks: Sequence[int], max_channels: int, without: Collection[str]
 ) -> st.SearchStrategy[Network]:
     if not ranks or not set(ranks) <= {0, 1, 2, 3}:
         raise InvalidArgument(f"ranks={ranks!r} must hold some of 0 (Linear), 1, 2 and 3")
     if max_channels < 1:
         raise InvalidArgument(f"max_channels={max_channels!r} must be at least 1")
-    if unknown := set(without) - FEATURES:
+    unknown = set(without) - FEATURES
+    if unknown:
         raise InvalidArgument(f"without={sorted(unknown)!r} is not among {sorted(FEATURES)}")
 
     @st.composite
@@ -201,9 +233,10 @@ def networks(
         raise InvalidArgument(f"max_blocks={max_blocks!r} must be at least 1")
 
     def build(builder: Builder) -> Value:
-        y = builder.input
-        for index in range(max_blocks):
-            if index and not builder.pick(False, True, True):
+        y = builder.block(builder.input)
+        for _ in range(max_blocks - 1):
+            goes_on = builder.pick(False, True, True)
+            if not goes_on:
                 break
             y = builder.block(y)
         return y
@@ -225,16 +258,22 @@ def randomized(
         with isolated(seed), torch.no_grad():
             model = build(**{name: choices[name][index] for name, index in indices.items()}).eval()
             for name, tensor in model.state_dict().items():
-                if tensor.is_floating_point():
-                    tensor.uniform_(*((0.3, 2) if name.endswith("running_var") else (-1, 1)))
+                if not tensor.is_floating_point():
+                    continue
+                if name.endswith("running_var"):
+                    tensor.uniform_(0.3, 2)  # A variance must stay well above zero.
+                else:
+                    tensor.uniform_(-1, 1)
             pair = Pair((model, torch.randn(2, *shape)))
-        pair.site, pair.choices = site, {"seed": seed} | indices
+        pair.site = site
+        pair.choices = {"seed": seed} | indices
         return pair
 
     @st.composite
     def drawn(draw: st.DrawFn) -> Pair:
         seed = draw(st.integers(0, 2**16))
-        return shown(at(seed, **{name: draw(st.sampled_from(range(len(choices[name])))) for name in choices}))
+        indices = {name: draw(st.sampled_from(range(len(options)))) for name, options in choices.items()}
+        return shown(at(seed, **indices))
 
     strategy: Any = drawn()
     strategy.at = at
