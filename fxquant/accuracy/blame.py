@@ -1,10 +1,11 @@
 """How much of the noise in a student's outputs each rounding causes."""
 
-from collections import Counter
+import math
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import closing
+from functools import partial
 from itertools import islice
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,52 +22,26 @@ from fxquant.running.cache import Cache
 from fxquant.running.evaluator import calls_by_graph, stateless
 from fxquant.running.gradients import noise_alone
 
+# Each batch takes several backward passes, and shares need only rank the roundings. So a little data will do.
 _BATCHES = 2
-_MOST_VALUES = 700_000  # of the inputs of each
+_MOST_INPUT_VALUES = 700_000
 
 
 def noise_shares(student: Captured, data: Batches, outputs: Collection[str] = ()) -> dict[str, float]:
-    """By the name of a layer, for its weights, or of an activation quantizer. They add up to one, or are none.
+    """Each rounding's share, by the name of a layer, for its weights, or by the name of an activation quantizer.
 
-    `outputs` names those that count; by default all.
+    The shares add up to one. The result is empty if there is no noise, or no finite amount.
+    `outputs` names the outputs that count; by default all do.
     """
-    found = [
-        op
-        for op in all_ops(student)
-        if is_model_layer(op) or (isinstance(op.module, ActivationQuantizer) and op.module.enabled)
-    ]
-    noises: Any = Counter()
-    with closing(Cache()) as cache, stateless(student), torch.no_grad():
-        few = data.part(student, range(min(_BATCHES, len(data.calls(student)))), _MOST_VALUES)
-        for prefix, graph, calls in calls_by_graph(student, few, cache):
-            wanted = {name.removeprefix(f"{prefix}.") for name in outputs}
-            errors = {op.node: op for op in found if op.graph is graph}
-            alone = noise_alone(graph, islice(calls, _BATCHES), errors, _Errors(student), wanted)
-            for node, noise in alone.items():
-                noises[errors[node].name] += noise
-    total = sum(map(Counter, data.ranks.gather(noises)), Counter[str]())
-    return {name: noise / total.total() for name, noise in total.items()} if 0 < total.total() < torch.inf else {}
-
-
-class _Errors:
-    """Gives what one op's rounding adds to its float result."""
-
-    def __init__(self, student: Captured) -> None:
-        self.is_distilled = info_of(student).is_distilled
-
-    def __call__(self, op: Op, x: Tensor, exact: Tensor) -> Tensor:
-        if not isinstance(op.module, QuantLayer):
-            return op.module(x) - exact
-        # The corrections make up for the errors of other layers, and alone they would be errors too.
-        layer, quantizer = op.module, op.module.weight_quantizer
-        (rows, bias), scales = layer.float_rows(), quantizer.by_column(quantizer.scales())
-        misses = quantizer.grid.snap_(rows / scales, quantizer.zero_points).mul_(scales).sub_(rows)
-        del rows, scales
-        error = layer.compute(x, layer.geometry.to_filters(misses), torch.zeros_like(bias))
-        if not self.is_distilled or not error.numel():
-            return error
-        means = error.movedim(layer.geometry.channel_axis, -1).reshape(-1, layer.geometry.out_channels).mean(0)
-        return (error - layer.geometry.per_channel(means)) * LEFT_BY_DISTILLATION**0.5
+    noises: dict[str, float] = defaultdict(float)
+    for of_one_rank in data.ranks.gather(_noises(student, data, outputs)):
+        for name, noise in of_one_rank.items():
+            noises[name] += noise
+    positive = {name: noise for name, noise in noises.items() if noise > 0}
+    total = sum(positive.values())
+    if not 0 < total < math.inf:
+        return {}
+    return {name: noise / total for name, noise in positive.items()}
 
 
 def layers_at(student: Captured) -> dict[str, list[Op]]:
@@ -75,6 +50,51 @@ def layers_at(student: Captured) -> dict[str, list[Op]]:
     names = {op.module: op.name for op in found if isinstance(op.module, ActivationQuantizer)}
     layers: dict[str, list[Op]] = {name: [] for name in names.values()}
     for op in filter(is_model_layer, found):
-        for quantizer in filter(None, quantizers_of(op)):
-            layers[names[quantizer]].append(op)
+        for quantizer in quantizers_of(op):
+            if quantizer is not None:
+                layers[names[quantizer]].append(op)
     return layers
+
+
+def _noises(student: Captured, data: Batches, outputs: Collection[str]) -> dict[str, float]:
+    """The noise that each rounding alone leaves in the outputs, on this rank's data."""
+    roundings = [op for op in all_ops(student) if _rounds(op)]
+    error_of = partial(_rounding_error, is_distilled=info_of(student).is_distilled)
+    noises: dict[str, float] = defaultdict(float)
+    with closing(Cache()) as cache, stateless(student), torch.no_grad():
+        few = data.part(student, range(min(_BATCHES, len(data.calls(student)))), _MOST_INPUT_VALUES)
+        for prefix, graph, calls in calls_by_graph(student, few, cache):
+            wanted = {name.removeprefix(f"{prefix}.") for name in outputs}
+            in_graph = {op.node: op for op in roundings if op.graph is graph}
+            for node, noise in noise_alone(graph, islice(calls, _BATCHES), in_graph, error_of, wanted).items():
+                noises[in_graph[node].name] += noise
+    return dict(noises)
+
+
+def _rounds(op: Op) -> bool:
+    return is_model_layer(op) or (isinstance(op.module, ActivationQuantizer) and op.module.enabled)
+
+
+def _rounding_error(op: Op, x: Tensor, exact: Tensor, *, is_distilled: bool) -> Tensor:
+    """What the op's rounding adds to `exact`, its float result for the input `x`."""
+    if not isinstance(op.module, QuantLayer):
+        return op.module(x) - exact
+    layer, geometry = op.module, op.module.geometry
+    weight_errors, bias = _weight_errors(layer)
+    error = layer.compute(x, geometry.to_filters(weight_errors), torch.zeros_like(bias))
+    if not is_distilled or not error.numel():
+        return error
+    # Distillation moves each channel's mean error into the bias, and removes a part of the rest.
+    means = error.movedim(geometry.channel_axis, -1).reshape(-1, geometry.out_channels).mean(0)
+    return (error - geometry.per_channel(means)) * LEFT_BY_DISTILLATION**0.5
+
+
+def _weight_errors(layer: QuantLayer) -> tuple[Tensor, Tensor]:
+    """The errors of rounding the float weights to nearest, and the float bias.
+
+    Learned corrections are left out. They make up for the errors of other layers, and alone they would be errors too.
+    """
+    quantizer = layer.weight_quantizer
+    rows, bias = layer.float_rows()
+    scales = quantizer.by_column(quantizer.scales())
+    return quantizer.grid.snap_(rows / scales, quantizer.zero_points).mul_(scales).sub_(rows), bias

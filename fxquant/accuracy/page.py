@@ -1,8 +1,13 @@
-"""HTML with bar plots, for a notebook or a file. All text is escaped here, or by `tabulate` in tables."""
+"""A report as HTML with bar plots, for a notebook or a file. All text is escaped here, or by `tabulate` in tables."""
 
 import math
 from html import escape
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+from fxquant.accuracy.tables import summary_lines, tables
+
+if TYPE_CHECKING:
+    from fxquant.accuracy.result import Report
 
 _STYLE = """
 .fxquant { font: 14px/1.4 system-ui, sans-serif; }
@@ -18,46 +23,85 @@ _STYLE = """
 .fxquant table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 .fxquant th, .fxquant td { padding: 3px 10px; border-bottom: 1px solid #8884; text-align: left; }
 """
-_LOOKS = ('fill="#0072b2" y="15%" height="70%"', 'fill="#e69f00" y="0" height="100%"')
+_BLUE = 'fill="#0072b2" y="15%" height="70%"'
+_ORANGE = 'fill="#e69f00" y="0" height="100%"'
+
+_Span = tuple[float, float]
 
 
-class Series(NamedTuple):
+class _Bar(NamedTuple):
     label: str
-    spans: list[tuple[float, float]]
-
-
-def _percent(value: float, spans: list[tuple[float, float]]) -> float:
-    ends = [0.0, *(end for span in spans for end in span if math.isfinite(end))]
-    share = ((0 if math.isnan(value) else value) - min(ends)) / (max(ends) - min(ends) or 1)
-    return 100 * min(1.0, max(0.0, share))
-
-
-def plot(title: str, explanation: str, names: list[str], series: list[Series]) -> str:
-    """A row of bars for each name. Of two series the second lies on top, and each row then has a scale of its own."""
-    everything = [span for each in series for span in each.spans]
-
-    def text(start: float, end: float) -> str:
-        return f"{start:.3g} to {end:.3g}" if len(series) > 1 else f"{end:.1f}"
-
-    rows = []
-    for index, name in enumerate(names):
-        bars, scale = "", [each.spans[index] for each in series] if len(series) > 1 else everything
-        for each, look in zip(series, _LOOKS[: len(series)][::-1], strict=True):
-            left, right = sorted(_percent(end, scale) for end in each.spans[index])
-            tip = escape(f"{each.label}: {text(*each.spans[index])}")
-            bars += f'<rect x="{left:.2f}%" width="{right - left:.2f}%" {look}><title>{tip}</title></rect>'
-        rows.append(f"<span>{escape(name)}</span><svg>{bars}</svg><span>{text(*series[-1].spans[index])}</span>")
-    caption = f"<figcaption><b>{escape(title)}</b>{escape(explanation)}</figcaption>"
-    return f'<figure>{caption}<div class="bars">{"".join(rows)}</div></figure>'
-
-
-def fragment(summary: list[str], plots: list[str], tables: list[str]) -> str:
-    body = f'<p>{"<br>".join(map(escape, summary))}</p><div class="plots">{"".join(plots)}</div>'
-    body += "".join(f'<div class="table">{table}</div>' for table in tables)
-    return f'<div class="fxquant"><style>{_STYLE}</style>{body}</div>'
+    span: _Span
+    text: str
+    look: str
 
 
 def document(body: str, title: str) -> str:
     head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(title)}</title>'
     frame = f'<body style="font-family: system-ui, sans-serif; margin: 24px"><h1>{escape(title)}</h1>'
     return f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head>{frame}{body}</body></html>\n'
+
+
+def fragment(report: "Report") -> str:
+    """The summary, the plots and the tables, in one element that brings its own style."""
+    summary = "<br>".join(map(escape, summary_lines(report)))
+    body = f'<p>{summary}</p><div class="plots">{"".join(_plots(report))}</div>'
+    body += "".join(f'<div class="table">{table}</div>' for table in tables(report, "html"))
+    return f'<div class="fxquant"><style>{_STYLE}</style>{body}</div>'
+
+
+def _plots(report: "Report") -> list[str]:
+    errors = _decibel_rows("signal to noise", [(row.name, row.snr_db) for row in report.layers])
+    gains = _decibel_rows("gain", [(row.name, row.gain_db) for row in report.ranking])
+    ranges = [_range_row(row.name, row.input_seen, row.input_range) for row in report.layers]
+    return [
+        _figure("Error along the depth", "Each layer's output against the teacher's, in dB.", errors),
+        _figure("Sensitivity", "What the outputs would gain, in dB, if one layer were widened.", gains),
+        _figure(
+            "Ranges",
+            "Each layer's input: its range in blue over the values seen in orange, each row to its own scale.",
+            ranges,
+        ),
+    ]
+
+
+def _figure(title: str, explanation: str, rows: list[str]) -> str:
+    caption = f"<figcaption><b>{escape(title)}</b>{escape(explanation)}</figcaption>"
+    return f'<figure>{caption}<div class="bars">{"".join(rows)}</div></figure>'
+
+
+def _decibel_rows(label: str, figures: list[tuple[str, float]]) -> list[str]:
+    """One bar for each name, all to the same scale."""
+    scale = _scale_for([decibels for _, decibels in figures])
+    return [_row(name, [_Bar(label, (0, decibels), f"{decibels:.1f}", _BLUE)], scale) for name, decibels in figures]
+
+
+def _range_row(name: str, seen: _Span, covered: _Span) -> str:
+    def bar(label: str, span: _Span, look: str) -> _Bar:
+        return _Bar(label, span, f"{span[0]:.3g} to {span[1]:.3g}", look)
+
+    return _row(name, [bar("values seen", seen, _ORANGE), bar("range", covered, _BLUE)], _scale_for([*seen, *covered]))
+
+
+def _row(name: str, bars: list[_Bar], scale: _Span) -> str:
+    """The last bar lies on top, and its text ends the row."""
+    rectangles = ""
+    for bar in bars:
+        left, right = sorted(_percent(end, scale) for end in bar.span)
+        tip = escape(f"{bar.label}: {bar.text}")
+        rectangles += f'<rect x="{left:.2f}%" width="{right - left:.2f}%" {bar.look}><title>{tip}</title></rect>'
+    return f"<span>{escape(name)}</span><svg>{rectangles}</svg><span>{bars[-1].text}</span>"
+
+
+def _scale_for(values: list[float]) -> _Span:
+    """The narrowest span that holds zero and all finite values."""
+    ends = [0.0, *filter(math.isfinite, values)]
+    return min(ends), max(ends)
+
+
+def _percent(value: float, scale: _Span) -> float:
+    low, high = scale
+    if math.isnan(value):
+        value = 0
+    share = (value - low) / (high - low or 1)
+    return 100 * min(1.0, max(0.0, share))

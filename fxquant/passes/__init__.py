@@ -1,11 +1,16 @@
-"""Steps from GraphModule to GraphModule, and pipelines of them."""
+"""Steps from GraphModule to GraphModule, and pipelines of them.
 
-from fxquant.passes.base import Pass, Pipeline
+Read `base.py` first, for what a pass is, and then `pipeline.py`, which times and verifies passes. Most passes are thin:
+each checks its options, and calls the package that holds its logic. `fxquant.recipe` lists them in order.
+"""
+
+from fxquant.passes.base import Pass
 from fxquant.passes.delayed import UseDelayedScaling
 from fxquant.passes.distill import Calibrate, Distill, RoundToNearest
 from fxquant.passes.equalize import Equalize
 from fxquant.passes.insert_qat import InsertQAT
 from fxquant.passes.normalize import Normalize
+from fxquant.passes.pipeline import Pipeline
 from fxquant.passes.place import FitTarget, PlaceQuantizers
 from fxquant.passes.repair import Repair
 from fxquant.passes.rewrite import FoldBatchNorm, Rewrite

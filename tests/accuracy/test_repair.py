@@ -38,7 +38,8 @@ def rows(count=256, width=4):
 def test_the_one_layer_that_ruins_a_student_is_widened_and_named(tmp_path):
     model, data = phases(), rows()
     unjudged = fq.quantize(model, data, data, min_snr_db=None)
-    with pytest.warns(fq.AccuracyWarning, match="`angle` is now w16: rounding its") as told:
+    change = r"`angle` now has 16-bit weights, takes a float input, and runs in float \(w16\): rounding its"
+    with pytest.warns(fq.AccuracyWarning, match=change) as told:
         student = fq.quantize(model, data, data)
     x = rows()
     assert (
@@ -75,7 +76,7 @@ def test_a_linear_with_outliers_first_gets_dynamic_scales(loud, tmp_path):
         return batches
 
     model = Net(lambda self, x: self.mix(x)[:, 1:], mix=nn.Linear(16, 16, bias=False))
-    with pytest.warns(fq.AccuracyWarning, match="`mix` is now w8a8-dynamic-token:"):
+    with pytest.warns(fq.AccuracyWarning, match=r"`mix` now finds a scale for each token .*\(w8a8-dynamic-token\):"):
         student = fq.quantize(model, (data := inputs())[0], data)
     file = OnnxModel(fq.export_onnx(student, data[0], tmp_path / "m.onnx"))
     assert min(snr(model, file, x) for x in inputs()[:2]) > 30
@@ -86,7 +87,7 @@ def test_a_table_that_ruins_a_student_stays_float(tmp_path):
         return self.mix((self.angles(x) * 200).sin() + self.words(x))
 
     model = Net(forward, angles=nn.Embedding(300, 16), words=nn.Embedding(300, 16), mix=nn.Linear(16, 8))
-    with pytest.warns(fq.AccuracyWarning, match="`angles` is now float") as told:
+    with pytest.warns(fq.AccuracyWarning, match="`angles` now stays in float") as told:
         student = fq.quantize(model, (x := torch.randint(300, (64, 5)))[:2], x)
     assert "words" not in str(told[0].message) and "angles" in dict(fq.report(model, student, x).left_float)
     assert snr(model, OnnxModel(fq.export_onnx(student, x, tmp_path / "m.onnx")), x) > 30
@@ -98,7 +99,7 @@ def test_an_offset_does_not_hide_a_ruined_language_model():
         angle=nn.Linear(4, 8),
         head=nn.Linear(8, 10_000),
     )
-    with pytest.warns(fq.AccuracyWarning, match=r"KL divergence(.|\n)*`angle` is now w16"):
+    with pytest.warns(fq.AccuracyWarning, match=r"KL divergence(.|\n)*`angle` now has 16-bit weights"):
         fq.quantize(model, (x := torch.randn(16, 4, 4))[:2], x, output_kinds="tokens")
 
 
@@ -169,7 +170,7 @@ def test_a_target_without_float_ops_is_repaired_with_its_own_wider_kernels():
     target = fq.Target("t", kernels={"linear": kernels}, allows_float=False)
     model, x = nn.Sequential(nn.Linear(4, 4, bias=False)), rows()
     x[::16] *= 300
-    with pytest.warns(fq.AccuracyWarning, match="now w8a16"):
+    with pytest.warns(fq.AccuracyWarning, match=r"now takes an input of 16 bits \(w8a16\)"):
         assert not fq.report(model, fq.quantize(model, x, x, target=target), x).left_float
 
 
@@ -208,7 +209,8 @@ def test_rows_that_reach_no_output_do_not_steer_the_solver():
         return torch.randn(64, 8, 16).masked_fill((torch.arange(8) > torch.randint(1, 8, (64, 1)))[..., None], -8000)
 
     model = Net(lambda self, x: self.body(x) * (x[..., :1] > -900), body=mlp(16, 16, 8))
-    with pytest.warns(fq.AccuracyWarning, match="`body.0` is now w8: .* round better with a float input"):
+    change = r"`body.0` now takes a float input, and runs in float \(w8\): .* round better with a float input"
+    with pytest.warns(fq.AccuracyWarning, match=change):
         assert snr(model, fq.quantize(model, frames(), frames()), frames()) > 35
     assert snr(model, fq.quantize(model, frames(), frames(), overrides={"*": "w4g8"}, solver="ridge"), frames()) > 15
 
@@ -341,7 +343,7 @@ def test_only_the_last_of_a_chain_of_graphs_is_judged_and_with_the_errors_of_all
 def test_tokens_of_one_sign_get_zero_points_too(tmp_path):
     x, model = torch.rand(64, 12, 16), Net(lambda self, x: self.mix(x)[:, 1:], mix=nn.Linear(16, 16, bias=False))
     x[:, 0] *= 300
-    with pytest.warns(fq.AccuracyWarning, match="`mix` is now w8a8-dynamic-token-asymmetric:"):
+    with pytest.warns(fq.AccuracyWarning, match=r"`mix` now .*\(w8a8-dynamic-token-asymmetric\):"):
         student = fq.quantize(model, x[:2], [x])
     student = fq.load(model, x[:2], fq.save(student, tmp_path / "student"))
     assert snr(student, OnnxModel(fq.export_onnx(student, x[:2], tmp_path / "m.onnx")), x) > 70

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fxquant.accuracy.judge import judge
-from fxquant.accuracy.verdict import readings, worst
+from fxquant.accuracy.verdict import finding, readings, worst
 from fxquant.errors import DataError
 from fxquant.graph.analysis import bind
 from fxquant.graph.calls import Call
@@ -15,27 +15,29 @@ from fxquant.graph.trees import named_tensors, tensors_in, with_tensors
 from fxquant.nn import quantizers_off
 from fxquant.running.batches import Batches
 
-_STEPS = 8  # of a stream, so that a state that adds up has grown
-_MOST_LOST_DB = 6.0
+_STEPS = 8  # A stream runs for this many steps, so that a state that adds up has grown.
+_MOST_LOST_DB = 6.0  # A smaller loss may be chance, or the doing of the made-up values.
 _HARMLESS_DB = 30.0  # Errors add up along a stream, so one step must be better than a lone output.
 
 
 def require_real_inputs(student: Captured, data: Batches, judged: Batches, usual_db: float) -> None:
     """Refuse the data if the student is poor once such an input has values. `usual_db` is its figure on `judged`."""
-    if not (idle := _idle_places(student, data)):
+    idle = _idle_places(student, data)
+    if not idle:
         return
-    reading = worst(readings(judge(student, judged.mapped(student, partial(_filled, student, idle)))))
+    with_values = judged.mapped(student, partial(_filled, student, idle))
+    reading = worst(readings(judge(student, with_values)))
     if reading and reading.figure < min(_HARMLESS_DB, usual_db - _MOST_LOST_DB):
         names = ", ".join(f"`{name}`" for name in _input_names(student, idle))
         raise DataError(
             f"the input {names} is zero in all the data, so no range covers its real values. With other values in it, "
-            f"{reading.text} {reading.samples} samples. If it is a state, run the float model over a stream and "
+            f"{finding(reading, 'samples')}. If it is a state, run the float model over a stream and "
             "give the states that it returns. If it will always be zero, pass min_snr_db=None"
         )
 
 
 def _idle_places(student: Captured, data: Batches) -> list[int]:
-    """Their places among the tensors of a call."""
+    """The places, among the tensors of a call, of the float inputs that are always zero."""
     example = tensors_in(student.example)
     idle = {place for place, x in enumerate(example) if x.is_floating_point() and x.numel()}
     for call in data.calls(student):
@@ -47,7 +49,7 @@ def _idle_places(student: Captured, data: Batches) -> list[int]:
 
 
 def _filled(student: Captured, places: list[int], call: Call) -> Call:
-    """A state is the last output of its shape. An input that has none gets normal noise."""
+    """The call with values at `places`: the last output of the same shape, as a state is, or else normal noise."""
     for _ in range(_STEPS):
         with quantizers_off(student):
             outputs = tensors_in(call.dry_run(student))

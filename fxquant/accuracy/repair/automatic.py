@@ -1,0 +1,119 @@
+"""The policy of `min_snr_db="auto"`: a student stays quick unless it would be of no use."""
+
+from fxquant.accuracy.judge import judge
+from fxquant.accuracy.repair import explaining
+from fxquant.accuracy.repair.policy import Outcome, Policy, Remedies, Stage, Verdict
+from fxquant.accuracy.repair.widening import BADLY_HURT_DB, FEW_LAYERS, Plan, can_widen, model_layers
+from fxquant.accuracy.verdict import GOOD_DB, all_good, hardly_varying, lost_answers, readings
+from fxquant.graph.module import Captured
+from fxquant.nn.quantizers import why_uncalibrated
+from fxquant.running.batches import Batches
+
+_REPAIRED_DB = 28.0  # A repair that has begun aims this high, since few samples judge it.
+_JUST_GOOD_DB = GOOD_DB + 1  # A repair of many layers aims no higher, since each layer slows the file.
+_UNUSABLE_DB = 12.0  # Under this, a slow student is better than a quick one.
+_FEW_SHARE = 0.1  # In a deep model, this share of the layers still counts as a few.
+_LARGE_GAIN_DB = 6.0  # A gain of this size is worth a slower file.
+_PASSING_GAIN_DB = 3.0  # This gain is enough if it also makes the student good.
+_SMALL_GAIN_DB = 1.0  # A smaller gain is not worth any change.
+
+
+class AutomaticPolicy(Policy):
+    """Repairs what rounding did to an 8-bit student, warns of a poor student, and refuses a ruined one.
+
+    A user who chose fewer than 8 bits expects noise, so such a student is neither repaired nor refused.
+    """
+
+    passing_db = GOOD_DB
+
+    def applies_to(self, student: Captured) -> bool:
+        return not why_uncalibrated(student)
+
+    def judge(self, student: Captured, data: Batches, original: Captured | None) -> Verdict:
+        # No widening undoes what an inexact pass did, so the student is compared with its own float form.
+        return _verdict(student, data, reference=None)
+
+    def repair(self, first: Verdict, remedies: Remedies) -> Verdict:
+        if _is_narrow(first.student) or all_good(first.judgement) or first.figure >= GOOD_DB:
+            return first
+        before = remedies.free_stored_layers(first)
+        if before.figure >= GOOD_DB or not can_widen(before.student):
+            return before
+        after = _widened(before, remedies)
+        return after if _is_worth_keeping(before, after) else before
+
+    def conclude(self, outcome: Outcome) -> list[str]:
+        doubts = _doubts(outcome)
+        if not doubts and not outcome.is_repaired:
+            return []
+        return [*explaining.account(outcome), *doubts]
+
+
+def _verdict(student: Captured, data: Batches, reference: Captured | None) -> Verdict:
+    judgement = judge(student, data, reference)
+    return Verdict(student, data, judgement, readings(judgement))
+
+
+def _widened(before: Verdict, remedies: Remedies) -> Verdict:
+    """Go from the cheapest remedy to the most costly one."""
+    count = len({layer.name for layer in model_layers(before.student)})
+    few = max(FEW_LAYERS, int(_FEW_SHARE * count))
+
+    def stage(goal_db: float, most_layers: int) -> Stage:
+        return Stage(goal_db, most_layers, _promises_enough, _SMALL_GAIN_DB)
+
+    best = remedies.widen(before, stage(_REPAIRED_DB, most_layers=0))  # Only dynamic scales are left to this stage.
+    best = remedies.widen(best, stage(GOOD_DB if _is_judged_on_tokens(before) else _REPAIRED_DB, few))
+    if before.figure < BADLY_HURT_DB and best.figure < GOOD_DB:
+        best = remedies.widen(best, stage(_JUST_GOOD_DB, count // 2))
+    if _is_unusable(best):
+        best = remedies.widen(best, Stage(_JUST_GOOD_DB, count, lambda plan: True, _SMALL_GAIN_DB))
+    return best
+
+
+def _promises_enough(plan: Plan) -> bool:
+    least_gain_db = _LARGE_GAIN_DB if plan.may_be_first_to_slow else _SMALL_GAIN_DB
+    return plan.noise_left <= 10 ** (-least_gain_db / 10)
+
+
+def _is_worth_keeping(before: Verdict, after: Verdict) -> bool:
+    if _is_unusable(before) and not _is_unusable(after):
+        return True
+    if _is_judged_on_tokens(before):
+        return after.figure >= before.figure
+    has_become_good = after.figure >= max(GOOD_DB, before.figure + _PASSING_GAIN_DB)
+    return has_become_good or after.figure >= before.figure + _LARGE_GAIN_DB
+
+
+def _is_judged_on_tokens(verdict: Verdict) -> bool:
+    """Hundreds of tokens tell even a small gain from chance."""
+    return any(row.kind == "tokens" for row in verdict.judgement.outputs)
+
+
+def _is_unusable(verdict: Verdict) -> bool:
+    reading = verdict.worst
+    return reading is not None and (reading.is_ruined or reading.figure < _UNUSABLE_DB)
+
+
+def _is_narrow(student: Captured) -> bool:
+    return any(layer.module.precision.is_narrow for layer in model_layers(student))
+
+
+def _doubts(outcome: Outcome) -> list[str]:
+    """What a warning must say besides the account of the repair. A ruined 8-bit student is refused."""
+    verdict = outcome.final
+    is_narrow = _is_narrow(verdict.student)
+    is_ruined = verdict.worst is not None and verdict.worst.is_ruined
+    if is_ruined and not is_narrow:
+        raise explaining.refusal(outcome, closing=[explaining.advice(verdict.student, is_narrow)])
+    lost = lost_answers(verdict.judgement.outputs, outcome.samples)
+    is_poor = not is_narrow and not all_good(verdict.judgement)
+    if lost or is_ruined or is_poor or verdict.worst is None:
+        return [*lost, explaining.advice(verdict.student, is_narrow)]
+    if is_narrow:
+        return []
+    if outcome.original is not None:
+        against_model = _verdict(verdict.student, verdict.data, outcome.original)
+        if not all_good(against_model.judgement):
+            return [explaining.changed_by_passes(against_model, outcome.samples)]
+    return hardly_varying(verdict.judgement.outputs)

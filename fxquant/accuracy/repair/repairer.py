@@ -1,0 +1,135 @@
+"""Runs one repair under a policy: the first verdict, the rounds of widening, and the conclusion."""
+
+import itertools
+from typing import Protocol
+from weakref import WeakKeyDictionary
+
+from fxquant.accuracy.blame import noise_shares
+from fxquant.accuracy.repair.dynamic import helpful_schemes
+from fxquant.accuracy.repair.freeing import free_harmful
+from fxquant.accuracy.repair.idle_inputs import require_real_inputs
+from fxquant.accuracy.repair.policy import Outcome, Policy, Stage, Verdict
+from fxquant.accuracy.repair.widening import BADLY_HURT_DB, Plan, plan_widenings
+from fxquant.accuracy.verdict import is_good
+from fxquant.formats import Precision, Scheme
+from fxquant.graph.info import info_of
+from fxquant.graph.module import Captured
+from fxquant.running.batches import Batches
+
+_FEWEST_VALUES = 8  # An output with fewer held-out values cannot condemn a student.
+_MANY_VALUES = 64  # A figure from fewer values can be off by `_CHANCE_DB`.
+_CHANCE_DB = 6.0
+_FEW_BATCHES = 10  # Data of this size holds few samples out, and is quick to judge as a whole.
+_LOWEST_FIGURE_DB = -30.0  # A student that gives NaN has a figure of -inf, which no plan could make up for.
+_FREED_REASON = "rounding its weights caused much of the noise"
+
+
+class Fitter(Protocol):
+    """Edits a student and fits it again. That takes passes, which lie above this package."""
+
+    def widened(self, student: Captured, precisions: dict[str, Precision], number: int, must_refit: bool) -> Captured:
+        """A copy whose layers of these names have these precisions. `number` names the round's checkpoint folder."""
+
+    def solved_again(self, student: Captured, number: int) -> Captured:
+        """The student with its layers solved again, if it had been distilled."""
+
+
+class Repairer:
+    """Judges and widens as `policy` says. `original` is the user's model, if a pass may have changed the function."""
+
+    def __init__(self, policy: Policy, fitter: Fitter, data: Batches, original: Captured | None) -> None:
+        self._policy = policy
+        self._fitter = fitter
+        self._data = data
+        self._original = original
+        # Finding these schemes takes a run over the data, and one stage often starts where another one stopped.
+        self._helpful_schemes: WeakKeyDictionary[Verdict, dict[str, Scheme]] = WeakKeyDictionary()
+
+    def run(self, student: Captured) -> tuple[Captured, list[str]]:
+        """The student to keep, and the lines of a warning if one is due."""
+        first = self._first_verdict(student)
+        final = self._policy.repair(first, self)
+        samples = "samples of the data" if first.data is self._data else "held-out samples"
+        warning = self._policy.conclude(Outcome(first, final, samples, self._original))
+        require_real_inputs(final.student, self._data, final.data, final.figure)
+        return final.student, warning
+
+    def _judge(self, student: Captured, data: Batches) -> Verdict:
+        return self._policy.judge(student, data, self._original)
+
+    def _first_verdict(self, student: Captured) -> Verdict:
+        """Judge on the held-out batches. Where those are few, judge on all the data too, and take the worse verdict."""
+        held_out = self._judge(student, self._data.part(student, self._data.held_out(student)))
+        if not _is_telling(held_out):
+            return self._judge(student, self._data)
+        has_many_batches = self._data.ranks.total(len(self._data.calls(student))) > _FEW_BATCHES
+        if has_many_batches and not self._is_close_call(held_out):
+            return held_out
+        on_all = self._judge(student, self._data)
+        return held_out if held_out.figure <= on_all.figure else on_all
+
+    def _is_close_call(self, verdict: Verdict) -> bool:
+        has_few_values = any(row.values < _MANY_VALUES for row in verdict.judgement.outputs)
+        return has_few_values and verdict.figure < self._policy.passing_db + _CHANCE_DB
+
+    def free_stored_layers(self, verdict: Verdict) -> Verdict:
+        student = verdict.student
+        freed = free_harmful(student, verdict.figure, lambda: self._judge(student, verdict.data).figure)
+        if not freed:
+            return verdict
+        info = info_of(student)
+        info.repairs = [*info.repairs, *((name, "float", _FREED_REASON) for name in freed)]
+        return self._judge(self._fitter.solved_again(student, 0), verdict.data)
+
+    def widen(self, verdict: Verdict, stage: Stage) -> Verdict:
+        best = verdict
+        for round_number in itertools.count(1):
+            if verdict.figure >= stage.goal_db:
+                break
+            plan = self._plan(verdict, stage, round_number)
+            if plan is None or not stage.is_worthwhile(plan):
+                break
+            verdict = self._carry_out(plan, verdict, round_number)
+            if verdict.figure > best.figure + stage.least_gain_db:
+                best = verdict
+        return best
+
+    def _plan(self, verdict: Verdict, stage: Stage, round_number: int) -> Plan | None:
+        """None if no layer can be widened."""
+        if verdict not in self._helpful_schemes:
+            self._helpful_schemes[verdict] = helpful_schemes(verdict.student, verdict.data)
+        dynamic = self._helpful_schemes[verdict]
+        if not dynamic and not stage.most_layers:
+            return None
+        short_outputs = [reading.output for reading in verdict.readings if reading.figure < stage.goal_db]
+        shares = noise_shares(verdict.student, verdict.data, short_outputs)
+        # Shares are only estimates, so each round aims one decibel further than the round before.
+        most_noise = 10 ** ((max(verdict.figure, _LOWEST_FIGURE_DB) - stage.goal_db - round_number) / 10)
+        plan = plan_widenings(verdict.student, shares, dynamic, most_noise, stage.most_layers, stage.overrules)
+        return plan if plan.widenings else None
+
+    def _carry_out(self, plan: Plan, verdict: Verdict, round_number: int) -> Verdict:
+        earlier_reasons = {name: reason for name, _, reason in info_of(verdict.student).repairs}
+        student = self._fitter.widened(
+            verdict.student,
+            {name: widening.precision for name, widening in plan.widenings.items()},
+            len(earlier_reasons) + round_number,
+            must_refit=verdict.figure < BADLY_HURT_DB,
+        )
+        info_of(student).repairs = _repairs_after(plan, earlier_reasons)
+        return self._judge(student, verdict.data)
+
+
+def _is_telling(held_out: Verdict) -> bool:
+    """A poor figure tells nothing if it comes from a few values, or from samples that miss a rare class."""
+    outputs = held_out.judgement.outputs
+    scant = [row for row in outputs if row.values < _FEWEST_VALUES or row.lacks_positives]
+    return bool(outputs) and all(map(is_good, scant))
+
+
+def _repairs_after(plan: Plan, earlier_reasons: dict[str, str]) -> list[tuple[str, str, str]]:
+    """Layers come in the order in which they run, and then what was left in float. Each keeps its first reason."""
+    reasons = {name: widening.reason for name, widening in plan.widenings.items()} | earlier_reasons
+    layers = [(name, str(precision), reasons[name]) for name, precision in plan.precisions.items() if name in reasons]
+    freed = [(name, "float", reasons[name]) for name in sorted(reasons.keys() - plan.precisions.keys())]
+    return layers + freed

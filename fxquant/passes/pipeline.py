@@ -1,0 +1,139 @@
+"""Passes in order. Timing, verifying and naming a failure happen here, so that a pass holds only its own idea."""
+
+import copy
+import textwrap
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fxquant.errors import ConfigError, Error, PassError, summary
+from fxquant.graph.analysis import annotate
+from fxquant.graph.calls import Call
+from fxquant.graph.module import Captured, regions
+from fxquant.graph.state import clone
+from fxquant.graph.tolerance import real_difference
+from fxquant.nn import quantizers_off
+from fxquant.passes.base import Pass, as_pass
+
+_Outputs = dict[str, Any]
+"""What each graph of a model returns for its example, by the graph's path."""
+
+
+class Pipeline(Pass):
+    """Passes in order, as a pass. `passes` is a plain list, and `timings` holds the seconds of the last run.
+
+    With `verify`, each exact pass must leave the outputs on the example as they were.
+    """
+
+    def __init__(self, *passes: Pass | Callable[[Any], Any], verify: bool = False) -> None:
+        self.passes: list[Any] = [as_pass(step) for step in passes]
+        self.verify = verify
+        self.timings: list[tuple[str, float]] = []
+
+    @property
+    def exact(self) -> bool:  # type: ignore[override]
+        return all(as_pass(step).exact for step in self.passes)
+
+    @property
+    def judges(self) -> bool:  # type: ignore[override]
+        return any(as_pass(step).judges for step in self.passes)
+
+    def apply(self, model: Captured) -> Captured:
+        self.timings = []
+        original = self._original_for_judges(model)
+        outputs: _Outputs = {}  # The outputs after one verified pass are the outputs before the next.
+        for step in map(as_pass, self.passes):
+            earlier = ", ".join(name for name, _ in self.timings) or "no other pass"
+            if self.verify and step.exact:
+                before = outputs or _float_outputs(model)
+                with _naming_failure(step, earlier):
+                    model = self._run(step, model, original)
+                    outputs = _float_outputs(model)
+                _require_same_outputs(model, before, outputs, step, earlier)
+            else:
+                with _naming_failure(step, earlier):
+                    model = self._run(step, model, original)
+                outputs = {}
+        return model
+
+    def _original_for_judges(self, model: Captured) -> Captured | None:
+        """None where verification shows that the student, with its quantizers off, stays equal to the model."""
+        if self.original is not None:
+            return self.original
+        stays_equal = self.exact and self.verify
+        return clone(model) if self.judges and not stays_equal else None
+
+    def _run(self, step: Pass, model: Captured, original: Captured | None) -> Captured:
+        started = time.perf_counter()
+        if step.judges and original is not None:
+            model = step.against(original).apply(model)
+        else:
+            model = step.apply(model)
+        self.timings.append((repr(step), time.perf_counter() - started))
+        _annotate_new_nodes(model)
+        return model
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.passes)
+
+    def __len__(self) -> int:
+        return len(self.passes)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.passes[index]
+
+    def without(self, *types: type[Pass]) -> "Pipeline":
+        """A pipeline of the passes that are not of these types."""
+        result = copy.copy(self)
+        result.passes = [step for step in self.passes if not isinstance(step, types)]
+        return result
+
+    def __repr__(self) -> str:
+        arguments = [repr(as_pass(step)) for step in self.passes]
+        if self.verify:
+            arguments.append("verify=True")
+        body = "".join(f"{argument},\n" for argument in arguments)
+        return f"Pipeline(\n{textwrap.indent(body, '    ')})"
+
+
+@contextmanager
+def _naming_failure(step: Pass, earlier: str) -> Iterator[None]:
+    try:
+        yield
+    except (Error, Warning):  # A warning is raised where the caller has turned warnings into errors.
+        raise
+    except Exception as error:
+        raise PassError(f"{step} failed, after {earlier}: {summary(error)}") from error
+
+
+def _annotate_new_nodes(model: Captured) -> None:
+    """A pass may add nodes by hand, and the next pass relies on their shapes."""
+    for _, graph in regions(model):
+        if any("bases" not in node.meta for node in graph.graph.nodes):
+            example = graph.example
+            if example is not None:
+                annotate(graph, example)
+
+
+def _float_outputs(model: Captured) -> _Outputs:
+    """Each graph runs apart, since what lies between graphs, such as NMS, can magnify a rounding error."""
+    outputs = {}
+    with quantizers_off(model):
+        for prefix, graph in regions(model):
+            if example := graph.example:
+                outputs[prefix] = example.dry_run(graph, graph.forward)
+    return outputs
+
+
+def _require_same_outputs(model: Captured, before: _Outputs, after: _Outputs, step: Pass, earlier: str) -> None:
+    if not after and not model.is_opaque:
+        raise ConfigError(f"{step} cannot be verified without an example: call pipeline(graph, example_inputs)")
+    for prefix, graph in regions(model):
+        if before.get(prefix) is None or after.get(prefix) is None:
+            continue
+        with quantizers_off(graph):
+            problem = real_difference(before[prefix], after[prefix], graph, graph.example or Call())
+        if problem:
+            where = f" of `{prefix}`" if prefix else ""
+            raise PassError(f"{step} changed the output{where}, after {earlier}: it gives {problem}")
