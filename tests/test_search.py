@@ -4,6 +4,7 @@ from helpers import batches, conv, exported, images, quantized, snr, unit
 from torch import nn
 
 import fxquant as fq
+from fxquant.formats import IntFormat
 
 
 def lopsided():
@@ -59,6 +60,42 @@ def test_a_bad_argument_is_named(name, value):
     options = {name: value} if name == "snr_db" else {"bits": 4, name: value}
     with pytest.raises(fq.ConfigError, match=f"^{name} must"):
         fq.choose_precisions(unit(), images(), batches(), **options)
+
+
+def conv_and_linear():
+    return nn.Sequential(nn.Conv1d(3, 4, 1), nn.Flatten(), nn.Linear(8, 8), nn.Linear(8, 4)), torch.randn(16, 3, 2)
+
+
+@pytest.mark.parametrize("target", fq.targets.TARGETS)
+def test_the_target_runs_the_widths_that_were_chosen_for_it(target):
+    model, x = conv_and_linear()
+    overrides = fq.choose_precisions(model, x, x, bits=8, target=target)
+    assert fq.quantize(model, x, x, target=target, overrides=overrides, min_snr_db=None)
+
+
+def test_each_layer_is_measured_and_chosen_at_widths_that_its_own_kernel_takes():
+    def kernel(weight_bits):
+        return fq.Kernel(fq.Scheme(IntFormat(16, True)), fq.Scheme(IntFormat(weight_bits, True), "channel"), "float")
+
+    target = fq.Target("narrow", kernels={"conv": kernel(8), "linear": kernel(3)})
+    model, x = conv_and_linear()
+    overrides = fq.choose_precisions(model, x, x, bits=8, activation_bits=16, target=target)
+    assert overrides == {"0": "w8a16", "2": "w3a16", "3": "w3a16"}
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"bits": 8, "widths": (2, 4)}, r"none of the widths \[2, 4\] suits `0`.*'tensorrt' cannot run"),
+        ({"bits": 8, "widths": (4, 8)}, "widths holds 4, at which no layer runs.*'tensorrt' cannot run"),
+        ({"bits": 8, "activation_bits": 4}, "suits `2` on 4-bit activations"),
+        ({"bits": 6}, "fits a budget of 6 bits per weight: the narrowest takes 8"),
+    ],
+)
+def test_widths_that_the_target_lacks_are_named(options, cause):
+    model, x = conv_and_linear()
+    with pytest.raises(fq.ConfigError, match=cause):
+        fq.choose_precisions(model, x, x, target="tensorrt", **options)
 
 
 def test_constant_data_is_refused():

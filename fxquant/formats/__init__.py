@@ -1,4 +1,9 @@
-"""Number formats, schemes, and fake quantization onto them."""
+"""Number formats, schemes, and fake quantization onto them.
+
+Read `format.py` first: a `Format` is a grid of values. A `Scheme` lays a format over one tensor, and a `Precision`
+pairs the schemes of a layer's weights and input. `float8.py` and `scaled_cast.py` hold the 8-bit floats and
+`quant_max`, and the two files of kernels make rounding quick where Numba or Triton is installed.
+"""
 
 from fxquant.formats.codes import PairLimit, Rounded
 from fxquant.formats.fake import fake_quantize, round_through

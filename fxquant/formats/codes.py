@@ -7,6 +7,8 @@ from torch import Tensor
 
 from fxquant.formats.format import Format, IntFormat
 
+_SHRINKING_STEPS = 32  # Finer steps would shrink a pair less, and each costs a rounding of all such pairs.
+
 
 class Rounded(NamedTuple):
     """What a solver returns. The weights are `codes * scales`, and `codes + zero_points` lie on the format's grid."""
@@ -26,26 +28,34 @@ class PairLimit(NamedTuple):
     """The codes' format, if it lacks some integers."""
 
     def binds(self, grid: Format) -> bool:
-        """Whether codes of this format can exceed it."""
+        """Whether codes of this format can exceed the limit."""
         reach = grid.highest - grid.lowest if isinstance(grid, IntFormat) else grid.highest
         return self.run > 1 and 2 * reach > self.most
 
     def pairs(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Views of the first and of the second of each pair."""
         runs = rows.unflatten(-1, (-1, self.run))
-        return runs[..., 0 : self.run // 2 * 2 : 2], runs[..., 1::2]
+        paired = self.run - self.run % 2
+        return runs[..., 0:paired:2], runs[..., 1::2]
 
     def enforce(self, codes: Tensor) -> None:
+        """Bring each pair within the limit, in place."""
         first, second = self.pairs(codes)
-        sums = first + second
         if self.gapped:
-            is_over = sums.abs() > self.most
-            wanted = pairs = torch.stack([first[is_over], second[is_over]])
-            for share in torch.linspace(1, 0, 33):
-                pairs = pairs.where(pairs.sum(0).abs() <= self.most, self.gapped.nearest(wanted * share))
-            first[is_over], second[is_over] = pairs
+            self._shrink(first, second, self.gapped)
             return
+        sums = first + second
         excess = sums.sub_(sums.clamp(-self.most, self.most))
         half = (excess / 2).trunc_()
         first -= half
         second -= excess.sub_(half)
+
+    def _shrink(self, first: Tensor, second: Tensor, grid: Format) -> None:
+        """Subtracting the excess would leave the grid, so each pair is scaled down until its rounding fits."""
+        is_over = (first + second).abs() > self.most
+        wanted = torch.stack([first[is_over], second[is_over]])
+        pairs = wanted
+        for share in torch.linspace(1, 0, _SHRINKING_STEPS + 1):
+            fits = pairs.sum(0).abs() <= self.most
+            pairs = pairs.where(fits, grid.nearest(wanted * share))
+        first[is_over], second[is_over] = pairs

@@ -13,8 +13,9 @@ import torch
 from numpy import float32, int32
 from torch import Tensor
 
-_PER_THREAD = 1 << 20  # fewer values do not pay for a thread
-_BLOCK = 2048
+_PER_THREAD = 1 << 20  # Fewer values do not pay for a thread.
+_BLOCK = 2048  # A block stays in the first cache between two loops, and its float32 sum loses little.
+_HALF_PATTERNS = 1 << 16
 
 _kernel: Any = numba.njit(nogil=True, error_model="numpy")
 _summing_kernel: Any = numba.njit(nogil=True, error_model="numpy", fastmath={"reassoc"})
@@ -36,7 +37,7 @@ def _in_parallel(kernel: Callable[..., Any], tensors: list[Tensor], *constants: 
 def _round(x: Any, y: Any, scale: Any, low: Any, high: Any) -> None:
     for i in range(len(x)):
         steps = x[i] / scale
-        steps = low if steps < low else steps  # comparisons let NaN through
+        steps = low if steps < low else steps  # Comparisons let NaN through.
         y[i] = np.rint(high if steps > high else steps) * scale
 
 
@@ -53,7 +54,8 @@ def _round_backward(x: Any, gradient: Any, inside: Any, scale: Any, low: Any, hi
             passed[i] = kept
             block_scale += (np.rint(min(max(steps, low), high)) - (steps if is_inside else float32(0))) * incoming
             block_outside += float32(0) if is_inside else incoming
-        for_scale, outside = for_scale + float(block_scale), outside + float(block_outside)
+        for_scale += float(block_scale)
+        outside += float(block_outside)
     return for_scale, outside
 
 
@@ -62,6 +64,7 @@ def _numbers(*scalars: Tensor) -> list[np.float32]:
 
 
 def _in_memory_order(result: Tensor, *inputs: Tensor) -> list[Tensor]:
+    """The inputs and then the result, all contiguous, with their axes in the order of the result's memory."""
     order = result.dim_order()
     return [*(x.permute(order).contiguous() for x in inputs), result.permute(order)]
 
@@ -84,14 +87,18 @@ def fake_quantize_backward(
 
 @_kernel
 def _cast(x: Any, y: Any, scale: Any, table: Any, is_hybrid: bool) -> int:
-    """Returns the bits of the largest magnitude. As integers they keep their order, with NaN above Inf."""
-    largest, keys = int32(0), np.empty(_BLOCK, np.uint16)
+    """Look each code up in `Float8Format.table`, and return the bits of the largest magnitude.
+
+    As integers, magnitudes keep their order, with NaN above Inf.
+    """
+    largest = int32(0)
+    keys = np.empty(_BLOCK, np.uint16)
     for start in range(0, len(x), _BLOCK):
         values, codes = x[start : start + _BLOCK], y[start:]
         for i in range(len(values)):
             largest = max(largest, int32(float32(values[i]).view(int32) & 0x7FFFFFFF))
             bits = float32(values[i] * scale).view(int32)
-            if is_hybrid:
+            if is_hybrid:  # This is the comparison of `HiFloat8Format.encode`, on exponents with their bias of 127.
                 exponent = int32(bits & 0x7F800000)
                 is_near = (exponent >= int32(120 << 23)) & (exponent <= int32(134 << 23))
                 cut = int32(bits >> 7) if is_near else int32(bits >> 8)
@@ -102,7 +109,7 @@ def _cast(x: Any, y: Any, scale: Any, table: Any, is_hybrid: bool) -> int:
                 flag = int32(bits & 0x7FFFF) != 0
             is_nan = int32(bits & 0x7FFFFFFF) > int32(0x7F800000)
             keys[i] = int32(0) if is_nan else int32(int32(bits >> 18) & 0x3FFE | int32(flag))
-        for i in range(len(values)):  # a loop of its own, so that the one above is vectorized
+        for i in range(len(values)):  # The lookup has its own loop, so that the loop above is vectorized.
             codes[i] = table[keys[i]]
     return int(largest)
 
@@ -121,11 +128,12 @@ def _cast_halves(x: Any, y: Any, table: Any) -> int:
 
 def quant_max(x: Tensor, scale: Tensor, table: Tensor, is_hybrid: bool, y: Tensor) -> Tensor:
     """Fill the bytes `y` from a contiguous `x`, and return its largest magnitude."""
-    if x.dtype == torch.float32 or x.numel() < 1 << 16:
+    if x.dtype == torch.float32 or x.numel() < _HALF_PATTERNS:
         largest = max(_in_parallel(_cast, [x.float(), y], *_numbers(scale), table.numpy(), is_hybrid))
         return torch.tensor([largest], dtype=torch.int32).view(torch.float32).to(x.dtype)
     # There are few 16-bit patterns, so each is cast once.
-    codes = torch.empty(1 << 16, dtype=torch.uint8)
-    quant_max(torch.arange(1 << 16).to(torch.uint16).view(x.dtype).float(), scale, table, is_hybrid, codes)
+    patterns = torch.arange(_HALF_PATTERNS).to(torch.uint16).view(x.dtype)
+    codes = torch.empty(_HALF_PATTERNS, dtype=torch.uint8)
+    quant_max(patterns.float(), scale, table, is_hybrid, codes)
     largest = max(_in_parallel(_cast_halves, [x.view(torch.uint16), y], codes.numpy()))
     return torch.tensor([largest], dtype=torch.int16).view(x.dtype)

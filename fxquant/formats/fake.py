@@ -20,8 +20,12 @@ def _rounded(x: Tensor, scale: Tensor, zero_point: Tensor, grid: Format) -> Tens
 
 
 def _has_kernel(x: Tensor, scale: Tensor, grid: Format) -> bool:
-    is_plain = type(x) is Tensor and x.is_cpu and x.dtype == scale.dtype == torch.float32 and not scale.dim()
-    return is_plain and grid.is_uniform and not torch.compiler.is_compiling() and bool(kernels_for("cpu"))
+    """The CPU kernel takes real float32 memory, one scale and an integer grid."""
+    if type(x) is not Tensor or not x.is_cpu or torch.compiler.is_compiling():
+        return False
+    if x.dtype != torch.float32 or scale.dtype != torch.float32 or scale.dim():
+        return False
+    return grid.is_uniform and kernels_for("cpu") is not None
 
 
 class _FakeQuantize(torch.autograd.Function):
@@ -46,13 +50,14 @@ class _FakeQuantize(torch.autograd.Function):
         else:
             steps, gradient = widened(x) / scale, widened(gradient)
             inside = gradient.where((steps >= low - 0.5) & (steps <= high + 0.5), 0)
-            for_scale = (
-                ctx.grid.snap(steps, zero_point).mul_(gradient).sub_(steps.mul_(inside)).sum_to_size(scale.shape)
-            )
+            codes = ctx.grid.snap(steps, zero_point)
+            for_scale = codes.mul_(gradient).sub_(steps.mul_(inside)).sum_to_size(scale.shape)
             outside = (gradient - inside).sum_to_size(scale.shape)
         return inside.to(x.dtype), for_scale, -outside * scale, None
 
 
 def fake_quantize(x: Tensor, scale: Tensor, zero_point: Tensor, grid: Format) -> Tensor:
     """Round `x` to the grid and back. Gradients reach `x` inside the range, and the scale and zero point."""
-    return (_FakeQuantize.apply if torch.is_grad_enabled() else _rounded)(x, scale, zero_point, grid)
+    if torch.is_grad_enabled():
+        return _FakeQuantize.apply(x, scale, zero_point, grid)
+    return _rounded(x, scale, zero_point, grid)

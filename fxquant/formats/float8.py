@@ -11,7 +11,14 @@ from torch import Tensor
 from fxquant.errors import QuantMaxError
 from fxquant.formats.format import Format
 
-_PIECE = 1 << 22  # values of a strided tensor that are gathered at a time
+_PIECE = 1 << 22  # A strided tensor is copied this many values at a time, so that the copy takes little memory.
+_KERNELS = {"cpu": ("numba", "cpu_kernels"), "cuda": ("triton", "gpu_kernels")}  # Each has a compiler and a module.
+
+
+def _table_keys() -> tuple[Tensor, Tensor]:
+    """For each entry of a kernel's table: the upper 13 bits of a float32, in their place, and a flag."""
+    keys = torch.arange(1 << 14, dtype=torch.int32)
+    return (keys >> 1) << 19, keys & 1
 
 
 class Float8Format(Format):
@@ -21,9 +28,12 @@ class Float8Format(Format):
     round_modes: tuple[str, ...] = ("rint",)
 
     def __init__(self, name: str, dst_type: int, dtype: torch.dtype) -> None:
-        self.name, self.dst_type, self.dtype = name, dst_type, dtype
+        self.name = name
+        self.dst_type = dst_type
+        self.dtype = dtype
         if dtype.is_floating_point:
-            self.storage, self.highest = dtype, torch.finfo(dtype).max
+            self.storage = dtype
+            self.highest = torch.finfo(dtype).max
 
     def encode(self, p: Tensor, round_mode: str) -> Tensor:
         """The bytes of float32 values. This is the reference that the kernels must equal."""
@@ -35,13 +45,15 @@ class Float8Format(Format):
 
     def table(self, round_mode: str) -> Tensor:
         """The code for each sign, exponent and first four fraction bits, and then a flag: any later bit is set."""
-        keys = torch.arange(1 << 14, dtype=torch.int32)
-        return self.encode((keys >> 1 << 19 | keys & 1).view(torch.float32), round_mode)
+        upper_bits, flags = _table_keys()
+        return self.encode((upper_bits | flags).view(torch.float32), round_mode)
 
     def cast(self, x: Tensor, scale: Tensor, round_mode: str) -> tuple[Tensor, Tensor]:
         """The bytes of `x * scale` and the largest magnitude in `x`, from the device's kernel if it has one."""
         y = torch.empty(x.shape, dtype=torch.uint8, device=x.device)
-        return y, self._cast_into(y, x.detach(), scale, round_mode) if x.numel() else x.new_zeros(1)
+        if not x.numel():
+            return y, x.new_zeros(1)
+        return y, self._cast_into(y, x.detach(), scale, round_mode)
 
     def _cast_into(self, y: Tensor, x: Tensor, scale: Tensor, round_mode: str) -> Tensor:
         if x.numel() > _PIECE and not x.is_contiguous():
@@ -56,58 +68,76 @@ class Float8Format(Format):
         return x.abs().max()[None]
 
     def nearest(self, x: Tensor) -> Tensor:
-        order = x.dim_order()
-        flat = x.permute(order).reshape(-1).float()
-        codes = self.cast(flat, flat.new_ones(1), self.round_modes[0])[0]
-        rounded = _values(self, x.device).index_select(0, codes.int()).view(x.permute(order).shape)
-        x.permute(order).mul_(0).add_(rounded)  # a student must not hide NaN
+        in_memory_order = x.permute(x.dim_order())
+        flat = in_memory_order.reshape(-1).float()
+        codes, _ = self.cast(flat, flat.new_ones(1), self.round_modes[0])
+        rounded = _values(self, x.device).index_select(0, codes.int()).view(in_memory_order.shape)
+        in_memory_order.mul_(0).add_(rounded)  # The cast turns NaN into zero, and a student must not hide NaN.
         return x
 
     def __repr__(self) -> str:
         return self.name
 
 
+# HiFloat8's exponents in the order of their codes. Each group lists its exponents, and their number of fraction bits.
+_HIF8_GROUPS = (
+    ((0, 1, -1, 2, 3, -2, -3), 3),
+    ((*range(4, 8), *range(-4, -8, -1)), 2),
+    ((*range(8, 16), *range(-8, -16, -1)), 1),
+)
+_HIF8_INFINITY = 0x6F
+_HIF8_LOWEST_EXPONENT = -22
+
+
 def _fraction_bits(exponents: Tensor) -> Tensor:
-    return sum((exponents.abs() <= limit).int() for limit in (3, 7, 15))  # type: ignore[return-value]
+    sizes = exponents.abs()
+    return (sizes <= 3).int() + (sizes <= 7).int() + (sizes <= 15).int()
 
 
 class HiFloat8Format(Float8Format):
     """Huawei's tapered format: three fraction bits near one, and fewer the farther away."""
 
     highest = 32768.0
-    peak = 15.0  # the end of the part with three fraction bits
+    peak = 15.0  # The part with three fraction bits ends here.
     round_modes = ("round", "hybrid")
 
     def values(self) -> Tensor:
-        magnitudes = [0.0, *(2.0 ** (code - 23) for code in range(1, 8))]
-        for first, count, fraction_bits in (0, 1, 3), (1, 1, 3), (2, 2, 3), (4, 4, 2), (8, 8, 1):
-            for sign in (1, -1) if first else (1,):
-                for exponent in range(first, first + count):
-                    magnitudes += [
-                        2.0 ** (sign * exponent) * (1 + m / 2**fraction_bits) for m in range(2**fraction_bits)
-                    ]
-        magnitudes[0x6F] = math.inf
-        return torch.tensor([*magnitudes, math.nan, *(-value for value in magnitudes[1:])], dtype=torch.float32)
+        denormals = [2.0 ** (_HIF8_LOWEST_EXPONENT + step) for step in range(7)]
+        magnitudes = [0.0, *denormals]
+        for exponents, fraction_bits in _HIF8_GROUPS:
+            steps = 2**fraction_bits
+            magnitudes += [2.0**exponent * (1 + step / steps) for exponent in exponents for step in range(steps)]
+        magnitudes[_HIF8_INFINITY] = math.inf
+        negatives = [-value for value in magnitudes[1:]]
+        return torch.tensor([*magnitudes, math.nan, *negatives], dtype=torch.float32)  # NaN has the code of -0.
 
     def encode(self, p: Tensor, round_mode: str, by_chance: Tensor | None = None) -> Tensor:
         """`by_chance` stands in for the comparison that the hybrid mode makes."""
         bits = p.nan_to_num(0).abs().view(torch.int32)
-        exponents, fraction = (bits >> 23) - 127, bits & 0x7FFFFF
+        exponents = (bits >> 23) - 127
+        fraction = bits & 0x7FFFFF
         kept = _fraction_bits(exponents)
-        goes_up = (fraction >> 22 - kept & 1).bool() | (exponents == -23)
+        dropped = 23 - kept
+        is_below_lowest = exponents == _HIF8_LOWEST_EXPONENT - 1  # Its first dropped bit is the implicit one.
+        goes_up = ((fraction >> (dropped - 1)) & 1).bool() | is_below_lowest
         if round_mode == "hybrid":
-            cut = torch.where(exponents == -23, 0x2000 + (fraction >> 10), fraction >> 9 - kept & 0x3FFF)
-            goes_up = goes_up.where(kept == 3, cut >= fraction & 0x3FFF if by_chance is None else by_chance)
-        rounded = ((bits >> 23 - kept) + goes_up << 23 - kept).view(torch.float32)
-        rounded = rounded.where(rounded >= 2.0**-22, 0).clamp(max=self.highest)
-        magnitudes, codes = self.values()[:128].to(p.device).sort()  # code order is not value order
+            # Away from one, rounding is stochastic: the first 14 dropped bits are compared with the last 14 bits.
+            if by_chance is None:
+                first_dropped = (fraction >> (dropped - 14)) & 0x3FFF
+                first_dropped = torch.where(is_below_lowest, 0x2000 + (fraction >> 10), first_dropped)
+                by_chance = first_dropped >= (fraction & 0x3FFF)
+            goes_up = goes_up.where(kept == 3, by_chance)
+        rounded = (((bits >> dropped) + goes_up) << dropped).view(torch.float32)
+        rounded = rounded.where(rounded >= 2.0**_HIF8_LOWEST_EXPONENT, 0).clamp(max=self.highest)
+        magnitudes, codes = self.values()[:128].to(p.device).sort()  # The codes are not in the order of their values.
         found = codes[torch.searchsorted(magnitudes, rounded.contiguous())]
-        return (found + 128 * ((p < 0) & (found > 0))).to(torch.uint8)
+        is_negative = (p < 0) & (found > 0)
+        return torch.where(is_negative, found + 128, found).to(torch.uint8)
 
     def table(self, round_mode: str) -> Tensor:
-        """In hybrid mode the flag is the outcome of its comparison."""
-        keys = torch.arange(1 << 14, dtype=torch.int32)
-        return self.encode((keys >> 1 << 19).view(torch.float32), round_mode, (keys & 1).bool())
+        """In hybrid mode the flag is the outcome of that mode's comparison."""
+        upper_bits, flags = _table_keys()
+        return self.encode(upper_bits.view(torch.float32), round_mode, flags.bool())
 
 
 HIFLOAT8 = HiFloat8Format("hif8", 34, torch.uint8)
@@ -124,9 +154,10 @@ _SPELLINGS = {
 
 def float8_format(dst_type: Any) -> Float8Format:
     key = dst_type.lower() if isinstance(dst_type, str) else dst_type
-    for grid, spellings in _SPELLINGS.items():
-        if not isinstance(key, (float, Tensor)) and key in (grid, *spellings):
-            return grid
+    if not isinstance(key, (float, Tensor)):  # 35.0 would compare equal to 35, and so would a tensor.
+        for grid, spellings in _SPELLINGS.items():
+            if key in (grid, *spellings):
+                return grid
     raise QuantMaxError(f"unknown dst_type {dst_type!r}: choose 34 or 'hif8', 35 or 'fp8_e5m2', 36 or 'fp8_e4m3'")
 
 
@@ -134,8 +165,12 @@ def decode_float8(y: Tensor, dst_type: Any = None) -> Tensor:
     """The float32 values of what `quant_max` gave, still scaled. Plain bytes count as HiFloat8 by default."""
     if not isinstance(y, Tensor) or y.dtype not in (grid.dtype for grid in _SPELLINGS):
         raise QuantMaxError(f"y must be a tensor of uint8 or of an 8-bit float, not {getattr(y, 'dtype', type(y))}")
-    own = HIFLOAT8 if y.dtype == torch.uint8 else float8_format(y.dtype)
-    grid = own if dst_type is None else float8_format(dst_type)
+    if dst_type is not None:
+        grid = float8_format(dst_type)
+    elif y.dtype == torch.uint8:
+        grid = HIFLOAT8
+    else:
+        grid = float8_format(y.dtype)
     if y.dtype not in (torch.uint8, grid.dtype):
         raise QuantMaxError(f"y is {y.dtype}, which does not hold {grid.name}")
     return grid.values().to(y.device)[y.view(torch.uint8).int()]
@@ -153,10 +188,10 @@ def _values(grid: Float8Format, device: torch.device) -> Tensor:
 
 @functools.cache
 def kernels_for(device_type: str) -> Any:
-    """None if the device's compiler is not installed. They are imported on first use, since each takes a moment."""
-    compiler, module = {"cpu": ("numba", "cpu_kernels"), "cuda": ("triton", "gpu_kernels")}.get(device_type, ("", ""))
-    return (
-        importlib.import_module(f"fxquant.formats.{module}")
-        if compiler and importlib.util.find_spec(compiler)
-        else None
-    )
+    """The module of a device's kernels, or None without its compiler. It takes a moment, so it is imported late."""
+    if device_type not in _KERNELS:
+        return None
+    compiler, module = _KERNELS[device_type]
+    if importlib.util.find_spec(compiler) is None:
+        return None
+    return importlib.import_module(f"fxquant.formats.{module}")

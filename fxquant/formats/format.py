@@ -1,4 +1,4 @@
-"""What a number format must say about itself, and the integer ones."""
+"""What a number format must say about itself, and the integer formats."""
 
 from dataclasses import dataclass, field
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from fxquant.errors import ConfigError
 
 SMALLEST_SCALE = 1e-12
-"""Keeps the product of two scales a normal float32."""
+"""No scale is smaller, so that the product of two scales is a normal float32."""
 
 
 class Format:
@@ -43,6 +43,7 @@ class Format:
         return (torch.maximum(-low, high) / self.peak).clamp(min=SMALLEST_SCALE), torch.zeros_like(low)
 
     def fit_symmetric(self, reach: Tensor) -> tuple[Tensor, Tensor]:
+        """The scale and the zero point for the range from `-reach` to `reach`."""
         return self.fit(-reach, reach)
 
     def snap(self, steps: Tensor, zero_point: Tensor) -> Tensor:
@@ -50,6 +51,7 @@ class Format:
         return self.snap_(steps.clone(), zero_point)
 
     def snap_(self, steps: Tensor, zero_point: Tensor) -> Tensor:
+        """As `snap`, but `steps` is overwritten."""
         # Clamping to plain numbers is twice as fast.
         if zero_point.is_cpu and not zero_point.dim() and not torch.compiler.is_compiling():
             return self.nearest(steps.clamp_(self.lowest - float(zero_point), self.highest - float(zero_point)))
@@ -62,9 +64,13 @@ class Format:
         return hash(self.name)
 
 
+def is_stored_as_integers(grid: Format) -> bool:
+    return grid.storage is not None and not grid.storage.is_floating_point
+
+
 @dataclass(frozen=True)
 class IntFormat(Format):
-    """Ties go to even, as in ONNX. A `narrow` one leaves out its lowest code, so that int8 ends at ±127."""
+    """Ties go to even, as in ONNX. A `narrow` format leaves out its lowest code, so that int8 ends at ±127."""
 
     bits: int
     signed: bool
@@ -76,13 +82,18 @@ class IntFormat(Format):
         if self.narrow and not (self.signed and self.bits > 1):
             raise ConfigError("only a signed IntFormat of 2 bits or more can be narrow")
         kind = "int" if self.signed else "uint"
-        name, storage = f"{kind}{self.bits}", getattr(torch, f"{kind}{max(8, 1 << (self.bits - 1).bit_length())}")
-        highest = self.lowest + (1 << self.bits) - 1 - self.narrow
-        vars(self).update(name=name + "-narrow" * self.narrow, highest=highest, storage=storage)
+        name = f"{kind}{self.bits}-narrow" if self.narrow else f"{kind}{self.bits}"
+        magnitude_bits = self.bits - 1 if self.signed else self.bits
+        storage_bits = next(bits for bits in (8, 16, 32) if bits >= self.bits)
+        # The dataclass is frozen, so these attributes are set past its `__setattr__`.
+        vars(self).update(name=name, highest=2**magnitude_bits - 1, storage=getattr(torch, f"{kind}{storage_bits}"))
 
     @property
     def lowest(self) -> int:
-        return self.narrow - (1 << self.bits - 1) if self.signed else 0
+        if not self.signed:
+            return 0
+        lowest = -(1 << (self.bits - 1))
+        return lowest + 1 if self.narrow else lowest
 
     def nearest(self, x: Tensor) -> Tensor:
         return x.round_()
@@ -93,6 +104,8 @@ class IntFormat(Format):
 
     def fit_symmetric(self, reach: Tensor) -> tuple[Tensor, Tensor]:
         middle = (self.lowest + self.highest + 1) // 2
-        has_own_fit = type(self).fit is not IntFormat.fit
-        scale = self.fit(-reach, reach)[0] if has_own_fit else reach / (self.highest - middle)
+        if type(self).fit is IntFormat.fit:
+            scale = reach / (self.highest - middle)
+        else:  # A subclass that defines `fit` allows only the scales that it returns.
+            scale, _ = self.fit(-reach, reach)
         return scale.clamp(min=SMALLEST_SCALE), torch.full_like(reach, middle)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_BLOCK = 4096
+_BLOCK = 4096  # Each block writes one maximum, so larger blocks leave less to reduce, and need more registers.
 
 
 @triton.jit
@@ -15,7 +15,7 @@ def _cast(
     largest: tl.tensor,
     scale: tl.tensor,
     table: tl.tensor,
-    count: tl.int64,  # Triton reads `int` as 32 bits
+    count: tl.int64,  # Triton would read `int` as 32 bits.
     IS_HYBRID: tl.constexpr,
     IS_BFLOAT16: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -39,8 +39,9 @@ def _cast(
 
 def quant_max(x: Tensor, scale: Tensor, table: Tensor, is_hybrid: bool, y: Tensor) -> Tensor:
     """Fill the bytes `y` from a contiguous `x`, and return its largest magnitude."""
-    blocks, is_bfloat16 = triton.cdiv(x.numel(), _BLOCK), x.dtype == torch.bfloat16
-    largest = x.new_empty(blocks, dtype=torch.int32)  # as integers, magnitudes keep their order with NaN above Inf
+    blocks = triton.cdiv(x.numel(), _BLOCK)
+    is_bfloat16 = x.dtype == torch.bfloat16
+    largest = x.new_empty(blocks, dtype=torch.int32)  # As integers, magnitudes keep their order, with NaN on top.
     source = x.view(torch.int16) if is_bfloat16 else x
     with torch.cuda.device_of(x):
         _cast[(blocks,)](source, y, largest, scale, table, x.numel(), is_hybrid, is_bfloat16, _BLOCK)

@@ -1,19 +1,41 @@
 """How one layer's weights and input are quantized."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from fxquant.errors import ConfigError
 from fxquant.formats.float8 import FLOAT8_FORMATS
-from fxquant.formats.format import Format, IntFormat
+from fxquant.formats.format import Format, IntFormat, is_stored_as_integers
 from fxquant.formats.scheme import Scheme
 
+WEIGHT_WIDTHS = (2, 3, 4, 5, 6, 7, 8)
+"""The bits of the weights that a name such as `"w4a8"` can give. A `Scheme` can give others."""
+ACTIVATION_WIDTHS = (4, 5, 6, 7, 8, 16)
+
+
+class _DynamicScale(NamedTuple):
+    per: str
+    symmetric: bool
+
+
+# By a name's ending, from the quickest to the finest. An integer kernel takes one zero point for a whole tensor.
 _DYNAMIC = {
-    "-dynamic": ("tensor", False),
-    "-dynamic-token": ("token", True),
-    "-dynamic-token-asymmetric": ("token", False),
+    "-dynamic": _DynamicScale("tensor", symmetric=False),
+    "-dynamic-token": _DynamicScale("token", symmetric=True),
+    "-dynamic-token-asymmetric": _DynamicScale("token", symmetric=False),
 }
-"""`per` and `symmetric` by a name's ending, from the quickest to the finest. An integer kernel takes one zero point."""
+
+
+def _any_of(choices: Iterable[object]) -> str:
+    return "|".join(map(str, choices))
+
+
+_NAME = re.compile(
+    rf"w(?P<weights>{_any_of(WEIGHT_WIDTHS)})"
+    rf"(a(?P<inputs>{_any_of(ACTIVATION_WIDTHS)})(?P<ending>{_any_of(_DYNAMIC)})?|g(?P<group>\d{{1,5}}))"
+)
 
 
 def weight_scheme(weights: Scheme | Format) -> Scheme:
@@ -28,7 +50,26 @@ def activation_scheme(activations: Scheme | Format) -> Scheme:
 
 
 def dynamic_schemes(inputs: Format) -> dict[str, Scheme]:
-    return {ending: Scheme(inputs, *kind, dynamic=True) for ending, kind in _DYNAMIC.items()}
+    """Each dynamic scheme that has a name, by the name's ending."""
+    return {ending: _dynamic_scheme(inputs, ending) for ending in _DYNAMIC}
+
+
+def _dynamic_scheme(inputs: Format, ending: str) -> Scheme:
+    per, symmetric = _DYNAMIC[ending]
+    return Scheme(inputs, per, symmetric, dynamic=True)
+
+
+def _ending_of(inputs: Scheme) -> str:
+    """A dynamic scheme that has no name of its own goes by the name of its asymmetric twin."""
+    if not inputs.dynamic:
+        return ""
+    by_symmetry = {scale.symmetric: ending for ending, scale in _DYNAMIC.items() if scale.per == inputs.per}
+    return by_symmetry.get(not inputs.has_zero_points, by_symmetry[False])
+
+
+def _as_given(scheme: Scheme, given: Scheme | Format) -> Scheme | Format:
+    """A bare format must stay bare, so that the target still fills in the rest."""
+    return scheme if isinstance(given, Scheme) else scheme.format
 
 
 @dataclass(frozen=True)
@@ -52,17 +93,19 @@ class Precision:
         text = name.strip().lower() if isinstance(name, str) else ""
         if text in FLOAT8_FORMATS:
             return Precision(FLOAT8_FORMATS[text], FLOAT8_FORMATS[text])
-        endings = "|".join(_DYNAMIC)
-        if not (found := re.fullmatch(rf"w([2-8])(?:a([4-8]|16)({endings})?|g(\d{{1,5}}))", text)):
+        parts = _NAME.fullmatch(text)
+        if parts is None:
             raise ConfigError(
                 f"unknown precision {name!r}: write w<2..8>a<4..8 or 16>, such as 'w4a8' or 'w8a8-dynamic', "
                 f"w<2..8>g<group size>, one of {list(FLOAT8_FORMATS)}, or Precision(weights, activations)"
             )
-        weights = IntFormat(int(found[1]), signed=True)
-        if found[4]:
-            return Precision(replace(weight_scheme(weights), per=int(found[4])), None)
-        inputs = IntFormat(int(found[2]), signed=False)
-        return Precision(weights, dynamic_schemes(inputs).get(found[3], inputs), is_named=True)
+        weights = IntFormat(int(parts["weights"]), signed=True)
+        if parts["group"]:
+            return Precision(replace(weight_scheme(weights), per=int(parts["group"])), None)
+        inputs = IntFormat(int(parts["inputs"]), signed=False)
+        if parts["ending"]:
+            return Precision(weights, _dynamic_scheme(inputs, parts["ending"]), is_named=True)
+        return Precision(weights, inputs, is_named=True)
 
     @property
     def weight_scheme(self) -> Scheme:
@@ -76,9 +119,9 @@ class Precision:
     def is_integer(self) -> bool:
         """Whether each output is a sum of integers times one fixed scale, so that the bias is an integer too."""
         weights, inputs = self.weight_scheme, self.input_scheme
-        if not (inputs and inputs.is_one_grid and isinstance(inputs.format, IntFormat)) or weights.group_size:
+        if inputs is None or not inputs.is_one_grid or not isinstance(inputs.format, IntFormat):
             return False
-        return weights.format.storage is not None and not weights.format.storage.is_floating_point
+        return not weights.group_size and is_stored_as_integers(weights.format)
 
     @property
     def is_narrow(self) -> bool:
@@ -86,23 +129,23 @@ class Precision:
         return self != self.at_least(8)
 
     def at_least(self, bits: int) -> "Precision":
-        weights, inputs = self.weight_scheme.at_least(bits, signed=True), self.input_scheme
+        """The same precision, with each side that is narrower widened to `bits`."""
+        weights = self.weight_scheme.at_least(bits, signed=True)
         if self.weights.bits < bits and weights.format.lowest < 0:
-            weights = replace(weights, symmetric=True)
-        inputs = inputs and inputs.at_least(bits, signed=False)
-        return replace(
-            self,
-            weights=weights if isinstance(self.weights, Scheme) else weights.format,
-            activations=inputs if isinstance(self.activations, Scheme) else inputs and inputs.format,
-        )
+            weights = replace(weights, symmetric=True)  # With a zero point, the wider codes would not fit their type.
+        activations = self.activations
+        if activations is not None:
+            activations = _as_given(activation_scheme(activations).at_least(bits, signed=False), activations)
+        return replace(self, weights=_as_given(weights, self.weights), activations=activations)
 
     def __str__(self) -> str:
         weights, inputs = self.weight_scheme, self.input_scheme
         formats = [scheme.format for scheme in (weights, inputs) if scheme]
         if not all(isinstance(grid, IntFormat) for grid in formats):
             return "/".join(dict.fromkeys(grid.name for grid in formats))
-        name = f"w{weights.bits}" + (f"g{weights.per}" if weights.group_size else "")
-        if not inputs:
-            return name
-        by_token = "-token" + "-asymmetric" * inputs.has_zero_points if inputs.per == "token" else ""
-        return f"{name}a{inputs.bits}{'-dynamic' * inputs.dynamic}{by_token}"
+        name = f"w{weights.bits}"
+        if weights.group_size:
+            name += f"g{weights.group_size}"
+        if inputs:
+            name += f"a{inputs.bits}{_ending_of(inputs)}"
+        return name

@@ -10,10 +10,12 @@ from fxquant.formats.float8 import Float8Format, float8_format
 
 
 def _checked(x: Any, scale: Any, dst_type: Any, round_mode: Any) -> Float8Format:
-    """In the order of `aclnnQuantMax`, where the first failure wins."""
-    if x is None or scale is None:
-        raise QuantMaxError(f"{'x' if x is None else 'scale'} is missing", QuantMaxError.MISSING)
-    if not isinstance(x, fx.Proxy):  # the operator checks again when a traced graph runs
+    """Check the arguments in the order of `aclnnQuantMax`, where the first failure wins, and return the format."""
+    if x is None:
+        raise QuantMaxError("x is missing", QuantMaxError.MISSING)
+    if scale is None:
+        raise QuantMaxError("scale is missing", QuantMaxError.MISSING)
+    if not isinstance(x, fx.Proxy):  # The operator checks again when a traced graph runs.
         if not isinstance(x, Tensor) or x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise QuantMaxError(f"x must be a float32, float16 or bfloat16 tensor, not {getattr(x, 'dtype', type(x))}")
         if not 1 <= x.dim() <= 8:
@@ -40,12 +42,19 @@ def _operator(x: Tensor, scale: Tensor, dst_type: int, round_mode: str) -> tuple
 
 @_operator.register_fake
 def _shapes(x: Tensor, scale: Tensor, dst_type: int, round_mode: str) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape, dtype=_checked(x, scale, dst_type, round_mode).dtype), x.new_empty(1)
+    grid = _checked(x, scale, dst_type, round_mode)
+    return x.new_empty(x.shape, dtype=grid.dtype), x.new_empty(1)
 
 
-_operator.register_autograd(
-    lambda ctx, *gradients: (None,) * 4, setup_context=lambda ctx, inputs, output: ctx.mark_non_differentiable(*output)
-)
+def _no_gradients(ctx: Any, *gradients: Tensor) -> tuple[None, ...]:
+    return None, None, None, None
+
+
+def _mark_outputs(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
+    ctx.mark_non_differentiable(*output)
+
+
+_operator.register_autograd(_no_gradients, setup_context=_mark_outputs)
 
 
 def quant_max(x: Tensor, scale: Tensor, dst_type: Any = 35, round_mode: str = "rint") -> tuple[Tensor, Tensor]:
@@ -57,7 +66,8 @@ def quant_max(x: Tensor, scale: Tensor, dst_type: Any = 35, round_mode: str = "r
         dst_type: 34 or `"hif8"`, 35 or `"fp8_e5m2"`, 36 or `"fp8_e4m3"`.
         round_mode: `"round"` or `"hybrid"` for HiFloat8, and `"rint"` for the others.
     """
-    return torch.ops.fxquant.quant_max.default(x, scale, _checked(x, scale, dst_type, round_mode).dst_type, round_mode)
+    grid = _checked(x, scale, dst_type, round_mode)
+    return torch.ops.fxquant.quant_max.default(x, scale, grid.dst_type, round_mode)
 
 
 def quant_max_reference(
@@ -66,4 +76,5 @@ def quant_max_reference(
     """`quant_max` in plain PyTorch."""
     grid = _checked(x, scale, dst_type, round_mode)
     y = grid.encode(x.detach().float() * scale, round_mode).view(grid.dtype)
-    return y, x.detach().abs().max()[None] if x.numel() else x.new_zeros(1)
+    amax = x.detach().abs().max()[None] if x.numel() else x.new_zeros(1)
+    return y, amax

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from fxquant.errors import ConfigError
-from fxquant.formats.format import Format, IntFormat
+from fxquant.formats.format import Format, IntFormat, is_stored_as_integers
 
 _UNITS = ("tensor", "channel", "token")
+_LOG2_TOLERANCE = 1e-5  # A scale that is a power of two but for rounding must not be doubled.
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Scheme:
     Args:
         per: what shares a scale: `"tensor"`, `"channel"`, `"token"`, or a number of input channels of a weight's row.
         symmetric: the zero point is 0, or the middle of an unsigned format.
-        power_of_two: each scale is one.
+        power_of_two: each scale is a power of two.
         dynamic: the scales of an activation are found at run time, from its extremes.
     """
 
@@ -41,13 +42,16 @@ class Scheme:
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         """The scale and the unrounded zero point for a range that holds zero."""
         grid = self.format
-        scale, zero_point = grid.fit_symmetric(torch.maximum(-low, high)) if self.symmetric else grid.fit(low, high)
+        if self.symmetric:
+            scale, zero_point = grid.fit_symmetric(torch.maximum(-low, high))
+        else:
+            scale, zero_point = grid.fit(low, high)
         if not self.power_of_two:
             return scale, zero_point
-        power = (scale.detach().log2() - 1e-5).ceil().exp2()
-        if self.has_zero_points and isinstance(grid, IntFormat):  # the low end stays where it is
+        power = (scale.detach().log2() - _LOG2_TOLERANCE).ceil().exp2()
+        if self.has_zero_points and isinstance(grid, IntFormat):  # The low end of the range stays where it is.
             zero_point = grid.lowest + (zero_point - grid.lowest) * scale / power
-        return power + (scale - scale.detach()), zero_point
+        return power + (scale - scale.detach()), zero_point  # The gradient passes straight through.
 
     @property
     def bits(self) -> int:
@@ -64,31 +68,30 @@ class Scheme:
 
     @property
     def has_zero_points(self) -> bool:
-        """Whether they depend on the range."""
+        """Whether the zero points depend on the range."""
         return not self.symmetric and type(self.format).fit is not Format.fit
 
     @property
     def takes_any_scale(self) -> bool:
-        """If not, only what `fit` returns is a scale, and nothing may tune it."""
+        """Whether a scale may be tuned. Otherwise only what `fit` returns is a valid scale."""
         return not self.power_of_two and type(self.format).fit in (Format.fit, IntFormat.fit)
 
     def by_column(self, values: Tensor, columns: int) -> Tensor:
         """Scales or zero points, with those of a row's groups on the last axis, made to broadcast over the weights."""
-        return values.repeat_interleave(self.group_size, -1)[..., :columns] if self.group_size else values
+        if not self.group_size:
+            return values
+        return values.repeat_interleave(self.group_size, -1)[..., :columns]
 
     def at_least(self, bits: int, signed: bool) -> "Scheme":
-        """`signed` is for a format that is no integer."""
-        return (
-            self if self.bits >= bits else replace(self, format=IntFormat(bits, getattr(self.format, "signed", signed)))
-        )
+        """A narrower format becomes an integer format of `bits`. `signed` counts only if it had no sign of its own."""
+        if self.bits >= bits:
+            return self
+        return replace(self, format=IntFormat(bits, getattr(self.format, "signed", signed)))
 
     def covers(self, other: "Scheme") -> bool:
         """Whether a kernel for this scheme runs `other` too, which may be narrower, coarser or more restricted."""
-        wide, narrow = self.format, other.format
-        holds_integers = type(wide) is IntFormat and narrow.storage and not narrow.storage.is_floating_point
-        fits = holds_integers and wide.lowest <= narrow.lowest and narrow.highest <= wide.highest
         return (
-            bool(wide == narrow or (fits and (wide.lowest < 0) == (narrow.lowest < 0)))
+            _holds(self.format, other.format)
             and other.per in (self.per, "tensor")
             and self.dynamic == other.dynamic
             and not (self.symmetric and other.has_zero_points)
@@ -96,5 +99,16 @@ class Scheme:
         )
 
     def __str__(self) -> str:
+        unit = f"group of {self.per}" if self.group_size else self.per
         flags = [name.replace("_", " ") for name in ("symmetric", "power_of_two", "dynamic") if getattr(self, name)]
-        return ", ".join([f"{self.format.name} per {f'group of {self.per}' if self.group_size else self.per}", *flags])
+        return ", ".join([f"{self.format.name} per {unit}", *flags])
+
+
+def _holds(wide: Format, narrow: Format) -> bool:
+    """Whether each value of `narrow` is a value of `wide`, and both are signed or both unsigned."""
+    if wide == narrow:
+        return True
+    if type(wide) is not IntFormat or not is_stored_as_integers(narrow):
+        return False
+    fits = wide.lowest <= narrow.lowest and narrow.highest <= wide.highest
+    return fits and (wide.lowest < 0) == (narrow.lowest < 0)

@@ -1,0 +1,110 @@
+"""The noise that each layer would cause in the outputs at each width."""
+
+from collections import defaultdict
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+from torch import Tensor, fx
+
+from fxquant.algorithms import Ridge, fit_scales
+from fxquant.distillation.blocks import is_own_layer
+from fxquant.distillation.solving import USUAL, LayerProblem
+from fxquant.formats import Precision
+from fxquant.graph.module import Captured, fetch
+from fxquant.graph.ops import Op, all_ops
+from fxquant.graph.state import clone
+from fxquant.running.batches import Batches
+from fxquant.running.cache import Cache
+from fxquant.running.evaluator import calls_by_graph, observe
+from fxquant.running.gradients import noise_alone
+from fxquant.search.widths import Candidates
+
+_MEASURED_BATCHES = 8  # More batches would steady the estimate, and each takes several backward passes.
+
+
+@dataclass(frozen=True)
+class LayerNoise:
+    weights: int
+    noises: dict[int, float]
+    """By width: the noise that this layer's rounding alone leaves in the outputs, as a share of their signal."""
+
+
+def measure_layers(
+    teacher: Captured, candidates: dict[str, Candidates], solving: Batches, unseen: Batches
+) -> dict[str, LayerNoise]:
+    """Solve each layer at one width, and see what the outputs suffer. Other widths scale by their rounding error."""
+    layers = [op for op in all_ops(teacher) if is_own_layer(op)]
+    problems = _problems(teacher, layers, candidates, solving)
+    ratios = {}
+    solved = {}
+    for name, problem in problems.items():
+        problem.moments.finish(solving.ranks.add_up)
+        at_measured = _rounding_error(problem, candidates[name].measured_width) or 1
+        ratios[name] = {width: _rounding_error(problem, width) / at_measured for width in candidates[name].widths}
+        problem.solve(name)
+        solved[name] = problem.layer.weights()
+    caused = _noise_caused(teacher, layers, solved, unseen)
+    return {
+        name: LayerNoise(
+            weights=fetch(teacher, name).weight.numel(),
+            noises={width: ratio * caused[name] for width, ratio in ratios[name].items()},
+        )
+        for name in problems
+    }
+
+
+def _problems(
+    teacher: Captured, layers: list[Op], candidates: dict[str, Candidates], data: Batches
+) -> dict[str, LayerProblem]:
+    """Each layer's least-squares problem at its measured width, with the teacher's inputs added."""
+    student = clone(teacher)
+    problems = {}
+    readers: dict[fx.Node, list[str]] = defaultdict(list)
+    for op in layers:
+        layer = fetch(student, op.name)
+        layer.precision = _with_weights_of(candidates[op.name].measured_width)
+        problems[op.name] = LayerProblem(layer, op.module, Ridge(), USUAL, data.ranks.size)
+        readers[op.operands[0]].append(op.name)
+
+    def see(names: list[str], x: Tensor) -> None:
+        for name in names:
+            problems[name].add(x, None, len(data.calls(teacher)))
+
+    observe(teacher, data, {node: partial(see, names) for node, names in readers.items()}, "measuring inputs")
+    return problems
+
+
+def _noise_caused(
+    teacher: Captured, layers: list[Op], solved: dict[str, tuple[Tensor, Tensor]], data: Batches
+) -> dict[str, float]:
+    """The noise in the outputs if one layer alone had its `solved` filters and bias, as the mean over the ranks."""
+
+    def error_of(op: Op, x: Tensor, exact: Tensor) -> Tensor:
+        return op.module.compute(x, *solved[op.name]) - exact
+
+    caused = dict.fromkeys(solved, 0.0)
+    with closing(Cache()) as cache:
+        for _, graph, calls in calls_by_graph(teacher, data, cache):
+            in_graph = {op.node: op for op in layers if op.graph is graph}
+            for node, noise in noise_alone(graph, islice(calls, _MEASURED_BATCHES), in_graph, error_of).items():
+                caused[in_graph[node].name] += noise
+    return {name: data.ranks.total(noise) / data.ranks.size for name, noise in caused.items()}
+
+
+def _with_weights_of(width: int) -> Precision:
+    """Only weights are rounded here, so the width of the activations does not matter."""
+    return Precision.of(f"w{width}a8")
+
+
+def _rounding_error(problem: LayerProblem, width: int) -> float:
+    """The squared error of rounding to nearest, with each column weighted by the variance of its input."""
+    weight, importance = problem.weight, problem.moments.variances
+    scheme = _with_weights_of(width).weight_scheme
+    limit = problem.layer.weight_quantizer.pair_limit
+    if limit and not limit.binds(scheme.format):
+        limit = None
+    scales, zero_points = fit_scales(weight, scheme, limit, importance)
+    errors = scheme.format.snap_(weight / scales, zero_points).mul_(scales).sub_(weight)
+    return float(errors.square_().mul_(importance).sum())

@@ -1,0 +1,91 @@
+"""The weight widths at which a target runs each layer of a model."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from fxquant.distillation.blocks import is_own_layer
+from fxquant.errors import ConfigError
+from fxquant.formats import Precision
+from fxquant.formats.precision import ACTIVATION_WIDTHS, WEIGHT_WIDTHS
+from fxquant.graph.module import Captured
+from fxquant.graph.ops import Op, all_ops
+from fxquant.passes.insert_qat import end_layers
+from fxquant.targets import Target
+
+MEASURED_WIDTH = 4
+"""Other widths are scaled from this one. Its noise is large enough to measure, and small enough to add up linearly."""
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """What the search may give one layer."""
+
+    widths: list[int]
+    """The widths to choose from, narrowest first."""
+    measured_width: int
+    """Of all widths that the target runs, the one nearest to `MEASURED_WIDTH`."""
+    activation_bits: int
+
+    def precision(self, width: int) -> str:
+        return f"w{width}a{self.activation_bits}"
+
+
+def checked_widths(widths: Any) -> list[int] | None:
+    if widths is None:
+        return None
+    found = list(widths) if isinstance(widths, Iterable) else []
+    if not found or not all(isinstance(width, Integral) and width in WEIGHT_WIDTHS for width in found):
+        raise ConfigError(
+            f"widths must list whole numbers from {WEIGHT_WIDTHS[0]} to {WEIGHT_WIDTHS[-1]}, such as (4, 8), "
+            f"not {widths!r}"
+        )
+    return sorted(set(found))
+
+
+def check_activation_bits(bits: Any) -> None:
+    if not isinstance(bits, Integral) or bits not in ACTIVATION_WIDTHS:
+        raise ConfigError(f"activation_bits must be one of {list(ACTIVATION_WIDTHS)}, not {bits!r}")
+
+
+def find_candidates(
+    model: Captured, target: Target, asked: list[int] | None, activation_bits: int
+) -> dict[str, Candidates]:
+    """By the layer's name. Each layer must run at one of the widths, and each asked width must suit some layer."""
+    ends = {layer.name for layer in end_layers(model, is_own_layer)}
+    wanted = asked or list(WEIGHT_WIDTHS)
+    candidates = {}
+    refusals: dict[int, str] = {}
+    for layer in filter(is_own_layer, all_ops(model)):
+        bits = max(activation_bits, 8) if layer.name in ends else activation_bits
+        runnable = []
+        for width in WEIGHT_WIDTHS:
+            if reason := why_not_run(layer, Precision.of(f"w{width}a{bits}"), target):
+                refusals[width] = reason
+            else:
+                runnable.append(width)
+        widths = [width for width in wanted if width in runnable]
+        if not widths:
+            why = refusals[wanted[-1]]
+            raise ConfigError(f"none of the widths {wanted} suits `{layer.name}` on {bits}-bit activations: {why}")
+        measured = min(runnable, key=lambda width: abs(width - MEASURED_WIDTH))
+        candidates[layer.name] = Candidates(widths, measured, bits)
+    for width in asked or ():
+        if width in refusals and not any(width in each.widths for each in candidates.values()):
+            raise ConfigError(f"widths holds {width}, at which no layer runs: {refusals[width]}")
+    return candidates
+
+
+def why_not_run(layer: Op, precision: Precision, target: Target) -> str | None:
+    """Why `quantize` would refuse the layer at this precision, or None."""
+    own = layer.module.precision
+    try:
+        # A table may end in a kernel that takes anything, for repairs. `why_not` then refuses what a user may not ask.
+        layer.module.precision = target.kernel_of(layer, precision)[1]
+        reason = target.why_not(layer) if target.why_not else None
+    except ConfigError as error:
+        return str(error)
+    finally:
+        layer.module.precision = own
+    return f"the target '{target.name}' cannot run `{layer.name}`: {reason}" if reason else None
