@@ -6,17 +6,21 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_LONGEST_LINE = 600
+_LONGEST_LINE = 600  # A line that quotes a value can be of any length, and would then hide what follows it.
 
 
 class Error(Exception):
     """Base class. The message names the layer or the source line, and what to do."""
 
     def __str__(self) -> str:
-        """A line that quotes a value may be of any length, and loses its middle."""
-        half = _LONGEST_LINE // 2
-        lines = super().__str__().split("\n")
-        return "\n".join(f"{line[:half]} ... {line[-half:]}" if len(line) > _LONGEST_LINE else line for line in lines)
+        return "\n".join(map(_shortened, super().__str__().split("\n")))
+
+
+def _shortened(line: str) -> str:
+    if len(line) <= _LONGEST_LINE:
+        return line
+    half = _LONGEST_LINE // 2
+    return f"{line[:half]} ... {line[-half:]}"
 
 
 class ConfigError(Error, ValueError):
@@ -56,7 +60,8 @@ class AccuracyError(Error):
 
     def __init__(self, message: str, student: Any = None, report: Any = None) -> None:
         super().__init__(message)
-        self.student, self.report = student, report
+        self.student = student
+        self.report = report
 
 
 class AccuracyWarning(UserWarning):
@@ -66,7 +71,8 @@ class AccuracyWarning(UserWarning):
 class QuantMaxError(Error, ValueError):
     """A bad argument to `quant_max`. `code` is the status that `aclnnQuantMax` returns for it."""
 
-    MISSING, INVALID = 161001, 161002
+    MISSING = 161001
+    INVALID = 161002
 
     def __init__(self, message: str, code: int = INVALID) -> None:
         super().__init__(message)

@@ -30,6 +30,7 @@ from fxquant.passes import (
     FoldBatchNorm,
     InsertQAT,
     Normalize,
+    Pass,
     Pipeline,
     PlaceQuantizers,
     Repair,
@@ -42,10 +43,10 @@ from fxquant.patterns import GROUPS, Match, Rule, find_matches
 from fxquant.patterns.rules import as_rules, module_types
 from fxquant.running.synthetic import synthetic_data
 from fxquant.running.unserved_batches import unserved
-from fxquant.targets import Target
+from fxquant.targets import DEFAULT_TARGET, Target
 from fxquant.tracing.capture import capture, capture_below
 
-_MOST_CAPTURES = 4
+_MOST_CAPTURES = 4  # A new graph can miss other batches in turn, and each capture takes as long as the first.
 
 
 def find_groups(graph: fx.GraphModule, rules: Any = GROUPS) -> list[Match]:
@@ -63,7 +64,7 @@ def fold_batchnorm(model: nn.Module, example_inputs: Any, *, trainable: bool = F
 def recipe(
     data: Any,
     precision: str | Precision = "w8a8",
-    target: str | Target = "onnxruntime",
+    target: str | Target = DEFAULT_TARGET,
     effort: str = "fast",
     overrides: Overrides | None = None,
     rules: Iterable[Rule] = (),
@@ -75,14 +76,12 @@ def recipe(
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Pipeline:
     """The pipeline that `quantize` runs on the captured model, to print, edit and call."""
-    batches, rules = None if data is None else Batches.of(data), as_rules(rules)
-    shaping = [
-        Normalize(batches),
-        *([Rewrite(rules), Normalize()] if rules else []),
-        InsertQAT(precision, overrides, output_kinds),
-        FitTarget(target),
-        PlaceQuantizers(target),
-    ]
+    batches = None if data is None else Batches.of(data)
+    rules = as_rules(rules)
+    shaping: list[Pass] = [Normalize(batches)]
+    if rules:
+        shaping += [Rewrite(rules), Normalize()]
+    shaping += [InsertQAT(precision, overrides, output_kinds), FitTarget(target), PlaceQuantizers(target)]
     if batches is None:
         if effort != "fast" or solver not in (None, "nearest") or min_snr_db not in ("auto", None):
             raise ConfigError("effort, solver and min_snr_db need data; with data=None, weights are rounded to nearest")
@@ -103,7 +102,7 @@ def quantize(
     example_inputs: Any,
     data: Any,
     precision: str | Precision = "w8a8",
-    target: str | Target = "onnxruntime",
+    target: str | Target = DEFAULT_TARGET,
     effort: str = "fast",
     overrides: Overrides | None = None,
     rules: Iterable[Rule] = (),
@@ -139,7 +138,8 @@ def quantize(
     rules = as_rules(rules)
     if data is None and effort == "fast" and min_snr_db in ("auto", None):
         data = synthetic_data(model, example_inputs, precision)
-    with nullcontext() if data is None else Batches.opened(data) as batches, isolated(seed=0):
+    opened = nullcontext() if data is None else Batches.opened(data)
+    with opened as batches, isolated(seed=0):
         pipeline = recipe(
             batches,
             precision,
@@ -167,7 +167,8 @@ def capture_for(
     samples = data.samples(model, example)
     for _ in range(_MOST_CAPTURES):
         graph = capture(model, example, trainable=trainable, leaves=module_types(rules), more_inputs=samples)
-        if not (missed := unserved(graph, model, example, data, samples)):
+        missed = unserved(graph, model, example, data, samples)
+        if not missed:
             break
         samples += missed
     return graph
@@ -193,18 +194,22 @@ def distill(
     A student that has since been trained needs the `rules` that it was made with.
     """
     with Batches.opened(data) as batches, isolated(seed=0):
-        asks_for_training = blocks or loss or options.get("steps") or callable(options.get("augment"))
-        effort = effort or ("thorough" if asks_for_training else "fast")
+        if not effort:
+            asks_for_training = blocks or loss or options.get("steps") or callable(options.get("augment"))
+            effort = "thorough" if asks_for_training else "fast"
         fitting = Distill(batches, effort, blocks=blocks, loss=loss, **options)
         given = working_student(student, batches, output_kinds)
         teacher = teacher_of(model, given, rules)
-        fresh = fitting.apply(Calibrate(fitting.data, ranges or "mse").apply(clone(teacher.graph)), teacher.graph)
+        calibrated = Calibrate(fitting.data, ranges or "mse").apply(clone(teacher.graph))
+        fresh = fitting.apply(calibrated, teacher.graph)
         reference = teacher.graph if teacher.model is None else teacher.model
         # Starting afresh suits new data, but throws away what earlier training found.
-        if ranges or fitting.options.solver or fitting.error(fresh, reference) < fitting.error(given, reference):
+        is_method_chosen = ranges or fitting.options.solver
+        if is_method_chosen or fitting.error(fresh, reference) < fitting.error(given, reference):
             return fresh
         if teacher.model is None:
             return fitting.in_subfolder("as-given").apply(given, teacher.graph)
+        # `Distill` guards only against getting further from `teacher.graph`, which here is not the model.
         continued = fitting.in_subfolder("as-given").apply(clone(given), teacher.graph)
         return min(continued, given, key=lambda each: fitting.error(each, reference))
 
@@ -216,7 +221,7 @@ def require_student(student: Any) -> Captured:
 
 
 def working_student(student: Any, data: Batches, output_kinds: OutputKinds = None) -> Captured:
-    """A copy in eval mode. One that was pickled gets a real example again, since a made-up one may not suit it."""
+    """A copy in eval mode. A student that was pickled gets a real example again, since its made-up one may not do."""
     result = clone(require_student(student)).eval()
     if info_of(result).is_made_up:
         give_example(result, data.first_call(result, result.example or Call()))
@@ -227,14 +232,14 @@ def working_student(student: Any, data: Batches, output_kinds: OutputKinds = Non
 def teacher_of(
     model: nn.Module, student: fx.GraphModule, rules: Iterable[Rule] = (), graph: Captured | None = None
 ) -> Teacher:
-    """`graph` is the captured model, if that is at hand already."""
-    own, rules = _in_float(require_student(student)), as_rules(rules)
+    """What `student` is fitted to and judged against. `graph` is the captured model, if that is at hand already."""
+    own = _in_float(require_student(student))
+    rules = as_rules(rules)
     example = own.example or Call()
     if graph is None:
         graph = capture(model, example, trainable=info_of(own).trainable, leaves=module_types(rules))
     try:
-        inner = {prefix: call for prefix, region in regions(own) if prefix and (call := region.example)}
-        capture_below(graph, inner, module_types(rules))
+        capture_below(graph, _inner_examples(own), module_types(rules))
         if mismatch(graph, own) is None:
             return Teacher(own)
         # The student has been trained since, or a pass has changed what it computes.
@@ -252,6 +257,12 @@ def teacher_of(
     )
 
 
+def _inner_examples(student: Captured) -> dict[str, Call]:
+    """The example of each graph below an opaque module, by its path."""
+    examples = {prefix: region.example for prefix, region in regions(student) if prefix}
+    return {prefix: example for prefix, example in examples.items() if example}
+
+
 def _in_float(student: Captured) -> Captured:
     result = clone(student).eval()
     for quantizer in quantizers_in(result):
@@ -260,11 +271,16 @@ def _in_float(student: Captured) -> Captured:
 
 
 def _with_weights_of(graph: Captured, student: Captured, rules: list[Rule]) -> Captured:
+    """A copy of `student` that has the weights of the captured model, and keeps its own scales and equalization."""
     quantized = {op.name for op in all_ops(student) if isinstance(op.module, QuantLayer)}
     source = Pipeline(Normalize(), Rewrite(rules, warn=False), Normalize()).apply(clone(graph))
     chosen = {op.name: "w8a8" if op.name in quantized else "float" for op in all_ops(source) if op.is_layer}
     source = InsertQAT(overrides=by_exact_name(chosen)).apply(source)
-    weights = {key: value for key, value in source.state_dict().items() if "weight_quantizer." not in key}
+    weights = {
+        key: x
+        for key, x in source.state_dict().items()
+        if "weight_quantizer." not in key and not key.endswith(("input_factors", "output_factors"))
+    }
     result = clone(student)
-    result.load_state_dict({key: x for key, x in weights.items() if not key.endswith("put_factors")}, strict=False)
+    result.load_state_dict(weights, strict=False)
     return result

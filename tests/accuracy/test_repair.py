@@ -10,6 +10,7 @@ from torch import nn
 import fxquant as fq
 from fxquant import Kernel, Scheme
 from fxquant.accuracy import OutputRow
+from fxquant.accuracy.repair import repairer
 from fxquant.accuracy.verdict import is_good
 from fxquant.distillation.solving import LayerProblem
 from fxquant.formats import IntFormat
@@ -172,6 +173,21 @@ def test_a_target_without_float_ops_is_repaired_with_its_own_wider_kernels():
     x[::16] *= 300
     with pytest.warns(fq.AccuracyWarning, match=r"now takes an input of 16 bits \(w8a16\)"):
         assert not fq.report(model, fq.quantize(model, x, x, target=target), x).left_float
+
+
+def test_the_advice_names_the_students_own_target():
+    model, x = nn.Sequential(nn.Linear(4, 4)), rows()
+    model[0].bias.data += 1e4
+    with pytest.raises(fq.AccuracyError, match="The target 'litert' runs nothing wider"):
+        fq.quantize(model, x, x, target="litert")
+
+
+def test_dynamic_scales_are_tried_once_on_each_student(monkeypatch):
+    students, find = [], repairer.helpful_schemes
+    monkeypatch.setattr(repairer, "helpful_schemes", lambda *given: students.append(given[0]) or find(*given))
+    with pytest.warns(fq.AccuracyWarning, match="angle"):
+        fq.quantize(phases(), x := rows(), x)
+    assert len(students) == len(set(students)) > 0
 
 
 def test_no_solver_sees_the_samples_that_judge(monkeypatch):
