@@ -1,4 +1,8 @@
-"""Tensors in, tensors out: how ranges are chosen and weights are rounded. Nothing here knows of graphs or ranks."""
+"""Tensors in, tensors out: how ranges are chosen and weights are rounded. Nothing here knows of graphs or ranks.
+
+Read `ranges.py` for the range estimators, and `solvers.py` for the weight solvers, which build on `moments.py`,
+`scales.py` and `rounding.py`. `metrics.py`, `kinds.py` and `signals.py` say how an output's error is measured.
+"""
 
 from fxquant.algorithms.histogram import Histogram
 from fxquant.algorithms.moments import Moments

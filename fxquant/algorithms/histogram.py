@@ -9,6 +9,7 @@ from torch import Tensor
 from fxquant.formats import Scheme
 
 BINS = 16384
+"""Enough for 64 bins to each step of an 8-bit grid over the whole reach."""
 
 
 class Histogram:
@@ -18,22 +19,31 @@ class Histogram:
     """
 
     def __init__(self, sample: int | None = 100_000) -> None:
-        self.sample, self.counts, self.reach = sample, torch.zeros(BINS), 0.0
+        self.sample = sample
+        self.counts = torch.zeros(BINS)
+        self.reach = 0.0
         self.extremes: list[tuple[float, float]] = []
 
     def add(self, x: Tensor) -> None:
-        x = x.permute(
-            sorted(range(x.dim()), key=x.stride, reverse=True)
-        ).flatten()  # in memory order, that copies nothing
+        memory_order = sorted(range(x.dim()), key=x.stride, reverse=True)
+        x = x.permute(memory_order).flatten()  # In this order, flattening copies nothing.
         low, high = map(float, torch.aminmax(x))
         self.extremes.append((low, high))
         self._cover(max(-low, high))
         if self.reach:
-            stride = len(x) // (self.sample or len(x)) | 1
-            while math.gcd(stride, len(x)) > 1 and stride > 1:  # or it would skip whole channels
-                stride += 2
-            bins = (x[int(torch.randint(stride, ())) :: stride] / self.reach).add_(1).mul_(BINS // 2).int()
+            stride = self._stride(len(x))
+            start = int(torch.randint(stride, ()))
+            bins = (x[start::stride] / self.reach).add_(1).mul_(BINS // 2).int()
             self.counts += torch.bincount(bins.clamp_(0, BINS - 1), minlength=BINS).cpu() * stride
+
+    def _stride(self, size: int) -> int:
+        """An odd step between the values to count. If it shared a factor with `size`, it would skip whole channels."""
+        if not self.sample:
+            return 1
+        stride = (size // self.sample) | 1
+        while math.gcd(stride, size) > 1:
+            stride += 2
+        return stride
 
     def merge(self, other: "Histogram") -> None:
         for each in (self, other):
@@ -42,8 +52,8 @@ class Histogram:
         self.extremes += other.extremes
 
     def _cover(self, magnitude: float) -> None:
-        if magnitude > 0:
-            self.reach = self.reach or 2.0 ** math.ceil(math.log2(magnitude))
+        if magnitude > 0 and not self.reach:
+            self.reach = 2.0 ** math.ceil(math.log2(magnitude))
         while self.reach < magnitude:
             self.counts = F.pad(self.counts.view(-1, 2).sum(1), (BINS // 4, BINS // 4))
             self.reach *= 2
@@ -54,29 +64,31 @@ class Histogram:
         return torch.tensor([min(lows), max(highs)])
 
     def quantiles(self, share: float) -> Tensor:
-        """The value that `share` of all lie above, and the one that as many lie below."""
+        """The value that `share` of all values lie above, and the value that as many lie below."""
         tail = (1 - share) * self.counts.double().sum()
-        low, high = ((counts.double().cumsum(0) <= tail).sum() for counts in (self.counts, self.counts.flip(0)))
-        return (torch.stack([low - BINS // 2, BINS // 2 - high]) * (2 * self.reach / BINS)).clamp(*self.seen())
+        bins_below = (self.counts.double().cumsum(0) <= tail).sum()
+        bins_above = (self.counts.flip(0).double().cumsum(0) <= tail).sum()
+        ends = torch.stack([bins_below - BINS // 2, BINS // 2 - bins_above]) * (2 * self.reach / BINS)
+        return ends.clamp(*self.seen())
 
     def errors(self, ranges: Tensor, scheme: Scheme, clipping: float = 1, unseen: Tensor | None = None) -> Tensor:
-        """For each row of low and high, the squared error in units of a bin, with that of clipping counted so often.
+        """For each row of low and high, the squared error in units of a bin. Clipping counts `clipping` times.
 
         Each row of `unseen` is a low and a high that may yet come; together they count as one value at each end.
         """
-        unit, filled = (
-            self.reach / BINS * 2,
-            self.counts.nonzero()[:, 0],
-        )  # in bins, squares neither vanish nor overflow
-        centres, counts, grid = filled - BINS // 2 + 0.5, self.counts[filled], scheme.format
+        grid = scheme.format
+        unit = self.reach / BINS * 2  # In units of a bin, squares neither vanish nor overflow.
+        filled = self.counts.nonzero()[:, 0]
+        centres, counts = filled - BINS // 2 + 0.5, self.counts[filled]
         if unseen is not None:
             centres = torch.cat([centres, unseen.flatten() / unit])
             counts = torch.cat([counts, torch.full((unseen.numel(),), 1 / len(unseen))])
         scales, zero_points = scheme.fit(ranges[:, :1], ranges[:, 1:])
         scales, zero_points = scales / unit, zero_points.round()
-        exact = centres.where(centres.abs() >= 1, 0) / scales  # zeros from a ReLU are exact
+        # The two bins around zero hold the zeros of a ReLU, which have no error.
+        exact = centres.where(centres.abs() >= 1, 0) / scales
         inside = exact.clamp(grid.lowest - zero_points - 0.5, grid.highest - zero_points + 0.5)
-        errors = (
-            grid.snap(inside, zero_points).sub_(inside).square_().add_(exact.sub_(inside).square_(), alpha=clipping)
-        )
+        rounding_errors = grid.snap(inside, zero_points).sub_(inside).square_()
+        clipping_errors = exact.sub_(inside).square_()
+        errors = rounding_errors.add_(clipping_errors, alpha=clipping)
         return errors @ counts * scales[:, 0].square()

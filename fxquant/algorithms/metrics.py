@@ -9,12 +9,13 @@ from torch import Tensor
 from fxquant.graph.layers import widened
 from fxquant.graph.trees import tensors_in
 
-_MASK = 9000
-_IGNORED_OFFSET = 0.9  # The rest counts, since callers may read the logits themselves.
-_MOST_AT_ONCE = 1 << 20
+_MASK = 9000  # Models mask logits with -10,000 or less, and a logit added to that may raise it a little.
+_IGNORED_OFFSET = 0.9  # The rest of an offset counts, since callers may read the logits themselves.
+_MOST_AT_ONCE = 1 << 20  # A divergence takes several float64 copies of its logits.
+_ERROR_IN_DIVERGENCE = 1e-3  # With this share of the squared error added, a divergence of zero still has a gradient.
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-"""Takes one of the student's float outputs and the teacher's."""
+"""A loss takes one of the student's float outputs and the teacher's."""
 
 
 def without_offset(errors: Tensor, axis: int = -1, share: float = _IGNORED_OFFSET) -> Tensor:
@@ -24,26 +25,29 @@ def without_offset(errors: Tensor, axis: int = -1, share: float = _IGNORED_OFFSE
 
 def by_sample(x: Tensor) -> Tensor:
     """A row of real numbers for each index of the first axis."""
-    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+    if x.is_complex():
+        x = torch.view_as_real(x.resolve_conj())
     return widened(x).reshape(len(x) if x.dim() else 1, -1)
 
 
 def are_masked(x: Tensor) -> Tensor:
     """Logits are masked by -inf, or by a constant far below all the others. Such a value is no signal."""
     is_low = ~x.isfinite() | (x < -_MASK)
-    return is_low if not is_low.all() and x[~is_low].abs().max() < _MASK / 10 else ~x.isfinite()
+    others_are_far = not is_low.all() and x[~is_low].abs().max() < _MASK / 10
+    return is_low if others_are_far else ~x.isfinite()
 
 
 def sample_weights(energies: Tensor) -> Tensor:
-    """With these, a sample counts for no more than a typical one, so that a loud one hides nothing."""
+    """Weights with which no sample counts for more than a typical sample, so that an outlier hides nothing."""
     typical = energies[energies > 0].median() if (energies > 0).any() else energies.new_ones(())
     return 1 / energies.clamp(min=typical)
 
 
 def squared_error(student: Tensor, teacher: Tensor) -> Tensor:
-    """Relative to the tensor's own energy, so that outputs of different magnitudes all count."""
+    """The error relative to the teacher's energy, so that outputs of different magnitudes all count."""
     student, teacher = widened(student), widened(teacher)
-    if not (energy := torch.linalg.vector_norm(teacher).square()).isfinite():  # a masked logit
+    energy = torch.linalg.vector_norm(teacher).square()
+    if not energy.isfinite():  # Masked logits are left out.
         student, teacher = student.where(teacher.isfinite(), 0), teacher.where(teacher.isfinite(), 0)
         energy = teacher.square().sum()
     return (student - teacher).square().sum() / energy.clamp(min=1e-20)
@@ -58,19 +62,24 @@ def divergences(exact: Tensor, other: Tensor) -> Tensor:
 
 
 def output_loss(student: Tensor, teacher: Tensor, ignores_offset: bool = False) -> Tensor:
-    """For rows of logits. Squared error would prefer timid ones, so the KL divergence counts three times as much."""
+    """The loss for rows of logits: `(KL divergence ** 3 * squared error) ** (1 / 4)`.
+
+    Squared error alone would prefer logits that are too small.
+    """
     student, teacher = widened(student), widened(teacher)
-    error = squared_error(
-        teacher + without_offset(student - teacher, -1, 1 if ignores_offset else _IGNORED_OFFSET), teacher
-    )
+    ignored_share = 1 if ignores_offset else _IGNORED_OFFSET
+    error = squared_error(teacher + without_offset(student - teacher, -1, ignored_share), teacher)
     if not teacher.isfinite().all():
         return error
-    divergence = divergences(teacher, student).mean().clamp(min=0) + 1e-3 * error.cpu()
+    divergence = divergences(teacher, student).mean().clamp(min=0) + _ERROR_IN_DIVERGENCE * error.cpu()
     return ((divergence**3 * error.cpu() + 1e-80) ** 0.25).float().to(error.device)
 
 
 def error_at_own_gain(student: Tensor, teacher: Tensor) -> Tensor:
-    """Blind to the overall gain. Plain squared error would pay a noisy block to shrink its output, which compounds."""
+    """The squared error, without the part that an overall gain between a half and two explains.
+
+    Plain squared error would pay a noisy block to shrink its output, and that compounds from block to block.
+    """
     with torch.no_grad():
         flat, target = (widened(x).permute(student.dim_order()).flatten() for x in (student, teacher))
         gain = (flat.dot(flat) / flat.dot(target)).nan_to_num(1, 1, 1).clamp(0.5, 2)
@@ -78,5 +87,6 @@ def error_at_own_gain(student: Tensor, teacher: Tensor) -> Tensor:
 
 
 def summed(loss: Loss, student: Any, teacher: Any) -> Tensor:
+    """The sum of `loss` over the float tensors of two results, where their shapes agree."""
     pairs = zip(tensors_in(student), tensors_in(teacher), strict=False)
     return sum((loss(a, b) for a, b in pairs if a.is_floating_point() and a.shape == b.shape), torch.zeros(()))

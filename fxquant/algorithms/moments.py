@@ -11,10 +11,11 @@ from torch import Tensor
 from fxquant.errors import ConfigError
 from fxquant.graph.layers import Geometry, widened
 
-_LOUD = {False: 20, True: 200}
-"""How many times as large as most a patch of a Linear, or of a conv, must be to be left out."""
-_BAND = 384
-_PATCHES_PER_PRODUCT = 768
+# A patch is an outlier if its norm is so many times that of the smallest fifth of the patches.
+_OUTLIER_IN_LINEAR = 20
+_OUTLIER_IN_CONV = 200
+_BAND = 384  # A covariance is summed in bands of so many rows, which leave out most of its lower triangle.
+_PATCHES_PER_PRODUCT = 768  # Patches wait until there are so many, because one large product is faster than many small.
 
 
 def windows(geometry: Geometry, x: Tensor) -> Tensor:
@@ -22,43 +23,74 @@ def windows(geometry: Geometry, x: Tensor) -> Tensor:
     rank = len(geometry.kernel)
     if not rank:
         return x.reshape(-1, x.shape[-1])
-    x = x if x.dim() == rank + 2 else x[None]
-    stride, spans = geometry.stride, [(k - 1) * d for k, d in zip(geometry.kernel, geometry.dilation, strict=True)]
-    if geometry.output_padding is not None:  # a plain conv over the input with zeros put between its values
-        spread = x.new_zeros(*x.shape[:2], *((n - 1) * s + 1 for n, s in zip(x.shape[2:], stride, strict=True)))
-        spread[(slice(None), slice(None), *(slice(None, None, s) for s in stride))] = x
-        sides = zip(spans[::-1], geometry.padding[::2], geometry.output_padding[::-1], strict=True)
-        x, stride = F.pad(spread, [span - p + more for span, p, extra in sides for more in (0, extra)]), (1,) * rank
+    if x.dim() != rank + 2:  # A conv also takes a single sample.
+        x = x[None]
+    spans = [(size - 1) * dilation for size, dilation in zip(geometry.kernel, geometry.dilation, strict=True)]
+    stride = geometry.stride
+    if geometry.is_transposed:
+        x = _spread_out(geometry, x, spans)
+        stride = (1,) * rank
     elif any(geometry.padding):
         x = geometry.pad(x)
     x = x.movedim(1, -1)
-    x = x.contiguous() if math.prod(geometry.kernel) > 1 else x
+    if math.prod(geometry.kernel) > 1:
+        x = x.contiguous()
     for axis in range(rank):
         x = x.unfold(1 + axis, spans[axis] + 1, stride[axis])[..., :: geometry.dilation[axis]]
     return x.movedim(1 + rank, -1)
 
 
+def _spread_out(geometry: Geometry, x: Tensor, spans: list[int]) -> Tensor:
+    """A transposed conv is a plain conv over this tensor: its input with zeros between the values, and padded."""
+    assert geometry.output_padding is not None
+    sizes = [(size - 1) * stride + 1 for size, stride in zip(x.shape[2:], geometry.stride, strict=True)]
+    spread = x.new_zeros(*x.shape[:2], *sizes)
+    steps = [slice(None, None, stride) for stride in geometry.stride]
+    spread[(slice(None), slice(None), *steps)] = x
+    widths = []
+    # `F.pad` and `geometry.padding` both begin with the last axis.
+    for span, padding, extra in zip(spans[::-1], geometry.padding[::2], geometry.output_padding[::-1], strict=True):
+        widths += [span - padding, span - padding + extra]
+    return F.pad(spread, widths)
+
+
+def _positions(geometry: Geometry, view: Tensor) -> torch.Size:
+    """The sizes of the leading axes of a result of `windows`."""
+    return view.shape[: view.dim() - 1 - len(geometry.kernel)]
+
+
 def patches(geometry: Geometry, view: Tensor, picked: Tensor) -> Tensor:
     """`[groups, patches, K]` at the picked positions, with K in the order of the layer's rows."""
-    positions = view.shape[: view.dim() - 1 - len(geometry.kernel)]
+    positions = _positions(geometry, view)
     if math.prod(geometry.kernel) == 1 and view.is_contiguous():
         found = view.flatten(0, len(positions) - 1).index_select(0, picked.to(view.device))
     else:
         found = view[tuple(torch.from_numpy(index) for index in np.unravel_index(picked.numpy(), positions))]
     found = widened(found).reshape(len(picked), -1, geometry.groups, geometry.in_channels // geometry.groups)
-    found = found.flip(1) if geometry.is_transposed else found
+    if geometry.is_transposed:
+        found = found.flip(1)
     return found.permute(2, 0, 1, 3).reshape(geometry.groups, len(picked), -1)
 
 
-def _are_usual(rows: Tensor, loud: float) -> Tensor:
-    """One massive token, or padding with a sentinel, would decide the fit for all the other rows."""
-    sizes = torch.linalg.vector_norm(rows, dim=1)
-    live = sizes[sizes > 0]
-    return sizes <= loud * live.kthvalue(len(live) // 5 + 1).values if len(live) >= 5 else sizes >= 0
+def _are_usual(geometry: Geometry, rows: Tensor) -> Tensor:
+    """False for outliers. One massive token, or padding with a sentinel, would decide the fit for all other rows."""
+    norms = torch.linalg.vector_norm(rows, dim=1)
+    live = norms[norms > 0]
+    if len(live) < 5:
+        return norms >= 0
+    ratio = _OUTLIER_IN_CONV if geometry.kernel else _OUTLIER_IN_LINEAR
+    return norms <= ratio * live.kthvalue(len(live) // 5 + 1).values
+
+
+def _column_blocks(width: int, widest: int) -> list[slice]:
+    """As few slices of like size as keep to `widest`. The size is even, so that pairs of codes stay together."""
+    count = math.ceil(width / widest)
+    size = math.ceil(width / count / 2) * 2
+    return [slice(start, min(start + size, width)) for start in range(0, width, size)]
 
 
 class Moments:
-    """What a sample of `count` patches `x` of a layer's input in the student tells. Each tensor has the groups first.
+    """Statistics of `count` patches `x`, sampled from a layer's input in the student. Each tensor has the groups first.
 
     The error of a patch is what the teacher gives there, less what the teacher's weights make of `x`.
 
@@ -70,27 +102,34 @@ class Moments:
     """
 
     def __init__(self, geometry: Geometry, weight: Tensor, bias: Tensor, needs: str, widest: int) -> None:
-        self._geometry, self._weight, self._bias, self.count = geometry, weight, bias[:, None], 0
+        self._geometry = geometry
+        self._weight = weight
+        self._bias = bias[:, None]
+        self.count = 0
         groups, rows, width = weight.shape
-        size = math.ceil(width / math.ceil(width / widest) / 2) * 2  # even, so that pairs of codes stay together
-        starts = range(0, width if needs == "covariance" else 0, size)
-        sizes = {start: min(size, width - start) for start in starts}
-        self.blocks = [(slice(start, start + n), weight.new_zeros(groups, n, n)) for start, n in sizes.items()]
-        self.with_errors = weight.new_zeros(groups, width * (len(self.blocks) == 1), rows)
+        self.blocks: list[tuple[slice, Tensor]] = []
+        if needs == "covariance":
+            for columns in _column_blocks(width, widest):
+                size = columns.stop - columns.start
+                self.blocks.append((columns, weight.new_zeros(groups, size, size)))
+        self.with_errors = weight.new_zeros(groups, width if len(self.blocks) == 1 else 0, rows)
         self._waiting: list[tuple[Tensor, Tensor | None]] = []
-        self._centre: Tensor | None = None  # subtracted first, or float32 sums would cancel
-        self._x, self._xx, self._e, self._ee = (weight.new_zeros(groups, 1, n) for n in (width, width, rows, rows))
+        self._centre: Tensor | None = None
+        """The mean of the first patches. It is subtracted from all patches, or float32 sums would cancel."""
+        self._input_sums = weight.new_zeros(groups, 1, width)
+        self._input_squares = weight.new_zeros(groups, 1, width)
+        self._error_sums = weight.new_zeros(groups, 1, rows)
+        self._error_squares = weight.new_zeros(groups, 1, rows)
 
     @property
     def covariance(self) -> Tensor:
         """`[groups, K, K]`, centred. It is zero between blocks."""
-        if not (parts := [block for _, block in self.blocks]):
+        parts = [block for _, block in self.blocks]
+        if not parts:
             raise ConfigError("a solver that reads moments.covariance must set needs = 'covariance'")
-        return (
-            parts[0]
-            if len(parts) == 1
-            else torch.stack([torch.block_diag(*group) for group in zip(*parts, strict=True)])
-        )
+        if len(parts) == 1:
+            return parts[0]
+        return torch.stack([torch.block_diag(*group) for group in zip(*parts, strict=True)])
 
     def positions_in(self, x: Tensor) -> int:
         """About how many patches an input has."""
@@ -101,72 +140,86 @@ class Moments:
         """Take one patch from each of `most` stretches of the input's positions, or all."""
         if not x.numel():
             return
-        view, (groups, rows, _) = windows(self._geometry, x), self._weight.shape
-        positions = math.prod(view.shape[: view.dim() - 1 - len(self._geometry.kernel)])
-        count, y = min(positions, most), None
+        geometry = self._geometry
+        groups, rows, _ = self._weight.shape
+        view = windows(geometry, x)
+        positions = math.prod(_positions(geometry, view))
+        count = min(positions, most)
         picked = (torch.arange(count) * positions + torch.randint(positions - count + 1, (count,))) // count
-        found = patches(self._geometry, view, picked)
-        if (
-            self._geometry.groups == 1
-            and not (is_usual := _are_usual(found[0], _LOUD[bool(self._geometry.kernel)])).all()
-        ):
-            found, picked = found[:, is_usual], picked[is_usual.cpu()]
+        found = patches(geometry, view, picked)
+        if geometry.groups == 1:
+            is_usual = _are_usual(geometry, found[0])
+            if not is_usual.all():
+                found, picked = found[:, is_usual], picked[is_usual.cpu()]
+        y = None
         if teacher_output is not None and teacher_output.numel() == positions * groups * rows:
-            y = teacher_output.movedim(self._geometry.channel_axis, -1).reshape(positions, groups, rows)
+            y = teacher_output.movedim(geometry.channel_axis, -1).reshape(positions, groups, rows)
             y = widened(y.index_select(0, picked.to(y.device))).transpose(0, 1)
         self.count += len(picked)
         self._waiting.append((found, y))
         if sum(x.shape[:2].numel() for x, _ in self._waiting) >= _PATCHES_PER_PRODUCT:
             self._sum_waiting()
 
-    def _errors(self, x: Tensor, y: Tensor | None) -> Tensor:
-        return (
-            x.new_zeros(*x.shape[:2], self._weight.shape[1])
-            if y is None
-            else (y - self._bias).baddbmm_(x, self._weight.mT, alpha=-1)
-        )
-
     def _sum_waiting(self) -> None:
         xs, ys = zip(*self._waiting, strict=True)
         self._waiting.clear()
         x = torch.cat(xs, 1)
-        e = self._errors(x, None if any(y is None for y in ys) else torch.cat(ys, 1))
-        self._centre = x.mean(1, keepdim=True) if self._centre is None else self._centre
+        if any(y is None for y in ys):
+            errors = x.new_zeros(*x.shape[:2], self._weight.shape[1])
+        else:
+            errors = (torch.cat(ys, 1) - self._bias).baddbmm_(x, self._weight.mT, alpha=-1)
+        if self._centre is None:
+            self._centre = x.mean(1, keepdim=True)
         x -= self._centre
-        self._x += x.sum(1, keepdim=True)
-        self._e += e.sum(1, keepdim=True)
-        self._ee += e.square().sum(1, keepdim=True)
-        if not self.blocks:
-            self._xx += x.square().sum(1, keepdim=True)
+        self._input_sums += x.sum(1, keepdim=True)
+        self._error_sums += errors.sum(1, keepdim=True)
+        self._error_squares += errors.square().sum(1, keepdim=True)
+        if not self.blocks:  # Otherwise the diagonals of the blocks hold the squares.
+            self._input_squares += x.square().sum(1, keepdim=True)
         if len(self.blocks) == 1:
-            self.with_errors.baddbmm_(x.mT, e)
+            self.with_errors.baddbmm_(x.mT, errors)
         for columns, block in self.blocks:
             part = x[:, :, columns]
-            for start in range(0, part.shape[2], _BAND):  # the upper triangle is enough
-                block[:, start : start + _BAND, start:].baddbmm_(
-                    part[:, :, start : start + _BAND].mT, part[:, :, start:]
-                )
+            for start in range(0, part.shape[2], _BAND):  # `finish` mirrors the upper triangle.
+                band = slice(start, start + _BAND)
+                block[:, band, start:].baddbmm_(part[:, :, band].mT, part[:, :, start:])
 
     def finish(self, add_up: Callable[..., None] = lambda *_: None) -> None:
         """Centre the sums on the mean of all patches. `add_up` replaces tensors by their sums over the ranks."""
         if self._waiting:
             self._sum_waiting()
-        own_count, centre = self.count, torch.zeros_like(self._x) if self._centre is None else self._centre
-        add_up(total := torch.tensor(own_count), sums := self._x + own_count * centre)
-        self.count, count = int(total), max(int(total), 1)
-        self.input_mean = sums / count
-        shift = centre - self.input_mean
-        midway = self._x + own_count * shift / 2
-        self._xx += 2 * midway * shift
-        if len(self.blocks) == 1:
-            self.with_errors.baddbmm_(shift.mT, self._e)
-        for columns, block in self.blocks:
-            block.baddbmm_(
-                torch.cat([midway, shift], 1)[:, :, columns].mT, torch.cat([shift, midway], 1)[:, :, columns]
-            )
-        for sums in (self._e, self._ee, self._xx, self.with_errors, *(block for _, block in self.blocks)):
+        centre = torch.zeros_like(self._input_sums) if self._centre is None else self._centre
+        total_count = torch.tensor(self.count)
+        total_inputs = self._input_sums + self.count * centre
+        add_up(total_count, total_inputs)
+        divisor = max(int(total_count), 1)
+        self.input_mean = total_inputs / divisor
+        self._shift_own_patches(centre - self.input_mean)
+        self.count = int(total_count)
+
+        covariances = [block for _, block in self.blocks]
+        for sums in (self._error_sums, self._error_squares, self._input_squares, self.with_errors, *covariances):
             add_up(sums)
-            sums /= count
-        diagonals = [block.triu_().add_(block.triu(1).mT).diagonal(dim1=1, dim2=2) for _, block in self.blocks]
-        self.variances = (torch.cat(diagonals, 1)[:, None] if diagonals else self._xx).clamp(min=0)
-        self.error_mean, self.error_variances = self._e, (self._ee - self._e.square()).clamp(min=0)
+            sums /= divisor
+        for block in covariances:
+            block.triu_().add_(block.triu(1).mT)
+        if covariances:
+            variances = torch.cat([block.diagonal(dim1=1, dim2=2) for block in covariances], 1)[:, None]
+        else:
+            variances = self._input_squares
+        self.variances = variances.clamp(min=0)
+        self.error_mean = self._error_sums
+        self.error_variances = (self._error_squares - self.error_mean.square()).clamp(min=0)
+
+    def _shift_own_patches(self, shift: Tensor) -> None:
+        """Make the sums of products what they would be if `shift` had been added to each of this rank's patches.
+
+        With `m = Σ x + count · shift / 2`, the sum `Σ x xᵀ` grows by `m shiftᵀ + shift mᵀ`.
+        """
+        midway = self._input_sums + self.count * shift / 2
+        self._input_squares += 2 * midway * shift
+        if len(self.blocks) == 1:
+            self.with_errors.baddbmm_(shift.mT, self._error_sums)
+        left, right = torch.cat([midway, shift], 1), torch.cat([shift, midway], 1)
+        for columns, block in self.blocks:
+            block.baddbmm_(left[:, :, columns].mT, right[:, :, columns])

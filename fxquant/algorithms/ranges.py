@@ -10,9 +10,18 @@ from fxquant.algorithms.lookup import looked_up
 from fxquant.errors import ConfigError
 from fxquant.formats import Scheme
 
+_GUMBEL_SCALE = 0.78  # The scale of a Gumbel law is √6 / π times its deviation.
+_EXCESSES = (0.2, 0.7, 2.1)  # These are the means of the three thirds of an exponential law, in units of its scale.
+_LEAST_BINS_PER_STEP = 8  # With fewer, the histogram cannot tell the rounding error of a grid.
+_FINE_GRID_MARGIN = 1.5  # A grid finer than that has steps to spare, so it reaches well beyond all that is expected.
+# Clipping errors all point one way, so they add up downstream, where rounding errors cancel. They count once for
+# every `_STEPS_PER_CLIPPING_WEIGHT` steps of the grid, which is ten times at 8 bits.
+_STEPS_PER_CLIPPING_WEIGHT = 25
+_LEAST_CLIPPING_WEIGHT = 3.0
+
 
 class RangeEstimator(Protocol):
-    """Each range gets a copy of its own."""
+    """Chooses the range of one tensor. Each range gets its own copy of the estimator."""
 
     def add(self, x: Tensor) -> None:
         """See one batch of the float tensor. It is finite and not empty, and must not be changed."""
@@ -25,7 +34,7 @@ class RangeEstimator(Protocol):
 
 
 class MinMax(Histogram):
-    """The extremes."""
+    """Covers the lowest and the highest value seen."""
 
     def __init__(self) -> None:
         super().__init__(sample=1)
@@ -40,6 +49,7 @@ class Percentile(Histogram):
     def __init__(self, percent: float = 99.99) -> None:
         if not 50 < percent <= 100:
             raise ConfigError(f"percent must be above 50 and at most 100, such as 99.99, not {percent!r}")
+        # A sample of this size has about ten values beyond each end.
         super().__init__(sample=round(1000 / (100 - percent)) if percent < 100 else None)
         self.percent = percent
 
@@ -55,7 +65,9 @@ class Ifmr(Percentile):
 
     def range(self, scheme: Scheme) -> tuple[Tensor, Tensor]:
         candidates = torch.linspace(0.7, 1.3, 61)[:, None] * _around_zero(self.quantiles(self.percent / 100))
-        return _pair(candidates[self.errors(candidates, scheme).argmin() if self.reach else 0])
+        if not self.reach:  # It has seen only zeros.
+            return _pair(candidates[0])
+        return _pair(candidates[self.errors(candidates, scheme).argmin()])
 
 
 class Mse(Histogram):
@@ -66,26 +78,31 @@ class Mse(Histogram):
 
         Batch extremes follow a Gumbel law, whose spread says by how much. This matters for small tensors.
         """
-        seen, extremes = _around_zero(self.seen()), torch.tensor(self.extremes, dtype=torch.float64)
-        return seen + torch.tensor([[0.2], [0.7], [2.1]]) * 0.78 * extremes.std(0, correction=0).float() * seen.sign()
+        seen = _around_zero(self.seen())
+        deviations = torch.tensor(self.extremes, dtype=torch.float64).std(0, correction=0).float()
+        return seen + torch.tensor(_EXCESSES)[:, None] * _GUMBEL_SCALE * deviations * seen.sign()
 
     def range(self, scheme: Scheme) -> tuple[Tensor, Tensor]:
         unseen = self._unseen()
-        if 8 << scheme.bits > BINS or not self.reach:  # finer than the bins, and with steps to spare
-            return _pair(1.5 * unseen[-1])
-        widest = ends = unseen[-1]
-        # Clipping errors all point one way, so they add up downstream where rounding errors cancel.
-        clipping = max(3.0, 2**scheme.bits / 25)
+        widest = unseen[-1]
+        if _LEAST_BINS_PER_STEP * 2**scheme.bits > BINS or not self.reach:
+            return _pair(_FINE_GRID_MARGIN * widest)
+        clipping = max(_LEAST_CLIPPING_WEIGHT, 2**scheme.bits / _STEPS_PER_CLIPPING_WEIGHT)
 
-        def best(sides: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-            candidates = torch.where(sides, widest * shares[:, None], ends)
+        def best(ends: Tensor, moves: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+            """The best range, and its share, when each end that `moves` is set to `shares` of the widest."""
+            candidates = torch.where(moves, widest * shares[:, None], ends)
             index = self.errors(candidates, scheme, clipping, unseen).argmin()
             return candidates[index], shares[index]
 
+        low, high, both = torch.tensor([[True, False], [False, True], [True, True]])
         is_two_sided = scheme.has_zero_points and widest.all()
-        for sides in torch.tensor([[False, True], [True, False], [False, True]] if is_two_sided else [[True, True]]):
-            roughly = best(sides, torch.logspace(0, -1.7, 18))[1]
-            ends = best(sides, (roughly * torch.logspace(0.085, -0.085, 11)).clamp(max=1))[0]
+        turns = [high, low, high] if is_two_sided else [both]
+        ends = widest
+        for moves in turns:
+            # A coarse search goes down to a fiftieth, and a fine search covers the steps beside its result.
+            _, roughly = best(ends, moves, torch.logspace(0, -1.7, 18))
+            ends, _ = best(ends, moves, (roughly * torch.logspace(0.085, -0.085, 11)).clamp(max=1))
         return _pair(ends)
 
 

@@ -4,7 +4,6 @@ Tensors are `[groups, K, rows]`, so that one input's weights lie side by side.
 """
 
 import functools
-import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -13,13 +12,21 @@ from torch import Tensor
 
 from fxquant.formats import PairLimit, Scheme
 
-_PANEL = 64
-_SWEEPS = 2
+_PANEL = 64  # So many inputs are rounded one by one, and then one matrix product updates all the others.
+_MOST_BITS_FOR_DESCENT = 4  # With more bits, coordinate descent gains little.
+_DESCENT_SWEEPS = 2  # Each sweep costs about as much as the rounding with feedback.
+_MOST_DAMPING = 1e6  # A matrix that fails even then holds NaN, and more damping would not help.
+
+# The search of `Rounder.thoroughly`. Higher counts find slightly better codes, and take longer in proportion.
 _GENERATIONS = 4
-_MOST_TRIALS = 16  # for each row in a generation
-_TRIAL_BUDGET = 4e9  # rows x K x K x trials, in a generation
-_PROJECTIONS = 8
-_TEMPERATURES = torch.linspace(0.5, 0.1, 24).tolist()  # in a row's error per weight. Hotter forgets the good start
+_MOST_TRIALS = 16  # Each row gets up to so many trials in a generation.
+_TRIAL_BUDGET = 4e9  # This bounds rows x K x K x trials in a generation, so that large layers get fewer trials.
+_SCALE_DEVIATION = 0.07  # A trial's log scale deviates so far from the best.
+_ZERO_POINT_DEVIATION = 0.15  # A trial's zero point deviates by so many codes for each bit, up to four bits.
+_PROJECTIONS = 8  # ADMM takes so many steps to move the weights into the range.
+_ADMM_PENALTY = 0.3  # Its penalty is this share of the inputs' median variance.
+_TEMPERATURES = torch.linspace(0.5, 0.1, 24).tolist()
+"""The noise of each annealing sweep, in units of a row's error per weight. More would forget the good start."""
 
 
 class Codes(NamedTuple):
@@ -31,13 +38,14 @@ class Codes(NamedTuple):
 
 
 def cholesky(covariance: Tensor, damping: float) -> Tensor:
+    """The factor of `covariance + damping * I`, with as much more damping as it needs to succeed."""
     while True:
         damped = covariance.clone()
         damped.diagonal(dim1=1, dim2=2).add_(damping)
         factor, failures = torch.linalg.cholesky_ex(damped)
-        if not failures.any() or damping > 1e6:
+        if not failures.any() or damping > _MOST_DAMPING:
             return factor
-        damping *= 10  # float32 sums can be a little short of positive definite
+        damping *= 10  # Float32 sums can be a little short of positive definite.
 
 
 def _panels(width: int) -> list[slice]:
@@ -45,45 +53,70 @@ def _panels(width: int) -> list[slice]:
 
 
 class Rounder:
-    """For one block of a layer. It takes over `covariance`, which is that of the block's inputs."""
+    """Rounds one block of a layer's columns. It takes over the `covariance` of those inputs, and damps it."""
 
     def __init__(
         self, covariance: Tensor, damping: float, scheme: Scheme, limit: PairLimit | None, tunes_scales: bool
     ) -> None:
-        self.scheme, self.grid, self.limit, self.tunes_scales = scheme, scheme.format, limit, tunes_scales
-        self.covariance, self.variances = covariance, covariance.diagonal(dim1=1, dim2=2)
+        self.scheme = scheme
+        self.grid = scheme.format
+        self.limit = limit
+        self.tunes_scales = tunes_scales
+        self.covariance = covariance
+        self.variances = covariance.diagonal(dim1=1, dim2=2)
         self.order = self.variances.sum(0).argsort(descending=True, stable=True)
-        self.variances += damping
+        self.variances += damping  # This is a view, so the covariance is damped too.
         backwards = self.order.flip(0)
         factor = cholesky(covariance[:, backwards[:, None], backwards], 1e-6).flip(1, 2)
         self.feedback = factor / factor.diagonal(dim1=1, dim2=2)[:, None, :]
 
     def quickly(self, wanted: Tensor, scales: Tensor, zero_points: Tensor) -> Codes:
+        """Round with error feedback, and on a coarse grid improve the result by coordinate descent."""
         found = self.with_feedback(wanted, scales, zero_points)
-        return self._descend(found, wanted) if self.grid.bits <= 4 else found  # with more bits it gains little
+        return self._descend(found, wanted) if self.grid.bits <= _MOST_BITS_FOR_DESCENT else found
 
     def thoroughly(self, wanted: Tensor, scales: Tensor, zero_points: Tensor) -> Codes:
         """Try other scales and zero points around each row's best so far, and then anneal the codes."""
-        generator = torch.Generator().manual_seed(0)  # all ranks must draw the same
+        generator = torch.Generator().manual_seed(0)  # All ranks must draw the same numbers.
         scales, zero_points = (x.expand(len(wanted), -1, wanted.shape[2]) for x in (scales, zero_points))
         best = self.quickly(wanted, scales, zero_points)
-        trials = max(1, min(int(_TRIAL_BUDGET / wanted.numel() / wanted.shape[1]), _MOST_TRIALS * self.tunes_scales))
+        if self.tunes_scales:
+            generations = _GENERATIONS
+            trials = max(1, min(int(_TRIAL_BUDGET / wanted.numel() / wanted.shape[1]), _MOST_TRIALS))
+        else:
+            generations = trials = 1
         repeated = wanted.repeat(1, 1, trials)
-        for generation in range(_GENERATIONS if self.tunes_scales else 1):
-            scales, zero_points = (x.repeat(1, 1, trials) for x in best[1:])
-            stretch, shift = torch.randn(2, *scales.shape, generator=generator).to(scales) * bool(generation)
-            scales *= (0.07 * stretch).exp()
-            if self.scheme.has_zero_points:
-                zero_points += (0.15 * min(self.grid.bits, 4) * shift).round()
-                zero_points.clamp_(self.grid.lowest, self.grid.highest)
+        for generation in range(generations):
+            # The first generation keeps the scales, and only tries moving the weights into their range.
+            distance = 0.0 if generation == 0 else 1.0
+            scales, zero_points = self._trials_around(best, trials, distance, generator)
             start = self.with_feedback(self._within_range(repeated, scales, zero_points), scales, zero_points)
             best = self._best(wanted, best, self._descend(start, repeated))
-        if self.limit:  # annealing is a descent, which would move no code
+        if self.limit:  # Annealing is a descent, which could move no code.
             return best
-        energies = self._errors(best, wanted) / best.scales / wanted.shape[1] / self.variances[:, :, None]
-        draws = (torch.rand(wanted.shape, generator=generator).to(wanted).logit_(1e-6) for _ in _TEMPERATURES)
-        noises = (draw.mul_(heat * energies) for draw, heat in zip(draws, _TEMPERATURES, strict=True))
-        return self._best(wanted, best, self._descend(best, wanted, noises))
+        return self._best(wanted, best, self._anneal(best, wanted, generator))
+
+    def _trials_around(
+        self, best: Codes, trials: int, distance: float, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Random scales and zero points near those of `best`, for `trials` copies of all the rows."""
+        scales, zero_points = best.scales.repeat(1, 1, trials), best.zero_points.repeat(1, 1, trials)
+        stretch, shift = torch.randn(2, *scales.shape, generator=generator).to(scales) * distance
+        scales *= (_SCALE_DEVIATION * stretch).exp()
+        if self.scheme.has_zero_points:
+            zero_points += (_ZERO_POINT_DEVIATION * min(self.grid.bits, 4) * shift).round()
+            zero_points.clamp_(self.grid.lowest, self.grid.highest)
+        return scales, zero_points
+
+    def _anneal(self, start: Codes, wanted: Tensor, generator: torch.Generator) -> Codes:
+        """Coordinate descent with logistic noise that dies down."""
+        energies = self._errors(start, wanted) / start.scales / wanted.shape[1] / self.variances[:, :, None]
+
+        def noise_at(temperature: float) -> Tensor:
+            logistic = torch.rand(wanted.shape, generator=generator).to(wanted).logit_(1e-6)
+            return logistic.mul_(temperature * energies)
+
+        return self._descend(start, wanted, map(noise_at, _TEMPERATURES))
 
     def _errors(self, found: Codes, wanted: Tensor) -> Tensor:
         """The variance of each row's error."""
@@ -91,8 +124,9 @@ class Rounder:
         return (self.covariance @ misses).mul_(misses).sum(1, keepdim=True).nan_to_num(torch.inf)
 
     def _best(self, wanted: Tensor, *candidates: Codes) -> Codes:
-        """Row by row. A candidate may hold several trials of all the rows, one after the other."""
-        rows, found = wanted.shape[2], Codes(*(torch.cat(parts, 2) for parts in zip(*candidates, strict=True)))
+        """The best candidate for each row. A candidate may hold several trials of all the rows, one after the other."""
+        rows = wanted.shape[2]
+        found = Codes(*(torch.cat(parts, 2) for parts in zip(*candidates, strict=True)))
         errors = self._errors(found, wanted.repeat(1, 1, found.codes.shape[2] // rows))
         winners = errors.unflatten(2, (-1, rows)).argmin(2, keepdim=True)
         return Codes(*(x.unflatten(2, (-1, rows)).take_along_dim(winners, 2)[:, :, 0] for x in found))
@@ -101,16 +135,21 @@ class Rounder:
         return self.grid.lowest - zero_points, self.grid.highest - zero_points
 
     @functools.cached_property
-    def _smoothing(self) -> Tensor:
-        penalty = 0.3 * float(self.variances.median())
+    def _coupling(self) -> Tensor:
+        """By how much each weight's best value falls when another weight rises by one."""
+        return self.covariance / self.variances[:, :, None]
+
+    @functools.cached_property
+    def _admm_step(self) -> Tensor:
+        penalty = _ADMM_PENALTY * float(self.variances.median())
         return torch.cholesky_inverse(cholesky(self.covariance, penalty)).mul_(penalty)
 
     def _within_range(self, wanted: Tensor, scales: Tensor, zero_points: Tensor) -> Tensor:
-        """Real weights inside the range, of which the others make up for those that had to be clipped (by ADMM)."""
+        """Real weights inside the range, where the unclipped weights make up for the clipped (found by ADMM)."""
         low, high = (end * scales for end in self._ends(zero_points))
         inside, excess = wanted.clamp(low, high), torch.zeros_like(wanted)
         for _ in range(_PROJECTIONS):
-            free = torch.baddbmm(wanted + excess, self._smoothing, inside - excess - wanted)
+            free = torch.baddbmm(wanted + excess, self._admm_step, inside - excess - wanted)
             inside = free.clamp(low, high)
             excess = free.sub_(inside)
         return inside
@@ -120,27 +159,38 @@ class Rounder:
 
         With the covariance as U D Uᵀ, input j aims at `exact[j] + errors[:j] @ U[:j, j]`, which needs no inverse.
         """
-        limit, feedback, width = self.limit, self.feedback, wanted.shape[1]
-        exact, places = wanted[:, self.order].contiguous(), self.order.argsort()
-        aims, grids = exact.clone(), self._grids(scales, zero_points, self.order)
-        partner_places = torch.full_like(places, width)
-        if limit:
-            first, second = limit.pairs(places)
-            partner_places[first], partner_places[second] = second, first
-        partners: list[int] = partner_places.tolist()
+        width = wanted.shape[1]
+        places = self.order.argsort()
+        # Each input's weights in `exact` turn into their errors once they are rounded.
+        exact = wanted[:, self.order].contiguous()
+        aims = exact.clone()
+        grids = self._grids(scales, zero_points, self.order)
+        partners = self._partners(places)
         codes: list[Tensor] = []
         for panel in _panels(width):
-            near, links, errors = aims[:, panel], feedback[:, panel, panel, None].unbind(1), exact[:, panel]
-            for aim, error, link, (scale, low, high) in zip(
-                near.split(1, 1), errors.split(1, 1), links, grids[panel], strict=True
-            ):
+            panel_aims, errors = aims[:, panel], exact[:, panel]
+            links = self.feedback[:, panel, panel, None].unbind(1)
+            inputs = zip(panel_aims.split(1, 1), errors.split(1, 1), links, grids[panel], strict=True)
+            for aim, error, link, (scale, low, high) in inputs:
                 steps = aim / scale
-                if limit and (place := partners[len(codes)]) < len(codes):
-                    steps.add_(codes[place]).clamp_(-limit.most, limit.most).sub_(codes[place])
-                codes.append(self.grid.nearest(steps.clamp_(low, high)))
-                near.addcmul_(link, error.addcmul_(codes[-1], scale, value=-1))
-            aims[:, panel.stop :].baddbmm_(feedback[:, panel, panel.stop :].mT, errors)
+                partner = partners[len(codes)]
+                if self.limit and partner < len(codes):  # The other code of the pair is fixed already.
+                    steps.add_(codes[partner]).clamp_(-self.limit.most, self.limit.most).sub_(codes[partner])
+                code = self.grid.nearest(steps.clamp_(low, high))
+                codes.append(code)
+                error.addcmul_(code, scale, value=-1)
+                panel_aims.addcmul_(link, error)
+            aims[:, panel.stop :].baddbmm_(self.feedback[:, panel, panel.stop :].mT, errors)
         return Codes(torch.cat(codes, 1)[:, places], scales, zero_points)
+
+    def _partners(self, places: Tensor) -> list[int]:
+        """For each place in the order of rounding, the place of the other input of its pair, or K if there is none."""
+        partners = torch.full_like(places, len(places))
+        if self.limit:
+            first, second = self.limit.pairs(places)
+            partners[first] = second
+            partners[second] = first
+        return partners.tolist()
 
     def _grids(self, scales: Tensor, zero_points: Tensor, order: Any = slice(None)) -> list[tuple[Tensor, ...]]:
         """For each input: its scales, and its lowest and highest codes."""
@@ -152,29 +202,38 @@ class Rounder:
     def _descend(self, start: Codes, wanted: Tensor, noises: Iterable[Tensor] = ()) -> Codes:
         """Coordinate descent: give each code in turn its best value with all others fixed, and then refit the scales.
 
-        Each of `noises` disturbs one more sweep ahead of the plain ones.
+        Each of `noises` disturbs one more sweep ahead of the plain sweeps.
         """
-        if self.limit:  # a code could not move without its partner
+        if self.limit:  # A code could not move without its partner.
             return start
-        codes, scales, variances = start.codes.clone(), start.scales, self.variances[:, :, None]
-        coupling, aims = self.covariance / variances, self.covariance @ wanted / variances
-        pulls = aims - coupling @ (codes * scales)  # how far each weight would move if it were a real number
-        for noise in itertools.chain(noises, [None] * _SWEEPS):
-            before, grids = codes * scales, self._grids(scales, start.zero_points)
-            for panel in _panels(codes.shape[1]):
-                near = before[:, panel] + pulls[:, panel] + (0 if noise is None else noise[:, panel])
-                links, moves = coupling[:, panel, panel, None].unbind(2), []
-                for code, aim, link, (scale, low, high) in zip(
-                    codes[:, panel].split(1, 1), near.split(1, 1), links, grids[panel], strict=True
-                ):
-                    move = self.grid.nearest((aim / scale).clamp_(low, high)).sub_(code)
-                    code += move
-                    moves.append(move.mul_(scale))
-                    near.addcmul_(link, move, value=-1)
-                pulls.baddbmm_(coupling[:, :, panel], torch.cat(moves, 1), alpha=-1)
-            if noise is None and self.tunes_scales:
-                products, weighted = (aims - pulls) / scales, codes * variances
+        codes, scales = start.codes.clone(), start.scales
+        variances = self.variances[:, :, None]
+        aims = self.covariance @ wanted / variances
+        pulls = aims - self._coupling @ (codes * scales)  # Each weight would move so far if it were a real number.
+        for noise in noises:
+            self._sweep(Codes(codes, scales, start.zero_points), pulls, noise)
+        for _ in range(_DESCENT_SWEEPS):
+            self._sweep(Codes(codes, scales, start.zero_points), pulls)
+            if self.tunes_scales:
+                products = (aims - pulls) / scales
+                weighted = codes * variances
                 fitted = (weighted * aims).sum(1, keepdim=True) / (weighted * products).sum(1, keepdim=True)
                 scales = fitted.where(fitted > 0, scales).clamp(scales / 2, scales * 2)
                 pulls = aims - products * scales
         return Codes(codes, scales, start.zero_points)
+
+    def _sweep(self, found: Codes, pulls: Tensor, noise: Tensor | None = None) -> None:
+        """Move each input's codes once. This changes `found.codes` and `pulls` in place."""
+        before = found.codes * found.scales
+        grids = self._grids(found.scales, found.zero_points)
+        for panel in _panels(before.shape[1]):
+            aims = before[:, panel] + pulls[:, panel] + (0 if noise is None else noise[:, panel])
+            links = self._coupling[:, panel, panel, None].unbind(2)
+            inputs = zip(found.codes[:, panel].split(1, 1), aims.split(1, 1), links, grids[panel], strict=True)
+            moves = []
+            for code, aim, link, (scale, low, high) in inputs:
+                move = self.grid.nearest((aim / scale).clamp_(low, high)).sub_(code)
+                code += move
+                moves.append(move.mul_(scale))
+                aims.addcmul_(link, move, value=-1)
+            pulls.baddbmm_(self._coupling[:, :, panel], torch.cat(moves, 1), alpha=-1)

@@ -12,9 +12,11 @@ from fxquant.algorithms.scales import fit_scales
 from fxquant.errors import ConfigError
 from fxquant.formats import PairLimit, Rounded, Scheme
 
-_RIDGE = 20.0  # times K / n. The patches of one sample are alike, so n overstates what the data can tell
-_ENOUGH_PATCHES = 200  # with fewer, a ratio of variances is mostly chance
-_RESTORED = 0.75  # 0.5 would give an output the teacher's variance, and 1 the teacher's slope
+LEFT_BY_DISTILLATION = 0.3
+"""About the share of the noise of rounding weights to nearest that a solver leaves."""
+_RIDGE = 20.0  # The ridge is this times K / n. The patches of one sample are alike, so n overstates what they tell.
+_ENOUGH_PATCHES = 200  # With fewer, a ratio of variances is mostly chance.
+_GAIN_EXPONENT = 0.75  # An exponent of 0.5 would give an output the teacher's variance, and 1 the teacher's slope.
 
 
 class WeightSolver(Protocol):
@@ -28,7 +30,7 @@ class WeightSolver(Protocol):
 
 
 class Nearest:
-    """Each weight on its own, with the scales of least squared error."""
+    """Rounds each weight on its own, with the scales of least squared error."""
 
     needs: Any = "nothing"
     shares: tuple[float, ...] = ()
@@ -41,7 +43,7 @@ class Nearest:
 
 
 class Arq(Nearest):
-    """AMCT's ARQ: to nearest, with scales that just cover the weights."""
+    """AMCT's ARQ: rounds to nearest, with scales that just cover the weights."""
 
     shares = (1.0,)
 
@@ -57,38 +59,50 @@ class Gptq:
         self, weight: Tensor, bias: Tensor, moments: Any, scheme: Scheme, pair_limit: PairLimit | None
     ) -> Rounded:
         typical = moments.variances.mean(2, keepdim=True)
-        typical = typical.where(typical > 0, 1)  # an input that never varies leaves nothing to fit
-        damping, is_whole = self.damping + weight.shape[2] / moments.count, len(moments.blocks) == 1
-        wanted = self.aim(weight, moments, typical) if is_whole else weight
+        typical = typical.where(typical > 0, 1)  # An input that never varies leaves nothing to fit.
+        damping = self.damping + weight.shape[2] / moments.count
+        is_one_block = len(moments.blocks) == 1
+        tunes_scales = is_one_block and scheme.per == "channel" and scheme.takes_any_scale
+        wanted = self.aim(weight, moments, typical) if is_one_block else weight
         scales, zero_points = fit_scales(wanted, scheme, pair_limit, moments.variances / typical + damping)
-        tunes_scales, codes = is_whole and scheme.per == "channel" and scheme.takes_any_scale, torch.empty_like(weight)
+        codes = torch.empty_like(weight)
         for columns, covariance in moments.blocks:
-            limit = pair_limit if is_whole else pair_limit and pair_limit._replace(run=covariance.shape[1])
+            limit = pair_limit
+            if pair_limit and not is_one_block:
+                limit = pair_limit._replace(run=covariance.shape[1])
             rounder = Rounder(covariance / typical, damping, scheme, limit, tunes_scales)
-            part = (x[:, :, columns if x.shape[2] > 1 else slice(None)].mT for x in (wanted, scales, zero_points))
-            found = self.round(rounder, *part)
+            found = self.round(rounder, *(_for_rounder(x, columns) for x in (wanted, scales, zero_points)))
+            del rounder  # It holds several matrices of the size of the covariance.
             codes[:, :, columns] = found.codes.mT
         if pair_limit:
             pair_limit.enforce(codes)
         if tunes_scales:
-            scales, zero_points = (
-                found.scales.mT * self.gain(codes * found.scales.mT, weight, moments),
-                found.zero_points.mT,
-            )
+            scales = found.scales.mT * self.gain(codes * found.scales.mT, weight, moments)
+            zero_points = found.zero_points.mT
         misses = torch.addcmul(weight, codes, scales, value=-1)
-        return Rounded(codes, scales, zero_points, bias + (self.drift(moments) + moments.input_mean @ misses.mT)[:, 0])
+        mean_error = self.drift(moments) + moments.input_mean @ misses.mT
+        return Rounded(codes, scales, zero_points, bias + mean_error[:, 0])
 
     def aim(self, weight: Tensor, moments: Moments, typical: Tensor) -> Tensor:
+        """The real weights that the codes should come near. `typical` is the inputs' mean variance."""
         return weight
 
     def round(self, rounder: Rounder, *problem: Tensor) -> Codes:
+        """The codes of one block. `problem` is the wanted weights, their scales and their zero points."""
         return rounder.with_feedback(*problem)
 
     def gain(self, rounded: Tensor, weight: Tensor, moments: Moments) -> Tensor | float:
+        """What each row's scale is multiplied by, after rounding."""
         return 1.0
 
     def drift(self, moments: Moments) -> Tensor | float:
+        """What is added to the bias, besides the mean of the layer's own rounding error."""
         return 0.0
+
+
+def _for_rounder(x: Tensor, columns: slice) -> Tensor:
+    """Some columns of `x`, with the inputs on axis 1. A single column broadcasts over all of them."""
+    return x[:, :, columns].mT if x.shape[2] > 1 else x.mT
 
 
 class Ridge(Gptq):
@@ -106,7 +120,7 @@ class Ridge(Gptq):
         wanted = (weight @ moments.covariance + 2 * moments.with_errors.mT).mul_(weight).sum(2, keepdim=True)
         found = (rounded @ moments.covariance).mul_(rounded).sum(2, keepdim=True)
         ratio = ((wanted + moments.error_variances.mT) / found).nan_to_num(1, 1, 1).clamp(1, 2)
-        return ratio ** (_RESTORED * min(1, moments.count / _ENOUGH_PATCHES) ** 2)
+        return ratio ** (_GAIN_EXPONENT * min(1, moments.count / _ENOUGH_PATCHES) ** 2)
 
     def drift(self, moments: Moments) -> Tensor | float:
         """The mean error that earlier layers cause, less the share of it that chance explains."""
@@ -137,6 +151,10 @@ def why_invalid(result: Any, weight: Tensor, scheme: Scheme) -> str | None:
     """Why `scheme` cannot hold what a solver returned for `weight`."""
     if not isinstance(result, Rounded):
         return f"a {type(result).__name__}, and not Rounded(codes, scales, zero_points, bias)"
+    return _why_misshapen(result, weight) or _why_outside_scheme(result, weight, scheme)
+
+
+def _why_misshapen(result: Rounded, weight: Tensor) -> str | None:
     for name, part in result._asdict().items():
         wanted = weight.shape[:2] if name == "bias" else weight.shape
         if not isinstance(part, Tensor):
@@ -145,7 +163,12 @@ def why_invalid(result: Any, weight: Tensor, scheme: Scheme) -> str | None:
         broadcasts = name in ("scales", "zero_points") and part.dim() <= 3 and all(n in (1, full) for n, full in sizes)
         if part.shape != wanted and not broadcasts:
             return f"{name} of {list(part.shape)} where {list(wanted)} is wanted"
-    scales, zero_points = (x.expand_as(weight) for x in result[1:3])
+    return None
+
+
+def _why_outside_scheme(result: Rounded, weight: Tensor, scheme: Scheme) -> str | None:
+    grid = scheme.format
+    scales, zero_points = result.scales.expand_as(weight), result.zero_points.expand_as(weight)
     if not all(part.isfinite().all() for part in result) or not (scales > 0).all():
         return "NaN, Inf, or a scale that is not above zero"
     for x in (scales, zero_points):
@@ -155,9 +178,8 @@ def why_invalid(result: Any, weight: Tensor, scheme: Scheme) -> str | None:
     if scheme.power_of_two and (torch.frexp(scales).mantissa != 0.5).any():
         return "a scale that is no power of two"
     allowed = zero_points.round() if scheme.has_zero_points else scheme.fit(-scales, scales)[1]
-    if (zero_points != allowed.clamp(scheme.format.lowest, scheme.format.highest)).any():
+    if (zero_points != allowed.clamp(grid.lowest, grid.highest)).any():
         return f"zero points that {scheme} does not allow"
-    is_on_grid = torch.equal(scheme.format.snap(result.codes.to(weight.dtype), zero_points), result.codes)
-    return (
-        None if is_on_grid else f"codes that are not on the grid of {scheme.format.name}, counted from the zero point"
-    )
+    if not torch.equal(grid.snap(result.codes.to(weight.dtype), zero_points), result.codes):
+        return f"codes that are not on the grid of {grid.name}, counted from the zero point"
+    return None

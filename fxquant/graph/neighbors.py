@@ -7,7 +7,7 @@ from fxquant.graph.ops import Op
 def output_of(layer: Op) -> Op:
     """The clip that alone reads the layer, since a kernel includes that clip. Without such a clip, the layer."""
     following = [layer.at(node) for node in readers(layer.node)]
-    is_clipped = len(following) == 1 and following[0].bounds and not following[0].node.meta.get("writes")
+    is_clipped = len(following) == 1 and following[0].bounds and not following[0].writes_in_place
     return following[0] if is_clipped else layer
 
 
@@ -18,7 +18,7 @@ def producer_of(output: Op) -> Op:
 
 def spatial_mean_axes(op: Op) -> list[int]:
     """The axes that a `mean` reduces, counted from the front. Empty if they are not given as literals."""
-    dims = op.option("dim", 1)
+    dims = op.option("dim")
     if isinstance(dims, int):
         dims = [dims]
     shape = op.at(op.operands[0]).shape

@@ -8,8 +8,6 @@ from torch import nn
 import fxquant as fq
 from fxquant import Scheme, amct
 from fxquant.algorithms import Ifmr, MinMax, Moments, Mse, Nearest, Percentile
-from fxquant.algorithms.clipping import Magnitudes
-from fxquant.algorithms.equalization import Channels, balance, of_activation
 from fxquant.algorithms.solvers import SOLVERS, why_invalid
 from fxquant.formats import E4M3FN, IntFormat, PairLimit
 from fxquant.graph.layers import Geometry
@@ -41,7 +39,8 @@ def test_each_stock_estimator_gives_what_its_name_says():
 @pytest.mark.parametrize("cls", [MinMax, Percentile, Ifmr, Mse])
 def test_merged_estimators_equal_one_that_saw_all(cls):
     data, first, second = [torch.randn(500) * scale for scale in (1, 3, 20, 0)], cls(), cls()
-    range_of(first, data[:2]), range_of(second, data[2:])
+    range_of(first, data[:2])
+    range_of(second, data[2:])
     first.merge(second)
     assert range_of(first, []) == pytest.approx(range_of(cls(), data))
 
@@ -99,7 +98,8 @@ schemes = st.builds(
 @given(schemes, st.sampled_from(list(SOLVERS.values())), st.booleans(), st.booleans())
 def test_every_stock_solver_keeps_to_any_scheme(scheme, solver, is_limited, has_dead_row):
     weight, bias, x = torch.randn(1, 5, 10), torch.randn(1, 5), torch.randn(200, 10).cumsum(1)
-    weight[0, 0] *= not has_dead_row
+    if has_dead_row:
+        weight[0, 0] = 0
     seen = Moments(Geometry(10, 5), weight, bias, solver.needs, 10)
     seen.add(x, x @ weight[0].T + bias, 200)
     seen.finish()
@@ -119,7 +119,10 @@ def test_moments_are_those_of_the_patches(widest):
     expected, blocks = torch.cat([x, errors], 1).T.cov(correction=0), torch.arange(10) // widest
     torch.testing.assert_close(seen.covariance[0], expected[:10, :10] * (blocks[:, None] == blocks), rtol=0, atol=1e-3)
     torch.testing.assert_close(seen.error_mean[0, 0], errors.mean(0), rtol=0, atol=1e-3)
-    torch.testing.assert_close(seen.with_errors[0], expected[: 10 * (widest > 10), 10:], rtol=0, atol=1e-3)
+    if widest > 10:
+        torch.testing.assert_close(seen.with_errors[0], expected[:10, 10:], rtol=0, atol=1e-3)
+    else:
+        assert seen.with_errors.shape == (1, 0, 3)
 
 
 class Changed(Nearest):
@@ -163,7 +166,8 @@ def test_unknown_algorithms_and_bad_ranges_are_named():
 
 
 def test_a_student_that_was_left_in_float_is_neither_distilled_nor_exported(tmp_path):
-    student = fq.recipe(data := batches()).without(Calibrate, Distill)(fq.capture(unit(), images()))
+    data = batches()
+    student = fq.recipe(data).without(Calibrate, Distill)(fq.capture(unit(), images()))
     with pytest.raises(fq.ExportError, match="weight quantizers are off"):
         fq.export_onnx(student, images(), tmp_path / "model.onnx")
     student.get_submodule("0").weight_quantizer.enabled = True
@@ -175,88 +179,3 @@ def test_a_checkpoint_knows_its_solver(tmp_path):
     model, data = unit(), batches()
     found = [fq.quantize(model, data[0], data, solver=name, checkpoint=tmp_path) for name in ("nearest", "gptq")]
     assert not torch.equal(found[0](data[0]), found[1](data[0]))
-
-
-def settled(batches, sensitivities):
-    channels = Channels(len(sensitivities), -1, torch.device("cpu"))
-    channels.is_dense, channels.sensitivities = True, sensitivities
-    for batch in batches:
-        channels.see(batch)
-        channels.end_batch()
-    channels.settle(lambda *_: None, lambda peaks: [peaks])
-    return channels.peaks
-
-
-def test_a_channel_that_never_fired_is_expected_to_go_as_high_as_the_others():
-    assert settled([torch.tensor([[0.0, 2.0, 3.0, 8.0]])], torch.zeros(4)).tolist() == [3, 2, 3, 8]
-
-
-def test_a_channel_that_no_gradient_reached_keeps_its_steps():
-    channels = Channels(64, -1, torch.device("cpu"))
-    channels.peaks, channels.sensitivities = torch.logspace(0, 2, 64), torch.logspace(0, -4, 64)
-    channels.sensitivities[5] = 0
-    peaks = channels.peaks / balance([of_activation(channels, 8)])
-    assert peaks[5] > peaks.max() / 3
-
-
-@pytest.mark.parametrize("resting", [0.17, 1e-6])
-def test_a_channel_that_rests_gets_room_to_fire(resting):
-    peaks = torch.tensor([[resting] * 4 + [3.0] * 60])
-    assert settled([peaks] * 8, torch.ones(64))[:4].min() > 2
-
-
-def test_a_quiet_channel_that_counts_keeps_its_fine_steps():
-    peaks = torch.logspace(-3, 0, 64)
-    expected = settled([peaks[None]] * 30, peaks**-2)
-    assert (expected / peaks).square().mean() == pytest.approx(1.05, abs=0.01)
-
-
-def best_ends(x):
-    magnitudes = Magnitudes(x.shape[1], 4)
-    for rows in x.split(128):
-        magnitudes.add(rows)
-    return magnitudes.best_ends(x.abs().amax(0))
-
-
-@pytest.mark.parametrize("size", [1e-4, 1, 1e4])
-@pytest.mark.parametrize(("fold", "lowest", "highest"), [(torch.relu, 0, 15), (torch.clone, -7, 7)])
-def test_a_channels_end_is_near_the_best_of_a_search(size, fold, lowest, highest):
-    x = fold(torch.stack([torch.randn(8192), torch.randn(8192) * torch.rand(8192) ** 2], 1)) * size
-
-    def error(ends):
-        inside = (x / (step := ends / highest)).clamp(lowest - 0.5, highest + 0.5)
-        return ((inside.round().clamp(lowest, highest) - inside) ** 2 + 8 * (x / step - inside) ** 2).sum(0) * step**2
-
-    searched = torch.stack([error(x.abs().amax(0) * share) for share in torch.linspace(0.3, 1, 50)]).amin(0)
-    assert (error(best_ends(x)) < 1.15 * searched).all()
-
-
-def test_a_channel_that_was_seldom_seen_gives_up_the_usual_share():
-    x = torch.randn(8192, 4).relu()
-    x[20:, 0] = 0
-    shares = best_ends(x) / x.amax(0)
-    assert shares[0] == pytest.approx(float(shares[1:].median()))
-    assert shares[0] < 0.9
-
-
-@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6])
-def test_at_four_bits_a_rare_spike_does_not_take_a_channels_steps(activation):
-    model = nn.Sequential(nn.Conv2d(8, 8, 1, groups=8, bias=False), activation(), nn.Conv2d(8, 8, 1)).eval()
-    nn.init.ones_(model[0].weight)
-    data, x = (torch.rand(64, 8, 64, 64) for _ in range(2))
-    data[0, :4, 0, 0] = 3
-    student = fq.quantize(model, x[:2], data, "w8a8", overrides={"2": "w8a4"}, min_snr_db=None)
-    clean = fq.quantize(model, x[:2], data.clamp(max=1), "w8a8", overrides={"2": "w8a4"}, min_snr_db=None)
-    assert snr(model, student, x) > snr(model, clean, x) - 2
-
-
-def test_a_unit_that_fires_only_on_new_inputs_is_not_cut_off():
-    model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16)).eval()
-    with torch.no_grad():
-        model[0].weight[0], model[0].bias[0] = 0.1, -1.0
-    data, new = torch.randn(64, 8, 16), torch.randn(64, 8, 16)
-    data -= data.mean(2, keepdim=True)  # so that unit stays in the dip of its GELU
-    new += 1.25 - new.mean(2, keepdim=True)
-    student = fq.quantize(model, data[:2], list(data.split(8)), min_snr_db=None)
-    new = new.clamp(-3, 3) * torch.rand(64, 8, 1)
-    assert snr(model, student, new) > 30

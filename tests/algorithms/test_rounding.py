@@ -18,11 +18,8 @@ def problem(grid, width=70, groups=2, limit=None, tunes_scales=True):
     wanted = torch.randn(groups, width, ROWS) * torch.randn(groups, width, ROWS).mul(0.4).exp()
     scales = 0.8 * wanted.abs().amax(1, keepdim=True) / grid.highest
     limit = limit if limit and limit.binds(grid) else None
-    return Rounder(covariance, 0.01, weight_scheme(grid), limit, tunes_scales), (
-        wanted,
-        scales,
-        torch.zeros_like(scales),
-    )
+    rounder = Rounder(covariance, 0.01, weight_scheme(grid), limit, tunes_scales)
+    return rounder, (wanted, scales, torch.zeros_like(scales))
 
 
 def errors(rounder, weights, wanted):
