@@ -1,4 +1,8 @@
-"""QAT nodes: the modules that a student's graph calls."""
+"""The modules that a student's graph calls: quantized layers, quantizers and per-channel products.
+
+`QuantLayer` stands for every conv and Linear, so read `layer.py` first, and then `weights.py` and `quantizers.py`.
+Stored students hold the names of these classes and of their instance attributes, so a rename needs a migration.
+"""
 
 from fxquant.nn.channels import ChannelClip, ChannelScale, ChannelShift
 from fxquant.nn.delayed import DelayedScaling

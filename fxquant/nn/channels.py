@@ -21,12 +21,12 @@ class ChannelClip(Leaf):
         self.register_buffer("factors", factors)
 
     def forward(self, x: Tensor) -> Tensor:
-        low, high = ((bound / self.factors).to(x.dtype) for bound in self.fx_bounds)
-        return x.clamp(low, high)
+        low, high = self.fx_bounds
+        return x.clamp((low / self.factors).to(x.dtype), (high / self.factors).to(x.dtype))
 
 
 class ChannelScale(Leaf):
-    """Divides by `factors` where no layer comes before that could absorb them."""
+    """Divides by `factors` where no neighboring layer could absorb them."""
 
     factors: Tensor
 

@@ -37,7 +37,8 @@ class DelayedScaling(ActivationQuantizer):
         peak: float | None = None,
         round_mode: str | None = None,
     ) -> None:
-        super().__init__(grid := float8_format(dst_type), shape=None)
+        grid = float8_format(dst_type)
+        super().__init__(grid, shape=None)
         if algorithm not in ("max", "most_recent"):
             raise ConfigError(f"algorithm must be 'max' or 'most_recent', not {algorithm!r}")
         if not isinstance(history, int) or history < 1 or (peak is not None and not 0 < peak <= grid.highest):
@@ -46,8 +47,11 @@ class DelayedScaling(ActivationQuantizer):
             )
         if round_mode not in (None, *grid.round_modes):
             raise ConfigError(f"round_mode must be one of {list(grid.round_modes)} for {grid.name}, not {round_mode!r}")
-        self.margin, self.algorithm, self.peak = margin, algorithm, peak or grid.peak
-        self.round_mode, self.enabled = round_mode or grid.round_modes[0], True
+        self.margin = margin
+        self.algorithm = algorithm
+        self.peak = peak or grid.peak
+        self.round_mode = round_mode or grid.round_modes[0]
+        self.enabled = True
         self.register_buffer("scale", torch.ones(1, dtype=torch.float32))
         self.register_buffer("amax_history", torch.zeros(history, dtype=torch.float32))
 
@@ -56,13 +60,15 @@ class DelayedScaling(ActivationQuantizer):
 
     def cast(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """`x` in 8 bits, and the factor that takes it back: this step's, not the next one's."""
-        (y, amax), inverse = quant_max(x, self.scale.float(), self.grid, self.round_mode), self.scale.reciprocal()
+        y, amax = quant_max(x, self.scale.float(), self.grid, self.round_mode)
+        inverse = self.scale.reciprocal()
         if self.training:
             self.record(_largest_of_ranks(amax.float()))
         return y, inverse
 
     @torch.no_grad()
     def record(self, amax: Tensor) -> None:
+        """Enter a largest magnitude into the history, and set the scale for the next call."""
         self.amax_history.copy_(torch.cat([self.amax_history[1:], amax]))
         largest = self.amax_history.max() if self.algorithm == "max" else self.amax_history[-1]
         scale = (self.peak / largest / 2**self.margin).clamp(max=torch.finfo(torch.float32).max)
@@ -71,7 +77,7 @@ class DelayedScaling(ActivationQuantizer):
     def forward(self, x: Tensor) -> Tensor:
         if not self.enabled:
             return x
-        if not self.training:  # the arithmetic of an exported file
+        if not self.training:  # Eval mode computes as an exported file does.
             return fake_quantize(x, *self.scale_and_zero_point(), self.grid)
         y, inverse = self.cast(x.reshape(-1))
         return (decode_float8(y) * inverse).view(x.shape).to(x.dtype) + (x - x.detach())
@@ -79,5 +85,6 @@ class DelayedScaling(ActivationQuantizer):
 
 def _largest_of_ranks(amax: Tensor) -> Tensor:
     if dist.is_available() and dist.is_initialized():
-        reduce_over_ranks(amax.view(torch.int32), dist.ReduceOp.MAX)  # as integers, so that NaN wins on every backend
+        # The bits are compared as integers, so that NaN wins on every backend.
+        reduce_over_ranks(amax.view(torch.int32), dist.ReduceOp.MAX)
     return amax

@@ -14,7 +14,8 @@ from fxquant.nn.layer import QuantLayer
 from fxquant.nn.quantizers import Quantizer
 
 BYTE_SCALES = torch.exp2((torch.arange(256, dtype=torch.float64) - 180) / 5).float()
-_WIDE = 128
+"""The 256 scales that one byte can name. They lie a fifth of an octave apart, from 2**-36 to 2**15."""
+_WIDE = 128  # From this many columns on, a float scale adds at most 3% to a row, and a byte scale saves little.
 
 
 class RowQuantizer(Quantizer):
@@ -27,6 +28,7 @@ class RowQuantizer(Quantizer):
         super().__init__(Scheme(IntFormat(8, signed=True, narrow=True), "channel", symmetric=True))
 
     def integers(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The codes of the rows, and a scale for each row."""
         peaks = widened(rows.detach()).abs().amax(-1, keepdim=True)
         scales = self.scheme.fit(-peaks, peaks)[0]
         if self.has_byte_scales:
@@ -34,19 +36,28 @@ class RowQuantizer(Quantizer):
         return round_through(widened(rows) / scales).clamp(self.grid.lowest, self.grid.highest), scales
 
     def forward(self, rows: Tensor) -> Tensor:
-        return torch.mul(*self.integers(rows)).to(rows.dtype) if self.enabled else rows
+        if not self.enabled:
+            return rows
+        codes, scales = self.integers(rows)
+        return (codes * scales).to(rows.dtype)
 
 
 def byte_of(scales: Tensor) -> Tensor:
+    """For each scale, the index of the smallest of `BYTE_SCALES` that is no less."""
     return torch.bucketize(scales, BYTE_SCALES.to(scales)[:-1])
 
 
+def _fits_byte_scales(weight: Tensor) -> bool:
+    return bool(weight.detach().abs().max() < BYTE_SCALES[-1].item())
+
+
 class Table(Leaf):
-    """Called as the `nn.Embedding` or `nn.EmbeddingBag` that it stands for."""
+    """An embedding that is called like the `nn.Embedding` or `nn.EmbeddingBag` that it stands for."""
 
     def __init__(self, like: Any) -> None:
         super().__init__()
-        self.padding_idx, self.mode = like.padding_idx, getattr(like, "mode", None)
+        self.padding_idx = like.padding_idx
+        self.mode = getattr(like, "mode", None)
         self.include_last_offset = getattr(like, "include_last_offset", False)
 
     def rows(self, indices: Tensor) -> Tensor:
@@ -56,22 +67,25 @@ class Table(Leaf):
         rows = self.rows(input)
         if self.mode is None:
             return rows
-        counted = (input != (-1 if self.padding_idx is None else self.padding_idx)).to(rows.dtype)
+        padding = -1 if self.padding_idx is None else self.padding_idx
+        counted = (input != padding).to(rows.dtype)
         return pooled_bags(rows, counted, offsets, self.mode, per_sample_weights, self.include_last_offset)
 
 
 class QuantEmbedding(Table):
-    """The float table stays the master copy, and trains."""
+    """An embedding with 8-bit rows. The float weights stay the master copy, and train."""
 
     fx_kind = "quant_embedding"
 
     def __init__(self, table: nn.Embedding | nn.EmbeddingBag) -> None:
         super().__init__(table)
-        self.weight, self.weight_quantizer = table.weight, RowQuantizer()
-        self.sparse, self.scale_grad_by_freq = table.sparse, table.scale_grad_by_freq
+        self.weight = table.weight
+        self.weight_quantizer = RowQuantizer()
+        self.sparse = table.sparse
+        self.scale_grad_by_freq = table.scale_grad_by_freq
         self.num_embeddings, self.embedding_dim = table.weight.shape
-        is_in_range = self.embedding_dim < _WIDE and table.weight.detach().abs().max() < BYTE_SCALES[-1].item()
-        self.weight_quantizer.has_byte_scales = bool(is_in_range)
+        is_narrow = self.embedding_dim < _WIDE
+        self.weight_quantizer.has_byte_scales = is_narrow and _fits_byte_scales(table.weight)
 
     def float_rows(self, indices: Tensor) -> Tensor:
         options: Any = {"scale_grad_by_freq": self.scale_grad_by_freq, "sparse": self.sparse}
@@ -86,16 +100,22 @@ class TiedEmbedding(QuantEmbedding):
 
     def __init__(self, table: nn.Embedding, head: QuantLayer) -> None:
         super().__init__(table)
-        self.weight, self.tied, head.is_tied = head.weight, (head,), True  # a tuple, or it would be a child
+        self.weight = head.weight
+        self.tied = (head,)  # The tuple keeps the head from becoming a child module.
+        head.is_tied = True
 
     @property
     def head(self) -> QuantLayer:
         return self.tied[0]
 
     def rows(self, indices: Tensor) -> Tensor:
-        rows, head, picked = self.float_rows(indices), self.head, indices.flatten()
+        rows = self.float_rows(indices)
+        head = self.head
         if not (self.weight_quantizer.enabled and head.weight_quantizer.enabled):
             return rows
+        picked = indices.flatten()
+        # The head rounds its weights with its equalization factors applied.
         inputs, outputs = head.input_factors, head.output_factors[picked, None]
-        rounded = head.weight_quantizer.rounded_rows(widened(rows).reshape(-1, len(inputs)) * inputs / outputs, picked)
+        equalized = widened(rows).reshape(-1, len(inputs)) * inputs / outputs
+        rounded = head.weight_quantizer.rounded_rows(equalized, picked)
         return (rounded * outputs / inputs).view_as(rows).to(rows.dtype)

@@ -1,4 +1,4 @@
-"""The one fast way to scale the channels of a quantized tensor."""
+"""Scales the channels of a quantized tensor with a depthwise conv, which runtimes run on integers."""
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +16,14 @@ class ChannelGain(QuantLayer):
     is_helper = True
 
     def __init__(self, like: QuantLayer) -> None:
-        channels, rank, inputs = like.geometry.out_channels, len(like.geometry.kernel), like.precision.input_scheme
-        conv = getattr(nn, f"Conv{rank}d")(channels, channels, 1, groups=channels, bias=False, device="meta")
+        channels = like.geometry.out_channels
+        conv_type = getattr(nn, f"Conv{len(like.geometry.kernel)}d")
+        conv = conv_type(channels, channels, 1, groups=channels, bias=False, device="meta")
         conv.weight = nn.Parameter(like.layer.weight.new_ones(conv.weight.shape), requires_grad=False)
-        super().__init__(conv, None, Precision(IntFormat(8, True), inputs and inputs.at_least(8, False), is_named=True))
+        inputs = like.precision.input_scheme
+        if inputs is not None:
+            inputs = inputs.at_least(8, signed=False)
+        super().__init__(conv, None, Precision(IntFormat(8, signed=True), inputs, is_named=True))
         self.weight_quantizer.requires_grad_(False)
 
     def compute(self, x: Tensor, filters: Tensor, bias: Tensor) -> Tensor:

@@ -16,7 +16,8 @@ from fxquant.graph.state import MANY_WEIGHTS, ROUNDED
 from fxquant.nn.quantizers import ActivationQuantizer
 from fxquant.nn.weights import WeightQuantizer
 
-_LARGEST_BIAS = 2.0**30  # half of int32, which leaves room for the products
+_LARGEST_BIAS = 2.0**30  # Half of int32's range leaves room for the products that are added to the bias.
+_LEAST_DENOMINATOR = 1000  # A multiplier's denominator is at least this, so that it moves by at most 0.1%.
 
 
 class Integers(NamedTuple):
@@ -34,7 +35,7 @@ def _away_from_ties(multipliers: Tensor) -> Tensor:
     A runtime rounds `integer sum * multiplier`. That product is then never near a half, so float error cannot
     make the runtime round otherwise than the student, and no such flip can spread through later layers.
     """
-    denominators = (multipliers * 1000).ceil() / multipliers
+    denominators = (multipliers * _LEAST_DENOMINATOR).ceil() / multipliers
     return denominators / ((denominators / 2).floor() * 2 + 1)
 
 
@@ -64,10 +65,11 @@ class QuantLayer(Wrapper, Leaf):
 
     def __init__(self, layer: Any, norm: nn.Module | None = None, precision: str | Precision = "w8a8") -> None:
         super().__init__()
-        self.layer, self.norm = layer, norm
+        self.layer = layer
+        self.norm = norm
         self.geometry = Geometry.of(layer)
         self.scales_before_norm = False
-        """As in AMCT, one scale for the tensor is that of the weights before the norm, which stretches it by row."""
+        """Whether, as in AMCT, the scheme's scale belongs to the weights before the norm, which stretches it by row."""
         self.output_shift: Any = 0.0
         self.output_floor: float | None = None
         """Outputs below this are all alike to what follows, so the range need not cover them."""
@@ -83,14 +85,13 @@ class QuantLayer(Wrapper, Leaf):
 
     @precision.setter
     def precision(self, precision: Precision) -> None:
-        geometry, scheme = self.geometry, precision.weight_scheme
-        channels, size = geometry.in_channels // geometry.groups, scheme.group_size
-        if size and (channels < size or (channels % size and math.prod(geometry.kernel) > 1)):
-            if channels > size:
-                raise ConfigError(
-                    f"groups of {size} weights do not divide the {channels} input channels of {self.layer}"
-                )
+        scheme = precision.weight_scheme
+        size = scheme.group_size
+        channels = self.geometry.in_channels // self.geometry.groups
+        if size and channels < size:
             precision = replace(precision, weights=replace(scheme, per="channel"))
+        elif size and channels % size and math.prod(self.geometry.kernel) > 1:
+            raise ConfigError(f"groups of {size} weights do not divide the {channels} input channels of {self.layer}")
         self._precision = precision
         self.weight_quantizer.use(precision.weight_scheme)
 
@@ -110,9 +111,9 @@ class QuantLayer(Wrapper, Leaf):
         return isinstance(self.output_shift, Tensor) or bool(self.output_shift)
 
     def shift_outputs(self, shifts: Tensor) -> None:
-        """By a number for each channel."""
+        """Add a number to each output channel."""
         shifts = shifts + self.output_shift
-        del self.output_shift
+        del self.output_shift  # It may be a plain number so far, whose name a buffer could not take.
         self.register_buffer("output_shift", shifts)
 
     def float_rows(self) -> tuple[Tensor, Tensor]:
@@ -140,12 +141,16 @@ class QuantLayer(Wrapper, Leaf):
     @torch.no_grad()
     def store(self, rounded: Rounded) -> None:
         """From now on compute with these weights, which are given as rows. The master weights stay as they are."""
-        quantizer, (rows, bias) = self.weight_quantizer, self.float_rows()
+        quantizer = self.weight_quantizer
+        rows, bias = self.float_rows()
         size = quantizer.scheme.group_size or rows.shape[1]
-        scales, zero_points = (x.expand_as(rows)[:, ::size].reshape_as(quantizer.base_steps) for x in rounded[1:3])
-        quantizer.base_steps.copy_(scales)
+
+        def by_group(values: Tensor) -> Tensor:
+            return values.expand_as(rows)[:, ::size].reshape_as(quantizer.base_steps)
+
+        quantizer.base_steps.copy_(by_group(rounded.scales))
         quantizer.wts_scales.fill_(1)
-        quantizer.wts_offsets.copy_(zero_points[: len(quantizer.wts_offsets)])
+        quantizer.wts_offsets.copy_(by_group(rounded.zero_points)[: len(quantizer.wts_offsets)])
         quantizer.corrections.copy_(torch.sub(rounded.codes, rows.div_(rounded.scales), out=rows))
         quantizer.bias_corrections.copy_(rounded.bias - bias)
         quantizer.enabled = True
@@ -155,12 +160,14 @@ class QuantLayer(Wrapper, Leaf):
         rows, bias = self.float_rows()
         bias = bias + self.weight_quantizer.bias_corrections
         if source is None or not source.enabled or not self.precision.is_integer:
-            codes, scales = self.weight_quantizer(rows, None, True)
+            codes, scales = self.weight_quantizer(rows, may_overwrite=True)
             return Integers(codes, scales, bias, None)
         input_scale = source.scale_and_zero_point()[0].detach()
-        codes, scales = self.weight_quantizer(rows, bias.detach().abs() / (input_scale * _LARGEST_BIAS), True)
+        smallest_scales = bias.detach().abs() / (input_scale * _LARGEST_BIAS)
+        codes, scales = self.weight_quantizer(rows, smallest_scales, may_overwrite=True)
         if sink is not None and sink.enabled and self.weight_quantizer.scheme.takes_any_scale:
-            scales = scales * _away_from_ties(scales.detach() * input_scale / sink.scale_and_zero_point()[0].detach())
+            output_scale = sink.scale_and_zero_point()[0].detach()
+            scales = scales * _away_from_ties(scales.detach() * input_scale / output_scale)
         bias_scales = scales.detach() * input_scale
         return Integers(codes, scales, round_through(bias / bias_scales), bias_scales)
 
@@ -172,8 +179,11 @@ class QuantLayer(Wrapper, Leaf):
             rows, bias = self.float_rows()
             return self.geometry.to_filters(rows), bias
         codes, scales, bias, bias_scales = self.integers(source, sink)
-        rows = (Tensor.mul if codes.requires_grad else Tensor.mul_)(codes, self.weight_quantizer.by_column(scales))
-        return self.geometry.to_filters(rows), bias if bias_scales is None else bias * bias_scales
+        steps = self.weight_quantizer.by_column(scales)
+        rows = codes * steps if codes.requires_grad else codes.mul_(steps)
+        if bias_scales is not None:
+            bias = bias * bias_scales
+        return self.geometry.to_filters(rows), bias
 
     def _weights_once(self, *quantizers: ActivationQuantizer | None) -> tuple[Tensor, Tensor]:
         """As `weights`, but kept inside `rounding_once`. For a small input, rounding is most of the work."""
@@ -186,19 +196,22 @@ class QuantLayer(Wrapper, Leaf):
 
     def computes_from_master(self, x: Tensor) -> bool:
         """Whether, in float, scaling its input and output is less work than scaling its weights."""
-        is_plain = (
-            not self.geometry.kernel and self.norm is None and x.dtype == self.layer.weight.dtype == torch.float32
-        )
-        return is_plain and self.layer.weight.numel() >= MANY_WEIGHTS
+        is_plain_linear = not self.geometry.kernel and self.norm is None
+        is_float32 = x.dtype == self.layer.weight.dtype == torch.float32
+        return is_plain_linear and is_float32 and self.layer.weight.numel() >= MANY_WEIGHTS
 
     def from_master(self, x: Tensor) -> Tensor:
+        """The float result of a Linear, computed without a copy of its weights."""
         y = F.linear(x * self.input_factors, self.layer.weight, self.layer.bias)
-        is_as_it_was = not self.is_shifted and bool((self.output_factors == 1).all())
-        return y if is_as_it_was else (y + self.output_shift) / self.output_factors
+        if self.is_shifted or (self.output_factors != 1).any():
+            return (y + self.output_shift) / self.output_factors
+        return y
 
     def compute(self, x: Tensor, filters: Tensor, bias: Tensor) -> Tensor:
-        x = self.geometry.pad(x) if self.geometry.pads_first else x
-        if x.element_size() < 4 and not torch.is_autocast_enabled(x.device.type):  # half precision cannot hold the grid
+        if self.geometry.pads_first:
+            x = self.geometry.pad(x)
+        if x.element_size() < 4 and not torch.is_autocast_enabled(x.device.type):
+            # Half precision cannot hold the values of the grid.
             return self.geometry.apply(widened(x), filters, bias).to(x.dtype)
         return self.geometry.apply(x, filters, bias)
 

@@ -14,7 +14,7 @@ from fxquant.graph.calls import Call
 from fxquant.graph.layers import norm_gain
 from fxquant.nn.layer import QuantLayer
 
-_REMEMBERED_BATCHES = 16
+_REMEMBERED_BATCHES = 16  # The final statistics come from so many batches, of which copies stay in memory.
 
 
 class _LiveNorm(nn.Module):
@@ -34,16 +34,21 @@ class _LiveNorm(nn.Module):
         self.train(layer.training)
 
     def forward(self, y: Tensor) -> Tensor:
-        new, per_channel = self.norm, (-1, *[1] * (y.dim() - 2))
-        scores = (y - self.mean.view(per_channel)) / self.deviation.view(per_channel)
-        gain, shift = new.weight.abs() * self.deviation, self.mean + new.bias * self.deviation  # a scale has no sign
-        statistics = new.running_mean, new.running_var
-        return F.batch_norm(scores, *statistics, gain, shift, self.training, self.momentum).to(y.dtype)
+        new = self.norm
+        per_channel = (-1, *[1] * (y.dim() - 2))
+        standardized = (y - self.mean.view(per_channel)) / self.deviation.view(per_channel)
+        gain = new.weight.abs() * self.deviation  # The gain ends up in the weights' scales, which have no sign.
+        shift = self.mean + new.bias * self.deviation
+        result = F.batch_norm(
+            standardized, new.running_mean, new.running_var, gain, shift, self.training, self.momentum
+        )
+        return result.to(y.dtype)
 
     @torch.no_grad()
     def fold_into(self, layer: QuantLayer) -> None:
         """Gamma and the scales take the gain together, so that no code changes."""
-        old, new, quantizer = layer.norm, self.norm, layer.weight_quantizer
+        old, new = layer.norm, self.norm
+        quantizer = layer.weight_quantizer
         assert old is not None and new.running_mean is not None
         gain = norm_gain(new).abs().clamp(min=1e-6)
         offset = self.mean * (1 - gain) + self.deviation * (new.bias - gain * new.running_mean)
@@ -90,10 +95,11 @@ def live_norms(student: nn.Module) -> Iterator[nn.Module]:
             stack.callback(delattr, layer, "live_norm")
             stack.callback(layer.live_norm.fold_into, layer)
             stack.enter_context(layer.register_forward_hook(lambda layer, _, y: layer.live_norm(y)))
-            # The new norm undoes these, so their gradients are noise.
-            for idle in (x for x in (layer.norm.weight, layer.norm.bias, layer.layer.bias) if x is not None):
-                stack.callback(idle.requires_grad_, idle.requires_grad)
-                idle.requires_grad_(False)
+            # The new norm undoes these parameters, so their gradients are noise.
+            for idle in (layer.norm.weight, layer.norm.bias, layer.layer.bias):
+                if idle is not None:
+                    stack.callback(idle.requires_grad_, idle.requires_grad)
+                    idle.requires_grad_(False)
         stack.enter_context(student.register_forward_pre_hook(remember, with_kwargs=True))
         yield student
         _measure_again(student, [layer.live_norm for layer in layers], list(latest))
@@ -106,6 +112,7 @@ def _measure_again(student: nn.Module, norms: list[_LiveNorm], calls: list[Call]
     student.eval()
     for count, call in enumerate(calls, 1):
         for norm in norms:
-            norm.train().momentum = 1 / count
+            norm.train()
+            norm.momentum = 1 / count  # The running statistics then are the plain mean over the calls.
         call.on(student)
     student.train(was_training)

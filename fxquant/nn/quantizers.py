@@ -1,4 +1,4 @@
-"""What all quantizers share, and those of activations."""
+"""What all quantizers share, and the quantizers of activations."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -28,9 +28,11 @@ class Quantizer(Leaf):
         return self.scheme.format
 
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        def keep_precision(tensor: Tensor) -> Tensor:  # .half() would flush small scales to zero
+        def keep_precision(tensor: Tensor) -> Tensor:
             result = function(tensor)
-            return tensor.to(result.device) if min(result.element_size(), tensor.element_size()) < 4 else result
+            if min(result.element_size(), tensor.element_size()) < 4:  # `half()` would flush small scales to zero.
+                return tensor.to(result.device)
+            return result
 
         return super()._apply(keep_precision, recurse)
 
@@ -41,7 +43,7 @@ class Quantizer(Leaf):
         self.enabled = bool(state)
 
     def extra_repr(self) -> str:
-        return str(self.scheme) + ("" if self.enabled else ", off")
+        return str(self.scheme) if self.enabled else f"{self.scheme}, off"
 
 
 def quantizers_in(student: nn.Module) -> list[Quantizer]:
@@ -64,7 +66,7 @@ def quantizers_off(student: nn.Module) -> Iterator[nn.Module]:
 class ActivationQuantizer(Quantizer):
     """A learnable range, which always holds zero and never leaves `limits`.
 
-    `shape` is that of its ends, which broadcast over the tensor. With None, a subclass gives the scale.
+    `shape` is the shape of its ends, which broadcast over the tensor. With None, a subclass gives the scale.
     """
 
     fx_kind = "quantize"
@@ -97,9 +99,9 @@ class ActivationQuantizer(Quantizer):
     def ends(self) -> tuple[float, float]:
         """The lowest and the highest value that it gives."""
         scale, zero_point = (x.detach() for x in self.scale_and_zero_point())
-        return float(((self.grid.lowest - zero_point) * scale).min()), float(
-            ((self.grid.highest - zero_point) * scale).max()
-        )
+        lows = (self.grid.lowest - zero_point) * scale
+        highs = (self.grid.highest - zero_point) * scale
+        return float(lows.min()), float(highs.max())
 
     def forward(self, x: Tensor) -> Tensor:
         return fake_quantize(x, *self.scale_and_zero_point(), self.grid) if self.enabled else x
@@ -107,8 +109,10 @@ class ActivationQuantizer(Quantizer):
 
 def why_uncalibrated(student: nn.Module) -> str | None:
     """Single quantizers may be off, where the data never came. All of one kind are off only by mistake."""
-    for kind, is_of_activations in (("weight", False), ("activation", True)):
-        found = [each for each in quantizers_in(student) if isinstance(each, ActivationQuantizer) == is_of_activations]
+    quantizers = quantizers_in(student)
+    of_weights = [each for each in quantizers if not isinstance(each, ActivationQuantizer)]
+    of_activations = [each for each in quantizers if isinstance(each, ActivationQuantizer)]
+    for kind, found in (("weight", of_weights), ("activation", of_activations)):
         if found and not any(each.enabled for each in found):
             return (
                 f"all its {kind} quantizers are off. Calibrate turns them on, and takes your own estimator as ranges="
@@ -118,11 +122,12 @@ def why_uncalibrated(student: nn.Module) -> str | None:
 
 def clamp_through(x: Tensor, low: float, high: float) -> Tensor:
     """Clamp, but let a value that training pushed outside find its way back."""
-    return x.detach().clamp(low, high) + (x - x.detach()) * float(low < high)
+    slope = 1.0 if low < high else 0.0  # A value that is pinned to one point gets no gradient.
+    return x.detach().clamp(low, high) + (x - x.detach()) * slope
 
 
 class FixedQuantizer(ActivationQuantizer):
-    """With the scale and zero point that a runtime prescribes."""
+    """A quantizer with the scale and zero point that a runtime prescribes."""
 
     fixed: Tensor
 
@@ -136,7 +141,7 @@ class FixedQuantizer(ActivationQuantizer):
 
 
 class DynamicQuantizer(ActivationQuantizer):
-    """Its range is that of each input, or of each token in it. `axis` is that of the channels."""
+    """A quantizer that takes its range from each input, or from each token. The channels lie on `axis`."""
 
     def __init__(self, grid: Scheme, axis: int) -> None:
         super().__init__(grid, shape=None)

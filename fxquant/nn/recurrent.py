@@ -11,13 +11,14 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fxquant.formats import IntFormat, PairLimit, Precision, Scheme
 from fxquant.graph.nodes import Leaf, Wrapper
+from fxquant.internals.torch import parameter_dict, set_member_dicts
 from fxquant.nn.layer import QuantLayer
 
 _WEIGHTS_ONLY = Precision(Scheme(IntFormat(8, signed=True), "channel", symmetric=True), None)
 
 
 class _Recurrent(Wrapper, Leaf):
-    """Called as the module `recurrent` is, which computes with the tensors that `weights` gives."""
+    """Calls the module `recurrent`, with the tensors that `weights` gives in place of its parameters."""
 
     wraps = "recurrent"
     recurrent: Any
@@ -30,31 +31,50 @@ class _Recurrent(Wrapper, Leaf):
     def forward(self, input: Any, hx: Any = None) -> Any:
         # Each call has a module of its own, since threads share `recurrent` and functional_call cannot be traced.
         own = object.__new__(type(self.recurrent))
-        vars(own).update(vars(self.recurrent), _parameters=self.recurrent._parameters | self.weights())
+        vars(own).update(vars(self.recurrent))
+        set_member_dicts(own, parameters=parameter_dict(self.recurrent) | self.weights())
         return self.run(own, input, hx)
 
     def run(self, recurrent: Any, input: Any, hx: Any) -> Any:
-        """An exporter may put its own way here."""
+        """An exporter may override this with its own decomposition."""
         return type(recurrent).forward(recurrent, input, hx)
 
 
+def _layer_for(weight: nn.Parameter, pair_limit: int | None) -> QuantLayer:
+    linear = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    linear.weight = weight
+    layer = QuantLayer(linear, None, _WEIGHTS_ONLY)
+    if pair_limit:
+        layer.weight_quantizer.pair_limit = PairLimit(pair_limit, weight.shape[1])
+    return layer
+
+
+def _correct_bias(weights: dict[str, Tensor], matrix_name: str, correction: Tensor) -> None:
+    """Add what a solver found to the bias that belongs to a matrix, if the module has biases."""
+    name = matrix_name.replace("weight", "bias")
+    if name in weights:
+        weights[name] = weights[name] + correction.to(weights[matrix_name].dtype)
+
+
+def _values(x: Tensor | PackedSequence) -> Tensor:
+    return x.data if isinstance(x, PackedSequence) else x
+
+
 class QuantRecurrent(_Recurrent):
-    """Each of its matrices is a `QuantLayer`, and so any solver can round it. The float weights train."""
+    """An LSTM or a GRU whose matrices are `QuantLayer`s, so that any solver can round them. The float weights train."""
 
     fx_kind = "quant_recurrent"
 
     def __init__(self, recurrent: nn.LSTM | nn.GRU, pair_limit: int | None = None) -> None:
         super().__init__()
-        self.register_buffer(
-            "rounds_inputs", torch.tensor(pair_limit is not None, device=next(recurrent.parameters()).device)
-        )
-        self._parameters.update(recurrent._parameters)  # under the names that they had
-        self.recurrent, self.matrices = recurrent, nn.ModuleDict()
-        for name, weight in ((name, x) for name, x in recurrent.named_parameters() if x.dim() == 2):
-            linear = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
-            linear.weight = weight
-            self.matrices[name] = layer = QuantLayer(linear, None, _WEIGHTS_ONLY)
-            layer.weight_quantizer.pair_limit = PairLimit(pair_limit, weight.shape[1]) if pair_limit else None
+        device = next(recurrent.parameters()).device
+        self.register_buffer("rounds_inputs", torch.tensor(pair_limit is not None, device=device))
+        parameter_dict(self).update(parameter_dict(recurrent))  # The parameters keep the names that they had.
+        self.recurrent = recurrent
+        self.matrices = nn.ModuleDict()
+        for name, weight in recurrent.named_parameters():
+            if weight.dim() == 2:
+                self.matrices[name] = _layer_for(weight, pair_limit)
 
     @property
     def layers(self) -> dict[str, QuantLayer]:
@@ -66,40 +86,46 @@ class QuantRecurrent(_Recurrent):
 
     def weights(self) -> dict[str, Tensor]:
         result = dict(self.recurrent.named_parameters())
-        for name, layer in ((name, each) for name, each in self.layers.items() if each.weight_quantizer.enabled):
-            rounded, correction = (x.to(result[name].dtype) for x in layer.weights())
-            result[name] = rounded
-            if (bias := name.replace("weight", "bias")) in result:
-                result[bias] = result[bias] + correction
+        for name, layer in self.layers.items():
+            if layer.weight_quantizer.enabled:
+                rounded, correction = layer.weights()
+                result[name] = rounded.to(result[name].dtype)
+                _correct_bias(result, name, correction)
         return result
 
     def inputs_of_layers(self, x: Any) -> Iterator[tuple[str, Tensor]]:
         """What each matrix multiplies. A state is what the step before gave, so the outputs stand for the states."""
-        own, weights = self.recurrent, self.weights()
-        for index in range(own.num_layers):
-            given = x.data if isinstance(x, PackedSequence) else x
-            sizes = (given.shape[-1], own.hidden_size, 1, own.bias, own.batch_first)
-            alone = type(own)(*sizes, bidirectional=own.bidirectional, device="meta")
-            names = {name: name.replace("_l0", f"_l{index}") for name, _ in alone.named_parameters()}
-            x = functional_call(alone, {name: weights[real] for name, real in names.items()}, (x,))[0]
-            states = (x.data if isinstance(x, PackedSequence) else x).split(own.hidden_size, -1)
-            for side, state in zip(("", "_reverse"), states, strict=False):
-                yield from ((f"weight_ih_l{index}{side}", given), (f"weight_hh_l{index}{side}", state))
+        whole = self.recurrent
+        weights = self.weights()
+        for index in range(whole.num_layers):
+            inputs = _values(x)
+            settings = (inputs.shape[-1], whole.hidden_size, 1, whole.bias, whole.batch_first)
+            one_layer = type(whole)(*settings, bidirectional=whole.bidirectional, device="meta")
+            own_weights = {name: weights[name.replace("_l0", f"_l{index}")] for name, _ in one_layer.named_parameters()}
+            x, _ = functional_call(one_layer, own_weights, (x,))
+            states = _values(x).split(whole.hidden_size, -1)
+            for direction, state in zip(("", "_reverse"), states, strict=False):
+                yield f"weight_ih_l{index}{direction}", inputs
+                yield f"weight_hh_l{index}{direction}", state
 
 
 class IntegerRecurrent(_Recurrent):
-    """As a file holds it."""
+    """A `QuantRecurrent` as a file holds it, with int8 codes and scales in place of the float matrices."""
 
     def __init__(self, source: QuantRecurrent, may_round: bool) -> None:
         super().__init__()
-        self.rounds_inputs, self.recurrent = bool(source.rounds_inputs) and may_round, copy.deepcopy(source.recurrent)
+        self.rounds_inputs = bool(source.rounds_inputs) and may_round
+        self.recurrent = copy.deepcopy(source.recurrent)
         self.matrix_names = [name for name, layer in source.layers.items() if layer.weight_quantizer.enabled]
-        for name, value in source.weights().items():
-            setattr(self.recurrent, name, nn.Parameter(torch.empty(0) if name in self.matrix_names else value.detach()))
+        floats: dict[str, Tensor] = dict(source.recurrent.named_parameters())
         for name in self.matrix_names:
-            codes, scales, *_ = source.layers[name].integers(None)
-            self.register_buffer(f"{name}_codes", codes.to(torch.int8))
-            self.register_buffer(f"{name}_scales", scales)
+            integers = source.layers[name].integers(None)
+            self.register_buffer(f"{name}_codes", integers.codes.to(torch.int8))
+            self.register_buffer(f"{name}_scales", integers.scales)
+            _correct_bias(floats, name, integers.bias)
+            floats[name] = torch.empty(0)
+        for name, value in floats.items():
+            setattr(self.recurrent, name, nn.Parameter(value.detach()))
 
     def dequantize(self, codes: Tensor, scales: Tensor) -> Tensor:
         return codes.float() * scales[:, None]

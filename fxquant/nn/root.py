@@ -1,4 +1,4 @@
-"""The one step of a norm that is no plain arithmetic."""
+"""The inverse square root, which is the only step of a decomposed norm that is no plain arithmetic."""
 
 from torch import Tensor
 
@@ -6,7 +6,7 @@ from fxquant.graph.nodes import Leaf
 
 
 class InverseRoot(Leaf):
-    """`rsqrt` of a value that is at least `least`, unless it was rounded to zero. A runtime's table saturates there."""
+    """`rsqrt` of a value that is at least `least`, unless it was rounded to zero. An integer kernel saturates there."""
 
     fx_kind = "rsqrt"
 

@@ -12,7 +12,8 @@ from fxquant.formats.precision import weight_scheme
 from fxquant.graph.state import MANY_WEIGHTS
 from fxquant.nn.quantizers import Quantizer, clamp_through
 
-_MOST_AT_ONCE = 1 << 22  # rounding takes several copies of what it rounds
+_MOST_AT_ONCE = 1 << 22  # Rounding takes several copies of what it rounds, so a larger matrix is rounded in parts.
+_LEAST_LEARNED_SCALE = 1e-2  # Training must not take a scale to zero or below.
 _ALL = slice(None)
 
 
@@ -24,7 +25,7 @@ class WeightQuantizer(Quantizer):
     so that distillation never has to touch the master weights.
     """
 
-    never_writes_buffers = True  # which spares each trial run a copy of them
+    never_writes_buffers = True  # This spares each trial run a copy of the buffers.
     base_steps: Tensor
     corrections: Tensor
     bias_corrections: Tensor
@@ -34,7 +35,7 @@ class WeightQuantizer(Quantizer):
         self.pair_limit = pair_limit
         self.learns_steps = True
         """Whether distillation may train `wts_scales`."""
-        is_large = rows.numel() >= MANY_WEIGHTS  # a correction only has to lead to the right code
+        is_large = rows.numel() >= MANY_WEIGHTS  # Half precision is enough to lead a weight to the right code.
         self.wts_scales = nn.Parameter(rows.new_ones(0))
         self.register_buffer("base_steps", rows.new_ones(0))
         self.register_buffer("corrections", torch.zeros_like(rows, dtype=torch.half if is_large else None))
@@ -61,30 +62,43 @@ class WeightQuantizer(Quantizer):
 
     @property
     def zero_points(self) -> Tensor:
-        return self.by_column(self.wts_offsets.detach().round())
+        return self.zero_points_of(_ALL)
+
+    def zero_points_of(self, picked: Any) -> Tensor:
+        return self.by_column(self.wts_offsets.detach().round(), picked)
 
     @property
     def binding_pair_limit(self) -> PairLimit | None:
+        """The pair limit, if codes of this format could exceed it."""
         return self.pair_limit if self.pair_limit and self.pair_limit.binds(self.grid) else None
 
     def scales(self) -> Tensor:
-        return (self.base_steps * clamp_through(self.wts_scales, 1e-2, math.inf)).clamp(min=SMALLEST_SCALE)
+        learned = clamp_through(self.wts_scales, _LEAST_LEARNED_SCALE, math.inf)
+        return (self.base_steps * learned).clamp(min=SMALLEST_SCALE)
+
+    def _scales_at_least(self, smallest: Tensor) -> Tensor:
+        scales = self.scales()
+        if self.scheme.per == "tensor":
+            smallest = smallest.max()
+        allowed = smallest
+        if not self.scheme.takes_any_scale:
+            allowed, _ = self.scheme.fit(smallest * self.grid.lowest, smallest * self.grid.highest)
+        return scales.where(scales >= smallest, allowed)
 
     def forward(
         self, rows: Tensor, smallest: Tensor | None = None, may_overwrite: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Each weight's value on the grid, counted from zero, and the scales, which are no less than `smallest`."""
-        scales = self.scales()
-        if smallest is not None:
-            smallest = smallest.max() if self.scheme.per == "tensor" else smallest
-            ends = (smallest * self.grid.lowest, smallest * self.grid.highest)
-            scales = scales.where(
-                scales >= smallest, smallest if self.scheme.takes_any_scale else self.scheme.fit(*ends)[0]
-            )
+        """Each weight's value on the grid, counted from zero, and the scales, which are no less than `smallest`.
+
+        With `may_overwrite`, the codes of a large matrix take the memory of `rows`.
+        """
+        scales = self.scales() if smallest is None else self._scales_at_least(smallest)
         if torch.is_grad_enabled() or rows.numel() <= _MOST_AT_ONCE:
             return _Codes.apply(rows, self.by_column(scales), self, _ALL), scales
-        codes, size = rows if may_overwrite else torch.empty_like(rows), max(1, _MOST_AT_ONCE // rows.shape[1])
-        for part in (slice(start, start + size) for start in range(0, len(rows), size)):
+        codes = rows if may_overwrite else torch.empty_like(rows)
+        rows_at_once = max(1, _MOST_AT_ONCE // rows.shape[1])
+        for start in range(0, len(rows), rows_at_once):
+            part = slice(start, start + rows_at_once)
             codes[part] = _Codes.apply(rows[part], self.by_column(scales, part), self, part)
         return codes, scales
 
@@ -95,16 +109,18 @@ class WeightQuantizer(Quantizer):
 
 
 class _Codes(torch.autograd.Function):
-    """Straight through for every weight, so that one beyond the range can find its way back."""
+    """Rounds weights. The gradient passes straight through for all, so that a clipped weight can find its way back."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, scales: Tensor, quantizer: WeightQuantizer, picked: Any) -> Tensor:
-        grid, steps = quantizer.grid, quantizer.by_column(quantizer.base_steps, picked)
-        zero_points = quantizer.by_column(quantizer.wts_offsets.detach().round(), picked)
+        grid = quantizer.grid
+        steps = quantizer.by_column(quantizer.base_steps, picked)
+        zero_points = quantizer.zero_points_of(picked)
         exact = quantizer.corrections[picked].to(rows.dtype, copy=True)
         torch.addcmul(rows, exact, steps, out=exact).div_(scales)
         ctx.save_for_backward(exact, scales, grid.lowest - zero_points, grid.highest - zero_points)
-        codes = (grid.snap if any(ctx.needs_input_grad) else grid.snap_)(exact, zero_points)
+        # If no backward pass will read `exact`, it can hold the codes.
+        codes = grid.snap(exact, zero_points) if any(ctx.needs_input_grad) else grid.snap_(exact, zero_points)
         if limit := quantizer.binding_pair_limit:
             limit.enforce(codes)
         return codes
@@ -114,4 +130,6 @@ class _Codes(torch.autograd.Function):
         exact, scales, low, high = ctx.saved_tensors
         for_rows = gradient / scales
         inside = exact.clamp(low - 0.5, high + 0.5)
-        return for_rows, -inside.mul_(inside == exact).mul_(for_rows).sum_to_size(scales.shape), None, None
+        inside.mul_(inside == exact)  # A clipped code does not move with its scale.
+        for_scales = -inside.mul_(for_rows).sum_to_size(scales.shape)
+        return for_rows, for_scales, None, None

@@ -5,6 +5,7 @@ from typing import Any
 from fxquant.errors import PassError
 from fxquant.formats import Float8Format
 from fxquant.graph.module import Captured, fetch
+from fxquant.internals.torch import child_dict
 from fxquant.nn import ActivationQuantizer, DelayedScaling
 from fxquant.passes.base import Pass
 
@@ -25,8 +26,9 @@ class UseDelayedScaling(Pass):
             raise PassError("UseDelayedScaling needs a student whose precision is 'fp8_e4m3', 'fp8_e5m2' or 'hif8'")
         for path, old in found.items():
             new = DelayedScaling(old.grid, **self.options).to(old.acts_clip_max.device).train(old.training)
-            new.record(old.scale_and_zero_point()[0].detach()[None] * old.grid.peak)
+            scale, _ = old.scale_and_zero_point()
+            new.record(scale.detach()[None] * old.grid.peak)
             new.enabled = old.enabled
             parent, _, name = path.rpartition(".")
-            fetch(model, parent)._modules[name] = new
+            child_dict(fetch(model, parent))[name] = new
         return model

@@ -15,29 +15,30 @@ def upgrade(student: Captured) -> None:
     for module in student.modules():
         if isinstance(module, Quantizer):
             set_scheme(module, vars(module).pop("grid"), vars(module).pop("is_symmetric", False))
-    for layer in student.modules():
-        if isinstance(layer, QuantLayer):
-            set_precision(layer, vars(layer).pop("input_grid"))
-            layer.__class__ = ChannelGain if vars(layer).pop("is_helper") else type(layer)
-        if isinstance(layer, Captured) and (target := info_of(layer).target):
-            info_of(layer).target = Target(**vars(target))
+    for module in student.modules():
+        if isinstance(module, QuantLayer):
+            set_precision(module, vars(module).pop("input_grid"))
+            if vars(module).pop("is_helper"):
+                module.__class__ = ChannelGain
+        if isinstance(module, Captured) and (target := info_of(module).target):
+            info_of(module).target = Target(**vars(target))  # This fills in the fields that were added since.
 
 
 def set_scheme(quantizer: Quantizer, grid: Any, is_symmetric: bool) -> None:
     if not isinstance(quantizer, WeightQuantizer):
         quantizer.scheme = activation_scheme(grid)
         return
-    scheme, is_shared = weight_scheme(grid), len(quantizer.wts_scales) < len(quantizer.base_steps)
-    quantizer.scheme = replace(
-        scheme, symmetric=scheme.symmetric or is_symmetric, per="tensor" if is_shared else "channel"
-    )
-    quantizer.pair_limit = quantizer.pair_limit and PairLimit(
-        *quantizer.pair_limit[:2]
-    )  # then it ignored a format's gaps
+    scheme = weight_scheme(grid)
+    has_one_scale = len(quantizer.wts_scales) < len(quantizer.base_steps)
+    per: Any = "tensor" if has_one_scale else "channel"
+    quantizer.scheme = replace(scheme, symmetric=scheme.symmetric or is_symmetric, per=per)
+    if quantizer.pair_limit:  # In those days a pair limit ignored the gaps of a format.
+        most, run = quantizer.pair_limit[:2]
+        quantizer.pair_limit = PairLimit(most, run)
 
 
 def set_precision(layer: QuantLayer, inputs: Any) -> None:
+    """Set the attributes directly, because the layer's own setter may change the scheme or start its scales again."""
     scheme = layer.weight_quantizer.scheme
-    vars(layer).update(
-        _precision=Precision(scheme, activation_scheme(inputs)), scales_before_norm=scheme.per == "tensor"
-    )
+    vars(layer)["_precision"] = Precision(scheme, activation_scheme(inputs))
+    layer.scales_before_norm = scheme.per == "tensor"

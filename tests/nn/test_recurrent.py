@@ -62,8 +62,9 @@ def test_solving_beats_rounding_to_nearest_and_the_weights_train(tmp_path):
     solved, nearest = fq.quantize(model, similar(2), [similar(256)]), fq.quantize(model, similar(2), None)
     x = similar(32)
     assert snr(model, solved, x) > snr(model, nearest, x) + 3
-    for export in (fq.export_torchscript, *[fq.export_program] * (not IS_OLDEST_TORCH)):  # each verifies its file
-        assert export(solved, x, tmp_path / "file").exists()
+    assert fq.export_torchscript(solved, x, tmp_path / "file").exists()  # Each export verifies its file.
+    if not IS_OLDEST_TORCH:
+        assert fq.export_program(solved, x, tmp_path / "file").exists()
     solved.train()(x).sum().backward()
     assert solved.cell.weight_hh_l0.grad.any()
 
