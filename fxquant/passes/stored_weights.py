@@ -1,28 +1,34 @@
-"""Swaps embeddings and recurrent layers for their 8-bit forms. These need no quantizer beside them, and so no graph."""
+"""Swaps embeddings and recurrent layers for 8-bit modules. These need no quantizer beside them, and so no graph."""
 
 import math
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from fxquant.formats import IntFormat, Precision
 from fxquant.graph.editing import Editor, swap_modules
 from fxquant.graph.module import Captured, fetch, join, outside_graphs, regions
 from fxquant.graph.ops import Op, all_ops, lies_under, ops
+from fxquant.internals.torch import has_hooks
 from fxquant.nn import QuantEmbedding, QuantLayer, QuantRecurrent, TiedEmbedding
-from fxquant.runtimes.onnxruntime.table import PAIR_LIMIT
+from fxquant.targets.kernel import X86_PAIR_LIMIT
 
 _TYPES = (nn.Embedding, nn.EmbeddingBag, nn.LSTM, nn.GRU)
 _ASKED = "_fxquant_asked"
-_OPTIONS = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse")
-_FEWEST_VALUES = 4096
-_NARROWEST = 8
-_MOST_UNEVEN = 40.0  # a row's peak over its typical value, which then still has three steps
+"""The attribute in which a module remembers what the user asked for: `"float"`, `"weights"` or `"both"`."""
+_EMBEDDING_OPTIONS = ("padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse")
+_FEWEST_WEIGHTS = 4096  # Fewer take under 16 KB in float, so integers would save little.
+_FEWEST_COLUMNS = 8  # In a shorter row, the scale takes back much of what integers save.
+_FLOAT_BYTES = 4
+_MOST_UNEVEN = 40.0  # A row's peak may be this many times its median, which then still has three steps.
+_SAMPLED_ROWS = 1000  # So many rows are enough to tell whether most are uneven.
 
 
 class Stored(NamedTuple):
+    """An embedding or a recurrent layer that is still in float."""
+
     name: str
     module: Any
     calls: list[Op]
@@ -32,13 +38,21 @@ class Stored(NamedTuple):
         return lies_under(self.name, glob)
 
     def ask(self, precision: Precision | None) -> None:
-        vars(self.module)[_ASKED] = "float" if precision is None else "both" if precision.activations else "weights"
+        """Note the precision that `quantize_stored` is to follow. None keeps the module in float."""
+        if precision is None:
+            asked = "float"
+        elif precision.activations:
+            asked = "both"
+        else:
+            asked = "weights"
+        vars(self.module)[_ASKED] = asked
 
 
 def find_stored(model: Captured) -> list[Stored]:
     found: dict[nn.Module, Stored] = {}
-    for op in (op for op in all_ops(model) if op.spelling in _TYPES):
-        found.setdefault(op.module, Stored(op.name, op.module, [])).calls.append(op)
+    for op in all_ops(model):
+        if op.spelling in _TYPES:
+            found.setdefault(op.module, Stored(op.name, op.module, [])).calls.append(op)
     done = {each.recurrent for each in model.modules() if isinstance(each, QuantRecurrent)}
     for path, name, module in outside_graphs(model):
         if type(module) in _TYPES and module not in done:
@@ -47,63 +61,88 @@ def find_stored(model: Captured) -> list[Stored]:
 
 
 def lift_tables(model: Captured) -> None:
-    """A subclass of `nn.Embedding` has been traced through. Its call of the function becomes a module again."""
+    """Turn calls of `F.embedding` into modules. Tracing through a subclass of `nn.Embedding` leaves such calls."""
     for _, graph in regions(model):
-        editor, targets = Editor(graph), dict[Any, str]()
-        for op in (op for op in ops(graph) if op.spelling is F.embedding):
-            source = op.option("weight", 1)
-            options: Any = dict(zip(_OPTIONS, op.node.args[2:], strict=False))
-            options |= {name: value for name, value in op.node.kwargs.items() if name in _OPTIONS}
-            weight = fetch(graph, source.target) if source.op == "get_attr" else None
-            if isinstance(weight, nn.Parameter) and len(op.node.all_input_nodes) == 2:
-                if (key := (owner := op.node.meta.get("owner", ""), source.target, repr(options))) not in targets:
-                    table = nn.Embedding(len(weight), weight.shape[1], device="meta", **options)
-                    table.weight = weight
-                    targets[key] = editor.add(table, join(owner, "table"))
-                op.node.replace_all_uses_with(editor.call(targets[key], (op.operands[0],), op.node, op.node))
-        if targets:
-            editor.finish()
+        _lift_embeddings(graph)
+
+
+def _lift_embeddings(graph: Captured) -> None:
+    editor = Editor(graph)
+    targets: dict[Any, str] = {}
+    for op in ops(graph):
+        if op.spelling is not F.embedding:
+            continue
+        source = op.option("weight")
+        weight = fetch(graph, source.target) if source.op == "get_attr" else None
+        has_literal_options = len(op.node.all_input_nodes) == 2
+        if not (isinstance(weight, nn.Parameter) and has_literal_options):
+            continue
+        options: Any = dict(zip(_EMBEDDING_OPTIONS, op.node.args[2:], strict=False))
+        options |= {name: value for name, value in op.node.kwargs.items() if name in _EMBEDDING_OPTIONS}
+        owner = op.node.meta.get("owner", "")
+        key = (owner, source.target, repr(options))
+        if key not in targets:
+            embedding = nn.Embedding(len(weight), weight.shape[1], device="meta", **options)
+            embedding.weight = weight
+            targets[key] = editor.add(embedding, join(owner, "table"))
+        op.node.replace_all_uses_with(editor.call(targets[key], (op.operands[0],), op.node, op.node))
+    if targets:
+        editor.finish()
 
 
 def quantize_stored(model: Captured) -> None:
-    made: dict[Any, nn.Module] = {}
+    replacements: dict[nn.Module, nn.Module] = {}
     for _, module, calls in find_stored(model):
         if reason := _why_float(module, calls):
             for op in calls:
-                op.node.meta["declined"] = op.node.meta.get("declined", {}) | {"stored": reason}
-        elif isinstance(module, nn.LSTM | nn.GRU):
-            has_kernel = isinstance(module, nn.LSTM) and vars(module).get(_ASKED) != "weights"
-            made[module] = QuantRecurrent(module, PAIR_LIMIT if has_kernel else None)
+                op.decline("stored", reason)
         else:
-            head = _head_of(module, model)
-            made[module] = TiedEmbedding(module, head) if head else QuantEmbedding(module)
-    swap_modules(model, {old: new.train(old.training) for old, new in made.items()})
+            replacements[module] = _in_8_bits(module, model).train(module.training)
+    swap_modules(model, replacements)
+
+
+def _in_8_bits(module: Any, model: Captured) -> nn.Module:
+    if isinstance(module, nn.LSTM | nn.GRU):
+        has_integer_kernel = isinstance(module, nn.LSTM) and vars(module).get(_ASKED) != "weights"
+        return QuantRecurrent(module, X86_PAIR_LIMIT if has_integer_kernel else None)
+    head = _tied_head(module, model)
+    return TiedEmbedding(module, head) if head else QuantEmbedding(module)
 
 
 def _why_float(module: Any, calls: list[Op]) -> str | None:
-    matrices = [x.detach() for x in module.parameters() if x.dim() == 2]
-    count = sum(x.numel() for x in matrices)
     if vars(module).get(_ASKED) == "float":
         return "an override keeps it float"
-    if module._forward_hooks or module._forward_pre_hooks:
+    if has_hooks(module):
         return "it has hooks"
     if getattr(module, "max_norm", None) is not None:
         return "with max_norm, it changes its rows as it is called"
     if getattr(module, "proj_size", 0):
         return "no kernel takes an LSTM with proj_size"
-    is_barely_read = calls and all(op.is_constant and 4 * math.prod(op.shape or ()) < count for op in calls)
-    if is_barely_read or count < _FEWEST_VALUES or max(x.shape[1] for x in matrices) < _NARROWEST:
+    matrices = [x.detach() for x in module.parameters() if x.dim() == 2]
+    count = sum(x.numel() for x in matrices)
+    # A file holds a constant result in place of the weights, and that result may be smaller than their codes.
+    is_barely_read = calls and all(op.is_constant and _FLOAT_BYTES * math.prod(op.shape or ()) < count for op in calls)
+    if is_barely_read or count < _FEWEST_WEIGHTS or max(x.shape[1] for x in matrices) < _FEWEST_COLUMNS:
         return "it is too small, or too little of it is read, for integers to save anything"
-    samples = (x[:: len(x) // 1000 or 1].float().abs() for x in matrices)
-    if any((x.amax(1) > _MOST_UNEVEN * x.median(1).values).float().mean() > 0.5 for x in samples):
+    if any(map(_most_rows_have_outliers, matrices)):
         return "in most of its rows a few values would leave the others no steps"
     return None
 
 
-def _head_of(table: Any, model: Captured) -> QuantLayer | None:
-    """An 8-bit Linear with the same weights."""
-    for layer in (op.module for op in all_ops(model) if isinstance(op.module, QuantLayer)):
+def _most_rows_have_outliers(matrix: Tensor) -> bool:
+    step = max(1, len(matrix) // _SAMPLED_ROWS)
+    rows = matrix[::step].float().abs()
+    has_outlier = rows.amax(1) > _MOST_UNEVEN * rows.median(1).values
+    return bool(has_outlier.float().mean() > 0.5)
+
+
+def _tied_head(embedding: Any, model: Captured) -> QuantLayer | None:
+    """An 8-bit Linear with the same weights as the embedding."""
+    if type(embedding) is not nn.Embedding:
+        return None
+    layers = [op.module for op in all_ops(model) if isinstance(op.module, QuantLayer)]
+    for layer in layers:
         is_plain = layer.norm is None and layer.precision.weight_scheme.format == IntFormat(8, signed=True)
-        if is_plain and type(table) is nn.Embedding and torch.equal(layer.weight, table.weight):
+        if is_plain and torch.equal(layer.weight, embedding.weight):
             return layer
     return None
