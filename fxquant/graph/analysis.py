@@ -12,6 +12,7 @@ from fxquant.graph.module import OPAQUE, fetch
 from fxquant.graph.nodes import SIDE_EFFECTS, Observer
 from fxquant.graph.op_table import Trait, row_of
 from fxquant.graph.trees import tensors_in
+from fxquant.internals.torch import storage_id, version_of
 
 Values = dict[str, Any]
 """Node values by node name, so that copies of a graph can share them."""
@@ -31,10 +32,10 @@ def arguments(graph: fx.GraphModule, node: fx.Node, values: Values) -> tuple[Any
 
 
 def _read(argument: Any, graph: fx.GraphModule, values: Values) -> Any:
-    """No closure: one that calls itself is a cycle, and would keep the values alive until a full collection."""
+    """This is no closure, since a recursive closure is a cycle that keeps `values` alive until a full collection."""
     if isinstance(argument, fx.Node):
-        return fetch(graph, str(argument.target)) if argument.op == "get_attr" else values[argument.name]
-    if isinstance(argument, dict):  # fx's own containers are immutable, which the callee may not expect
+        return value_of(graph, argument, values)
+    if isinstance(argument, dict):  # The containers of fx are immutable, which the callee may not expect.
         return {key: _read(item, graph, values) for key, item in argument.items()}
     if isinstance(argument, slice):
         return slice(*_read((argument.start, argument.stop, argument.step), graph, values))
@@ -54,11 +55,17 @@ def evaluate(graph: fx.GraphModule, node: fx.Node, values: Values) -> Any:
         return args[0]
     if node.op == "call_method":
         return getattr(args[0], str(node.target))(*args[1:], **kwargs)
-    return (node.target if callable(node.target) else fetch(graph, node.target))(*args, **kwargs)
+    function = node.target if callable(node.target) else fetch(graph, node.target)
+    return function(*args, **kwargs)
+
+
+def value_of(graph: fx.GraphModule, node: fx.Node, values: Values) -> Any:
+    """The value of a node that has run. Stored tensors are not among `values`, and are fetched from the graph."""
+    return fetch(graph, str(node.target)) if node.op == "get_attr" else values[node.name]
 
 
 class Segment:
-    """Consecutive nodes. It takes the values that are alive before them to those alive after, and those `kept`."""
+    """Consecutive nodes. `run` maps the values that are alive before them to the values alive after, plus `kept`."""
 
     def __init__(self, nodes: Iterable[fx.Node], kept: Collection[fx.Node] = ()) -> None:
         self.nodes = list(nodes)
@@ -90,11 +97,15 @@ def run(graph: fx.GraphModule, call: Call, watch: Watcher | None = None, evaluat
 
 
 def watching(watchers: Mapping[fx.Node, Callable[[Any], None]]) -> Watcher:
-    return lambda node, value: watchers[node](value) if node in watchers else None
+    def watch(node: fx.Node, value: Any) -> None:
+        if node in watchers:
+            watchers[node](value)
+
+    return watch
 
 
 def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+    return storage_id(tensor) if tensor.layout == torch.strided else id(tensor)
 
 
 def annotate(graph: fx.GraphModule, example: Call) -> None:
@@ -105,16 +116,14 @@ def annotate(graph: fx.GraphModule, example: Call) -> None:
 
     def step(graph: fx.GraphModule, node: fx.Node, values: Values) -> Any:
         inputs = [
-            (source, tensor, tensor._version)
+            (source, tensor, version_of(tensor))
             for source in node.all_input_nodes
-            for tensor in tensors_in(
-                evaluate(graph, source, values) if source.op == "get_attr" else values[source.name]
-            )
+            for tensor in tensors_in(value_of(graph, source, values))
         ]
         result = evaluate(graph, node, values)
         owners = {storage_of(tensor): source.meta["bases"] for source, tensor, _ in inputs}
         bases = [owners.get(storage_of(tensor), {node.name}) for tensor in tensors_in(result)]
-        written = [source.meta["bases"] for source, tensor, version in inputs if tensor._version != version]
+        written = [source.meta["bases"] for source, tensor, version in inputs if version_of(tensor) != version]
         node.meta.update(bases=frozenset().union(*bases), writes=frozenset().union(*written))
         is_tensor = isinstance(result, Tensor)
         node.meta.update(shape=tuple(result.shape) if is_tensor else None, dtype=result.dtype if is_tensor else None)
@@ -138,6 +147,7 @@ def is_random(name: str) -> bool:
 
 
 def writes_in_place(graph: fx.GraphModule, node: fx.Node) -> bool:
+    """Like `Op.writes_in_place`, but in a graph without an example it goes by how the op is spelled."""
     if "writes" in node.meta:
         return bool(node.meta["writes"])
     if node.op == "call_module":
@@ -182,7 +192,8 @@ def overwritten_nodes(graph: fx.GraphModule) -> set[fx.Node]:
 
 def ancestors(node: fx.Node) -> list[fx.Node]:
     """The node and all that it is computed from, in graph order."""
-    found, pending = {node}, [node]
+    found = {node}
+    pending = [node]
     while pending:
         fresh = set(pending.pop().all_input_nodes) - found
         found |= fresh

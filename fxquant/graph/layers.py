@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-WEIGHTED = (nn.modules.conv._ConvNd, nn.Linear)
+from fxquant.internals.torch import ConvNd, conv_padding
+
+WEIGHTED = (ConvNd, nn.Linear)
 
 
 def widened(x: Tensor) -> Tensor:
@@ -27,23 +29,27 @@ class Geometry:
     kernel: tuple[int, ...] = ()
     stride: tuple[int, ...] = ()
     dilation: tuple[int, ...] = ()
-    padding: tuple[int, ...] = ()  # as F.pad takes it: before and after, last dimension first
+    padding: tuple[int, ...] = ()
+    """In the order that `F.pad` takes: before and after, with the last dimension first."""
     padding_mode: str = "zeros"
-    output_padding: tuple[int, ...] | None = None  # None unless transposed
+    output_padding: tuple[int, ...] | None = None
+    """It is None unless the conv is transposed."""
 
     @staticmethod
     def of(layer: Any) -> "Geometry":
         if isinstance(layer, nn.Linear):
             return Geometry(layer.weight.shape[1], layer.weight.shape[0])
-        channels = (layer.weight.shape[1] * layer.groups, layer.weight.shape[0])
+        in_channels, out_channels = layer.weight.shape[1] * layer.groups, layer.weight.shape[0]
+        if layer.transposed:
+            in_channels, out_channels = out_channels, in_channels
         return Geometry(
-            channels[layer.transposed],
-            channels[not layer.transposed],
+            in_channels,
+            out_channels,
             layer.groups,
             tuple(layer.weight.shape[2:]),
             tuple(layer.stride),
             tuple(layer.dilation),
-            tuple(layer._reversed_padding_repeated_twice),
+            conv_padding(layer),
             layer.padding_mode,
             tuple(layer.output_padding) if layer.transposed else None,
         )
@@ -73,7 +79,7 @@ class Geometry:
         return list(self.stride), padding, list(self.dilation), self.groups
 
     def output_sizes(self, sizes: Sequence[Any]) -> list[Any]:
-        """Along the kernel's dimensions, for an input as `apply` takes it."""
+        """The result's sizes along the kernel's dimensions, for an input of these `sizes` as `apply` takes it."""
         stride, padding, dilation, _ = self.conv_options
         results = []
         for axis, size in enumerate(sizes):
@@ -99,11 +105,13 @@ class Geometry:
         if not self.kernel:
             return rows.contiguous()
         filters = rows.unflatten(1, (*self.kernel, -1)).movedim(-1, 1)
-        return filters.clone(memory_format=torch.contiguous_format)  # or torch would infer channels-last outputs
+        return filters.clone(memory_format=torch.contiguous_format)  # Otherwise the outputs would be channels-last.
 
     def to_weight(self, filters: Tensor) -> Tensor:
         """The layout that torch stores."""
-        return filters.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1) if self.is_transposed else filters
+        if not self.is_transposed:
+            return filters
+        return filters.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1)
 
     def scale_inputs(self, rows: Tensor, factors: Tensor) -> Tensor:
         """Multiply each weight by the factor of the input channel that it reads."""
@@ -140,13 +148,16 @@ def folded(layer: Any, norm: Any = None) -> tuple[Tensor, Tensor]:
         return rows, bias
     gain = norm_gain(norm)
     bias = (bias - norm.running_mean) * gain
-    return rows * gain[:, None], bias if norm.bias is None else bias + norm.bias
+    if norm.bias is not None:
+        bias = bias + norm.bias
+    return rows * gain[:, None], bias
 
 
 @torch.no_grad()
 def fold(layer: Any, norm: Any) -> nn.Module:
     """A new layer that computes `norm(layer(x))`."""
-    geometry, (rows, bias) = Geometry.of(layer), folded(layer, norm)
+    geometry = Geometry.of(layer)
+    rows, bias = folded(layer, norm)
     result: nn.Module = copy.deepcopy(layer)
     for name, value in {"weight": geometry.to_weight(geometry.to_filters(rows)), "bias": bias}.items():
         setattr(result, name, nn.Parameter(value.to(layer.weight.dtype).contiguous(), layer.weight.requires_grad))

@@ -152,7 +152,7 @@ OP_TABLE = (
     _op("mul", operator.mul, operator.imul, torch.mul, "mul", "mul_", traits=_ARITHMETIC | Trait.COMMUTATIVE),
     _op("div", operator.truediv, operator.itruediv, torch.div, "div", "div_", traits=_ARITHMETIC),
     _op("matmul", operator.matmul, torch.matmul, torch.mm, "matmul", "mm", traits=Trait.BINARY),
-    _by_name("maximum", "minimum", options={"other": None}),
+    _by_name("maximum", "minimum", traits=Trait.BINARY),
     _by_name("pow", options={"exponent": None}),
 
     # Reductions and rankings

@@ -13,6 +13,7 @@ from fxquant.graph.analysis import constant_value, is_impure, overwritten_nodes,
 from fxquant.graph.module import fetch, join, regions
 from fxquant.graph.op_table import Row, Trait, kind_of_spelling, kinds_with, row_of
 from fxquant.graph.trees import map_tensors
+from fxquant.internals.torch import has_hooks
 
 ACTIVATIONS = kinds_with(Trait.ACTIVATION)
 DROPS_PATHS = frozenset({"StochasticDepth", "DropPath"})
@@ -30,7 +31,7 @@ class Op:
     graph: fx.GraphModule
     node: fx.Node
     prefix: str = ""
-    _analyses: dict[str, Any] = field(default_factory=dict)  # shared by the ops of one graph
+    _analyses: dict[str, Any] = field(default_factory=dict)  # The ops of one graph share it.
     module: Any = field(init=False)
     """The module that the node calls, or None."""
 
@@ -121,7 +122,7 @@ class Op:
 
     @property
     def has_hooks(self) -> bool:
-        return self.module is not None and bool(self.module._forward_hooks or self.module._forward_pre_hooks)
+        return self.module is not None and has_hooks(self.module)
 
     @property
     def is_constant(self) -> bool:
@@ -137,7 +138,13 @@ class Op:
             return None
         return map_tensors(lambda x: x.detach().clone(), constant_value(self.graph, self.node))
 
+    def stored_option(self, name: str) -> Any:
+        """Like `option`, but for an argument that is a node, it gives the node's `constant`."""
+        value = self.option(name)
+        return self.at(value).constant if isinstance(value, fx.Node) else value
+
     def at(self, node: fx.Node) -> "Op":
+        """The op of another node in the same graph."""
         return Op(self.graph, node, self.prefix, self._analyses)
 
     @property
