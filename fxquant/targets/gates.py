@@ -1,4 +1,7 @@
-"""Rules that spell out gated activations, for runtimes that have no integer kernel for them."""
+"""Rules that decompose gated activations, for runtimes that have no integer kernel for them.
+
+Files of format 1 name these rules, so the functions keep their names.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +13,7 @@ from fxquant.nn import ChannelGain, QuantLayer
 from fxquant.patterns import Op, Replace, mul, op, rule
 
 _FLOORS = {"hardswish": -3.0, "silu": -8.0}
+"""Below these inputs, Hardswish is zero and SiLU is within 0.003 of zero."""
 
 
 def _is_plain_conv(found: Op) -> bool:
@@ -48,6 +52,7 @@ def spell_out_gate(conv: Op, act: Op) -> list[Replace]:
 
 @rule(quantized_conv("conv") >> op(nn.Hardsigmoid)("act"))
 def fold_hardsigmoid(conv: Op, act: Op) -> list[Replace]:
+    """`hardsigmoid(x) = clamp((x + 3) / 6, 0, 1)`, and the conv takes over all but the clamp."""
     conv.module.output_shift += 3
     conv.module.output_factors *= 6
     return [Replace(conv.module, [conv]), Replace(nn.Hardtanh(0.0, 1.0), [act])]

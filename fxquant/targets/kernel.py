@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from fxquant.errors import ConfigError
 from fxquant.formats import Format, IntFormat, Precision, Scheme
@@ -60,15 +60,19 @@ class Kernel:
             raise ConfigError(f"output must be 'float', 'own', 'same' or a FixedRange, not {self.output!r}")
         if self.output != "float" and not (self.inputs and self.inputs.is_one_grid):
             raise ConfigError(f"a Kernel whose inputs are {self.inputs or 'not given'} needs output='float'")
-        if isinstance(fixed := self.output, FixedRange) and self.inputs:
+        if isinstance(self.output, FixedRange) and self.inputs:
+            fixed = self.output
             grid = self.inputs.format
             if not (fixed.scale > 0 and fixed.zero_point % 1 == 0 and grid.lowest <= fixed.zero_point <= grid.highest):
                 raise ConfigError(f"{fixed} needs a scale above 0, and a zero point that {grid.name} holds")
         vars(self).update(fuses=frozenset(checked_kinds(self.fuses)))
 
     def takes(self, inputs: Scheme | None) -> bool:
-        if not self.inputs or not inputs:
-            return not self.inputs
+        """Whether the kernel reads inputs of this scheme. None stands for float inputs."""
+        if not self.inputs:
+            return True
+        if not inputs:
+            return False
         is_plain = isinstance(inputs.format, IntFormat) or inputs.format == self.inputs.format
         return is_plain and self._covers(self.inputs, inputs)
 
@@ -76,10 +80,13 @@ class Kernel:
         return own.covers(other) and (self.takes_smaller_types or own.format.storage == other.format.storage)
 
     def completed(self, asked: Precision) -> Precision | None:
-        """With all that `asked` leaves open filled in, or None if this kernel cannot run it."""
+        """The precision `asked`, with all that it leaves open filled in. None if this kernel cannot run it."""
         weights = _completed(asked.weights, self.weights, asked.is_named) or asked.weight_scheme
-        if self.weights and getattr(own := self.weights.format, "narrow", False):  # a bound, as the pair limit is
-            weights = replace(weights, format=own) if weights.format == IntFormat(own.bits, signed=True) else weights
+        if self.weights and getattr(self.weights.format, "narrow", False):
+            # A narrow range only bounds the codes, as the pair limit does. So it serves a request for the full range.
+            narrow = self.weights.format
+            if weights.format == IntFormat(narrow.bits, signed=True):
+                weights = replace(weights, format=narrow)
         inputs = _completed(asked.activations, self.inputs, asked.is_named) or asked.input_scheme
         is_taken = self.takes(inputs) and (not self.weights or self._covers(self.weights, weights))
         return Precision(weights, inputs) if is_taken else None
@@ -89,27 +96,44 @@ class Kernel:
 
 
 def _completed(asked: Scheme | Format | None, own: Scheme | None, is_named: bool) -> Scheme | None:
+    """The kernel's `own` scheme in the format `asked`. None if there is nothing to fill in."""
     if not own or not isinstance(asked, Format):
         return None
-    if is_named and asked.bits == own.bits:
+    if not is_named:
+        return replace(own, format=asked)
+    if asked.bits == own.bits:
         return own
-    is_signed = own.format.lowest < 0
-    return replace(own, format=IntFormat(asked.bits, is_signed) if is_named else asked)
+    # A name such as "w4a4" gives only the width, so the kernel decides on the sign.
+    return replace(own, format=IntFormat(asked.bits, signed=own.format.lowest < 0))
 
 
-_INTEGERS = [Scheme(IntFormat(16, signed)) for signed in (False, True)]
-_NARROW, _INT8 = Scheme(IntFormat(7, signed=True), "channel"), Scheme(IntFormat(8, signed=True), "channel", True)
+_INTEGER_INPUTS = [Scheme(IntFormat(16, signed)) for signed in (False, True)]
+_UP_TO_7_BITS = Scheme(IntFormat(7, signed=True), "channel")
+_SYMMETRIC_INT8 = Scheme(IntFormat(8, signed=True), "channel", symmetric=True)
 
-BETWEEN_KERNELS = tuple(Kernel(inputs, optional=True, takes_smaller_types=True) for inputs in _INTEGERS)
-"""For an op that is worth running on integers where its neighbours do."""
+BETWEEN_KERNELS = tuple(Kernel(inputs, optional=True, takes_smaller_types=True) for inputs in _INTEGER_INPUTS)
+"""The kernels of an op that is worth running on integers where its neighbours do."""
 
 
 def layer_kernels(
-    output: Literal["float", "own"] = "float", *, symmetric: bool = False, **pairs: Any
+    output: Literal["float", "own"] = "float",
+    *,
+    symmetric: bool = False,
+    pair_limit: int | None = None,
+    pairs_span_positions: bool = True,
 ) -> tuple[Kernel, ...]:
-    """For Q/DQ files: int8 weights on integers, and anything else in float from the rounded values."""
-    weights = [_INT8] if symmetric else [_NARROW, _INT8]
-    on_integers = (
-        Kernel(inputs, each, output, takes_smaller_types=True, **pairs) for inputs in _INTEGERS for each in weights
-    )
+    """A layer's kernels in a Q/DQ file. Weights that fit int8 run on integers, and all others in float once rounded."""
+    weight_schemes = [_SYMMETRIC_INT8] if symmetric else [_UP_TO_7_BITS, _SYMMETRIC_INT8]
+    on_integers = [
+        Kernel(
+            inputs,
+            weights,
+            output,
+            pair_limit=pair_limit,
+            pairs_span_positions=pairs_span_positions,
+            takes_smaller_types=True,
+        )
+        for inputs in _INTEGER_INPUTS
+        for weights in weight_schemes
+    ]
     return (*on_integers, Kernel(output="float"))

@@ -4,9 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from fxquant.graph.ops import Op
+
+_WHOLE_SIZE_TOLERANCE = 1e-6
+"""A size times a factor counts as whole within this, since factors such as 1/3 are rounded."""
+
 
 class Window(NamedTuple):
-    """Along one axis. `span` counts the gaps of a dilated kernel too, and `before` is the padding ahead."""
+    """The windows along one axis. `span` counts the gaps of a dilated kernel too, and `before` is the padding ahead."""
 
     size: int
     results: int
@@ -25,18 +30,19 @@ class Window(NamedTuple):
         return self.results == math.ceil(self.size / self.stride) and self.after - self.before in (0, 1)
 
     def padded(self, before: int, after: int) -> "Window":
-        """Over an input that holds this much of the padding already."""
+        """The same windows over an input that holds this much of the padding already."""
         return self._replace(size=self.size + before + after, before=self.before - before)
 
 
 def padding_of(windows: Sequence[Window]) -> str | None:
+    """`"VALID"` or `"SAME"`, or None if neither gives these windows."""
     if not any(window.before or window.after for window in windows):
         return "VALID"
     return "SAME" if all(window.is_same for window in windows) else None
 
 
 def ceil_padding(before: int, span: int, stride: int) -> int:
-    """The padding at the end that gives a pool the windows of `ceil_mode`, at any size. None starts in the padding."""
+    """The padding at the end that gives a pool the windows of `ceil_mode` at any size. No window starts in it."""
     return min(before + stride, span) - 1
 
 
@@ -45,17 +51,32 @@ def per_axis(setting: Any, rank: int) -> list[Any]:
     return values * rank if len(values) == 1 else values
 
 
-def pool_windows(option: Callable[..., Any], before: Sequence[int], after: Sequence[int]) -> list[Window]:
-    """Of a max or average pool with these `Op.option`s, which takes a batch of shape `before` to one of `after`."""
-    spans = option("kernel_size", 1)
-    settings = (
-        per_axis(each, len(before) - 2) for each in (spans, option("stride", 2) or spans, option("padding", 3, 0))
+def pool_windows(option: Callable[[str], Any], before: Sequence[int], after: Sequence[int]) -> list[Window]:
+    """The windows of a max or average pool that takes the shape `before` to `after`. `option` is as `Op.option`."""
+    rank = len(before) - 2
+    spans = per_axis(option("kernel_size"), rank)
+    strides = per_axis(option("stride") or spans, rank)
+    paddings = per_axis(option("padding"), rank)
+    return [Window(*each) for each in zip(before[2:], after[2:], spans, strides, paddings, strict=True)]
+
+
+def is_dilated(max_pool: Op) -> bool:
+    return set(per_axis(max_pool.option("dilation"), 1)) != {1}
+
+
+def why_uneven(before: Sequence[int], after: Sequence[int]) -> str | None:
+    """A reason to refuse an adaptive pool between these shapes, if its windows differ in size."""
+    if any(size % count for size, count in zip(before, after, strict=True)):
+        return f"an adaptive pool needs equal windows, and {before[2:]} to {after[2:]} has none"
+    return None
+
+
+def rounds_size(resize: Op, before: Sequence[int], after: Sequence[int]) -> bool:
+    """Whether a resizing takes its positions from a `scale_factor` that is not the ratio of its sizes."""
+    if resize.option("recompute_scale_factor"):
+        return False
+    factors = per_axis(resize.option("scale_factor"), len(before) - 2)
+    return any(
+        isinstance(factor, float) and abs(size * factor - new_size) > _WHOLE_SIZE_TOLERANCE
+        for factor, size, new_size in zip(factors, before[2:], after[2:], strict=True)
     )
-    return [Window(*each) for each in zip(before[2:], after[2:], *settings, strict=True)]
-
-
-def rounds_size(option: Callable[..., Any], before: Sequence[int], after: Sequence[int]) -> bool:
-    """Whether a resizing with these `Op.option`s takes its positions from a factor that its sizes do not give."""
-    sizes = zip(per_axis(option("scale_factor", 2), len(before) - 2), before[2:], after[2:], strict=True)
-    is_rounded = any(isinstance(factor, float) and abs(size * factor - new) > 1e-6 for factor, size, new in sizes)
-    return is_rounded and not option("recompute_scale_factor", 5)

@@ -12,7 +12,7 @@ import fxquant as fq
 from fxquant.export.job import ExportJob
 from fxquant.graph.trees import Noise, tensors_in
 from fxquant.nn import QuantLayer
-from fxquant.runtimes.executorch.decompositions.table import _SPELLINGS, aten
+from fxquant.runtimes.executorch.decompositions.registry import OWN_DECOMPOSITIONS, aten
 from fxquant.runtimes.executorch.primitives import XnnpackPrimitives
 
 LAYERS = {"Conv2d", "DepthwiseConv2d", "ConvTranspose2d", "FullyConnected"}
@@ -178,11 +178,11 @@ CALLS = [
 def test_a_spelling_computes_what_its_op_does(call):
     op, *options = call
     x = 4 * torch.randn(2, 4, 7, 10, generator=torch.Generator().manual_seed(0))
-    torch.testing.assert_close(_SPELLINGS[op](x, *options), op(x, *options), rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(OWN_DECOMPOSITIONS[op](x, *options), op(x, *options), rtol=1e-5, atol=1e-5)
 
 
 def test_attention_is_spelled_right():
     query, key, value = torch.randn(3, 2, 2, 5, 4, generator=torch.Generator().manual_seed(0))
     for options in ({}, {"scale": 2.0}):
-        spelled = _SPELLINGS[aten.scaled_dot_product_attention.default](query, key, value, **options)
+        spelled = OWN_DECOMPOSITIONS[aten.scaled_dot_product_attention.default](query, key, value, **options)
         torch.testing.assert_close(spelled, F.scaled_dot_product_attention(query, key, value, **options))

@@ -18,6 +18,7 @@ _MOVES_VALUES = (
 _BROADCASTS = (aten.add, aten.sub, aten.mul, aten.div, aten.maximum, aten.minimum)
 
 Grid = tuple[Any, ...]
+"""The arguments of a quantize or a dequantize that follow the tensor."""
 
 
 def put_on_integers(module: fx.GraphModule) -> None:
@@ -29,7 +30,7 @@ def put_on_integers(module: fx.GraphModule) -> None:
     for node in list(module.graph.nodes):
         if getattr(node.target, "overloadpacket", None) in _BROADCASTS:
             _align_ranks(node, grids)
-            if node.meta["val"].is_floating_point():  # or a conversion would run outside the delegate
+            if node.meta["val"].is_floating_point():  # An int would be converted outside the delegate.
                 node.args = tuple(float(arg) if isinstance(arg, int) else arg for arg in node.args)
     for node, grid in grids.items():
         if node.users:
@@ -53,39 +54,46 @@ def _forget_layouts(graph: fx.Graph) -> None:
         node.kwargs = {name: value for name, value in node.kwargs.items() if name != "memory_format"}
         if node.target is aten.clone.default and node.all_input_nodes[0].op != "placeholder":
             node.replace_all_uses_with(node.all_input_nodes[0])
-        elif node.target is aten.clone.default:  # it may be an output too, which no input can be
-            node.target, node.args = aten.view_copy.default, (node.args[0], list(node.meta["val"].shape))
+        elif node.target is aten.clone.default:  # The copy of an input may be an output, and the input cannot.
+            node.target = aten.view_copy.default
+            node.args = (node.args[0], list(node.meta["val"].shape))
 
 
 def _round_before_moving(graph: fx.Graph) -> None:
-    """So that an op which was spelled with a view behind it has its quantizer right behind it again."""
+    """A decomposition may end in views. Rounding ahead of them puts the quantizer right behind the op again."""
     quantized = torch.ops.quantized_decomposed
     for node in graph.find_nodes(op="call_function", target=quantized.quantize_per_tensor.default):
-        first, grid = node, node.args[1:]
-        while (source := first.all_input_nodes[0]).target in _REARRANGES and len(source.users) == 1:
-            first = source
-        if first is not node:
+        reader, source = node, node.all_input_nodes[0]
+        while source.target in _REARRANGES and len(source.users) == 1:
+            reader, source = source, source.all_input_nodes[0]
+        if reader is not node:
+            grid = node.args[1:]
             value = source.meta["val"]
-            codes = _call(quantized.quantize_per_tensor.default, (source, *grid), first, value.to(torch.int8))
-            first.replace_input_with(
-                source, _call(quantized.dequantize_per_tensor.default, (codes, *grid), first, value)
-            )
+            codes = _call(quantized.quantize_per_tensor.default, (source, *grid), reader, value.to(torch.int8))
+            rounded = _call(quantized.dequantize_per_tensor.default, (codes, *grid), reader, value)
+            reader.replace_input_with(source, rounded)
 
 
 def _drop_repeated_roundings(graph: fx.Graph) -> dict[fx.Node, Grid]:
-    """Returns the grid of each tensor that lies on one."""
+    """Skip the rounding of a tensor to the grid that it lies on. Returns the grid of each tensor that lies on one."""
     grids: dict[fx.Node, Grid] = {}
     for node in list(graph.nodes):
         if node.target is torch.ops.quantized_decomposed.dequantize_per_tensor.default:
-            if grids.get(source := node.args[0].args[0]) == node.args[1:]:
+            source = node.args[0].args[0]
+            if grids.get(source) == node.args[1:]:
                 node.replace_all_uses_with(source)
             else:
                 grids[node] = node.args[1:]
-        elif node.target in _MOVES_VALUES and not (node.target is aten.constant_pad_nd.default and any(node.args[2:])):
+        elif _only_moves_values(node):
             first, *others = map(grids.get, node.all_input_nodes)
             if first and all(other == first for other in others):
                 grids[node] = first
     return grids
+
+
+def _only_moves_values(node: fx.Node) -> bool:
+    pads_with_other_value = node.target is aten.constant_pad_nd.default and any(node.args[2:])
+    return node.target in _MOVES_VALUES and not pads_with_other_value
 
 
 def _merge_views(graph: fx.Graph) -> None:
@@ -93,7 +101,8 @@ def _merge_views(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.view_copy.default):
         source = node.all_input_nodes[0]
         if source.target is aten.view_copy.default:
-            node.replace_input_with(source, source := source.all_input_nodes[0])
+            earlier_view, source = source, source.all_input_nodes[0]
+            node.replace_input_with(earlier_view, source)
         is_output = any(user.op == "output" for user in node.users)
         if source.meta["val"].shape == node.meta["val"].shape and not (is_output and source.op == "placeholder"):
             node.replace_all_uses_with(source)
@@ -101,19 +110,21 @@ def _merge_views(graph: fx.Graph) -> None:
 
 
 def _align_ranks(node: fx.Node, grids: dict[fx.Node, Grid]) -> None:
-    """An operand of lower rank would likewise bring the other back to channels first."""
+    """An operand of lower rank would make XNNPACK transpose the other operand back to channels first."""
     for operand in node.all_input_nodes:
         value = operand.meta["val"]
         if missing := node.meta["val"].dim() - value.dim():
             shape = [1] * missing + list(value.shape)
-            node.replace_input_with(
-                operand, view := _call(aten.view_copy.default, (operand, shape), node, value.reshape(shape))
-            )
-            grids.update({view: grids[operand]} if operand in grids else {})
+            view = _call(aten.view_copy.default, (operand, shape), node, value.reshape(shape))
+            node.replace_input_with(operand, view)
+            if operand in grids:
+                grids[view] = grids[operand]
 
 
 def _dequantize_for_each_reader(node: fx.Node, grid: Grid) -> None:
-    quantized, value, readers = torch.ops.quantized_decomposed, node.meta["val"], list(node.users)
+    quantized = torch.ops.quantized_decomposed
+    value = node.meta["val"]
+    readers = list(node.users)
     if node.target in _MOVES_VALUES:
         codes = _call(quantized.quantize_per_tensor.default, (node, *grid), node.next, value.to(torch.int8))
     else:

@@ -5,17 +5,19 @@ from typing import Any
 
 import torch
 from torch import fx, nn
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from fxquant.errors import unless_out_of_memory
 from fxquant.graph.analysis import constant_value
-from fxquant.graph.ops import ACTIVATIONS, Op
+from fxquant.graph.op_table import Trait, kinds_with
+from fxquant.graph.ops import Op
+from fxquant.internals.torch import make_fx, operator_name
 from fxquant.runtimes.executorch.decompositions import decompositions
 
-_SURE = ACTIVATIONS | {
-    *("add", "sub", "mul", "div", "matmul", "concat", "mean", "softmax", "linear", "batch_norm", "layer_norm"),
-    *("identity", "dropout", "reshape", "transpose", "pad", "getitem"),
+_KNOWN_TO_RUN = {
+    *kinds_with(Trait.ACTIVATION | Trait.ARITHMETIC | Trait.IDENTITY | Trait.RESHAPE | Trait.TRANSPOSE),
+    *("matmul", "concat", "mean", "softmax", "linear", "batch_norm", "layer_norm", "pad", "getitem"),
 }
+"""These kinds of op are not tried, which saves tracing each of them."""
 _KERNELS = frozenset(
     """
     _adaptive_avg_pool2d _cdist_forward _conj_physical _fft_c2r _fft_r2c _local_scalar_dense _log_softmax
@@ -38,21 +40,29 @@ _KERNELS = frozenset(
 
 def missing_kernel(op: Op) -> str | None:
     """The first ATen op within `op` that ExecuTorch lacks. None too if `op` cannot be tried on its own."""
-    if op.spelling is None or op.kind in _SURE or not any(op.at(node).shape for node in op.node.all_input_nodes):
+    if (
+        op.spelling is None
+        or op.kind in _KNOWN_TO_RUN
+        or not any(op.at(node).shape for node in op.node.all_input_nodes)
+    ):
         return None
     with unless_out_of_memory(), torch.no_grad():
         alone = _Alone(op)
         inputs = tuple(torch.zeros(node.meta["shape"], dtype=node.meta["dtype"]) for node in alone.tensors)
-        if _first_missing(make_fx(alone, decompositions())(*inputs).graph):  # which is quick, and may be too strict
+        # Tracing is quick, but may find an op that export would decompose further.
+        if _first_missing(make_fx(alone, decompositions())(*inputs).graph):
             return _first_missing(torch.export.export(alone, inputs).run_decompositions(dict(decompositions())).graph)
     return None
 
 
 def _first_missing(graph: fx.Graph) -> str | None:
-    for node in (node for node in graph.nodes if node.users and hasattr(node.target, "_schema")):
-        name = node.target._schema.name.removeprefix("aten::")
-        if not {name, name.removesuffix("_copy")} & _KERNELS:
-            return str(node.target._schema.name)
+    for node in graph.nodes:
+        full_name = operator_name(node.target)
+        if full_name is None or not node.users:
+            continue
+        name = full_name.removeprefix("aten::")
+        if name not in _KERNELS and name.removesuffix("_copy") not in _KERNELS:
+            return full_name
     return None
 
 
@@ -61,7 +71,8 @@ class _Alone(nn.Module):
 
     def __init__(self, op: Op) -> None:
         super().__init__()
-        self.node, sources = op.node, op.node.all_input_nodes
+        self.node = op.node
+        sources = op.node.all_input_nodes
         self.tensors = [node for node in sources if op.at(node).shape is not None]
         self.others = {node: constant_value(op.graph, node) for node in sources if node not in self.tensors}
         self.function: Any = op.spelling if op.module is None else copy.deepcopy(op.module).cpu().eval()

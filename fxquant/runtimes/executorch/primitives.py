@@ -1,4 +1,4 @@
-"""Quantizers and layers in the form that ExecuTorch hands to XNNPACK."""
+"""Quantizers and layers as the operators that ExecuTorch hands to XNNPACK."""
 
 from dataclasses import replace
 
@@ -10,27 +10,25 @@ from fxquant.errors import ExportError
 from fxquant.export.lowering import FixedGrid, IntegerLayer, Primitives
 from fxquant.graph.layers import Geometry
 from fxquant.runtimes.executorch.table import EXECUTORCH
+from fxquant.targets.int8 import HIGHEST_CODE, LOWEST_CODE, as_int8_code, fits_int8
 
 QUANTIZED = torch.ops.quantized_decomposed
-_INT8 = (-128, 127, torch.int8)
-
-
-def _fits_int8(grid: FixedGrid | None) -> bool:
-    return bool(grid and grid.scheme.is_one_grid and grid.grid.is_uniform and grid.grid.bits <= 8)
+_INT8 = (LOWEST_CODE, HIGHEST_CODE, torch.int8)
 
 
 class XnnpackPrimitives(Primitives):
-    """`target` names the one that the student was made for."""
+    """`target` is the name of the target that the student was made for."""
 
     def __init__(self, target: str) -> None:
         self.target = target
 
     def prepare(self, layer: IntegerLayer) -> bool:
-        """Whether it runs on integers."""
-        if layer.is_plain_int8 and _fits_int8(layer.output_grid):
-            layer.weight = layer.without_groups() if layer.geometry.is_transposed else layer.weight
+        """Whether the layer runs on integers."""
+        if layer.is_plain_int8 and layer.output_grid and fits_int8(layer.output_grid.scheme):
+            if layer.geometry.is_transposed:
+                layer.weight = layer.without_groups()
             return True
-        if self.target != EXECUTORCH.name:  # else the student knows that this layer computes in float
+        if self.target != EXECUTORCH.name:  # A student of this target knows that the layer computes in float.
             raise ExportError(
                 f"the student was made for '{self.target}', and XNNPACK would run `{layer.name}` in float: it needs "
                 "int8 weights, and 8-bit inputs and outputs with one scale each. Quantize with target='executorch'"
@@ -38,22 +36,25 @@ class XnnpackPrimitives(Primitives):
         return False
 
     def round(self, x: Tensor, grid: FixedGrid) -> Tensor:
-        if not _fits_int8(grid):
+        if not fits_int8(grid.scheme):
             return super().round(x, grid)
         scale, zero_point, codes = grid.plain_scale, grid.plain_zero, grid.grid
-        settings = (scale, zero_point - 128 * (codes.lowest >= 0), *_INT8)
+        settings = (scale, as_int8_code(zero_point, codes), *_INT8)
         if codes.bits < 8:
             x = F.hardtanh(x, (codes.lowest - zero_point) * scale, (codes.highest - zero_point) * scale)
         return QUANTIZED.dequantize_per_tensor.default(QUANTIZED.quantize_per_tensor.default(x, *settings), *settings)
 
     def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
-        geometry, group = layer.geometry, layer.precision.weight_scheme.group_size or 0
+        """XNNPACK has only Linear layers and 2-D convs, so the other convs are decomposed into 2-D convs."""
+        geometry = layer.geometry
+        runs_on_integers = layer.note
         codes = layer.weight
-        if not layer.note:
+        if not runs_on_integers:
+            group = layer.precision.weight_scheme.group_size or 0
             codes = self.dequantize(codes, layer.weight_scale, layer.weight_zero_point, group)
 
         def planar(x: Tensor, geometry: Geometry, filters: Tensor) -> Tensor:
-            if not layer.note or not layer.output_grid:
+            if not runs_on_integers or not layer.output_grid:
                 return geometry.apply(x, filters, layer.float_bias())
             return layer.output_grid(_on_integers(x, geometry, filters, layer))
 
@@ -86,19 +87,19 @@ def _on_integers(x: Tensor, geometry: Geometry, codes: Tensor, layer: IntegerLay
 
 
 def _as_row(geometry: Geometry) -> Geometry:
-    """A 1-D conv as one over an image of one row."""
+    """A 1-D conv as a 2-D conv over an image of one row."""
     return replace(
         geometry,
         kernel=(1, *geometry.kernel),
         stride=(1, *geometry.stride),
         dilation=(1, *geometry.dilation),
         padding=(*geometry.padding, 0, 0),
-        output_padding=geometry.output_padding and (0, *geometry.output_padding),
+        output_padding=None if geometry.output_padding is None else (0, *geometry.output_padding),
     )
 
 
 def _as_plane(geometry: Geometry) -> Geometry:
-    """A 3-D conv as a 2-D one over `_stacked_frames`."""
+    """A 3-D conv as a 2-D conv over `_stacked_frames`."""
     return replace(
         geometry,
         in_channels=geometry.in_channels * geometry.kernel[0],
@@ -113,7 +114,8 @@ def _stacked_frames(x: Tensor, geometry: Geometry) -> Tensor:
     """An image for each output frame, whose channels hold all the input frames that it reads."""
     (stride, *_), (padding, *_), (dilation, *_), _ = geometry.conv_options
     frames = x.flatten(3).transpose(1, 2)
-    frames = F.pad(frames, (0, 0, 0, 0, padding, padding)) if padding else frames
+    if padding:
+        frames = F.pad(frames, (0, 0, 0, 0, padding, padding))
     starts = range(0, geometry.kernel[0] * dilation, dilation)
     span = frames.shape[1] - starts[-1]
     stacked = torch.cat([frames[:, start : start + span : stride] for start in starts], 3)

@@ -3,28 +3,29 @@
 from torch import nn
 
 from fxquant.errors import ConfigError
-from fxquant.formats import IntFormat, Scheme
 from fxquant.graph.ops import Op
 from fxquant.nn import QuantLayer
 from fxquant.patterns import op, rule
 from fxquant.patterns.rules import Outcome
 from fxquant.runtimes.executorch.portable import missing_kernel
+from fxquant.targets.affine import affine_as_conv
 from fxquant.targets.gates import GATE_RULES
-from fxquant.targets.integer_rules import affine_as_conv
+from fxquant.targets.int8 import INT8_ACTIVATIONS, INT8_WEIGHTS
 from fxquant.targets.kernel import Kernel
 from fxquant.targets.kinds import LAYER_KINDS
 from fxquant.targets.target import Target
 
-_INT8 = Scheme(IntFormat(8, signed=True))
-_LAYER = Kernel(_INT8, Scheme(IntFormat(8, signed=True, narrow=True), "channel", symmetric=True))
+_LAYER = Kernel(INT8_ACTIVATIONS, INT8_WEIGHTS)
+_LAYER_IN_FLOAT = Kernel(output="float")
+"""Only a repair takes this kernel."""
 _ON_INTEGERS = ("add", "sub", "mul", "adaptive_avg_pool", "mean", "sigmoid", "tanh", "hardswish", "gelu", "leaky_relu")
 _FLOAT_BETWEEN = ("avg_pool", "resize")
-"""These compute in float. With a quantizer behind them, a concat that follows stays on integers."""
+"""These ops compute in float. With a quantizer behind them, a concat that follows stays on integers."""
 
 
 @rule(op(nn.BatchNorm2d).where(lambda norm: norm.module is not None and norm.module.running_mean is not None)("norm"))
 def _lone_norm_as_conv(norm: Op) -> Outcome:
-    """As in a DenseNet, where it would take five passes over floats."""
+    """A BatchNorm that follows no layer, as in a DenseNet, would take five passes over floats."""
     is_lone = norm.shape and not norm.is_constant and not norm.at(norm.operands[0]).is_layer
     return affine_as_conv.function(norm, None) if is_lone else None
 
@@ -46,9 +47,9 @@ EXECUTORCH = Target(
     runtime="executorch",
     rules=(*GATE_RULES, _lone_norm_as_conv),
     kernels={
-        **dict.fromkeys(LAYER_KINDS, (_LAYER, Kernel(output="float"))),  # only a repair takes the second
-        **dict.fromkeys(_ON_INTEGERS + _FLOAT_BETWEEN, Kernel(_INT8, optional=True)),
-        "concat": Kernel(_INT8, output="same", optional=True),
+        **dict.fromkeys(LAYER_KINDS, (_LAYER, _LAYER_IN_FLOAT)),
+        **dict.fromkeys(_ON_INTEGERS + _FLOAT_BETWEEN, Kernel(INT8_ACTIVATIONS, optional=True)),
+        "concat": Kernel(INT8_ACTIVATIONS, output="same", optional=True),
     },
     scales_channels_freely=False,
     why_not=_why_not,

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fxquant.runtimes.litert import builtin
+from fxquant.runtimes.litert.builtin import Builtin
 from fxquant.runtimes.litert.flatbuffer import NO_GRID, File, Grid
 
 Axes = Sequence[int]
@@ -18,7 +20,7 @@ def channels_last(rank: int) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Value:
-    """It has the `shape` that torch gives it. The file's tensor `index` holds its codes with the axes in `order`."""
+    """A student's tensor, with torch's `shape`. The file's tensor `index` holds its codes, with axes in `order`."""
 
     file: File
     index: int
@@ -27,45 +29,55 @@ class Value:
     grid: Grid
 
     def sizes(self, order: Axes | None = None) -> list[int]:
-        return [self.shape[axis] for axis in (self.order if order is None else order)]
+        """The sizes of the axes in `order`, by default as the file holds them."""
+        if order is None:
+            order = self.order
+        return [self.shape[axis] for axis in order]
 
     def read(self, order: Axes | None = None, sizes: Sequence[int] | None = None) -> int:
         """The index of a tensor with the axes in this order, and reshaped to `sizes`."""
         arranged = self if order is None else self.arranged(order)
         sizes = arranged.sizes() if sizes is None else list(sizes)
         is_ready = list(self.file.tensors[arranged.index].shape) == sizes
-        return arranged.index if is_ready else self.file.moved("RESHAPE", arranged.index, sizes, sizes)
+        return arranged.index if is_ready else self.file.moved(builtin.RESHAPE, arranged.index, sizes, sizes)
 
     def arranged(self, order: Axes) -> "Value":
-        old, new = ([axis for axis in each if self.shape[axis] != 1] for each in (self.order, order))
+        """The same tensor with its axes in `order` in the file. Moving axes of size one needs no operator."""
+        old = [axis for axis in self.order if self.shape[axis] != 1]
+        new = [axis for axis in order if self.shape[axis] != 1]
         if old == new:
             return replace(self, order=tuple(order))
-        if len(order) <= 4:
+        if len(order) <= 4:  # Only a tensor with more axes is transposed without its axes of size one.
             old, new = list(self.order), list(order)
-        source, permutation = self.read(sizes=self.sizes(old)), [old.index(axis) for axis in new]
-        return replace(
-            self, index=self.file.moved("TRANSPOSE", source, permutation, self.sizes(new)), order=tuple(order)
-        )
+        source = self.read(sizes=self.sizes(old))
+        permutation = [old.index(axis) for axis in new]
+        index = self.file.moved(builtin.TRANSPOSE, source, permutation, self.sizes(new))
+        return replace(self, index=index, order=tuple(order))
 
     def with_last(self, axis: int) -> "Value":
         return self.arranged([*(other for other in self.order if other != axis), axis])
 
     def through(
-        self, name: str, *others: int, shape: Sequence[int] | None = None, grid: Grid | None = None, **options: Any
+        self,
+        operator: Builtin,
+        *others: int,
+        shape: Sequence[int] | None = None,
+        grid: Grid | None = None,
+        **options: Any,
     ) -> "Value":
         """The result of an operator that keeps the order of the axes, and by default the shape and the grid."""
         result = replace(self, shape=tuple(self.shape if shape is None else shape), grid=grid or self.grid)
-        index = self.file.apply(name, [self.read(), *others], result.sizes(), result.grid, **options)
+        index = self.file.apply(operator, [self.read(), *others], result.sizes(), result.grid, **options)
         return replace(result, index=index)
 
-    def on(self, grid: Grid) -> "Value":
-        return self if grid == self.grid else self.through("QUANTIZE", grid=grid)
+    def requantized(self, grid: Grid) -> "Value":
+        return self if grid == self.grid else self.through(builtin.QUANTIZE, grid=grid)
 
     def dequantized(self) -> "Value":
         """Only a concat, a reshape or a transpose may read the result, which has no grid."""
         if self.is_float:
             return self
-        return replace(self, index=self.file.apply("DEQUANTIZE", [self.read()], self.sizes(), None), grid=NO_GRID)
+        return replace(self, index=self.file.apply(builtin.DEQUANTIZE, [self.read()], self.sizes(), None), grid=NO_GRID)
 
     @property
     def is_float(self) -> bool:
@@ -77,8 +89,9 @@ class Value:
 
     def reshaped(self, shape: Sequence[int]) -> "Value":
         """Axes that are merged or split stay where they lie."""
-        blocks = sorted(_blocks(self.shape, shape), key=lambda block: self.order.index(block[0][0]))
-        old, new = ([axis for block in blocks for axis in block[side]] for side in (0, 1))
+        runs = sorted(_matching_runs(self.shape, shape), key=lambda run: self.order.index(run.old[0]))
+        old = [axis for run in runs for axis in run.old]
+        new = [axis for run in runs for axis in run.new]
         index = self.arranged(_with_unit_axes(old, self.shape)).index
         return replace(self, index=index, shape=tuple(shape), order=_with_unit_axes(new, shape))
 
@@ -86,14 +99,16 @@ class Value:
         return self.reshaped((*[1] * (rank - len(self.shape)), *self.shape))
 
     def sliced(self, ranges: Sequence[range]) -> "Value":
-        shape, parts = tuple(map(len, ranges)), [ranges[axis] for axis in self.order]
+        shape = tuple(map(len, ranges))
         if shape == self.shape:
             return self
+        parts = [ranges[axis] for axis in self.order]
         starts = self.file.stored([part.start for part in parts])
         if all(part.step == 1 for part in parts):
-            return self.through("SLICE", starts, self.file.stored([len(part) for part in parts]), shape=shape)
-        ends, steps = self.file.stored([part[-1] + 1 for part in parts]), self.file.stored([p.step for p in parts])
-        return self.through("STRIDED_SLICE", starts, ends, steps, shape=shape)
+            return self.through(builtin.SLICE, starts, self.file.stored([len(part) for part in parts]), shape=shape)
+        ends = self.file.stored([part[-1] + 1 for part in parts])
+        steps = self.file.stored([part.step for part in parts])
+        return self.through(builtin.STRIDED_SLICE, starts, ends, steps, shape=shape)
 
     def along(self, axis: int, part: range) -> "Value":
         return self.sliced([part if other == axis else range(size) for other, size in enumerate(self.shape)])
@@ -105,55 +120,74 @@ class Value:
         if not any(map(any, widths)):
             return self
         if mode in ("replicate", "circular"):
-            return self._wrapped(widths, mode == "circular")
+            return self._padded_with_slices(widths, mode)
         amounts = self.file.stored([widths[axis] for axis in self.order])
         if mode == "reflect":
-            return self.through("MIRROR_PAD", amounts, shape=shape, mode="REFLECT")
+            return self.through(builtin.MIRROR_PAD, amounts, shape=shape, mode="REFLECT")
         if code in (None, self.grid.zero_point):
-            return self.through("PAD", amounts, shape=shape)
-        return self.through("PADV2", amounts, self.file.tensor([1], self.grid, np.array([code], np.int8)), shape=shape)
+            return self.through(builtin.PAD, amounts, shape=shape)
+        filling = self.file.tensor([1], self.grid, np.array([code], np.int8))
+        return self.through(builtin.PADV2, amounts, filling, shape=shape)
 
-    def _wrapped(self, widths: Sequence[Sequence[int]], is_circular: bool) -> "Value":
+    def _padded_with_slices(self, widths: Sequence[Sequence[int]], mode: str) -> "Value":
+        """LiteRT has no operator for these modes, so slices of the tensor are joined to its ends."""
         result = self
         for axis, (before, after) in enumerate(widths):
             size = self.shape[axis]
-            ahead = [range(size - before, size)] * bool(before) if is_circular else [range(1)] * before
-            behind = [range(after)] * bool(after) if is_circular else [range(size - 1, size)] * after
-            parts = {part: result.along(axis, part) for part in dict.fromkeys((*ahead, *behind))}
-            result = joined([*map(parts.__getitem__, ahead), result, *map(parts.__getitem__, behind)], axis)
+            if mode == "circular":
+                ahead = [range(size - before, size)] if before else []
+                behind = [range(after)] if after else []
+            else:
+                ahead = [range(1)] * before
+                behind = [range(size - 1, size)] * after
+            slices = {part: result.along(axis, part) for part in dict.fromkeys((*ahead, *behind))}
+            result = joined([*(slices[part] for part in ahead), result, *(slices[part] for part in behind)], axis)
         return result
 
 
 def largest(values: Sequence[Value]) -> Value:
-    """The one whose order the others should take."""
+    """The value whose order of axes the others should take, since it would cost the most to transpose."""
     return max(values, key=lambda value: math.prod(value.shape))
 
 
 def joined(parts: Sequence[Value], axis: int) -> Value:
-    """They must lie on one grid."""
-    order, shape = largest(parts).order, list(parts[0].shape)
-    shape[axis] = sum(part.shape[axis] for part in parts)
+    """Concatenate parts that lie on one grid."""
     if len(parts) == 1:
         return parts[0]
+    order = largest(parts).order
+    shape = list(parts[0].shape)
+    shape[axis] = sum(part.shape[axis] for part in parts)
     others = [part.read(order) for part in parts[1:]]
-    return parts[0].arranged(order).through("CONCATENATION", *others, shape=shape, axis=order.index(axis))
+    return parts[0].arranged(order).through(builtin.CONCATENATION, *others, shape=shape, axis=order.index(axis))
 
 
-def _blocks(old: Sequence[int], new: Sequence[int]) -> list[tuple[list[int], list[int]]]:
-    """The shortest runs of axes, of two shapes, that hold the same elements. Axes of size one are left out."""
-    shapes, blocks = (old, new), []
-    pending = [[axis for axis, size in enumerate(shape) if size != 1] for shape in shapes]
-    while pending[0]:
-        block, counts = (list[int](), list[int]()), [1, 1]
-        while not block[0] or counts[0] != counts[1]:
-            side = int(counts[1] < counts[0])
-            block[side].append(pending[side].pop(0))
-            counts[side] *= shapes[side][block[side][-1]]
-        blocks.append(block)
-    return blocks
+class _Run(NamedTuple):
+    """Consecutive axes of an old shape and of a new shape that hold the same elements."""
+
+    old: list[int]
+    new: list[int]
+
+
+def _matching_runs(old: Sequence[int], new: Sequence[int]) -> list[_Run]:
+    """Cut a reshape into the shortest runs. Axes of size one are left out."""
+    old_axes = [axis for axis, size in enumerate(old) if size != 1]
+    new_axes = [axis for axis, size in enumerate(new) if size != 1]
+    runs = []
+    while old_axes:
+        run = _Run([old_axes.pop(0)], [])
+        old_count, new_count = old[run.old[0]], 1
+        while old_count != new_count:
+            if new_count < old_count:
+                run.new.append(new_axes.pop(0))
+                new_count *= new[run.new[-1]]
+            else:
+                run.old.append(old_axes.pop(0))
+                old_count *= old[run.old[-1]]
+        runs.append(run)
+    return runs
 
 
 def _with_unit_axes(order: list[int], shape: Sequence[int]) -> tuple[int, ...]:
-    """They go behind the batch, where those of a pooled image belong."""
+    """Add the axes of size one to `order`. They go behind the batch, where a pooled image has them."""
     batch = [0] if order[:1] == [0] else []
     return (*batch, *(axis for axis, size in enumerate(shape) if size == 1), *order[len(batch) :])

@@ -1,23 +1,33 @@
-"""The ops that only move values."""
+"""The writers of the ops that only move values."""
 
-import itertools
-from collections.abc import Callable
-from typing import Any
+import math
 
 import torch
 from torch import Tensor
 
+from fxquant.graph.op_table import Trait, kinds_with
 from fxquant.graph.trees import tensors_in
-from fxquant.placement.grids import SPLITS
+from fxquant.internals.torch import is_view
 from fxquant.placement.planning import BY_TARGET
+from fxquant.runtimes.litert import builtin
 from fxquant.runtimes.litert.layout import Value, joined
-from fxquant.runtimes.litert.step import Step, refusal
+from fxquant.runtimes.litert.step import Step, Writer, refusal
+
+
+def _unchanged(step: Step) -> Value:
+    return step.x
+
+
+def _reshape(step: Step) -> Value:
+    return step.x.reshaped(step.shape)
 
 
 def _views(step: Step, shape: tuple[int, ...]) -> list[Tensor]:
-    """What the op makes of a contiguous tensor without values. The strides tell what it did, however it is spelled."""
-    blank, node = torch.empty(shape, device="meta"), step.op.node
-    args, kwargs = step.resolve((node.args[1:], {key: x for key, x in node.kwargs.items() if key != "input"}))
+    """What the op makes of a contiguous tensor without values. The result's strides tell what the op did."""
+    node = step.op.node
+    blank = torch.empty(shape, device="meta")
+    args = step.resolve(node.args[1:])
+    kwargs = step.resolve({key: value for key, value in node.kwargs.items() if key != "input"})
     if node.op == "call_method":
         return tensors_in(getattr(blank, str(node.target))(*args, **kwargs))
     return tensors_in(step.op.spelling(blank, *args, **kwargs))
@@ -26,94 +36,96 @@ def _views(step: Step, shape: tuple[int, ...]) -> list[Tensor]:
 def _transpose(step: Step) -> Value:
     x = step.x
     (view,) = _views(step, (2,) * len(x.shape))
+    # Where every size is 2, each stride is a power of two that names its axis.
     return x.permuted([len(x.shape) - stride.bit_length() for stride in view.stride()])
 
 
-def _parts(step: Step) -> list[Value]:
-    """Slices, each of which is the box between its first and its last element."""
-    x, parts = step.x, []
+def _slices(step: Step) -> list[Value]:
+    x = step.x
+    parts = []
     for view in _views(step, x.shape):
-        if view._base is None or not view.numel():
+        if not is_view(view) or not view.numel():
             raise refusal(step.op, "only slices that are not empty can pick from a tensor")
-        moves = [(size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True)]
-        start = _position(int(view.storage_offset()), x.shape)
-        ranges = [range(first, first + 1) for first in start]
-        for size, move in ((size, move) for size, move in zip(view.shape, moves, strict=True) if size > 1):
-            axis, distance = next(each for each in enumerate(_position(move, x.shape)) if each[1])
-            ranges[axis] = range(start[axis], start[axis] + distance + 1, distance // (size - 1))
-        parts.append(x.sliced(ranges).reshaped(view.shape))
+        parts.append(x.sliced(_ranges_of(view, x.shape)).reshaped(view.shape))
     return parts
+
+
+def _ranges_of(view: Tensor, shape: tuple[int, ...]) -> list[range]:
+    """The indices that a slice takes along each axis of a contiguous tensor of `shape`."""
+    start = _position(int(view.storage_offset()), shape)
+    ranges = [range(first, first + 1) for first in start]
+    for size, stride in zip(view.shape, view.stride(), strict=True):
+        if size > 1:
+            # From the first to the last element along this axis of the view, only one index of the tensor changes.
+            distances = _position((size - 1) * stride, shape)
+            axis = next(axis for axis, distance in enumerate(distances) if distance)
+            ranges[axis] = range(start[axis], start[axis] + distances[axis] + 1, distances[axis] // (size - 1))
+    return ranges
 
 
 def _position(offset: int, shape: tuple[int, ...]) -> list[int]:
     return [int(index) for index in torch.unravel_index(torch.tensor(offset), shape)]
 
 
-def _expand(step: Step) -> Value:
+def _repeat(step: Step) -> Value:
     x = step.x.with_rank(len(step.shape))
-    return x.through("TILE", x.file.stored([step.shape[axis] // x.shape[axis] for axis in x.order]), shape=step.shape)
+    repeats = [step.shape[axis] // x.shape[axis] for axis in x.order]
+    return x.through(builtin.TILE, x.file.stored(repeats), shape=step.shape)
 
 
 def _pad(step: Step) -> Value:
-    x, flat = step.x, list(step.option("pad", 1))
-    if step.option("value", 3):
+    x = step.x
+    if step.option("value"):
         raise refusal(step.op, "it pads only with zeros")
-    widths = [*[(0, 0)] * (len(x.shape) - len(flat) // 2), *zip(flat[-2::-2], flat[::-2], strict=True)]
-    x = x.padded([(max(before, 0), max(after, 0)) for before, after in widths], step.option("mode", 2, "constant"))
+    given = list(step.option("pad"))
+    unpadded = [(0, 0)] * (len(x.shape) - len(given) // 2)
+    widths = [*unpadded, *zip(given[-2::-2], given[::-2], strict=True)]
+    x = x.padded([(max(before, 0), max(after, 0)) for before, after in widths], step.option("mode"))
+    # A negative width crops.
     firsts = [max(-before, 0) for before, _ in widths]
     return x.sliced([range(first, first + size) for first, size in zip(firsts, step.shape, strict=True)])
 
 
 def _concat(step: Step) -> Value:
     parts = [step.value_of(part) for part in step.operands if part.numel()]
-    parts = [
-        part.dequantized() if step.op.node.meta.get("declined", {}).get(BY_TARGET) else part.on(step.grid)
-        for part in parts
-    ]
-    axis = step.option("dim", 1, step.option("axis", 1, 0)) % len(step.shape)
+    joins_in_float = BY_TARGET in step.op.declined
+    parts = [part.dequantized() if joins_in_float else part.requantized(step.grid) for part in parts]
+    axis = step.dim % len(step.shape)
     if step.op.kind == "stack":
         parts = [part.reshaped((*part.shape[:axis], 1, *part.shape[axis:])) for part in parts]
     return joined(parts, axis)
 
 
 def _channel_shuffle(step: Step) -> Value:
-    (batch, channels, *rest), groups = step.shape, step.option("groups", 1)
+    batch, channels, *rest = step.shape
+    groups = step.option("groups")
     split = step.x.reshaped((batch, groups, channels // groups, *rest))
     return split.permuted((0, 2, 1, *range(3, len(split.shape)))).reshaped(step.shape)
 
 
 def _pixel_shuffle(step: Step) -> Value:
-    x = step.x
-    if step.shape[-1] >= x.shape[-1]:
-        (channels, rows, columns), size = x.shape[-3:], step.shape[-1] // x.shape[-1]
-        split, axes = (channels // size**2, size, size, rows, columns), (0, 1, 4, 2, 5, 3)
-    else:
-        (rows, columns), size = step.shape[-2:], x.shape[-1] // step.shape[-1]
-        split, axes = (x.shape[-3], rows, size, columns, size), (0, 1, 3, 5, 2, 4)
-    return x.reshaped((torch.Size(x.shape[:-3]).numel(), *split)).permuted(axes).reshaped(step.shape)
+    *batch, channels, rows, columns = step.x.shape
+    size = step.shape[-1] // columns
+    split = step.x.reshaped((math.prod(batch), channels // size**2, size, size, rows, columns))
+    return split.permuted((0, 1, 4, 2, 5, 3)).reshaped(step.shape)
 
 
-def table(*rows: tuple[Any, ...]) -> dict[str, Callable[[Step], Any]]:
-    """From rows of a writer and its kinds of op."""
-    return dict(itertools.chain.from_iterable(((kind, write) for kind in kinds) for write, *kinds in rows))
+def _pixel_unshuffle(step: Step) -> Value:
+    *batch, channels, rows, columns = step.x.shape
+    size = columns // step.shape[-1]
+    split = step.x.reshaped((math.prod(batch), channels, rows // size, size, columns // size, size))
+    return split.permuted((0, 1, 3, 5, 2, 4)).reshaped(step.shape)
 
 
-MOVES = table(
-    (
-        lambda step: step.x.reshaped(step.shape),
-        "identity",
-        "reshape",
-        "unflatten",
-        "Unflatten",
-        "view_as",
-        "reshape_as",
-    ),
-    (lambda step: step.x, "detach", "float", "to", "type_as"),
-    (_transpose, "transpose", "movedim", "swapaxes"),
-    (_parts, "getitem", "narrow", "select", *SPLITS),
-    (_expand, "expand", "expand_as", "repeat", "tile"),
-    (_pad, "pad"),
-    (_concat, "concat", "stack"),
-    (_channel_shuffle, "channel_shuffle", "ChannelShuffle"),
-    (_pixel_shuffle, "pixel_shuffle", "PixelShuffle", "pixel_unshuffle", "PixelUnshuffle"),
-)
+MOVES: dict[str, Writer] = {
+    **dict.fromkeys(("detach", *kinds_with(Trait.CAST)), _unchanged),
+    **dict.fromkeys(("identity", *kinds_with(Trait.RESHAPE)), _reshape),
+    **dict.fromkeys(kinds_with(Trait.TRANSPOSE), _transpose),
+    **dict.fromkeys(kinds_with(Trait.SLICE | Trait.SPLIT), _slices),
+    **dict.fromkeys(kinds_with(Trait.REPEAT), _repeat),
+    **dict.fromkeys(("concat", "stack"), _concat),
+    **dict.fromkeys(("channel_shuffle", "ChannelShuffle"), _channel_shuffle),
+    **dict.fromkeys(("pixel_shuffle", "PixelShuffle"), _pixel_shuffle),
+    **dict.fromkeys(("pixel_unshuffle", "PixelUnshuffle"), _pixel_unshuffle),
+    "pad": _pad,
+}

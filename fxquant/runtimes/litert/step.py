@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from fxquant.errors import ExportError
 from fxquant.export.lowering import FixedGrid
 from fxquant.graph.analysis import readers
+from fxquant.graph.op_table import Trait
 from fxquant.graph.ops import Op
 from fxquant.runtimes.litert.flatbuffer import Grid
 from fxquant.runtimes.litert.layout import Value
-from fxquant.targets.kernel import CLIPS
+from fxquant.targets.int8 import HIGHEST_CODE, LOWEST_CODE, as_int8_code, fits_int8
 
 
 def refusal(op: Op, reason: str) -> ExportError:
@@ -22,15 +23,15 @@ def refusal(op: Op, reason: str) -> ExportError:
 
 
 def grid_of(op: Op) -> Grid:
-    """Of a `FixedGrid`. Unsigned codes move down by 128, which changes no value."""
+    """The grid of an op that calls a `FixedGrid`."""
     quantizer = op.module
-    if not (quantizer.scheme.is_one_grid and quantizer.grid.is_uniform and quantizer.grid.bits <= 8):
+    if not fits_int8(quantizer.scheme):
         raise refusal(op, f"it takes activations of int8 per tensor, not of {quantizer.scheme}")
-    return Grid(quantizer.plain_scale, quantizer.plain_zero - 128 * (quantizer.grid.lowest == 0))
+    return Grid(quantizer.plain_scale, as_int8_code(quantizer.plain_zero, quantizer.grid))
 
 
 def codes_of(x: Tensor, grid: Grid) -> Tensor:
-    return ((x / grid.scale).round() + grid.zero_point).clamp(-128, 127).to(torch.int8)
+    return ((x / grid.scale).round() + grid.zero_point).clamp(LOWEST_CODE, HIGHEST_CODE).to(torch.int8)
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Step:
     resolve: Callable[[Any], Any]
     """Gives an argument with the value of each node in its place."""
     value_of: Callable[[Tensor], Value]
+    """Gives the place of a tensor in the file."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -52,23 +54,36 @@ class Step:
 
     @property
     def x(self) -> Value:
+        """The first operand."""
         return self.value_of(self.operands[0])
 
-    def option(self, name: str, position: int, default: Any = None) -> Any:
-        return self.resolve(self.op.option(name, position, default))
+    def option(self, name: str) -> Any:
+        return self.resolve(self.op.option(name))
 
-    def axes(self, position: int = 1, default: Any = None) -> list[int]:
-        """Those that the option `dim` names, or all."""
-        given, rank = self.option("dim", position, self.option("axis", position, default)), self.operands[0].dim()
-        return [axis % rank for axis in ([given] if isinstance(given, int) else given or range(rank))]
+    @property
+    def dim(self) -> Any:
+        """The option `dim`, which torch also takes under NumPy's name."""
+        return self.option("axis" if "axis" in self.op.node.kwargs else "dim")
+
+    @property
+    def axes(self) -> list[int]:
+        """The axes that `dim` names, counted from the front. Without a `dim`, all axes."""
+        rank = self.operands[0].dim()
+        given = [self.dim] if isinstance(self.dim, int) else self.dim
+        return [axis % rank for axis in given or range(rank)]
 
     @property
     def grid(self) -> Grid:
-        """That of the result. Rounding and clipping commute, so a clip on the way is applied to the codes."""
-        node: fx.Node = self.op.node
-        while len(following := readers(node)) == 1:
-            if isinstance((reader := self.op.at(node := following[0])).module, FixedGrid):
-                return grid_of(reader)
-            if reader.kind not in CLIPS:
+        """The grid of the result. Rounding and clipping commute, so a clip on the way is applied to the codes."""
+        op = self.op
+        while len(readers(op.node)) == 1:
+            op = op.at(readers(op.node)[0])
+            if isinstance(op.module, FixedGrid):
+                return grid_of(op)
+            if not op.has(Trait.CLIP):
                 break
         raise refusal(self.op, "its result stays float")
+
+
+Writer = Callable[[Step], Value | list[Value]]
+"""Adds the operators of one kind of op to the file, and returns the op's results."""

@@ -1,5 +1,6 @@
-"""Rules that write constants and norms in the forms that Qualcomm's HTP runs on integers."""
+"""Rules that decompose constants and norms into what Qualcomm's HTP runs on integers."""
 
+import math
 import operator
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch import Tensor, fx, nn
 
 from fxquant.graph.ops import Op
 from fxquant.patterns import Replace, op, rule
-from fxquant.targets.integer_rules import stored_option
+from fxquant.targets.formulas import with_gain_and_bias
+from fxquant.targets.norms import gain_and_bias_of
 
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 
@@ -17,7 +19,8 @@ _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "d
 class _WithConstant(nn.Module):
     def __init__(self, kind: str, number: float, is_first: bool) -> None:
         super().__init__()
-        self.function, self.is_first = _ARITHMETIC[kind], is_first
+        self.function = _ARITHMETIC[kind]
+        self.is_first = is_first
         self.register_buffer("number", torch.tensor([float(number)]))
 
     def forward(self, x: Tensor) -> Any:
@@ -25,15 +28,17 @@ class _WithConstant(nn.Module):
 
 
 def _has_number(found: Op) -> bool:
-    is_plain = found.is_float and bool(found.shape) and not found.node.kwargs and not found.node.meta.get("writes")
+    is_plain = found.is_float and bool(found.shape) and not found.node.kwargs and not found.writes_in_place
     return is_plain and not found.is_constant and any(isinstance(each, (int, float)) for each in found.operands)
 
 
 @rule(op(*_ARITHMETIC.values()).where(_has_number)("step"))
 def quantize_numbers(step: Op) -> Replace:
-    """As a tensor, a number gets a grid, on whose end it lies. As it is, it would make the op a float one."""
-    is_first = not isinstance(step.operands[0], fx.Node)
-    return Replace(_WithConstant(step.kind, step.operands[not is_first], is_first), inline=True)
+    """A plain number would make the op a float op. As a tensor it gets a grid, and lies exactly on the grid's end."""
+    left, right = step.operands
+    if isinstance(left, fx.Node):
+        return Replace(_WithConstant(step.kind, right, is_first=False), inline=True)
+    return Replace(_WithConstant(step.kind, left, is_first=True), inline=True)
 
 
 class _BareNorm(nn.Module):
@@ -43,38 +48,51 @@ class _BareNorm(nn.Module):
     weight: Tensor | None
     bias: Tensor | None
 
-    def __init__(self, shape: tuple[int, ...], groups: int, eps: float, weight: Any, bias: Any) -> None:
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        eps: float,
+        gain: Tensor | None = None,
+        bias: Tensor | None = None,
+        groups: int | None = None,
+    ) -> None:
         super().__init__()
         self.shape, self.groups, self.eps = shape, groups, eps
-        for name, value in {"ones": torch.ones(shape), "weight": weight, "bias": bias}.items():
-            self.register_buffer(name, value if value is None else value.detach().clone())
+        self.register_buffer("ones", torch.ones(shape))
+        self.register_buffer("weight", gain)
+        self.register_buffer("bias", bias)
 
     def forward(self, x: Tensor) -> Tensor:
         y = x.flatten(1).unflatten(1, (self.groups, -1)) if self.groups else x
         y = F.layer_norm(y, self.shape, self.ones, None, self.eps)
-        y = y.reshape(x.shape) if self.groups else y
-        y = y if self.weight is None else y * self.weight
-        return y if self.bias is None else y + self.bias
+        if self.groups:
+            y = y.reshape(x.shape)
+        return with_gain_and_bias(y, self.weight, self.bias)
+
+
+def _is_bare(norm: Op) -> bool:
+    """Whether the op is a layer norm such as `_BareNorm` leaves."""
+    if norm.kind != "layer_norm" or norm.module is not None or norm.option("bias") is not None:
+        return False
+    gain = norm.stored_option("weight")
+    return gain is not None and bool((gain == 1).all())
 
 
 def _has_stored_gains(norm: Op) -> bool:
-    sources = [norm.at(node) for node in norm.node.all_input_nodes[1:]]
-    is_bare = (
-        norm.module is None and (gains := stored_option(norm, "weight", 2)) is not None and bool((gains == 1).all())
-    )
-    is_done = norm.kind == "layer_norm" and is_bare and norm.option("bias", 3) is None
-    return not is_done and not norm.is_constant and all(source.is_constant for source in sources)
+    are_stored = all(norm.at(node).is_constant for node in norm.node.all_input_nodes[1:])
+    return are_stored and not norm.is_constant and not _is_bare(norm)
 
 
 @rule(op(nn.LayerNorm, nn.GroupNorm, F.group_norm).where(_has_stored_gains)("norm"))
 def split_off_gains(norm: Op) -> Replace:
-    """The kernel would round them to one grid. As a depthwise conv, each has a scale of its own."""
-    weight, bias, eps = stored_option(norm, "weight", 2), stored_option(norm, "bias", 3), norm.option("eps", 4, 1e-5)
+    """The kernel would round all gains to one grid. In a depthwise conv, each gain has a scale of its own."""
+    gain, bias = gain_and_bias_of(norm)
+    eps = norm.option("eps")
     if norm.kind == "layer_norm":
-        return Replace(_BareNorm(tuple(norm.option("normalized_shape", 1)), 0, eps, weight, bias), inline=True)
-    groups, (_, *sizes) = norm.option("num_groups", 1), norm.shape or ()
-    weight, bias = (x if x is None else x.reshape(-1, *[1] * (len(sizes) - 1)) for x in (weight, bias))
-    return Replace(_BareNorm((torch.Size(sizes).numel() // groups,), groups, eps, weight, bias), inline=True)
+        return Replace(_BareNorm(tuple(norm.option("normalized_shape")), eps, gain, bias), inline=True)
+    groups = norm.option("num_groups")
+    group_size = math.prod((norm.shape or ())[1:]) // groups
+    return Replace(_BareNorm((group_size,), eps, gain, bias, groups), inline=True)
 
 
 class _UnitLength(nn.Module):
@@ -82,17 +100,20 @@ class _UnitLength(nn.Module):
 
     def __init__(self, axis: int, size: int, eps: float) -> None:
         super().__init__()
-        self.axis, self.size, self.norm = axis, size, _BareNorm((2 * size,), 0, eps**2 / size, None, None)
+        self.axis, self.size = axis, size
+        self.norm = _BareNorm((2 * size,), eps**2 / size)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.transpose(self.axis, -1)
-        return (self.norm(torch.cat([x, x * -1], -1))[..., : self.size] * self.size**-0.5).transpose(self.axis, -1)
+        with_negative = torch.cat([x, x * -1], -1)
+        by_root_mean_square = self.norm(with_negative)[..., : self.size]
+        return (by_root_mean_square * self.size**-0.5).transpose(self.axis, -1)
 
 
-@rule(op(F.normalize).where(lambda found: found.option("p", 1, 2) == 2 and not found.is_constant)("norm"))
+@rule(op(F.normalize).where(lambda found: found.option("p") == 2 and not found.is_constant)("norm"))
 def normalize_as_layer_norm(norm: Op) -> Replace | None:
-    """The HTP fails on the spellings that divide by a root."""
-    axis = norm.option("dim", 2, 1)
+    """The HTP fails on the decompositions that divide by a root."""
+    axis = norm.option("dim")
     if not norm.shape or not isinstance(axis, int):
         return None
-    return Replace(_UnitLength(axis, norm.shape[axis], norm.option("eps", 3, 1e-12)), inline=True)
+    return Replace(_UnitLength(axis, norm.shape[axis], norm.option("eps")), inline=True)

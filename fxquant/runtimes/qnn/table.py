@@ -1,23 +1,20 @@
-"""Qualcomm's Hexagon NPU (HTP), through ONNX Runtime's QNN provider: unsigned activations of 8 or 16 bits."""
+"""Qualcomm's Hexagon NPU (HTP), through ONNX Runtime's QNN provider: unsigned activations of 8 or 16 bits.
 
-from torch import fx
+An op that the provider takes in Q/DQ form needs only its kind in `_OWN_RANGE`, and any limits in `_why_not`.
+"""
 
 from fxquant.formats import IntFormat, Scheme
+from fxquant.graph.op_table import Trait
 from fxquant.graph.ops import Op
 from fxquant.nn import QuantLayer
 from fxquant.runtimes.qnn.rules import normalize_as_layer_norm, quantize_numbers, split_off_gains
+from fxquant.targets.affine import affine_as_conv
 from fxquant.targets.gates import GATE_RULES
-from fxquant.targets.integer_rules import (
-    affine_as_conv,
-    expose_slopes,
-    pad_as_function,
-    spell_out_activation,
-    square_by_product,
-)
-from fxquant.targets.kernel import Kernel
+from fxquant.targets.integer_rules import decompose_activation, expose_slopes, pad_as_function, square_by_product
+from fxquant.targets.kernel import X86_PAIR_LIMIT, Kernel
 from fxquant.targets.kinds import LAYER_KINDS
 from fxquant.targets.target import Target
-from fxquant.targets.windows import per_axis, pool_windows, rounds_size
+from fxquant.targets.windows import is_dilated, pool_windows, rounds_size, why_uneven
 
 _ACTIVATIONS = [Scheme(IntFormat(bits, signed=False)) for bits in (8, 16)]
 _WEIGHTS = Scheme(IntFormat(8, signed=True), "channel", symmetric=True)
@@ -35,31 +32,43 @@ _OWN_RANGE = (
 def _why_not(found: Op) -> str | None:
     if len(found.shape or ()) > _MOST_AXES:
         return f"it has more than {_MOST_AXES} axes"
-    if not found.shape or not found.operands or not isinstance(found.operands[0], fx.Node):
+    if not found.shape or found.source is None:
         return None
-    source = found.at(found.operands[0]).shape or ()
-    if found.kind == "pad" and found.option("mode", 2) == "circular":
+    if isinstance(found.module, QuantLayer):
+        return _why_not_layer(found.module)
+    if found.kind == "pad" and found.option("mode") == "circular":
         return "there is no circular padding"
-    if isinstance(layer := found.module, QuantLayer):
-        if (inputs := layer.precision.input_scheme) and inputs.bits not in (8, 16):
-            return f"activations have 8 or 16 bits, not {inputs.bits}"
-        return "there is no circular padding" if layer.geometry.padding_mode == "circular" else None
-    if found.kind == "max_pool" and set(per_axis(found.option("dilation", 4, 1), 1)) != {1}:
-        return "a max pool takes no dilation"
-    if found.kind == "max_pool" and len(source) == _MOST_AXES:
-        return "a max pool has one or two dimensions"
-    is_smooth = found.kind == "resize" and not found.option("mode", 3, "nearest").startswith(("nearest", "area"))
-    if is_smooth and not found.option("align_corners", 4) and rounds_size(found.option, source, found.shape):
-        return "a resizing that interpolates takes only a `scale_factor` that gives a whole size"
-    if found.kind == "adaptive_avg_pool" and any(size % count for size, count in zip(source, found.shape, strict=True)):
-        return f"an adaptive pool needs equal windows, and {source[2:]} to {found.shape[2:]} has none"
-    if found.kind == "avg_pool" and found.option("ceil_mode", 4) and _overhangs(found, source):
-        return "the HTP counts wrongly where the window of an average pool overhangs, as `ceil_mode` lets it"
+    if found.has(Trait.SPATIAL):
+        return _why_not_pool(found, found.source.shape or (), found.shape)
     return None
 
 
-def _overhangs(pool: Op, source: tuple[int, ...]) -> bool:
-    return any(window.after > window.before for window in pool_windows(pool.option, source, pool.shape or ()))
+def _why_not_layer(layer: QuantLayer) -> str | None:
+    inputs = layer.precision.input_scheme
+    if inputs and inputs.bits not in (8, 16):
+        return f"activations have 8 or 16 bits, not {inputs.bits}"
+    if layer.geometry.padding_mode == "circular":
+        return "there is no circular padding"
+    return None
+
+
+def _why_not_pool(found: Op, source: tuple[int, ...], result: tuple[int, ...]) -> str | None:
+    if found.kind == "max_pool":
+        if is_dilated(found):
+            return "a max pool takes no dilation"
+        if len(source) == _MOST_AXES:
+            return "a max pool has one or two dimensions"
+    elif found.kind == "resize":
+        interpolates = not found.option("mode").startswith(("nearest", "area"))
+        if interpolates and not found.option("align_corners") and rounds_size(found, source, result):
+            return "a resizing that interpolates takes only a `scale_factor` that gives a whole size"
+    elif found.kind == "adaptive_avg_pool":
+        return why_uneven(source, result)
+    elif found.kind == "avg_pool" and found.option("ceil_mode"):
+        windows = pool_windows(found.option, source, result)
+        if any(window.after > window.before for window in windows):
+            return "the HTP counts wrongly where the window of an average pool overhangs, as `ceil_mode` lets it"
+    return None
 
 
 QNN = Target(
@@ -70,7 +79,7 @@ QNN = Target(
         split_off_gains,
         normalize_as_layer_norm,
         affine_as_conv,
-        spell_out_activation,
+        decompose_activation,
         square_by_product,
         quantize_numbers,
         expose_slopes,
@@ -81,7 +90,7 @@ QNN = Target(
         **{kind: [Kernel(inputs) for inputs in _ACTIVATIONS] for kind in _OWN_RANGE},
         "resize": [Kernel(inputs, output="same", fuses=()) for inputs in _ACTIVATIONS],
     },
-    pair_limit=128,  # so that the file is right on a CPU too
+    pair_limit=X86_PAIR_LIMIT,  # With it, the file is right on a CPU too.
     allows_float=False,
     why_not=_why_not,
 )

@@ -1,32 +1,36 @@
 """TensorRT with explicit quantizers. A layer reads codes and gives floats, and the builder fuses what follows it."""
 
+from dataclasses import replace
+
 from fxquant.errors import ConfigError
 from fxquant.formats import IntFormat, Scheme
 from fxquant.formats.float8 import FLOAT8_FORMATS
 from fxquant.graph.ops import Op
 from fxquant.nn import QuantLayer
-from fxquant.targets.kernel import Kernel
+from fxquant.targets.int8 import INT8_WEIGHTS
+from fxquant.targets.kernel import X86_PAIR_LIMIT, Kernel
 from fxquant.targets.target import Target
 
 _E4M3 = FLOAT8_FORMATS["fp8_e4m3"]
-_INT8, _FP8 = Scheme(IntFormat(8, signed=True), symmetric=True), Scheme(_E4M3)
-_INT8_WEIGHTS = Scheme(IntFormat(8, signed=True, narrow=True), "channel", symmetric=True)
-_NOT_PARSED = ("MaxUnpool", "max_unpool", "unique", "det", "multinomial", "bernoulli")
-
-
-def _layer_kernels(pair_limit: int | None = None) -> tuple[Kernel, ...]:
-    """Only a repair takes the last."""
-    on_int8 = Kernel(_INT8, _INT8_WEIGHTS, "float", pair_limit=pair_limit)
-    return on_int8, Kernel(_FP8, Scheme(_E4M3, "channel"), "float"), Kernel(output="float")
+_INT8 = Scheme(IntFormat(8, signed=True), symmetric=True)
+_FP8 = Scheme(_E4M3)
+_ON_INT8 = Kernel(_INT8, INT8_WEIGHTS, "float")
+_ON_FP8 = Kernel(_FP8, Scheme(_E4M3, "channel"), "float")
+_IN_FLOAT = Kernel(output="float")
+"""Only a repair takes this kernel."""
+_NOT_PARSED = {
+    *(f"{name}{rank}d" for name in ("MaxUnpool", "max_unpool") for rank in (1, 2, 3)),
+    *("unique", "det", "multinomial", "bernoulli"),
+}
 
 
 def _why_not(op: Op) -> str | None:
-    if op.kind.rstrip("123d") in _NOT_PARSED or op.kind in _NOT_PARSED:
+    if op.kind in _NOT_PARSED:
         raise ConfigError(f"the target 'tensorrt' cannot run `{op.name}`, even in float: it has no {op.kind}")
     if not isinstance(op.module, QuantLayer):
         return None
     precision = op.module.precision
-    if precision.is_narrow or not any(kernel.completed(precision) for kernel in _layer_kernels()[:-1]):
+    if precision.is_narrow or not (_ON_INT8.completed(precision) or _ON_FP8.completed(precision)):
         return (
             f"it takes 'w8a8' and 'fp8_e4m3', both symmetric, and not {precision}. An override can keep a layer 'float'"
         )
@@ -38,8 +42,8 @@ TENSORRT = Target(
     runtime="tensorrt",
     kernels={
         # With the pair limit, the file is right in ONNX Runtime too, where most people try it first.
-        **dict.fromkeys(("conv", "linear"), _layer_kernels(pair_limit=128)),
-        **dict.fromkeys(("depthwise_conv", "conv_transpose"), _layer_kernels()),
+        **dict.fromkeys(("conv", "linear"), (replace(_ON_INT8, pair_limit=X86_PAIR_LIMIT), _ON_FP8, _IN_FLOAT)),
+        **dict.fromkeys(("depthwise_conv", "conv_transpose"), (_ON_INT8, _ON_FP8, _IN_FLOAT)),
         "add": [Kernel(inputs, output="float", joins_conv=True) for inputs in (_INT8, _FP8)],
     },
     why_not=_why_not,

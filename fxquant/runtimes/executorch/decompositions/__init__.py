@@ -1,9 +1,9 @@
-"""ATen ops that XNNPACK lacks, spelled with those that it has. Every size is a plain number here.
+"""Decompositions of the ATen ops that XNNPACK lacks into ops that it has. Every size is a plain number here.
 
-A function that returns `NotImplemented` leaves its op as it is.
+Read `registry.py` first. A decomposition that returns `NotImplemented` leaves its op as it is.
 """
 
 from fxquant.runtimes.executorch.decompositions import formulas, moves, pools  # noqa: F401
-from fxquant.runtimes.executorch.decompositions.table import KEPT_WHOLE, decompositions
+from fxquant.runtimes.executorch.decompositions.registry import KEPT_WHOLE, decompositions
 
 __all__ = ["KEPT_WHOLE", "decompositions"]

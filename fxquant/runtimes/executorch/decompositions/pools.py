@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxquant.runtimes.executorch.decompositions.table import aten, spells
+from fxquant.runtimes.executorch.decompositions.registry import aten, decomposes
 from fxquant.targets.windows import per_axis
 
 
-@spells(aten.avg_pool2d.default)
+@decomposes(aten.avg_pool2d.default)
 def _avg_pool(
     x: Tensor,
     kernel: Sequence[int],
@@ -28,31 +28,42 @@ def _avg_pool(
         return x[..., :: stride[0], :: stride[1]] * (1 / (divisor or 1))
     if not ceil_mode and not divisor and not (counts_padding and any(padding)):
         return NotImplemented
-    widths, counts, is_even = list[int](), [], not divisor
+    # The input is padded with zeros, and each mean is then corrected by the number of values that torch counts.
+    widths: list[int] = []
+    counts = []
+    counts_whole_windows = not divisor
     for size, window, step, pad in zip(x.shape[-2:], kernel, stride, padding, strict=True):
-        last = range(-pad, min(size + pad - window + (step - 1) * ceil_mode + 1, size), step)[-1]
+        overhang = step - 1 if ceil_mode else 0
+        last_start = range(-pad, min(size + pad - window + overhang + 1, size), step)[-1]
         low, high = (-pad, size + pad) if counts_padding else (0, size)
-        starts = torch.arange(-pad, last + 1, step, dtype=x.dtype)
-        widths = [pad, max(last + window - size, 0), *widths]
+        starts = torch.arange(-pad, last_start + 1, step, dtype=x.dtype)
+        widths = [pad, max(last_start + window - size, 0), *widths]
         counts.append((starts + window).clamp(max=high) - starts.clamp(min=low))
-        is_even &= low <= -pad and last + window <= high
-    pooled = F.avg_pool2d(F.pad(x, widths) if any(widths) else x, kernel, stride)
-    return pooled if is_even else pooled * (math.prod(kernel) / (divisor or counts[0][:, None] * counts[1]))
+        if low > -pad or last_start + window > high:
+            counts_whole_windows = False
+    if any(widths):
+        x = F.pad(x, widths)
+    pooled = F.avg_pool2d(x, kernel, stride)
+    if counts_whole_windows:
+        return pooled
+    return pooled * (math.prod(kernel) / (divisor or counts[0][:, None] * counts[1]))
 
 
-@spells(aten.adaptive_avg_pool2d.default, aten._adaptive_avg_pool2d.default)
+@decomposes(aten.adaptive_avg_pool2d.default, aten._adaptive_avg_pool2d.default)
 def _adaptive_avg_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
-    if set(sizes := per_axis(sizes, 2)) == {1}:
+    sizes = per_axis(sizes, 2)
+    if set(sizes) == {1}:
         return x.mean((-2, -1), keepdim=True)
     if not any(length % size for length, size in zip(x.shape[-2:], sizes, strict=True)):
         return F.avg_pool2d(x, [length // size for length, size in zip(x.shape[-2:], sizes, strict=True)])
     for axis, size in zip((-2, -1), sizes, strict=True):
-        ends = [(index * x.shape[axis] // size, -((index + 1) * -x.shape[axis] // size)) for index in range(size)]
-        x = torch.cat([x.narrow(axis, start, end - start).mean(axis, keepdim=True) for start, end in ends], axis)
+        length = x.shape[axis]
+        windows = [(index * length // size, math.ceil((index + 1) * length / size)) for index in range(size)]
+        x = torch.cat([x.narrow(axis, start, end - start).mean(axis, keepdim=True) for start, end in windows], axis)
     return x
 
 
-@spells(aten.adaptive_max_pool2d.default)
+@decomposes(aten.adaptive_max_pool2d.default)
 def _adaptive_max_pool(x: Tensor, sizes: Sequence[int]) -> Any:
     if any(length % size for length, size in zip(x.shape[-2:], sizes, strict=True)):
         return NotImplemented
@@ -60,12 +71,13 @@ def _adaptive_max_pool(x: Tensor, sizes: Sequence[int]) -> Any:
     return torch.max_pool2d(x, kernel), aten.max_pool2d_with_indices(x, kernel)[1]
 
 
-@spells(aten.max_pool2d.default)
+@decomposes(aten.max_pool2d.default)
 def _max_pool(
     x: Tensor, kernel: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil_mode: bool = False
 ) -> Any:
     """XNNPACK takes only batches, no window of one value, and no stride beyond the window."""
-    kernel, (rows, columns) = per_axis(kernel, 2), per_axis(stride or kernel, 2)
+    kernel = per_axis(kernel, 2)
+    rows, columns = per_axis(stride or kernel, 2)
     if x.dim() == 3:
         return torch.max_pool2d(x[None], kernel, stride, padding, dilation, ceil_mode)[0]
     if kernel == [1, 1]:
@@ -75,7 +87,7 @@ def _max_pool(
     return NotImplemented
 
 
-@spells(aten.max_pool1d.default)
+@decomposes(aten.max_pool1d.default)
 def _max_pool1d(
     x: Tensor, kernel: Any, stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil_mode: bool = False
 ) -> Tensor:

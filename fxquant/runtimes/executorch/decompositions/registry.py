@@ -1,4 +1,4 @@
-"""The table that the spellings join."""
+"""The table of decompositions: torch's usual ones, and over them those that `decomposes` registers."""
 
 import functools
 from collections.abc import Callable
@@ -7,24 +7,25 @@ from typing import Any
 import torch
 
 aten = torch.ops.aten
-_SPELLINGS: dict[Any, Callable[..., Any]] = {}
+OWN_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {}
 KEPT_WHOLE = (
     aten.linear.default,
     aten.hardswish.default,
     aten.max_pool2d.default,
     aten.upsample_bilinear2d.vec,
 )
+"""XNNPACK has these ops, so torch must not decompose them."""
 
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     usual = torch.export.default_decompositions().materialize()
-    return {op: spelling for op, spelling in usual.items() if op not in KEPT_WHOLE} | _SPELLINGS
+    return {op: function for op, function in usual.items() if op not in KEPT_WHOLE} | OWN_DECOMPOSITIONS
 
 
-def spells(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def decomposes(*ops: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        _SPELLINGS.update(dict.fromkeys(ops, function))
+        OWN_DECOMPOSITIONS.update(dict.fromkeys(ops, function))
         return function
 
     return register
