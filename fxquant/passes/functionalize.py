@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from fxquant.graph.analysis import readers
 from fxquant.graph.editing import Editor
 from fxquant.graph.ops import Op, ops
+from fxquant.internals.torch import child_dict
 
 _PURE_OPERATORS = {
     operator.iadd: operator.add,
@@ -19,28 +20,14 @@ _PURE_OPERATORS = {
     operator.imul: operator.mul,
     operator.itruediv: operator.truediv,
 }
+_UNLIKE_THEIR_NAMESAKES = ("resize_", "detach_", "bernoulli_")
+"""The method without the underscore does something else than these do."""
 
 
 def functionalize(editor: Editor) -> None:
-    graph = editor.graph
-    order = {node.name: node for node in graph.graph.nodes}
-    views: dict[str, list[fx.Node]] = defaultdict(list)
     pure_modules: dict[Any, str] = {}
-    found = [op for op in ops(graph) if op.node.op != "output"]
-    rewritable = []
-    for op in found:
+    for op in _replaceable_writes(editor.graph):
         node = op.node
-        if node.meta.get("writes") and _is_unseen(op, views, order):
-            rewritable.append(op)
-        for base in node.meta.get("bases", ()):
-            views[base].append(node)
-    # Once one write stays, the memory is shared for good, and its other writes must stay too.
-    candidates = {op.node for op in rewritable if _has_pure_form(op)}
-    kept = {base for op in found if op.node not in candidates for base in op.node.meta.get("writes", ())}
-    for op in rewritable:
-        node = op.node
-        if node not in candidates or not kept.isdisjoint(node.meta["writes"]):
-            continue
         op.operands[0].replace_all_uses_with(node, lambda user, node=node: user > node)
         node.meta["writes"] = frozenset()
         if op.module is not None:
@@ -55,31 +42,55 @@ def functionalize(editor: Editor) -> None:
             node.target = _pure_target(node)
 
 
-def _is_unseen(op: Op, views: dict[str, list[fx.Node]], order: dict[str, fx.Node]) -> bool:
+def _replaceable_writes(graph: fx.GraphModule) -> list[Op]:
+    by_name = {node.name: node for node in graph.graph.nodes}
+    views: dict[str, list[fx.Node]] = defaultdict(list)
+    candidates = []
+    # Once one write stays, the memory is shared for good, and the other writes to that memory must stay too.
+    still_written: set[str] = set()
+    for op in ops(graph):
+        if op.node.op == "output":
+            continue
+        if op.writes_in_place and _is_unseen(op, views, by_name) and _has_pure_form(op):
+            candidates.append(op)
+        else:
+            still_written |= op.written_bases
+        for base in op.bases:
+            views[base].append(op.node)
+    return [op for op in candidates if still_written.isdisjoint(op.written_bases)]
+
+
+def _is_unseen(op: Op, views: dict[str, list[fx.Node]], by_name: dict[str, fx.Node]) -> bool:
     """Whether only the operand's own readers can see the write, and the result is laid out as a new one would be."""
-    node = op.node
-    operand = op.operands[0] if op.operands else None
-    if not isinstance(operand, fx.Node) or node.meta["writes"] != operand.meta["bases"] or op.shape is None:
+    operand = op.source
+    if operand is None or op.written_bases != operand.bases or op.shape is None:
         return False
-    if any(other.meta.get("dtype") not in (None, node.meta["dtype"], torch.bool) for other in node.all_input_nodes):
+    if any(op.at(other).dtype not in (None, op.dtype, torch.bool) for other in op.node.all_input_nodes):
         return False
-    return all(
-        order[base].op not in ("placeholder", "get_attr")
-        and all(view is operand or max(readers(view), default=view) <= node for view in views[base])
-        for base in node.meta["writes"]
-    )
+    for base in op.written_bases:
+        if by_name[base].op in ("placeholder", "get_attr"):
+            return False
+        for view in views[base]:
+            last_reader = max(readers(view), default=view)
+            if view is not operand.node and last_reader > op.node:
+                return False
+    return True
 
 
 def _has_pure_form(op: Op) -> bool:
     if op.module is not None:
-        return getattr(op.module, "inplace", False) is True and not op.module._modules
+        return getattr(op.module, "inplace", False) is True and not child_dict(op.module)
     return bool(op.node.kwargs.get("inplace")) or _pure_target(op.node) is not None
 
 
 def _pure_target(node: fx.Node) -> Any:
-    if callable(node.target):
-        name = getattr(node.target, "__name__", "")
-        homes = [home for home in (F, torch) if name.endswith("_") and getattr(home, name, None) is node.target]
-        return getattr(homes[0], name[:-1], None) if homes else _PURE_OPERATORS.get(node.target)
-    is_same_operation = node.target not in ("resize_", "detach_", "bernoulli_") and node.target.endswith("_")
-    return node.target[:-1] if is_same_operation and hasattr(Tensor, node.target[:-1]) else None
+    """The function or method that returns what `node` writes, or None if there is none."""
+    if isinstance(node.target, str):
+        if not node.target.endswith("_") or node.target in _UNLIKE_THEIR_NAMESAKES:
+            return None
+        return node.target[:-1] if hasattr(Tensor, node.target[:-1]) else None
+    name = getattr(node.target, "__name__", "")
+    for home in (F, torch):
+        if name.endswith("_") and getattr(home, name, None) is node.target:
+            return getattr(home, name[:-1], None)
+    return _PURE_OPERATORS.get(node.target)

@@ -1,7 +1,7 @@
 """Swaps layers for QAT nodes, and decides each one's precision."""
 
 import glob
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import fx, nn
@@ -12,6 +12,7 @@ from fxquant.formats import IntFormat, Precision
 from fxquant.graph.module import Captured, opaque_modules, regions
 from fxquant.graph.ops import Op, all_ops, ops
 from fxquant.graph.state import require_module
+from fxquant.internals.torch import is_quantized_by_torch
 from fxquant.nn import ActivationQuantizer, QuantLayer
 from fxquant.passes.base import Pass
 from fxquant.passes.rewrite import explain_kept_norms
@@ -20,11 +21,13 @@ from fxquant.patterns import Replace, Skip, layer_group, refusals, residual_grou
 
 Overrides = Mapping[Any, str | Precision]
 """By name glob or by module type."""
+_MOST_LISTED = 5
+"""An error lists no more reasons than this, so that it stays readable."""
 
 
 def check_quantizable(model: nn.Module) -> None:
     require_module(model)
-    if any(isinstance(module, ActivationQuantizer) or hasattr(module, "_packed_params") for module in model.modules()):
+    if any(isinstance(module, ActivationQuantizer) or is_quantized_by_torch(module) for module in model.modules()):
         raise ModelError("the model is already quantized; pass the float model, or use fxquant.distill to go on")
     statistics = [(name, buffer) for name, buffer in model.named_buffers() if "running_" in name]
     for name, tensor in (*model.named_parameters(), *statistics):
@@ -57,21 +60,22 @@ class InsertQAT(Pass):
         check_quantizable(model)
         lift_tables(model)
         decide_output_kinds(model, self.output_kinds)
-        layers, stored = [op for op in all_ops(model) if op.is_layer], find_stored(model)
+        layers = [op for op in all_ops(model) if op.is_layer]
+        stored = find_stored(model)
+        chosen = self._overridden(layers, stored)
+        for each in stored:
+            override = chosen.get(each.name)
+            is_too_wide = override is not None and override.weights.bits > 8
+            each.ask(None if is_too_wide else chosen.get(each.name, self.precision))
         precisions: dict[str, Precision | None] = {op.name: self.precision for op in layers}
         precisions.update({op.name: self.precision.at_least(8) for op in end_layers(model, lambda op: op.is_layer)})
-        chosen = {name: each for key, each in self.overrides.items() for name in _selected(key, [*layers, *stored])}
-        for key, precision in self.overrides.items():
-            _require_stored_width(key, precision, layers, stored)
-        for each in stored:
-            is_wider = (own := chosen.get(each.name)) is not None and own.weights.bits > 8
-            each.ask(None if is_wider else chosen.get(each.name, self.precision))
         precisions.update(chosen)
         is_default = self.precision.is_named and self.precision == Precision.of("w8a8")
 
         @rule(layer_group.pattern)
         def quantize_layer(layer: Op, norm: Op | None, act: Op | None) -> Replace | Skip:
-            if (precision := precisions[layer.name]) is None:
+            precision = precisions[layer.name]
+            if precision is None:
                 return Skip("an override keeps it float")
             if skip := why_not_absorbable(layer, norm):
                 return skip
@@ -86,19 +90,30 @@ class InsertQAT(Pass):
             raise nothing_to_quantize(model)
         return model
 
+    def _overridden(self, layers: list[Op], stored: list[Stored]) -> dict[str, Precision | None]:
+        """The precision of each layer that an override selects, by name. None stands for float."""
+        chosen: dict[str, Precision | None] = {}
+        for key, precision in self.overrides.items():
+            chosen.update(dict.fromkeys(_selected(key, [*layers, *stored]), precision))
+        for key, precision in self.overrides.items():
+            _require_stored_width(key, precision, layers, stored)
+        return chosen
+
     def __repr__(self) -> str:
+        if not self.overrides:
+            return f"InsertQAT('{self.precision}')"
         overrides = {getattr(key, "__name__", key): str(value or "float") for key, value in self.overrides.items()}
-        return f"InsertQAT('{self.precision}'" + (f", {overrides})" if overrides else ")")
+        return f"InsertQAT('{self.precision}', {overrides})"
 
 
 def nothing_to_quantize(model: Captured) -> ModelError:
     reasons = [*refusals(model), *opaque_modules(model).items()]
-    details = "".join(f"\n  `{name or 'the model'}`: {reason}" for name, reason in reasons[:5])
+    details = "".join(f"\n  `{name or 'the model'}`: {reason}" for name, reason in reasons[:_MOST_LISTED])
     return ModelError(f"nothing to quantize: the model runs no conv or Linear layer that can be quantized{details}")
 
 
 def by_exact_name(precisions: Mapping[str, Any]) -> dict[Any, Any]:
-    """Overrides for layers with these very names. A name selects what lies below it too, so those come later."""
+    """Overrides for layers with these very names. A name also selects what lies below it, so it sorts first."""
     return {glob.escape(name): precisions[name] for name in sorted(precisions)}
 
 
@@ -116,7 +131,7 @@ def _selected(key: Any, layers: list[Op | Stored]) -> list[str]:
 
 
 def _require_stored_width(key: Any, precision: Precision | None, layers: list[Op], stored: list[Stored]) -> None:
-    """An override that also selects layers is meant for those."""
+    """An override that also selects layers is meant for the layers."""
     names = _selected(key, [*layers, *stored])
     is_storable = precision is None or precision.weights.bits > 8 or precision.weights == IntFormat(8, signed=True)
     if not is_storable and {op.name for op in layers}.isdisjoint(names):
@@ -130,13 +145,25 @@ def end_layers(model: Captured, is_layer: Callable[[Op], bool]) -> list[Op]:
     """The layers with no layer before them, and those with none after."""
     graphs = [ops(graph, prefix) for prefix, graph in regions(model)]
     graphs = [found for found in graphs if any(map(is_layer, found))]
-    ends = []
-    for found, is_forward in [(graphs[0], True), (graphs[-1 if model.is_opaque else 0][::-1], False)] if graphs else []:
-        behind_a_layer: set[fx.Node] = set()
-        for op in found:
-            is_behind = not behind_a_layer.isdisjoint(op.node.all_input_nodes if is_forward else op.node.users)
-            if is_layer(op) and not is_behind:
-                ends.append(op)
-            if is_behind or is_layer(op):
-                behind_a_layer.add(op.node)
-    return ends
+    if not graphs:
+        return []
+    first = graphs[0]
+    last = graphs[-1] if model.is_opaque else first
+    first_layers = _outermost_layers(first, is_layer, lambda node: node.all_input_nodes)
+    last_layers = _outermost_layers(last[::-1], is_layer, lambda node: node.users)
+    return first_layers + last_layers
+
+
+def _outermost_layers(
+    found: list[Op], is_layer: Callable[[Op], bool], earlier: Callable[[fx.Node], Iterable[fx.Node]]
+) -> list[Op]:
+    """The layers that a walk over `found` reaches through no other layer. `earlier` gives a node's predecessors."""
+    outermost = []
+    behind_a_layer: set[fx.Node] = set()
+    for op in found:
+        is_behind = not behind_a_layer.isdisjoint(earlier(op.node))
+        if is_layer(op) and not is_behind:
+            outermost.append(op)
+        if is_behind or is_layer(op):
+            behind_a_layer.add(op.node)
+    return outermost

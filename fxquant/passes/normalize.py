@@ -1,13 +1,13 @@
 """The pass that gives later passes one spelling to match."""
 
-from torch import nn
+from torch import fx, nn
 
 from fxquant.graph.editing import Editor
 from fxquant.graph.examples import give_example
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import constant_nodes, ops
 from fxquant.passes.base import Pass
-from fxquant.passes.contractions import spell_out_contractions
+from fxquant.passes.contractions import decompose_contractions
 from fxquant.passes.functionalize import functionalize
 from fxquant.passes.lift import Lifter
 from fxquant.running.batches import Batches
@@ -19,9 +19,6 @@ class Normalize(Pass):
     A graph that `capture` did not make has no example, and takes one from `data` if that is given.
     """
 
-    constants = staticmethod(constant_nodes)
-    spell_out = staticmethod(spell_out_contractions)
-
     def __init__(self, data: Batches | None = None) -> None:
         self.data = data
 
@@ -31,17 +28,29 @@ class Normalize(Pass):
         return super().apply(model)
 
     def edit(self, graph: Captured, prefix: str) -> None:
-        _simplify(editor := Editor(graph))
+        editor = Editor(graph)
+        _drop_identities(graph)
+        functionalize(editor)
         editor.finish()
-        if self.spell_out(graph):
+
+        self.decompose_contractions(graph)
+
+        editor = Editor(graph)
+        Lifter(editor, self.constants(graph)).run()
+        editor.finish()
+
+    def decompose_contractions(self, graph: Captured) -> None:
+        """Files of format 1 override this step, and `constants`."""
+        if decompose_contractions(graph):
             Editor(graph).finish()
-        Lifter(editor := Editor(graph), self.constants(graph)).run()
-        editor.finish()
+
+    def constants(self, graph: Captured) -> set[fx.Node]:
+        """The nodes that can be the weight of a layer."""
+        return constant_nodes(graph)
 
 
-def _simplify(editor: Editor) -> None:
-    for op in ops(editor.graph):
-        if op.spelling is nn.Identity and not (op.module._forward_hooks or op.module._forward_pre_hooks):
+def _drop_identities(graph: Captured) -> None:
+    for op in ops(graph):
+        if op.spelling is nn.Identity and not op.has_hooks:
             op.node.replace_all_uses_with(op.operands[0])
-            editor.graph.graph.erase_node(op.node)
-    functionalize(editor)
+            graph.graph.erase_node(op.node)

@@ -15,9 +15,12 @@ from fxquant.passes.insert_qat import nothing_to_quantize
 from fxquant.passes.stored_weights import find_stored, quantize_stored
 from fxquant.patterns import rewrite
 from fxquant.placement import Planner, float_ops, insert_quantizers
-from fxquant.placement.grids import computes, fixed_by_sizes, keeps_grid
+from fxquant.placement.grids import computes, keeps_grid
 from fxquant.placement.planning import BY_TARGET, why_no_kernel
 from fxquant.targets import Kernel
+
+_MOST_LISTED = 8
+"""An error lists no more float ops than this, so that it stays readable."""
 
 
 class FitTarget(TargetPass):
@@ -44,58 +47,73 @@ class FitTarget(TargetPass):
 
 
 def _pair_limit(layer: QuantLayer, kernel: Kernel) -> PairLimit | None:
-    geometry, grid = layer.geometry, layer.weight_quantizer.grid
     if not kernel.pair_limit:
         return None
+    geometry, grid = layer.geometry, layer.weight_quantizer.grid
     # With one input channel to a group, there is nothing else to pair with.
     spans_positions = kernel.pairs_span_positions or 1 < geometry.groups == geometry.in_channels
-    run = geometry.in_channels // geometry.groups * (math.prod(geometry.kernel) if spans_positions else 1)
+    run = geometry.in_channels // geometry.groups
+    if spans_positions:
+        run *= math.prod(geometry.kernel)
     return PairLimit(kernel.pair_limit, run, None if grid.is_uniform else grid)
 
 
-def _making_tuples(found: list[Op]) -> list[Op]:
-    """Those that compute several tensors, as an LSTM does. No kernel can, and its results would pass for inputs."""
-    fixed = fixed_by_sizes(found)
-    fresh = (op for op in found if op.node.name in op.node.meta.get("bases", ()) and op.node not in fixed)
-    return [op for op in fresh if op.shape is None and computes(op) and not isinstance(op.module, Assemble)]
+def _computes_tuple(op: Op) -> bool:
+    """Whether the op makes several tensors, as an LSTM does. No kernel can, and they would pass for inputs."""
+    allocates = op.node.name in op.bases
+    return allocates and op.shape is None and computes(op) and not isinstance(op.module, Assemble)
 
 
 class PlaceQuantizers(TargetPass):
     """Quantize the inputs and outputs of all that the target's table has a kernel for."""
 
-    planner = Planner
-
     def apply(self, model: Captured) -> Captured:
-        info_of(model).target = replace(self.target, rules=(), why_not=None)  # a saved student holds no code
-        for path, reason in () if self.target.allows_float else opaque_modules(model).items():
-            self._refuse([f"`{path or 'the model'}` runs its own Python, because {reason}"])
+        info_of(model).target = replace(self.target, rules=(), why_not=None)  # A saved student holds no code.
+        opaque = opaque_modules(model)
+        if opaque and not self.target.allows_float:
+            path, reason = next(iter(opaque.items()))
+            raise self._refusal([f"`{path or 'the model'}` runs its own Python, because {reason}"])
         return super().apply(model)
 
     def edit(self, graph: Captured, prefix: str) -> None:
-        found = ops(graph, prefix)
-        declined = self._ask_target(found)
+        planner = Planner(graph, self.target, prefix)
+        found = list(planner.ops.values())
+        varying = [op for op in found if op.node not in planner.fixed]
+        declined = self._ask_target(varying)
         if not any(op.kind == "quantize" for op in found):
-            for op in (op for op in found if isinstance(op.module, QuantLayer)):
-                op.module.precision = self.target.kernel_of(op)[1]
-            insert_quantizers(graph, self.planner(graph, self.target, prefix).place(), self.target)
-        if not self.target.allows_float and (left := declined + _making_tuples(found) + float_ops(ops(graph, prefix))):
-            left = [op for op in left if op in declined or not keeps_grid(op)] or left  # those only follow the others
-            reasons = {why_no_kernel(op, self.target) or "its input is float": op for op in reversed(left)}
-            self._refuse([f"`{op.name}`: {reason}" for reason, op in sorted(reasons.items(), key=lambda x: x[1].node)])
+            for op in found:
+                if isinstance(op.module, QuantLayer):
+                    _, op.module.precision = self.target.kernel_of(op)
+            insert_quantizers(graph, planner.place(), self.target)
+        if not self.target.allows_float:
+            tuples = [op for op in varying if _computes_tuple(op)]
+            self._refuse_float_ops(declined, tuples + float_ops(ops(graph, prefix)))
 
     def _ask_target(self, found: list[Op]) -> list[Op]:
-        """The ops that its `why_not` declines. The reason stays on the node, for the report and for a repair."""
+        """The ops that the target's `why_not` declines. Each keeps the reason, for the report and for a repair."""
         if not self.target.why_not:
             return []
-        fixed, declined = fixed_by_sizes(found), []
-        for op in (op for op in found if op.node not in fixed and op.kind != "quantize"):
-            if reason := self.target.why_not(op):
-                if isinstance(op.module, QuantLayer):
-                    raise ConfigError(f"the target '{self.target.name}' cannot run `{op.name}`: {reason}")
-                op.node.meta["declined"] = op.node.meta.get("declined", {}) | {BY_TARGET: reason}
-                declined.append(op)
+        declined = []
+        for op in found:
+            reason = None if op.kind == "quantize" else self.target.why_not(op)
+            if not reason:
+                continue
+            if isinstance(op.module, QuantLayer):
+                raise ConfigError(f"the target '{self.target.name}' cannot run `{op.name}`: {reason}")
+            op.decline(BY_TARGET, reason)
+            declined.append(op)
         return declined
 
-    def _refuse(self, reasons: list[str]) -> None:
-        details = "".join(f"\n  {reason}" for reason in reasons[:8])
-        raise ConfigError(f"the target '{self.target.name}' allows no float op, but these would be:{details}")
+    def _refuse_float_ops(self, declined: list[Op], in_float: list[Op]) -> None:
+        # An op that only moves values is float because an op before it is, so it is named only if no other op is.
+        culprits = declined + [op for op in in_float if not keeps_grid(op)] or in_float
+        first_with_reason: dict[str, Op] = {}
+        for op in culprits:
+            first_with_reason.setdefault(why_no_kernel(op, self.target) or "its input is float", op)
+        if first_with_reason:
+            in_order = sorted(first_with_reason.items(), key=lambda item: item[1].node)
+            raise self._refusal([f"`{op.name}`: {reason}" for reason, op in in_order])
+
+    def _refusal(self, reasons: list[str]) -> ConfigError:
+        details = "".join(f"\n  {reason}" for reason in reasons[:_MOST_LISTED])
+        return ConfigError(f"the target '{self.target.name}' allows no float op, but these would be:{details}")

@@ -22,8 +22,10 @@ class Rewrite(Pass):
         for rule in self.rules:
             matched = [rewrite(graph, rule, prefix) for prefix, graph in regions(model)]
             is_callers = rule.function is accept or not rule.comes_from("fxquant")
-            if self.warn and is_callers and not any(matched) and (warning := nearest_miss(model, rule)):
-                warnings.warn(warning, stacklevel=2)
+            if self.warn and is_callers and not any(matched):
+                warning = nearest_miss(model, rule)
+                if warning:
+                    warnings.warn(warning, stacklevel=2)
         return model
 
     def __repr__(self) -> str:
@@ -40,5 +42,5 @@ class FoldBatchNorm(Pass):
 
 def explain_kept_norms(graph: Captured) -> None:
     for op in ops(graph):
-        if op.kind == "batch_norm" and not op.node.meta.get("declined"):
-            op.node.meta["declined"] = {"fold_norm": "no conv or Linear comes directly before it"}
+        if op.kind == "batch_norm" and not op.declined:
+            op.decline(fold_norm.name, "no conv or Linear comes directly before it")

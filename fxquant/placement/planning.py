@@ -1,8 +1,6 @@
 """Decides from a target's table which tensors are quantized, without editing the graph."""
 
-import math
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable
 
 from torch import fx
 
@@ -10,83 +8,87 @@ from fxquant.formats import Scheme
 from fxquant.graph.analysis import overwritten_nodes, readers
 from fxquant.graph.module import Captured
 from fxquant.graph.neighbors import spatial_mean_axes
+from fxquant.graph.op_table import Trait
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ChannelScale, QuantLayer
 from fxquant.placement.grids import computes, fixed_by_sizes, keeps_grid
+from fxquant.placement.plan import UNLIMITED, Placement, Range
 from fxquant.targets import FixedRange, Kernel, Target
-from fxquant.targets.kernel import CLIPS
 
 BY_TARGET = "target"
-"""Among the `declined` of a node: what its target's `why_not` said."""
-UNLIMITED = (-math.inf, math.inf)
+"""The key in `Op.declined` for the reason that a target's `why_not` gave."""
 SIGMOID_SATURATES = 7.0
-# Beyond these inputs, 8 bits of the results no longer change.
-_SATURATED = {"sigmoid": (-SIGMOID_SATURATES, SIGMOID_SATURATES), "tanh": (-3.5, 3.5)}
-
-
-@dataclass(eq=False)
-class Range:
-    """One quantizer to be. All the places that hold this very object share it."""
-
-    scheme: Scheme
-    limits: tuple[float, float] = UNLIMITED
-    fixed: FixedRange | None = None
-
-
-@dataclass(frozen=True)
-class Placement:
-    outputs: dict[fx.Node, tuple[fx.Node, Range]] = field(default_factory=dict)
-    """For a kernel: the node in which it ends, and the range through which all read that."""
-    copies: dict[tuple[fx.Node, fx.Node], Range] = field(default_factory=dict)
-    """For a tensor and a reader: the range of a quantized copy that the tensor's other readers need not see."""
-    kernels: dict[fx.Node, Kernel] = field(default_factory=dict)
+"""Beyond this input, 8 bits of a sigmoid's result no longer change."""
+_TANH_SATURATES = SIGMOID_SATURATES / 2  # tanh(x) = 2 * sigmoid(2 * x) - 1
+_USEFUL_INPUTS = {"sigmoid": (-SIGMOID_SATURATES, SIGMOID_SATURATES), "tanh": (-_TANH_SATURATES, _TANH_SATURATES)}
+_MAKES_NEW_VALUES = ("add", "sub", "mul")
+"""The results of these ops can exceed the limits of their inputs, even in a kernel with `output="same"`."""
 
 
 def inputs_of(op: Op) -> list[fx.Node]:
-    """Its operands but for plain numbers, and any other float tensors that it reads."""
-    operands = [] if op.kind == "output" else [node for node in op.operands if isinstance(node, fx.Node)]
-    operands = [node for node in operands if node.meta.get("bases", True)]  # a size is a plain number too
-    if op.kind in ("view_as", "reshape_as", "expand_as", "type_as", "to"):  # which read no value of the other
+    """The op's operands except for plain numbers and sizes, and then any other float tensors that it reads."""
+    operands = [] if op.kind == "output" else [node for node in op.operands if _holds_tensors(node)]
+    if op.has(Trait.IGNORES_VALUES_OF_OTHER):
         return operands
-    return [*operands, *(node for node in op.node.all_input_nodes if op.at(node).is_float and node not in operands)]
+    others = [node for node in op.node.all_input_nodes if op.at(node).is_float and node not in operands]
+    return operands + others
+
+
+def _holds_tensors(operand: object) -> bool:
+    """In a graph without an example, every node may."""
+    return isinstance(operand, fx.Node) and bool(operand.meta.get("bases", True))
 
 
 def why_no_kernel(op: Op, target: Target) -> str | None:
-    """For an op that is no `QuantLayer`."""
+    """Why the target has no kernel for an op that is no `QuantLayer`, or None if it has one."""
     if op.is_layer:
         return "it is not a quantized layer"
-    if reason := op.node.meta.get("declined", {}).get(BY_TARGET):
-        return str(reason)
-    if op.kind == "getitem" and (whole := op.at(op.operands[0])).shape is None:
-        return f"it takes a part of what `{whole.kind}` gives, which no kernel can"
+    if reason := op.declined.get(BY_TARGET):
+        return reason
+    source = op.source
+    if op.kind == "getitem" and source is not None and source.shape is None:
+        return f"it takes a part of what `{source.kind}` gives, which no kernel can"
     if op.kind not in target.kernels:
         return f"the table has no kernel for {op.kind!r}"
+    inputs = inputs_of(op)
     if all(kernel.optional for kernel in target.kernels[op.kind]) and op.kind != "output":
-        if not all(operand in inputs_of(op) for operand in op.operands) or "alpha" in op.node.kwargs:
+        if not all(operand in inputs for operand in op.operands) or "alpha" in op.node.kwargs:
             return "an optional kernel takes no plain number"
-        if op.kind == "mean" and spatial_mean_axes(op) != list(range(2, len(op.at(op.operands[0]).shape or ()))):
+        if op.kind == "mean" and not _is_global_pool(op):
             return "it is no global pool"
-    is_float = op.is_float or op.kind == "output"
-    return (
-        None if is_float and all(op.at(node).is_float for node in inputs_of(op)) else "it is not on float tensors alone"
-    )
+    gives_floats = op.is_float or op.kind == "output"
+    if not gives_floats or not all(op.at(node).is_float for node in inputs):
+        return "it is not on float tensors alone"
+    return None
+
+
+def _is_global_pool(mean: Op) -> bool:
+    rank = len(mean.at(mean.operands[0]).shape or ())
+    return spatial_mean_axes(mean) == list(range(2, rank))
+
+
+def _widest(schemes: Iterable[Scheme]) -> Scheme:
+    return max(schemes, key=lambda scheme: scheme.bits)
 
 
 class Planner:
-    keeps_grid = staticmethod(keeps_grid)
+    """Plans in two walks. The backward walk finds what each tensor's readers want, and the forward walk places."""
 
     def __init__(self, graph: Captured, target: Target, prefix: str = "") -> None:
-        self.target, self.placement = target, Placement()
+        self.target = target
+        self.placement = Placement()
         self.ops = {op.node: op for op in ops(graph, prefix)}
         self.overwritten = overwritten_nodes(graph)
         """Tensors that do not stay on a grid."""
         self.fixed = fixed_by_sizes(list(self.ops.values()))
         """Tensors that a file holds as constants, and that only their readers quantize."""
         self.wanted: dict[fx.Node, Scheme | None] = {}
-        """Tensors that reach a kernel on integers, each with the widest scheme in which one reads its own values."""
+        """Tensors that reach a kernel on integers, each with the widest scheme in which a kernel reads its values."""
         self.on_grid: dict[fx.Node, Range] = {}
         self._copies: dict[tuple[fx.Node, Scheme], Range] = {}
+        """The quantized copies that later readers of a tensor can share."""
         self._ends: set[fx.Node] = set()
+        """The nodes in which a kernel ends, so that a quantizer follows them."""
         self._before_layers: set[fx.Node] = set()
 
     def place(self) -> Placement:
@@ -95,166 +97,229 @@ class Planner:
             if isinstance(op.module, QuantLayer) or op.node in self._before_layers:
                 self._before_layers.update(op.node.all_input_nodes)
         for op in self.ops.values():
-            if op.node.meta.get("writes"):
-                self._copies = {key: copy for key, copy in self._copies.items() if key[0] not in self.overwritten}
+            if op.writes_in_place:
+                self._forget_stale_copies()
             if isinstance(op.module, QuantLayer):
                 self._place_layer(op)
-            elif op.node in self._ends or self._place_kernel(op):
-                continue
-            elif self.keeps_grid(op) and op.operands[0] in self.on_grid and op.node not in self.overwritten:
-                self.on_grid[op.node] = self.on_grid[op.operands[0]]
-            elif not self.target.allows_float and not computes(op) and op.node not in self.fixed:
-                self._place_input(op)
+            elif op.node not in self._ends:
+                self._place_other_op(op)
         return self.placement
 
-    def output_scheme(self, kernel: Kernel, end: Op, inputs: list[Scheme]) -> Scheme:
-        """That of its readers, or else that of its inputs with at least 8 bits."""
-        widest = max(inputs, key=lambda scheme: scheme.bits)
-        choices = (self.wanted.get(end.node), widest.at_least(8, signed=False), widest)
-        return next((scheme for scheme in choices if scheme and kernel.takes(scheme)), kernel.inputs or widest)
-
     def _kernels(self, op: Op) -> list[Kernel]:
-        kernels = () if op.node in self.fixed or why_no_kernel(op, self.target) else self.target.kernels[op.kind]
-        return [kernel for kernel in kernels if not kernel.optional or op.node in self.wanted or op.kind == "output"]
+        """The kernels that an op may take. An optional kernel needs another kernel behind it."""
+        if op.node in self.fixed or why_no_kernel(op, self.target):
+            return []
+        is_wanted = op.node in self.wanted or op.kind == "output"
+        return [kernel for kernel in self.target.kernels[op.kind] if is_wanted or not kernel.optional]
 
     def _is_fused_product(self, op: Op) -> bool:
-        """Only a graph that is placed again has one."""
+        """Equalization inserts these products, so only a graph that is placed again has any."""
         return isinstance(op.module, ChannelScale) and bool(self.target.scales_channels_freely)
 
     def _look_ahead(self, op: Op) -> None:
+        """Note which of the op's inputs reach a kernel on integers, and in which scheme."""
         if isinstance(op.module, QuantLayer):
-            if not self.target.kernel_of(op)[0].inputs:
-                return
-            scheme = None if op.module.is_helper else op.module.precision.input_scheme
+            kernel, _ = self.target.kernel_of(op)
+            if kernel.inputs:
+                self._want_inputs(op, None if op.module.takes_any_input_grid else op.module.precision.input_scheme)
         elif kernels := self._kernels(op):
-            scheme = self.wanted.get(op.node) if kernels[0].output == "same" or self.keeps_grid(op) else None
-        elif op.node in self.wanted and (self.keeps_grid(op) or op.bounds or self._is_fused_product(op)):
-            scheme = None if op.bounds and not self.keeps_grid(op) else self.wanted[op.node]
-        else:
-            return
+            passes_scheme_on = kernels[0].output == "same" or keeps_grid(op)
+            self._want_inputs(op, self.wanted.get(op.node) if passes_scheme_on else None)
+        elif op.node in self.wanted:
+            if keeps_grid(op) or self._is_fused_product(op):
+                self._want_inputs(op, self.wanted[op.node])
+            elif op.bounds:
+                self._want_inputs(op, None)
+
+    def _want_inputs(self, op: Op, scheme: Scheme | None) -> None:
         for source in inputs_of(op):
             schemes = [each for each in (self.wanted.get(source), scheme) if each and each.is_one_grid]
-            self.wanted[source] = max(schemes, key=lambda each: each.bits, default=None)
+            self.wanted[source] = _widest(schemes) if schemes else None
 
-    def _place_input(self, op: Op) -> None:
-        """It is quantized before anything moves its values, in the scheme of its own readers or of the first layer."""
-        layers = (each.module for each in self.ops.values() if isinstance(each.module, QuantLayer))
-        schemes = (self.wanted.get(op.node), *(layer.precision.input_scheme for layer in layers))
-        if op.is_float and (scheme := next((each for each in schemes if each and each.is_one_grid), None)):
-            self._end(op, op, Range(scheme if self.wanted.get(op.node) else scheme.at_least(8, signed=False)))
+    def _forget_stale_copies(self) -> None:
+        for source, scheme in list(self._copies):
+            if source in self.overwritten:
+                del self._copies[source, scheme]
 
     def _place_layer(self, op: Op) -> None:
-        source, scheme, kernel = op.operands[0], op.module.precision.input_scheme, self.target.kernel_of(op)[0]
+        kernel, _ = self.target.kernel_of(op)
         self.placement.kernels[op.node] = kernel
+        scheme = op.module.precision.input_scheme
         if scheme is None:
             return
-        found = self.on_grid.get(source)
+        source = op.operands[0]
+        given = self.on_grid.get(source)
         if self.target.layers_own_quantizers or not scheme.is_one_grid:
-            found = self.placement.copies[source, op.node] = Range(scheme)
-        elif not found or (found.scheme != scheme and not op.module.is_helper):
-            found = self._copy(source, op, scheme)
-        self._place_output(op, kernel, [(source, found)], [scheme])
+            given = Range(scheme)
+            self.placement.copies[source, op.node] = given
+        elif not given or (given.scheme != scheme and not op.module.takes_any_input_grid):
+            given = self._copy(source, op, scheme)
+        self._place_output(op, kernel, [(source, given)], scheme)
 
-    def _place_kernel(self, op: Op) -> bool:
-        for kernel in self._widest_first(op):
-            sources = inputs_of(op)
-            if op.kind == "output" and isinstance(kernel.output, FixedRange) and kernel.inputs:
-                self.placement.kernels[op.node], fixed = kernel, Range(kernel.inputs, fixed=kernel.output)
-                self.placement.copies.update({(source, op.node): fixed for source in sources})
-                return True
-            if kernel.joins_conv:
-                if self._join_conv(op, kernel, sources):
-                    return True
-                continue
-            found = [self._at_hand(source, kernel) for source in sources]
-            if kernel.optional and not (all(found) and any(source in self.on_grid for source in sources)):
-                continue
-            inputs = []
-            for source, at_hand in zip(sources, found, strict=True):
-                inputs.append((source, at_hand or self._copy(source, op, kernel.inputs)))  # type: ignore[arg-type]
-                if at_hand and at_hand is not self.on_grid.get(source):
-                    self.placement.copies[source, op.node] = at_hand
-            self.placement.kernels[op.node] = kernel
-            self._place_output(op, kernel, inputs, [each.scheme for _, each in inputs])
-            return True
-        return False
+    def _place_other_op(self, op: Op) -> None:
+        for kernel in self._kernels_by_preference(op):
+            if self._try_kernel(op, kernel):
+                self.placement.kernels[op.node] = kernel
+                return
+        if keeps_grid(op) and op.operands[0] in self.on_grid and op.node not in self.overwritten:
+            self.on_grid[op.node] = self.on_grid[op.operands[0]]
+        elif not self.target.allows_float and op.is_float and not computes(op) and op.node not in self.fixed:
+            self._place_input(op)
 
-    def _widest_first(self, op: Op) -> list[Kernel]:
+    def _place_input(self, op: Op) -> None:
+        """Quantize an input before any op moves its values, in the scheme of its readers or else of the first layer."""
+        if wanted := self.wanted.get(op.node):
+            self._end(op, op, Range(wanted))
+            return
+        for layer in self.ops.values():
+            scheme = layer.module.precision.input_scheme if isinstance(layer.module, QuantLayer) else None
+            if scheme and scheme.is_one_grid:
+                self._end(op, op, Range(scheme.at_least(8, signed=False)))
+                return
+
+    def _kernels_by_preference(self, op: Op) -> list[Kernel]:
         """On the way from the last layers to an output, 16 bits that have been paid for are not rounded to 8."""
         given = [self.on_grid[source].scheme for source in inputs_of(op) if source in self.on_grid]
         if not given or op.node in self._before_layers:
             return self._kernels(op)
-        widest = max(given, key=lambda scheme: scheme.bits)
+        widest = _widest(given)
         return sorted(self._kernels(op), key=lambda kernel: not kernel.optional and not kernel.takes(widest))
 
-    def _join_conv(self, op: Op, kernel: Kernel, sources: list[fx.Node]) -> bool:
-        for conv in (self.ops[source] for source in sources if readers(source) == [op.node]):
-            layer = conv.module if isinstance(conv.module, QuantLayer) and conv.module.geometry.kernel else None
-            scheme = layer.precision.input_scheme if layer else None
-            if scheme and kernel.takes(scheme) and all(self.ops[source].shape == op.shape for source in sources):
-                self.placement.kernels[op.node] = kernel
+    def _try_kernel(self, op: Op, kernel: Kernel) -> bool:
+        """Place the quantizers around `op` if it can take `kernel`, and tell whether it can."""
+        assert kernel.inputs  # `Target` requires them of every kernel that is no layer's.
+        sources = inputs_of(op)
+        if op.kind == "output" and isinstance(kernel.output, FixedRange):
+            fixed = Range(kernel.inputs, fixed=kernel.output)
+            self.placement.copies.update({(source, op.node): fixed for source in sources})
+            return True
+        if kernel.joins_conv:
+            return self._try_joining_conv(op, kernel, sources)
+        at_hand = [self._at_hand(source, kernel) for source in sources]
+        follows_kernel = any(source in self.on_grid for source in sources)
+        if kernel.optional and not (all(at_hand) and follows_kernel):
+            return False
+        inputs = []
+        for source, given in zip(sources, at_hand, strict=True):
+            if given is None:
+                given = self._copy(source, op, kernel.inputs)
+            elif given is not self.on_grid.get(source):
+                self.placement.copies[source, op.node] = given
+            inputs.append((source, given))
+        if inputs:
+            self._place_output(op, kernel, inputs, _widest(given.scheme for _, given in inputs))
+        return True
+
+    def _try_joining_conv(self, op: Op, kernel: Kernel, sources: list[fx.Node]) -> bool:
+        if any(self.ops[source].shape != op.shape for source in sources):
+            return False
+        for conv in sources:
+            layer = self.ops[conv].module
+            if readers(conv) != [op.node] or not isinstance(layer, QuantLayer) or not layer.geometry.kernel:
+                continue
+            scheme = layer.precision.input_scheme
+            if scheme and kernel.takes(scheme):
                 for source in sources:
-                    if source is not conv.node and source not in self.on_grid:
+                    if source is not conv and source not in self.on_grid:
                         self._copy(source, op, scheme)
                 return True
         return False
 
     def _at_hand(self, source: fx.Node, kernel: Kernel) -> Range | None:
-        """A copy that a layer reads in 8 bits or more is good enough too, as at the start of a skip path."""
+        """A range in which `source` is quantized already, and which `kernel` takes.
+
+        A copy that a layer reads in 8 bits or more is good enough too, as at the start of a skip path.
+        """
         copies = [copy for (node, scheme), copy in self._copies.items() if node is source and scheme.bits in (8, 16)]
         choices = [self.on_grid.get(source), *sorted(copies, key=lambda copy: -copy.scheme.bits)]
         return next((each for each in choices if each and kernel.takes(each.scheme)), None)
 
     def _copy(self, source: fx.Node, reader: Op, scheme: Scheme) -> Range:
-        limits = UNLIMITED if source in self._ends else self.ops[source].bounds or UNLIMITED
-        copy = self.placement.copies[source, reader.node] = self._copies.get((source, scheme)) or Range(scheme, limits)
+        """Let `reader` read a quantized copy of `source`."""
+        copy = self._copies.get((source, scheme))
+        if copy is None:
+            bounds = None if source in self._ends else self.ops[source].bounds
+            copy = Range(scheme, bounds or UNLIMITED)
+        self.placement.copies[source, reader.node] = copy
         if source not in self.overwritten or source in self._ends:
             self._copies[source, scheme] = copy
         return copy
 
-    def _place_output(self, op: Op, kernel: Kernel, inputs: list[tuple[fx.Node, Range]], schemes: list[Scheme]) -> None:
-        """An activation that the kernel fuses is part of it. If that is a clip, the range does its work."""
+    def _place_output(self, op: Op, kernel: Kernel, inputs: list[tuple[fx.Node, Range]], widest: Scheme) -> None:
+        """`widest` is the widest scheme in which the kernel reads an input."""
         if kernel.output == "float" or not readers(op.node):
             return
-        following = [self.ops[node] for node in readers(op.node)]
-        only = following[0] if len(following) == 1 else None
-        end = only if only and only.kind in kernel.fuses and (only.bounds or only.kind not in CLIPS) else op
-        products = [each for each in map(self.ops.__getitem__, readers(end.node)) if self._is_fused_product(each)]
-        end = (
-            products[0]
-            if len(products) == len(readers(end.node)) == 1 and not isinstance(op.module, QuantLayer)
-            else end
-        )
-        scheme, limits = self.output_scheme(kernel, end, schemes), end.bounds or UNLIMITED
-        if end.kind == "sigmoid" or (op.kind == "sigmoid" and not end.bounds):
-            limits = (0.0, 1.0)
-        if only and end is op and max(each.bits for each in schemes) <= 8:
-            is_rounded = self._kernels(only) or (only.kind == "sigmoid" and only.node in self.wanted)
-            limits = _SATURATED.get(only.kind, limits) if is_rounded else limits
+        end = self._end_of_kernel(op, kernel)
+        scheme = self._output_scheme(kernel, end, widest)
         if isinstance(kernel.output, FixedRange):
-            self._end(op, end, Range(kernel.inputs or scheme, fixed=kernel.output))
+            output = Range(kernel.inputs or scheme, fixed=kernel.output)
+        elif kernel.output == "same":
+            output = self._shared(op, inputs)
         else:
-            self._end(op, end, self._shared(op, inputs) if kernel.output == "same" else Range(scheme, limits))
+            output = Range(scheme, self._output_limits(op, end, widest))
+        self._end(op, end, output)
+
+    def _only_reader(self, op: Op) -> Op | None:
+        following = readers(op.node)
+        return self.ops[following[0]] if len(following) == 1 else None
+
+    def _end_of_kernel(self, op: Op, kernel: Kernel) -> Op:
+        """An activation that the kernel fuses is part of the kernel. If it is a clip, the range does its work."""
+        end = op
+        activation = self._only_reader(op)
+        if activation and activation.kind in kernel.fuses and (activation.bounds or not activation.has(Trait.CLIP)):
+            end = activation
+        product = self._only_reader(end)
+        if product and self._is_fused_product(product) and not isinstance(op.module, QuantLayer):
+            end = product
+        return end
+
+    def _output_scheme(self, kernel: Kernel, end: Op, widest: Scheme) -> Scheme:
+        """The scheme that the readers want, or else the scheme of the inputs with at least 8 bits."""
+        for scheme in (self.wanted.get(end.node), widest.at_least(8, signed=False), widest):
+            if scheme and kernel.takes(scheme):
+                return scheme
+        return kernel.inputs or widest
+
+    def _output_limits(self, op: Op, end: Op, widest: Scheme) -> tuple[float, float]:
+        """The interval outside of which the result never lies, or makes no difference to its reader."""
+        reader = self._only_reader(op)
+        if reader and reader.kind in _USEFUL_INPUTS and end is op and widest.bits <= 8:
+            is_rounded = self._kernels(reader) or (reader.kind == "sigmoid" and reader.node in self.wanted)
+            if is_rounded:
+                return _USEFUL_INPUTS[reader.kind]
+        if end.kind == "sigmoid" or (op.kind == "sigmoid" and not end.bounds):
+            return 0.0, 1.0
+        return end.bounds or UNLIMITED
 
     def _end(self, op: Op, end: Op, output: Range) -> None:
-        if readers(end.node):
-            self.placement.outputs[op.node] = (end.node, output)
-            self._ends.add(end.node)
-            self.on_grid.update({} if end.node in self.overwritten else {end.node: output})
+        """Record that the kernel of `op` ends in `end`, and that its result is quantized to `output`."""
+        if not readers(end.node):
+            return
+        self.placement.outputs[op.node] = (end.node, output)
+        self._ends.add(end.node)
+        if end.node not in self.overwritten:
+            self.on_grid[end.node] = output
 
     def _shared(self, op: Op, inputs: list[tuple[fx.Node, Range]]) -> Range:
-        """Make the inputs' ranges one. A fixed or narrower one cannot join, and its tensor is quantized again."""
-        ranges = list(dict.fromkeys(each for _, each in inputs))
-        if len(ranges) == 1 and op.kind not in ("add", "sub", "mul"):
+        """Merge the inputs' ranges. A fixed or narrower range cannot join, so its tensor is quantized again."""
+        ranges = list(dict.fromkeys(given for _, given in inputs))
+        keeps_limits = op.kind not in _MAKES_NEW_VALUES
+        if len(ranges) == 1 and keeps_limits:
             return ranges[0]
-        shared = Range(max((each.scheme for each in ranges), key=lambda scheme: scheme.bits))
-        joining = [each for each in ranges if each.scheme == shared.scheme and not each.fixed]
-        if op.kind not in ("add", "sub", "mul"):  # whose results leave the limits of their inputs
+        shared = Range(_widest(each.scheme for each in ranges))
+        if keeps_limits:
             shared.limits = (min(each.limits[0] for each in ranges), max(each.limits[1] for each in ranges))
-        self.placement.copies.update({(source, op.node): shared for source, each in inputs if each not in joining})
-        holders: list[dict[Any, Range]] = [self.on_grid, self._copies, self.placement.copies]
-        for holder in holders:
-            holder.update({key: shared for key, each in holder.items() if each in joining})
-        outputs = self.placement.outputs
-        outputs.update({key: (end, shared) for key, (end, each) in outputs.items() if each in joining})
+        joining = [each for each in ranges if each.scheme == shared.scheme and not each.fixed]
+        for source, given in inputs:
+            if given not in joining:
+                self.placement.copies[source, op.node] = shared
+        self._replace_ranges(joining, shared)
         return shared
+
+    def _replace_ranges(self, old: list[Range], new: Range) -> None:
+        copies, outputs = self.placement.copies, self.placement.outputs
+        self.on_grid.update({key: new for key, each in self.on_grid.items() if each in old})
+        self._copies.update({key: new for key, each in self._copies.items() if each in old})
+        copies.update({key: new for key, each in copies.items() if each in old})
+        outputs.update({key: (end, new) for key, (end, each) in outputs.items() if each in old})
