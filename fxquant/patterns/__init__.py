@@ -1,4 +1,8 @@
-"""A small language for finding groups of operations in a graph, and for replacing them."""
+"""A small language for finding groups of operations in a graph, and for replacing them.
+
+Read `language.py` first, which defines patterns, and then `rules.py`. `matcher.py` finds where rules apply, and
+`rewriter.py` edits the graph. `misses.py` tells why a rule matched nowhere, and `groups.py` holds the built-in rules.
+"""
 
 from fxquant.graph.ops import Op
 from fxquant.patterns.groups import GROUPS, fold_norm, layer_group, residual_group, why_not_absorbable

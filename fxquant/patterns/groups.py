@@ -41,7 +41,8 @@ def residual_group(add: Op, act: Op | None) -> None:
 @rule(layer("layer") >> batch_norm("norm"))
 def fold_norm(layer: Op, norm: Op) -> nn.Module | Skip:
     if skip := why_not_absorbable(layer, norm):
-        return Skip(skip.reason if skip.culprit is norm else f"`{layer.name}` cannot absorb it: {skip.reason}", norm)
+        reason = skip.reason if skip.culprit is norm else f"`{layer.name}` cannot absorb it: {skip.reason}"
+        return Skip(reason, norm)
     return fold(layer.module, norm.module)
 
 

@@ -23,7 +23,7 @@ class Miss(NamedTuple):
 
 @dataclass(frozen=True)
 class Found:
-    """One way in which a pattern fits, but for its `misses`. `feeds` are where a pattern to its left may end."""
+    """A way in which a pattern fits, apart from its `misses`. A pattern to its left may end at any of `feeds`."""
 
     captures: dict[str, Op] = field(default_factory=dict)
     ops: tuple[Op, ...] = ()
@@ -81,7 +81,7 @@ class OpPattern(Pattern):
         return replace(self, conditions=(*self.conditions, test))
 
     def of(self, *operands: Pattern) -> "OpPattern":
-        """Match the operands too. Those of an add or a mul match in either order."""
+        """Match the operands too. The operands of an add or a mul match in either order."""
         return replace(self, operands=tuple(map(_checked, operands)))
 
     def atoms(self) -> list["OpPattern"]:
@@ -93,17 +93,23 @@ class OpPattern(Pattern):
                 yield Found(feeds=tuple(end.node.all_input_nodes) or (end.node,), misses=(Miss(end, self),))
             return
         sources = tuple(source for source in end.operands if isinstance(source, fx.Node))
-        own = Found({self.name: end} if self.name else {}, (end,) if self.is_consumed else (), sources)
+        captures = {self.name: end} if self.name else {}
+        consumed = (end,) if self.is_consumed else ()
+        own = Found(captures, consumed, sources)
         if problem := self._problem(end, len(sources)):
             if tolerant:
                 yield replace(own, misses=(Miss(end, self, problem),))
         elif not self.operands:
             yield own
         else:
-            for order in (sources, sources[::-1]) if end.has(Trait.COMMUTATIVE) else (sources,):
-                choices = (part.fits(end.at(node), tolerant) for part, node in zip(self.operands, order, strict=True))
-                for parts in itertools.product(*choices):
-                    yield functools.reduce(Found.joined, reversed(parts), own)
+            yield from self._with_operands(own, end, sources, tolerant)
+            if end.has(Trait.COMMUTATIVE):
+                yield from self._with_operands(own, end, sources[::-1], tolerant)
+
+    def _with_operands(self, own: Found, end: Op, sources: tuple[fx.Node, ...], tolerant: bool) -> Iterator[Found]:
+        choices = (part.fits(end.at(node), tolerant) for part, node in zip(self.operands, sources, strict=True))
+        for parts in itertools.product(*choices):
+            yield functools.reduce(Found.joined, reversed(parts), own)
 
     def _problem(self, end: Op, operand_count: int) -> str | None:
         for number, test in enumerate(self.conditions, 1):
@@ -151,18 +157,23 @@ def optional(pattern: Pattern) -> Pattern:
 
 def op(*spellings: Any) -> OpPattern:
     """Any of these module types, functions or method names, and the other spellings of the same operations."""
-    for spelling in spellings or [None]:
-        if isinstance(spelling, str) and not hasattr(Tensor, spelling):
-            raise ConfigError(f"op({spelling!r}) names no method of a Tensor; {nearest(spelling, dir(Tensor))}")
-        if not (isinstance(spelling, str) or callable(spelling)) or isinstance(spelling, (nn.Module, Pattern)):
-            near = nearest(type(spelling).__name__, dir(nn))
-            raise ConfigError(
-                f"op takes module types, functions and method names, not {spelling!r}; in torch.nn, {near}"
-            )
+    if not spellings:
+        raise ConfigError("op takes module types, functions and method names, and needs at least one")
+    for spelling in spellings:
+        _check_spelling(spelling)
     wanted = " or ".join(f"`{getattr(spelling, '__name__', spelling)}`" for spelling in spellings)
     known = {same for spelling in spellings for same in same_operation(spelling)}
     types = tuple(spelling for spelling in spellings if isinstance(spelling, type))
     return OpPattern(lambda found: found.spelling in known, wanted, module_types=types)
+
+
+def _check_spelling(spelling: Any) -> None:
+    if isinstance(spelling, str):
+        if not hasattr(Tensor, spelling):
+            raise ConfigError(f"op({spelling!r}) names no method of a Tensor; {nearest(spelling, dir(Tensor))}")
+    elif not callable(spelling) or isinstance(spelling, (nn.Module, Pattern)):
+        near = nearest(type(spelling).__name__, dir(nn))
+        raise ConfigError(f"op takes module types, functions and method names, not {spelling!r}; in torch.nn, {near}")
 
 
 def _of_kind(kind: str) -> OpPattern:
@@ -170,7 +181,7 @@ def _of_kind(kind: str) -> OpPattern:
 
 
 def _combines_tensors(found: Op) -> bool:
-    """Not arithmetic on sizes, token ids or literals, and not `add(..., alpha=2)`."""
+    """False for arithmetic on sizes, token ids or literals, and for `add(..., alpha=2)`."""
     operands = found.operands
     are_nodes = len(operands) == 2 and all(isinstance(operand, fx.Node) for operand in operands)
     if not are_nodes or found.node.kwargs.keys() - {"input", "other"}:

@@ -76,17 +76,19 @@ class Matcher:
                     continue
                 outcome = None if nodes <= done else self._try(rule, found)
                 if isinstance(outcome, Skip):
-                    for op in [outcome.culprit] if outcome.culprit else found.ops:
+                    culprits = (outcome.culprit,) if outcome.culprit else found.ops
+                    for op in culprits:
                         self.declined[op.node] = outcome.reason
                     continue
                 self._claimed |= nodes
-                matches += [outcome] if outcome else []
+                if outcome is not None:
+                    matches.append(outcome)
                 break
         self.declined = {node: reason for node, reason in self.declined.items() if node not in self._claimed}
         return matches[::-1]
 
     def _try(self, rule: Rule, found: Found) -> Match | Skip:
-        # Fresh ops, with a private copy of any module that is also used elsewhere: a rule may edit what it gets.
+        # A rule may edit what it gets. So it gets fresh ops, with a copy of any module that is also used elsewhere.
         own = {op.node: op.at(op.node) for op in sorted(found.ops, key=lambda op: op.node)}
         members = list(own.values())
         if hazard := self._hazard(members):
@@ -97,7 +99,7 @@ class Matcher:
         captures = dict.fromkeys(rule.capture_names) | {
             name: own.get(op.node, op) for name, op in found.captures.items()
         }
-        # No built-in rule edits and then declines, and those of this package never edit.
+        # No built-in rule edits and then declines, and the rules of this package never edit.
         is_trusted = rule.comes_from("fxquant" if self.keeps_edits else "fxquant.patterns")
         snapshot = Snapshot([] if is_trusted else [*members, *filter(None, captures.values())])
         try:
@@ -109,7 +111,9 @@ class Matcher:
             raise PassError(f"rule `{rule}` failed on {members}: {summary(error)}") from error
         if isinstance(outcome, Skip) or not self.keeps_edits:
             snapshot.restore()
-        return outcome if isinstance(outcome, Skip) else Match(rule, members, captures, _replacements(rule, outcome))
+        if isinstance(outcome, Skip):
+            return outcome
+        return Match(rule, members, captures, _replacements(rule, outcome))
 
     def _hazard(self, members: list[Op]) -> Skip | None:
         nodes, last = [op.node for op in members], members[-1]
@@ -119,13 +123,10 @@ class Matcher:
                 return Skip(f"`{op.name}` has hooks; use fxquant.capture, which traces them", op)
             if op is last:
                 continue
-            # A reader of the size alone can read it from the replacement.
-            outside = [
-                user
-                for user in op.node.users
-                if user not in nodes
-                and not (reads_only_size(user) and op.shape and op.shape == last.shape and user > anchor)
-            ]
+            outside = [user for user in op.node.users if user not in nodes]
+            if op.shape and op.shape == last.shape:
+                # A later reader of the size alone can read it from the replacement.
+                outside = [user for user in outside if not (reads_only_size(user) and user > anchor)]
             if outside:
                 follower = next(other for other in members if other.node in op.node.users)
                 reader = "the model's output" if outside[0].op == "output" else f"`{op.at(outside[0]).name}`"
@@ -136,22 +137,30 @@ class Matcher:
         """A replacement reads all its inputs at one moment, and writes to none."""
         nodes = [op.node for op in members]
         inputs = {source for node in nodes for source in node.all_input_nodes} - set(nodes)
-        memory = frozenset().union(*(source.meta.get("bases", ()) for source in inputs))
-        node, anchor = nodes[0], insertion_point(nodes)
+        memory = frozenset().union(*(members[0].at(source).bases for source in inputs))
+        anchor = insertion_point(nodes)
+        node = nodes[0]
         while node <= anchor:
             if writes_in_place(self.graph, node):
-                if "writes" in node.meta:
-                    is_hit = not memory.isdisjoint(node.meta["writes"])
-                else:  # no example to tell what it writes
-                    is_hit = node not in nodes or (node.args[0] in inputs and len(readers(node.args[0])) > 1)  # type: ignore[arg-type]
+                writer = members[0].at(node)
+                if writer.writes_in_place:
+                    is_hit = not memory.isdisjoint(writer.written_bases)
+                else:  # The graph has no example that tells what the node writes.
+                    is_hit = node not in nodes or _has_other_readers(node.args[0], inputs)
                 if is_hit:
-                    return Skip(f"`{members[0].at(node).name}` writes in place to an input of the group", members[-1])
+                    return Skip(f"`{writer.name}` writes in place to an input of the group", members[-1])
             node = node.next
         return None
 
 
+def _has_other_readers(written: Any, inputs: set[fx.Node]) -> bool:
+    return written in inputs and len(readers(written)) > 1
+
+
 def _replacements(rule: Rule, outcome: Outcome) -> list[Replace]:
-    items: list[Any] = [] if outcome is None else outcome if isinstance(outcome, list) else [outcome]
+    if outcome is None:
+        return []
+    items: list[Any] = outcome if isinstance(outcome, list) else [outcome]
     items = [Replace(item) if isinstance(item, nn.Module) else item for item in items]
     if not all(isinstance(item, Replace) for item in items):
         raise PassError(f"rule `{rule}` returned {outcome!r}; it must return a module, Replace, Skip or None")

@@ -30,23 +30,28 @@ def nearest_miss(graph: fx.GraphModule, rule: Rule) -> UnmatchedRuleWarning | No
     found = matchers(graph)
     if any(matcher.find(rule) for matcher in found):
         return None
-    start, ops = f"rule `{rule}` matched nowhere", [op for matcher in found for op in matcher.ops]
+    start = f"rule `{rule}` matched nowhere"
+    ops = [op for matcher in found for op in matcher.ops]
     declined = {node: reason for matcher in found for node, reason in matcher.declined.items()}
     if culprit := next((op for op in ops if op.node in declined), None):
         return UnmatchedRuleWarning(f"{start}: it was declined at {culprit}: {declined[culprit.node]}", math.inf)
     attempts: list[Found] = []
     for op in ops:
-        with suppress(Exception):  # a `.where` test now meets ops that it was not written for
+        with suppress(Exception):  # A `.where` test now meets ops that it was not written for.
             attempts += (attempt for attempt in rule.pattern.fits(op, tolerant=True) if attempt.ops and attempt.misses)
     best = max(attempts, key=_progress, default=Found())
-    wanted = " or ".join(dict.fromkeys(atom.wanted for atom in rule.pattern.atoms() if atom.is_consumed))
-    cause = _first_miss(best) if attempts else f"no op is {wanted}" if wanted else "its pattern holds no operation"
+    cause = _first_miss(best) if attempts else _nothing_fits(rule)
     return UnmatchedRuleWarning(f"{start}: {cause}{_traced_through(rule, ops)}", _progress(best))
 
 
 def _progress(attempt: Found) -> float:
-    """The ops that fit, and among equals the fewer misses."""
+    """The number of ops that fit. The misses take off less than one, so they only break ties."""
     return len(attempt.ops) - len(attempt.misses) / (1 + len(attempt.misses))
+
+
+def _nothing_fits(rule: Rule) -> str:
+    wanted = " or ".join(dict.fromkeys(atom.wanted for atom in rule.pattern.atoms() if atom.is_consumed))
+    return f"no op is {wanted}" if wanted else "its pattern holds no operation"
 
 
 def _first_miss(attempt: Found) -> str:

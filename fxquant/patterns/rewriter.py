@@ -11,10 +11,12 @@ from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured, Scope, join, shallow_copy
 from fxquant.graph.nodes import Leaf
 from fxquant.graph.ops import Op, all_ops
+from fxquant.internals.torch import ConvTransposeNd, child_dict
 from fxquant.patterns.matcher import Match, Matcher, insertion_point
 from fxquant.patterns.rules import Replace, Rule, as_rules
 
-_SWEEPS = 32
+_MAX_ROUNDS = 32
+"""A rule that still finds new matches after this many rounds is taken to match its own results for ever."""
 
 
 def rewrite(graph: Captured, rules: Any, prefix: str = "") -> bool:
@@ -22,22 +24,24 @@ def rewrite(graph: Captured, rules: Any, prefix: str = "") -> bool:
     has_matched = False
     for rule in as_rules(rules):
         done: set[fx.Node] = set()
-        for _ in range(_SWEEPS):
-            if not _sweep(graph, rule, prefix, done):
+        for _ in range(_MAX_ROUNDS):
+            if not _apply_once(graph, rule, prefix, done):
                 break
         else:
-            raise PassError(f"rule `{rule}` still finds new matches after {_SWEEPS} sweeps")
+            raise PassError(f"rule `{rule}` still finds new matches after {_MAX_ROUNDS} rounds")
         has_matched |= bool(done)
     return has_matched
 
 
-def _sweep(graph: Captured, rule: Rule, prefix: str, done: set[fx.Node]) -> bool:
-    matcher, editor = Matcher(graph, prefix, keeps_edits=True), Editor(graph)
+def _apply_once(graph: Captured, rule: Rule, prefix: str, done: set[fx.Node]) -> bool:
+    """Replace the present matches, add their nodes and the new nodes to `done`, and tell whether the graph changed."""
+    matcher = Matcher(graph, prefix, keeps_edits=True)
+    editor = Editor(graph)
     matches = matcher.find(rule, done)
     for node, reason in matcher.declined.items():
-        node.meta["declined"] = node.meta.get("declined", {}) | {rule.name: reason}
+        Op(graph, node).decline(rule.name, reason)
     targets: dict[Any, str] = {}
-    identities = [_identity(match) for match in matches]  # while the graph is still the one that was matched
+    identities = [_identity(match) for match in matches]  # The edits below would change them.
     for match, identity in zip(matches, identities, strict=True):
         for op in match.ops:
             op.node.meta.setdefault("group", match.kind)
@@ -46,7 +50,7 @@ def _sweep(graph: Captured, rule: Rule, prefix: str, done: set[fx.Node]) -> bool
             replaced = sorted(filter(None, replacement.ops or match.ops), key=lambda op: op.node)
             module = replacement.module
             inner = _traced(module) if replacement.inline or type(module) is nn.Sequential else None
-            if (identity, index) not in targets:  # calls of one module stay calls of one module
+            if (identity, index) not in targets:  # Calls of one module stay calls of one module.
                 named = next((op for op in replaced if op.module is not None), replaced[0])
                 targets[identity, index] = editor.add(_without_code(module) if inner else module, named.path)
             done.update(_replace(editor, replacement, replaced, targets[identity, index], inner))
@@ -76,31 +80,33 @@ def _takes(module: nn.Module, count: int) -> bool:
         inspect.signature(module.forward).bind(*range(count))
     except TypeError:
         return False
-    return not isinstance(module, nn.modules.conv._ConvTransposeNd)  # whose second argument is a size
+    return not isinstance(module, ConvTransposeNd)  # Its second argument is a size.
 
 
 def _replace(
     editor: Editor, replacement: Replace, replaced: list[Op], target: str, inner: fx.Graph | None
 ) -> list[fx.Node]:
-    graph, nodes = editor.graph, [op.node for op in replaced]
+    graph = editor.graph
+    nodes = [op.node for op in replaced]
     inputs = tuple(dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in nodes))
     if len(inputs) > 1 and not _takes(replacement.module, len(inputs)):
         inputs = tuple(source for source in inputs if not replaced[0].at(source).is_constant) or inputs[:1]
     anchor, last = insertion_point(nodes), nodes[-1]
     if inner:
-        if len(wanted := inner.find_nodes(op="placeholder")) != len(inputs):
+        wanted = inner.find_nodes(op="placeholder")
+        if len(wanted) != len(inputs):
             name = type(replacement.module).__name__
             raise PassError(f"{name} cannot be inlined on {len(inputs)} inputs: it takes {len(wanted)}")
         result, made = _inline(inner, target, dict(zip(wanted, inputs, strict=True)), anchor)
     else:
         result = editor.call(target, inputs, like=last, before=anchor)
         made = [result]
-    declined = {name: reason for node in nodes for name, reason in node.meta.get("declined", {}).items()}
+    declined = {name: reason for op in replaced for name, reason in op.declined.items()}
     for node in made:
         node.meta.update({key: nodes[0].meta[key] for key in ("owner", "source") if key in nodes[0].meta})
     if made:
         made[0].meta["declined"] = declined
-        if len(made) == 1 and replacement.ops:  # the rest of the group is still there
+        if len(made) == 1 and replacement.ops:  # The rest of the group is still there.
             made[0].meta["group"] = nodes[0].meta["group"]
     if writes_in_place(graph, last) and last.args[0] in inputs:
         result = _write_back(last, result)
@@ -134,7 +140,7 @@ def _without_code(module: nn.Module) -> nn.Module:
     """What stays of a module once its forward has become nodes."""
     scope = shallow_copy(module, Scope)
     for name, child in module.named_children():
-        scope._modules[name] = child if _Inliner().is_leaf_module(child, name) else _without_code(child)
+        child_dict(scope)[name] = child if _Inliner().is_leaf_module(child, name) else _without_code(child)
     return scope
 
 
@@ -155,5 +161,5 @@ def _inline(
 
 def refusals(graph: nn.Module) -> list[tuple[str, str]]:
     """Each op that a rule or a pass declined, with the reason."""
-    found = ((op.name, reason) for op in all_ops(graph) for reason in op.node.meta.get("declined", {}).values())
+    found = ((op.name, reason) for op in all_ops(graph) for reason in op.declined.values())
     return list(dict.fromkeys(found))

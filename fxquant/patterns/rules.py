@@ -80,8 +80,10 @@ def accept(**captures: Op | None) -> None:
 
 def as_rules(rules: Any) -> list[Rule]:
     """Read a rule, a pattern, or any number of them. A bare pattern accepts its matches as they are."""
+    if not isinstance(rules, Iterable):
+        rules = [rules]
     result = []
-    for item in rules if isinstance(rules, Iterable) else [rules]:
+    for item in rules:
         if not isinstance(item, (Rule, Pattern)):
             raise ConfigError(f"{item!r} is not a rule; make one with @fxquant.patterns.rule(pattern)")
         result.append(item if isinstance(item, Rule) else Rule(item, accept, "pattern"))

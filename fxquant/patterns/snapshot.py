@@ -10,7 +10,7 @@ from torch import Tensor
 from fxquant.graph.module import fetch
 from fxquant.graph.ops import Op
 
-_CONTAINERS = (dict, OrderedDict, list, set)  # a subclass may be frozen
+_CONTAINERS = (dict, OrderedDict, list, set)  # Only these exact types count, since a subclass may be frozen.
 
 
 class Snapshot:
@@ -19,17 +19,24 @@ class Snapshot:
     def __init__(self, ops: list[Op]) -> None:
         fields = [vars(module) for op in set(ops) if op.module is not None for module in op.module.modules()]
         inner = [value for held in fields for value in held.values() if type(value) in _CONTAINERS]
-        self._containers: list[tuple[Any, Any]] = [(held, copy.copy(held)) for held in (*fields, *inner)]
+        containers: list[Any] = [*fields, *inner]
+        self._containers = [(held, copy.copy(held)) for held in containers]
         values = [fetch(op.graph, str(op.node.target)) for op in ops if op.node.op == "get_attr"]
-        values += [value for held in (*fields, *inner) for value in (held.values() if isinstance(held, dict) else held)]
+        for held in containers:
+            values.extend(held.values() if isinstance(held, dict) else held)
         tensors = {value for value in values if isinstance(value, Tensor) and value.is_leaf}
         self._tensors = [(tensor, tensor.data, tensor.data.clone(), tensor.requires_grad) for tensor in tensors]
 
     def restore(self) -> None:
         for held, content in self._containers:
             held.clear()
-            held.extend(content) if isinstance(held, list) else held.update(content)
+            if isinstance(held, list):
+                held.extend(content)
+            else:
+                held.update(content)
         for tensor, memory, values, requires_grad in self._tensors:
-            is_intact = memory.layout == torch.strided and torch.equal(memory, values)  # an expanded one takes no write
-            tensor.data = memory if is_intact else memory.copy_(values)
+            is_intact = memory.layout == torch.strided and torch.equal(memory, values)
+            if not is_intact:  # An expanded tensor would refuse even a write that changes nothing.
+                memory.copy_(values)
+            tensor.data = memory
             tensor.requires_grad = requires_grad
