@@ -38,29 +38,40 @@ def cut(model: nn.Module, example_inputs: Any, *, last: str | Sequence[str], fir
     """
     example = Call.of(example_inputs)
     with isolated(seed=0):
-        whole = clone(unwrap(model)).eval() if isinstance(unwrap(model), Captured) else capture(model, example)
-        ends = [name for glob in ([last] if isinstance(last, str) else last) for name in _modules(whole, glob)]
+        inner = unwrap(model)
+        whole = clone(inner).eval() if isinstance(inner, Captured) else capture(model, example)
+        globs = [last] if isinstance(last, str) else last
+        ends = [name for glob in globs for name in _matching_paths(whole, glob)]
         if not ends:
             raise ConfigError("last must name at least one module")
-        start = first and _modules(whole, first)[0]
-        graph, results = flattened(whole, example, [*ends, start] if start else ends)  # type: ignore[arg-type]
+        start = _matching_paths(whole, first)[0] if first else None
+        graph, results = flattened(whole, example, [*ends, start] if start else ends)
         give_example(graph, example)
         editor = Editor(graph)
-        outputs = {name: results[name] if name in results else _handed_on(editor, name) for name in ends}
+        outputs = {name: results[name] if name in results else _outputs_of(editor, name) for name in ends}
         graph.graph.output_node().args = (outputs,)
-        inputs = _taken_in(graph, start) if start else None
-        if inputs is not None:
+        if start:
+            inputs = _inputs_of(graph, start)
             example = Call(tuple(_values_of(graph, example, inputs)))
             info_of(graph).input_spreads = []
-        graph.graph = _between(graph, inputs, _inside(graph, start)[0].node if start else None)
+            graph.graph = _subgraph(graph, inputs, _ops_inside(graph, start)[0].node)
+        else:
+            graph.graph = _subgraph(graph, [], None)
         editor.finish(annotate=False)
         graph.set_example(example, find_batch_axes(graph, example) if start else graph.batch_axes)
         annotate_with_own_example(graph)
-    return Part(graph, example.kwargs or example.args if not (example.kwargs and example.args) else example)  # type: ignore[arg-type]
+    return Part(graph, _as_example_inputs(example))
 
 
-def _modules(model: nn.Module, glob: str) -> list[str]:
-    """The outermost that match."""
+def _as_example_inputs(call: Call) -> Any:
+    """A tuple or a dict, unless the call has arguments of both kinds."""
+    if call.args and call.kwargs:
+        return call
+    return call.kwargs or call.args
+
+
+def _matching_paths(model: nn.Module, glob: str) -> list[str]:
+    """The paths of the outermost modules that match."""
     paths = [path for path, _ in model.named_modules() if path]
     found = [path for path in paths if fnmatchcase(path, glob) and not fnmatchcase(path.rpartition(".")[0], glob)]
     if not found:
@@ -68,7 +79,7 @@ def _modules(model: nn.Module, glob: str) -> list[str]:
     return found
 
 
-def _inside(graph: Captured, name: str) -> list[Op]:
+def _ops_inside(graph: Captured, name: str) -> list[Op]:
     def is_inside(op: Op) -> bool:
         """A module that many share, such as one activation, counts where it is called."""
         caller = op.node.meta.get("owner", "")
@@ -86,9 +97,9 @@ def _after_rounding(op: Op) -> Op:
     return readers[0] if len(readers) == 1 and isinstance(readers[0].module, ActivationQuantizer) else op
 
 
-def _handed_on(editor: Editor, name: str) -> Any:
+def _outputs_of(editor: Editor, name: str) -> Any:
     """The tensors that the module computes and others read: one, or a list."""
-    inside = _inside(editor.graph, name)
+    inside = _ops_inside(editor.graph, name)
     members = {op.node for op in inside}
 
     def is_read_outside(op: Op) -> bool:
@@ -101,17 +112,18 @@ def _handed_on(editor: Editor, name: str) -> Any:
 
 def _as_the_model_has_it(editor: Editor, op: Op, name: str) -> fx.Node:
     """Equalization scales the channels between layers, and so a student's tensors are not all the model's."""
-    layer, node, graph = op.module, _after_rounding(op).node, editor.graph.graph
-    if node in analysis.overwritten_nodes(editor.graph):  # later code, such as a decoder, may work in place
+    layer = op.module
+    node = _after_rounding(op).node
+    graph = editor.graph.graph
+    if node in analysis.overwritten_nodes(editor.graph):  # Later code, such as a decoder, may work in place.
         with graph.inserting_after(node):
             node = graph.call_method("clone", (node,))
     if not isinstance(layer, QuantLayer):
         _require_unscaled(op, name)
         return node
     has_offsets = isinstance(layer.output_shift, Tensor)
-    if (layer.is_shifted and not has_offsets) or (
-        layer.norm is not None and not vars(layer.norm)[ORIGIN].path.startswith(f"{name}.")
-    ):
+    has_outside_norm = layer.norm is not None and not vars(layer.norm)[ORIGIN].path.startswith(f"{name}.")
+    if has_outside_norm or (layer.is_shifted and not has_offsets):
         raise ConfigError(f"in the student, `{name}` is fused with what follows it; name a module around both")
     undoing: dict[str, nn.Module] = {}
     if (layer.output_factors != 1).any():
@@ -129,7 +141,7 @@ def _is_scaled(op: Op, known: dict[fx.Node, bool]) -> bool:
     if op.node not in known:
         sources = (op.at(node) for node in op.node.all_input_nodes if node.meta.get("shape") is not None)
         is_scaled = not analysis.reads_only_size(op.node) and any(_is_scaled(each, known) for each in sources)
-        known[op.node] = is_scaled != isinstance(op.module, ChannelScale)  # which either begins that or ends it
+        known[op.node] = is_scaled != isinstance(op.module, ChannelScale)  # A ChannelScale begins or ends a scaling.
     return known[op.node]
 
 
@@ -141,9 +153,11 @@ def _require_unscaled(op: Op, name: str) -> None:
         )
 
 
-def _taken_in(graph: Captured, name: str) -> list[fx.Node]:
-    inside = _inside(graph, name)
-    members, found = {op.node for op in inside}, dict[fx.Node, None]()
+def _inputs_of(graph: Captured, name: str) -> list[fx.Node]:
+    """The tensors that the module reads from outside, before the student rounds or scales them."""
+    inside = _ops_inside(graph, name)
+    members = {op.node for op in inside}
+    found: dict[fx.Node, None] = {}
     for source in (op.at(node) for op in inside for node in op.node.all_input_nodes):
         while isinstance(source.module, (ActivationQuantizer, ChannelScale)):
             source = source.at(source.operands[0])
@@ -160,39 +174,48 @@ def _values_of(graph: Captured, example: Call, wanted: list[fx.Node]) -> Iterabl
     return (values[node] for node in wanted)
 
 
-def _between(graph: Captured, inputs: list[fx.Node] | None, first: fx.Node | None) -> fx.Graph:
-    """What the output needs, with the writes and guards that concern it. `inputs` take the placeholders' place."""
-    output, needed = graph.graph.output_node(), set(inputs or graph.graph.find_nodes(op="placeholder"))
-    given = set(needed)
-
-    def require(node: fx.Node) -> None:
-        pending = [node]
-        while pending:
-            if (node := pending.pop()).op == "placeholder" and node not in given:
-                raise ConfigError(f"the last modules also read the model's `{node.target}`; name an earlier first one")
-            pending += [] if node in needed else node.all_input_nodes
-            needed.add(node)
-
-    require(output)
-    last = max(node for node in needed if node is not output)
-    for node in reversed(graph.graph.nodes):
-        is_live = (
-            any(node < each and not node.meta["writes"].isdisjoint(each.meta.get("bases", ())) for each in needed)
-            if node.meta.get("writes")
-            else False
-        )
-        if is_live and node <= last:
-            require(node)
-    known = set(needed)
-    for node in graph.graph.nodes:
-        is_bookkeeping = node.meta.get("shape") is None and node.op not in ("placeholder", "call_module")
-        if (is_bookkeeping or node.op == "get_attr") and known.issuperset(node.all_input_nodes):
-            known.add(node)
-            if node.target in nodes.SIDE_EFFECTS and (first or node) <= node < last:
-                require(node)
-    result, copies = CapturedGraph(), dict[fx.Node, fx.Node]()
-    for index, node in enumerate(inputs or ()):
-        copies[node] = result.placeholder("input" if len(inputs or ()) == 1 else f"input_{index}")
-    for node in sorted(needed - copies.keys()):
+def _subgraph(graph: Captured, inputs: list[fx.Node], first: fx.Node | None) -> fx.Graph:
+    """What the output needs, with the writes and guards that concern it. Any `inputs` replace the placeholders."""
+    result = CapturedGraph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for index, node in enumerate(inputs):
+        copies[node] = result.placeholder("input" if len(inputs) == 1 else f"input_{index}")
+    for node in sorted(_needed_nodes(graph.graph, inputs, first) - copies.keys()):
         copies[node] = result.node_copy(node, copies.__getitem__)
     return result
+
+
+def _needed_nodes(graph: fx.Graph, inputs: list[fx.Node], first: fx.Node | None) -> set[fx.Node]:
+    needed = set(inputs or graph.find_nodes(op="placeholder"))
+
+    def require(start: fx.Node) -> None:
+        pending = [start]
+        while pending:
+            node = pending.pop()
+            if node in needed:
+                continue
+            if node.op == "placeholder":
+                raise ConfigError(f"the last modules also read the model's `{node.target}`; name an earlier first one")
+            needed.add(node)
+            pending += node.all_input_nodes
+
+    output = graph.output_node()
+    require(output)
+    last = max(node for node in needed if node is not output)
+    # A write is needed if a later node that is needed views the memory that it changes.
+    for node in reversed(graph.nodes):
+        written = node.meta.get("writes")
+        if not written or node > last:
+            continue
+        if any(node < later and not written.isdisjoint(later.meta.get("bases", ())) for later in needed):
+            require(node)
+    # A guard within the part is kept if the part can compute its condition without further tensors.
+    computable = set(needed)
+    for node in graph.nodes:
+        is_bookkeeping = node.meta.get("shape") is None and node.op not in ("placeholder", "call_module")
+        if (is_bookkeeping or node.op == "get_attr") and computable.issuperset(node.all_input_nodes):
+            computable.add(node)
+            is_within = (first is None or first <= node) and node < last
+            if is_within and node.target in nodes.SIDE_EFFECTS:
+                require(node)
+    return needed

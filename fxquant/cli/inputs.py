@@ -4,26 +4,33 @@ import functools
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 
 from fxquant.files import keep, keeping
+from fxquant.internals.patching import patched
 
 
 @contextmanager
 def keeping_what_is_read() -> Iterator[None]:
     _listen()
+    with keeping(), _keeping_torchscript_files():
+        yield
+
+
+def _keeping_torchscript_files() -> AbstractContextManager[None]:
+    """`torch.jit.load` opens its file in C++, where Python's audit hook does not see it."""
+    if not hasattr(torch, "jit"):
+        return nullcontext()
     usual = torch.jit.load
 
-    def load(f: Any, *args: Any, **kwargs: Any) -> Any:  # It opens its file in C++, where Python does not see it.
+    def load(f: Any, *args: Any, **kwargs: Any) -> Any:
         keep(f)
         return usual(f, *args, **kwargs)
 
-    with keeping(), mock.patch.object(torch.jit, "load", load):
-        yield
+    return patched(torch.jit, "load", load)
 
 
 def keep_imported_code() -> None:
@@ -35,7 +42,9 @@ def keep_imported_code() -> None:
 @functools.cache  # A hook cannot be removed, so a process gets only one.
 def _listen() -> None:
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_TRUNC):
-            keep(arguments[0])
+        if event == "open":
+            path, _, flags = arguments
+            if not flags & (os.O_WRONLY | os.O_TRUNC):
+                keep(path)
 
     sys.addaudithook(on_event)

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torchvision
 from PIL import Image, ImageOps
@@ -18,9 +17,14 @@ from torchvision import transforms
 from fxquant.cli.weights import load_fine_tuned, read_checkpoint
 from fxquant.errors import ConfigError, ModelError, summary
 from fxquant.graph.train_mode import set_mode
+from fxquant.internals.patching import patched
 
 Prepare = Callable[[Image.Image], Tensor]
 Size = tuple[int, int]
+
+_IMAGENET_MEAN = [0.485, 0.456, 0.406]
+_IMAGENET_STD = [0.229, 0.224, 0.225]
+_MAX_ERROR_LENGTH = 300  # torch's error for a wrong checkpoint lists every key, and the first few show the cause.
 
 
 class ResizeAndCentreCrop(NamedTuple):
@@ -32,9 +36,7 @@ class ResizeAndCentreCrop(NamedTuple):
 
 
 def load_model(options: argparse.Namespace, size_of_file: Size | None = None) -> tuple[nn.Module, Prepare]:
-    source, _, name = (
-        options.model.rpartition(":") if not options.model.startswith("timm:") else options.model.partition(":")
-    )
+    source, name = _source_and_name(options.model)
     if options.weights == "random" and source not in ("", "timm", "torchvision"):
         raise ConfigError(f"--weights random is for timm and torchvision; `{options.model}` makes its own weights")
     try:
@@ -48,17 +50,35 @@ def load_model(options: argparse.Namespace, size_of_file: Size | None = None) ->
         if stored:
             load_fine_tuned(model, stored.state)
     except Exception as error:
-        details = " ".join(str(error).split())[:300] if isinstance(error, RuntimeError) else summary(error)
-        raise ModelError(f"cannot load `{options.model}`: {details}") from error
+        raise ModelError(f"cannot load `{options.model}`: {_details(error)}") from error
     return set_mode(model, False), with_size(prepare, options, size_of_file)
 
 
+def _details(error: Exception) -> str:
+    if isinstance(error, RuntimeError):
+        return " ".join(str(error).split())[:_MAX_ERROR_LENGTH]
+    return summary(error)
+
+
+def _source_and_name(text: str) -> tuple[str, str]:
+    """A colon may also occur in a path, as in `C:/net.py:build`, and in a name of timm's, as in `timm:hf-hub:a/b`."""
+    if text.startswith("timm:"):
+        return "timm", text.removeprefix("timm:")
+    source, _, name = text.rpartition(":")
+    return source, name
+
+
+def _always_gives(prepare: Prepare, size: Size) -> bool:
+    """Whether a wide and a tall picture both come out at this size."""
+    return all(prepare(Image.new("RGB", shape)).shape[-2:] == size for shape in ((300, 200), (200, 300)))
+
+
 def with_size(prepare: Prepare | None, options: argparse.Namespace, size_of_file: Size | None) -> Prepare:
-    pictures = (Image.new("RGB", size) for size in ((300, 200), (200, 300)))
+    """The model's own preprocessing, unless the options or a file's input size call for another."""
     if options.mean or options.std:
         if not (options.size or size_of_file):
             raise ConfigError("--mean and --std replace the model's own preprocessing, and so need --size too")
-    elif prepare and size_of_file and all(prepare(picture).shape[-2:] == size_of_file for picture in pictures):
+    elif prepare and size_of_file and _always_gives(prepare, size_of_file):
         size_of_file = None
     if size := options.size or size_of_file:
         mean, std = _normalization(prepare)
@@ -86,27 +106,33 @@ def _timm_preprocessing(model: nn.Module, arguments: dict[str, Any] | None = Non
 
     config = data.resolve_model_data_config(model, arguments)
     prepare: Any = data.create_transform(**config)
-    return transforms.Compose([transforms.Grayscale(), prepare]) if config["input_size"][0] == 1 else prepare
+    channels = config["input_size"][0]
+    return transforms.Compose([transforms.Grayscale(), prepare]) if channels == 1 else prepare
 
 
 def _from_torchvision(name: str, pretrained: bool) -> tuple[nn.Module, Prepare | None]:
     architecture, _, version = name.partition(".")
     weights = torchvision.models.get_model_weights(architecture)[version or "DEFAULT"]
     with ExitStack() as stack:
-        if not pretrained:  # built as for those weights, which may need `transform_input` or another size
-            stack.enter_context(mock.patch.object(type(weights), "get_state_dict", lambda *_, **__: {}, create=True))
-            stack.enter_context(mock.patch.object(nn.Module, "load_state_dict"))
+        if not pretrained:  # The model is still built for those weights, which may need `transform_input` or a size.
+            stack.enter_context(patched(type(weights), "get_state_dict", lambda *_, **__: {}))
+            stack.enter_context(patched(nn.Module, "load_state_dict", lambda *_, **__: None))
         return torchvision.models.get_model(architecture, weights=weights), weights.transforms()
 
 
 def _from_function(source: str, name: str) -> tuple[nn.Module, Prepare | None]:
-    is_file = source.endswith(".py")
-    sys.path.insert(0, str(Path(source).parent if is_file else Path.cwd()))
-    made = pkgutil.resolve_name(f"{Path(source).stem if is_file else source}:{name}")()
+    if source.endswith(".py"):
+        folder, module_name = Path(source).parent, Path(source).stem
+    else:
+        folder, module_name = Path.cwd(), source
+    sys.path.insert(0, str(folder))
+    made = pkgutil.resolve_name(f"{module_name}:{name}")()
     model, prepare = made if isinstance(made, tuple) else (made, None)
     if not isinstance(model, nn.Module):
         raise ModelError(f"it returned a {type(model).__name__}, not a model or (model, transform)")
-    return model, prepare or (_timm_preprocessing(model) if hasattr(model, "pretrained_cfg") else None)
+    if not prepare and hasattr(model, "pretrained_cfg"):
+        prepare = _timm_preprocessing(model)
+    return model, prepare
 
 
 def _normalization(prepare: Any) -> tuple[list[float], list[float]]:
@@ -116,13 +142,13 @@ def _normalization(prepare: Any) -> tuple[list[float], list[float]]:
         steps += getattr(step, "transforms", ())
         if hasattr(step, "mean") and hasattr(step, "std"):
             return list(map(float, step.mean)), list(map(float, step.std))
-    return [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+    return _IMAGENET_MEAN, _IMAGENET_STD
 
 
 def _plain_preprocessing(size: Size, mean: list[float], std: list[float]) -> Prepare:
     if len(mean) != len(std) or len(mean) not in (1, 3):
         raise ConfigError("--mean and --std must both have three numbers, or one for a model that takes grey images")
-    colour = [transforms.Grayscale()] if len(mean) == 1 else []
-    return transforms.Compose(
-        [*colour, ResizeAndCentreCrop(*size), transforms.ToTensor(), transforms.Normalize(mean, std)]
-    )
+    steps = [ResizeAndCentreCrop(*size), transforms.ToTensor(), transforms.Normalize(mean, std)]
+    if len(mean) == 1:
+        steps.insert(0, transforms.Grayscale())
+    return transforms.Compose(steps)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
-from fxquant.export.decompositions.sizes import scaled_sizes
+from fxquant.export.decompositions.pools import scaled_sizes
 from fxquant.graph import nodes
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import ops
@@ -42,7 +42,7 @@ class ExactSizes(TorchFunctionMode):
 
 
 def resize_exactly(graph: Captured) -> None:
-    """`ExactSizes` for the resizing ops alone. Elsewhere it would hide whose code a tracer warning is about."""
+    """Apply `ExactSizes` to the resizing ops alone. Elsewhere it would hide whose code a tracer warning is about."""
 
     def exactly(function: Callable[..., Any]) -> Callable[..., Any]:
         def resize(*args: Any, **kwargs: Any) -> Any:
@@ -51,7 +51,9 @@ def resize_exactly(graph: Captured) -> None:
 
         return resize
 
-    for op in (op for op in ops(graph) if op.kind == "resize"):
+    for op in ops(graph):
+        if op.kind != "resize":
+            continue
         function = exactly(op.spelling if op.module is None else op.module.forward)
         with graph.graph.inserting_before(op.node):
             exact = graph.graph.call_function(function, op.node.args, op.node.kwargs)
@@ -60,8 +62,8 @@ def resize_exactly(graph: Captured) -> None:
     graph.recompile()
 
 
-def keep_sizes_free(graph: Captured, on_guard: Callable[[Tensor, str], None]) -> None:
-    """`on_guard` gets each condition as a tensor, with its message."""
+def keep_shapes_dynamic(graph: Captured, on_guard: Callable[[Tensor, str], None]) -> None:
+    """Make the graph compute its sizes on tensors. `on_guard` gets each guard's condition and message."""
     replacements = _ON_TRACED_SIZES | {nodes.guard: on_guard}
     for node in graph.graph.nodes:
         if node.target in _ROUNDINGS:
@@ -72,14 +74,15 @@ def keep_sizes_free(graph: Captured, on_guard: Callable[[Tensor, str], None]) ->
 
 
 def _compute_in_double(node: fx.Node) -> None:
-    """As Python does. A tensor of integers times a float would be float32."""
+    """Python computes sizes in float64, but a tensor of integers times a float would be float32."""
     function: Any = node.target
     if function not in _ARITHMETIC or node.meta.get("shape") is not None:
         return
 
     def in_double(*operands: Any) -> Any:
-        is_whole = function is not operator.truediv and not any(isinstance(x, float) for x in operands)
-        return function(*(x if is_whole or not isinstance(x, Tensor) else x.double() for x in operands))
+        if function is operator.truediv or any(isinstance(x, float) for x in operands):
+            operands = tuple(x.double() if isinstance(x, Tensor) else x for x in operands)
+        return function(*operands)
 
     node.target = in_double
     for source in node.all_input_nodes:
@@ -88,6 +91,7 @@ def _compute_in_double(node: fx.Node) -> None:
 
 def _on_tensors(special: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
     def on_size(x: Any, *options: Any) -> Any:
-        return (special if isinstance(x, Tensor) else usual)(x, *options)
+        function = special if isinstance(x, Tensor) else usual
+        return function(x, *options)
 
     return on_size

@@ -1,4 +1,4 @@
-"""What `torch.export` assumed of the free dimensions, and the nearest sizes at which that is no longer true."""
+"""What `torch.export` assumed of the dynamic shapes, and the nearest sizes at which that is no longer true."""
 
 import math
 import random
@@ -7,42 +7,48 @@ import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
-from torch.utils._sympy.printers import PythonPrinter
 
 from fxquant.export.decompositions.mode import require
 from fxquant.export.interface import Interface, Sizes
 from fxquant.export.refusals import Place
+from fxquant.internals.patching import patched
+from fxquant.internals.torch import ShapeEnvironment, as_python_function, example_value, expression_of, symbol_of
 from fxquant.tracing.symbols import is_users, source_line
 
-_NEARBY = 64
+_NEARBY = 64  # Up to this many steps past the example, every size is tried. Beyond that, only likely thresholds are.
 # Odd sizes make windows overhang. Multiples of 14 put positions on the very edge between two pixels, by a ratio that
 # floats cannot hold. And a model that halves its input a few times may take only multiples of 8.
 _AWKWARD_STRIDES = (1, 14, 8)
-_LONGEST_SIDE, _MOST_POSITIONS = 128, 128**2  # how far a small example grows, since small sizes hide errors of rounding
+# Small sizes hide errors of rounding, so a small example grows to this side, or to this many positions in all.
+_LONGEST_SIDE = 128
+_MOST_POSITIONS = 128**2
+# Verification runs the model at a size only if no tensor passes this many values, or this multiple of the example's.
 _MOST_VALUES = 1 << 25
-_LARGEST_POWER = 22  # torch decides on sizes near 2**31 too, but only how to count
+_MOST_GROWTH = 4
+_LARGEST_POWER = 22  # Sizes stay below 2 to this power. torch also decides on sizes near 2**31, but only how to count.
+_LARGEST_MULTIPLE = 256  # A refusal suggests no larger `multiple_of`, which also bounds the search for one.
 
 
 class Decision(NamedTuple):
-    """A branch of the model's own Python on a free size. `condition` is a SymPy expression."""
+    """A branch of the model's own Python on a dynamic size. `condition` is a SymPy expression."""
 
     condition: Any
     line: str
 
 
 class Pinned(BaseException):
-    """Something needed a free size as a plain number. Not an Exception, so that torch cannot swallow it."""
+    """Something needed a dynamic size as a plain number. This is no `Exception`, so torch cannot swallow it."""
 
     def __init__(self, label: str, stack: list[Place]) -> None:
         self.label, self.stack = label, stack
 
 
 class Assumptions:
+    """Watches one export, and then says at which sizes the program may be wrong."""
+
     def __init__(self, interface: Interface, checks: Collection[Decision] = ()) -> None:
         """`checks` are the decisions whose other side is known to raise an error. The file repeats those."""
         self.decisions: list[Decision] = []
@@ -51,24 +57,30 @@ class Assumptions:
         self._checks = checks
         self._interface = interface
         self._labels: dict[Any, str] = {}
+        """The label of each SymPy symbol."""
         self._sizes: Sizes = {}
-        self._environment: Any = None
+        """The sizes that were traced."""
+        self._environment: ShapeEnvironment | None = None
         self._required: list[Callable[[Sizes], Any]] = []
 
     @contextmanager
     def watching(self, tensors: tuple[Tensor, ...]) -> Iterator[None]:
-        """For the time in which the model runs on these symbolic inputs."""
-        pairs = zip(tensors, self._interface.free, strict=True)
-        for size, label in ((x.size(axis), label) for x, dims in pairs for axis, label in dims.items()):
-            if isinstance(size, torch.SymInt):
-                self._labels[size.node._expr], self._sizes[label] = label, size.node.hint
-                self._environment = size.node.shape_env
+        """Inside, the model runs on these symbolic inputs, and its decisions on their sizes are recorded."""
+        for x, labels in zip(tensors, self._interface.free, strict=True):
+            for axis, label in labels.items():
+                size = x.size(axis)
+                if isinstance(size, torch.SymInt):
+                    self._labels[symbol_of(size)] = label
+                    self._sizes[label] = example_value(size)
+                    self._environment = ShapeEnvironment(size)
         decide = torch.SymBool.__bool__
 
         def record(condition: torch.SymBool) -> bool:
             frame: Any = sys._getframe(1)
-            frame = frame.f_back if frame.f_code is torch.SymInt.__bool__.__code__ else frame
-            expression, outcome = condition.node.expr, decide(condition)
+            if frame.f_code is torch.SymInt.__bool__.__code__:
+                frame = frame.f_back
+            expression = expression_of(condition)  # Deciding may simplify the expression, so it is read first.
+            outcome = decide(condition)
             if is_users(frame.f_code.co_filename):
                 decision = Decision(expression, source_line(frame.f_code.co_filename, frame.f_lineno))
                 self.decisions.append(decision)
@@ -76,20 +88,19 @@ class Assumptions:
                     require(condition if outcome else torch.sym_not(condition))
             return outcome
 
-        def replace(symbol: Any, value: Any, reason: str) -> None:
-            if symbol in self._labels and value.is_number:
-                stack = traceback.extract_stack()
-                raise Pinned(self._labels[symbol], [(frame.filename, frame.lineno) for frame in stack])
-            type(self._environment)._set_replacement(self._environment, symbol, value, reason)
-
         with ExitStack() as stack:
-            stack.enter_context(mock.patch.object(torch.SymBool, "__bool__", record))
-            if self._environment:
-                stack.enter_context(mock.patch.object(self._environment, "_set_replacement", replace))
+            stack.enter_context(patched(torch.SymBool, "__bool__", record))
+            if self._environment is not None:
+                stack.enter_context(self._environment.watching_replacements(self._refuse_pinning))
             yield
 
+    def _refuse_pinning(self, symbol: Any, replacement: Any) -> None:
+        if symbol in self._labels and replacement.is_number:
+            stack = traceback.extract_stack()
+            raise Pinned(self._labels[symbol], [(frame.filename, frame.lineno) for frame in stack])
+
     def knows(self, condition: Any) -> bool:
-        """Whether it depends on the free sizes alone, and not on a count of values."""
+        """Whether `condition` depends on the dynamic sizes alone, and not on a count of values."""
         return condition.free_symbols <= self._labels.keys()
 
     def require(self, condition: Any) -> None:
@@ -102,7 +113,7 @@ class Assumptions:
         return all(self._as_function(each)(sizes) for each in self._conditions() if self.knows(each))
 
     def _conditions(self) -> list[Any]:
-        return [guard.expr for guard in self._environment.guards] if self._environment else []
+        return [] if self._environment is None else self._environment.guards()
 
     def edges(self) -> list[Sizes]:
         """Sizes at which the graph was not promised to hold. torch takes for granted that none is one."""
@@ -111,25 +122,30 @@ class Assumptions:
         return [dict(sizes) for sizes in dict.fromkeys(tuple(sizes.items()) for sizes in found)]
 
     def affordable(self, program: torch.export.ExportedProgram, edges: list[Sizes]) -> list[Sizes]:
-        """Those at which the largest tensor stays small enough to run the model for a check."""
+        """The edges at which the largest tensor stays small enough to run the model for a check."""
         counts: list[Any] = []
         for node in program.graph.nodes:
             if isinstance(x := node.meta.get("val"), Tensor):
                 counts.append(x.numel())
-                if "scaled_dot_product" in str(node.target):  # a runtime may hold all the scores
+                if "scaled_dot_product" in str(node.target):  # A runtime may hold all the attention logits.
                     counts.append(math.prod(x.shape[:-1]) * node.args[1].meta["val"].size(-2))
-        functions = list(map(self._as_function, {count.node.expr for count in counts if type(count) is torch.SymInt}))
-        own, *largest = (max((count(sizes) or 0 for count in functions), default=0) for sizes in ({}, *edges))
-        return [sizes for sizes, count in zip(edges, largest, strict=True) if count <= max(4 * own, _MOST_VALUES)]
+        expressions = {expression_of(count) for count in counts if type(count) is torch.SymInt}
+        functions = list(map(self._as_function, expressions))
+
+        def largest_tensor(sizes: Sizes) -> int:
+            return max((count(sizes) or 0 for count in functions), default=0)
+
+        limit = max(_MOST_GROWTH * largest_tensor({}), _MOST_VALUES)
+        return [sizes for sizes in edges if largest_tensor(sizes) <= limit]
 
     def _as_function(self, expression: Any) -> Callable[[Sizes], Any]:
-        """From sizes to the expression's value, or to None where it has none."""
-        code = compile(PythonPrinter().doprint(expression), "<size>", "eval")
+        """A function from sizes to the expression's value, or to None where it has none."""
+        function = as_python_function(expression)
 
         def value(sizes: Sizes) -> Any:
             symbols = {str(symbol): sizes.get(label, self._sizes[label]) for symbol, label in self._labels.items()}
             with suppress(ArithmeticError, NameError, ValueError):
-                return eval(code, SYMPY_INTERP, symbols)
+                return function(symbols)
 
         return value
 
@@ -137,7 +153,8 @@ class Assumptions:
         """The nearest sizes below and above the example's, of each dimension and of all, that turn `condition` over."""
         if not condition.free_symbols or not self.knows(condition):
             return
-        holds, multiples = self._as_function(condition), multiples or self._interface.multiples
+        multiples = multiples or self._interface.multiples
+        holds = self._as_function(condition)
         as_traced = holds({})
 
         def is_other_side(sizes: Sizes) -> bool:
@@ -145,26 +162,38 @@ class Assumptions:
 
         labels = sorted({self._labels[symbol] for symbol in condition.free_symbols})
         numbers = {abs(int(atom)) for atom in condition.atoms() if atom.is_Integer}
-        for group in dict.fromkeys([*((label,) for label in labels), tuple(labels)]):
-            own, step = self._sizes[group[0]], math.lcm(*(multiples.get(label, 1) for label in group))
-            around = {number // step + offset for number in numbers for offset in (-1, 0, 1)}
-            counts = {*range(1, own // step + _NEARBY), *around, *(2**power for power in range(_LARGEST_POWER))}
-            tried = sorted(count * step for count in counts if count > 0)
-            for side in ([size for size in tried[::-1] if size <= own], [size for size in tried if size > own]):
-                if nearest := next(filter(is_other_side, (dict.fromkeys(group, size) for size in side)), None):
-                    yield nearest
-                    # Both sides may give nearly the same at the very edge.
-                    size = nearest[group[0]]
-                    farther = dict.fromkeys(group, size * 2 if size > own else max(1, size // step // 2) * step)
-                    yield from [farther] if is_other_side(farther) else []
+        for varied in dict.fromkeys([*((label,) for label in labels), tuple(labels)]):
+            own = self._sizes[varied[0]]
+            step = math.lcm(*(multiples.get(label, 1) for label in varied))
+            tried = _sizes_to_try(own, step, numbers)
+            downwards = [size for size in reversed(tried) if size <= own]
+            upwards = [size for size in tried if size > own]
+            for direction in (downwards, upwards):
+                nearest = next((size for size in direction if is_other_side(dict.fromkeys(varied, size))), None)
+                if nearest is None:
+                    continue
+                yield dict.fromkeys(varied, nearest)
+                # Both sides may give nearly the same at the very edge, so a size well beyond it is tried too.
+                farther = nearest * 2 if nearest > own else max(1, nearest // step // 2) * step
+                if is_other_side(dict.fromkeys(varied, farther)):
+                    yield dict.fromkeys(varied, farther)
 
     def multiple_that_settles(self, condition: Any, labels: list[str]) -> int | None:
         """The smallest number for whose multiples `condition` is always as it was for the example."""
         common = math.gcd(*(self._interface.sizes[label] for label in labels))
-        for step in (step for step in range(2, min(common, 256) + 1) if common % step == 0):
-            if not any(self.other_sides(condition, self._interface.multiples | dict.fromkeys(labels, step))):
+        for step in range(2, min(common, _LARGEST_MULTIPLE) + 1):
+            multiples = self._interface.multiples | dict.fromkeys(labels, step)
+            if common % step == 0 and not any(self.other_sides(condition, multiples)):
                 return step
         return None
+
+
+def _sizes_to_try(own: int, step: int, numbers: set[int]) -> list[int]:
+    """Multiples of `step`, in order: all up to a little past `own`, some near the `numbers`, and powers of two."""
+    counts = set(range(1, own // step + _NEARBY))
+    counts |= {number // step + offset for number in numbers for offset in (-1, 0, 1)}
+    counts |= {2**power for power in range(_LARGEST_POWER)}
+    return sorted(count * step for count in counts if count > 0)
 
 
 def awkward(interface: Interface) -> list[Sizes]:
@@ -173,13 +202,15 @@ def awkward(interface: Interface) -> list[Sizes]:
     if not sides:
         return []
     room = min(_LONGEST_SIDE, round(_MOST_POSITIONS ** (1 / len(sides))))
-    generator, found = random.Random(0), []
+    generator = random.Random(0)
+    found = []
     for stride in _AWKWARD_STRIDES:
         sizes = {label: min(size, 2 * interface.step(label)) for label, size in interface.sizes.items()}
         for label, own in sides.items():
             step = math.lcm(stride, interface.step(label))
             most = max(own, room, step) // step
-            sizes[label] = step * (generator.randrange(most // 3, most) | 1)
+            odd_count = generator.randrange(most // 3, most) | 1
+            sizes[label] = step * odd_count
         found.append(sizes)
     return found
 
@@ -192,4 +223,7 @@ def undeclared(interface: Interface) -> list[Sizes]:
 def smallest(interface: Interface) -> list[Sizes]:
     """Each dimension at its smallest, and all at once."""
     least = {label: interface.step(label) for label in interface.sizes}
-    return [{label: size} for label, size in least.items()] + [least] * (len(least) > 1)
+    found = [{label: size} for label, size in least.items()]
+    if len(least) > 1:
+        found.append(least)
+    return found

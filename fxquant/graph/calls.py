@@ -28,8 +28,10 @@ class Call:
             return example_inputs
         if isinstance(example_inputs, Mapping):
             call = Call((), dict(example_inputs))
+        elif isinstance(example_inputs, (tuple, list)):
+            call = Call(tuple(example_inputs))
         else:
-            call = Call(tuple(example_inputs) if isinstance(example_inputs, (tuple, list)) else (example_inputs,))
+            call = Call((example_inputs,))
         if not tensors_in(call):
             raise DataError(
                 f"example_inputs holds no tensor (it is a {type(example_inputs).__name__}): "
@@ -38,16 +40,18 @@ class Call:
         return call.copy()
 
     def copy(self) -> "Call":
-        """Fresh tensors, since a model may write to its inputs."""
+        """A call with fresh tensors, since a model may write to its inputs."""
         return map_tensors(lambda tensor: tensor.detach().clone(), self)
 
     def on(self, function: Any) -> Any:
+        """Call `function` with a copy of these arguments."""
         fresh = self.copy()
         return function(*fresh.args, **fresh.kwargs)
 
     def dry_run(self, module: nn.Module, function: Any = None) -> Any:
         """Run `module`, or a `function` that uses it, with a fixed seed and without changing its state."""
-        if function is None and isinstance(module, fx.GraphModule):  # whose own __call__ prints when it fails
+        if function is None and isinstance(module, fx.GraphModule):
+            # fx's own __call__ prints a traceback when it fails, even if the error is caught.
             function = functools.partial(nn.Module.__call__, module)
         with isolated(seed=0), preserved(module.modules()), in_full_precision(), torch.no_grad():
             return map_tensors(torch.clone, self.on(function or module))
@@ -65,22 +69,24 @@ class Call:
         return with_tensors(self, picked)
 
     def first(self, axes: BatchAxes, count: int) -> "Call":
-        """At most so many samples, in the same memory format."""
+        """The first `count` samples, or all if there are fewer, in the same memory format."""
         pairs = zip(tensors_in(self), axes, strict=True)
-        return with_tensors(
-            self, [x if axis is None else x.narrow(axis, 0, min(count, x.shape[axis])).clone() for x, axis in pairs]
-        )
+        picked = [x if axis is None else x.narrow(axis, 0, min(count, x.shape[axis])).clone() for x, axis in pairs]
+        return with_tensors(self, picked)
 
     def resized(self, axes: BatchAxes, size: int) -> "Call":
+        """A batch of `size` samples, which repeat if there are too few."""
         return self.rows(axes, torch.arange(size) % self.batch_size(axes))
 
     def perturbed(self, sign: float = 1.0) -> "Call":
-        """Other float values of the same magnitude."""
+        """A call with other float values of the same magnitude."""
 
         def perturb(x: Tensor) -> Tensor:
             if not x.is_floating_point():
                 return x
-            return x * (torch.rand_like(x) + 0.5) * sign if x.any() else torch.rand_like(x) * sign
+            if not x.any():
+                return torch.rand_like(x) * sign
+            return x * (torch.rand_like(x) + 0.5) * sign
 
         return map_tensors(perturb, self)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxquant.graph.state import AnyModule, clone, own_attributes
 from fxquant.graph.train_mode import set_mode
@@ -17,17 +17,18 @@ def names_device(value: Any, device: torch.device) -> bool:
 
 
 def copy_on_cpu(model: AnyModule) -> AnyModule:
-    """In eval mode. Unlike `.cpu()`, it takes along the plain attributes that hold a tensor or name the device."""
+    """A copy in eval mode. Unlike `.cpu()`, this also moves plain attributes that hold a tensor or name the device."""
     devices = {x.device for x in (*model.parameters(), *model.buffers()) if not x.is_cpu}
     result = set_mode(clone(model), False).cpu()
+    if not devices:
+        return result
 
     def moved(value: Any) -> Any:
         if any(names_device(value, device) for device in devices):
             return type(value)("cpu")
         return value.cpu() if isinstance(value, Tensor) else value
 
-    module: nn.Module
-    for module in result.modules() if devices else ():
+    for module in result.modules():
         for name, value in own_attributes(module).items():
             if name != "meta" and any(moved(leaf) is not leaf for leaf in leaves(value)):
                 vars(module)[name] = map_leaves(moved, value)
@@ -37,7 +38,12 @@ def copy_on_cpu(model: AnyModule) -> AnyModule:
 def reduce_over_ranks(tensor: Tensor, op: Any = None) -> None:
     """`all_reduce`, a sum by default, by way of another device if the process group has no backend for the tensor's."""
     served = [entry.partition(":")[0] for entry in dist.get_backend_config().split(",")]
-    device = tensor.device if tensor.device.type in served else "cpu" if "cpu" in served else served[0]
+    if tensor.device.type in served:
+        device = tensor.device
+    elif "cpu" in served:
+        device = torch.device("cpu")
+    else:
+        device = torch.device(served[0])
     carrier = tensor.to(device).contiguous()
     dist.all_reduce(carrier, op or dist.ReduceOp.SUM)
     tensor.copy_(carrier)

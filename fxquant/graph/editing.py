@@ -8,19 +8,22 @@ from torch import fx, nn
 from fxquant.graph import analysis
 from fxquant.graph.info import info_of
 from fxquant.graph.module import ANCHOR, Captured, Scope, fetch, join
+from fxquant.internals.torch import buffer_dict, child_dict, member_dicts, parameter_dict, set_member_dicts
 
 
-def _prefixes(path: str) -> list[str]:
-    parts = path.split(".")
-    return [".".join(parts[:length]) for length in range(1, len(parts))]
+def _ancestors(paths: Iterable[str]) -> set[str]:
+    """The paths of all the modules above these."""
+    split = [path.split(".") for path in paths]
+    return {".".join(parts[:length]) for parts in split for length in range(1, len(parts))}
 
 
 def swap_modules(root: nn.Module, replacements: Mapping[Any, nn.Module]) -> None:
-    """Wherever they are held, and with their calls as they are."""
+    """Replace modules wherever they are held. The nodes that call them stay as they are."""
     for holder in list(root.modules()):
-        for name, child in holder._modules.items():
+        children = child_dict(holder)
+        for name, child in children.items():
             if child in replacements:
-                holder._modules[name] = replacements[child]
+                children[name] = replacements[child]
 
 
 class Editor:
@@ -40,8 +43,9 @@ class Editor:
 
     def call(self, target: str, args: tuple[Any, ...], like: fx.Node, before: fx.Node) -> fx.Node:
         """A module call whose result has the shape of `like`."""
+        name = self._wanted_path(target).replace(".", "_")
         with self.graph.graph.inserting_before(before):
-            node = self.graph.graph.create_node("call_module", target, args, name=_node_name(self._wanted(target)))
+            node = self.graph.graph.create_node("call_module", target, args, name=name)
         node.meta = {key: like.meta[key] for key in ("owner", "source", "shape", "dtype") if key in like.meta}
         return node
 
@@ -53,78 +57,88 @@ class Editor:
             reader.replace_input_with(source, node)
         return node
 
-    def _wanted(self, target: str) -> str:
+    def _wanted_path(self, target: str) -> str:
         head, _, rest = target.partition(".")
         return join(self._waiting[head][0], rest) if head in self._waiting else target
 
     def finish(self, annotate: bool = True) -> None:
+        """Remove dead code and unused modules, and give the new modules their names."""
         graph = self.graph
         analysis.remove_dead_code(graph)
         uses = [node for node in graph.graph.nodes if node.op in ("call_module", "get_attr")]
-        called = {node.target for node in uses if not analysis.is_mode_flag(node)}
-        occupied = called | {
-            node.target.rpartition(".")[0] for node in uses if node.target in called and node.op == "get_attr"
-        }
-        above = {prefix for path in called for prefix in _prefixes(path)}
-        renamed = {}
+        used = {node.target for node in uses if not analysis.is_mode_flag(node)}
+        read = [node.target for node in uses if node.op == "get_attr" and node.target in used]
+        occupied = used | {path.rpartition(".")[0] for path in read}
+        ancestors = _ancestors(used)
+        final_paths = {}
         for name, (wanted, module) in self._waiting.items():
             delattr(graph, name)
-            renamed[name] = self._place(module, wanted, occupied, above)
-            occupied.add(renamed[name])
+            final_paths[name] = self._place(module, wanted, occupied, ancestors)
+            occupied.add(final_paths[name])
         for node in uses:
             head, _, rest = node.target.partition(".")
-            node.target = join(renamed.get(head, head), rest)
-        self._prune({node.target for node in uses} | ({ANCHOR} & graph._buffers.keys()))
+            node.target = join(final_paths.get(head, head), rest)
+        kept = {node.target for node in uses}
+        if ANCHOR in buffer_dict(graph):
+            kept.add(ANCHOR)
+        self._prune(kept)
         graph.recompile()
         if annotate and (example := graph.example) is not None:
             analysis.annotate(graph, example)
 
-    def _place(self, module: nn.Module, wanted: str, occupied: set[str], above: set[str]) -> str:
+    def _place(self, module: nn.Module, wanted: str, occupied: set[str], ancestors: set[str]) -> str:
+        """Put `module` at the path `wanted`, or with a number after it if that is taken. Return the path."""
         *outer, stem = wanted.split(".")
         parent: nn.Module = self.graph
         for part in outer:
-            if part not in parent._modules:
-                parent._modules[part] = Scope().train(parent.training)
-            parent = parent._modules[part]  # type: ignore[assignment]
-        name, count = stem, 0
-        while join(*outer, name) in occupied or (name not in parent._modules and hasattr(parent, name)):
+            if part not in child_dict(parent):
+                child_dict(parent)[part] = Scope().train(parent.training)
+            parent = child_dict(parent)[part]
+        siblings = child_dict(parent)
+        name = stem
+        count = 0
+        while join(*outer, name) in occupied or (name not in siblings and hasattr(parent, name)):
             count += 1
             name = f"{stem}_{count}"
-        previous = parent._modules.get(name)
-        if previous is not None and join(*outer, name) in above:
-            module._modules.update(
-                {key: child for key, child in previous._modules.items() if key not in module._modules}
-            )
-        parent._modules[name] = module
-        return join(*outer, name)
+        path = join(*outer, name)
+        previous = siblings.get(name)
+        if previous is not None and path in ancestors:  # Nodes still use its children, so the new module adopts them.
+            for child_name, child in child_dict(previous).items():
+                child_dict(module).setdefault(child_name, child)
+        siblings[name] = module
+        return path
 
     def _prune(self, used: set[str]) -> None:
-        """Drop what no node uses. Below an opaque parent, which may read anything, only what these edits retired."""
-        above = {prefix for path in used for prefix in _prefixes(path)}
+        """Drop what no node uses. An opaque parent may read anything, so there drop only what these edits retired."""
+        ancestors = _ancestors(used)
         targets = [fetch(self.graph, path) for path in used]
         alive = {inner for target in targets if isinstance(target, nn.Module) for inner in target.modules()}
-        keeps_all = info_of(self.graph).stands_for is not None
+        has_opaque_parent = info_of(self.graph).stands_for is not None
 
-        def prune(module: nn.Module, prefix: str) -> bool:
-            """Whether anything is left that is alive."""
-            for tensors in () if keeps_all else (module._parameters, module._buffers):
-                for name in [name for name in tensors if join(prefix, name) not in used]:
-                    del tensors[name]
-            for name, child in list(module._modules.items()):
-                path = join(prefix, name)
+        def prune(module: nn.Module, prefix: str) -> None:
+            if not has_opaque_parent:
+                for tensors in (parameter_dict(module), buffer_dict(module)):
+                    for name in [name for name in tensors if join(prefix, name) not in used]:
+                        del tensors[name]
+            children = child_dict(module)
+            for name, child in list(children.items()):
                 if child is None or child in alive:
                     continue
-                if path in above and not isinstance(child, Scope):  # a folded norm that had adopted children
-                    module._modules[name] = scope = Scope().train(child.training)
-                    vars(scope).update({key: vars(child)[key] for key in ("_modules", "_parameters", "_buffers")})
-                    child = scope
-                is_needed = (isinstance(child, Scope) and prune(child, path)) or path in above
-                if not is_needed and (path in self._called_before or not keeps_all):
-                    del module._modules[name]
-            return bool(module._modules)
+                path = join(prefix, name)
+                if path in ancestors and not isinstance(child, Scope):  # A folded norm may have adopted children.
+                    child = children[name] = _scope_with_members_of(child)
+                is_needed = path in ancestors
+                if isinstance(child, Scope):
+                    prune(child, path)
+                    is_needed = is_needed or bool(child_dict(child))
+                if not is_needed and (path in self._called_before or not has_opaque_parent):
+                    del children[name]
 
         prune(self.graph, "")
 
 
-def _node_name(path: str) -> str:
-    return path.replace(".", "_")
+def _scope_with_members_of(module: nn.Module) -> Scope:
+    scope = Scope().train(module.training)
+    children, parameters, buffers = member_dicts(module)
+    set_member_dicts(scope, children=children, parameters=parameters, buffers=buffers)
+    return scope

@@ -46,7 +46,7 @@ class StudentInfo:
     target: "Target | None" = field(default=None, metadata=_INHERITED | _SAVED)
     """None until quantizers are placed. `targets.target_of` then gives the default."""
     input_spreads: list[Spread] = field(default_factory=list, metadata=_INHERITED | _SAVED)
-    """Of each input in the calibration data. Verification draws its inputs from them."""
+    """The spread of each input in the calibration data. Verification draws its inputs from these spreads."""
     output_kinds: dict[str, str] | None = field(default=None, metadata=_INHERITED | _SAVED)
     """The name of each float output's kind, or None until they are decided."""
     is_distilled: bool = field(default=False, metadata=_INHERITED | _SAVED)

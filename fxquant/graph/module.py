@@ -1,15 +1,12 @@
 """The GraphModule that capture returns and that passes edit."""
 
 import copy
-import functools
 import json
 import keyword
-import pkgutil
 import types
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import fx, nn
@@ -18,16 +15,28 @@ from fxquant.errors import CheckpointError, Error
 from fxquant.graph.arguments import unread_places
 from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.info import INFO, info_of
-from fxquant.graph.stand_ins import made_up, without_folders
+from fxquant.graph.pickling import NodeRow, add_rows, rows_of
+from fxquant.graph.redaction import with_made_up_values, without_folders
 from fxquant.graph.state import ONE_AT_A_TIME, own_attributes
 from fxquant.graph.train_mode import only_switching, set_mode, switches_mode
 from fxquant.graph.trees import map_places, map_tensors
 from fxquant.graph.unread import blank
+from fxquant.internals.torch import (
+    MEMBER_FIELDS,
+    buffer_dict,
+    child_dict,
+    copy_hooks,
+    copy_members,
+    formatting_targets,
+    non_persistent_names,
+)
 
 OPAQUE = "_fxquant_opaque"
 """The attribute of an opaque module that says why it is one."""
 ANCHOR = "_fxquant_anchor"
 """An empty buffer that follows `.to()`. Nodes read the model's dtype and device from it."""
+FALLBACK = "generate"
+"""The attribute of a language model's graph that runs the model's own Python, for calls that the graph cannot serve."""
 
 _GRAPH_FIELDS = frozenset(vars(fx.GraphModule(nn.Module(), fx.Graph()))) - frozenset(vars(nn.Module()))
 
@@ -39,7 +48,9 @@ class Scope(nn.Module):
         raise Error("this module's code is part of the enclosing graph; call the whole model instead")
 
     def __getitem__(self, key: int | str) -> nn.Module:
-        return self._modules[str(key)] if str(key) in self._modules else list(self)[int(key)]  # type: ignore[return-value]
+        if str(key) in child_dict(self):
+            return child_dict(self)[str(key)]
+        return list(self)[int(key)]
 
     def __iter__(self) -> Iterator[nn.Module]:
         return self.children()
@@ -57,9 +68,10 @@ def shallow_copy(module: nn.Module, cls: type[nn.Module], *, hooks: bool = False
     """A `cls` with the children, tensors and attributes of `module`, in containers of its own."""
     result = object.__new__(cls)
     nn.Module.__init__(result)
-    kept = ["training", "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"]
-    kept += [name for name in vars(result) if hooks and name.startswith("_forward")]
-    vars(result).update({name: copy.copy(vars(module)[name]) for name in kept})
+    vars(result)["training"] = vars(module)["training"]
+    copy_members(module, result)
+    if hooks:
+        copy_hooks(module, result)
     skipped = _GRAPH_FIELDS if isinstance(module, fx.GraphModule) else ()
     for name, value in own_attributes(module).items():
         if name not in skipped and not (cls is Scope and callable(value)):
@@ -74,26 +86,29 @@ def first_float(module: nn.Module) -> torch.Tensor:
 
 
 def is_plain_name(name: str) -> bool:
-    """Whether it can follow a dot in source, and is no attribute of a graph's own."""
+    """Whether `name` can follow a dot in source, and is no attribute of a graph's own."""
     return name.isascii() and name.isidentifier() and not keyword.iskeyword(name) and name not in _TAKEN_NAMES
 
 
-def _spelled(base: str, path: str) -> str:
-    """fx would write a keyword or a quotation mark into the source as it is."""
-    for place, name in enumerate(path.split(".")):
-        text = json.dumps(name, ensure_ascii=False)
-        if base == "self" and not place and name in _TAKEN_NAMES:
-            base = f"self.get_member({text})"
+def _source_of_path(base: str, path: str) -> str:
+    """The source that fetches `path` from `base`. fx would write a keyword or a quotation mark into it unescaped."""
+    source = base
+    for name in path.split("."):
+        quoted = json.dumps(name, ensure_ascii=False)
+        if source == "self" and name in _TAKEN_NAMES:
+            source = f"self.get_member({quoted})"
+        elif is_plain_name(name):
+            source = f"{source}.{name}"
         else:
-            base = f"{base}.{name}" if is_plain_name(name) else f"getattr({base}, {text})"
-    return base
+            source = f"getattr({source}, {quoted})"
+    return source
 
 
 class CapturedGraph(fx.Graph):
     """A graph that takes any module name, and keeps in-place writes, which fx takes for dead code."""
 
     def python_code(self, *args: Any, **kwargs: Any) -> Any:
-        with ONE_AT_A_TIME, mock.patch.object(fx.graph, "_format_target", _spelled):
+        with ONE_AT_A_TIME, formatting_targets(_source_of_path):
             return super().python_code(*args, **kwargs)
 
     def eliminate_dead_code(self, is_impure_node: Any = None) -> bool:
@@ -118,16 +133,18 @@ class Captured(fx.GraphModule):
     @property
     def example(self) -> Call | None:
         """The stored example, on the device and in the dtype that the module now has."""
-        info, anchor = info_of(self), self._buffers.get(ANCHOR)
+        info = info_of(self)
+        anchor = buffer_dict(self).get(ANCHOR)
         if info.traced_on is None or anchor is None:
             return info.example
-        device, dtype = info.traced_on
-        return map_tensors(
-            lambda x: x.to(
-                anchor.device if x.device == device else x.device, anchor.dtype if x.dtype == dtype else None
-            ),
-            info.example,
-        )
+        traced_device, traced_dtype = info.traced_on
+
+        def moved(x: torch.Tensor) -> torch.Tensor:
+            device = anchor.device if x.device == traced_device else x.device
+            dtype = anchor.dtype if x.dtype == traced_dtype else x.dtype
+            return x.to(device, dtype)
+
+        return map_tensors(moved, info.example)
 
     @property
     def batch_axes(self) -> BatchAxes | None:
@@ -146,44 +163,51 @@ class Captured(fx.GraphModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """The model may have a child that is called `graph` or `meta` too."""
-        is_own = name in _TAKEN_NAMES and not isinstance(value, (nn.Module, torch.Tensor))
-        (object.__setattr__ if is_own else nn.Module.__setattr__)(self, name, value)
+        if name in _TAKEN_NAMES and not isinstance(value, (nn.Module, torch.Tensor)):
+            object.__setattr__(self, name, value)
+        else:
+            nn.Module.__setattr__(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name in ("device", "dtype") and "generate" in vars(self):  # as callers of a language model expect
+            if name in ("device", "dtype") and FALLBACK in vars(self):  # Callers of a language model expect these.
                 return getattr(first_float(self), name)
             raise
 
     def recompile(self) -> Any:
-        """Without fx's wrapper around calls, which prints each error, even one that is caught."""
+        """Recompile, and drop fx's wrapper around calls, which prints each error, even one that is caught."""
         code = super().recompile()
         if type(self) is not Captured and "__call__" in vars(type(self)):
             del type(self).__call__
         return code
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Where it has a `Host`, that serves the calls which the graph cannot."""
-        if serve := getattr(vars(self).get("generate"), "forward", None):
-            return serve(super().__call__, *args, **kwargs)
+        call_with_fallback = getattr(vars(self).get(FALLBACK), "forward", None)
+        if call_with_fallback is not None:
+            return call_with_fallback(super().__call__, *args, **kwargs)
         return super().__call__(*args, **kwargs)
 
     def get_member(self, name: str) -> Any:
         return fetch(self, name)
 
     def get_submodule(self, target: str) -> nn.Module:
-        return fetch(self, target) if target.partition(".")[0] in _TAKEN_NAMES else super().get_submodule(target)
+        if target.partition(".")[0] in _TAKEN_NAMES:
+            return fetch(self, target)
+        return super().get_submodule(target)
 
     def set_example(self, example: Call, axes: BatchAxes | None = None) -> None:
         like = first_float(self)
-        # Not register_buffer: a wrapper's __getattr__ may find the anchor of the graph that it wraps.
-        self._buffers[ANCHOR] = like.new_empty(0)
-        self._non_persistent_buffers_set.add(ANCHOR)
-        pair = example.resized(axes, 2) if axes else None  # small, and without the accidents of a batch of one
+        # `register_buffer` may refuse, since a wrapper's __getattr__ finds the anchor of the graph that it wraps.
+        buffer_dict(self)[ANCHOR] = like.new_empty(0)
+        non_persistent_names(self).add(ANCHOR)
+        if axes:
+            pair = example.resized(axes, 2)  # Two samples are few, and lack the accidents of a batch of one.
+            if pair.is_accepted_by(self):
+                example = pair
         info = info_of(self)
-        info.example = pair if pair and pair.is_accepted_by(self) else example
+        info.example = example
         info.batch_axes = axes
         info.is_made_up = False
         info.traced_on = like.device, like.dtype
@@ -196,34 +220,31 @@ class Captured(fx.GraphModule):
             else:
                 nn.Module.train(self, mode)
         for path, module in self.named_modules():
-            if path in info_of(self).stay_in_eval:  # as the model's own train() left them
+            if path in info_of(self).stay_in_eval:  # The model's own train() leaves these in eval mode.
                 module.training = False
         return self
 
     def eval(self) -> "Captured":
-        """The class that it stands for may have an `eval` with another job."""
+        """The class that this graph stands for may have an `eval` with another job."""
         return set_mode(self, False)
 
-    def _parts(self) -> tuple[dict[str, Any], list[Any]]:
-        rows = [
-            (node.name, node.op, _by_name(node.target), _without_nodes((node.args, node.kwargs)), dict(node.meta))
-            for node in self.graph.nodes
-        ]
-        return {name: value for name, value in vars(self).items() if name == "meta" or name not in _GRAPH_FIELDS}, rows
+    def _state_and_rows(self) -> tuple[dict[str, Any], list[NodeRow]]:
+        state = {name: value for name, value in vars(self).items() if name == "meta" or name not in _GRAPH_FIELDS}
+        return state, rows_of(self.graph)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Captured":
         memo[id(self)] = result = _blank(info_of(self).stands_for)
-        result.__setstate__(copy.deepcopy(self._parts(), memo))
+        result.__setstate__(copy.deepcopy(self._state_and_rows(), memo))
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state, rows = self._parts()
-        for *_, meta in rows:
-            meta.pop("stack_trace", None)
-        if not self.is_opaque:  # whose code may need its paths
+        state, rows = self._state_and_rows()
+        for row in rows:
+            row.meta.pop("stack_trace", None)
+        if not self.is_opaque:  # An opaque model's code may need its paths.
             state |= {name: without_folders(state[name]) for name in own_attributes(self).keys() - _GRAPH_FIELDS}
         unread = unread_places(self, self.example) if self.example else []
-        example = made_up(map_places(blank, info_of(self).example, unread))
+        example = with_made_up_values(map_places(blank, info_of(self).example, unread))
         state["meta"] = self.meta | {INFO: replace(info_of(self), example=example, is_made_up=example is not None)}
         return _blank, (info_of(self).stands_for,), (state, rows)
 
@@ -236,16 +257,12 @@ class Captured(fx.GraphModule):
             )
         vars(self).update(state)
         graph = CapturedGraph()
-        nodes: dict[str, fx.Node] = {}
-        for name, op, target, arguments, meta in rows:
-            args, kwargs = fx.node.map_aggregate(arguments, lambda a: nodes[a.name] if isinstance(a, _Ref) else a)
-            target = pkgutil.resolve_name(target) if op == "call_function" and isinstance(target, str) else target
-            nodes[name] = graph.create_node(op, target, args, kwargs, name)
-            nodes[name].meta = dict(meta)
+        add_rows(graph, rows)
         self.graph = graph
 
 
 _TAKEN_NAMES = {*dir(Captured), *_GRAPH_FIELDS} - {*dir(nn.Module), "python_forward"}
+"""A graph's own attributes, which hide a child of the same name."""
 _NOT_INHERITED = _GRAPH_FIELDS | {"forward", "graph", "code"}
 
 
@@ -255,31 +272,6 @@ def _blank(stands_for: type[nn.Module] | None) -> Captured:
         result.__class__ = types.new_class(stands_for.__name__, (Captured, stands_for))
         info_of(result).stands_for = stands_for
     return result
-
-
-class _Ref:
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-
-def _without_nodes(arguments: Any) -> Any:
-    return fx.node.map_arg(arguments, lambda node: _Ref(node.name))  # type: ignore[arg-type,return-value]
-
-
-def _by_name(target: Any) -> Any:
-    """Some of torch's functions are closures or operator handles, which pickle cannot find for itself."""
-    if isinstance(target, str):
-        return target
-    name = f"{getattr(target, '__module__', None)}.{getattr(target, '__name__', None)}".replace("._ops.", ".ops.")
-    return name if _resolve(name) is target else target
-
-
-@functools.cache
-def _resolve(name: str) -> Any:
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError):
-        return None
 
 
 class Region(NamedTuple):
@@ -302,7 +294,7 @@ def opaque_modules(root: nn.Module) -> dict[str, str]:
 
 
 def outside_graphs(root: nn.Module) -> list[tuple[str, str, nn.Module]]:
-    """The modules that no graph calls, each after an opaque module's path and its own name below that, or ""."""
+    """The modules that no graph calls, as `(path of an opaque module, name below that module or "", module)`."""
     in_graphs = {inner for path, graph in regions(root) if path for inner in graph.modules()}
     return [
         (path, name, module)
@@ -317,9 +309,19 @@ def join(*paths: str) -> str:
 
 
 def fetch(root: nn.Module, path: str) -> Any:
+    """What lies at a dotted path. A child or a tensor is found even if an attribute of the same name hides it."""
+    if not path:
+        return root
     found: Any = root
-    for name in path.split(".") if path else ():
-        fields = getattr(found, "__dict__", {})
-        held = (fields[kind][name] for kind in ("_modules", "_parameters", "_buffers") if name in fields.get(kind, ()))
-        found = getattr(found, name) if (child := next(held, None)) is None else child
+    for name in path.split("."):
+        found = _member(found, name)
     return found
+
+
+def _member(holder: Any, name: str) -> Any:
+    fields = getattr(holder, "__dict__", {})
+    for field in MEMBER_FIELDS:
+        members = fields.get(field, {})
+        if name in members and members[name] is not None:
+            return members[name]
+    return getattr(holder, name)

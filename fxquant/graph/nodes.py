@@ -12,6 +12,7 @@ from torch.fx.node import has_side_effect
 from fxquant.errors import GuardError
 from fxquant.graph.trees import Place, describe, map_places, parts_of, tensors_in, with_tensors
 from fxquant.graph.unread import Unread
+from fxquant.internals.torch import impure_module
 
 
 class Leaf(nn.Module):
@@ -19,7 +20,7 @@ class Leaf(nn.Module):
 
 
 class Wrapper(nn.Module):
-    """Has the attributes of its child `wraps`, such as `weight`, for code that reads them from its own children."""
+    """A module that also has the attributes of its child `wraps`, such as `weight`, since a parent may read them."""
 
     wraps: str
 
@@ -38,7 +39,8 @@ BROKEN_GUARDS: ContextVar[list[str] | None] = ContextVar("broken_guards", defaul
 
 def guard(holds: bool, message: str) -> None:
     if not holds:
-        if (broken := BROKEN_GUARDS.get()) is None:
+        broken = BROKEN_GUARDS.get()
+        if broken is None:
             raise GuardError(message)
         broken.append(message)
 
@@ -97,18 +99,17 @@ class Assemble(Leaf):
         return with_tensors(self.template[0], values)
 
 
+@impure_module
 class Observer(Leaf):
     """A forward hook that only watches. It sees what it saw in the model.
 
     `place` says whether it ran `"before"` or `"after"` its module, and as which of those hooks.
     """
 
-    _is_impure = True  # read by fx's dead-code removal
-
     def __init__(self, hook: Callable[..., None], module: nn.Module, place: tuple[str, int]) -> None:
         super().__init__()
         self.place = place
-        self.watch = (hook, module)  # a tuple, so that the module is not registered twice
+        self.watch = (hook, module)  # In a tuple, the module is not registered a second time.
 
     def forward(self, *arguments: Any) -> None:
         hook, module = self.watch

@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from fxquant.graph import nodes
 from fxquant.graph.module import CapturedGraph
 from fxquant.graph.state import own_attributes
+from fxquant.internals.torch import child_dict, member_dicts
 
 _KEPT_META = (
     "owner",
@@ -22,10 +23,11 @@ _KEPT_META = (
     "runs_on_integers",
     "runs_in_float",
 )
-_PROPERTIES = frozenset(name for name in dir(Tensor) if not name.startswith("_"))
-_OPERATORS = frozenset({"__len__", "__reversed__", "__contains__"})  # the others become functions of `operator`
+_PUBLIC_METHODS = frozenset(name for name in dir(Tensor) if not name.startswith("_"))
+_DUNDER_METHODS = frozenset({"__len__", "__reversed__", "__contains__"})  # The rest are traced as `operator` functions.
 _BEYOND_VALUES = re.compile("hook|storage|^(apply_|map_|map2_|numpy|set_|share_memory_|backward|module_load)$")
-METHODS = frozenset(name for name in _PROPERTIES if not _BEYOND_VALUES.search(name)) | _OPERATORS
+METHODS = frozenset(name for name in _PUBLIC_METHODS if not _BEYOND_VALUES.search(name)) | _DUNDER_METHODS
+"""The methods and properties of a tensor that a file may name. They only compute."""
 
 
 class Writer(Protocol):
@@ -53,8 +55,10 @@ def rows_to_graph(rows: list[Any], root: nn.Module, reader: Reader) -> fx.Graph:
     graph = CapturedGraph()
     made: dict[str, fx.Node] = {}
     for name, op, target, args, kwargs, meta in rows:
-        target = reader.function(target) if op == "call_function" else target
-        args, kwargs = tuple(reader.plain(args, made)), {key: reader.plain(x, made) for key, x in kwargs.items()}
+        if op == "call_function":
+            target = reader.function(target)
+        args = tuple(reader.plain(args, made))
+        kwargs = {key: reader.plain(value, made) for key, value in kwargs.items()}
         _check(root, op, target, args, kwargs)
         if not _is_name(name):
             raise ValueError(f"{name!r:.60} is no name for a node")
@@ -70,13 +74,15 @@ def _is_name(text: Any) -> bool:
 def _is_held(root: nn.Module, path: str) -> bool:
     """Whether the path leads through submodules to something that the last one holds."""
     *outer, name = path.split(".")
+    holder = root
     for part in outer:
-        if (child := root._modules.get(part)) is None:
+        child = child_dict(holder).get(part)
+        if child is None:
             return False
-        root = child
-    held = ("training", *root._modules, *root._parameters, *root._buffers)
-    is_plain_attribute = name in own_attributes(root) and isinstance(vars(root)[name], (Tensor, int, float))
-    return (name in held or is_plain_attribute) and path.isprintable()
+        holder = child
+    is_member = name == "training" or any(name in members for members in member_dicts(holder))
+    is_plain_attribute = isinstance(own_attributes(holder).get(name), (Tensor, int, float))
+    return (is_member or is_plain_attribute) and path.isprintable()
 
 
 def _check(root: nn.Module, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -86,7 +92,7 @@ def _check(root: nn.Module, op: str, target: Any, args: tuple[Any, ...], kwargs:
         is_allowed = _is_held(root, target)
     elif op == "call_method":
         is_allowed = target in METHODS
-    elif target is getattr or target is nodes.when_training:  # these two take a name as an argument
+    elif target is getattr or target is nodes.when_training:  # These two take a name as an argument.
         is_allowed = not kwargs and isinstance(args[1], str) and args[1] in METHODS
     else:
         is_allowed = op == "call_function" or (op, target) == ("output", "output")

@@ -17,15 +17,26 @@ from fxquant.errors import ModelError, summary
 from fxquant.graph.branches import as_if_statement, conditions_as
 from fxquant.graph.nodes import Observer
 from fxquant.graph.trees import tensors_in
+from fxquant.internals.torch import (
+    child_dict,
+    forward_hooks,
+    forward_pre_hooks,
+    is_scripted,
+    lazy_clone,
+    module_inside_compiled,
+    mps_generator,
+)
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 ORIGIN = "_fxquant_origin"
 """The attribute of a module that came from the model, which holds its `Origin`."""
 ONE_AT_A_TIME = threading.RLock()
+"""A thread holds this lock while it changes what belongs to the process, such as a seed or a patch of torch."""
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 MANY_WEIGHTS = 1 << 16
+"""From this many weights on, saving a copy of a tensor is worth some bookkeeping."""
 ROUNDED: ContextVar[dict[nn.Module, dict[Any, Any]] | None] = ContextVar("rounded", default=None)
-"""Inside `rounding_once`, what each layer has rounded. It belongs to one thread, since others share the layers."""
+"""Inside `rounding_once`, what each layer has rounded. Each thread has its own, since threads share the layers."""
 
 
 class Origin:
@@ -48,29 +59,37 @@ def isolated(seed: int | None = None) -> Iterator[None]:
 
     Those generators, and what capture and export patch, belong to the process. So one thread is inside at a time.
     """
-    generators = [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
-    generators += [torch.mps._get_default_mps_generator()] if torch.backends.mps.is_available() else []
+    generators = [torch.default_generator]
+    if torch.cuda.is_initialized():
+        generators += torch.cuda.default_generators
+    if torch.backends.mps.is_available():
+        generators.append(mps_generator())
     with ONE_AT_A_TIME, ExitStack() as stack:
-        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
-            stack.enter_context(torch.autocast(device, enabled=False))
+        for device in ("cpu", "cuda", "mps", "xpu"):
+            if torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, enabled=False))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         for generator in generators:
             stack.callback(generator.set_state, generator.get_state())
         if seed is not None:
-            for set_seed in (random.seed, np.random.seed, *(generator.manual_seed for generator in generators)):
-                set_seed(seed % 2**32)
+            seed %= 2**32  # NumPy takes no other seeds.
+            random.seed(seed)
+            np.random.seed(seed)
+            for generator in generators:
+                generator.manual_seed(seed)
         with torch.inference_mode(False), conditions_as(as_if_statement):
             yield
 
 
 @contextmanager
 def in_full_precision() -> Iterator[None]:
-    """cuDNN computes float32 in TF32 by default, which parts equal graphs by more than a check may allow.
+    """cuDNN computes float32 in TF32 by default, in which equal graphs differ by more than a check may allow.
 
-    It is turned off as a whole, since torch's two sets of TF32 switches raise errors once both have been touched.
+    cuDNN is turned off as a whole, since torch's two sets of TF32 switches raise errors once both have been touched.
     """
-    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    enabled = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = False
     try:
         yield
     finally:
@@ -81,42 +100,69 @@ def in_full_precision() -> Iterator[None]:
 def preserved(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Put the modules' own attributes and buffers back afterwards, and what the objects of their hooks hold."""
     modules = list(modules)
-    hooks = [hook for module in modules for hook in _hooks_of(module)]
-    holders = [getattr(hook, "__self__", hook) for hook in hooks if not isinstance(hook, types.FunctionType)]
-    changeable = [module for module in modules if not getattr(type(module), "never_writes_buffers", False)]
-    containers: list[Any] = [vars(item) for item in (*modules, *holders) if type(getattr(item, "__dict__", 0)) is dict]
-    containers += [value for fields in containers for value in fields.values() if isinstance(value, (list, dict))]
-    contents = [copy.copy(container) if container else () for container in containers]  # most hold no hooks
-    states = [value for module in changeable for value in (*module.buffers(recurse=False), *vars(module).values())]
-    values = [(state, state.detach().clone()) for state in states if isinstance(state, Tensor)]
-    scripted = [(module, module.training) for module in modules if isinstance(module, torch.jit.ScriptModule)]
+    containers = _containers_of(modules)
+    contents = [copy.copy(container) if container else () for container in containers]  # Most are empty dicts of hooks.
+    tensors = _writable_tensors_of(modules)
+    values = [tensor.detach().clone() for tensor in tensors]
+    script_modes = [(module, module.training) for module in modules if is_scripted(module)]
     try:
         yield
     finally:
-        for module, training in scripted:  # TorchScript keeps the flag outside the Python object
+        for module, training in script_modes:  # TorchScript keeps the flag outside the Python object.
             module.training = training
         for container, content in zip(containers, contents, strict=True):
             if container or content:
-                container.clear()
-                container.extend(content) if isinstance(container, list) else container.update(content)
-        for state, value in values:
-            if not torch.equal(state, value):
-                state.data = value
+                _refill(container, content)
+        for tensor, value in zip(tensors, values, strict=True):
+            if not torch.equal(tensor, value):
+                tensor.data = value
+
+
+def _containers_of(modules: list[nn.Module]) -> list[Any]:
+    """The `vars` of the modules and of their hooks' objects, and each list or dict that lies directly in those."""
+    hooks = [hook for module in modules for hook in _hooks_of(module)]
+    hook_objects = [getattr(hook, "__self__", hook) for hook in hooks if not isinstance(hook, types.FunctionType)]
+    namespaces = [vars(item) for item in (*modules, *hook_objects) if type(getattr(item, "__dict__", None)) is dict]
+    inner = [value for namespace in namespaces for value in namespace.values() if isinstance(value, (list, dict))]
+    return [*namespaces, *inner]
+
+
+def _hooks_of(module: nn.Module) -> list[Any]:
+    hooks = [*forward_pre_hooks(module).values(), *forward_hooks(module).values()]
+    if isinstance(module, Observer):
+        hooks.append(module.watch[0])
+    return hooks
+
+
+def _writable_tensors_of(modules: list[nn.Module]) -> list[Tensor]:
+    """The buffers, and the tensors in plain attributes, that a call may write to."""
+    writers = [module for module in modules if not getattr(type(module), "never_writes_buffers", False)]
+    held = [value for module in writers for value in (*module.buffers(recurse=False), *vars(module).values())]
+    return [value for value in held if isinstance(value, Tensor)]
+
+
+def _refill(container: Any, content: Any) -> None:
+    container.clear()
+    if isinstance(container, list):
+        container.extend(content)
+    else:
+        container.update(content)
 
 
 @contextmanager
 def frozen(model: nn.Module) -> Iterator[None]:
-    """No parameter wants a gradient."""
+    """Inside, no parameter wants a gradient."""
     with ExitStack() as stack:
-        for parameter in (each for each in model.parameters() if each.requires_grad):
-            stack.callback(parameter.requires_grad_, True)
-            parameter.requires_grad_(False)
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                stack.callback(parameter.requires_grad_, True)
+                parameter.requires_grad_(False)
         yield
 
 
 @contextmanager
 def rounding_once(model: nn.Module) -> Iterator[None]:
-    """For many calls between which no weight changes. A layer otherwise rounds its weights on every call."""
+    """Inside, a layer rounds its weights once, and not on every call. So no weight may change there."""
     token = ROUNDED.set({module: {} for module in model.modules()} | (ROUNDED.get() or {}))
     try:
         yield
@@ -124,55 +170,54 @@ def rounding_once(model: nn.Module) -> Iterator[None]:
         ROUNDED.reset(token)
 
 
-def _hooks_of(module: nn.Module) -> list[Any]:
-    watching = module.watch[:1] if isinstance(module, Observer) else ()
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values(), *watching]
-
-
 def require_module(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise ModelError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
-    if isinstance(model, torch.jit.ScriptModule):
+    if is_scripted(model):
         raise ModelError("the model is TorchScript, which cannot be traced; pass the module that it was made from")
     if getattr(model.forward, "__func__", None) is nn.Module.forward:
-        inner = "".join(f", such as its `{name}`" for name in list(model._modules)[:1])
-        raise ModelError(f"this {type(model).__name__} has no `forward`; pass the module that computes{inner}")
+        children = list(child_dict(model))
+        hint = f", such as its `{children[0]}`" if children else ""
+        raise ModelError(f"this {type(model).__name__} has no `forward`; pass the module that computes{hint}")
 
 
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside any DDP, DataParallel and torch.compile wrappers."""
     if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return unwrap(model.module)
-    return unwrap(model._modules["_orig_mod"] or model) if "_orig_mod" in model._modules else model
+    inner = module_inside_compiled(model)
+    return model if inner is None else unwrap(inner)
 
 
 def clone(model: AnyModule) -> AnyModule:
     """A deep copy whose hooks refer to the copy. Attributes that cannot be copied, such as locks, are shared."""
-    memo: dict[int, Any] = {id(x): _on_write(x) for x in (*model.parameters(), *model.buffers()) if _can_wait(x)}
+    tensors = (*model.parameters(), *model.buffers())
+    memo: dict[int, Any] = {id(x): _copy_on_write(x) for x in tensors if _suits_copy_on_write(x)}
     for module in model.modules():
-        for name, value in vars(module).items():
-            if name in _MODULE_FIELDS or isinstance(module, torch.jit.ScriptModule):
-                continue
-            computed = [tensor for tensor in tensors_in(value) if not tensor.is_leaf]
-            memo.update({id(tensor): tensor.detach().clone() for tensor in computed})
+        if is_scripted(module):
+            continue
+        for value in own_attributes(module).values():
+            for tensor in tensors_in(value):
+                if not tensor.is_leaf:  # `deepcopy` refuses a tensor that autograd computed.
+                    memo[id(tensor)] = tensor.detach().clone()
             if not _is_copyable(value):
                 memo[id(value)] = value
     try:
-        with torch.no_grad():  # or the parameters of a TorchScript module would come back as non-leaves
+        with torch.no_grad():  # Otherwise the parameters of a TorchScript module would come back as non-leaves.
             result = copy.deepcopy(model, memo)
     except Exception as error:
         raise ModelError(f"the model cannot be copied ({summary(error)}), and fxquant only works on a copy") from error
     for module in result.modules():
-        holders: list[dict[Any, Any]] = [vars(module), module._forward_hooks, module._forward_pre_hooks]
+        holders: list[dict[Any, Any]] = [vars(module), forward_hooks(module), forward_pre_hooks(module)]
         for holder in holders:
             for key, value in list(holder.items()):
                 if isinstance(value, types.FunctionType) and value.__closure__:
-                    holder[key] = _rebound(value, memo)
+                    holder[key] = _closed_over_copies(value, memo)
     return result
 
 
-def _can_wait(x: Tensor) -> bool:
-    """A large matrix in torch's own memory. One that NumPy or another process can write to is not resizable."""
+def _suits_copy_on_write(x: Tensor) -> bool:
+    """Whether `x` is a large matrix in torch's own memory. Memory that NumPy can write to is not resizable."""
     is_plain = type(x) in (Tensor, nn.Parameter) and x.is_cpu and x.layout == torch.strided and x.is_leaf
     if not is_plain or x.dim() != 2 or x.numel() < MANY_WEIGHTS or x.is_quantized:
         return False
@@ -180,22 +225,24 @@ def _can_wait(x: Tensor) -> bool:
     return storage.resizable() and not storage.is_shared() and storage.nbytes() == x.nbytes
 
 
-def _on_write(x: Tensor) -> Tensor:
-    """A copy that takes no memory until either side is written to."""
-    twin = torch._lazy_clone(x.detach())
-    return nn.Parameter(twin, x.requires_grad) if isinstance(x, nn.Parameter) else twin.requires_grad_(x.requires_grad)
+def _copy_on_write(x: Tensor) -> Tensor:
+    result = lazy_clone(x.detach())
+    if isinstance(x, nn.Parameter):
+        return nn.Parameter(result, x.requires_grad)
+    return result.requires_grad_(x.requires_grad)
 
 
 def _is_copyable(value: Any) -> bool:
-    if not isinstance(value, (Tensor, nn.Module, type, types.FunctionType)) and not hasattr(value, "__deepcopy__"):
-        try:
-            value.__reduce_ex__(4)
-        except TypeError:
-            return False
+    if isinstance(value, (Tensor, nn.Module, type, types.FunctionType)) or hasattr(value, "__deepcopy__"):
+        return True
+    try:
+        value.__reduce_ex__(4)  # `deepcopy` asks for this protocol.
+    except TypeError:
+        return False
     return True
 
 
-def _rebound(function: types.FunctionType, copies: dict[int, Any]) -> types.FunctionType:
+def _closed_over_copies(function: types.FunctionType, copies: dict[int, Any]) -> types.FunctionType:
     """`deepcopy` shares functions, so a closure over the model would go on writing to the original."""
     cells = function.__closure__ or ()
     if not any(id(cell.cell_contents) in copies for cell in cells):

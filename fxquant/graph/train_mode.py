@@ -34,7 +34,7 @@ def only_switching(model: nn.Module) -> Iterator[None]:
 
 
 def switches_mode(train: Callable[..., Any]) -> bool:
-    """Whether it is `train(mode)`, as an override that keeps some norms frozen is."""
+    """Whether the method `train` switches the mode, as an override that keeps some norms frozen does."""
     if getattr(train, "__func__", train) is nn.Module.train:
         return True
     if not callable(train):

@@ -1,4 +1,7 @@
-"""Nested arguments and results: tuples, lists, mappings, dataclasses and plain objects around tensors."""
+"""Nested arguments and results: tuples, lists, mappings, dataclasses and plain objects around tensors.
+
+An object may refer to itself, so each walk carries the ids of the containers above it as `_ancestors`.
+"""
 
 import copy
 import enum
@@ -16,6 +19,9 @@ from fxquant.graph.unread import Unread, kind_of
 
 LITERALS = (type(None), bool, int, float, complex, str, type(...), torch.dtype, torch.device)
 _DIGEST = re.compile("sha256:[0-9a-f]{16}")
+_MIN_TOLERANCE_IN_EPSILONS = 32  # Half precision cannot meet a tolerance that was chosen for float32.
+_ABSOLUTE_TOLERANCE = 1e-7  # A tensor of zeros has no scale for a relative tolerance.
+_MIN_POWER_RATIO = 1e-30  # Infinite noise must still have a logarithm.
 
 Place = tuple[int, ...]
 """The way to a part of a tree. It holds positions, since a key may be the user's data."""
@@ -47,36 +53,36 @@ def with_parts(tree: Any, parts: dict[Any, Any]) -> Any:
         if isinstance(tree, Mapping):
             result[key] = part
         else:
-            object.__setattr__(result, key, part)  # frozen dataclasses refuse setattr
+            object.__setattr__(result, key, part)  # A frozen dataclass refuses setattr.
     return result
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any, _path: tuple[int, ...] = ()) -> Any:
+def map_leaves(function: Callable[[Any], Any], tree: Any, _ancestors: tuple[int, ...] = ()) -> Any:
     """A copy of `tree`, with the same container types, in which `function` has replaced each leaf."""
     parts = parts_of(tree)
     if parts is None:
         return function(tree)
-    if id(tree) in _path:
+    if id(tree) in _ancestors:
         return tree
-    return with_parts(tree, {key: map_leaves(function, part, (*_path, id(tree))) for key, part in parts.items()})
+    return with_parts(tree, {key: map_leaves(function, part, (*_ancestors, id(tree))) for key, part in parts.items()})
 
 
-def leaves(tree: Any, _path: tuple[int, ...] = ()) -> list[Any]:
+def leaves(tree: Any, _ancestors: tuple[int, ...] = ()) -> list[Any]:
     parts = parts_of(tree)
     if parts is None:
         return [tree]
-    if id(tree) in _path:
+    if id(tree) in _ancestors:
         return []
-    return [leaf for part in parts.values() for leaf in leaves(part, (*_path, id(tree)))]
+    return [leaf for part in parts.values() for leaf in leaves(part, (*_ancestors, id(tree)))]
 
 
-def leaves_by_place(tree: Any, _path: tuple[int, ...] = ()) -> dict[Place, Any]:
+def leaves_by_place(tree: Any, _ancestors: tuple[int, ...] = ()) -> dict[Place, Any]:
     parts = parts_of(tree)
     if parts is None:
         return {(): tree}
-    if id(tree) in _path:
+    if id(tree) in _ancestors:
         return {}
-    found = (leaves_by_place(part, (*_path, id(tree))) for part in parts.values())
+    found = (leaves_by_place(part, (*_ancestors, id(tree))) for part in parts.values())
     return {(index, *place): leaf for index, each in enumerate(found) for place, leaf in each.items()}
 
 
@@ -101,21 +107,26 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def named_tensors(tree: Any, name: str, _path: tuple[int, ...] = ()) -> dict[str, Tensor]:
-    """Each under `name` and the keys that lead to it."""
+def named_tensors(tree: Any, name: str, _ancestors: tuple[int, ...] = ()) -> dict[str, Tensor]:
+    """Each tensor of `tree`, under `name` and the keys that lead to the tensor, joined by dots."""
     if isinstance(tree, Tensor):
         return {name: tree}
-    parts = {} if id(tree) in _path else tree._asdict() if hasattr(tree, "_asdict") else parts_of(tree) or {}
-    found = (named_tensors(part, f"{name}.{key}", (*_path, id(tree))) for key, part in parts.items())
-    return {label: x for each in found for label, x in each.items()}
+    if id(tree) in _ancestors:
+        return {}
+    parts = tree._asdict() if hasattr(tree, "_asdict") else parts_of(tree)
+    found: dict[str, Tensor] = {}
+    for key, part in (parts or {}).items():
+        found |= named_tensors(part, f"{name}.{key}", (*_ancestors, id(tree)))
+    return found
 
 
 def without_caches(result: Any) -> Any:
-    """What a language model keeps for its next call is no part of its answer."""
-    parts = parts_of(result) if isinstance(result, (tuple, list, Mapping)) else None
-    if not parts or not any(hasattr(part, "get_seq_length") for part in parts.values()):
+    """A model's result without its KV cache, which is there for the next call and is no part of the answer."""
+    if not isinstance(result, (tuple, list, Mapping)):
         return result
-    return {key: part for key, part in parts.items() if not hasattr(part, "get_seq_length")}
+    parts = parts_of(result) or {}
+    answer = {key: part for key, part in parts.items() if not hasattr(part, "get_seq_length")}
+    return answer if len(answer) < len(parts) else result
 
 
 def with_tensors(tree: Any, tensors: list[Any] | tuple[Any, ...]) -> Any:
@@ -127,9 +138,10 @@ def with_tensors(tree: Any, tensors: list[Any] | tuple[Any, ...]) -> Any:
 def fingerprint(trees: Iterable[Any]) -> str:
     """A hash of the shapes and values of all the tensors."""
     digest = hashlib.sha256()
-    for x in (x for tree in trees for x in tensors_in(tree)):
-        digest.update(str(tuple(x.shape)).encode())
-        digest.update(x.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    for tree in trees:
+        for x in tensors_in(tree):
+            digest.update(str(tuple(x.shape)).encode())
+            digest.update(x.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
@@ -148,21 +160,27 @@ def is_text(value: Any) -> bool:
     return isinstance(value, str) and not isinstance(value, enum.Enum)
 
 
-def describe(tree: Any, _path: tuple[int, ...] = ()) -> str:
+def describe(tree: Any, _ancestors: tuple[int, ...] = ()) -> str:
     """What a trace relies on, as text: structure, ranks, numbers and the digests of strings, but no sizes."""
     parts = parts_of(tree)
-    if parts is None or id(tree) in _path:
-        if isinstance(tree, Tensor):
-            return f"a {tree.dim()}-D tensor"
-        if isinstance(tree, Unread):
-            return f"any {kind_of(tree.hidden)}"
-        if is_text(tree):
-            return repr(digest_of(str(tree)))
-        return repr(tree) if isinstance(tree, (enum.Enum, type, *LITERALS)) else f"a {type(tree).__name__}"
-    described = {key: describe(part, (*_path, id(tree))) for key, part in parts.items()}
+    if parts is None or id(tree) in _ancestors:
+        return _describe_leaf(tree)
+    described = {key: describe(part, (*_ancestors, id(tree))) for key, part in parts.items()}
     if isinstance(tree, (tuple, list)):
         return f"[{', '.join(described.values())}]"
     return "{" + ", ".join(f"{key}: {text}" for key, text in described.items()) + "}"
+
+
+def _describe_leaf(leaf: Any) -> str:
+    if isinstance(leaf, Tensor):
+        return f"a {leaf.dim()}-D tensor"
+    if isinstance(leaf, Unread):
+        return f"any {kind_of(leaf.hidden)}"
+    if is_text(leaf):
+        return repr(digest_of(str(leaf)))
+    if isinstance(leaf, (enum.Enum, type, *LITERALS)):
+        return repr(leaf)
+    return f"a {type(leaf).__name__}"
 
 
 def difference(expected: Any, actual: Any, tolerance: float = 1e-4) -> str | None:
@@ -179,7 +197,8 @@ def difference(expected: Any, actual: Any, tolerance: float = 1e-4) -> str | Non
         if not want.is_floating_point():
             return f"{int((want != got).sum())} of {want.numel()} values differ"
         largest = float(want.detach().nan_to_num(0, 0, 0).abs().max())
-        allowed = max(tolerance, 32 * torch.finfo(want.dtype).eps) * largest + 1e-7
+        allowed = max(tolerance, _MIN_TOLERANCE_IN_EPSILONS * torch.finfo(want.dtype).eps) * largest
+        allowed += _ABSOLUTE_TOLERANCE
         if not torch.allclose(want, got, rtol=0, atol=allowed, equal_nan=True):
             return f"an error of {float((want - got).detach().abs().max()):.3g} in values up to {largest:.3g}"
     return None
@@ -193,7 +212,7 @@ class Noise:
 
     def add(self, expected: Any, actual: Any) -> "Noise":
         for want, got in zip(tensors_in(expected), tensors_in(actual), strict=False):
-            if want.is_floating_point() and want.shape == got.shape:  # a detector's counts may differ
+            if want.is_floating_point() and want.shape == got.shape:  # A detector's counts may differ.
                 want, got = want.detach().float(), got.detach().float()
                 finite = want.isfinite()
                 self.signal += float(want.where(finite, 0).square().sum())
@@ -205,4 +224,4 @@ class Noise:
         """The signal-to-noise ratio; NaN when nothing was compared."""
         if not self.noise:
             return math.inf if self.signal else math.nan
-        return 10 * math.log10(max(self.signal / self.noise, 1e-30))
+        return 10 * math.log10(max(self.signal / self.noise, _MIN_POWER_RATIO))

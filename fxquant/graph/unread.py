@@ -17,14 +17,14 @@ _USES = (
 
 
 class WasRead(BaseException):
-    """Not an Exception, so that the model cannot swallow it."""
+    """The model used an `Unread` value. This is no `Exception`, so that the model cannot swallow it."""
 
     def __init__(self, argument: "Unread") -> None:
         self.argument = argument
 
 
 class Unread:
-    """Passes `isinstance` as the `hidden` value does. Any other use raises `WasRead`."""
+    """A wrapper that passes `isinstance` as the `hidden` value does. Any other use raises `WasRead`."""
 
     __slots__ = ("hidden",)
 
@@ -45,7 +45,7 @@ for _use in _USES:
 
 
 def can_hide(value: Any) -> bool:
-    """None, a flag or a member of an enum cannot be hidden, since code tests it with `is`, which leaves no trace."""
+    """None, flags and members of enums cannot be hidden, since code tests them with `is`, which leaves no trace."""
     return type(value) in _BUILT_IN or isinstance(value, (PurePath, bytes, np.ndarray, np.number))
 
 

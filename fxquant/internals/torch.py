@@ -51,6 +51,10 @@ def non_persistent_names(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
+def set_non_persistent_names(module: nn.Module, names: set[str]) -> None:
+    vars(module)["_non_persistent_buffers_set"] = names
+
+
 def set_member_dicts(
     module: nn.Module,
     *,

@@ -1,10 +1,11 @@
-"""The functions and classes that a file may name without the caller's leave: those that only compute."""
+"""The functions and classes that any file may name. They only compute, and reach nothing outside the model."""
 
 import collections
 import functools
 import inspect
 import math
 import operator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -17,8 +18,10 @@ from fxquant.graph import nodes
 from fxquant.graph.calls import Call
 from fxquant.graph.layers import Geometry
 from fxquant.graph.module import Scope
+from fxquant.graph.operator_libraries import import_library_of
 from fxquant.graph.serialize import METHODS
 from fxquant.graph.stand_ins import Spread
+from fxquant.internals.torch import NN_BUILTINS, is_operator
 from fxquant.targets import FixedRange, Kernel, Target
 
 _REACH_OUTSIDE = frozenset({"from_file", "save", "print", "_print", "warn", "call", "attrgetter", "methodcaller"})
@@ -34,7 +37,7 @@ _OWN: tuple[Any, ...] = (
 
 @functools.cache
 def allowed() -> dict[str, Any]:
-    """By their public names, which outlast a move to another file."""
+    """Each allowed item by its public name, which outlasts a move to another file."""
     overridable = {id(function) for found in torch.overrides.get_overridable_functions().values() for function in found}
 
     def computes(name: str, item: Any) -> bool:
@@ -43,12 +46,11 @@ def allowed() -> dict[str, Any]:
         return inspect.isfunction(item) and (id(item) in overridable or item.__module__ == F.__name__)
 
     table = {f"fxquant.{item.__name__}": item for item in _OWN}
-    for home in (F, torch, torch.fft, torch.linalg, torch.special, torch._C._nn):
+    for home in (F, torch, torch.fft, torch.linalg, torch.special, NN_BUILTINS):
         table |= {f"{home.__name__}.{name}": item for name, item in vars(home).items() if computes(name, item)}
-    for home in (operator, math, torch.return_types):
-        found = {name: item for name, item in vars(home).items() if not name.startswith("_")}
-        is_wanted = inspect.isbuiltin if home is not torch.return_types else lambda item: hasattr(item, "n_fields")
-        table |= {f"{home.__name__}.{name}": item for name, item in found.items() if is_wanted(item)}
+    for home in (operator, math):
+        table |= {name: item for name, item in _public_items(home).items() if inspect.isbuiltin(item)}
+    table |= {name: item for name, item in _public_items(torch.return_types).items() if hasattr(item, "n_fields")}
     table |= {f"torch.Tensor.{name}": item for name in METHODS if callable(item := getattr(torch.Tensor, name, None))}
     layers = (cls for home in vars(nn.modules).values() if inspect.ismodule(home) for cls in vars(home).values())
     table |= {f"torch.nn.{cls.__name__}": cls for cls in layers if is_stock_module(cls)}
@@ -57,18 +59,23 @@ def allowed() -> dict[str, Any]:
     return {name: item for name, item in table.items() if name.rpartition(".")[2] not in _REACH_OUTSIDE}
 
 
+def _public_items(home: ModuleType) -> dict[str, Any]:
+    return {f"{home.__name__}.{name}": item for name, item in vars(home).items() if not name.startswith("_")}
+
+
 def is_stock_module(cls: Any) -> bool:
     return inspect.isclass(cls) and issubclass(cls, nn.Module) and cls.__module__.startswith("torch.nn.modules.")
 
 
 @functools.cache
 def _names() -> dict[int, str]:
+    """By id, the first name of each allowed item."""
     return {id(item): name for name, item in reversed(allowed().items())}
 
 
 def name_of(item: Any) -> str:
-    """Something that is not allowed is named `module:name`, or by its operator, and the caller must bring it."""
-    if isinstance(item, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+    """The name that a file gives `item`. What is not allowed is named `module:name`, and the caller must supply it."""
+    if is_operator(item):
         return f"torch.ops.{item}"
     return _names().get(id(item)) or f"{getattr(item, '__module__', '')}:{item.__name__}"
 
@@ -79,7 +86,8 @@ def find_allowed(name: str) -> Any:
     namespace, op, *overload = name.split(".")[2:]
     if namespace not in _OP_NAMESPACES or op in _REACH_OUTSIDE:
         return None
+    import_library_of(name)
     found: Any = torch.ops
     for part in (namespace, op, *overload):
         found = getattr(found, part, None)
-    return found if isinstance(found, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)) else None
+    return found if is_operator(found) else None

@@ -6,23 +6,28 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import CellType, CodeType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
-import torch
 from torch import nn
 
 from fxquant.errors import CheckpointError
 from fxquant.formats import Format
 from fxquant.graph.trees import parts_of
+from fxquant.internals.torch import is_operator
 from fxquant.saving.allowed import find_allowed, name_of
 
 
 class Brought:
-    """`named_by_model` is slow, so it is the last resort. It gives what the model's own graph names."""
+    """Finds what a file names in the user's code: in `model`, or in the extensions that were `given`.
+
+    `named_by_model` gives what the model's own graph names. It must capture the model, so it is the last resort.
+    """
 
     def __init__(self, model: nn.Module, given: Iterable[Any], named_by_model: Callable[[], Iterable[Any]]) -> None:
-        self._model, self._given, self._named_by_model = model, list(given), functools.cache(named_by_model)
+        self._model = model
+        self._given = list(given)
+        self._named_by_model = functools.cache(named_by_model)
 
     @functools.cached_property
     def _from_extensions(self) -> list[Any]:
@@ -30,27 +35,29 @@ class Brought:
         found: dict[int, Any] = {}
         pending = self._given[::-1]
         while pending:
-            if id(item := pending.pop()) not in found:
+            item = pending.pop()
+            if id(item) not in found:
                 found[id(item)] = item
                 pending += _referred_to(item)
         return list(found.values())
 
     def _from_model(self) -> Iterator[Any]:
+        """The classes of the model's modules, and the dataclasses and named tuples that are defined beside them."""
         classes = dict.fromkeys(type(module) for module in self._model.modules())
         yield from classes
         for home in {cls.__module__ for cls in classes} & sys.modules.keys():
             yield from filter(_is_record, list(vars(sys.modules[home]).values()))
 
     def find(self, name: str) -> Any:
-        """A class or function that has moved to another file is still found."""
-        if (found := find_allowed(name)) is not None:
-            return found
-        for source in (lambda: (*self._from_extensions, *self._from_model()), self._named_by_model):
-            names = {name_of(item): item for item in reversed(list(source())) if _is_named(item)}
-            alike = [item for other, item in names.items() if _is_same_name(other, name)]
-            if name in names or len(alike) == 1:
-                return names.get(name, alike[0])
-        raise CheckpointError(f"it was made with `{name}`, which the model does not bring; pass it in extensions=")
+        """The class or function of this name, even if it has moved to another file."""
+        found = find_allowed(name)
+        if found is None:
+            found = _find_among([*self._from_extensions, *self._from_model()], name)
+        if found is None:
+            found = _find_among(list(self._named_by_model()), name)
+        if found is None:
+            raise CheckpointError(f"it was made with `{name}`, which the model does not bring; pass it in extensions=")
+        return found
 
     def instance(self, name: str, need: str) -> Any:
         """The one object of this class, for a part that a file cannot hold."""
@@ -59,6 +66,15 @@ class Brought:
             if len(found) == 1:
                 return found[0]
         raise CheckpointError(f"it needs {need} from the model, or from one `{name}` in extensions=")
+
+
+def _find_among(items: list[Any], name: str) -> Any:
+    """The first item of this name, or else the only item that has the name in another module, or else None."""
+    by_name = {name_of(item): item for item in reversed(items) if _is_named(item)}
+    if name in by_name:
+        return by_name[name]
+    moved = [item for other, item in by_name.items() if _is_same_name(other, name)]
+    return moved[0] if len(moved) == 1 else None
 
 
 def is_instance(item: Any, name: str) -> bool:
@@ -70,8 +86,7 @@ def _is_same_name(left: str, right: str) -> bool:
 
 
 def _is_named(item: Any) -> bool:
-    is_operator = isinstance(item, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
-    return is_operator or inspect.isclass(item) or inspect.isfunction(item) or inspect.isbuiltin(item)
+    return is_operator(item) or inspect.isclass(item) or inspect.isfunction(item) or inspect.isbuiltin(item)
 
 
 def _is_record(item: Any) -> bool:
@@ -79,14 +94,9 @@ def _is_record(item: Any) -> bool:
 
 
 def _referred_to(item: Any) -> list[Any]:
-    """Code vouches for modules, formats and records from anywhere, but only for the functions of its own package."""
+    """The further objects that the user supplies by passing `item`."""
     if inspect.isfunction(item):
-        cells = (cell.cell_contents for cell in item.__closure__ or () if cell != CellType())
-        named = (item.__globals__[name] for name in _names_in(item.__code__) if name in item.__globals__)
-        homes = [home for home in item.__globals__.values() if inspect.ismodule(home)]
-        dotted = (vars(home)[name] for name in _names_in(item.__code__) for home in homes if name in vars(home))
-        seen = (*cells, *named, *dotted, *(item.__defaults__ or ()))
-        return [other for other in seen if _is_vouched_for(other, item)]
+        return [other for other in _used_by(item) if _is_vouched_for(other, item)]
     if _package(item) in ("torch", "builtins", "fxquant") and _is_named(item):
         return []
     if inspect.isclass(item):
@@ -101,6 +111,16 @@ def _referred_to(item: Any) -> list[Any]:
     return [] if parts is None else [type(item), *parts.values()]
 
 
+def _used_by(function: FunctionType) -> list[Any]:
+    """What a function closes over, the globals that it names, their modules' attributes, and its defaults."""
+    names = _names_in(function.__code__)
+    closed_over = [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
+    named = [function.__globals__[name] for name in names if name in function.__globals__]
+    modules = [module for module in function.__globals__.values() if inspect.ismodule(module)]
+    dotted = [vars(module)[name] for name in names for module in modules if name in vars(module)]
+    return [*closed_over, *named, *dotted, *(function.__defaults__ or ())]
+
+
 def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
@@ -110,8 +130,9 @@ def _package(item: Any) -> str:
 
 
 def _is_vouched_for(item: Any, by: Callable[..., Any]) -> bool:
+    """Code vouches for modules, formats and records from anywhere, but only for the functions of its own package."""
     if inspect.isclass(item):
         return issubclass(item, (nn.Module, Format, enum.Enum)) or _is_record(item)
     if inspect.isfunction(item):
         return _package(item) == _package(by) != "fxquant"
-    return isinstance(item, (nn.Module, Format, torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+    return isinstance(item, (nn.Module, Format)) or is_operator(item)

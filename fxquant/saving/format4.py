@@ -14,7 +14,7 @@ _QUOTED = re.compile(r"""<[^<>]*>|device\([^()]*\)|(?P<text>'(?:[^'\\]|\\.)*'|"(
 
 def upgrade(records: list[dict[str, Any]]) -> None:
     for record in records:
-        if record.get("origin"):  # these formats took attributes such as `type`, and could then not be opened
+        if record.get("origin"):  # These formats stored attributes such as `type`, which a file may not set.
             fields = record.get("fields", {})
             record["fields"] = {name: value for name, value in fields.items() if not hasattr(nn.Module, name)}
         for _, _, target, args, *_ in record.get("graph", ()):

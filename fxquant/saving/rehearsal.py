@@ -1,4 +1,4 @@
-"""Opens a file as `load` will, before `save` moves it into place. The student brings the code, in the model's stead."""
+"""Opens a file as `load` will, before `save` moves it into place. There is no model, so the student gives the code."""
 
 from pathlib import Path
 from typing import Any
@@ -22,15 +22,15 @@ def rehearse_load(writer: ModuleWriter, draft: Path) -> None:
     try:
         with isolated(seed=0), torch.no_grad():
             description, tensors = read_tensors(draft)
-            values = Reader(tensors, first_float(writer.student).device, _AllBrought(writer.values))
+            values = Reader(tensors, first_float(writer.student).device, _WrittenCode(writer.values))
             student = _Reader(writer.values.modules, values).student(description["modules"])
             require_answers(student, description, tensors)
     except Exception as error:
         raise CheckpointError(f"the student cannot be saved, since `load` would fail: {summary(error)}") from error
 
 
-class _AllBrought(Brought):
-    """As if the caller had passed all that the file names."""
+class _WrittenCode(Brought):
+    """Finds all that the file names, as if the caller had passed it."""
 
     def __init__(self, written: Writer) -> None:
         self._named = {name_of(item): item for item in written.named}
@@ -55,9 +55,8 @@ class _Reader(ModuleReader):
 
 
 def _source(record: Record, module: nn.Module) -> nn.Module | None:
-    is_brought = "script" in record or record["origin"] or (record["lacks"] and not find_allowed(record["class"]))
-    if not is_brought:
+    lacks_attributes = record["lacks"] and not find_allowed(record["class"])
+    if not ("script" in record or record["origin"] or lacks_attributes):
         return None
-    if isinstance(module, Captured) and (model_class := info_of(module).stands_for):
-        return shallow_copy(module, model_class, hooks=True)
-    return module
+    model_class = info_of(module).stands_for if isinstance(module, Captured) else None
+    return module if model_class is None else shallow_copy(module, model_class, hooks=True)

@@ -1,4 +1,4 @@
-"""Python values as JSON, and back. A value that JSON has no form for becomes `{tag: content}`."""
+"""Python values as JSON, and back. A value that JSON cannot hold becomes `{tag: content}`."""
 
 import dataclasses
 import enum
@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 
 from fxquant.formats import Format, IntFormat
 from fxquant.formats.float8 import FLOAT8_FORMATS
-from fxquant.graph.stand_ins import StandIn, holds_path
+from fxquant.graph.redaction import RedactedTensor, holds_path
 from fxquant.graph.trees import parts_of
 from fxquant.saving.allowed import name_of
 from fxquant.saving.brought import Brought
@@ -26,16 +26,19 @@ _SEQUENCES: dict[str, Any] = {"tuple": tuple, "size": torch.Size, "set": set, "f
 
 
 class Unstorable(ValueError):
-    """A file has no form for this value, or must not hold it."""
+    """A file cannot hold this value, or must not."""
 
 
 def built_in_format(name: str) -> Format | None:
     integer = re.fullmatch(r"(u?)int(\d\d?)(-narrow)?", name)
-    return IntFormat(int(integer[2]), not integer[1], narrow=bool(integer[3])) if integer else FLOAT8_FORMATS.get(name)
+    if integer is None:
+        return FLOAT8_FORMATS.get(name)
+    unsigned, bits, narrow = integer.groups()
+    return IntFormat(int(bits), not unsigned, narrow=bool(narrow))
 
 
 class Writer:
-    """It gathers the `tensors` and `modules` that values refer to, and the classes and functions `named`."""
+    """Turns values into JSON. It gathers the `tensors` and `modules` that they refer to, and the code `named`."""
 
     def __init__(self, root: nn.Module) -> None:
         self._keys = {x: f"state/{name}" for name, x in (*root.named_buffers(), *root.named_parameters())}
@@ -53,11 +56,11 @@ class Writer:
         return name_of(item)
 
     def plain(self, value: Any) -> Any:
-        """Literals, nodes, and the built-in containers of them."""
+        """Write literals, nodes, and the built-in containers of these."""
         return self._literal(value, self.plain)
 
     def setting(self, value: Any) -> Any:
-        """What is plain and no path, or refers to a parameter or buffer."""
+        """Write a plain value that is no path, or a reference to a parameter or buffer."""
         if holds_path(value):
             raise Unstorable("it is a path")
         if isinstance(value, Tensor) and value in self._keys:
@@ -72,10 +75,11 @@ class Writer:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
             return {"array": self.anything(torch.tensor(value))}
         if isinstance(value, nn.Module):
-            if self._numbers.setdefault(id(value), len(self.modules)) == len(self.modules):
+            if id(value) not in self._numbers:
+                self._numbers[id(value)] = len(self.modules)
                 self.modules.append(value)
             return {"module": self._numbers[id(value)]}
-        if isinstance(value, StandIn):
+        if isinstance(value, RedactedTensor):
             return {"stand_in": self.plain(list(vars(value).values()))}
         if isinstance(value, Format) and built_in_format(value.name) == value:
             return {"format": value.name}
@@ -85,13 +89,15 @@ class Writer:
             return {"named": self.name_of(value)}
         if holds_path(value) or inspect.ismethod(value):
             raise Unstorable("it is a path or a method")
-        if (parts := parts_of(value)) is not None and type(value).__module__ not in _PLAIN_HOMES:
+        parts = parts_of(value)
+        if parts is not None and type(value).__module__ not in _PLAIN_HOMES:
             return {"object": self._object(value, parts)}
         return self._literal(value, self.anything)
 
     def fields(self, found: Mapping[str, Any], write: Callable[[Any], Any]) -> dict[str, Any]:
-        """Those that can be stored, and the names of the others."""
-        stored, lacking = {}, []
+        """The fields that can be stored, and the names of the other fields."""
+        stored = {}
+        lacking = []
         for name, value in found.items():
             before = set(self.tensors)
             try:
@@ -111,7 +117,8 @@ class Writer:
         return record
 
     def _literal(self, value: Any, write: Callable[[Any], Any]) -> Any:
-        value = value.item() if isinstance(value, np.generic) else value
+        if isinstance(value, np.generic):
+            value = value.item()
         if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
             return value
         if type(value) in (float, complex):
@@ -132,7 +139,8 @@ class Writer:
             return {"dict": [[write(key), write(item)] for key, item in value.items()]}
         for tag, cls in _SEQUENCES.items():
             if type(value) is cls:
-                return {tag: [write(item) for item in (sorted(value, key=str) if "set" in tag else value)]}
+                items = sorted(value, key=str) if cls in (set, frozenset) else value
+                return {tag: [write(item) for item in items]}
         raise Unstorable(f"a file cannot hold a {type(value).__name__}")
 
 
@@ -161,7 +169,7 @@ class Reader:
             case {"module": number}:
                 return self.modules[number]
             case {"stand_in": fields}:
-                return StandIn(*self.plain(fields, {})).values().to(self._device)
+                return RedactedTensor(*self.plain(fields, {})).values().to(self._device)
             case {"format": name}:
                 return built_in_format(name)
             case {"enum": [cls, name]}:
@@ -178,16 +186,15 @@ class Reader:
         return {name: self.anything(value) for name, value in record["fields"].items()}
 
     def _object(self, record: dict[str, Any]) -> Any:
-        """Built as unpickling would, but none of the class's own code runs."""
-        cls, items, fields = self.brought.find(record["class"]), self.anything(record["items"]), self.fields(record)
+        """Build an object as unpickling would, but run none of the class's own code."""
+        cls = self.brought.find(record["class"])
+        items = self.anything(record["items"])
+        fields = self.fields(record)
         if not hasattr(cls, "__mro__") or nn.Module in cls.__mro__:
             raise ValueError(f"`{record['class']}` is not a class of plain objects")
         if cls.__module__ == "torch.return_types":
             return cls(list(items.values()))
-        base: Any = next(base for base in (tuple, list, OrderedDict, dict, object) if issubclass(cls, base))
-        result = tuple.__new__(cls, items.values()) if base is tuple else base.__new__(cls)
-        for key, item in items.items() if base is not tuple else ():
-            list.append(result, item) if base is list else base.__setitem__(result, key, item)
+        result = _new_instance(cls, items)
         if record["lacks"]:
             like = self.brought.instance(record["class"], f"the fields {record['lacks']}")
             fields |= {name: getattr(like, name) for name in record["lacks"]}
@@ -217,3 +224,17 @@ class Reader:
             "dict": lambda: dict(read(content)),
         }
         return makers[tag]()
+
+
+def _new_instance(cls: Any, items: dict[Any, Any]) -> Any:
+    """An object that holds `items`, made by the methods of its built-in base class alone."""
+    base: Any = next(base for base in (tuple, list, OrderedDict, dict, object) if issubclass(cls, base))
+    if base is tuple:
+        return tuple.__new__(cls, items.values())
+    result = base.__new__(cls)
+    if base is list:
+        list.extend(result, items.values())
+    else:
+        for key, item in items.items():
+            base.__setitem__(result, key, item)
+    return result

@@ -1,4 +1,4 @@
-"""Trace, check against the model, make the guilty module opaque, and try again."""
+"""Traces a model and checks the graph. A module whose trace is wrong keeps its Python, and the rest is traced again."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -23,13 +23,14 @@ from fxquant.graph.trees import describe, difference, tensors_in
 from fxquant.integrations.transformers.hosting import Host, has_generate
 from fxquant.tracing import modes
 from fxquant.tracing.caches import forget_caches
-from fxquant.tracing.ones import mark_guards_that_matter_at_one
 from fxquant.tracing.prepare import bake_weights, probes, stateful_modules, working_copy
+from fxquant.tracing.size_one import mark_guards_that_matter_at_one
 from fxquant.tracing.symbols import Untraceable
 from fxquant.tracing.tracer import Tracer, intercepted, is_leaf
 
 KEEPS_STATE = "it keeps state from one call to the next"
 _CALLS_KEPT = 16
+"""A child of an opaque module is checked on this many of its calls, and on one for each further branch."""
 
 
 def capture(
@@ -54,7 +55,8 @@ def capture(
 
 def capture_with(capturer: "Capturer", model: nn.Module, example_inputs: Any, others: list[Call]) -> Captured:
     with isolated(), _plain_attention():
-        work, example = working_copy(model), Call.of(example_inputs)
+        work = working_copy(model)
+        example = Call.of(example_inputs)
         try:
             example.dry_run(work)
         except Exception as error:
@@ -65,21 +67,13 @@ def capture_with(capturer: "Capturer", model: nn.Module, example_inputs: Any, ot
         bake_weights(work)
         for path, module in work.named_modules():
             vars(module)[ORIGIN] = Origin.of(path, module)
-        host, graph = Host(work) if has_generate(work) else None, capturer.capture(work, calls, is_model=True)
+        host = Host(work) if has_generate(work) else None  # It must see the modules before capture swaps any.
+        graph = capturer.capture(work, calls, is_model=True)
         if not isinstance(graph, Captured):
             graph = Captured.around(graph, running_python(), type(graph))
         graph.set_example(example, axes)
         info_of(graph).trainable = capturer.trainable
-        for call, result in zip(calls, expected, strict=True):
-            try:
-                problem = difference(result, call.dry_run(graph))
-            except Exception as error:
-                problem = summary(error)
-            if problem:
-                raise CaptureError(
-                    f"the captured graph gives {problem}, and no one module is to blame. "
-                    "The model may depend on state outside itself, or on unseeded randomness"
-                )
+        _require_same_results(graph, calls, expected)
         for _, region in regions(graph):
             annotate_with_own_example(region)
         mark_guards_that_matter_at_one(graph, model, graph.example or example)
@@ -88,15 +82,31 @@ def capture_with(capturer: "Capturer", model: nn.Module, example_inputs: Any, ot
         return graph
 
 
+def _require_same_results(graph: Captured, calls: list[Call], expected: list[Any]) -> None:
+    for call, result in zip(calls, expected, strict=True):
+        try:
+            problem = difference(result, call.dry_run(graph))
+        except Exception as error:
+            problem = summary(error)
+        if problem:
+            raise CaptureError(
+                f"the captured graph gives {problem}, and no one module is to blame. "
+                "The model may depend on state outside itself, or on unseeded randomness"
+            )
+
+
 def capture_below(model: Captured, examples: dict[str, Call], leaves: Iterable[type[nn.Module]] = ()) -> None:
     """Capture the modules at these paths too, which lie below opaque ones on branches that were not taken."""
     capturer = Capturer(info_of(model).trainable, tuple(leaves))
     with isolated(), _plain_attention():
         for path, example in examples.items():
-            if not isinstance(child := fetch(model, path), Captured):
-                swap_modules(model, {child: (result := capturer.capture(child, [example]))})
-                for _, region in regions(result):
-                    annotate_with_own_example(region)
+            child = fetch(model, path)
+            if isinstance(child, Captured):
+                continue
+            result = capturer.capture(child, [example])
+            swap_modules(model, {child: result})
+            for _, region in regions(result):
+                annotate_with_own_example(region)
 
 
 @contextmanager
@@ -147,7 +157,7 @@ class Capturer:
                 graph = self._checked_trace(tracer, calls)
             except Untraceable as refusal:
                 path = refusal.path
-                while path in tracer.opaque:
+                while path in tracer.opaque:  # That module is opaque already, so its parent is to blame.
                     path = path.rpartition(".")[0]
                 tracer.opaque[path] = refusal.reason
                 continue
@@ -160,7 +170,10 @@ class Capturer:
         return module
 
     def _checked_trace(self, tracer: Tracer, calls: list[Call]) -> Captured:
-        """Much code resizes or pads only if two sizes differ. If that does no harm elsewhere, it always runs."""
+        """Trace and check. If a guard on sizes breaks, try the path for unequal sizes, which may serve all sizes.
+
+        Much code resizes or pads only if two sizes differ, and would change nothing if it always ran.
+        """
         try:
             graph = self._trace_both_modes(tracer, calls[0])
             self._check(tracer, graph, calls)
@@ -195,6 +208,7 @@ class Capturer:
                 differing = modes.differing_modules(graph, in_training)
             except Untraceable as refusal:
                 differing = [refusal.path]
+            # A module without weights loses nothing as one node, and then follows the mode by itself.
             weightless = {path for path in differing if path and not list(fetch(tracer.root, path).parameters())}
             if weightless - tracer.kept_whole:
                 tracer.kept_whole |= weightless
@@ -212,7 +226,7 @@ class Capturer:
     def _check(self, tracer: Tracer, graph: Captured, calls: list[Call]) -> None:
         """Raise `Untraceable` for the module to blame, if the graph does not do what the module does."""
         for call in calls:
-            expected = _original(tracer, call)
+            expected = _run_python(tracer, call)
             try:
                 problem = difference(expected, call.dry_run(graph, graph.forward))
             except Exception as error:
@@ -226,10 +240,9 @@ class Capturer:
             child = fetch(tracer.root, path)
             if is_leaf(child, self.leaf_types) or path in tracer.opaque:
                 continue
-            inside = {
-                name.removeprefix(path + "."): why for name, why in tracer.opaque.items() if name.startswith(path + ".")
-            }
-            alone = Tracer(child, False, self.leaf_types, inside)
+            prefix = f"{path}."
+            opaque = {name.removeprefix(prefix): why for name, why in tracer.opaque.items() if name.startswith(prefix)}
+            alone = Tracer(child, False, self.leaf_types, opaque)
             try:
                 self._check(alone, alone.trace(seen[0]), seen)
             except Untraceable as refusal:
@@ -237,11 +250,12 @@ class Capturer:
         return ""
 
 
-def _original(tracer: Tracer, call: Call) -> Any:
+def _run_python(tracer: Tracer, call: Call) -> Any:
     return call.dry_run(tracer.root, None if tracer.is_model else tracer.root.forward)
 
 
 def _blame_failure(graph: Captured, call: Call, error: Exception) -> Untraceable:
+    """Run the graph again node by node, to find the module whose node raised `error`."""
     started: list[fx.Node] = []
 
     def step(graph: Captured, node: fx.Node, values: analysis.Values) -> Any:
@@ -263,22 +277,26 @@ def _blame_failure(graph: Captured, call: Call, error: Exception) -> Untraceable
 def _record_calls(tracer: Tracer, calls: list[Call], only: Iterable[str] | None = None) -> dict[str, list[Call]]:
     """The calls that the outermost submodules, or the outermost of `only`, receive: one per shape and branch."""
     seen: dict[str, dict[Any, Call]] = {}
-    visited: list[str] = []
+    visited: list[str] = []  # The recorded module that is running, and all that it has called so far.
 
     def record(path: str, _: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        if visited or (only is not None and path not in only):
-            visited.extend([path] if visited else [])
+        if visited:
+            visited.append(path)
+            return forward(*args, **kwargs)
+        if only is not None and path not in only:
             return forward(*args, **kwargs)
         call = Call(args, kwargs).copy()
         visited.append(path)
         result = forward(*args, **kwargs)
-        kept, branch = seen.setdefault(path, {}), frozenset(visited)
-        if len(kept) < _CALLS_KEPT or all(key[0] != branch for key in kept):
-            kept.setdefault((branch, describe(call), *(x.shape for x in tensors_in(call))), call)
+        branch = frozenset(visited)
         visited.clear()
+        kept = seen.setdefault(path, {})
+        is_new_branch = all(key[0] != branch for key in kept)
+        if len(kept) < _CALLS_KEPT or is_new_branch:
+            kept.setdefault((branch, describe(call), *(x.shape for x in tensors_in(call))), call)
         return result
 
     with intercepted(tracer.root, record):
         for call in calls:
-            _original(tracer, call)
+            _run_python(tracer, call)
     return {path: list(kept.values()) for path, kept in seen.items()}

@@ -1,4 +1,4 @@
-"""One graph for the start of a model whose later Python cannot be traced, with the graphs below it written in."""
+"""One graph for the start of a model whose later Python cannot be traced. The graphs of its children are inlined."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from fxquant.graph import analysis, nodes
 from fxquant.graph.calls import Call
 from fxquant.graph.info import info_of
 from fxquant.graph.module import OPAQUE, Captured, Scope, fetch, join, opaque_modules, regions, shallow_copy
+from fxquant.internals.torch import child_dict
 from fxquant.tracing.symbols import Untraceable
 from fxquant.tracing.tracer import Tracer, intercepted
 
@@ -21,13 +22,14 @@ def holds(outer: str, inner: str) -> bool:
 
 
 def flattened(model: Captured, example: Call, names: Sequence[str]) -> tuple[Captured, dict[str, Any]]:
-    """A graph in which these modules have run, and the results of those that were graphs of their own."""
+    """A graph in which these modules have run, and by path the results of the graphs that were inlined."""
     opened = {path for path in opaque_modules(model) if any(holds(path, name) for name in names)}
     if not opened:
         return model, {}
     graphs = {path: graph for path, graph in regions(model) if path and not any(holds(path, each) for each in opened)}
     root: nn.Module = model
-    if model.is_opaque and (model_class := info_of(model).stands_for):
+    model_class = info_of(model).stands_for
+    if model.is_opaque and model_class is not None:
         root = shallow_copy(model, model_class, hooks=True)
     # The trace ends when the last of these has returned for the last time.
     awaited = {next((path for path in graphs if holds(path, name)), name) for name in names}
@@ -42,15 +44,15 @@ def flattened(model: Captured, example: Call, names: Sequence[str]) -> tuple[Cap
             f"`{refusal.path or 'the model'}` cannot be part of a graph, since {refusal.reason}. Name earlier modules"
         ) from None
     info_of(result).inherit(info_of(model))
-    for module in (fetch(result, path) for path in opened):
-        vars(module).pop(OPAQUE, None)
+    for path in opened:
+        vars(fetch(result, path)).pop(OPAQUE, None)
     results: dict[str, list[Any]] = {}
     for node in result.graph.find_nodes(op="call_module"):
         if node.target in graphs:
-            results.setdefault(node.target, []).append(_write_in(result, node, graphs[node.target]))
+            results.setdefault(node.target, []).append(_inline(result, node, graphs[node.target]))
     for path in results:
         outer, _, name = path.rpartition(".")
-        fetch(result, outer)._modules[name] = shallow_copy(graphs[path], Scope)
+        child_dict(fetch(result, outer))[name] = shallow_copy(graphs[path], Scope)
     result.recompile()
     return result, {path: found[0] if len(found) == 1 else found for path, found in results.items()}
 
@@ -59,7 +61,8 @@ def _count_calls(root: nn.Module, example: Call, paths: set[str]) -> Counter[str
     counts = Counter[str]()
 
     def count(path: str, _: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        counts.update({path} & paths)
+        if path in paths:
+            counts[path] += 1
         return forward(*args, **kwargs)
 
     with intercepted(root, count):
@@ -67,34 +70,46 @@ def _count_calls(root: nn.Module, example: Call, paths: set[str]) -> Counter[str
     return counts
 
 
-def _tensors(value: Any) -> list[fx.Node]:
+def _tensor_nodes(value: Any) -> list[fx.Node]:
     """The nodes of a nested value, in the order of its tensors."""
-    found: list[fx.Node] = []
-    fx.node.map_arg(value, found.append)
-    return [each for node in found for each in (_tensors(node.args) if node.meta.get("assembles") else [node])]
+    outermost: list[fx.Node] = []
+    fx.node.map_arg(value, outermost.append)
+    found = []
+    for node in outermost:
+        found += _tensor_nodes(node.args) if node.meta.get("assembles") else [node]
+    return found
 
 
-def _write_in(outer: Captured, call: fx.Node, inner: Captured) -> Any:
+def _inline(outer: Captured, call: fx.Node, inner: Captured) -> Any:
     """Replace a call of `inner` by its nodes, and return its result."""
-    path, graph = str(call.target), outer.graph
+    path = str(call.target)
+    graph = outer.graph
     given = analysis.bind(inner, Call(call.args, dict(call.kwargs)))
     copies: dict[fx.Node, Any] = {node: given[node.name] for node in inner.graph.find_nodes(op="placeholder")}
     with graph.inserting_before(call):
-        for node in (node for node in inner.graph.nodes if node.op not in ("placeholder", "output")):
-            copies[node] = copy = graph.node_copy(node, copies.__getitem__)
-            copy.target = join(path, str(node.target)) if node.op in ("call_module", "get_attr") else node.target
+        for node in inner.graph.nodes:
+            if node.op in ("placeholder", "output"):
+                continue
+            copy = copies[node] = graph.node_copy(node, copies.__getitem__)
+            if node.op in ("call_module", "get_attr"):
+                copy.target = join(path, str(node.target))
+            module = fetch(inner, str(node.target)) if node.op == "call_module" else None
             copy.meta["owner"] = join(path, node.meta.get("owner", ""))
-            copy.meta["assembles"] = node.op == "call_module" and isinstance(
-                fetch(inner, str(node.target)), nodes.Assemble
-            )
+            copy.meta["assembles"] = isinstance(module, nodes.Assemble)
     result = fx.node.map_arg(inner.graph.output_node().args[0], copies.__getitem__)
     for user in list(call.users):
         user.args, user.kwargs = fx.node.map_arg((user.args, user.kwargs), lambda x: result if x is call else x)
     graph.erase_node(call)
+    _remove_unpacking(graph, result)
+    return result
+
+
+def _remove_unpacking(graph: fx.Graph, result: Any) -> None:
+    """Some tensors were packed only to pass from one graph to the other. Their readers now read them directly."""
     for unpacking in graph.find_nodes(op="call_function", target=nodes.unpack):
-        if not isinstance(value := unpacking.args[0], fx.Node) or value.meta.get("assembles") or value is result:
-            for item in list(unpacking.users):  # what was packed only to be handed over
-                item.replace_all_uses_with(_tensors(value)[item.args[1]])
+        value = unpacking.args[0]
+        if not isinstance(value, fx.Node) or value.meta.get("assembles") or value is result:
+            for item in list(unpacking.users):
+                item.replace_all_uses_with(_tensor_nodes(value)[item.args[1]])
                 graph.erase_node(item)
             graph.erase_node(unpacking)
-    return result

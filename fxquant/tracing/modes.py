@@ -1,6 +1,6 @@
 """One graph for both modes: trace in each, and let whatever differs read the flag at run time."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from typing import Any
 
 import torch
@@ -25,11 +25,12 @@ def _is_dropout(node: fx.Node) -> bool:
 
 
 def _is_bookkeeping(node: fx.Node) -> bool:
+    """Whether the node only updates a module's state, as a BatchNorm counts its batches."""
     on_state = all(source.op == "get_attr" for source in node.all_input_nodes)
     return node.op == "call_method" and bool(node.meta.get("writes")) and on_state and not (node.users or node.kwargs)
 
 
-def _flat(node: fx.Node) -> list[Any]:
+def _flat_arguments(node: fx.Node) -> list[Any]:
     found: list[Any] = []
     fx.node.map_aggregate((node.args, node.kwargs), found.append)
     return found
@@ -40,66 +41,87 @@ def _kind(graph: Captured, node: fx.Node) -> Any:
     module = fetch(graph, str(node.target)) if node.op == "call_module" else None
     if isinstance(module, nodes.Assemble):
         return describe(module.template)
-    layout = repr(fx.node.map_aggregate((node.args, node.kwargs), lambda a: isinstance(a, fx.Node)))
-    return (node.op, module.watch[0] if isinstance(module, nodes.Observer) else node.target, layout)
+    target = module.watch[0] if isinstance(module, nodes.Observer) else node.target
+    layout = repr(fx.node.map_aggregate((node.args, node.kwargs), lambda argument: isinstance(argument, fx.Node)))
+    return node.op, target, layout
 
 
 def merge(in_eval: Captured, in_training: Captured) -> bool:
     """Edit `in_training` to serve both modes. False, with nothing edited, if they differ in more than literals."""
-    twins: dict[fx.Node, fx.Node] = {}
-    pairs: dict[fx.Node, fx.Node | None] = {}
-
-    def same_input(trained: fx.Node, evaluated: fx.Node) -> bool:
-        if trained.op != "get_attr" or evaluated.op != "get_attr":
-            return twins.get(trained) is evaluated
-        left, right = fetch(in_training, str(trained.target)), fetch(in_eval, str(evaluated.target))
-        return trained.target == evaluated.target and (
-            left is right or not isinstance(left, Tensor) or torch.equal(left, right)
-        )
-
-    pending = _operations(in_eval)[::-1]
-    for node in _operations(in_training):
-        other = pending[-1]
-        if _kind(in_training, node) == _kind(in_eval, other) and all(
-            same_input(a, b) for a, b in zip(_flat(node), _flat(other), strict=True) if isinstance(a, fx.Node)
-        ):
-            twins[node] = pairs[node] = pending.pop()
-        elif _is_dropout(node) and node.args[0] in twins:
-            twins[node], pairs[node] = twins[node.args[0]], None  # type: ignore[index]
-        elif _is_bookkeeping(node):
-            pairs[node] = None
-        else:
-            return False
-    for node, twin in pairs.items():
+    twins = _match(in_eval, in_training)
+    if twins is None:
+        return False
+    for node, twin in twins.items():
         with in_training.graph.inserting_before(node):
-            _follow_flag(node, twin)
+            if twin is None:
+                _run_only_in_training(node)
+            else:
+                _choose_literals_by_mode(node, twin)
     in_training.recompile()
     return True
 
 
-def _follow_flag(node: fx.Node, twin: fx.Node | None) -> None:
-    graph, owner = node.graph, node.meta["owner"]
-    if twin is None and _is_dropout(node):
+def _match(in_eval: Captured, in_training: Captured) -> dict[fx.Node, fx.Node | None] | None:
+    """Each operation of train mode with its twin in eval mode, or with None if eval mode may skip it."""
+    twins: dict[fx.Node, fx.Node | None] = {}
+    values: dict[Any, fx.Node] = {}  # From a node of train mode to the node that gives its value in eval mode.
+
+    def is_same_input(trained: fx.Node, evaluated: fx.Node) -> bool:
+        if trained.op != "get_attr" or evaluated.op != "get_attr":
+            return values.get(trained) is evaluated
+        if trained.target != evaluated.target:
+            return False
+        left = fetch(in_training, str(trained.target))
+        right = fetch(in_eval, str(evaluated.target))
+        return left is right or not isinstance(left, Tensor) or torch.equal(left, right)
+
+    def are_twins(trained: fx.Node, evaluated: fx.Node) -> bool:
+        if _kind(in_training, trained) != _kind(in_eval, evaluated):
+            return False
+        pairs = zip(_flat_arguments(trained), _flat_arguments(evaluated), strict=True)
+        return all(is_same_input(left, right) for left, right in pairs if isinstance(left, fx.Node))
+
+    unmatched = deque(_operations(in_eval))
+    for node in _operations(in_training):
+        if are_twins(node, unmatched[0]):
+            twins[node] = values[node] = unmatched.popleft()
+        elif _is_dropout(node) and node.args[0] in values:
+            twins[node] = None
+            values[node] = values[node.args[0]]
+        elif _is_bookkeeping(node):
+            twins[node] = None
+        else:
+            return None
+    return twins
+
+
+def _run_only_in_training(node: fx.Node) -> None:
+    graph = node.graph
+    owner = node.meta["owner"]
+    if _is_dropout(node):
         node.update_kwarg("training", _flag(graph, owner) if node.kwargs["training"] else False)
-    elif twin is None:
-        call = graph.call_function(nodes.when_training, (_flag(graph, owner), str(node.target), *node.args))
-        call.meta["owner"] = owner
-        graph.erase_node(node)
-    elif node.target is nodes.guard:
-        node.update_arg(1, twin.args[1])
-    else:
-        others = iter(_flat(twin))
+        return
+    call = graph.call_function(nodes.when_training, (_flag(graph, owner), str(node.target), *node.args))
+    call.meta["owner"] = owner
+    graph.erase_node(node)
 
-        def choose(value: Any) -> Any:
-            other = next(others)
-            if isinstance(value, fx.Node) or repr(value) == repr(other):
-                return value
-            flag = _flag(graph, owner)
-            return (
-                flag if value is True and other is False else graph.call_function(nodes.by_mode, (flag, value, other))
-            )
 
-        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), choose)
+def _choose_literals_by_mode(node: fx.Node, twin: fx.Node) -> None:
+    if node.target is nodes.guard:
+        node.update_arg(1, twin.args[1])  # Only the message can differ, and that of eval mode serves both.
+        return
+    eval_arguments = iter(_flat_arguments(twin))
+
+    def choose(in_training: Any) -> Any:
+        in_eval = next(eval_arguments)
+        if isinstance(in_training, fx.Node) or repr(in_training) == repr(in_eval):
+            return in_training
+        flag = _flag(node.graph, node.meta["owner"])
+        if in_training is True and in_eval is False:
+            return flag
+        return node.graph.call_function(nodes.by_mode, (flag, in_training, in_eval))
+
+    node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), choose)
 
 
 def differing_modules(in_eval: Captured, in_training: Captured) -> list[str]:
@@ -117,12 +139,14 @@ def differing_modules(in_eval: Captured, in_training: Captured) -> list[str]:
 
 
 def forbid_training(graph: Captured, paths: list[str]) -> None:
+    """Make the graph raise an error if one of these modules is in train mode."""
     first = next(node for node in graph.graph.nodes if node.op != "placeholder")
     with graph.graph.inserting_before(first):
         for path in paths:
+            subject = f"`{path}`" if path else "the model"
             message = (
-                f"{f'`{path}`' if path else 'the model'} takes another path in train mode, and this graph holds only "
-                "the eval path. Call .eval(), or pass trainable=True to capture or quantize"
+                f"{subject} takes another path in train mode, and this graph holds only the eval path. "
+                "Call .eval(), or pass trainable=True to capture or quantize"
             )
             graph.graph.call_function(nodes.guard_eval_mode, (_flag(graph.graph, path), message))
     graph.recompile()

@@ -13,17 +13,23 @@ from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.state import clone, isolated, own_attributes, preserved, require_module, unwrap
 from fxquant.graph.train_mode import set_mode
 from fxquant.graph.trees import LITERALS, describe, difference, leaves
+from fxquant.internals.torch import child_dict, forward_pre_hooks, is_scripted, pruned_tensor_name, undo_compile
+
+_PROBED_BATCH_SIZES = (1, 2, 3, 5)
+"""Small batches run quickly, and with several it is unlikely that a wrong reshape happens to fit them all."""
+_MAX_BATCH_SIZE = 4
+"""A further input is there for its other sizes or its values, so its batch is cut to save time."""
 
 
 def working_copy(model: nn.Module) -> nn.Module:
+    """A copy in eval mode, without the wrappers of DDP and `torch.compile` at any depth."""
     require_module(model)
     result = clone(unwrap(model))
     for module in list(result.modules()):
-        vars(module).pop("_compiled_call_impl", None)
-        if not isinstance(module, torch.jit.ScriptModule):
-            module._modules.update(
-                {name: unwrap(child) for name, child in module._modules.items() if child is not None}
-            )
+        undo_compile(module)
+        if not is_scripted(module):
+            children = child_dict(module)
+            children.update({name: unwrap(child) for name, child in children.items() if child is not None})
     return set_mode(result, False)
 
 
@@ -31,15 +37,15 @@ def bake_weights(model: nn.Module) -> None:
     """Replace parametrized and pruned weights by their effective values."""
     for module in list(model.modules()):
         if parametrize.is_parametrized(module):
-            # Not remove_parametrizations: it edits a class that the caller's model shares with this copy.
+            # `remove_parametrizations` would edit a class that the caller's model shares with this copy.
             values = {name: getattr(module, name).detach().clone() for name in module.parametrizations}  # type: ignore[union-attr]
             module.__class__ = parametrize.type_before_parametrizations(module)
             del module.parametrizations
             for name, value in values.items():
                 module.register_parameter(name, nn.Parameter(value))
-        for hook in list(module._forward_pre_hooks.values()):
+        for hook in list(forward_pre_hooks(module).values()):
             if isinstance(hook, prune.BasePruningMethod):
-                prune.remove(module, hook._tensor_name)
+                prune.remove(module, pruned_tensor_name(hook))
             elif isinstance(hook, WeightNorm):
                 nn.utils.remove_weight_norm(module, hook.name)
             elif isinstance(hook, SpectralNorm):
@@ -50,21 +56,33 @@ def probes(model: nn.Module, example: Call, axes: BatchAxes | None, more: list[C
     """Calls like the example that the model accepts: other values, at other batch sizes and at its own."""
     with isolated(seed=0):
         if axes:
-            size = example.batch_size(axes)
-            calls = [example.resized(axes, other).perturbed() for other in (1, 2, 3, 5) if other != size]
-            calls.append(example.resized(axes, min(size, 2)).perturbed(-1.0))
-            if (leading := leading_axes(example)) != axes and 0 in leading:  # time, if the batch comes second
-                calls.append(example.resized(leading, example.batch_size(leading) + 1).perturbed())
-            fitting = [call for call in more if describe(call) == describe(example) and call.batch_size(axes) > 4]
-            more = [call.resized(axes, 4) if any(call is other for other in fitting) else call for call in more]
-        else:  # a batch may also be a list of tensors
+            calls = _at_other_batch_sizes(example, axes)
+            calls += [_with_small_batch(call, example, axes) for call in more]
+        else:  # A batch may also be a list of tensors.
             doubled = tuple(value * 2 if isinstance(value, list) else value for value in example.args)
-            calls = [Call(doubled, example.kwargs).perturbed(), example.perturbed(-1.0)]
-    return [call for call in calls + more if call.is_accepted_by(model)]
+            calls = [Call(doubled, example.kwargs).perturbed(), example.perturbed(-1.0), *more]
+    return [call for call in calls if call.is_accepted_by(model)]
+
+
+def _at_other_batch_sizes(example: Call, axes: BatchAxes) -> list[Call]:
+    own_size = example.batch_size(axes)
+    calls = [example.resized(axes, size).perturbed() for size in _PROBED_BATCH_SIZES if size != own_size]
+    calls.append(example.resized(axes, min(own_size, 2)).perturbed(-1.0))
+    leading = leading_axes(example)
+    if leading != axes and 0 in leading:  # The batch comes second, so the first axis is time.
+        calls.append(example.resized(leading, example.batch_size(leading) + 1).perturbed())
+    return calls
+
+
+def _with_small_batch(call: Call, example: Call, axes: BatchAxes) -> Call:
+    """The example's batch axes hold only for a call of the same structure."""
+    if describe(call) == describe(example) and call.batch_size(axes) > _MAX_BATCH_SIZE:
+        return call.resized(axes, _MAX_BATCH_SIZE)
+    return call
 
 
 def stateful_modules(root: nn.Module, call: Call) -> list[str]:
-    """Modules that a second call leaves otherwise than the first did. A cache is not state in this sense."""
+    """The paths of the modules whose attributes a second call changes again. A cache does not count as state."""
 
     def snapshot() -> dict[str, list[Any]]:
         return {
@@ -74,7 +92,7 @@ def stateful_modules(root: nn.Module, call: Call) -> list[str]:
                 if isinstance(leaf, (Tensor, *LITERALS)) and not isinstance(leaf, nn.Parameter)
             ]
             for path, module in root.named_modules()
-            if not isinstance(module, (torch.jit.ScriptModule, torch.fx.GraphModule))
+            if not is_scripted(module) and not isinstance(module, torch.fx.GraphModule)
         }
 
     with isolated(seed=0), preserved(root.modules()), torch.no_grad():

@@ -1,8 +1,8 @@
 """Turns each torch call on real tensors into a node."""
 
+import functools
 import json
 import operator
-import types
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,36 +20,18 @@ from fxquant.graph.devices import names_device
 from fxquant.graph.module import ANCHOR, CapturedGraph, first_float
 from fxquant.graph.trees import LITERALS, Place, describe, leaves, leaves_by_place, map_leaves, map_tensors, tensors_in
 from fxquant.graph.unread import Unread
-from fxquant.tracing import symbols
+from fxquant.internals.torch import version_of
+from fxquant.tracing import symbols, torch_calls
 from fxquant.tracing.symbols import Depends, Symbol, Untraceable, current_line, plain, text_of
 
-_METHODS = {
-    method: name
-    for owner in (torch._C.TensorBase, Tensor)
-    for name in dir(owner)
-    if callable(method := getattr(owner, name, None)) and not isinstance(method, type)
-}
-_STATIC = frozenset(
-    {"dim", "ndim", "ndimension", "dtype", "device", "layout", "type", "requires_grad", "grad_fn", "grad", "names"}
-    | {"element_size", "itemsize", "get_device", "result_type", "_version", "_base", "_backward_hooks"}
-    | {"__repr__", "__format__", "__hash__", "_is_view", "_is_zerotensor"}
-)
-_SIZES = frozenset({"size", "shape", "stride", "numel", "nelement", "__len__"})
-_COUNTING = frozenset({"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"})
 _OTHERWISE_IF_EQUAL = {
     operator.lt: operator.le,
     operator.le: operator.lt,
     operator.gt: operator.ge,
     operator.ge: operator.gt,
 }
+"""For each comparison, the one that differs from it only where both sides are equal."""
 _ARGUMENT_TYPES = (*LITERALS, torch.layout, torch.memory_format)
-
-# torch would hand attention to the recorder whole. Without that dispatch, its projections are seen.
-_open_attention = types.FunctionType(
-    F.multi_head_attention_forward.__code__,
-    vars(F) | {"has_torch_function": lambda _: False},
-    argdefs=F.multi_head_attention_forward.__defaults__,
-)
 
 
 class Recorder(TorchFunctionMode):
@@ -60,26 +42,31 @@ class Recorder(TorchFunctionMode):
         self.graph = CapturedGraph()
         self.path = ""
         self.extras: dict[str, Tensor | nn.Module] = {}
-        self._training, self._unequal_at = training, unequal_at
+        """The constants and helper modules that nodes refer to, and that the model does not hold."""
+        self._training = training
+        self._unequal_at = unequal_at
         self._paused = False
-        self._names = {
-            id(x): name for name, x in (*root.named_modules(), *root.named_buffers(), *root.named_parameters())
-        }
-        self._like = first_float(root)
+        members = (*root.named_modules(), *root.named_buffers(), *root.named_parameters())
+        self._names = {id(member): name for name, member in members}
+        self._first_float = first_float(root)
         self._dtypes_read: set[torch.dtype] = set()
-        self._settings = [value for module in root.modules() for value in vars(module).values() if type(value) is str]
+        self._own_strings = [x for module in root.modules() for x in vars(module).values() if type(x) is str]
         self._known = WeakIdKeyDictionary()
+        """The node of each tensor, and what the tensor depends on."""
         self._written: dict[int, tuple[Depends, Tensor]] = {}
+        """By storage, what the last write to it depended on. The tensor is held so that its id is not reused."""
         self._given: dict[int, tuple[Any, fx.Node, Place]] = {}
+        """By id, each string or unread value from outside the graph, the node that holds it, and its place there."""
         self._pure: dict[Any, fx.Node] = {}
 
     @contextmanager
-    def paused(self, paused: bool = True) -> Iterator[None]:
-        before, self._paused = self._paused, paused
+    def paused(self) -> Iterator[None]:
+        was_paused = self._paused
+        self._paused = True
         try:
             yield
         finally:
-            self._paused = before
+            self._paused = was_paused
 
     @property
     def is_paused(self) -> bool:
@@ -112,6 +99,7 @@ class Recorder(TorchFunctionMode):
         return name
 
     def _argument(self, value: Any) -> Any:
+        """`value` as a node's argument: another node, or a literal."""
         if isinstance(value, Symbol):
             return value.source
         if isinstance(value, Tensor) and value in self._known:
@@ -120,10 +108,10 @@ class Recorder(TorchFunctionMode):
             self._names[id(value)] = self.add_extra("constant", value)
         if isinstance(value, (Tensor, nn.Module)) and id(value) in self._names:
             return self._once("get_attr", self._names[id(value)])
-        is_own_dtype = value is self._like.dtype and value in self._dtypes_read
-        if is_own_dtype or (isinstance(value, torch.device) and names_device(value, self._like.device)):
-            attribute = "dtype" if is_own_dtype else "device"
-            return self._once("call_function", getattr, self._once("get_attr", ANCHOR), attribute)
+        if value is self._first_float.dtype and value in self._dtypes_read:
+            return self._from_anchor("dtype")
+        if isinstance(value, torch.device) and names_device(value, self._first_float.device):
+            return self._from_anchor("device")
         if isinstance(value, np.generic):
             return value.item()
         if isinstance(value, range):
@@ -134,11 +122,17 @@ class Recorder(TorchFunctionMode):
             raise self.refuse(f"passes on a {type(value).__name__}, which a graph cannot hold,")
         return value
 
+    def _from_anchor(self, attribute: str) -> fx.Node:
+        """The model's dtype or device, read at run time so that the graph follows `.to()`."""
+        return self._once("call_function", getattr, self._once("get_attr", ANCHOR), attribute)
+
     def depends(self, tree: Any) -> Depends:
         found = [leaf.depends for leaf in leaves(tree) if isinstance(leaf, Symbol)]
         for tensor in tensors_in(tree):
-            found.append(self._known[tensor][1] if tensor in self._known else Depends.WEIGHTS)
-            found.append(self._written.get(storage_of(tensor), (Depends.WEIGHTS,))[0])
+            if tensor in self._known:
+                found.append(self._known[tensor][1])
+            if last_write := self._written.get(storage_of(tensor)):
+                found.append(last_write[0])
         return max(found, default=Depends.WEIGHTS)
 
     def pair(self, value: Any, node: fx.Node, depends: Depends) -> None:
@@ -152,7 +146,7 @@ class Recorder(TorchFunctionMode):
         """Pair a value that code outside the graph made, under a guard on its structure."""
         found = leaves_by_place(value)
         arguments = [node, describe(value), name]
-        if not isinstance(value, Tensor):  # as one literal, which may differ between the two modes
+        if not isinstance(value, Tensor):  # The places are one literal, as they may differ between the two modes.
             arguments.append(json.dumps([place for place, leaf in found.items() if isinstance(leaf, Unread)]))
         unpacked = self.node("call_function", nodes.unpack, tuple(arguments))
         for place, leaf in found.items():
@@ -164,7 +158,7 @@ class Recorder(TorchFunctionMode):
             self.pair(tensors_in(value), unpacked, depends)
 
     def is_given(self, value: Any) -> bool:
-        """Whether it is a string or an unread value that code outside the graph made."""
+        """Whether `value` is a string or an unread value that code outside the graph made."""
         return id(value) in self._given
 
     def source_of(self, given: Any) -> fx.Node:
@@ -184,6 +178,7 @@ class Recorder(TorchFunctionMode):
         return self._symbol(value, self._once("call_function", function, *operands), self.depends(operands), text)
 
     def decide(self, comparison: Callable[..., Any], left: Symbol, right: Any, is_branch: bool = True) -> bool:
+        """The outcome of a comparison, under a guard that it stays so."""
         outcome = bool(comparison(left.value, plain(right)))
         if self._paused or (isinstance(right, Symbol) and right.source is left.source):
             return outcome
@@ -201,7 +196,10 @@ class Recorder(TorchFunctionMode):
 
     def _guard(self, holds: fx.Node, condition: str, outcome: bool = True) -> None:
         is_check = symbols.only_checks(symbols.users_frame())
-        if all(user.target is not nodes.guard or user.meta["only_checks"] > is_check for user in holds.users):
+        guards = [user for user in holds.users if user.target is nodes.guard]
+        # A guard for a branch also serves an assertion, but not the other way round.
+        is_guarded = any(is_check or not guard.meta["only_checks"] for guard in guards)
+        if not is_guarded:
             message = (
                 f"the graph holds only while `{condition}` is {outcome}, as it was for the example, "
                 f"because of {current_line()}; capture the model with an example like this input"
@@ -209,6 +207,7 @@ class Recorder(TorchFunctionMode):
             self.node("call_function", nodes.guard, (holds, message)).meta["only_checks"] = is_check
 
     def _size(self, name: str, tensor: Tensor, result: Any, dim: Any) -> Any:
+        """The result of a call such as `size` or `numel`, with a symbol in place of each number."""
         if self.depends(tensor) == Depends.WEIGHTS:
             return result
         depends = Depends.VALUES if self.depends(tensor) == Depends.COUNTS else Depends.SIZES
@@ -218,9 +217,8 @@ class Recorder(TorchFunctionMode):
         method = "stride" if name == "stride" else "size"
 
         def along(axis: int, size: int) -> Symbol:
-            return self._symbol(
-                size, self._once("call_method", method, source, axis), depends, f"{source}.{method}({axis})"
-            )
+            node = self._once("call_method", method, source, axis)
+            return self._symbol(size, node, depends, f"{source}.{method}({axis})")
 
         if name == "__len__":
             symbols.ask_for_shadow("len")
@@ -229,11 +227,11 @@ class Recorder(TorchFunctionMode):
             return along(dim, result)
         return type(result)([along(axis, size) for axis, size in enumerate(result)])
 
-    def _read_values(self, name: str, node: Callable[[], fx.Node], args: Any, result: Any) -> Any:
-        """A call that takes tensor values out into Python."""
+    def _read_values(self, name: str, add_node: Callable[[], fx.Node], args: Any, result: Any) -> Any:
+        """Record a call that takes tensor values out into Python."""
         depends = self.depends(args)
         if name == "item" and not isinstance(result, bool):
-            item = node()
+            item = add_node()
             item.meta["is_static"] = depends < Depends.VALUES
             return self._symbol(result, item, depends, f"{item.args[0]}.item()")
         if depends >= Depends.VALUES:
@@ -254,72 +252,69 @@ class Recorder(TorchFunctionMode):
             return func(*real_args, **real_kwargs)
         if func is F.multi_head_attention_forward:
             with self:
-                return _open_attention(*args, **kwargs)
+                return torch_calls.attention_without_dispatch(*args, **kwargs)
         if func is F.batch_norm and args[1] is not None:
-            real_kwargs["training"] = False  # only the node matters, and a batch of one would be refused
-        name = _METHODS.get(func) or getattr(func, "__name__", "")
-        if name == "split" and isinstance(args[0], nn.Parameter):  # the pieces of a weight are weights too
-            args, kwargs = map_leaves(lambda a: a.pinned() if isinstance(a, Symbol) else a, (tuple(args), kwargs))
-        is_property = name == "__get__"
-        name = getattr(func.__self__, "fget", func.__self__).__name__ if is_property else name
-        if name in ("__set__", "register_hook", "backward", "requires_grad_"):
+            real_kwargs["training"] = False  # Only the node matters, and a batch of one would be refused.
+        name = torch_calls.name_of_call(func)
+        if name == "split" and isinstance(args[0], nn.Parameter):  # The pieces of a weight must be weights too.
+            args, kwargs = map_leaves(_pinned, (tuple(args), kwargs))
+        if name in torch_calls.CHANGES_ATTRIBUTES:
             raise self.refuse("changes a tensor's attributes")
-
-        def node() -> fx.Node:
-            if is_property:
-                return self.node("call_function", getattr, (args[0], name))
-            return self.node(*self._with_device_objects(*_spelling(func, name, tuple(args)), kwargs))
-
         inputs = tensors_in((args, kwargs))
-        versions = [tensor._version for tensor in inputs]
+        versions = versions_of(inputs)
         result = func(*real_args, **real_kwargs)
-        if name in _SIZES and inputs:
-            return self._size(name, inputs[0], result, (*real_args[1:], real_kwargs.get("dim"))[0])
-        if not tensors_in(result) and versions == [tensor._version for tensor in inputs]:
+        dim = real_args[1] if len(real_args) > 1 else real_kwargs.get("dim")
+        if name in torch_calls.SIZE_QUERIES and inputs:
+            return self._size(name, inputs[0], result, dim)
+        add_node = functools.partial(self._add_call, func, name, tuple(args), kwargs)
+        if not tensors_in(result) and versions == versions_of(inputs):
             if name == "dtype":
                 self._dtypes_read.add(result)
-            is_static = not inputs or name in _STATIC or (name.startswith("is_") and name != "is_nonzero")
-            return result if is_static or name == "_assert" else self._read_values(name, node, (args, kwargs), result)
+            if not inputs or torch_calls.is_static_query(name):
+                return result
+            return self._read_values(name, add_node, (args, kwargs), result)
         depends = self.depends((args, kwargs))
-        if not inputs and depends == Depends.WEIGHTS and any(isinstance(a, np.ndarray) for a in leaves(args)):
-            return result  # becomes a constant when it is first used
+        if not inputs and depends == Depends.WEIGHTS and any(isinstance(leaf, np.ndarray) for leaf in leaves(args)):
+            return result  # The tensor becomes a constant when it is first used.
         if not torch.is_grad_enabled() and any(self._has_gradient(tensor) for tensor in inputs):
             raise self.refuse("uses no_grad or a custom autograd function")
-        if _counts(func, name, args, kwargs) and depends >= Depends.VALUES:
+        if depends >= Depends.VALUES and torch_calls.is_sized_by_values(func, name, args, kwargs):
             depends = Depends.COUNTS
         elif is_random(name):
             depends = max(depends, Depends.VALUES)
-        recorded = node()
-        result = self.finish(recorded, inputs, versions, result, depends)
-        if (
-            type(result) in (tuple, list)
-            and depends > Depends.WEIGHTS
-            and ("split" in name or name in ("unbind", "chunk"))
-        ):
-            if depends == Depends.COUNTS and name == "unbind" and not (*real_args[1:], real_kwargs.get("dim"))[0]:
+        node = add_node()
+        result = self.finish(node, inputs, versions, result, depends)
+        if type(result) in (tuple, list) and depends > Depends.WEIGHTS and torch_calls.is_split(name):
+            if depends == Depends.COUNTS and name == "unbind" and not dim:
                 raise self.refuse("loops over a size that depends on tensor values")
-            count = self._once("call_function", operator.eq, self._once("call_function", len, recorded), len(result))
-            self._guard(count, f"{name} gives {len(result)} pieces")
-        self.pair(result, recorded, depends)
+            self._guard_length(node, len(result), name)
+        self.pair(result, node, depends)
         return result
 
-    def _with_device_objects(self, op: str, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Spell each mention of the model's device as a `torch.device`, which the graph reads from its anchor."""
-        own = self._like.device
+    def _guard_length(self, pieces: fx.Node, count: int, name: str) -> None:
+        length = self._once("call_function", len, pieces)
+        self._guard(self._once("call_function", operator.eq, length, count), f"{name} gives {count} pieces")
 
-        def spelled(value: Any) -> Any:
-            return own if names_device(value, own) or (type(value) is int and value == own.index) else value
-
-        if target == own.type != "cpu":  # as in x.cuda()
-            return op, "to", (args[0], own), {}
-        # A plain `.to("cpu")` means the CPU wherever the model is, as for the lengths of a packed sequence.
-        if target == "to" and args[1:] and (own.type != "cpu" or any(args[1] is text for text in self._settings)):
-            args = (args[0], spelled(args[1]), *args[2:])
-        return op, target, args, {key: spelled(value) if key == "device" else value for key, value in kwargs.items()}
+    def _add_call(self, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Node:
+        """Add the node for a call. The model's device becomes a `torch.device`, which is then read from the anchor."""
+        if torch_calls.is_property(func):
+            return self.node("call_function", getattr, (args[0], name))
+        op, target, args = torch_calls.as_node(func, name, args)
+        device = self._first_float.device
+        if target == device.type != "cpu":  # The call is like `x.cuda()`.
+            return self.node(op, "to", (args[0], device))
+        if target == "to" and len(args) > 1:
+            # A literal `.to("cpu")` means the CPU wherever the model is, as for the lengths of a packed sequence.
+            is_setting = any(args[1] is text for text in self._own_strings)
+            if device.type != "cpu" or is_setting:
+                args = (args[0], _as_device(args[1], device), *args[2:])
+        if "device" in kwargs:
+            kwargs = kwargs | {"device": _as_device(kwargs["device"], device)}
+        return self.node(op, target, args, kwargs)
 
     def finish(self, node: fx.Node, inputs: list[Tensor], versions: list[int], result: Any, depends: Depends) -> Any:
         """Note what a call wrote to, and return its result with every tensor fit to be paired."""
-        written = [tensor for tensor, version in zip(inputs, versions, strict=True) if tensor._version != version]
+        written = [tensor for tensor, version in zip(inputs, versions, strict=True) if version_of(tensor) != version]
         node.meta["writes"] = frozenset(self._argument(tensor).name for tensor in written)
         for tensor in written:
             self._written[storage_of(tensor)] = (depends, tensor)
@@ -332,32 +327,20 @@ class Recorder(TorchFunctionMode):
         return map_tensors(lambda tensor: tensor.detach() if id(tensor) in unchanged else tensor, result)
 
     def _has_gradient(self, tensor: Tensor) -> bool:
-        return tensor.is_floating_point() and (
-            isinstance(tensor, nn.Parameter) or self.depends(tensor) >= Depends.VALUES
-        )
+        if not tensor.is_floating_point():
+            return False
+        return isinstance(tensor, nn.Parameter) or self.depends(tensor) >= Depends.VALUES
 
 
-def _spelling(func: Any, name: str, args: tuple[Any, ...]) -> tuple[str, Any, tuple[Any, ...]]:
-    """Dunder methods become operators, which read better and can be scripted."""
-    if func not in _METHODS:
-        return "call_function", func, args
-    name = {"__rdiv__": "__rtruediv__", "__div__": "__truediv__", "__idiv__": "__itruediv__"}.get(name, name)
-    if name.startswith("__") and hasattr(operator, name):
-        return "call_function", getattr(operator, name), args
-    if name.startswith("__r") and hasattr(operator, f"__{name[3:]}"):
-        return "call_function", getattr(operator, f"__{name[3:]}"), args[::-1]
-    return "call_method", name, args
+def versions_of(tensors: list[Tensor]) -> list[int]:
+    return [version_of(tensor) for tensor in tensors]
 
 
-def _counts(func: Any, name: str, args: Any, kwargs: Any) -> bool:
-    """Whether the size of the result may depend on the values of the arguments."""
-    if name == "__getitem__" and any(index.dtype == torch.bool for index in tensors_in(args[1])):
-        return True
-    numbers = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, symbols.IntSymbol)]
-    is_extension = isinstance(func, torch._ops.OpOverloadPacket) and not str(func).startswith("aten.")
-    return (
-        name in _COUNTING
-        or is_extension
-        or (name == "where" and len(args) == 1)
-        or any(number.depends >= Depends.VALUES for number in numbers)
-    )
+def _pinned(leaf: Any) -> Any:
+    return leaf.pinned() if isinstance(leaf, Symbol) else leaf
+
+
+def _as_device(value: Any, device: torch.device) -> Any:
+    """`device` if `value` means that device, as text or by its index. Otherwise `value`."""
+    is_index = type(value) is int and value == device.index
+    return device if is_index or names_device(value, device) else value

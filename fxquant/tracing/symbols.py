@@ -1,7 +1,6 @@
-"""Numbers that stand in for sizes during a trace: arithmetic on them is recorded, and decisions leave guards."""
+"""Symbolic sizes for a trace. Arithmetic on a symbol is recorded, and a decision on a symbol leaves a guard."""
 
 import ast
-import builtins
 import enum
 import functools
 import itertools
@@ -10,16 +9,16 @@ import math
 import operator
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from types import FrameType
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor, fx
+from torch import fx
 
-from fxquant.graph.stand_ins import without_folders
+from fxquant.graph.redaction import without_folders
+from fxquant.internals.torch import ASSERTION_CALLS
 
 
 class Depends(enum.IntEnum):
@@ -28,11 +27,11 @@ class Depends(enum.IntEnum):
     WEIGHTS = 0
     SIZES = 1
     VALUES = 2
-    COUNTS = 3  # even its size depends on values, as after a mask
+    COUNTS = 3  # Even the value's size depends on tensor values, as after a mask.
 
 
 class Untraceable(BaseException):
-    """The module at `path` must run its own Python. Not an Exception, so that the model cannot swallow it."""
+    """The module at `path` must run its own Python. This is no `Exception`, so no model can swallow it."""
 
     def __init__(self, path: str, reason: str) -> None:
         super().__init__(reason)
@@ -52,6 +51,7 @@ _LIBRARIES = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parents
 
 
 def is_users(filename: str) -> bool:
+    """Whether the file belongs neither to torch nor to fxquant."""
     return not filename.replace("\\", "/").startswith(tuple(path.replace("\\", "/") for path in _LIBRARIES))
 
 
@@ -63,7 +63,7 @@ def users_frame(start: FrameType | None = None) -> FrameType:
 
 
 def source_line(filename: str, number: int | None) -> str:
-    text = without_folders(linecache.getline(filename, number or 0).strip())  # it ends up in files that people share
+    text = without_folders(linecache.getline(filename, number or 0).strip())  # It ends up in files that people share.
     return f"{Path(filename).name}:{number}" + (f" (`{text}`)" if text else "")
 
 
@@ -75,30 +75,35 @@ def current_line() -> str:
 def only_checks(frame: FrameType) -> bool:
     """Whether what the frame now decides can do nothing but raise an error."""
     frame = users_frame(frame)
-    line, _, column, _ = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
-    place = (line or 0, column or 0)
-    return any(start <= place < end for start, end in _checks_in("".join(linecache.getlines(frame.f_code.co_filename))))
+    instruction = frame.f_lasti // 2  # Each instruction takes two bytes.
+    line, _, column, _ = next(itertools.islice(frame.f_code.co_positions(), instruction, None))
+    position = (line or 0, column or 0)
+    source = "".join(linecache.getlines(frame.f_code.co_filename))
+    return any(start <= position < end for start, end in _checks_in(source))
 
 
 @functools.lru_cache(64)
 def _checks_in(source: str) -> list[tuple[Any, Any]]:
     """Where each assertion begins and ends, and each `if` that only raises."""
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:  # A notebook's cell need not be Python.
+        return []
     found = []
-    with suppress(SyntaxError):  # as in a notebook's cell
-        for part in ast.walk(ast.parse(source)):
-            is_raising = isinstance(part, ast.If) and isinstance(part.body[0], ast.Raise)
-            is_call = isinstance(part, ast.Call) and ast.unparse(part.func) in (
-                "torch._assert",
-                "torch._check",
-                "_assert",
-            )
-            if is_raising or is_call or isinstance(part, ast.Assert):
-                last = part.test if isinstance(part, ast.If) else part
-                found.append(((part.lineno, part.col_offset), (last.end_lineno, last.end_col_offset)))  # type: ignore[attr-defined]
+    for part in ast.walk(tree):
+        if isinstance(part, ast.If) and isinstance(part.body[0], ast.Raise):
+            found.append(_span(part, part.test))
+        elif isinstance(part, ast.Assert) or (isinstance(part, ast.Call) and ast.unparse(part.func) in ASSERTION_CALLS):
+            found.append(_span(part, part))
     return found
 
 
+def _span(first: Any, last: Any) -> tuple[Any, Any]:
+    return (first.lineno, first.col_offset), (last.end_lineno, last.end_col_offset)
+
+
 def ask_for_shadow(name: str) -> None:
+    """Start the trace again, if the user's code that is running calls the real builtin of this name."""
     frame = users_frame()
     if name in frame.f_code.co_names and name not in frame.f_globals:
         raise NeedsShadow(frame.f_globals, name)
@@ -110,19 +115,22 @@ class Recorder(Protocol):
     def refuse(self, what: str) -> Untraceable: ...
 
 
+_MAX_TEXT_LENGTH = 100  # A longer formula would make a guard's message unreadable, so the node's name replaces it.
+
+
 class Symbol:
     """A number, the node that computes it, and how to say it in a guard's message."""
 
     def __init__(self, recorder: Recorder, value: Any, source: fx.Node, depends: Depends, text: str) -> None:
         self.recorder, self.value, self.source, self.depends = recorder, value, source, depends
-        self.text = text if len(text) < 100 else source.name
+        self.text = text if len(text) < _MAX_TEXT_LENGTH else source.name
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # for the model's own isinstance(size, int)
+    def __class__(self) -> type:  # The model may ask isinstance(size, int).
         return type(self.value)
 
     @property
-    def node(self) -> Any:  # what torch's C++ reads when it needs the number itself
+    def node(self) -> Any:  # torch's C++ reads this when it needs the number itself.
         raise self.recorder.refuse("passes a size to code that cannot be traced")
 
     def pinned(self) -> Any:
@@ -165,11 +173,12 @@ def text_of(value: Any) -> str:
     return value.text if isinstance(value, Symbol) else repr(value)
 
 
-def _binary(name: str, sign: str, reflected: bool = False) -> Callable[[Symbol, Any], Any]:
+def _binary_method(name: str, sign: str, reflected: bool = False) -> Callable[[Symbol, Any], Any]:
     function = getattr(operator, f"__{name}__")
 
     def method(self: Symbol, other: Any) -> Any:
-        other = other.item() if isinstance(other, np.generic) else other
+        if isinstance(other, np.generic):
+            other = other.item()
         if name == "mul" and isinstance(other, (list, tuple, str)):
             return other * self.pinned()
         if not isinstance(other, (int, float)):
@@ -182,7 +191,7 @@ def _binary(name: str, sign: str, reflected: bool = False) -> Callable[[Symbol, 
     return method
 
 
-def _unary(function: Callable[[Any], Any]) -> Callable[[Symbol], Any]:
+def unary_method(function: Callable[[Any], Any]) -> Callable[[Symbol], Any]:
     return lambda self: self.recorder.compute(function, (self,), f"{function.__name__}({self.text})")
 
 
@@ -198,12 +207,12 @@ _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "
 _BITWISE = {"and": "&", "or": "|", "xor": "^", "lshift": "<<", "rshift": ">>"}
 
 for _name, _sign in (_ARITHMETIC | _BITWISE).items():
-    setattr(Symbol, f"__{_name}__", _binary(_name, _sign))
-    setattr(Symbol, f"__r{_name}__", _binary(_name, _sign, reflected=True))
+    setattr(Symbol, f"__{_name}__", _binary_method(_name, _sign))
+    setattr(Symbol, f"__r{_name}__", _binary_method(_name, _sign, reflected=True))
 for _comparison, _sign in COMPARISONS.items():
-    setattr(Symbol, f"__{_comparison.__name__}__", _binary(_comparison.__name__, _sign))
+    setattr(Symbol, f"__{_comparison.__name__}__", _binary_method(_comparison.__name__, _sign))
 for _function in (operator.neg, operator.pos, operator.abs, math.ceil, math.floor, math.trunc):
-    setattr(Symbol, f"__{_function.__name__}__", _unary(_function))
+    setattr(Symbol, f"__{_function.__name__}__", unary_method(_function))
 
 
 class IntSymbol(Symbol, torch.SymInt):  # type: ignore[override]
@@ -215,31 +224,3 @@ class IntSymbol(Symbol, torch.SymInt):  # type: ignore[override]
 
 class FloatSymbol(Symbol, torch.SymFloat):  # type: ignore[misc,override]
     pass
-
-
-def _shadow_type(builtin: type, symbolic: Callable[[Any], Any]) -> type:
-    """A twin of `int` or `float` that keeps a symbol symbolic."""
-
-    class Twin(type):
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            if len(args) == 1 and isinstance(args[0], Symbol):
-                return _unary(symbolic)(args[0])
-            return builtin(*args, **kwargs)
-
-        def __instancecheck__(cls, instance: Any) -> bool:
-            return isinstance(instance, builtin)
-
-        def __eq__(cls, other: object) -> bool:
-            return other is cls or other is builtin
-
-        def __hash__(cls) -> int:
-            return hash(builtin)
-
-    return Twin(builtin.__name__, (builtin,), {})
-
-
-def _symbolic_len(value: Any) -> Any:
-    return value.size(0) if isinstance(value, Tensor) and value.dim() else builtins.len(value)
-
-
-SHADOWS = {"len": _symbolic_len, "int": _shadow_type(int, torch.sym_int), "float": _shadow_type(float, torch.sym_float)}

@@ -1,9 +1,10 @@
-"""Other spellings of torch's functions, for those that an exporter refuses, gets wrong, or ties to one size.
+"""Decompositions of torch's functions that an exporter refuses, gets wrong, or ties to one size.
 
-A form takes the function's own arguments. It returns `NotImplemented` for a call that is better left as it is.
+Read `mode.py` first. It holds the tables, and the mode that applies them. The other files register the decompositions,
+by topic. A decomposition takes the function's own arguments, and returns `NotImplemented` to leave a call as it is.
 """
 
-from fxquant.export.decompositions import attention, padding, resizing, scatter, sizes, spectra
+from fxquant.export.decompositions import attention, padding, pools, resizing, scatter, spectra, splits
 from fxquant.export.decompositions.mode import ONNX_FORMS, Forms
 
-__all__ = ["ONNX_FORMS", "Forms", "attention", "padding", "resizing", "scatter", "sizes", "spectra"]
+__all__ = ["ONNX_FORMS", "Forms", "attention", "padding", "pools", "resizing", "scatter", "spectra", "splits"]

@@ -1,4 +1,4 @@
-"""The table of forms, and what applies it."""
+"""The tables of decompositions, and the mode that applies them while an exporter runs the model."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -14,21 +14,23 @@ from fxquant.graph.branches import conditions_as
 from fxquant.graph.trees import tensors_in, with_tensors
 
 Table = dict[Any, Callable[..., Any]]
-_FORMS: Table = {}
+_FOR_EVERY_FORMAT: Table = {}
 ONNX_FORMS: Table = {}
-"""What both ONNX exporters add. torch's own formats keep these functions, and so are exact."""
+"""Both ONNX exporters add these. torch's own formats keep these functions, and so are exact."""
 _CONDITIONS: ContextVar[list[Tensor]] = ContextVar("conditions")
 
 
-def form_of(*functions: Any, table: Table = _FORMS) -> Callable[[Any], Any]:
-    def register(form: Any) -> Any:
-        table.update(dict.fromkeys(functions, form))
-        return form
+def decomposes(*functions: Any, table: Table = _FOR_EVERY_FORMAT) -> Callable[[Any], Any]:
+    """A decorator that registers the decomposition of these functions."""
+
+    def register(decomposition: Any) -> Any:
+        table.update(dict.fromkeys(functions, decomposition))
+        return decomposition
 
     return register
 
 
-onnx_form_of = functools.partial(form_of, table=ONNX_FORMS)
+decomposes_for_onnx = functools.partial(decomposes, table=ONNX_FORMS)
 
 
 def require(holds: Any) -> None:
@@ -38,7 +40,7 @@ def require(holds: Any) -> None:
 
 @contextmanager
 def collecting(conditions: list[Tensor]) -> Iterator[None]:
-    """For the time in which `require` adds to this list."""
+    """Inside, `require` adds to this list."""
     token = _CONDITIONS.set(conditions)
     try:
         yield
@@ -47,28 +49,38 @@ def collecting(conditions: list[Tensor]) -> Iterator[None]:
 
 
 class Forms(TorchFunctionMode):
-    """Swaps each call for its form, in graphs and in the model's own Python alike. A file format may add more."""
+    """Decomposes each call that `table` lists, in graphs and in the model's own Python. A subclass may list more."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.table = dict(_FORMS)
+        self.table = dict(_FOR_EVERY_FORMAT)
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = self.table[func](*args, **kwargs or {}) if func in self.table else NotImplemented
-        return func(*args, **kwargs or {}) if result is NotImplemented else result
+        kwargs = kwargs or {}
+        if func in self.table:
+            result = self.table[func](*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        return func(*args, **kwargs)
+
+    @classmethod
+    def prepare(cls, lowered: nn.Module) -> None:
+        """A subclass may replace modules of the lowered copy here, before an exporter first runs it."""
 
     @classmethod
     @contextmanager
     def applied(cls, model: nn.Module) -> Iterator[Any]:
-        """For the time in which an exporter runs `model`."""
-        with cls() as forms, conditions_as(forms._cond):
-            yield forms
+        """Inside, the decompositions apply to `model`."""
+        with cls() as mode, conditions_as(mode._cond):
+            yield mode
 
     def _cond(self, predicate: Any, if_true: Any, if_false: Any, operands: Any = ()) -> Any:
-        sides = [branch(*operands) for branch in (if_true, if_false)]
+        true_result = if_true(*operands)
+        false_result = if_false(*operands)
         holds = predicate if isinstance(predicate, Tensor) else torch.scalar_tensor(predicate, dtype=torch.bool)
-        return with_tensors(sides[0], self.choose(holds.reshape(()).bool(), *map(tensors_in, sides)))
+        chosen = self.choose(holds.reshape(()).bool(), tensors_in(true_result), tensors_in(false_result))
+        return with_tensors(true_result, chosen)
 
     def choose(self, holds: Tensor, if_true: list[Tensor], if_false: list[Tensor]) -> list[Tensor]:
-        """The result of a `torch.cond`, from those of both its branches."""
+        """The result of a `torch.cond`, from the results of both its branches."""
         return [torch.where(holds, *pair) for pair in zip(if_true, if_false, strict=True)]

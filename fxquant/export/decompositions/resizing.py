@@ -1,6 +1,6 @@
 """Resizing in ONNX. Its Resize finds sizes and positions by other float arithmetic than torch's.
 
-So it serves only where the two are known to agree. Elsewhere the file computes torch's own indices, and gathers.
+So Resize serves only where the two are known to agree. Elsewhere the file computes torch's own indices, and gathers.
 """
 
 import math
@@ -11,17 +11,20 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._python_dispatch import _disable_current_modes
 
-from fxquant.export.decompositions.mode import onnx_form_of, require
-from fxquant.export.decompositions.sizes import adaptive_pool, scaled_sizes
+from fxquant.export.decompositions.mode import decomposes_for_onnx, require
+from fxquant.export.decompositions.pools import adaptive_pool, scaled_sizes
+from fxquant.internals.torch import is_jit_tracing, statically_known_true, without_dispatch_modes
 from fxquant.targets.windows import per_axis
 
-_PROBED_SIZE = 4096
-_EXACT_STEPS = 16  # float32 holds a size times a multiple of 1/16, up to a million
-_SAFE_FRACTION = 0.01  # no runtime's rounding takes a product this far from a whole number across it
-_SMALL_OUTPUT = 128  # up to this height plus width, torch runs another kernel for nearest resizing
+_PROBED_SIZE = 4096  # A dynamic size is tried at this length, since float error grows with the position.
+_EXACT_STEPS = 16  # float32 holds a size times a multiple of 1/16, up to a million.
+_SAFE_FRACTION = 0.01  # No runtime's rounding takes a product this far from a whole number across it.
+_SMALL_OUTPUT = 128  # Up to this height plus width, torch runs another kernel for nearest resizing.
+_MIN_ENLARGEMENT = 1.5  # A smaller factor can leave a size of 2 or more as it is, and then torch only copies the axis.
+_CUBIC_COEFFICIENT = -0.75  # torch's bicubic filter has this coefficient.
+_ANTIALIASED_CUBIC_COEFFICIENT = -0.5  # With antialiasing, torch takes Pillow's coefficient.
+_LANCZOS_REACH = 3
 
 
 class _Axis(NamedTuple):
@@ -35,8 +38,14 @@ class _Axis(NamedTuple):
     def is_static(self) -> bool:
         return type(self.before) is int and type(self.after) is int
 
+    @property
+    def never_shrinks(self) -> bool:
+        if self.is_static:
+            return self.after >= self.before
+        return self.factor is not None and self.factor >= 1
+
     def step(self) -> Tensor:
-        """From one output to the next, in input positions."""
+        """The distance from one output to the next, in input positions."""
         if self.factor:
             return torch.tensor(1 / self.factor, dtype=torch.float32)
         return _quotient(self.before, self.after)
@@ -45,7 +54,7 @@ class _Axis(NamedTuple):
         return _as_tensor(self.before) == _as_tensor(self.after)
 
 
-@onnx_form_of(F.interpolate)
+@decomposes_for_onnx(F.interpolate)
 def resize(
     input: Tensor,
     size: Any = None,
@@ -62,29 +71,39 @@ def resize(
     sizes = per_axis(size, rank) if scale_factor is None else scaled_sizes(input, scale_factor)
     if mode == "area":
         return adaptive_pool(True, rank, input, sizes, even_if_static=True)
-    if antialias and isinstance(sizes[1], torch.SymInt):  # for a width of one, torch repeats the first row
+    if antialias and isinstance(sizes[1], torch.SymInt):  # For a width of one, torch repeats the first row.
         require((sizes[1] > 1) | (sizes[0] == 1))
     factors = per_axis(None if recompute_scale_factor or align_corners else scale_factor, rank)
     axes = [_Axis(*each) for each in zip(input.shape[2:], sizes, factors, strict=True)]
-    is_nearest = mode.startswith("nearest")
     is_by_size = not any(factors) or all(map(_is_whole, axes))
-    agrees = not antialias and (is_by_size or all(map(_agrees_on_factor, axes)))
-    if mode == "bicubic" and not shrinks_bicubically:
-        agrees &= all(axis.after >= axis.before if axis.is_static else (axis.factor or 0) >= 1 for axis in axes)
-    if agrees and (not is_nearest or (mode == "nearest" and all(map(_agrees_on_nearest, axes)))):
-        if mode != "linear" or torch.jit.is_tracing():
+    sizes_agree = not antialias and (is_by_size or all(map(_agrees_on_factor, axes)))
+    if sizes_agree and _positions_agree(axes, mode, shrinks_bicubically):
+        if mode != "linear" or is_jit_tracing():
             return F.interpolate(input, sizes, mode=mode, align_corners=align_corners) if is_by_size else NotImplemented
-        if is_by_size or factors[0] % 1 == 0:  # only this spelling becomes a Resize, and by its size
+        if is_by_size or factors[0] % 1 == 0:  # In one dimension, only this operator becomes a Resize, and by its size.
             return torch.ops.aten.upsample_linear1d(input, sizes, bool(align_corners))
-    # A runtime's integer convs keep the channels last, and a gather then copies whole pixels. The older exporter takes
-    # no negative axis in `movedim`.
-    x = input.movedim(1, rank + 1)
+    return _gathered(input, axes, mode, bool(align_corners), antialias)
+
+
+def _positions_agree(axes: list[_Axis], mode: str, shrinks_bicubically: bool) -> bool:
+    """Whether a runtime's Resize reads the input where torch does."""
+    if mode == "bicubic":
+        return shrinks_bicubically or all(axis.never_shrinks for axis in axes)
+    if mode == "nearest":
+        return all(map(_agrees_on_nearest, axes))
+    return mode != "nearest-exact"
+
+
+def _gathered(input: Tensor, axes: list[_Axis], mode: str, align_corners: bool, antialias: bool) -> Tensor:
+    # A runtime's integer convs keep the channels last, and a gather then copies whole pixels.
+    last = len(axes) + 1  # The older exporter takes no negative axis in `movedim`.
+    x = input.movedim(1, last)
     for dim, axis in reversed(list(enumerate(axes, 1))):
-        if is_nearest:
+        if mode.startswith("nearest"):
             x = x.index_select(dim, _nearest(axis, mode, axes))
         else:
-            x = _weighted_sum(x, dim, axis, mode, bool(align_corners), antialias)
-    return x.movedim(rank + 1, 1).contiguous()
+            x = _weighted_sum(x, dim, axis, mode, align_corners, antialias)
+    return x.movedim(last, 1).contiguous()
 
 
 def _as_tensor(size: Any) -> Tensor:
@@ -92,9 +111,9 @@ def _as_tensor(size: Any) -> Tensor:
 
 
 def _quotient(above: Any, below: Any) -> Tensor:
-    """Of two sizes, rounded once as torch's is. OpenVINO divides floats inexactly, so integers do most of it."""
+    """`above / below`, rounded once as in torch. OpenVINO divides floats inexactly, so integers do most of the work."""
     digits, rest = above // below, above % below
-    for _ in range(2):  # in steps that 32 bits hold
+    for _ in range(2):  # Each step finds eight more bits, so that 32 bits hold every product.
         digits, rest = digits * 256 + rest * 256 // below, rest * 256 % below
     return (_as_tensor(digits).float() + _as_tensor(rest).float() / _as_tensor(below).float()) / 256**2
 
@@ -109,7 +128,7 @@ def _agrees_on_factor(axis: _Axis) -> bool:
     assert axis.factor is not None
     is_exact = axis.factor * _EXACT_STEPS % 1 == 0
     if not axis.is_static:
-        return is_exact and not 1 < axis.factor < 1.5
+        return is_exact and not 1 < axis.factor < _MIN_ENLARGEMENT
     is_safe = _SAFE_FRACTION < axis.before * axis.factor % 1 < 1 - _SAFE_FRACTION
     return (is_exact or is_safe) and (axis.before != axis.after or axis.factor == 1)
 
@@ -120,7 +139,7 @@ def _agrees_on_nearest(axis: _Axis) -> bool:
     if axis.factor:
         is_simple = axis.factor % 1 == 0 or math.log2(axis.factor) % 1 == 0
         return is_simple and _picks_alike(_PROBED_SIZE, int(_PROBED_SIZE * axis.factor), axis.factor)
-    if isinstance(axis.before, Tensor):  # the older exporter knows nothing of how sizes are related
+    if isinstance(axis.before, Tensor):  # The older exporter knows nothing of how sizes are related.
         return False
     return any(statically_known_true(axis.after == axis.before * times) for times in (1, 2, 4, 8))
 
@@ -129,7 +148,7 @@ def _picks_alike(before: int, after: int, factor: float | None) -> bool:
     """Whether torch picks what a runtime does, be that by a float32 division or exactly, from the sizes."""
     ratio = factor or after / before
     places = np.arange(after)
-    with _disable_current_modes():
+    with without_dispatch_modes():
         ramp = torch.arange(before, dtype=torch.float32)[None, None]
         picked = F.interpolate(ramp, None if factor else after, factor)[0, 0].tolist()
     in_float32 = np.floor(places.astype(np.float32) / np.float32(ratio))
@@ -139,13 +158,16 @@ def _picks_alike(before: int, after: int, factor: float | None) -> bool:
 
 
 def _nearest(axis: _Axis, mode: str, axes: list[_Axis]) -> Tensor:
-    before, step = _as_tensor(axis.before), axis.step()
+    """The input position that each output takes."""
+    before = _as_tensor(axis.before)
+    step = axis.step()
     if mode == "nearest" and axis.factor and len(axes) == 2:
         is_small = _as_tensor(axes[0].after + axes[1].after) <= _SMALL_OUTPUT
         step = torch.where(is_small & axis.keeps_size(), 1.0, step)
         step = torch.where(is_small & (2 * before == _as_tensor(axis.after)), 0.5, step)
     places = torch.arange(axis.after).float()
-    places = places + 0.5 if mode == "nearest-exact" else places
+    if mode == "nearest-exact":
+        places = places + 0.5
     return torch.minimum((places * step).floor().long(), before - 1)
 
 
@@ -163,22 +185,27 @@ def _cubic(a: float) -> Callable[[Tensor], Tensor]:
 
 
 def _lanczos(distance: Tensor) -> Tensor:
-    angle = (distance * math.pi).clamp(min=1e-6)
-    return torch.where(distance < 3, 3 * angle.sin() * (angle / 3).sin() / (angle * angle), 0.0)
+    angle = (distance * math.pi).clamp(min=1e-6)  # The formula is 0 / 0 at the centre.
+    reach = _LANCZOS_REACH
+    return torch.where(distance < reach, reach * angle.sin() * (angle / reach).sin() / (angle * angle), 0.0)
 
 
 def _filter(mode: str, antialias: bool) -> tuple[int, Callable[[Tensor], Tensor]]:
     """How far the filter reaches to each side, and its weight at a distance."""
     if mode == "bicubic":
-        return 2, _cubic(-0.5 if antialias else -0.75)
-    return (3, _lanczos) if mode == "lanczos" else (1, _triangle)
+        return 2, _cubic(_ANTIALIASED_CUBIC_COEFFICIENT if antialias else _CUBIC_COEFFICIENT)
+    if mode == "lanczos":
+        return _LANCZOS_REACH, _lanczos
+    return 1, _triangle
 
 
 def _weighted_sum(x: Tensor, dim: int, axis: _Axis, mode: str, align_corners: bool, antialias: bool) -> Tensor:
-    before, after, step = _as_tensor(axis.before), _as_tensor(axis.after), axis.step()
+    before, after = _as_tensor(axis.before), _as_tensor(axis.after)
+    step = axis.step()
     if align_corners:
+        # The last factor gives a single output the step zero. The file computes it, as the size may be dynamic.
         step = (before - 1).float() / (after - 1).clamp(min=1).float() * (after > 1)
-    if antialias or mode != "bicubic":  # torch copies an axis that keeps its size, whatever the factor
+    if antialias or mode != "bicubic":  # torch copies an axis that keeps its size, whatever the factor.
         step = torch.where(axis.keeps_size(), 1.0, step)
     centres = (torch.arange(axis.after).float() + 0.5) * step - 0.5
     reach, weight = _filter(mode, antialias)

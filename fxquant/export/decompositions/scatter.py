@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxquant.export.decompositions.mode import form_of
+from fxquant.export.decompositions.mode import decomposes
 from fxquant.graph.bags import pooled_bags
 
 
-@form_of(torch.scatter_reduce, Tensor.scatter_reduce)
+@decomposes(torch.scatter_reduce, Tensor.scatter_reduce)
 def scatter_reduce(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, include_self: bool = True) -> Any:
     """The exporter writes a mean as a plain scatter."""
     if reduce != "mean":
@@ -23,7 +23,7 @@ def scatter_reduce(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: 
     return torch.where(counts > 0, means, input)
 
 
-@form_of(torch.index_reduce, Tensor.index_reduce)
+@decomposes(torch.index_reduce, Tensor.index_reduce)
 def index_reduce(input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, include_self: bool = True) -> Any:
     spread = index.reshape(-1, *[1] * (input.dim() - 1 - dim % input.dim())).expand_as(source)
     if reduce == "mean":
@@ -31,24 +31,25 @@ def index_reduce(input: Tensor, dim: int, index: Tensor, source: Tensor, reduce:
     return input.scatter_reduce(dim, spread, source, reduce, include_self=include_self)
 
 
-def _in_place(form: Callable[..., Any]) -> Callable[..., Any]:
+def _in_place(decomposition: Callable[..., Any]) -> Callable[..., Any]:
     def write(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = form(x, *args, **kwargs)
+        result = decomposition(x, *args, **kwargs)
         return result if result is NotImplemented else x.copy_(result)
 
     return write
 
 
-form_of(Tensor.scatter_reduce_)(_in_place(scatter_reduce))
-form_of(Tensor.index_reduce_)(_in_place(index_reduce))
+decomposes(Tensor.scatter_reduce_)(_in_place(scatter_reduce))
+decomposes(Tensor.index_reduce_)(_in_place(index_reduce))
 
 
-@form_of(F.embedding_bag)
+@decomposes(F.embedding_bag)
 def embedding_bag(input: Tensor, weight: Tensor, offsets: Any = None, **options: Any) -> Any:
     """The exporter loops over the bags, and fixes their number. torch passes all the options on by name."""
     if options["max_norm"] is not None:
         return NotImplemented
-    rows, counted = F.embedding(input, weight), torch.ones_like(input, dtype=weight.dtype)
+    rows = F.embedding(input, weight)
+    counted = torch.ones_like(input, dtype=weight.dtype)
     if options["padding_idx"] is not None:
         counted = (input != options["padding_idx"] % len(weight)).to(weight.dtype)
     return pooled_bags(

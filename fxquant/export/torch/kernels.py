@@ -10,8 +10,9 @@ from fxquant.graph.analysis import overwritten_nodes, readers
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, ops
+from fxquant.internals.torch import per_channel_quantized
 
-_FINEST_DYNAMIC_STEP = 1e-4  # the engines choose none below 6.1e-5
+_FINEST_DYNAMIC_STEP = 1e-4  # torch's engines choose no dynamic scale below 6.1e-5, so a finer input is amplified.
 
 
 def _codes(layer: IntegerLayer) -> Tensor:
@@ -27,7 +28,7 @@ def _codes(layer: IntegerLayer) -> Tensor:
 
 
 def _packed(layer: IntegerLayer, kind: str, scales: Tensor) -> Any:
-    weight = torch._make_per_channel_quantized_tensor(_codes(layer), scales, torch.zeros_like(scales).long(), 0)
+    weight = per_channel_quantized(_codes(layer), scales, torch.zeros_like(scales).long(), 0)
     options = layer.geometry.conv_options if layer.geometry.kernel else ()
     return getattr(torch.ops.quantized, f"{kind}_prepack")(weight, layer.float_bias(), *options)
 
@@ -38,19 +39,22 @@ class _Kernel(nn.Module):
     def __init__(self, layer: IntegerLayer, sink: FixedGrid) -> None:
         super().__init__()
         self.kind = f"conv{len(layer.geometry.kernel)}d" if layer.geometry.kernel else "linear"
-        self.packed, self.sink = (
-            _packed(layer, self.kind, layer.row_scales().double()),
-            (sink.plain_scale, sink.plain_zero),
-        )
+        self.packed = _packed(layer, self.kind, layer.row_scales().double())
+        self.sink = (sink.plain_scale, sink.plain_zero)
         self.repeats_middle = _codes(layer).shape != layer.weight.shape
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.index_select(1, torch.tensor([0, 1, 2, 1])) if self.repeats_middle else x
+        if self.repeats_middle:
+            x = x.index_select(1, torch.tensor([0, 1, 2, 1]))
         return getattr(torch.ops.quantized, self.kind)(x, self.packed, *self.sink)
 
 
 class _LinearToFloat(nn.Module):
-    """The one such kernel that every engine has finds the input's grid from its extremes, so it is shown the ends."""
+    """A Linear with integer inputs and float outputs.
+
+    Only the dynamic kernel does that in every engine. It finds the input's grid from the input's extremes, so two
+    further rows show it the ends of the student's grid.
+    """
 
     ends: Tensor
 
@@ -64,7 +68,8 @@ class _LinearToFloat(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         inputs, outputs = self.sizes
-        rows = (x if self.gain == 1 else x * self.gain).reshape(-1, inputs)
+        amplified = x if self.gain == 1 else x * self.gain
+        rows = amplified.reshape(-1, inputs)
         shown = torch.cat([rows, self.ends[:, None].expand(2, inputs)])
         return torch.ops.quantized.linear_dynamic(shown, self.packed, False)[:-2].view(*x.shape[:-1], outputs)
 
@@ -72,9 +77,9 @@ class _LinearToFloat(nn.Module):
 def _takes_kernel(op: Op) -> bool:
     if not isinstance(op.module, IntegerLayer) or op.module.geometry.pads_first:
         return False
-    rank = len(op.module.geometry.kernel)  # QNNPACK has no 3-D conv
+    rank = len(op.module.geometry.kernel)
     is_batched = len(op.shape or ()) >= rank + 2
-    if not is_batched or rank == 3 or not op.module.is_plain_int8:
+    if not is_batched or rank == 3 or not op.module.is_plain_int8:  # QNNPACK has no 3-D conv.
         return False
     codes = _codes(op.module)
     return all(op.module.suits_torch_kernels(codes, run) for run in (codes[0].numel(), codes.shape[1]))
@@ -84,8 +89,9 @@ def use_integer_kernels(graph: Captured) -> None:
     """Give each 8-bit grid a quantized twin, computed from other twins where torch has a kernel for that."""
     if not hasattr(torch.ops.quantized, "conv2d_prepack") or torch.backends.quantized.engine not in ("x86", "fbgemm"):
         return
-    editor, overwritten = Editor(graph), overwritten_nodes(graph)
-    twins: dict[fx.Node, fx.Node] = {}
+    editor = Editor(graph)
+    overwritten = overwritten_nodes(graph)
+    twins: dict[fx.Node, fx.Node] = {}  # From each dequantized tensor to its quantized twin.
     for op in ops(graph):
         grid = op.module
         if not isinstance(grid, FixedGrid) or not grid.is_uint8:
@@ -96,11 +102,11 @@ def use_integer_kernels(graph: Captured) -> None:
         with graph.graph.inserting_before(op.node):
             twin = _twin(source, grid, twins, editor)
             if grid.grid.bits < 8:
-                twin = graph.graph.call_method(
-                    "clamp", (twin, None, (grid.grid.highest - grid.plain_zero) * grid.plain_scale)
-                )
+                highest = (grid.grid.highest - grid.plain_zero) * grid.plain_scale
+                twin = graph.graph.call_method("clamp", (twin, None, highest))
             floats = graph.graph.call_method("dequantize", (twin,))
-        floats.meta, twin.meta["grid"] = op.node.meta, grid
+        floats.meta = op.node.meta
+        twin.meta["grid"] = grid
         op.node.replace_all_uses_with(floats)
         twins[floats] = twin
     for op in ops(graph):
@@ -110,19 +116,18 @@ def use_integer_kernels(graph: Captured) -> None:
 
 
 def _twin(source: Op, grid: FixedGrid, twins: dict[fx.Node, fx.Node], editor: Editor) -> fx.Node:
+    """The result of `source` as a quantized tensor on `grid`: from an integer kernel, or else from its floats."""
     graph = editor.graph.graph
+    output_grid = (grid.plain_scale, grid.plain_zero)
     inputs: list[Any] = [twins.get(node) if isinstance(node, fx.Node) else None for node in source.operands]
-    if inputs and all(inputs) and len(readers(source.node)) == 1 and not source.node.kwargs.keys() & {"alpha", "input"}:
+    has_quantized_inputs = bool(inputs) and all(inputs) and not source.node.kwargs.keys() & {"alpha", "input"}
+    if has_quantized_inputs and len(readers(source.node)) == 1:
         if _takes_kernel(source):
             kernel = editor.add(_Kernel(source.module, grid), source.path)
             return graph.create_node("call_module", kernel, tuple(inputs))
         if source.kind in ("add", "mul") and len({source.at(node).shape for node in source.operands}) == 1:
-            return graph.call_function(
-                getattr(torch.ops.quantized, source.kind), (*inputs, grid.plain_scale, grid.plain_zero)
-            )
+            return graph.call_function(getattr(torch.ops.quantized, source.kind), (*inputs, *output_grid))
         is_pool2d = source.kind == "max_pool" and len(source.shape or ()) == 4 and "2d" in source.spelling.__name__
         if is_pool2d and inputs[0].meta.get("grid") is grid:
             return graph.node_copy(source.node, lambda node: twins.get(node, node))
-    return graph.call_function(
-        torch.quantize_per_tensor, (source.node, grid.plain_scale, grid.plain_zero, torch.quint8)
-    )
+    return graph.call_function(torch.quantize_per_tensor, (source.node, *output_grid, torch.quint8))

@@ -1,66 +1,41 @@
-"""torchvision's detectors. They have a second path of code for the older exporter, with a few faults to mend."""
+"""torchvision's detectors. They have a second path of code for the older exporter, with a few faults to mend.
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import Any
-from unittest import mock
+A process that has not imported torchvision holds none of its models, so nothing here is the first to import it.
+"""
 
-import torch
-import torch.nn.functional as F
-import torchvision
-from torch import Tensor, nn
-from torchvision.models.detection import _utils, roi_heads, rpn, transform
+import sys
+from contextlib import AbstractContextManager, nullcontext
+
+from torch import nn
 
 from fxquant.graph.module import opaque_modules
 
-_PARTS = (transform.GeneralizedRCNNTransform, rpn.RegionProposalNetwork, roi_heads.RoIHeads)
-_usual_resizing = transform._resize_image_and_masks
+
+def _is_torchvision_loaded() -> bool:
+    return sys.modules.get("torchvision") is not None
 
 
 def has_detector(model: nn.Module) -> bool:
-    return any(isinstance(module, _PARTS) for module in model.modules()) and bool(opaque_modules(model))
+    if not _is_torchvision_loaded() or not opaque_modules(model):
+        return False
+    from fxquant.integrations.torchvision import internals
+
+    return any(isinstance(module, internals.DETECTOR_PARTS) for module in model.modules())
 
 
-def is_torchvisions(filename: str) -> bool:
-    """Whether this code was written to be traced. What it reads into Python is then the same for every picture."""
-    folder = Path(torchvision.__file__).parent
-    return any(Path(filename).is_relative_to(folder / part) for part in ("ops", "models/detection"))
+def is_written_for_tracing(filename: str) -> bool:
+    """Whether this is torchvision's detection code. What that reads into Python is the same for every picture."""
+    if not _is_torchvision_loaded():
+        return False
+    from fxquant.integrations.torchvision import internals
+
+    return internals.is_detection_code(filename)
 
 
-def _resized(
-    image: Tensor,
-    shorter: int,
-    longer: int,
-    target: dict[str, Tensor] | None = None,
-    fixed_size: tuple[int, int] | None = None,
-) -> tuple[Tensor, dict[str, Tensor] | None]:
-    """torchvision exports the scale in float32, which for some pictures gives one pixel fewer than the model."""
-    if fixed_size is not None or target is not None:
-        return _usual_resizing(image, shorter, longer, target, fixed_size)
-    sizes = torch._shape_as_tensor(image)[-2:].double()
-    scale = (torch.tensor([shorter, longer]).double() / torch.stack([sizes.min(), sizes.max()])).min()
-    height, width = (sizes * scale).long().unbind()
-    size: list[int] = [int(height), int(width)] if torch.jit.is_scripting() else _as_traced(height, width)
-    return F.interpolate(image[None], size, mode="bilinear")[0], target
+def with_exact_export_code() -> AbstractContextManager[None]:
+    """Inside, a detector that is scripted or traced computes what it does in eager mode."""
+    if not _is_torchvision_loaded():
+        return nullcontext()
+    from fxquant.integrations.torchvision import internals
 
-
-@torch.jit.unused
-def _as_traced(height: Tensor, width: Tensor) -> list[int]:
-    return [height, width]  # type: ignore[list-item]
-
-
-def _decoded(coder: Any, codes: Tensor, boxes: list[Tensor]) -> Tensor:
-    """torchvision branches on whether there is any box."""
-    corners = coder.decode_single(codes.flatten(1), torch.cat(boxes))
-    return corners.reshape(-1, corners.shape[1] // 4, 4)
-
-
-@contextmanager
-def exact_forms() -> Iterator[None]:
-    """For the time in which a model is scripted or traced. Other threads' models compute what they did."""
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(transform, "_resize_image_and_masks", _resized))
-        if torch.jit.is_tracing():
-            stack.enter_context(mock.patch.object(_utils.BoxCoder, "decode", _decoded))
-        yield
+    return internals.mending_export_code()

@@ -1,23 +1,26 @@
 """Runs the model's own Python around a graph's layers, for the calls that no one trace can serve."""
 
+import functools
 import inspect
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
 
 from fxquant.errors import GuardError, ModelError, summary
 from fxquant.graph.analysis import constant_value, readers
 from fxquant.graph.calls import Call
 from fxquant.graph.editing import swap_modules
-from fxquant.graph.module import Captured, fetch, first_float, join, outside_graphs, shallow_copy
+from fxquant.graph.module import FALLBACK, Captured, fetch, first_float, join, outside_graphs, shallow_copy
 from fxquant.graph.nodes import Assemble, Observer, Wrapper
 from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.state import ORIGIN, clone, rounding_once
 from fxquant.graph.trees import difference, without_caches
+from fxquant.internals.torch import buffer_dict, child_dict, is_scripted, parameter_dict
 
 _SETTINGS = {"config", "generation_config"}
+"""The user may replace these attributes of the student, and the model's Python must then see the new values."""
 
 
 class Host:
@@ -25,15 +28,18 @@ class Host:
 
     def __init__(self, model: nn.Module) -> None:
         """`model` is a working copy that has not been captured."""
-        self._code, self._checked = _copy_of_tree(model, {}), ""
+        self._code = _copy_of_tree(model, {})
+        self._checked_structure = ""
 
     def serve(self, graph: Captured) -> None:
+        """Become the `generate` of `graph`."""
         self.graph = graph
-        vars(graph)["generate"] = self
-        for path, module in self._code.named_modules():  # the graph's weights are the ones that count
-            for name, x in module._parameters.items():
+        vars(graph)[FALLBACK] = self
+        for path, module in self._code.named_modules():  # Only the graph's weights count, so these can be freed.
+            parameters = parameter_dict(module)
+            for name, x in parameters.items():
                 if x is not None and _held(graph, join(path, name)) is not None:
-                    module._parameters[name] = nn.Parameter(x.to("meta"), x.requires_grad)
+                    parameters[name] = nn.Parameter(x.to("meta"), x.requires_grad)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model: Any = self.model()
@@ -41,114 +47,160 @@ class Host:
             return model.generate(*args, **kwargs)
 
     def forward(self, run_graph: Any, *args: Any, **kwargs: Any) -> Any:
-        """By the graph, unless it was traced for other arguments."""
-        if kwargs.keys() <= inspect.signature(type(self.graph).forward).parameters.keys() or self.graph.is_opaque:
+        """Run the graph, or the model's Python if the graph was traced for other arguments."""
+        if self.graph.is_opaque or kwargs.keys() <= _parameter_names(type(self.graph).forward):
             with suppress(GuardError):
                 return run_graph(*args, **kwargs)
         return self.model()(*args, **kwargs)
 
     def model(self) -> nn.Module:
-        """One of the model's own class, which shares the graph's layers and tensors."""
+        """A module of the model's own class, which shares the graph's layers and tensors.
+
+        Each call builds a new one. So it follows every change to the student, and threads never share its state.
+        """
         structure = "".join(f"{op} {op.node.args}" for op in all_ops(self.graph))
-        if structure != self._checked and (example := self.graph.example):
-            # On a copy, since a trial puts its modules back afterwards, and other threads may be using these.
-            if problem := vars(clone(self.graph))["generate"]._difference(example):
+        if structure != self._checked_structure and (example := self.graph.example):
+            # A trial puts its modules back afterwards. It runs on a copy, since other threads may be using these.
+            copy: Host = vars(clone(self.graph))[FALLBACK]
+            problem = copy._difference(example)
+            if problem:
                 raise ModelError(
                     "this student has no `generate` and no cache, since the model uses some layer's weights without "
                     "calling that layer, as mixtures of experts and state-space models do. It still runs and exports "
                     f"with the example's arguments. Around its layers, the model's own Python gives {problem}"
                 )
-            self._checked = structure
+            self._checked_structure = structure
         return self._assembled()
 
     def _difference(self, example: Call) -> str | None:
         try:
-            sides = self.graph.eval(), self._assembled()
-            return difference(*(without_caches(example.dry_run(side)) for side in sides))
+            self.graph.eval()
+            assembled = self._assembled()
+            expected = without_caches(example.dry_run(self.graph))
+            return difference(expected, without_caches(example.dry_run(assembled)))
         except Exception as error:
             return summary(error)
 
     def _assembled(self) -> nn.Module:
-        result, like = _copy_of_tree(self._code, {}), first_float(self.graph)
+        result = _copy_of_tree(self._code, {})
         vars(result).update({name: vars(self.graph)[name] for name in _SETTINGS & vars(self.graph).keys()})
         originals = dict(result.named_modules())
+        self._share_tensors(originals)
+        replacements = self._replacements(originals)
+        swap_modules(result, {originals[path]: _in_place_of(originals[path], x) for path, x in replacements.items()})
+        return result
+
+    def _share_tensors(self, originals: dict[str, nn.Module]) -> None:
+        """Give the model's modules the graph's mode, tensors and device."""
+        device = first_float(self.graph).device
         for path, module in originals.items():
             module.training = self.graph.training
-            for tensors in (module._parameters, module._buffers):
-                for name, x in ((name, x) for name, x in tensors.items() if x is not None):
+            for tensors in (parameter_dict(module), buffer_dict(module)):
+                for name, x in tensors.items():
+                    if x is None:
+                        continue
                     held = _held(self.graph, join(path, name))
-                    tensors[name] = held if held is not None else x if x.is_meta else x.to(like.device)
-        places = {op.node: (op, _place_of(op, originals)) for op in reversed(all_ops(self.graph)) if _is_made(op)}
-        replacing = {node: op for node, (op, path) in places.items() if path}
-        before = {node: _steps_before(op, replacing) for node, op in replacing.items()}
-        taken = {*replacing, *(step.node for steps in before.values() for step in steps)}
-        chains: dict[Any, nn.Module] = {
-            places[node][1]: _Chain(before[node], op, _steps_after(op, taken)) for node, op in replacing.items()
+                    if held is not None:
+                        tensors[name] = held
+                    elif not x.is_meta:
+                        tensors[name] = x.to(device)
+
+    def _replacements(self, originals: dict[str, nn.Module]) -> dict[str, nn.Module]:
+        """By the path of each module of the model's that a pass replaced, what the student runs there."""
+        added = [op for op in reversed(all_ops(self.graph)) if _is_added_by_pass(op)]
+        paths = {op.node: _replaced_path(op, originals) for op in added}
+        layers = {op.node: op for op in added if paths[op.node]}
+        before = {node: _steps_before(op, layers) for node, op in layers.items()}
+        taken = {*layers, *(step.node for steps in before.values() for step in steps)}
+        found: dict[str, nn.Module] = {
+            paths[node]: _Chain(before[node], op, _steps_after(op, taken)) for node, op in layers.items()
         }
-        outside = {join(path, name): module for path, name, module in outside_graphs(self.graph)}
-        chains |= {path: each for path, each in outside.items() if path in originals and ORIGIN not in vars(each)}
-        swap_modules(result, {originals[path]: _in_place_of(originals[path], each) for path, each in chains.items()})
-        return result
+        for opaque_path, name, module in outside_graphs(self.graph):
+            path = join(opaque_path, name)
+            if path in originals and ORIGIN not in vars(module):
+                found[path] = module
+        return found
 
 
 def host_of(graph: nn.Module) -> Host | None:
-    return found if isinstance(found := vars(graph).get("generate"), Host) else None
+    found = vars(graph).get(FALLBACK)
+    return found if isinstance(found, Host) else None
 
 
 def has_generate(model: nn.Module) -> bool:
     return callable(getattr(type(model), "generate", None)) and not isinstance(model, Captured)
 
 
+@functools.lru_cache(16)  # The cache is bounded, since each recompilation of a graph makes a new function.
+def _parameter_names(forward: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)
+
+
 def _copy_of_tree(module: nn.Module, copies: dict[nn.Module, nn.Module]) -> nn.Module:
-    if isinstance(module, torch.jit.ScriptModule):
+    """New modules that share the tensors of the old."""
+    if is_scripted(module):
         return module
     if module not in copies:
-        result = copies[module] = shallow_copy(module, type(module), hooks=True)
-        children = ((name, child) for name, child in module._modules.items() if child is not None)
-        result._modules.update({name: _copy_of_tree(child, copies) for name, child in children})
+        copies[module] = shallow_copy(module, type(module), hooks=True)
+        for name, child in child_dict(module).items():
+            if child is not None:
+                child_dict(copies[module])[name] = _copy_of_tree(child, copies)
     return copies[module]
 
 
 def _held(graph: Captured, path: str) -> Any:
-    """None for a tensor that the trace did not read, which the graph has dropped."""
+    """The graph's tensor at `path`, or None if the trace did not read the tensor and so the graph has dropped it."""
     with suppress(AttributeError):
         return fetch(graph, path)
     return None
 
 
-def _is_made(op: Op) -> bool:
-    """Whether a pass put it in."""
+def _is_added_by_pass(op: Op) -> bool:
     return op.module is not None and ORIGIN not in vars(op.module) and not isinstance(op.module, (Assemble, Observer))
 
 
-def _place_of(op: Op, originals: dict[str, nn.Module]) -> str | None:
-    """The model's module that it stands for, if any. The table of an embedding's subclass lies below that."""
+def _replaced_path(op: Op, originals: dict[str, nn.Module]) -> str:
+    """The path of the model's module that `op` replaces, or "" if it replaces none."""
+    if op.name in originals:
+        return op.name
+    # A subclass of nn.Embedding is traced through, so its quantized embedding lies one level below it.
     outer = op.name.rpartition(".")[0]
-    is_table = isinstance(originals.get(outer), nn.Embedding) and hasattr(op.module, "padding_idx")
-    return op.name if op.name in originals else outer if is_table else None
+    is_embedding = isinstance(originals.get(outer), nn.Embedding) and hasattr(op.module, "padding_idx")
+    return outer if is_embedding else ""
 
 
 def _steps_before(op: Op, layers: dict[fx.Node, Op]) -> list[Op]:
-    source = op.at(op.operands[0]) if op.node.args and isinstance(op.operands[0], fx.Node) else None
-    return [*_steps_before(source, layers), source] if source and _is_made(source) and source.node not in layers else []
+    """The modules that passes put on the input of `op`, in the order in which they run."""
+    if not op.node.args or not isinstance(op.operands[0], fx.Node):
+        return []
+    source = op.at(op.operands[0])
+    if not _is_added_by_pass(source) or source.node in layers:
+        return []
+    return [*_steps_before(source, layers), source]
 
 
 def _steps_after(op: Op, taken: set[fx.Node]) -> list[Op]:
+    """The modules that passes put on the output of `op`, unless a later layer has `taken` them."""
     following = [op.at(node) for node in readers(op.node)]
-    is_own = len(following) == 1 and _is_made(following[0]) and following[0].node not in taken
-    return [*following, *_steps_after(following[0], taken)] if is_own else []
+    if len(following) != 1 or not _is_added_by_pass(following[0]) or following[0].node in taken:
+        return []
+    return [following[0], *_steps_after(following[0], taken)]
 
 
 def _in_place_of(original: nn.Module, replacement: nn.Module) -> nn.Module:
     """A subclass of `nn.Embedding` keeps its own code, which scales the rows or shifts the indices."""
     if type(original) is nn.Embedding or not isinstance(original, nn.Embedding):
         return replacement
-    result = shallow_copy(original, type(type(original).__name__, (type(original), _Redirected), {}), hooks=True)
-    result.replacement, result.weight = replacement, replacement.weight
+    cls = type(type(original).__name__, (type(original), _Redirected), {})
+    result = shallow_copy(original, cls, hooks=True)
+    result.replacement = replacement
+    result.weight = replacement.weight
     return result
 
 
 class _Redirected(nn.Embedding):
+    """As a further base class, this receives the subclass's call of `super().forward`."""
+
     replacement: nn.Module
 
     def forward(self, input: Tensor) -> Tensor:
@@ -162,10 +214,11 @@ class _Chain(Wrapper):
 
     def __init__(self, before: list[Op], layer: Op, after: list[Op]) -> None:
         super().__init__()
-        self.before, self.after = (nn.Sequential(*(op.module for op in steps)) for steps in (before, after))
+        self.before = nn.Sequential(*(op.module for op in before))
+        self.after = nn.Sequential(*(op.module for op in after))
         self.main = layer.module
         given = [x for x in layer.node.args[1:] if isinstance(x, fx.Node) and x.op == "get_attr"]
-        self.told = nn.ModuleList(x for x in constant_value(layer.graph, given) if isinstance(x, nn.Module))
+        self.module_arguments = nn.ModuleList(x for x in constant_value(layer.graph, given) if isinstance(x, nn.Module))
 
     def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        return self.after(self.main(self.before(x), *self.told, *args, **kwargs))
+        return self.after(self.main(self.before(x), *self.module_arguments, *args, **kwargs))

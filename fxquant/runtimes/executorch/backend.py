@@ -1,7 +1,9 @@
-"""All that needs ExecuTorch itself: partitioning, serializing and running."""
+"""All that needs ExecuTorch itself: partitioning, serializing and running.
+
+ExecuTorch's private names are used only here. `tests/internals/test_executorch_names.py` states the assumptions.
+"""
 
 from typing import Any
-from unittest import mock
 
 import torch
 from executorch import exir
@@ -17,9 +19,10 @@ from torch import fx
 
 from fxquant.export.isolation import worker
 from fxquant.export.job import Run
+from fxquant.internals.patching import patched
 from fxquant.runtimes.executorch.decompositions import KEPT_WHOLE
 
-_TABLES = {"sigmoid", "tanh", "hardswish", "gelu", "leaky_relu"}
+_BY_LOOKUP_TABLE = {"sigmoid", "tanh", "hardswish", "gelu", "leaky_relu"}
 _ON_ONE_GRID = {"view_copy", "permute_copy", "slice_copy", "cat", "max_pool2d", "constant_pad_nd"}
 _PASSES_FOR: dict[str, set[str]] = {
     "XNNPACKRemoveCloneOpsTransform": {"clone"},
@@ -28,22 +31,34 @@ _PASSES_FOR: dict[str, set[str]] = {
     "DecomposeConcatenate": {"cat"},
     "RemoveGetItemPass": {"getitem"},
     "InsertPadQDQPass": {"constant_pad_nd"},
-    # The spellings leave these nothing.
+    # The decompositions leave nothing for these passes to do.
     **{name: set() for name in ("DimOrderOpsRevertPass", "ConstPropPass", "PropagateCustomMetaPass")},
     **{name: set() for name in ("FuseBatchNormPass", "DecomposeBatchNorm", "PReLUReshapePass")},
     **{name: set() for name in ("ConvertToUpsampleBilinear2d", "ConvertToSDPAPass")},
 }
+"""One of these ops must be in the graph for the pass to have work. A pass that is not listed always runs."""
+# XNNPACK refuses to load a file in which the inputs' scales, divided by the output's, lie outside these ranges.
+_MIN_ADD_RATIO = 2**-10
+_MIN_MUL_RATIO = 2**-16
+_MAX_RATIO = 2**8
 
 
 def _has_integer_kernel(name: str, node: Any) -> bool:
-    """For an op between quantizers. With other scales than these, XNNPACK would refuse to load the file."""
-    (result,), sources = node.users, node.all_input_nodes
+    """Whether XNNPACK can run an op between quantizers with the scales that those have."""
+    (result,) = node.users
+    sources = node.all_input_nodes
     if name in _ON_ONE_GRID:
         return all(source.args[1:] == result.args[1:] for source in sources)
     ratios = [source.args[1] / result.args[1] for source in sources]
     if name in ("add", "sub"):
-        return all(2**-10 <= ratio < 2**8 for ratio in ratios)
-    return name != "mul" or 2**-16 <= ratios[0] * sources[-1].args[1] < 2**8
+        return all(_MIN_ADD_RATIO <= ratio < _MAX_RATIO for ratio in ratios)
+    if name == "mul":
+        return _MIN_MUL_RATIO <= ratios[0] * sources[-1].args[1] < _MAX_RATIO
+    return True
+
+
+def _is_between_quantizers(node: fx.Node) -> bool:
+    return all(map(is_dequant, node.all_input_nodes)) and len(node.users) == 1 and all(map(is_quant, node.users))
 
 
 def _with_integers(base: Any) -> Any:
@@ -54,38 +69,41 @@ def _with_integers(base: Any) -> Any:
 
     class Config(base):
         def supported_precision_types(self) -> list[ConfigPrecisionType]:
-            is_added = name in _TABLES | _ON_ONE_GRID
-            return [*super().supported_precision_types(), *[ConfigPrecisionType.STATIC_QUANT] * is_added]
+            types = list(super().supported_precision_types())
+            if name in _BY_LOOKUP_TABLE | _ON_ONE_GRID:
+                types.append(ConfigPrecisionType.STATIC_QUANT)
+            return types
 
         def check_constraints(self, node: fx.Node, program: torch.export.ExportedProgram) -> bool:
-            """Its own check takes a concat of one tensor with itself for a concat of one."""
-            return bool((self.check_common_constraints if name == "cat" else super().check_constraints)(node, program))
+            if name == "cat":  # ExecuTorch's own check takes a concat of a tensor with itself for a concat of one.
+                return bool(self.check_common_constraints(node, program))
+            return bool(super().check_constraints(node, program))
 
         def get_node_and_deps(self, node: fx.Node, program: torch.export.ExportedProgram) -> list[fx.Node]:
-            is_between = all(map(is_dequant, node.all_input_nodes)) and [*map(is_quant, node.users)] == [True]
-            is_integer = is_between and _has_integer_kernel(name, node)
-            return super().get_node_and_deps(node, program) if is_integer else [node]
+            if _is_between_quantizers(node) and _has_integer_kernel(name, node):
+                return super().get_node_and_deps(node, program)
+            return [node]
 
     return Config
 
 
 def _folded(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
-    """With all constants computed, but for the weights of layers that have work to do."""
-    weights = torch.ops.quantized_decomposed.dequantize_per_channel
-    live: set[fx.Node] = set()
+    """The program with all constants computed. Only the weights of layers that read the input stay integers."""
+    dequantize = torch.ops.quantized_decomposed.dequantize_per_channel
+    live: set[fx.Node] = set()  # These nodes depend on the input.
     for node in program.graph.nodes:
         if node.name in program.graph_signature.user_inputs or not live.isdisjoint(node.all_input_nodes):
             live.add(node)
-    for node in program.graph.find_nodes(op="call_function", target=weights.default):
-        node.target = weights if live.isdisjoint(node.users) else weights.default
-    return constant_prop_pass(program, custom_skip_targets={weights.default})
+    for node in program.graph.find_nodes(op="call_function", target=dequantize.default):
+        if live.isdisjoint(node.users):
+            node.target = dequantize  # This computes the same, but is not the target that folding skips.
+    return constant_prop_pass(program, custom_skip_targets={dequantize.default})
 
 
 def _needed_passes(program: torch.export.ExportedProgram, passes: None) -> XNNPACKPassManager:
-    """Each pass traces the whole graph again, whether or not it has work to do. This halves the time of an export."""
-    names = {
-        getattr(node.target, "__name__", "").removeprefix("aten.").partition(".")[0] for node in program.graph.nodes
-    }
+    """Each pass traces the whole graph again, so leaving out the idle passes halves the time of an export."""
+    targets = (getattr(node.target, "__name__", "") for node in program.graph.nodes)
+    names = {target.removeprefix("aten.").partition(".")[0] for target in targets}
     manager = XNNPACKPassManager(program, passes)
     manager.passes = [each for each in manager.passes if names & _PASSES_FOR.get(each.__name__, names)]
     return manager
@@ -95,10 +113,10 @@ def serialize(program: torch.export.ExportedProgram) -> bytes:
     partitioner = XnnpackPartitioner([_with_integers(each) for each in config.ALL_PARTITIONER_CONFIGS])
     options = exir.EdgeCompileConfig(preserve_ops=list(KEPT_WHOLE), _check_ir_validity=False, _skip_dim_order=True)
     edge = exir.to_edge(_folded(program), compile_config=options)
-    with mock.patch.object(xnnpack_preprocess, "XNNPACKPassManager", _needed_passes):
+    with patched(xnnpack_preprocess, "XNNPACKPassManager", _needed_passes):
         return bytes(edge.to_backend(partitioner).to_executorch().buffer)
 
 
 def load(content: bytes) -> Run:
-    """In this process, which a file that has not been verified may crash."""
+    """Load a file in this process. A file that has not been verified may crash the process."""
     return worker.load_in_executorch(content)

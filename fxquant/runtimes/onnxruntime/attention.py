@@ -1,14 +1,14 @@
-"""Attention as ONNX Runtime runs it fastest. torch's own attention makes more passes over the scores."""
+"""Attention as ONNX Runtime runs it fastest. torch's own attention makes more passes over the logits."""
 
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fxquant.export.decompositions.attention import finite_mask
+from fxquant.export.decompositions.attention import finite_mask, with_leading_axes
 from fxquant.export.onnx.decompositions import OnnxForms
+from fxquant.internals.torch import statically_known_true
 
 
 class CpuForms(OnnxForms):
@@ -17,12 +17,13 @@ class CpuForms(OnnxForms):
         usual = self.table[F.scaled_dot_product_attention]
 
         def attention(*args: Any, **options: Any) -> Any:
-            return usual(*args, **options) if (fast := _attention(*args, **options)) is None else fast
+            result = _fused_attention(*args, **options)
+            return usual(*args, **options) if result is None else result
 
         self.table[F.scaled_dot_product_attention] = attention
 
 
-def _attention(
+def _fused_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -32,32 +33,48 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    parts = (query, key, value)
-    if dropout_p or not isinstance(scale, float | None) or not all(_is_plain(x, query) for x in parts):
+    """Attention by ONNX Runtime's own operators, or None for a call that they cannot take."""
+    if dropout_p or not isinstance(scale, float | None) or not all(_is_plain(x, query) for x in (query, key, value)):
         return None
-    (batch, heads, length, width), others = query.shape, key.shape[2]
+    _, heads, length, width = query.shape
+    key_length = key.shape[2]
     key, value = (x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1) for x in (key, value))
     if is_causal:
-        attn_mask = torch.arange(length)[:, None] >= torch.arange(others)
-    scale = width**-0.5 if scale is None else scale
-    if attn_mask is not None:  # with a mask, the fused kernel is no faster than these
-        options: Any = {"dtype": query.dtype, "shape": (batch, heads, length, others), "version": 1}
-        scores = torch.onnx.ops.symbolic(
-            "com.microsoft::FusedMatMul", [query, key], {"alpha": scale, "transB": 1}, **options
-        )
-        bias, sees_any = finite_mask(attn_mask, query.dtype)
-        result = ((scores + bias).softmax(-1) @ value).transpose(1, 2)
-        result = result if is_causal else result * sees_any[(None,) * (4 - sees_any.dim())].transpose(1, 2)
-    else:
-        result = torch.onnx.ops.symbolic(
-            "com.microsoft::MultiHeadAttention",
-            [x.transpose(1, 2).flatten(2) for x in (query, key, value)],
-            {"num_heads": heads, "scale": scale},
-            dtype=query.dtype,
-            shape=(batch, length, heads * value.shape[3]),
-            version=1,
-        ).unflatten(2, (heads, value.shape[3]))
+        attn_mask = torch.arange(length)[:, None] >= torch.arange(key_length)
+    if scale is None:
+        scale = width**-0.5
+    if attn_mask is None:
+        return _multi_head_attention(query, key, value, scale).transpose(1, 2)
+    # With a mask, MultiHeadAttention is no faster than these steps.
+    logits = _scaled_logits(query, key, scale)
+    bias, sees_any = finite_mask(attn_mask, query.dtype)
+    result = ((logits + bias).softmax(-1) @ value).transpose(1, 2)
+    if not is_causal:  # Under a causal mask, every query sees the first key.
+        result = result * with_leading_axes(sees_any, 4).transpose(1, 2)
     return result.transpose(1, 2)
+
+
+def _scaled_logits(query: Tensor, key: Tensor, scale: float) -> Tensor:
+    shape = (*query.shape[:3], key.shape[2])
+    attributes: dict[str, Any] = {"alpha": scale, "transB": 1}
+    return torch.onnx.ops.symbolic(
+        "com.microsoft::FusedMatMul", [query, key], attributes, dtype=query.dtype, shape=shape, version=1
+    )
+
+
+def _multi_head_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """The result has the axes (batch, length, heads, width)."""
+    batch, heads, length, _ = query.shape
+    width = value.shape[3]
+    result = torch.onnx.ops.symbolic(
+        "com.microsoft::MultiHeadAttention",
+        [x.transpose(1, 2).flatten(2) for x in (query, key, value)],
+        {"num_heads": heads, "scale": scale},
+        dtype=query.dtype,
+        shape=(batch, length, heads * width),
+        version=1,
+    )
+    return result.unflatten(2, (heads, width))
 
 
 def _is_plain(x: Tensor, query: Tensor) -> bool:

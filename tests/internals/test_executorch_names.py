@@ -1,0 +1,31 @@
+"""What `fxquant.runtimes.executorch.backend` assumes of ExecuTorch's private names."""
+
+import dataclasses
+import inspect
+
+import pytest
+
+pytestmark = pytest.mark.runtime
+
+
+@pytest.fixture
+def backend():
+    pytest.importorskip("executorch")
+    from fxquant.runtimes.executorch import backend
+
+    return backend
+
+
+def test_preprocessing_builds_its_passes_through_the_name_that_is_replaced(backend):
+    assert backend.xnnpack_preprocess.XNNPACKPassManager is backend.XNNPACKPassManager
+    assert "XNNPACKPassManager" in inspect.getsource(backend.xnnpack_preprocess.XnnpackBackend.preprocess)
+
+
+def test_each_pass_that_may_be_left_out_exists(backend):
+    names = {each.__name__ for each in backend.XNNPACKPassManager(None, None).passes}
+    assert backend._PASSES_FOR.keys() <= names
+
+
+def test_the_private_options_exist(backend):
+    options = {field.name for field in dataclasses.fields(backend.exir.EdgeCompileConfig)}
+    assert {"_check_ir_validity", "_skip_dim_order"} <= options
