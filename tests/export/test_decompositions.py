@@ -118,9 +118,9 @@ def test_the_older_exporter_writes_what_torch_export_cannot(tmp_path):
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda x: torch.linalg.svdvals(x), r"test_forms.py:\d+.*svdvals.*aten._linalg_svd.*\n.*fxquant.cut"),
-        (lambda x: x.double().tan(), r"Tan.*\nThat node is from test_forms.py:\d+"),
-        (lambda x: x if x.sum() > 0 else -x, r"(?s)test_forms.py:\d+.*tensor values in Python.*torch.cond"),
+        (lambda x: torch.linalg.svdvals(x), r"test_decompositions.py:\d+.*svdvals.*aten._linalg_svd.*\n.*fxquant.cut"),
+        (lambda x: x.double().tan(), r"Tan.*\nThat node is from test_decompositions.py:\d+"),
+        (lambda x: x if x.sum() > 0 else -x, r"(?s)test_decompositions.py:\d+.*tensor values in Python.*torch.cond"),
     ],
     ids=range(3),
 )

@@ -1,4 +1,4 @@
-"""Batch axes, free dimensions and the names in a file."""
+"""Batch axes, dynamic shapes and the names in a file."""
 
 from collections import namedtuple
 
