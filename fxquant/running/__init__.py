@@ -2,7 +2,9 @@
 
 `batches.py` is where data comes in: `source.py` reads it once, and `reading.py` cuts it into one graph's batches.
 `paired.py` is how student and teacher run on those batches: with the same random numbers, the teacher in float, and
-with their state put back. `sweep.py` and `replay.py` are two orders in which such a run can go through a model.
+with their state put back. `sweep.py`, `replay.py` and `graph_pairs.py` are orders in which such a run goes through
+a model. `evaluator.py` runs a model in float alone, to watch its tensors, and `gradients.py` finds how much each
+of those tensors counts.
 
 Read `batches.py` first, and then `paired.py`.
 """

@@ -20,7 +20,7 @@ from fxquant.graph.module import Captured, first_float
 from fxquant.graph.ops import Op
 from fxquant.graph.state import frozen
 from fxquant.running.cache import Cache, Cached
-from fxquant.running.evaluation import Evaluator
+from fxquant.running.evaluation import EVERY_NODE, Evaluator
 from fxquant.running.outputs import Outputs
 
 MEMORY_FOR_BACKWARD = 1 << 27
@@ -113,7 +113,7 @@ def noise_alone(
     The noise is the first-order effect, so one run serves all ops. Without gradients it is the noise at the op itself.
     `outputs` names the outputs that count. If the graph has none of them, all count.
     """
-    evaluator = Evaluator(in_float=set(graph.graph.nodes))
+    evaluator = Evaluator(in_float=EVERY_NODE)
     judged = Outputs(graph, trusts_python=True)
     noises: dict[fx.Node, list[float]] = defaultdict(list)
     errors: dict[fx.Node, Cached] = {}

@@ -227,7 +227,8 @@ def test_epochs_lr_and_loss_are_honoured(monkeypatch):
 
 
 def test_fault_1_weights_keep_a_float_master_and_inference_changes_nothing():
-    student = distilled(model := unit(), W4)
+    model = unit()
+    student = distilled(model, W4)
     before = state_of(student)
     student.train()(images())
     student.eval()(images())
@@ -244,7 +245,8 @@ def test_fault_2_only_ulq_learns_weight_scales(algorithm, monkeypatch):
 
 @pytest.mark.parametrize("text", ["", W4, W4 + A4])
 def test_fault_3_every_width_is_exported_as_it_was_trained(text, folder):
-    student = distilled(model := small_resnet(), text)
+    model = small_resnet()
+    student = distilled(model, text)
     assert_files_match(model, student, images(8))
     assert ('wts_type: "INT4"' in (folder / "out/record.txt").read_text()) == bool(text)
 
@@ -316,7 +318,8 @@ def test_fault_10_only_distill_calibrates_and_a_reloaded_student_stays_calibrate
 
 
 def test_fault_11_export_reads_the_parameters_as_they_are_now():
-    student = distilled(model := unit())
+    model = unit()
+    student = distilled(model)
     student.get_submodule("0").input_quantizer.acts_clip_max.data /= 3
     student.get_submodule("0").weight_quantizer.wts_scales.data *= 3
     assert_files_match(model, student, images(8))
@@ -339,7 +342,8 @@ def test_fault_15_an_optimizer_keeps_its_settings(holds_student):
             )
             super().step()
 
-    student = created(model := unit())
+    model = unit()
+    student = created(model)
     optimizer = Watched((student if holds_student else model).parameters(), 0.01, momentum=0.7, weight_decay=0.02)
     amct.distill(model, student, "config.json", batches(), optimizer=optimizer)
     assert seen == [(0.01, 0.7, 0.02, True)] * 4 and all(p.grad is None for p in model.parameters())

@@ -138,7 +138,8 @@ def test_the_data_passes_each_layer_under_four_times(depth, monkeypatch):
 
 def test_a_report_runs_each_layer_as_often_at_any_depth(monkeypatch):
     def reported(depth):
-        student = quantized(model := nn.Sequential(*(unit(3, 3) for _ in range(depth))).eval())
+        model = nn.Sequential(*(unit(3, 3) for _ in range(depth))).eval()
+        student = quantized(model)
         return samples_per_layer(lambda _: fq.report(model, student, batches()), depth, monkeypatch)
 
     assert reported(10) == reported(2)

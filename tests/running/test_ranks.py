@@ -17,8 +17,13 @@ def jobs(rank, folder):
     """`rank` is None for one process that has all the data."""
     torch.manual_seed(0)
     model, data, x = small_resnet(), batches(9), images(64)
-    uneven, lopsided = (data if rank is None else [data[:cut], data[cut:]][rank] for cut in (2, 0))
-    amct.create_distill_config(config := folder / f"{rank}.json", model, x[:2])
+    uneven = lopsided = data
+    if rank == 0:
+        uneven, lopsided = data[:2], []
+    elif rank == 1:
+        uneven = data[2:]
+    config = folder / f"{rank}.json"
+    amct.create_distill_config(config, model, x[:2])
     students = {
         "same data": fq.quantize(model, x[:2], data, "w4a8"),
         "uneven": fq.quantize(model, x[:2], uneven, "w4a8"),

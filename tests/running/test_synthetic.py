@@ -23,7 +23,8 @@ def table_net():
     [(small_resnet, lambda: 128 + 40 * images(64).clamp(-3, 3)), (table_net, lambda: 0.01 * torch.randn(256, 6))],
 )
 def test_norms_alone_give_ranges_that_suit_the_real_inputs(build, draw):
-    model = remembering(build(), x := draw())
+    model, x = build(), draw()
+    model = remembering(model, x)
     before = {name: value.clone() for name, value in model.state_dict().items()}
     assert snr(model, fq.quantize(model, torch.zeros_like(x[:1]), None), draw()) > 25
     assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
