@@ -42,7 +42,8 @@ def readable_by(user):
 
 @pytest.mark.parametrize("kept", [0o600, 0o664])
 def test_overwriting_keeps_the_mode_and_gives_it_to_new_data_files(kept, tmp_path):
-    (plain := tmp_path / "plain").touch()
+    plain = tmp_path / "plain"
+    plain.touch()
     path = write(tmp_path / "model")
     assert mode(path) == mode(plain)
     path.chmod(kept)

@@ -114,7 +114,8 @@ def test_a_wide_cfg_is_named_and_a_wide_json_reads(encoding, mark, made, tmp_pat
     model = Net(lambda self, x: self.tête(x), tête=conv())
     with pytest.raises(ValueError, match=f"simple.cfg: it is encoded as {encoding[:6]}.*save it as UTF-8"):
         made(f"{mark}# 量化\nbatch_num: 2".encode(encoding), model)
-    (path := tmp_path / "edited.json").write_text(mark + json.dumps(made(None, model), ensure_ascii=False), encoding)
+    path = tmp_path / "edited.json"
+    path.write_text(mark + json.dumps(made(None, model), ensure_ascii=False), encoding)
     assert amct.create_distill_model(path, model, images()).tête.weight_quantizer
 
 
@@ -124,7 +125,8 @@ def test_a_name_that_is_not_utf_8_is_named(made, tmp_path):
     assert not config["tête"]["quant_enable"]
     with pytest.raises(ValueError, match=r"simple\.cfg: a name in it is not valid UTF-8"):
         made(text.encode("cp1252"), model)
-    (path := tmp_path / "edited.json").write_text(json.dumps(config, ensure_ascii=False), "cp1252")
+    path = tmp_path / "edited.json"
+    path.write_text(json.dumps(config, ensure_ascii=False), "cp1252")
     with pytest.raises(ValueError, match=r"edited\.json: .*'utf-8' codec can't decode byte 0xea"):
         amct.create_distill_model(path, model, images())
 
@@ -210,7 +212,8 @@ def test_a_bad_cfg_is_named(text, error, cause, made, tmp_path):
     ],
 )
 def test_a_bad_json_is_named(old, new, error, cause, made, tmp_path):
-    (path := tmp_path / "edited.json").write_text(json.dumps(made()).replace(old, new))
+    path = tmp_path / "edited.json"
+    path.write_text(json.dumps(made()).replace(old, new))
     with pytest.raises(error, match=f"edited.json: .*{cause}"):
         amct.create_distill_model(path, plain(), images())
 
@@ -222,7 +225,8 @@ def test_a_json_as_people_save_it(encoding, made, tmp_path):
         "batch_num": 2.0,
     }
     del config["3"]
-    (path := tmp_path / "edited.json").write_text(json.dumps(config, indent=1), encoding, newline="\r\n")
+    path = tmp_path / "edited.json"
+    path.write_text(json.dumps(config, indent=1), encoding, newline="\r\n")
     student = amct.create_distill_model(str(path), plain(), [images()])
     layer = student.get_submodule("1.0")
     assert (str(layer.precision), layer.input_quantizer.acts_clip_max.item()) == ("w8a4", 6)

@@ -22,7 +22,8 @@ def folder(tmp_path, monkeypatch):
 def distilled(model, data, text="", edits=(), **options):
     """From the .cfg `text`, with `edits` then made to the JSON."""
     Path("simple.cfg").write_text(text)
-    amct.create_distill_config(path := Path("config.json"), model, data[0], "simple.cfg")
+    path = Path("config.json")
+    amct.create_distill_config(path, model, data[0], "simple.cfg")
     path.write_text(json.dumps(json.loads(path.read_text()) | dict(edits)))
     return amct.distill(model, amct.create_distill_model(path, model, data[0]), path, data, **options)
 
@@ -78,7 +79,8 @@ def test_each_field_of_a_layer_reaches_the_record():
     for name in settings:
         model.add_module(name, conv(3, 3))
     text = "".join(by_name(*setting) for setting in settings.items()) + 'quant_skip_layers: "skipped"'
-    record = record_of(student := distilled(model, batches(), text, {"distill_group": []}))
+    student = distilled(model, batches(), text, {"distill_group": []})
+    record = record_of(student)
 
     assert record.keys() == settings.keys() - {"skipped"}
     grids = {name: (float(fields["scale_d"][0]), int(fields["offset_d"][0])) for name, fields in record.items()}

@@ -11,7 +11,8 @@ import fxquant as fq
 def written(model, x, path, target="onnxruntime", **options):
     student = fq.quantize(model, x, x, target=target, solver="nearest", min_snr_db=None)
     graph = onnx.load(fq.export_onnx(student, x, path, verify=False, **options)).graph
-    stored, made = {t.name: to_array(t) for t in graph.initializer}, {n.output[0]: n for n in graph.node}
+    stored = {t.name: to_array(t) for t in graph.initializer}
+    made = {n.output[0]: n for n in graph.node}
     filters = [torch.tensor(stored[made[n.input[1]].input[0]]) for n in graph.node if n.op_type == "Conv"]
     return student, OnnxModel(path), filters
 
@@ -34,9 +35,11 @@ def excited(channels, after):
     ],
 )
 def test_a_stem_reads_its_rows_as_channels_at_any_size_and_cannot_saturate(stem, shape, tmp_path):
-    model = nn.Sequential(layer := stem()).eval()
+    layer = stem()
+    model = nn.Sequential(layer).eval()
     layer.weight.data.abs_()
-    x, options = images(8, 12, layer.in_channels), {"input_names": ["x"], "free_dims": {"x": {2: "h", 3: "w"}}}
+    x = images(8, 12, layer.in_channels)
+    options = {"input_names": ["x"], "free_dims": {"x": {2: "h", 3: "w"}}}
     student, file, (filters,) = written(model, x, tmp_path / "model.onnx", **options)
     assert filters.shape == shape and filters.movedim(1, -1).reshape(-1, 2).sum(1).abs().max() <= 128
     for size in (13, 16):
@@ -44,7 +47,8 @@ def test_a_stem_reads_its_rows_as_channels_at_any_size_and_cannot_saturate(stem,
 
 
 def test_channels_grow_to_sixteens_and_a_gate_to_a_row_and_no_value_changes(tmp_path):
-    student, file, filters = written(excited(14, lambda out, _: out), x := images(8, 14), tmp_path / "model.onnx")
+    x = images(8, 14)
+    student, file, filters = written(excited(14, lambda out, _: out), x, tmp_path / "model.onnx")
     assert {size for each in filters for size in each.shape[:2]} == {1, 3, 4, 16} and snr(student, file, x) > 60
     kernels = file.kernels()
     assert kernels["Tile"] == 1 and kernels["QLinearMul"] == 2 and kernels["QLinearConv"] == len(filters)
@@ -52,7 +56,8 @@ def test_channels_grow_to_sixteens_and_a_gate_to_a_row_and_no_value_changes(tmp_
 
 @pytest.mark.parametrize("after", [lambda out, y: (out, y), lambda out, y: out * y.mean(1, keepdim=True)])
 def test_channels_that_anything_else_reads_keep_their_number(after, tmp_path):
-    student, file, filters = written(excited(14, after), x := images(8), tmp_path / "model.onnx")
+    x = images(8)
+    student, file, filters = written(excited(14, after), x, tmp_path / "model.onnx")
     assert len(filters[0]) == 14 and snr(student, file, x) > 60
 
 

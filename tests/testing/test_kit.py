@@ -23,11 +23,11 @@ def folded_copy(layer, norm, fault=None):
         scaled = weight.unflatten(0, (layer.groups, -1)) * gain.view(layer.groups, 1, -1, *[1] * (weight.dim() - 2))
     else:
         scaled = weight * gain[torch.arange(len(weight)) % len(gain)].view(-1, *[1] * (weight.dim() - 1))
-    bias = 0 if layer.bias is None else layer.bias.data * (1 if fault == "bias unscaled" else gain)
-    result.weight, result.bias = (
-        nn.Parameter(scaled.view_as(weight)),
-        nn.Parameter(bias + beta - norm.running_mean * gain),
-    )
+    bias = 0 if layer.bias is None else layer.bias.data
+    if fault != "bias unscaled":
+        bias = bias * gain
+    result.weight = nn.Parameter(scaled.view_as(weight))
+    result.bias = nn.Parameter(bias + beta - norm.running_mean * gain)
     return result
 
 
@@ -43,7 +43,10 @@ def fold_by_hand(fault=None):
     def fold(graph):
         for node in list(graph.graph.nodes):
             norm = p.Op(graph, node)
-            if norm.kind != "batch_norm" or (layer := norm.at(node.args[0])).kind not in ("conv", "linear"):
+            if norm.kind != "batch_norm":
+                continue
+            layer = norm.at(node.args[0])
+            if layer.kind not in ("conv", "linear"):
                 continue
             if len(layer.node.users) == 1 or fault == "second reader":
                 graph.add_module(f"folded_{node.name}", folded_copy(layer.module, norm.module, fault))
@@ -115,7 +118,8 @@ def test_a_property_of_ones_own_prints_its_failing_example(examples, capsys):
 
     with pytest.raises(AssertionError):
         has_one_channel()
-    exec(capsys.readouterr().out, names := {})
+    names = {}
+    exec(capsys.readouterr().out, names)
     assert torch.equal(output(names["failing"]), outputs[-1])
 
 
@@ -163,7 +167,8 @@ def test_a_quantizing_pass_is_checked_with_its_quantizers_off():
         return graph if any(isinstance(m, fq.nn.QuantLayer) for m in graph.modules()) else InsertQAT()(graph)
 
     check_pass(once, networks().map(lambda net: (net.model, net.inputs)), max_examples=10)
-    assert_equivalent(layer := conv(), layer, images())
+    layer = conv()
+    assert_equivalent(layer, layer, images())
 
 
 @pytest.mark.parametrize(
