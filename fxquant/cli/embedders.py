@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from fxquant.errors import ModelError
 OUTPUT = "sentence_embedding"
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
-# Each gives the weight of every token, from the mask and from the count of real tokens up to there.
+# For each pooling mode: the weight of every token, from the mask and from the count of real tokens up to there.
 _WEIGHTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cls": lambda mask, counts: mask * (counts == 1),
     "mean": lambda mask, counts: mask / counts[:, -1:].clamp(min=1),
@@ -38,7 +38,9 @@ _FLAGS = {
 class Embedder(nn.Module):
     def __init__(self, transformer: Any, modes: list[str], head: list[nn.Module]) -> None:
         super().__init__()
-        self.transformer, self.modes, self.head = transformer, modes, nn.Sequential(*head)
+        self.transformer = transformer
+        self.modes = modes
+        self.head = nn.Sequential(*head)
 
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
@@ -46,7 +48,8 @@ class Embedder(nn.Module):
         segments = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
         tokens = self.transformer(input_ids=input_ids, attention_mask=attention_mask, **segments)[0]
         mask = attention_mask.to(tokens.dtype)
-        return {OUTPUT: self.head(torch.cat([_pooled(mode, tokens, mask) for mode in self.modes], 1))}
+        pooled = torch.cat([_pooled(mode, tokens, mask) for mode in self.modes], 1)
+        return {OUTPUT: self.head(pooled)}
 
 
 def _pooled(mode: str, tokens: Tensor, mask: Tensor) -> Tensor:
@@ -67,12 +70,11 @@ class Modules:
         self._name = name
         listed = self._json("", "modules.json") or [{"type": "sentence_transformers.Transformer", "path": ""}]
         self._steps = [(_kind(entry["type"]), entry["path"]) for entry in listed]
-        kinds = [kind for kind, _ in self._steps]
-        for place, kind in enumerate(kinds):
-            if kind not in [("Transformer",), ("Pooling",), ("Dense", "Normalize")][min(place, 2)]:
+        for place, (kind, _) in enumerate(self._steps):
+            if kind not in _kinds_allowed_at(place):
                 raise self._refusal(f"the module `{kind}` in place {place} of its modules.json")
         self.subfolder: str = self._steps[0][1]
-        self.has_pooling = len(kinds) > 1
+        self.has_pooling = len(self._steps) > 1
         settings = self._json(self.subfolder, "sentence_bert_config.json") if self.has_pooling else {}
         self.max_seq_length: int | None = settings.get("max_seq_length")
         self.lowers_case: bool = settings.get("do_lower_case", False)
@@ -86,10 +88,13 @@ class Modules:
 
     def _modes(self, path: str) -> list[str]:
         config = self._config(path)
-        modes = config.get("pooling_mode") or [mode for flag, mode in _FLAGS.items() if config.get(flag)] or "mean"
-        modes = [modes] if isinstance(modes, str) else modes
-        if unknown := [mode for mode in modes if mode not in _FLAGS.values()]:
-            raise self._refusal(f"the pooling mode `{unknown[0]}`")
+        flagged = [mode for flag, mode in _FLAGS.items() if config.get(flag)]
+        modes = config.get("pooling_mode") or flagged or "mean"
+        if isinstance(modes, str):
+            modes = [modes]
+        for mode in modes:
+            if mode not in _FLAGS.values():
+                raise self._refusal(f"the pooling mode `{mode}`")
         if not config.get("include_prompt", True):
             raise self._refusal("a pooling that leaves out the prompt (`include_prompt`)")
         return modes
@@ -103,11 +108,14 @@ class Modules:
             raise self._refusal(f"the activation `{name}`")
         linear = nn.Linear(config["in_features"], config["out_features"], config.get("bias", True))
         dense = nn.ModuleDict({"linear": linear, "activation_function": activation()})
-        files = (hugging_face.file_of(self._name, f"{path}/{file}") for file in _WEIGHT_FILES)
-        if (weights := next(filter(None, files), None)) is None:
-            raise ModelError(f"`{self._name}` has no weights in `{path}`")
-        dense.load_state_dict(read_checkpoint(weights).state)
+        dense.load_state_dict(read_checkpoint(self._weight_file(path)).state)
         return nn.Sequential(*dense.values())
+
+    def _weight_file(self, path: str) -> Path:
+        for name in _WEIGHT_FILES:
+            if file := hugging_face.file_of(self._name, f"{path}/{name}"):
+                return file
+        raise ModelError(f"`{self._name}` has no weights in `{path}`")
 
     def _normalize(self, path: str) -> nn.Module:
         self._require_plain(self._json(path, "config.json"), "Normalize")
@@ -120,7 +128,8 @@ class Modules:
                 raise self._refusal(f"a `{kind}` whose `{key}` is {config[key]}")
 
     def _config(self, path: str) -> dict[str, Any]:
-        if not (config := self._json(path, "config.json")):
+        config = self._json(path, "config.json")
+        if not config:
             raise ModelError(f"`{self._name}` lists `{path}` in its modules.json, but has no config.json there")
         return config
 
@@ -135,7 +144,15 @@ class Modules:
         )
 
 
+def _kinds_allowed_at(place: int) -> tuple[str, ...]:
+    if place == 0:
+        return ("Transformer",)
+    if place == 1:
+        return ("Pooling",)
+    return ("Dense", "Normalize")
+
+
 def _kind(cls: str) -> str:
-    """The library has moved its classes between packages. One from elsewhere keeps its whole name."""
+    """The library has moved its classes between packages. A class from elsewhere keeps its whole name."""
     is_own = cls.startswith("sentence_transformers.") and ".sparse_encoder." not in cls
     return cls.rpartition(".")[2] if is_own else cls

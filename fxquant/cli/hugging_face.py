@@ -1,6 +1,8 @@
 """Models of transformers, by name or from a folder."""
 
 import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -18,30 +20,45 @@ def _source(name: str) -> str:
     """A folder, or a name on the hub."""
     if importlib.util.find_spec("transformers") is None:
         raise ModelError("transformers is not installed; install fxquant with its `transformers` extra")
-    source = str(Path(rest).expanduser()) if (rest := name.removeprefix(PREFIX)).startswith("~") else rest
+    source = name.removeprefix(PREFIX)
+    if source.startswith("~"):
+        source = str(Path(source).expanduser())
     if source.startswith((".", "/")) and not Path(source).is_dir():
         raise ModelError(f"cannot load `{name}`: there is no such folder")
     return source
 
 
-def pretrained(name: str, part: str, subfolder: str = "") -> Any:
-    """`part` is `"model"`, or the name of a class such as `"AutoTokenizer"`. Code from the hub never runs."""
-    source = _source(name)
-    import transformers
-
-    options = {"subfolder": subfolder, "trust_remote_code": False}
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
     try:
-        if part != "model":
-            return getattr(transformers, part).from_pretrained(source, **options)
-        config = transformers.AutoConfig.from_pretrained(source, **options)
-        kind: Any = getattr(transformers, (config.architectures or ["AutoModel"])[0], transformers.AutoModel)
-        return kind.from_pretrained(source, subfolder=subfolder, dtype=torch.float32).eval()
+        yield
     except Exception as error:
         raise ModelError(f"cannot load `{name}`: {summary(error)}") from error
 
 
+def _pretrained(name: str, auto_class: str, subfolder: str = "") -> Any:
+    """`auto_class` is a name such as `"AutoTokenizer"`. Code from the hub never runs."""
+    source = _source(name)
+    import transformers
+
+    with _loading(name):
+        return getattr(transformers, auto_class).from_pretrained(source, subfolder=subfolder, trust_remote_code=False)
+
+
+def pretrained_model(name: str, subfolder: str) -> Any:
+    """The model in float32, of the class that it was saved as."""
+    config = _pretrained(name, "AutoConfig", subfolder)
+    source = _source(name)
+    import transformers
+
+    with _loading(name):
+        class_name = config.architectures[0] if config.architectures else "AutoModel"
+        model_class: Any = getattr(transformers, class_name, transformers.AutoModel)
+        return model_class.from_pretrained(source, subfolder=subfolder, dtype=torch.float32).eval()
+
+
 def tokenizer_of(name: str, subfolder: str) -> Any:
-    tokenizer = pretrained(name, "AutoTokenizer", subfolder)
+    tokenizer = _pretrained(name, "AutoTokenizer", subfolder)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ConfigError(f"`{name}` has no tokenizer; save one there with save_pretrained")
     if config := file_of(name, str(PurePosixPath(subfolder, "config.json"))):
@@ -52,21 +69,23 @@ def tokenizer_of(name: str, subfolder: str) -> Any:
 
 def file_of(name: str, file: str) -> Path | None:
     """One of the model's files, or None if it has no such file."""
-    if (folder := Path(source := _source(name))).is_dir():
-        return folder / file if (folder / file).is_file() else None
+    source = _source(name)
+    if Path(source).is_dir():
+        path = Path(source, file)
+        return path if path.is_file() else None
     import huggingface_hub
 
-    try:
-        return Path(huggingface_hub.hf_hub_download(source, file))
-    except huggingface_hub.errors.EntryNotFoundError:
-        return None
-    except Exception as error:
-        raise ModelError(f"cannot load `{name}`: {summary(error)}") from error
+    with _loading(name):
+        try:
+            return Path(huggingface_hub.hf_hub_download(source, file))
+        except huggingface_hub.errors.EntryNotFoundError:
+            return None
 
 
 def input_of(model: Any, name: str) -> str:
-    """`"input_ids"` or `"pixel_values"`."""
-    if model.main_input_name not in ("input_ids", "pixel_values") or (model.can_generate() and not is_causal(model)):
+    """The name of the model's main input, which is `"input_ids"` or `"pixel_values"`."""
+    generates_otherwise = model.can_generate() and not is_causal(model)
+    if model.main_input_name not in ("input_ids", "pixel_values") or generates_otherwise:
         raise ConfigError(
             f"`{name}` is a {type(model).__name__}, and the command takes only text encoders, causal language models "
             "and image models; use fxquant.quantize from Python"
@@ -82,9 +101,10 @@ class Processor:
     """The model's own preparation of a picture."""
 
     def __init__(self, name: str) -> None:
-        self._own = pretrained(name, "AutoImageProcessor")
+        self._own = _pretrained(name, "AutoImageProcessor")
         if getattr(self._own, "do_normalize", False):
-            self.mean, self.std = self._own.image_mean, self._own.image_std
+            self.mean = self._own.image_mean
+            self.std = self._own.image_std
 
     def __repr__(self) -> str:
         return repr(self._own)

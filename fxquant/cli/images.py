@@ -11,10 +11,9 @@ from PIL import Image
 from torch import Tensor
 
 from fxquant.cli.pixels import read_image, white_of
-from fxquant.cli.sampling import spread
+from fxquant.cli.sampling import BATCH, spread
 from fxquant.errors import DataError, summary
 
-_BATCH = 8
 _READABLE = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".ppm", ".pgm"}
 _UNREADABLE = {".heic", ".heif", ".hif", ".jxl", ".jp2", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2"}
 _UNREADABLE |= {".exr", ".psd", ".svg", ".dcm"}
@@ -24,22 +23,35 @@ def find_images(folder: Path, most: int) -> list[Path]:
     """Up to `most`, spread evenly over the folders below. Hidden files and files of other kinds are passed over."""
     if not folder.is_dir():
         raise DataError(f"`{folder}` is not a folder")
-    found, visited = [], set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        is_new = (real := os.path.realpath(parent)) not in visited  # a link may lead back up
+    files = list(_visible_files(folder))
+    readable = [path for path in files if path.suffix.lower() in _READABLE and path.is_file()]
+    unreadable = [path for path in files if path.suffix.lower() in _UNREADABLE and path.is_file()]
+    if not readable and unreadable:
+        raise DataError(f"`{folder}` holds no images but for {_counted(unreadable)}")
+    if not readable:
+        raise DataError(f"`{folder}` holds no images ({', '.join(sorted(_READABLE))})")
+    if unreadable:
+        print(f"fxquant: of the pictures, left out {_counted(unreadable)}", file=sys.stderr)
+    return [readable[index] for index in spread(len(readable), most)]
+
+
+def _visible_files(folder: Path) -> Iterator[Path]:
+    """All that lies below `folder` and is not hidden, in the order of the names."""
+    visited = set()
+    for parent, subfolders, names in os.walk(folder, followlinks=True):
+        real = os.path.realpath(parent)
+        if real in visited:  # A link may lead back up.
+            subfolders.clear()
+            continue
         visited.add(real)
-        folders[:] = sorted(name for name in folders if is_new and not name.startswith("."))
-        paths = (Path(parent, name) for name in sorted(names) if is_new and not name.startswith("."))
-        found += [path for path in paths if path.suffix.lower() in _READABLE | _UNREADABLE and path.is_file()]
-    others = Counter(suffix for path in found if (suffix := path.suffix.lower()) in _UNREADABLE)
-    counts = ", ".join(f"{count} {suffix}" for suffix, count in others.most_common())
-    notice = f"{others.total()} in a format that cannot be read ({counts}); convert them to JPEG or PNG"
-    if not (found := [path for path in found if path.suffix.lower() in _READABLE]):
-        kinds = f"but for {notice}" if others else f"({', '.join(sorted(_READABLE))})"
-        raise DataError(f"`{folder}` holds no images {kinds}")
-    if others:
-        print(f"fxquant: of the pictures, left out {notice}", file=sys.stderr)
-    return [found[index] for index in spread(len(found), most)]
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+
+
+def _counted(unreadable: list[Path]) -> str:
+    by_suffix = Counter(path.suffix.lower() for path in unreadable)
+    counts = ", ".join(f"{count} {suffix}" for suffix, count in by_suffix.most_common())
+    return f"{len(unreadable)} in a format that cannot be read ({counts}); convert them to JPEG or PNG"
 
 
 def read_batches(
@@ -57,7 +69,7 @@ def read_batches(
             print(f"fxquant: skipped `{path}`: {summary(error)}", file=sys.stderr)
             continue
         x = prepare(image)
-        if len(waiting) == _BATCH or (waiting and waiting[0].shape != x.shape):
+        if len(waiting) == BATCH or (waiting and waiting[0].shape != x.shape):
             yield torch.stack(waiting)
             waiting = []
         waiting.append(x)

@@ -1,4 +1,7 @@
-"""The logits of a long row would take most of the memory and the time, so quantizing computes only a few of them."""
+"""The logits of a long row would take most of the memory and the time, so quantizing computes only a few of them.
+
+The model's head then never computes the others. `Kind.sampled` serves any model, but only drops logits that exist.
+"""
 
 import inspect
 from typing import Any
@@ -14,7 +17,7 @@ from fxquant.graph.state import clone
 from fxquant.graph.trees import describe
 
 _ARGUMENT = "logits_to_keep"
-_KEPT = 128
+_KEPT = 128  # A long row keeps about as many positions as a short row has, and so costs its head no more.
 
 
 def fewer_logits(model: nn.Module, sample: Any) -> dict[str, slice]:
@@ -22,8 +25,11 @@ def fewer_logits(model: nn.Module, sample: Any) -> dict[str, slice]:
     if _ARGUMENT not in inspect.signature(model.forward).parameters or not isinstance(sample, dict):
         return {}
     step = sample["input_ids"].shape[1] // _KEPT
-    # An odd step does not keep pace with the stretches that a row is joined from.
-    return {_ARGUMENT: slice(None, None, step | 1)} if step > 1 else {}
+    if step <= 1:
+        return {}
+    if step % 2 == 0:  # An odd step does not keep pace with the stretches that a row is joined from.
+        step += 1
+    return {_ARGUMENT: slice(None, None, step)}
 
 
 def with_all_logits(student: Captured, given: dict[str, slice], example: Any) -> Captured:
@@ -43,7 +49,9 @@ def _keep_all(graph: fx.Graph, picked: slice) -> None:
     if not cuts:
         raise ModelError(f"the model uses `{_ARGUMENT}` in a way of its own; use fxquant.quantize from Python")
     cut = cuts[-1]  # The head comes last.
-    cut.update_arg(len(cut.args) - 1, tuple(slice(None) if part == picked else part for part in cut.args[-1]))
+    index = tuple(slice(None) if part == picked else part for part in cut.args[-1])
+    cut.update_arg(len(cut.args) - 1, index)
+    # The graph checks that it gets the slice that it was traced with. From now on it must get the default, which is 0.
     for node in graph.find_nodes(op="call_function", target=nodes.unpack):
         if getattr(node.args[0], "target", None) == _ARGUMENT:
             node.update_arg(1, describe(0))

@@ -8,15 +8,20 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
-import fxquant as fq
 from fxquant.algorithms.kinds import KINDS as OUTPUT_WORDS
 from fxquant.cli.files import KINDS
+from fxquant.cli.subjects import IMAGES
+from fxquant.cli.text_samples import ROWS
+from fxquant.targets import DEFAULT_TARGET, TARGETS
 
-_LONGEST_SIDE = 16_384
-_DATA = ("images", "text")
+_LONGEST_SIDE = 16_384  # A larger size is surely a slip, and one float picture of it would take gigabytes.
+# Each of these options has an effect only beside one of the options that it is paired with.
 _NEEDS = {
-    **dict.fromkeys(("count", "report", "checkpoint"), _DATA),
-    **dict.fromkeys(("length", "samples"), ("text",)),
+    "count": ("images", "text"),
+    "report": ("images", "text"),
+    "checkpoint": ("images", "text"),
+    "length": ("text",),
+    "samples": ("text",),
     "white": ("images",),
 }
 
@@ -27,7 +32,8 @@ class _Once(argparse.Action):
     """argparse would keep the last value of a repeated option, and drop the others."""
 
     def __call__(self, parser: argparse.ArgumentParser, options: argparse.Namespace, values: Any, *_: Any) -> None:
-        if self.dest in (given := vars(options).setdefault("given", set())):
+        given = vars(options).setdefault("given", set())
+        if self.dest in given:
             parser.error(f"{self.option_strings[-1]} may be given only once")
         given.add(self.dest)
         setattr(options, self.dest, values)
@@ -62,29 +68,41 @@ def _size(text: str) -> tuple[int, int]:
 
 
 def _with_sizes_joined(words: Sequence[str]) -> list[str]:
-    """An option with a varying number of values would also take a file name that follows it."""
+    """Turn `--size 240 320` into `--size 240x320`. With `nargs`, argparse would also take a file name that follows."""
     joined: list[str] = []
     for word in words:
-        is_width = joined[-2:-1] == ["--size"] and word.isdecimal() and joined[-1].isdecimal()
-        joined.append(f"{joined.pop()}x{word}" if is_width else word)
+        follows_height = joined[-2:-1] == ["--size"] and joined[-1].isdecimal()
+        if follows_height and word.isdecimal():
+            joined[-1] += f"x{word}"
+        else:
+            joined.append(word)
     return joined
 
 
 def _decibels(text: str) -> float | str | None:
-    return {"auto": "auto", "none": None}[text.lower()] if text.lower() in ("auto", "none") else float(text)
+    if text.lower() == "auto":
+        return "auto"
+    if text.lower() == "none":
+        return None
+    return float(text)
 
 
 def _override(text: str) -> tuple[str, str]:
     if "=" not in text:
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=PRECISION, such as fc=float")
-    return text.rpartition("=")[::2]
+    name, _, precision = text.rpartition("=")
+    return name, precision
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
 
 
 def _file_of(*suffixes: str) -> Callable[[str], Path]:
     def read(text: str) -> Path:
         if Path(text).suffix.lower() not in suffixes:
             raise argparse.ArgumentTypeError(f"`{text}` must end in one of {', '.join(suffixes)}")
-        return Path(text).expanduser()
+        return _path(text)
 
     return read
 
@@ -96,57 +114,80 @@ def _version() -> str:
         return "unknown, since this copy of fxquant is not installed"
 
 
+def _add_model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="timm:NAME, hf:NAME, torchvision:NAME, or MODULE:FUNCTION that returns (model, transform)")
+    add("--weights", help="a state_dict or training checkpoint in place of the pretrained weights, or 'random'")
+    add("--size", type=_size, metavar="HEIGHT [WIDTH]", help="resize and crop to this")
+    for name in ("--mean", "--std"):
+        add(name, type=float, nargs="+", help="with --size; default: the model's own, or else ImageNet's")
+
+
+def _add_data_options(parser: argparse.ArgumentParser, *, required: bool) -> None:
+    source = parser.add_mutually_exclusive_group(required=required)
+    source.add_argument("--images", type=_path, help="a folder of images")
+    source.add_argument("--text", type=_path, help="a file of UTF-8 text")
+    add = parser.add_argument
+    add("--count", type=_positive, help=f"the most samples to use (default: {IMAGES}, and {ROWS} for a causal model)")
+    add("--length", type=_positive, help="the most tokens in a sample (default: as many as the file takes)")
+    add("--samples", choices=["lines", "pairs"], help="for an encoder (default: pairs for a reranker)")
+    add("--output-kind", choices=list(OUTPUT_WORDS), help="what the outputs mean (default: as the model shows)")
+    add("--white", type=_above_zero, help="its value in pictures of more than 8 bits, such as 4095")
+
+
+def _add_precision_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--precision", default="w8a8", help="such as w8a8 (default), w4a8, w8a8-dynamic or w4g32")
+    add("--target", help=f"{', '.join(TARGETS)}; default: the one that an output needs, or else {DEFAULT_TARGET.name}")
+    add("--override", type=_override, action="append", default=[], metavar="NAME=PRECISION", help="repeatable")
+
+
+def _add_inspect_options(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(images=None, text=None, count=None, length=None, samples=None, white=None)
+    _add_precision_options(parser)
+
+
+def _add_quantize_options(parser: argparse.ArgumentParser) -> None:
+    _add_data_options(parser, required=False)
+    _add_precision_options(parser)
+    add = parser.add_argument
+    add("-o", "--output", type=_file_of(*KINDS), action="append", required=True, help=f"{', '.join(KINDS)}; repeatable")
+    add("--report", type=_file_of(".html", ".json"), action="append", default=[], help=".html, .json; repeatable")
+    add("--effort", default="fast", help="fast (default) or thorough")
+    add("--min-snr-db", type=_decibels, default="auto", help="widen layers until each output has it; or none")
+    add("--checkpoint", help="a folder from which a run that was cut short goes on")
+    add("--device", default="cpu", help="such as cuda")
+
+
+def _add_compare_options(parser: argparse.ArgumentParser) -> None:
+    _add_data_options(parser, required=True)
+    parser.add_argument("file", type=_file_of(*KINDS), help="what quantize wrote")
+
+
+_OWN_OPTIONS = {"inspect": _add_inspect_options, "quantize": _add_quantize_options, "compare": _add_compare_options}
+
+
 def _parser(commands: Sequence[Command]) -> argparse.ArgumentParser:
     parser = _Parser(prog="fxquant", description="Quantize an image or a text model, and see what that did.")
     parser.add_argument("--version", action="version", version=_version())
-    parsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in commands:
-        own = parsers.add_parser(word := command.__name__, help=command.__doc__, description=command.__doc__)
-        own.set_defaults(command=command)
-        add = own.add_argument
-        add("model", help="timm:NAME, hf:NAME, torchvision:NAME, or MODULE:FUNCTION that returns (model, transform)")
-        add("--weights", help="a state_dict or training checkpoint in place of the pretrained weights, or 'random'")
-        add("--size", type=_size, metavar="HEIGHT [WIDTH]", help="resize and crop to this")
-        for name in ("--mean", "--std"):
-            add(name, type=float, nargs="+", help="with --size; default: the model's own, or else ImageNet's")
-        own.set_defaults(images=None, text=None, count=None, length=None, samples=None, white=None)
-        if word != "inspect":
-            add_data = own.add_mutually_exclusive_group(required=word == "compare").add_argument
-            add_data("--images", type=lambda text: Path(text).expanduser(), help="a folder of images")
-            add_data("--text", type=lambda text: Path(text).expanduser(), help="a file of UTF-8 text")
-            add("--count", type=_positive, help="the most samples to use (default: 256, and 64 for a causal model)")
-            add(
-                "--length",
-                type=_positive,
-                help="the most tokens in a sample (default: as many as the file takes)",
-            )
-            add("--samples", choices=["lines", "pairs"], help="for an encoder (default: pairs for a reranker)")
-            add("--output-kind", choices=list(OUTPUT_WORDS), help="what the outputs mean (default: as the model shows)")
-            add("--white", type=_above_zero, help="its value in pictures of more than 8 bits, such as 4095")
-        if word == "compare":
-            add("file", type=_file_of(*KINDS), help="what quantize wrote")
-            continue
-        add("--precision", default="w8a8", help="such as w8a8 (default), w4a8, w8a8-dynamic or w4g32")
-        add("--target", help=f"{', '.join(fq.targets.TARGETS)}; default: that of a .pte or .tflite, or the first")
-        add("--override", type=_override, action="append", default=[], metavar="NAME=PRECISION", help="repeatable")
-        if word == "quantize":
-            for flags, suffixes in (("-o", "--output"), list(KINDS)), (("--report",), [".html", ".json"]):
-                text, is_required = f"{', '.join(suffixes)}; repeatable", "-o" in flags
-                add(*flags, type=_file_of(*suffixes), action="append", default=[], required=is_required, help=text)
-            add("--effort", default="fast", help="fast (default) or thorough")
-            add("--min-snr-db", type=_decibels, default="auto", help="widen layers until each output has it; or none")
-            add("--checkpoint", help="a folder from which a run that was cut short goes on")
-            add("--device", default="cpu", help="such as cuda")
+        subparser = subparsers.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
+        subparser.set_defaults(command=command)
+        _add_model_options(subparser)
+        _OWN_OPTIONS[command.__name__](subparser)
     return parser
 
 
 def parse(words: Sequence[str], commands: Sequence[Command]) -> argparse.Namespace:
+    """Each command is a function, whose name and docstring the user sees. The result holds it as `command`."""
     parser = _parser(commands)
     options = parser.parse_args(_with_sizes_joined(words))
     for name, needs in _NEEDS.items():
         if getattr(options, name, None) and not any(getattr(options, other) for other in needs):
             parser.error(f"--{name} needs {' or '.join(f'--{other}' for other in needs)}")
     names = [name for name, _ in getattr(options, "override", ())]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        parser.error(f"--override names `{repeated[0]}` twice")
+    for name in names:
+        if names.count(name) > 1:
+            parser.error(f"--override names `{name}` twice")
     return options

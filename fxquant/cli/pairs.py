@@ -7,15 +7,16 @@ from typing import Any
 
 from fxquant.cli.sampling import spread
 
-_QUERY_WORDS = (3, 12)
+_QUERY_WORDS = (3, 12)  # A made-up query has from 3 to 12 words, as a search or a short question does.
 _OWN_SHARE = 0.75  # At most this share of the samples are a file's own pairs.
-_MOST_FROM_A_LINE = 4
+_MOST_FROM_A_LINE = 4  # Further pairs with the same passage would bring little that is new.
 _CROSS_ENCODER_SETTINGS = ("sbert_ce_default_activation_function", "sentence_transformers")
 
 
 def takes_pairs(model: Any, lines: list[str]) -> bool:
-    """Whether it is a reranker, judges entailment or answers questions, or classifies what the file gives as pairs."""
-    name, config = type(model).__name__, model.config
+    """Whether the model reranks, judges entailment or answers questions, or classifies the file's own pairs."""
+    name = type(model).__name__
+    config = model.config
     if name.endswith("ForQuestionAnswering"):
         return True
     if not name.endswith("ForSequenceClassification"):
@@ -38,14 +39,16 @@ def as_pairs(lines: list[str], most: int) -> list[tuple[str, str]]:
         mixed = own[: len(own) // 2] + other[len(other) // 2 :]
         return " ".join(draw.choice([own, mixed, other]))
 
-    has_pairs = any("\t" in line for line in lines)
-    chosen = [lines[index] for index in spread(len(lines), math.ceil(_OWN_SHARE * most) if has_pairs else most)]
-    columns = [[part.strip() for part in line.split("\t") if part.strip()] for line in chosen]
-    pairs = [(parts[0], parts[1]) if len(parts) > 1 else (query_for(parts[0]), parts[0]) for parts in columns]
-    if not has_pairs:
-        return pairs
-    passages = itertools.islice(itertools.cycle(pairs), min(most, _MOST_FROM_A_LINE * len(pairs)) - len(pairs))
-    return pairs + [(draw.choice(pairs)[0], passage) for _, passage in passages]
+    def pair_from(line: str) -> tuple[str, str]:
+        first, *others = (column.strip() for column in line.split("\t") if column.strip())
+        return (first, others[0]) if others else (query_for(first), first)
+
+    if not any("\t" in line for line in lines):
+        return [pair_from(lines[index]) for index in spread(len(lines), most)]
+    pairs = [pair_from(lines[index]) for index in spread(len(lines), math.ceil(_OWN_SHARE * most))]
+    mismatched = min(most, _MOST_FROM_A_LINE * len(pairs)) - len(pairs)
+    passages = itertools.islice(itertools.cycle(passage for _, passage in pairs), mismatched)
+    return pairs + [(draw.choice(pairs)[0], passage) for passage in passages]
 
 
 def _some_words(line: str, draw: random.Random) -> list[str]:

@@ -12,11 +12,11 @@ from fxquant.errors import DataError
 
 _WHITES = (255, 1023, 4095, 16_383, 65_535)  # Cameras and scanners store 8 to 16 bits in files that have 16 or more.
 _DARKEST = 1 / 16  # A picture whose brightest value is below this share of white is on some other scale.
-_LIGHT_INK = 192
+_LIGHT_INK = 192  # A drawing whose darkest ink is this light would hardly show on white.
 
 
 def read_image(path: Path, white: float | None = None, is_white_known: bool = False) -> Image.Image:
-    """`white` is its value in a picture of more than 8 bits. By default the picture's own brightest value tells it."""
+    """`white` is the value of white in a picture of more than 8 bits. By default its brightest value decides."""
     with Image.open(path) as image:
         image.verify()  # A PNG that ends in zeros may still decode, but its checksums fail.
         if image.format == "JPEG" and _ends_in_zeros(path.read_bytes()):
@@ -31,9 +31,10 @@ def read_image(path: Path, white: float | None = None, is_white_known: bool = Fa
 
 def white_of(paths: Iterable[Path]) -> float | None:
     """The smallest usual value of white that holds all the pictures of more than 8 bits, or None if there are none."""
-    peaks, are_floats = [], True
+    peaks = []
+    are_floats = True
     for path in paths:
-        with suppress(Exception), Image.open(path) as image:  # Whoever reads the picture names it.
+        with suppress(Exception), Image.open(path) as image:  # `read_batches` names a picture that is damaged.
             if _is_deep(image):
                 peaks.append(float(_values(image).max()))
                 are_floats &= image.mode == "F"
@@ -44,8 +45,9 @@ def white_of(paths: Iterable[Path]) -> float | None:
 
 
 def _ends_in_zeros(jpeg: bytes) -> bool:
-    """The decoder would take those for picture data. Zeros after the marker that ends a scan are only padding."""
-    return jpeg.endswith(bytes(8)) and jpeg.rfind(b"\xff\xd9") < jpeg.rfind(b"\xff\xda")
+    """The decoder would take zeros within a scan for picture data. Zeros after its end are only padding."""
+    end_of_image, start_of_scan = b"\xff\xd9", b"\xff\xda"
+    return jpeg.endswith(bytes(8)) and jpeg.rfind(end_of_image) < jpeg.rfind(start_of_scan)
 
 
 def _is_deep(image: Image.Image) -> bool:
@@ -78,7 +80,7 @@ def _in_8_bits(image: Image.Image, white: float, is_white_known: bool) -> Image.
 
 
 def _flattened(image: Image.Image) -> Image.Image:
-    """On a background that shows it, since a drawing may have one colour and its whole shape in its alpha."""
+    """The picture on a background that shows it. A drawing may have one colour, and its whole shape in its alpha."""
     if not image.has_transparency_data:
         return image.convert("RGB")
     image = image.convert("RGBA")

@@ -2,7 +2,8 @@
 
 import argparse
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -11,65 +12,105 @@ from torch import nn
 
 from fxquant.cli import hugging_face
 from fxquant.cli.embedders import Modules
+from fxquant.cli.files import KINDS, kind_of
 from fxquant.cli.images import find_images, read_batches
-from fxquant.cli.models import Size, load_model, with_size
+from fxquant.cli.models import Prepare, Size, load_model, with_size
 from fxquant.cli.text_samples import LINES, ROWS, causal_batches, encoder_batches, longest_text
 from fxquant.cli.texts import read_text
 from fxquant.errors import ConfigError
+from fxquant.graph.trees import map_tensors
 
-_IMAGES = 256
+IMAGES = 256
+"""The default of `--count` for pictures. More would steady the ranges a little, and take longer."""
+_LONGEST_EXAMPLE = 128  # Capture and export run the example many times, so it is cut to this many tokens.
 _ANY_TEXT = "A few plain words stand in for a text, so that the model can be traced."
 
 
 class Subject(NamedTuple):
     model: nn.Module
     batches: Iterable[Any]
-    """Tensors of pictures, or dicts of tokens. Without `--images` or `--text`, one that is made up."""
+    """Tensors of pictures, or dicts of tokens. Without `--images` or `--text` there is one batch, which is made up."""
     wanted: int
     """How many samples were asked for, before any to hold out."""
-    noun: str = "image"
-    onnx_options: dict[str, Any] = {}  # noqa: RUF012
+    takes_text: bool
+    onnx_options: dict[str, Any]
     preparation: str = ""
     """What is done to a picture, which whoever runs the file must do too."""
 
+    @property
+    def noun(self) -> str:
+        return "text" if self.takes_text else "image"
+
 
 def subject_of(options: argparse.Namespace, spare: float = 0, size_of_file: Size | None = None) -> Subject:
-    """With the share `spare` of samples more than were asked for. Bad data is refused before a model is loaded."""
-    count, is_hf = options.count or _IMAGES, options.model.startswith(hugging_face.PREFIX)
-    paths = options.images and find_images(options.images, math.ceil(count * (1 + spare)))
-    text = options.text and read_text(options.text)
-    if not is_hf and text:
-        raise ConfigError("--text is for a model named hf:NAME, which brings its tokenizer")
-    if is_hf and options.weights:
-        raise ConfigError("--weights is not for hf: models; write the model with save_pretrained, and name hf:FOLDER")
-    if is_hf:
-        modules = Modules(options.model)
-        model = hugging_face.pretrained(options.model, "model", modules.subfolder)
-        takes_text = modules.has_pooling or hugging_face.input_of(model, options.model) == "input_ids"
-        if paths if takes_text else text:
-            raise ConfigError(f"`{options.model}` takes {'--text' if takes_text else '--images'}")
-        if takes_text:
-            return _of_text(model, modules, text or _ANY_TEXT, options, spare)
-        prepare = with_size(hugging_face.Processor(options.model), options, size_of_file)
-    else:
+    """`spare` is the share of samples to read beyond those asked for. Bad data is refused before a model is loaded."""
+    count = options.count or IMAGES
+    paths = find_images(options.images, _with_spare(count, spare)) if options.images else []
+    text = read_text(options.text) if options.text else ""
+    if not options.model.startswith(hugging_face.PREFIX):
+        if text:
+            raise ConfigError("--text is for a model named hf:NAME, which brings its tokenizer")
         model, prepare = load_model(options, size_of_file)
+        return _of_images(model, prepare, paths, count, options.white)
+
+    if options.weights:
+        raise ConfigError("--weights is not for hf: models; write the model with save_pretrained, and name hf:FOLDER")
+    modules = Modules(options.model)
+    model = hugging_face.pretrained_model(options.model, modules.subfolder)
+    if modules.has_pooling or hugging_face.input_of(model, options.model) == "input_ids":
+        if paths:
+            raise ConfigError(f"`{options.model}` takes --text")
+        return _of_text(model, modules, text or _ANY_TEXT, options, spare)
+    if text:
+        raise ConfigError(f"`{options.model}` takes --images")
+    prepare = with_size(hugging_face.Processor(options.model), options, size_of_file)
+    return _of_images(model, prepare, paths, count, options.white)
+
+
+def require_suitable_files(subject: Subject, paths: Sequence[Path]) -> None:
+    for path in paths:
+        if subject.takes_text and not kind_of(path).holds_text:
+            suffixes = " and ".join(suffix for suffix, kind in KINDS.items() if kind.holds_text)
+            raise ConfigError(f"`{path}`: for a text model the command takes only {suffixes} files")
+
+
+def shortened_text(tokens: dict[str, Any]) -> dict[str, Any]:
+    """The first tokens of a batch, as an example."""
+    return map_tensors(lambda x: x[:, :_LONGEST_EXAMPLE], tokens)
+
+
+def _with_spare(count: int, spare: float) -> int:
+    return math.ceil(count * (1 + spare))
+
+
+def _of_images(model: nn.Module, prepare: Prepare, paths: list[Path], count: int, white: float | None) -> Subject:
+    batches: Iterable[Any]
     if paths:
-        return Subject(model, read_batches(paths, prepare, options.white), count, preparation=str(prepare))
-    noise = torch.randint(256, (256, 256, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-    return Subject(model, [prepare(Image.fromarray(noise.numpy()))[None]], count, preparation=str(prepare))
+        batches = read_batches(paths, prepare, white)
+    else:
+        noise = torch.randint(256, (256, 256, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+        batches = [prepare(Image.fromarray(noise.numpy()))[None]]
+    return Subject(model, batches, count, takes_text=False, onnx_options={}, preparation=str(prepare))
 
 
 def _of_text(model: Any, modules: Modules, text: str, options: argparse.Namespace, spare: float) -> Subject:
-    if given := [name for name in ("size", "mean", "std") if getattr(options, name)]:
-        raise ConfigError(f"--{given[0]} is for pictures, and `{options.model}` takes text")
+    for name in ("size", "mean", "std"):
+        if getattr(options, name):
+            raise ConfigError(f"--{name} is for pictures, and `{options.model}` takes text")
     tokenizer = hugging_face.tokenizer_of(options.model, modules.subfolder)
-    tokenizer.model_max_length = modules.max_seq_length or tokenizer.model_max_length
+    if modules.max_seq_length:
+        tokenizer.model_max_length = modules.max_seq_length
     longest = longest_text(model, tokenizer)
     if hugging_face.is_causal(model) and not modules.has_pooling:
         count = options.count or ROWS
-        rows = causal_batches(model, tokenizer, longest, text, options, math.ceil(count * (1 + spare)))
-        return Subject(model, rows, count, "text", {"kv_cache": True})
-    count, text = options.count or LINES, text.lower() if modules.lowers_case else text
-    batches = encoder_batches(model, tokenizer, longest, text, options, math.ceil(count * (1 + spare)))
-    free = {"free_dims": {name: {1: "length"} for name in batches[0]}}
-    return Subject(modules.around(model) if modules.has_pooling else model, batches, count, "text", free)
+        rows = causal_batches(model, tokenizer, longest, text, options, _with_spare(count, spare))
+        return Subject(model, rows, count, takes_text=True, onnx_options={"kv_cache": True})
+
+    count = options.count or LINES
+    if modules.lowers_case:
+        text = text.lower()
+    batches = encoder_batches(model, tokenizer, longest, text, options, _with_spare(count, spare))
+    if modules.has_pooling:
+        model = modules.around(model)
+    free_dims = {name: {1: "length"} for name in batches[0]}
+    return Subject(model, batches, count, takes_text=True, onnx_options={"free_dims": free_dims})

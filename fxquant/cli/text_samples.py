@@ -9,39 +9,38 @@ import torch
 from torch import nn
 
 from fxquant.cli.pairs import as_pairs, takes_pairs
-from fxquant.cli.sampling import spread
+from fxquant.cli.sampling import BATCH, spread
 from fxquant.cli.texts import Tokens, lines_as_tokens, lines_of, pairs_as_tokens, passages, prose_as_tokens
 from fxquant.errors import AccuracyWarning, ConfigError
-from fxquant.running.long_rows import rows_of_length
+from fxquant.running.long_rows import long_row_length, rows_of_length
 
-LINES, ROWS = 256, 64
-_USUAL_LENGTH = 128
-_LONG = 1024
-"""Where positions are relative, no embedding differs further on, and longer rows would mainly cost time."""
-_BATCH = 8
-_MOST_PASSAGES = 5
-_FEWEST_SAMPLES = 16
+# These are the defaults of `--count`, for an encoder and for a causal model. More would mainly cost time.
+LINES = 256
+ROWS = 64
+_USUAL_LENGTH = 128  # Most lines fit into this many tokens, and attention is still cheap there.
+_SHORTEST = 4  # A pair of texts needs room for the tokenizer's own tokens.
+_MOST_PASSAGES = 5  # A long passage costs as much as many lines, and serves only to reach the late positions.
+_FEWEST_SAMPLES = 16  # With fewer samples, hardly any are held out to judge the student.
+_NO_LIMIT = 1 << 31  # A tokenizer that knows no limit states a huge one.
 
 
 def longest_text(model: Any, tokenizer: Any) -> float:
     """The most tokens that the model takes."""
     limits = [tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", None)]
-    for name, table in model.named_modules():
+    for name, module in model.named_modules():
         # RoBERTa and its kin count their positions from behind the padding index.
-        if name.endswith("position_embeddings") and isinstance(table, nn.Embedding) and table.padding_idx is not None:
-            limits.append(table.num_embeddings - table.padding_idx - 1)
-    return min((limit for limit in limits if limit and 0 < limit < 1 << 31), default=math.inf)
+        if name.endswith("position_embeddings") and isinstance(module, nn.Embedding) and module.padding_idx is not None:
+            limits.append(module.num_embeddings - module.padding_idx - 1)
+    return min((limit for limit in limits if limit and 0 < limit < _NO_LIMIT), default=math.inf)
 
 
 def _lengths(model: Any, longest: float, asked: int | None) -> tuple[int, int]:
-    """The most tokens in a usual sample, and in a long one."""
-    if asked is not None:
-        if not 4 <= asked <= longest:
-            raise ConfigError(f"--length must be from 4 to {longest}, which is the most that the model takes")
-        return asked, asked
-    settings = (name for name, value in model.config.to_dict().items() if value)
-    is_relative = longest == math.inf or any(word in name for name in settings for word in ("rope", "rotary", "alibi"))
-    return int(min(_USUAL_LENGTH, longest)), int(min(_LONG, longest) if is_relative else longest)
+    """The most tokens in a usual sample, and in a long sample."""
+    if asked is None:
+        return int(min(_USUAL_LENGTH, longest)), long_row_length(model, longest)
+    if not _SHORTEST <= asked <= longest:
+        raise ConfigError(f"--length must be from {_SHORTEST} to {longest}, which is the most that the model takes")
+    return asked, asked
 
 
 def encoder_batches(
@@ -50,26 +49,38 @@ def encoder_batches(
     """Lines or pairs, and a few long passages that are joined from lines."""
     if tokenizer.pad_token is None:
         raise ConfigError(f"the tokenizer of `{options.model}` has no padding token; use fxquant.quantize from Python")
-    lines, (usual, long) = lines_of(text), _lengths(model, longest, options.length)
+    lines = lines_of(text)
+    usual_length, long_length = _lengths(model, longest, options.length)
+    long_count = min(_MOST_PASSAGES, most // BATCH) if options.text and not options.length else 0
+    short_count = most - long_count
     are_pairs = options.samples == "pairs" if options.samples else takes_pairs(model, lines)
-    count = min(_MOST_PASSAGES, most // _BATCH) if options.text and not options.length else 0
+    long = None
     if are_pairs:
-        pairs = as_pairs(lines, most - count)
-        short = pairs_as_tokens(pairs, tokenizer, usual)
-        queries = [pairs[index][0] for index in spread(len(pairs), count)]
-        joined = list(zip(queries, passages([passage for _, passage in pairs], count, long), strict=True))
-        longer = pairs_as_tokens(joined, tokenizer, long) if joined else None
+        pairs = as_pairs(lines, short_count)
+        short = pairs_as_tokens(pairs, tokenizer, usual_length)
+        if long_count:
+            long = pairs_as_tokens(_long_pairs(pairs, long_count, long_length), tokenizer, long_length)
     else:
-        short = lines_as_tokens(lines, tokenizer, usual, most - count)
-        longer = lines_as_tokens(passages(lines, count, long), tokenizer, long, count, splits=False) if count else None
-    found = len(lines) if are_pairs else len(short["input_ids"])
-    if options.text and found < min(_FEWEST_SAMPLES, most - count):
-        _warn_of_little(f"{found} samples", f"{LINES} lines")
-    if longer is None or longer["input_ids"].shape[1] <= short["input_ids"].shape[1]:
-        return _split(short, _BATCH)
+        short = lines_as_tokens(lines, tokenizer, usual_length, short_count)
+        if long_count:
+            joined = passages(lines, long_count, long_length)
+            long = lines_as_tokens(joined, tokenizer, long_length, long_count, splits=False)
+
+    distinct = len(lines) if are_pairs else len(short["input_ids"])
+    if options.text and distinct < min(_FEWEST_SAMPLES, short_count):
+        _warn_of_little(f"{distinct} samples", f"{LINES} lines")
+    if long is None or long["input_ids"].shape[1] <= short["input_ids"].shape[1]:
+        return _split(short, BATCH)
     # The first sample is the example, and is best short.
-    first, rest = ({name: x[part] for name, x in short.items()} for part in (slice(1), slice(1, None)))
-    return [first, *_split(longer, 1), *_split(rest, _BATCH)]
+    first = {name: x[:1] for name, x in short.items()}
+    rest = {name: x[1:] for name, x in short.items()}
+    return [first, *_split(long, 1), *_split(rest, BATCH)]
+
+
+def _long_pairs(pairs: list[tuple[str, str]], count: int, length: int) -> list[tuple[str, str]]:
+    queries = [pairs[index][0] for index in spread(len(pairs), count)]
+    joined = passages([passage for _, passage in pairs], count, length)
+    return list(zip(queries, joined, strict=True))
 
 
 def causal_batches(
@@ -78,10 +89,12 @@ def causal_batches(
     """Rows of running text, with as many tokens in all as `most` rows of the usual length have."""
     if options.samples:
         raise ConfigError(f"--samples is for an encoder, and `{options.model}` reads running text")
-    usual, long = _lengths(model, longest, options.length)
-    start, stretches = prose_as_tokens(text, tokenizer, usual, most)
+    usual_length, long_length = _lengths(model, longest, options.length)
+    start, stretches = prose_as_tokens(text, tokenizer, usual_length, most)
     tokens = stretches.flatten()
-    bodies = rows_of_length(tokens, long - len(start)) if options.text and long > usual else stretches
+    bodies = stretches
+    if options.text and long_length > usual_length:
+        bodies = rows_of_length(tokens, long_length - len(start))
     is_repeated = bodies.numel() > len(tokens)
     if options.text and len(stretches) < most and (is_repeated or len(stretches) < _FEWEST_SAMPLES):
         _warn_of_little(f"{len(tokens):,} tokens", f"{ROWS * _USUAL_LENGTH:,} tokens")

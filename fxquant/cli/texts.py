@@ -9,30 +9,41 @@ from torch import Tensor
 from fxquant.cli.sampling import spread
 from fxquant.errors import DataError, summary
 
-_MOST_BYTES = 1 << 30
-_STRETCHES, _STRETCH = 512, 4096  # of characters, which stand for a longer text
+_MOST_BYTES = 1 << 30  # The file is read whole.
+# Tokenizing all of a long text would be slow, so stretches from all over it stand for it.
+_STRETCHES = 512
+_STRETCH_CHARACTERS = 4096
 _OTHER_ENCODING = "is not UTF-8 text; save it with that encoding"
-_MOST_CHARACTERS_IN_A_TOKEN = 16
+_MOST_CHARACTERS_IN_A_TOKEN = 16  # A passage is cut by this bound, so that the tokenizer reads little in vain.
 
 Tokens = dict[str, Tensor]
 
 
 def read_text(path: Path) -> str:
+    text = _contents(path).strip()
+    if "\0" in text:  # UTF-16 without a byte-order mark may be valid UTF-8.
+        raise DataError(f"`{path}` {_OTHER_ENCODING}")
+    if not text:
+        raise DataError(f"`{path}` holds no text")
+    step = len(text) // _STRETCHES
+    if step > _STRETCH_CHARACTERS:
+        return "\n".join(text[start : start + _STRETCH_CHARACTERS] for start in range(0, len(text), step))
+    return text
+
+
+def _contents(path: Path) -> str:
+    too_large = f"`{path}` is larger than {_MOST_BYTES >> 30} GiB; a few hundred lines are enough"
     try:
         with path.open(encoding="utf-8-sig") as file:
-            is_large = path.stat().st_size > _MOST_BYTES or len(text := file.read(_MOST_BYTES + 1)) > _MOST_BYTES
+            if path.stat().st_size > _MOST_BYTES:
+                raise DataError(too_large)
+            text = file.read(_MOST_BYTES + 1)
     except UnicodeDecodeError as error:
         raise DataError(f"`{path}` {_OTHER_ENCODING}") from error
     except OSError as error:
         raise DataError(f"cannot read `{path}`: {summary(error)}") from error
-    if is_large:
-        raise DataError(f"`{path}` is larger than {_MOST_BYTES >> 30} GiB; a few hundred lines are enough")
-    if "\0" in text:
-        raise DataError(f"`{path}` {_OTHER_ENCODING}")
-    if not (text := text.strip()):
-        raise DataError(f"`{path}` holds no text")
-    if (step := len(text) // _STRETCHES) > _STRETCH:
-        return "\n".join(text[start : start + _STRETCH] for start in range(0, len(text), step))
+    if len(text) > _MOST_BYTES:  # A pipe or a device has no size to ask for.
+        raise DataError(too_large)
     return text
 
 
@@ -41,7 +52,7 @@ def lines_of(text: str) -> list[str]:
 
 
 def lines_as_tokens(lines: list[str], tokenizer: Any, length: int, most: int, splits: bool = True) -> Tokens:
-    """Each line is a sample, padded to the longest. One of more than `length` tokens makes several, if it `splits`."""
+    """Each line is a sample, padded to the longest. With `splits`, a line of over `length` tokens makes several."""
     chosen = [lines[index] for index in spread(len(lines), most)]
     found = _as_tokens(tokenizer, length, chosen, return_overflowing_tokens=splits)
     picked = spread(len(found["input_ids"]), most)
@@ -49,11 +60,11 @@ def lines_as_tokens(lines: list[str], tokenizer: Any, length: int, most: int, sp
 
 
 def pairs_as_tokens(pairs: list[tuple[str, str]], tokenizer: Any, length: int) -> Tokens:
-    return _as_tokens(tokenizer, length, *map(list, zip(*pairs, strict=True)))
+    return _as_tokens(tokenizer, length, [query for query, _ in pairs], [passage for _, passage in pairs])
 
 
 def passages(lines: list[str], count: int, length: int) -> list[str]:
-    """Each joins as many lines as fill `length` tokens, or else all of them."""
+    """`count` passages. Each joins as many lines as fill `length` tokens, or else all the lines."""
     found = []
     for start in spread(len(lines), count):
         following = lines[start : start + length] + lines[: min(start, length)]
@@ -70,7 +81,8 @@ def _as_tokens(tokenizer: Any, length: int, *texts: list[str], **options: Any) -
 def prose_as_tokens(text: str, tokenizer: Any, length: int, most: int) -> tuple[Tensor, Tensor]:
     """What the tokenizer begins a text with, and stretches from all of the running text that fill `length` after it."""
     ids = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
-    first = torch.tensor([each for each in tokenizer("a")["input_ids"][:1] if each == tokenizer.bos_token_id]).long()
+    starts_with_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
+    first = torch.tensor([tokenizer.bos_token_id] if starts_with_bos else [], dtype=torch.long)
     if len(ids) < 2:
         raise DataError(f"the text has {len(ids)} token, and a language model needs at least two")
     width = min(length - len(first), len(ids))

@@ -11,38 +11,62 @@ from torch import Tensor, nn
 
 from fxquant.graph.layers import WEIGHTED
 
-_HOLDERS = ("state_dict_ema", "state_dict", "model", "model_state_dict")  # timm, too, takes its averaged weights first
+# The keys under which training scripts keep the weights. timm, too, takes its averaged weights first.
+_HOLDERS = ("state_dict_ema", "state_dict", "model", "model_state_dict")
+_WRAPPERS = ("_orig_mod.", "module.", "_orig_mod.")  # `torch.compile` may lie inside or outside `DataParallel`.
 
 
 class Checkpoint(NamedTuple):
     state: dict[str, Tensor]
     arguments: dict[str, Any]
-    """Of the training script."""
+    """The arguments of the training script."""
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    with torch.serialization.safe_globals([argparse.Namespace]):
-        is_safetensors = path.suffix.lower() == ".safetensors"
-        content = safetensors.torch.load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
-    state: Any = next((content[key] for key in _HOLDERS if isinstance(content.get(key), Mapping)), content)
-    for wrapper in ("_orig_mod.", "module.", "_orig_mod."):
-        nn.modules.utils.consume_prefix_in_state_dict_if_present(state, wrapper)
-    return Checkpoint(state, getattr(content.get("args"), "__dict__", {}) if state is not content else {})
+    content: Any
+    if path.suffix.lower() == ".safetensors":
+        content = safetensors.torch.load_file(path)
+    else:
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            content = torch.load(path, "cpu", weights_only=True)
+    checkpoint = Checkpoint(content, {})
+    for key in _HOLDERS:
+        if isinstance(content.get(key), Mapping):
+            checkpoint = Checkpoint(content[key], getattr(content.get("args"), "__dict__", {}))
+            break
+    for wrapper in _WRAPPERS:
+        nn.modules.utils.consume_prefix_in_state_dict_if_present(checkpoint.state, wrapper)
+    return checkpoint
 
 
 def load_fine_tuned(model: nn.Module, state: dict[str, Tensor]) -> None:
-    """A head may have another number of classes, and an auxiliary one may be on one side only."""
-    stored = {key.partition(".")[0] for key in state}
-    for name in [name for name, _ in model.named_children() if name.lower().startswith("aux") and name not in stored]:
-        setattr(model, name, None)
-    for key in [
-        key for key in state if key.lower().startswith("aux") and getattr(model, key.partition(".")[0], 0) is None
-    ]:
-        del state[key]
+    """A head may have another number of classes, and an auxiliary head may be on one side only."""
+    _drop_unmatched_auxiliary_heads(model, state)
     for path, layer in model.named_modules():
         weight = state.get(f"{path}.weight")
-        if isinstance(layer, WEIGHTED) and weight is not None and weight.shape[1:] == layer.weight.shape[1:]:
-            for own in layer.parameters(recurse=False) if len(weight) != len(layer.weight) else ():
-                own.data = own.new_empty(len(weight), *own.shape[1:])
-                setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", len(weight))
+        if not isinstance(layer, WEIGHTED) or weight is None:
+            continue
+        if weight.shape[1:] == layer.weight.shape[1:] and len(weight) != len(layer.weight):
+            _set_output_count(layer, len(weight))
     model.load_state_dict(state)
+
+
+def _drop_unmatched_auxiliary_heads(model: nn.Module, state: dict[str, Tensor]) -> None:
+    stored = {key.partition(".")[0] for key in state}
+    for name, _ in list(model.named_children()):
+        if _is_auxiliary(name) and name not in stored:
+            setattr(model, name, None)
+    for key in list(state):
+        name = key.partition(".")[0]
+        if _is_auxiliary(name) and hasattr(model, name) and getattr(model, name) is None:
+            del state[key]
+
+
+def _is_auxiliary(name: str) -> bool:
+    return name.lower().startswith("aux")
+
+
+def _set_output_count(layer: nn.Module, count: int) -> None:
+    for parameter in layer.parameters(recurse=False):
+        parameter.data = parameter.new_empty(count, *parameter.shape[1:])
+    setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", count)

@@ -45,6 +45,19 @@ def build():
     return bare(), transforms.Compose([transforms.Resize((8, 8)), transforms.ToTensor()])
 """
 
+FLAT_MODEL = """
+from torch import nn
+from torchvision import transforms
+
+class Flat(nn.PReLU):
+    def forward(self, x):
+        y = super().forward(x).flatten(1)
+        return y, y[:, 1:].argmax(1)
+
+def build():
+    return Flat(), transforms.ToTensor()
+"""
+
 
 @pytest.fixture
 def home(tmp_path, monkeypatch):
@@ -118,6 +131,32 @@ def test_an_error_is_one_line(words, cause, home, capsys):
     assert main(words.split()) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
+
+
+class DimImagesFail(torch.nn.Module):
+    """Stands for a file that is exact, but for pictures whose first pixel is dark."""
+
+    def forward(self, x):
+        y = x.flatten(1)
+        return y + 0.3 * (y[:, :1] < 0.5), y[:, 1:].argmax(1)
+
+
+def test_compare_reads_a_file_as_the_verdict_reads_a_student(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    pixels = np.random.default_rng(0).integers(128, 256, (200, 2, 2, 3), dtype=np.uint8)
+    pixels[::12, 0, 0, 0] = 127
+    for number, values in enumerate(pixels):
+        Image.fromarray(values).save(f"{number:03}.png")
+    (tmp_path / "flat_net.py").write_text(FLAT_MODEL)
+    torch.jit.save(torch.jit.trace(DimImagesFail(), torch.rand(2, 3, 2, 2)), "m.pt")
+
+    assert main(["compare", "flat_net:build", "m.pt", "--images", "."]) == 0
+
+    whole, tenth, *_ = lines = capsys.readouterr().out.splitlines()
+    assert "worst tenth" in tenth and float(tenth.split()[-1]) < float(whole.split()[-1]) - 8
+    assert any(line.startswith("answers changed in `output.1`") and line.endswith(" 0.0%") for line in lines)
+    assert lines[-1].startswith("verdict: ruined") and "on the worst tenth of 200 samples" in lines[-1]
 
 
 def test_a_file_of_another_size_is_compared_at_that_size(home, capsys):
