@@ -116,6 +116,8 @@ OP_TABLE = (
     _op("batch_norm", nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, FrozenBatchNorm, F.batch_norm,
         options={"running_mean": None, "running_var": None, "weight": None, "bias": None, "training": False,
                  "momentum": 0.1, "eps": 1e-5}),
+    _op("batch_norm", torch.batch_norm,
+        options=dict.fromkeys(("weight", "bias", "running_mean", "running_var", "training", "momentum", "eps"))),
     _op("layer_norm", nn.LayerNorm, F.layer_norm,
         traits=_PURE, options={"normalized_shape": None, "weight": None, "bias": None, "eps": 1e-5}),
     _by_name("group_norm", "GroupNorm",

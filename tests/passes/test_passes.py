@@ -158,6 +158,17 @@ def test_a_computed_weight_that_a_file_of_format_1_kept_float_stays_so(tmp_path)
         torch.testing.assert_close(loaded(stored["inputs"]), stored["answers"], rtol=0, atol=1e-3)
 
 
+def test_torchs_own_batch_norm_is_lifted_with_its_order_of_arguments():
+    def forward(self, x):
+        n = self.norm
+        return torch.batch_norm(self.conv(x), n.weight, n.bias, n.running_mean, n.running_var, False, 0.1, 0.5, False)
+
+    model, x = Net(forward, conv=conv(3, 4), norm=norm(4)).eval(), images(2)
+    folded = FoldBatchNorm()(Normalize()(fq.capture(model, x)))
+    assert [node.op for node in folded.graph.nodes].count("call_module") == 1 and "batch_norm" not in folded.code
+    torch.testing.assert_close(folded(x), model(x), rtol=1e-4, atol=1e-5)
+
+
 def test_options_computed_from_sizes_do_not_keep_a_conv_float():
     def forward(self, x):
         return self.norm(F.conv2d(x, self.weight, None, 2, (x.size(2) % 2, 1), groups=x.size(1)))
