@@ -16,7 +16,6 @@ from fxquant.graph.trees import map_tensors
 from fxquant.internals.torch import has_hooks
 
 ACTIVATIONS = kinds_with(Trait.ACTIVATION)
-DROPS_PATHS = frozenset({"StochasticDepth", "DropPath"})
 
 
 def lies_under(name: str, glob: str) -> bool:

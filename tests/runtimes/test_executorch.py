@@ -175,14 +175,14 @@ CALLS = [
 
 
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: str(call[0]))
-def test_a_spelling_computes_what_its_op_does(call):
+def test_a_decomposition_computes_what_its_op_does(call):
     op, *options = call
     x = 4 * torch.randn(2, 4, 7, 10, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(OWN_DECOMPOSITIONS[op](x, *options), op(x, *options), rtol=1e-5, atol=1e-5)
 
 
-def test_attention_is_spelled_right():
+def test_attention_is_decomposed_right():
     query, key, value = torch.randn(3, 2, 2, 5, 4, generator=torch.Generator().manual_seed(0))
     for options in ({}, {"scale": 2.0}):
-        spelled = OWN_DECOMPOSITIONS[aten.scaled_dot_product_attention.default](query, key, value, **options)
-        torch.testing.assert_close(spelled, F.scaled_dot_product_attention(query, key, value, **options))
+        decomposed = OWN_DECOMPOSITIONS[aten.scaled_dot_product_attention.default](query, key, value, **options)
+        torch.testing.assert_close(decomposed, F.scaled_dot_product_attention(query, key, value, **options))

@@ -10,10 +10,12 @@ from helpers import Net, conv, images, norm, small_resnet, unit
 from torch import nn
 
 import fxquant as fq
+from fxquant.graph.op_table import Trait, kinds_with
 from fxquant.graph.ops import ops
 from fxquant.graph.trees import tensors_in
 from fxquant.placement import quantizers_of
-from fxquant.runtimes.litert import layers
+from fxquant.runtimes.litert import layers, table, translation
+from fxquant.targets.kinds import LAYER_KINDS
 
 litert = pytest.importorskip("ai_edge_litert.interpreter")
 schema = pytest.importorskip("ai_edge_litert.schema_py_generated")
@@ -274,6 +276,14 @@ def test_a_faulty_file_is_not_moved_into_place(fault, tmp_path, monkeypatch):
     with pytest.raises(fq.ExportError, match=r"`0\.0` is off by \d+ steps"):
         fq.export_litert(student, x[:2], tmp_path / "model.tflite")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_table_and_the_writers_agree():
+    assert fq.targets.LITERT.kernels.keys() - set(LAYER_KINDS) <= translation.WRITERS.keys()
+    assert table.BINARY.keys() <= kinds_with(Trait.BINARY)
+    for entry in (table.UNARY | table.BINARY).values():
+        assert hasattr(schema.BuiltinOperator, entry.builtin.name)
+        assert entry.builtin.options is None or hasattr(schema.BuiltinOptions, f"{entry.builtin.options}Options")
 
 
 def test_bad_options_and_a_missing_runtime_are_named(tmp_path, monkeypatch):

@@ -24,7 +24,7 @@ from fxquant.runtimes.litert.step import Step, codes_of, grid_of, refusal
 from fxquant.runtimes.litert.table import why_not
 from fxquant.targets.int8 import LOWEST_CODE, as_int8_code
 
-_WRITERS = MOVES | OPERATORS | POOLS
+WRITERS = MOVES | OPERATORS | POOLS
 _GRID_OF_UNREAD_INPUT = Grid(1.0, 0)
 
 
@@ -102,11 +102,11 @@ class Translation:
             if not op.module.is_plain_int8 or op.module.weight.min() == LOWEST_CODE:
                 raise refusal(op, "it takes int8 inputs, and int8 weights within ±127 that have no zero point")
             return write_layer(op.module, step.x, step.shape, step.grid)
-        if op.kind not in _WRITERS:
+        if op.kind not in WRITERS:
             raise refusal(op, f"it has no int8 operator for {op.kind!r}")
         if reason := why_not(op):
             raise refusal(op, reason)
-        return _WRITERS[op.kind](step)
+        return WRITERS[op.kind](step)
 
     def _round(self, step: Step) -> Value:
         x = step.operands[0]

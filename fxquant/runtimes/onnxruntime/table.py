@@ -6,7 +6,6 @@ from fxquant.targets.gates import GATE_RULES
 from fxquant.targets.kernel import BETWEEN_KERNELS, X86_PAIR_LIMIT, Kernel, layer_kernels
 from fxquant.targets.target import Target
 
-PAIR_LIMIT = X86_PAIR_LIMIT
 DYNAMIC = tuple(dynamic_schemes(IntFormat(8, signed=False)).values())
 BY_INPUT, BY_TOKEN, BY_TOKEN_WITH_ZERO = DYNAMIC
 
