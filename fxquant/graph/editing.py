@@ -83,7 +83,8 @@ class Editor:
             kept.add(ANCHOR)
         self._prune(kept)
         graph.recompile()
-        if annotate and (example := graph.example) is not None:
+        example = graph.example if annotate else None
+        if example is not None:
             analysis.annotate(graph, example)
 
     def _place(self, module: nn.Module, wanted: str, occupied: set[str], ancestors: set[str]) -> str:

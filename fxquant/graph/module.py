@@ -72,9 +72,11 @@ def shallow_copy(module: nn.Module, cls: type[nn.Module], *, hooks: bool = False
     copy_members(module, result)
     if hooks:
         copy_hooks(module, result)
-    skipped = _GRAPH_FIELDS if isinstance(module, fx.GraphModule) else ()
+    is_graph = isinstance(module, fx.GraphModule)
     for name, value in own_attributes(module).items():
-        if name not in skipped and not (cls is Scope and callable(value)):
+        belongs_to_fx = is_graph and name in _GRAPH_FIELDS
+        is_unwanted_code = cls is Scope and callable(value)
+        if not belongs_to_fx and not is_unwanted_code:
             vars(result)[name] = value
     return result
 

@@ -107,17 +107,22 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def named_tensors(tree: Any, name: str, _ancestors: tuple[int, ...] = ()) -> dict[str, Tensor]:
-    """Each tensor of `tree`, under `name` and the keys that lead to the tensor, joined by dots."""
+def tensors_by_keys(tree: Any, _ancestors: tuple[int, ...] = ()) -> dict[tuple[Any, ...], Tensor]:
+    """Each tensor of `tree`, under the keys, fields and indices that lead to it."""
     if isinstance(tree, Tensor):
-        return {name: tree}
+        return {(): tree}
     if id(tree) in _ancestors:
         return {}
     parts = tree._asdict() if hasattr(tree, "_asdict") else parts_of(tree)
-    found: dict[str, Tensor] = {}
+    found: dict[tuple[Any, ...], Tensor] = {}
     for key, part in (parts or {}).items():
-        found |= named_tensors(part, f"{name}.{key}", (*_ancestors, id(tree)))
+        found |= {(key, *rest): x for rest, x in tensors_by_keys(part, (*_ancestors, id(tree))).items()}
     return found
+
+
+def named_tensors(tree: Any, name: str) -> dict[str, Tensor]:
+    """Each tensor of `tree`, under `name` and the keys that lead to the tensor, joined by dots."""
+    return {".".join([name, *map(format, keys)]): x for keys, x in tensors_by_keys(tree).items()}
 
 
 def without_caches(result: Any) -> Any:

@@ -228,9 +228,9 @@ class ModuleReader:
         if found is not None and (allowed is Scope or is_instance(found, name)):
             return found
         if record["origin"] and (allowed is None or record.get("has_hooks") or record.get("opaque")):
-            return self.values.brought.instance(name, f"the module `{path}`")
+            return self.values.user_code.instance(name, f"the module `{path}`")
         if record["lacks"] and allowed is None:
-            return self.values.brought.instance(name, f"the attributes {record['lacks']}")
+            return self.values.user_code.instance(name, f"the attributes {record['lacks']}")
         return None
 
     def _blank(self, record: Record, source: nn.Module | None) -> nn.Module:
@@ -238,7 +238,7 @@ class ModuleReader:
             return source  # type: ignore[return-value]
         cls = find_allowed(record["class"])
         if cls is None:
-            cls = self.values.brought.find(record["class"]) if source is None else type(source)
+            cls = self.values.user_code.find(record["class"]) if source is None else type(source)
         if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
             raise ValueError(f"`{record['class']}` is not a module")
         result = shallow_copy(nn.Module() if source is None else source, cls, hooks=record.get("has_hooks", False))

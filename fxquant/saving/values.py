@@ -145,13 +145,15 @@ class Writer:
 
 
 class Reader:
-    def __init__(self, tensors: dict[str, Tensor], device: torch.device, brought: Brought) -> None:
-        self._tensors, self._device, self.brought = tensors, device, brought
+    def __init__(self, tensors: dict[str, Tensor], device: torch.device, user_code: Brought) -> None:
+        self._tensors = tensors
+        self._device = device
+        self.user_code = user_code
         self._made: dict[str, Tensor] = {}
         self.modules: list[nn.Module] = []
 
     def function(self, name: str) -> Any:
-        return self.brought.find(name)
+        return self.user_code.find(name)
 
     def plain(self, value: Any, known_nodes: dict[str, fx.Node]) -> Any:
         if isinstance(value, dict) and "node" in value:
@@ -173,9 +175,9 @@ class Reader:
             case {"format": name}:
                 return built_in_format(name)
             case {"enum": [cls, name]}:
-                return self.brought.find(cls).__members__[name]
+                return self.user_code.find(cls).__members__[name]
             case {"named": name}:
-                return self.brought.find(name)
+                return self.user_code.find(name)
             case {"object": record}:
                 return self._object(record)
         return self._literal(value, self.anything)
@@ -187,7 +189,7 @@ class Reader:
 
     def _object(self, record: dict[str, Any]) -> Any:
         """Build an object as unpickling would, but run none of the class's own code."""
-        cls = self.brought.find(record["class"])
+        cls = self.user_code.find(record["class"])
         items = self.anything(record["items"])
         fields = self.fields(record)
         if not hasattr(cls, "__mro__") or nn.Module in cls.__mro__:
@@ -196,7 +198,7 @@ class Reader:
             return cls(list(items.values()))
         result = _new_instance(cls, items)
         if record["lacks"]:
-            like = self.brought.instance(record["class"], f"the fields {record['lacks']}")
+            like = self.user_code.instance(record["class"], f"the fields {record['lacks']}")
             fields |= {name: getattr(like, name) for name in record["lacks"]}
         for name, field in fields.items():
             if hasattr(result, "__dict__"):

@@ -67,7 +67,8 @@ def capture_with(capturer: "Capturer", model: nn.Module, example_inputs: Any, ot
         bake_weights(work)
         for path, module in work.named_modules():
             vars(module)[ORIGIN] = Origin.of(path, module)
-        host = Host(work) if has_generate(work) else None  # It must see the modules before capture swaps any.
+        # Capture may swap modules of `work`, so the model's own modules are noted first.
+        host = Host(work) if has_generate(work) else None
         graph = capturer.capture(work, calls, is_model=True)
         if not isinstance(graph, Captured):
             graph = Captured.around(graph, running_python(), type(graph))
