@@ -19,8 +19,9 @@ from fxquant.nn import ActivationQuantizer, QuantLayer
 from fxquant.placement import quantizers_of
 from fxquant.running.batches import Batches
 from fxquant.running.cache import Cache
-from fxquant.running.evaluator import calls_by_graph, stateless
+from fxquant.running.evaluator import calls_by_graph
 from fxquant.running.gradients import noise_alone
+from fxquant.running.paired import stateless
 
 # Each batch takes several backward passes, and shares need only rank the roundings. So a little data will do.
 _BATCHES = 2

@@ -10,7 +10,8 @@ from torch import Tensor, fx
 
 from fxquant.algorithms import Ridge, fit_scales
 from fxquant.distillation.blocks import is_own_layer
-from fxquant.distillation.solving import USUAL, LayerProblem
+from fxquant.distillation.problem import LayerProblem
+from fxquant.distillation.solving import USUAL
 from fxquant.formats import Precision
 from fxquant.graph.module import Captured, fetch
 from fxquant.graph.ops import Op, all_ops

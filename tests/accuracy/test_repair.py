@@ -12,7 +12,7 @@ from fxquant import Kernel, Scheme
 from fxquant.accuracy import OutputRow
 from fxquant.accuracy.repair import repairer
 from fxquant.accuracy.verdict import is_good
-from fxquant.distillation.solving import LayerProblem
+from fxquant.distillation.problem import LayerProblem
 from fxquant.formats import IntFormat
 from fxquant.passes import Distill, Repair
 
