@@ -6,7 +6,7 @@ LOW := w4a8 w4a8-thorough w4a8-mixed w4a4 w4a4-thorough w4a4-mixed w2a4-thorough
 # On small CNNs, page faults otherwise take half of torch's time.
 export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
 
-.PHONY: demo test test-oldest test-arm lint docs zoo bench bench-8bit bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-brevitas
+.PHONY: demo test test-oldest test-arm test-beside-gpu lint docs zoo bench bench-8bit bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-brevitas
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py $(if $(IMAGES),--images "$$IMAGES")
@@ -20,6 +20,15 @@ test-oldest:
 	$(PYTHON) tests/lower_bounds.py > build/oldest/bounds.txt
 	build/oldest/bin/pip install --quiet --constraint build/oldest/bounds.txt --editable ".[tests]"
 	build/oldest/bin/pytest -q -n 2
+
+# The documented way to install beside onnxruntime-gpu, in an environment of its own. It needs no GPU.
+test-beside-gpu:
+	$(PYTHON) -m venv --clear build/beside-gpu
+	build/beside-gpu/bin/pip install --quiet onnxruntime-gpu
+	build/beside-gpu/bin/pip install --quiet ./packaging/keep-onnxruntime-gpu .
+	build/beside-gpu/bin/pip install --quiet --upgrade onnxruntime
+	build/beside-gpu/bin/pip check
+	build/beside-gpu/bin/python -P tests/beside_gpu_runtime.py
 
 # The default ONNX file on emulated ARM CPUs. The set-up needs Debian's apt.
 test-arm: .venv/.dev build/arm/.ready

@@ -41,6 +41,7 @@ nav:
       - patterns.md
       - passes.md
       - targets.md
+      - runtimes.md
       - adding-algorithms.md
       - testing.md
   - Reference:

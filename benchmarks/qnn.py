@@ -3,13 +3,13 @@
 from tabulate import tabulate
 
 from benchmarks.device_runs import Trial, parse
-from fxquant.runtimes.onnxruntime import write as onnxruntime
-from fxquant.runtimes.qnn import write as qnn
+from fxquant.runtimes.onnxruntime.check import load_as_written
+from fxquant.runtimes.qnn.write import QNN
 
 
 def row_of(trial: Trial) -> list[str]:
     path = trial.onnx_file("qnn")
-    runs = (qnn.load(path), onnxruntime.load(path, fuses=False))
+    runs = (QNN().load(path), load_as_written(path))
     scores = [f"{trial.kl(lambda photo, run=run: run([photo])[0]):.4f}" for run in runs]
     return [trial.name, *scores, f"{path.stat().st_size / 1e6:.2f}"]
 

@@ -9,8 +9,8 @@ from tabulate import tabulate
 
 from benchmarks.device_runs import Trial, parser_of
 from benchmarks.rivals import Reader, write_float
-from fxquant.runtimes.onnxruntime import write as onnxruntime
-from fxquant.runtimes.tensorrt import write as tensorrt
+from fxquant.runtimes.onnxruntime.check import load_as_written
+from fxquant.runtimes.tensorrt.check import violations
 
 
 def _with_quantize_static(trial: Trial, kinds: list[str] | None, path: Path) -> None:
@@ -32,9 +32,9 @@ def rows_of(trial: Trial, precisions: list[str]) -> list[list[str]]:
     }
     rows = []
     for name, path in paths.items():
-        run = onnxruntime.load(path, fuses=False)  # its integer kernels would saturate on the rival's weights
+        run = load_as_written(path)  # its integer kernels would saturate on the rival's weights
         kl = trial.kl(lambda photo, run=run: run([photo])[0])
-        rows.append([trial.name, name, f"{kl:.4f}", str(len(tensorrt.violations(path)))])
+        rows.append([trial.name, name, f"{kl:.4f}", str(len(violations(path)))])
     return rows
 
 

@@ -1,4 +1,7 @@
-"""Turn a float PyTorch model into a small, fast, accurate quantized one."""
+"""Turn a float PyTorch model into a small, fast, accurate quantized one.
+
+`workflow.py` has `quantize`, and `exporting.py` the functions that write files. docs/architecture.md maps the rest.
+"""
 
 from fxquant import algorithms, formats, nn, passes, patterns, targets
 from fxquant.cutting import cut
@@ -16,9 +19,10 @@ from fxquant.errors import (
     PassError,
     QuantMaxError,
 )
-from fxquant.export import (
-    FreeDim,
+from fxquant.export import FreeDim, Runtime
+from fxquant.exporting import (
     export_executorch,
+    export_file,
     export_litert,
     export_onnx,
     export_package,
@@ -54,6 +58,7 @@ __all__ = [
     "PassError",
     "QuantMaxError",
     "Report",
+    "Runtime",
     "Scheme",
     "Target",
     "algorithms",
@@ -63,6 +68,7 @@ __all__ = [
     "decode_float8",
     "distill",
     "export_executorch",
+    "export_file",
     "export_litert",
     "export_onnx",
     "export_package",

@@ -12,11 +12,12 @@ from torch import nn
 from fxquant.amct.arguments import FlowError, as_runtime_errors, file_path, make_room, require
 from fxquant.amct.flow import FileName, require_inputs
 from fxquant.export.job import ExportJob
-from fxquant.export.lowering import IntegerLayer, Primitives
-from fxquant.export.onnx.writing import save, staged_model, storable, write_standard
+from fxquant.export.lowering import IntegerLayer
+from fxquant.export.onnx.saving import save, staged_model
 from fxquant.graph.state import isolated, unwrap
 from fxquant.nn import QuantLayer
-from fxquant.runtimes.ascend import write as ascend
+from fxquant.runtimes.ascend import amct_graphs
+from fxquant.runtimes.catalog import onnx_reader_of
 from fxquant.targets import target_of
 from fxquant.workflow import require_student
 
@@ -47,25 +48,33 @@ def save_distill_model(
         if not any(isinstance(layer, QuantLayer) and layer.weight_quantizer.enabled for layer in student.modules()):
             raise FlowError("the student has not been calibrated; call distill before saving it")
         free_dims = _free_dims(dynamic_axes or {}, output_names or ())
-        job = ExportJob(student, input_data, input_names, free_dims, free_batch=False, stored=storable)
+        reader = onnx_reader_of(student)
+        job = ExportJob(
+            student,
+            input_data,
+            input_names=input_names,
+            output_names=output_names,
+            free_dims=free_dims,
+            free_batch=False,
+            as_stored=reader.as_stored,
+        )
         simulation, deployment, record = (stack.enter_context(staged_model(make_room(path))) for path in paths)
         if target_of(student).layers_own_quantizers:
-            ascend.write_pair(job, output_names, simulation, deployment)
-        else:  # a standard Q/DQ file both simulates and deploys
-            save(write_standard(job, job.output_names(output_names), deployment), simulation)
-        layers = [layer for layer in job.lowered(Primitives()).modules() if isinstance(layer, IntegerLayer)]
+            amct_graphs.write_pair(job, simulation, deployment)
+        else:  # A standard Q/DQ file both simulates and deploys.
+            save(reader.produce(job, deployment, verify=True), simulation)
+        layers = [layer for layer in job.lowered().modules() if isinstance(layer, IntegerLayer)]
         record.write_text("".join(_record(layer) for layer in layers if not layer.is_helper))
         for draft in (simulation, deployment):
             draft.chmod(0o640)
 
 
 def _free_dims(dynamic_axes: Mapping[str, Any], output_names: Sequence[str]) -> dict[str, dict[int, str]]:
-    """Those of the outputs follow from those of the inputs."""
+    """The dynamic axes of the inputs. The outputs' axes follow from them."""
     result = {}
     for name, axes in dynamic_axes.items():
-        if not isinstance(axes, (Mapping, list, tuple)) or not all(
-            isinstance(axis, int) and axis >= 0 for axis in axes
-        ):
+        is_collection = isinstance(axes, (Mapping, list, tuple))
+        if not is_collection or not all(isinstance(axis, int) and axis >= 0 for axis in axes):
             raise FlowError(
                 f"dynamic_axes must give {name!r} axes that are not negative, as a list or a dict, not {axes!r}"
             )
@@ -77,9 +86,13 @@ def _free_dims(dynamic_axes: Mapping[str, Any], output_names: Sequence[str]) -> 
 
 def _record(layer: IntegerLayer) -> str:
     grid: Any = layer.input_grid
-    steps, widths = ascend.distinct_scales(layer.row_scales()), (grid.grid.bits, layer.precision.weights.bits)
-    lines = [f"scale_d: {grid.plain_scale:.9g}", f"offset_d: {ascend.signed_offset(grid)}"]
-    lines += [*(f"scale_w: {step:.9g}" for step in steps), *["offset_w: 0"] * len(steps)]
-    lines += [] if widths == (8, 8) else [f'act_type: "INT{widths[0]}"', f'wts_type: "INT{widths[1]}"']
-    key, fields = text_encoding.CEscape(layer.name.encode(), False), "".join(f"    {line}\n" for line in lines)
+    steps = amct_graphs.distinct_scales(layer.row_scales())
+    lines = [f"scale_d: {grid.plain_scale:.9g}", f"offset_d: {amct_graphs.signed_offset(grid)}"]
+    lines += [f"scale_w: {step:.9g}" for step in steps]
+    lines += ["offset_w: 0" for _ in steps]
+    input_bits, weight_bits = grid.grid.bits, layer.precision.weights.bits
+    if (input_bits, weight_bits) != (8, 8):
+        lines += [f'act_type: "INT{input_bits}"', f'wts_type: "INT{weight_bits}"']
+    key = text_encoding.CEscape(layer.name.encode(), False)
+    fields = "".join(f"    {line}\n" for line in lines)
     return f'record {{\n  key: "{key}"\n  value {{\n{fields}  }}\n}}\n'

@@ -1,18 +1,13 @@
-"""One lowering to integers, and the writers of files."""
+"""What all files share: the job, the one lowering to integers, the `Runtime` interface, and verification.
 
+Read `runtime.py` first. `onnx/` holds what the readers of ONNX share, and `torch/` holds torch's own files. Each other
+runtime is a folder of `fxquant.runtimes`. The names below are those that a runtime of your own needs.
+"""
+
+from fxquant.export.checking import Draft, Outcome
 from fxquant.export.interface import FreeDim
-from fxquant.export.onnx.writing import export_onnx
-from fxquant.export.torch.program import export_package, export_program
-from fxquant.export.torch.torchscript import export_torchscript
-from fxquant.runtimes.executorch.write import export_executorch
-from fxquant.runtimes.litert.write import export_litert
+from fxquant.export.job import ExportJob
+from fxquant.export.lowering import FixedGrid, IntegerLayer, Primitives
+from fxquant.export.runtime import Runtime
 
-__all__ = [
-    "FreeDim",
-    "export_executorch",
-    "export_litert",
-    "export_onnx",
-    "export_package",
-    "export_program",
-    "export_torchscript",
-]
+__all__ = ["Draft", "ExportJob", "FixedGrid", "FreeDim", "IntegerLayer", "Outcome", "Primitives", "Runtime"]

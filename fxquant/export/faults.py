@@ -19,7 +19,11 @@ from fxquant.graph.ops import Op, ops
 from fxquant.graph.state import clone
 from fxquant.nn import ActivationQuantizer, ChannelScale
 
-_GROWTH = 4  # short beginnings are quick to export, and a fault in a repeated block shows in the first
+_GROWTH = 4
+"""Each beginning is at most this many times as long as the last right one.
+
+Short beginnings are quick to export, and a fault in a repeated block shows in the first block.
+"""
 
 
 @contextmanager
@@ -28,7 +32,7 @@ def naming_the_op(job: ExportJob, write_and_verify: Callable[[ExportJob], Any]) 
     try:
         yield
     except Unverified as error:
-        with suppress(Error), warnings.catch_warnings(action="ignore"):  # a part may not export, for another reason
+        with suppress(Error), warnings.catch_warnings(action="ignore"):  # A part may fail for another reason.
             if op := _first_fault(job, write_and_verify):
                 source = f" at {op.node.meta['source']}" if op.node.meta.get("source") else ""
                 error.args = (f"{error.args[0]}\nThe first op that differs is `{op.name}` ({op.kind}){source}.",)
@@ -37,6 +41,8 @@ def naming_the_op(job: ExportJob, write_and_verify: Callable[[ExportJob], Any]) 
 
 def _first_fault(job: ExportJob, write_and_verify: Callable[[ExportJob], Any]) -> Op | None:
     steps = [] if job.model.is_opaque else _steps(job.model)
+    if not steps:
+        return None
 
     def is_right(count: int) -> bool:
         try:
@@ -45,11 +51,14 @@ def _first_fault(job: ExportJob, write_and_verify: Callable[[ExportJob], Any]) -
             return False
         return True
 
-    right, wrong = 0, len(steps)  # the numbers of steps that are known to be so
+    right, wrong = 0, len(steps)  # The longest beginning that is known to be right, and the shortest wrong one.
     while wrong - right > 1:
         count = min((right + wrong) // 2, _GROWTH * max(right, 1))
-        right, wrong = (count, wrong) if is_right(count) else (right, count)
-    return steps[wrong - 1][0] if steps else None
+        if is_right(count):
+            right = count
+        else:
+            wrong = count
+    return steps[wrong - 1][0]
 
 
 def _steps(model: Captured) -> list[list[Op]]:

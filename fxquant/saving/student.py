@@ -20,7 +20,7 @@ from fxquant.integrations.transformers.hosting import Host, has_generate
 from fxquant.nn.live_norms import refuse_live_norms
 from fxquant.patterns import Rule
 from fxquant.patterns.rules import as_rules
-from fxquant.saving import format1, format2, format4
+from fxquant.saving import format1, format2, format4, format5
 from fxquant.saving.brought import Brought
 from fxquant.saving.modules import ModuleReader, ModuleWriter
 from fxquant.saving.probes import reliable_answers, require_answers
@@ -31,7 +31,7 @@ from fxquant.tracing import capture
 from fxquant.tracing.prepare import bake_weights, working_copy
 from fxquant.workflow import require_student
 
-FORMAT = 5
+FORMAT = 6
 
 
 def save(student: fx.GraphModule, path: str | os.PathLike[str]) -> Path:
@@ -45,7 +45,9 @@ def save(student: fx.GraphModule, path: str | os.PathLike[str]) -> Path:
         except ValueError as error:
             raise CheckpointError(f"the student cannot be saved: {error}") from error
         answers = reliable_answers(student)
-    tensors = writer.values.tensors | ({"answers": torch.stack(list(answers.values()))} if answers else {})
+    tensors = dict(writer.values.tensors)
+    if answers:
+        tensors["answers"] = torch.stack(list(answers.values()))
     description = {"format": FORMAT, "modules": records, "answers": list(answers)}
     write_tensors(path, description, tensors, check=functools.partial(rehearse_load, writer))
     return Path(path)
@@ -64,21 +66,28 @@ def load(
 
     Args:
         rules: your own rules, if they put modules of your own classes into the student.
-        extensions: your own number formats, module classes and functions, or the passes and targets that use them.
+        extensions: your own number formats, module classes, functions and runtimes, or the passes and targets that
+            use them.
     """
     require_module(model)
-    example, rules, extensions = Call.of(example_inputs), as_rules(rules), list(extensions)
+    example = Call.of(example_inputs)
+    rules = as_rules(rules)
+    extensions = list(extensions)
     number = read_description(path).get("format")
     if type(number) is not int or number < 1:
         raise CheckpointError(f"`{path}` was not written by fxquant.save")
     if number > FORMAT:
         raise CheckpointError(f"`{path}` has format {number}, newer than {FORMAT}; upgrade fxquant")
-    content = format1.read(path) if number == 1 else read_tensors(path)
+    read, rebuild = (format1.read, format1.rebuild) if number == 1 else (read_tensors, _rebuild)
+    description, tensors = read(path)
     try:
         with isolated(seed=0), torch.no_grad():
-            student = (format1.rebuild if number == 1 else _rebuild)(*content, model, example, rules, extensions)
+            student = rebuild(description, tensors, model, example, rules, extensions)
+            if number <= 5:
+                format5.upgrade(student)
             if has_generate(unwrap(model)):
-                bake_weights(work := working_copy(model))
+                work = working_copy(model)
+                bake_weights(work)
                 Host(work).serve(student)
             return student
     except Exception as error:
@@ -86,7 +95,7 @@ def load(
 
 
 def example_shape(path: str | os.PathLike[str]) -> list[int]:
-    """That of the first input that a saved student was captured with, or nothing if the file does not say."""
+    """The shape of the first input that a saved student was captured with. It is empty if the file does not say."""
     match read_description(path):
         case {
             "modules": [{"example": {"object": {"fields": {"args": {"tuple": [{"stand_in": [shape, *_]}, *_]}}}}}, *_]
@@ -105,22 +114,25 @@ def _rebuild(
 ) -> Captured:
     def named_by_model() -> list[Any]:
         with suppress(Error, ValueError):
-            (writer := ModuleWriter(capture(model, example))).records()
+            writer = ModuleWriter(capture(model, example))
+            writer.records()
             return writer.values.named
         return []
 
     if description["format"] <= 4:
         format4.upgrade(description["modules"])
-    bake_weights(work := working_copy(model))
+    work = working_copy(model)
+    bake_weights(work)
     own = first_float(work)
     values = Reader(tensors, own.device, Brought(work, [*extensions, *rules], named_by_model))
     student: Captured = ModuleReader(work, values).student(description["modules"])
     if description["format"] == 2:
         format2.upgrade(student)
     require_answers(student, description, tensors)
-    for graph in (graph for prefix, graph in regions(student) if prefix):  # the example may not reach them all
-        with suppress(Exception):
-            annotate_with_own_example(graph)
+    for prefix, graph in regions(student):
+        if prefix:  # The caller's example may not reach every graph below an opaque module.
+            with suppress(Exception):
+                annotate_with_own_example(graph)
     stored = first_float(student).dtype
     give_example(student, map_tensors(lambda x: x.to(stored) if x.dtype == own.dtype else x, example))
     return student

@@ -1,4 +1,8 @@
-"""What each runtime runs fast and exactly, as data."""
+"""`Target` and `Kernel`, which say what a runtime runs fast and exactly, and the rules that several runtimes share.
+
+Read `target.py` first. This file is also the one list of the built-in runtimes: each has a folder of its name in
+`fxquant.runtimes`.
+"""
 
 from torch import fx
 
@@ -27,10 +31,19 @@ def target_of(student: fx.GraphModule) -> Target:
 
 def as_target(target: str | Target) -> Target:
     if isinstance(target, Target):
+        _check_runtime(target.runtime)
         return target
     if not isinstance(target, str) or target.strip().lower() not in TARGETS:
         raise ConfigError(f"unknown target {target!r}: choose one of {list(TARGETS)}, or pass a Target")
     return TARGETS[target.strip().lower()]
+
+
+def _check_runtime(runtime: object) -> None:
+    """Ahead of the long work. `Runtime` lies above this package, so an instance is known by its method."""
+    is_built_in = isinstance(runtime, str) and runtime in TARGETS
+    is_own = hasattr(runtime, "produce") and not isinstance(runtime, type)
+    if runtime is not None and not is_built_in and not is_own:
+        raise ConfigError(f"a target's runtime is one of {list(TARGETS)} or an instance of Runtime, not {runtime!r}")
 
 
 __all__ = [

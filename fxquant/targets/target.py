@@ -1,4 +1,4 @@
-"""The description of a runtime."""
+"""What one runtime runs, as a table."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass, field, replace
@@ -9,16 +9,16 @@ from fxquant.formats import Precision
 from fxquant.graph.ops import Op
 from fxquant.patterns import Rule
 from fxquant.patterns.rules import as_rules
-from fxquant.targets.kernel import BETWEEN_KERNELS, Kernel, layer_kernels
+from fxquant.targets.kernel import BETWEEN_KERNELS, X86_PAIR_LIMIT, Kernel, layer_kernels
 from fxquant.targets.kinds import LAYER_KINDS, checked_kinds, kind_of
 
 if TYPE_CHECKING:
-    from fxquant.export.onnx.readers import Runtime
+    from fxquant.export import Runtime
 
 _AS_IT_IS: Any = ...
-# With the pair limit, the file is right in ONNX Runtime too, which runs what it can on integers.
+# With the pair limit, the file is right on any x86 CPU, whose runtime may run these layers on integers.
 _INPUTS_ONLY = dict.fromkeys(LAYER_KINDS, layer_kernels()) | dict.fromkeys(
-    ("conv", "linear"), layer_kernels(pair_limit=128)
+    ("conv", "linear"), layer_kernels(pair_limit=X86_PAIR_LIMIT)
 )
 
 
@@ -27,6 +27,8 @@ class Target:
     """What a runtime runs. With the defaults, only the inputs of layers are quantized.
 
     Args:
+        runtime: what writes and checks its files: a built-in target's name, or a `Runtime` of your own. With None,
+            the file is plain Q/DQ ONNX.
         kernels: the table. For each kind of op, a `Kernel` or several, of which the first that fits is taken.
         allows_float: False makes it an error that any op stays float.
         joins_outputs_in_float: where no float is allowed, a last concat may be all the same, if its parts need that.
@@ -55,7 +57,7 @@ class Target:
     symmetric_weights: InitVar[bool] = _AS_IT_IS
     layers_own_quantizers: bool = False
     _: KW_ONLY
-    runtime: "str | Runtime | None" = None
+    runtime: "str | Runtime | None" = field(default=None, hash=False)
     kernels: Mapping[str, Any] = field(default_factory=_INPUTS_ONLY.copy, hash=False, repr=False)
     allows_float: bool = True
     joins_outputs_in_float: bool = False
@@ -66,14 +68,19 @@ class Target:
     def __post_init__(self, own_outputs: Any, integer_ops: Any, limit: Any, spans: Any, symmetric: Any) -> None:
         table = {kind: _checked(kind, self.kernels[kind]) for kind in checked_kinds(self.kernels)}
 
-        def edit(kinds: Sequence[str], given: Any, change: Any) -> None:
-            for kind in table.keys() & kinds if given is not _AS_IT_IS else ():
-                table[kind] = tuple(replace(each, **change(each)) if each.weights else each for each in table[kind])
+        def edit(kinds: Sequence[str], change: Callable[[Any], Kernel]) -> None:
+            """Changes the integer kernels of these layers."""
+            for kind in table.keys() & kinds:
+                table[kind] = tuple(change(kernel) if kernel.weights else kernel for kernel in table[kind])
 
-        edit(("conv", "depthwise_conv"), own_outputs, lambda _: {"output": "own" if own_outputs else "float"})
-        edit(("conv", "linear"), limit, lambda _: {"pair_limit": limit})
-        edit(("conv", "linear"), spans, lambda _: {"pairs_span_positions": spans})
-        edit(LAYER_KINDS, symmetric or _AS_IT_IS, lambda each: {"weights": replace(each.weights, symmetric=True)})
+        if own_outputs is not _AS_IT_IS:
+            edit(("conv", "depthwise_conv"), lambda kernel: replace(kernel, output="own" if own_outputs else "float"))
+        if limit is not _AS_IT_IS:
+            edit(("conv", "linear"), lambda kernel: replace(kernel, pair_limit=limit))
+        if spans is not _AS_IT_IS:
+            edit(("conv", "linear"), lambda kernel: replace(kernel, pairs_span_positions=spans))
+        if symmetric is not _AS_IT_IS and symmetric:
+            edit(LAYER_KINDS, lambda kernel: replace(kernel, weights=replace(kernel.weights, symmetric=True)))
         if integer_ops is not _AS_IT_IS:
             others = {kind: kernels for kind, kernels in table.items() if kernels != BETWEEN_KERNELS}
             table = dict.fromkeys(checked_kinds(integer_ops), BETWEEN_KERNELS) | others
@@ -85,17 +92,16 @@ class Target:
         return any(kernel.output != "float" for kind in LAYER_KINDS for kernel in self.kernels.get(kind, ()))
 
     def kernel_of(self, layer: Op, asked: Precision | None = None) -> tuple[Kernel, Precision]:
-        """The first that runs a `QuantLayer`, and the layer's precision with nothing left open."""
-        kind, asked = kind_of(layer), asked or layer.module.precision
+        """The first kernel that runs a `QuantLayer`, and the layer's precision with nothing left open."""
+        kind = kind_of(layer)
+        asked = asked or layer.module.precision
         kernels = self.kernels.get(kind) or self.kernels.get(kind.removeprefix("depthwise_"), ())
         for kernel in kernels:
             if precision := kernel.completed(asked):
                 return kernel, precision
-        wanted = (
-            asked
-            if asked.is_named
-            else f"weights of {asked.weight_scheme} on inputs of {asked.input_scheme or 'float'}"
-        )
+        wanted = str(asked)
+        if not asked.is_named:
+            wanted = f"weights of {asked.weight_scheme} on inputs of {asked.input_scheme or 'float'}"
         raise ConfigError(
             f"the target '{self.name}' cannot run `{layer.name}` with {wanted}. For a {kind} it has "
             f"{'; or '.join(map(str, kernels)) or 'no kernel'}. "

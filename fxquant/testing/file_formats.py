@@ -1,81 +1,44 @@
-"""How each format is written and run, for a property test."""
+"""The files that a property test writes: one for each runtime."""
 
-import functools
-import importlib.util
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from fxquant import export
-from fxquant.export.isolation import Session, worker
+from fxquant.export import Runtime
 from fxquant.export.job import Run
-from fxquant.export.torch.program import load_program
-from fxquant.runtimes.onnxruntime import write as onnxruntime
-from fxquant.runtimes.openvino import write as openvino
-from fxquant.runtimes.qnn import write as qnn
+from fxquant.runtimes import catalog
+from fxquant.targets import DEFAULT_TARGET, TARGETS, Target
 
 
-class FileFormat(NamedTuple):
-    target: str
-    write: Callable[..., Any]
-    load: Callable[[Path], Run]
-    package: str | None = None
-    """What must be installed."""
-    takes_free_dims: bool = True
-    has_fixed_sizes: bool = False
-    may_raise: bool = False
-    """Whether it raises an error at sizes that `torch.export` did not vouch for."""
-    declines_with: str | None = None
-    """The words by which its runtime declines a file or a size. That is a refusal, and no wrong result."""
+@dataclass(frozen=True)
+class FileFormat:
+    target: Target
+    runtime: Runtime
 
     @property
-    def is_installed(self) -> bool:
-        return self.package is None or importlib.util.find_spec(self.package) is not None
+    def write(self) -> Callable[..., Any]:
+        return self.runtime.export
+
+    @property
+    def load(self) -> Callable[[Path], Run]:
+        return self.runtime.load
+
+    package = property(lambda self: self.runtime.package)
+    is_installed = property(lambda self: self.runtime.is_installed)
+    takes_free_dims = property(lambda self: self.runtime.has_dynamic_batch)
+    has_fixed_sizes = property(lambda self: not self.runtime.has_dynamic_batch)
+    may_raise = property(lambda self: self.runtime.raises_at_unpromised_sizes)
+    declines_with = property(lambda self: self.runtime.declines_with)
 
 
-def _load_torchscript(path: Path) -> Run:
-    loaded = torch.jit.load(path)
-    return lambda tensors: loaded(*tensors)
+def _formats() -> dict[str, FileFormat]:
+    formats = {}
+    for name, target in TARGETS.items():
+        formats["onnx" if target is DEFAULT_TARGET else name] = FileFormat(target, catalog.built_in(name))
+    for name, runtime in catalog.torch_files().items():
+        formats[name] = FileFormat(DEFAULT_TARGET, runtime)
+    return formats
 
 
-def _load_litert(path: Path) -> Run:
-    from ai_edge_litert.interpreter import Interpreter
-
-    file, session = Interpreter(str(path)), Session(worker.load_in_litert, path.read_bytes(), "AUTO")
-    inputs, outputs = (
-        [port["index"] for port in side] for side in (file.get_input_details(), file.get_output_details())
-    )
-
-    def run(tensors: list[Tensor]) -> list[Tensor]:
-        found = session({index: x.numpy() for index, x in zip(inputs, tensors, strict=True)}, outputs)
-        return [torch.as_tensor(found[index]) for index in outputs]
-
-    return run
-
-
-def _load_executorch(path: Path) -> Run:
-    return Session(worker.load_in_executorch, path.read_bytes())
-
-
-_in_onnxruntime = functools.partial(onnxruntime.load, fuses=True)
-_fixed = functools.partial(FileFormat, takes_free_dims=False, has_fixed_sizes=True)
-FORMATS = {
-    "onnx": FileFormat("onnxruntime", export.export_onnx, _in_onnxruntime),
-    "openvino": FileFormat("openvino", export.export_onnx, openvino.load, "openvino"),
-    "tensorrt": FileFormat("tensorrt", export.export_onnx, _in_onnxruntime),
-    "torchscript": FileFormat("onnxruntime", export.export_torchscript, _load_torchscript, takes_free_dims=False),
-    "program": FileFormat(
-        "onnxruntime", export.export_program, load_program, may_raise=True, declines_with="Guard failed"
-    ),
-    "package": FileFormat(
-        "onnxruntime", export.export_package, functools.partial(Session, worker.load_package), may_raise=True
-    ),
-    "qnn": _fixed("qnn", export.export_onnx, qnn.load, "onnxruntime_qnn", declines_with="EP_FAIL"),
-    "litert": _fixed(
-        "litert", functools.partial(export.export_litert, channels_last=False), _load_litert, "ai_edge_litert"
-    ),
-    "executorch": _fixed("executorch", export.export_executorch, _load_executorch, "executorch"),
-}
+FORMATS = _formats()

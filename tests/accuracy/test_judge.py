@@ -16,7 +16,7 @@ from fxquant.graph.info import info_of
 from fxquant.passes import Pass
 from fxquant.patterns import linear, rule
 from fxquant.running.batches import Batches
-from fxquant.runtimes.qnn import write as qnn
+from fxquant.runtimes.qnn.write import QNN
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxquant.AccuracyWarning")
 
@@ -127,7 +127,7 @@ def test_qnn_joins_boxes_and_scores_in_16_bits(tmp_path):
     pytest.importorskip("onnxruntime_qnn")
     model, x = detector(by_anchor), images(8)
     student = fq.quantize(model, x, images(64), target="qnn")
-    (found,) = qnn.load(fq.export_onnx(student, x, tmp_path / "m.onnx"))([x])
+    (found,) = QNN().load(fq.export_onnx(student, x, tmp_path / "m.onnx"))([x])
     assert varying_db(model(x)[..., 4:], found[..., 4:]) > 15
 
 

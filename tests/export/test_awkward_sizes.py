@@ -2,6 +2,7 @@
 
 import math
 import re
+import runpy
 
 import pytest
 import torch
@@ -13,13 +14,13 @@ from torch import nn
 import fxquant as fq
 from fxquant.export import lowering
 from fxquant.export.decompositions import ONNX_FORMS
-from fxquant.export.isolation import session, worker
 from fxquant.export.onnx import writing as writer
 from fxquant.graph.trees import Noise
-from fxquant.runtimes.onnxruntime import write as onnxruntime
-from fxquant.runtimes.openvino import write as openvino
+from fxquant.runtimes.catalog import built_in
+from fxquant.runtimes.onnxruntime import run as onnxruntime_loader
 from fxquant.testing import Network, awkward_networks, check_export
 
+onnxruntime, openvino = built_in("onnxruntime"), built_in("openvino")
 SIDES = {"x": {2: "height", 3: "width"}}
 
 
@@ -32,7 +33,7 @@ def first_exporter_only(monkeypatch):
 
 
 def in_both_runtimes(path):
-    return onnxruntime.load(path, fuses=True), openvino.load(path)
+    return onnxruntime.load(path), openvino.load(path)
 
 
 def assert_file_is_function(function, shapes, folder):
@@ -175,32 +176,24 @@ def test_what_the_htp_cannot_compute_is_named_before_calibration(step, shape):
         fq.quantize(nn.Sequential(layer(2, 2, 1), step, layer(2, 2, 1)).eval(), x[:2], x, target="qnn")
 
 
-FAULTY_WORKER = """
+FAULTY_LOADER = """
 import os, runpy, sys
-worker = runpy.run_path({path!r})
-loaders = worker["serve"].__globals__
-usual = loaders["load_in_onnxruntime"]
 
-def load(path, fuses):
+def load(path, optimizes):
     if b"Tanh" in open(path, "rb").read():
         print("no kernel for this", file=sys.stderr, flush=True)
         os.kill(os.getpid(), 11)
-    return usual(path, fuses)
-
-loaders["load_in_onnxruntime"] = load
-worker["serve"]()
+    return runpy.run_path({path!r})["load"](path, optimizes)
 """
 
 
 def test_a_crash_in_a_runtime_is_an_error_that_names_the_op(tmp_path, monkeypatch):
-    (script := tmp_path / "faulty.py").write_text(FAULTY_WORKER.format(path=worker.__file__))
-    monkeypatch.setattr(worker, "__file__", str(script))
-    monkeypatch.setattr(session._Worker, "_by_parent", {})
+    (script := tmp_path / "faulty.py").write_text(FAULTY_LOADER.format(path=onnxruntime_loader.__file__))
+    monkeypatch.setattr(onnxruntime_loader, "load", runpy.run_path(str(script))["load"])
     student = quantized(nn.Sequential(conv(), nn.Tanh(), conv(4)).eval())
     with pytest.raises(fq.ExportError, match=r"(?s)crashed \(Segmentation fault\).*no kernel for this.*`1` \(tanh\)"):
         fq.export_onnx(student, images(), tmp_path / "model.onnx")
-    assert list(tmp_path.iterdir()) == [script]
-    session._Worker.current()._stop()
+    assert not list(tmp_path.glob("*onnx*"))
 
 
 def test_a_runtimes_whole_reason_is_given(tmp_path, monkeypatch):

@@ -18,8 +18,10 @@ from stored.students import gated, lively
 from torch import nn
 
 import fxquant as fq
-from fxquant.export.onnx import readers as onnx_runtimes
-from fxquant.export.onnx import writing as writer
+from fxquant.export.onnx import saving
+from fxquant.runtimes.catalog import built_in
+
+openvino = built_in("openvino")
 
 
 def two_percent_noise(layer):
@@ -178,7 +180,7 @@ def test_the_runtime_leaves_a_float_layer_float(tmp_path):
 
 
 def in_openvino(student, x, folder):
-    return onnx_runtimes.openvino.load(fq.export_onnx(student, x[:2], folder / "model.onnx"))([x])[0]
+    return openvino.load(fq.export_onnx(student, x[:2], folder / "model.onnx"))([x])[0]
 
 
 def with_a_depth_multiplier():
@@ -202,8 +204,8 @@ def test_openvino_keeps_clips_before_wide_quantizers(tmp_path):
 
 def test_a_file_is_verified_in_its_own_runtime(tmp_path, monkeypatch):
     student, x = with_a_depth_multiplier()
-    start = onnx_runtimes.openvino.load
-    monkeypatch.setattr(onnx_runtimes.openvino, "load", lambda path: lambda x: [start(path)(x)[0] * 1.1])
+    start = openvino.load
+    monkeypatch.setattr(openvino, "load", lambda path: lambda x: [start(path)(x)[0] * 1.1])
     with pytest.raises(fq.ExportError, match="in OpenVINO the file differs"):
         fq.export_onnx(student, x[:2], tmp_path / "model.onnx")
 
@@ -274,7 +276,7 @@ def test_a_full_disk_is_an_export_error(export, tmp_path):
 
 
 def test_a_large_graph_has_its_own_weights_at_every_moment(tmp_path, tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(writer, "_LARGEST_PROTOBUF", 0)
+    monkeypatch.setattr(saving, "_LARGEST_PROTOBUF", 0)
     old, new, x, path = quantized(unit(3, 64)), quantized(unit(3, 64)), images(), tmp_path / "model.onnx"
     fq.export_onnx(old, x, path)
     moments, replace = [], Path.replace

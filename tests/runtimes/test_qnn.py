@@ -11,7 +11,7 @@ from torch import nn
 import fxquant as fq
 from fxquant.export.onnx import qdq as onnx_graph
 from fxquant.graph.trees import Noise, tensors_in
-from fxquant.runtimes.qnn import write as qnn
+from fxquant.runtimes.qnn.write import QNN
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_the_htp_takes_every_node_and_is_nearly_as_right_as_the_student(name, pr
     model, x = build(), torch.randn(32, *shape)
     student = fq.quantize(model, x[:2], x, precision, "qnn")
     path = fq.export_onnx(student, x[:2], tmp_path / "model.onnx", free_batch=False)
-    found = qnn.load(path)([x[2:4]])
+    found = QNN().load(path)([x[2:4]])
     assert Noise().add(tensors_in(model(x[2:4])), found).decibels > snr(model, student, x[2:4]) - 4 > 25
 
 
@@ -57,7 +57,7 @@ def test_a_saved_student_exports_with_the_defaults(emulator, tmp_path):
     student = fq.load(model, images(), tmp_path / "student")
     assert not fq.report(model, student, x).left_float
     path = fq.export_onnx(student, x, tmp_path / "model.onnx")
-    assert Noise().add(model(x), qnn.load(path)([x])[0]).decibels > 35
+    assert Noise().add(model(x), QNN().load(path)([x])[0]).decibels > 35
 
 
 @pytest.mark.runtime

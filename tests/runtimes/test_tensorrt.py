@@ -7,9 +7,10 @@ from onnx import numpy_helper
 from torch import nn
 
 import fxquant as fq
+from fxquant.export.onnx_runtimes.tensorrt import violations
 from fxquant.graph.info import info_of
 from fxquant.nn import ActivationQuantizer
-from fxquant.runtimes.tensorrt.write import TensorRtPrimitives, violations
+from fxquant.runtimes.tensorrt.write import TensorRtPrimitives
 
 
 def network():

@@ -7,6 +7,7 @@ from stored.students import CASES, FEATURES, LATER, images, own_layers
 
 import fxquant as fq
 from fxquant.saving.student import FORMAT
+from fxquant.targets import target_of
 
 STORED = Path(__file__).parents[1] / "stored"
 FILES = sorted(STORED.glob("format*/*.safetensors"))
@@ -40,6 +41,8 @@ def test_each_format_has_its_students():
 def test_a_stored_student_gives_its_answers_saves_again_and_exports(path, tmp_path):
     student, example = opened(path), CASES[path.stem].inputs(2, 0)
     assert gives_its_answers(student, path)
+    target = target_of(student)
+    assert target.runtime == (target.name if target.name in fq.targets.TARGETS else None)
     if path.parent.name != f"format{FORMAT}":
         assert gives_its_answers(opened(fq.save(student, tmp_path / path.name)), path)
     is_like_an_older_one = any(other < path and other.stem == path.stem for other in FILES)

@@ -1,5 +1,8 @@
-"""Runs a file's runtime in another process, so that a crash in the runtime cannot end the user's program."""
+"""Runs a file's runtime in another process, so that a crash in the runtime cannot end the user's program.
 
-from fxquant.export.isolation.session import Crash, Session
+`session.py` is this side, and `worker.py` the other. The loaders lie in each runtime's `run.py`.
+"""
 
-__all__ = ["Crash", "Session"]
+from fxquant.export.isolation.session import Crash, in_this_process, on_tensors, start
+
+__all__ = ["Crash", "in_this_process", "on_tensors", "start"]

@@ -1,6 +1,7 @@
 """A file that is loaded in the worker process. One worker serves all exports, and a new one follows a crash."""
 
 import atexit
+import inspect
 import itertools
 import os
 import pickle
@@ -10,8 +11,9 @@ import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, ClassVar
 
 import torch
@@ -20,7 +22,12 @@ from torch import Tensor
 from fxquant.errors import ExportError
 from fxquant.export.isolation import worker
 
+Loader = Callable[..., Callable[..., Any]]
+"""Imports a runtime, loads a file in it, and returns a function that runs the file."""
+
 _LAST_LINES = 8
+"""Of what a runtime printed before it crashed, the error quotes this many lines."""
+_IS_ISOLATED = ContextVar("is_isolated", default=True)
 
 
 class Crash(ExportError):
@@ -32,11 +39,12 @@ class _Retired(Exception):
 
 
 class _Worker:
-    _by_parent: ClassVar[dict[int, "_Worker"]] = {}  # a forked process must not share its parent's pipes
+    _by_parent: ClassVar[dict[int, "_Worker"]] = {}  # A forked process must not share its parent's pipes.
 
     def __init__(self) -> None:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._lock, self._parent = threading.Lock(), os.getpid()
+        self._lock = threading.Lock()
+        self._parent = os.getpid()
         self._unused: list[int] = []
         # -P keeps the script's own folder off the path.
         command = [sys.executable, "-P", worker.__file__]
@@ -87,7 +95,7 @@ class _Worker:
             return pickle.load(self._process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             raise self._why_it_ended(logged) from None
-        except BaseException:  # after Ctrl-C, the next request would get this one's answer
+        except BaseException:  # After Ctrl-C, the next request would get this one's answer.
             self._stop()
             raise
 
@@ -111,14 +119,14 @@ class _Worker:
         atexit.unregister(self._stop)
 
 
-class Session:
-    """Calls the function that one of the worker's loaders returns. The runtime's errors become `ExportError`s."""
+class _Session:
+    """A file in the worker. The runtime's errors become `ExportError`s."""
 
     _keys = itertools.count()
 
-    def __init__(self, loader: Callable[..., Any], *arguments: Any) -> None:
-        self._loader, self._key = loader.__name__, next(self._keys)
-        self._arguments = [os.path.abspath(x) if isinstance(x, os.PathLike) else x for x in arguments]
+    def __init__(self, loader: Loader, arguments: list[Any]) -> None:
+        self._key = next(self._keys)
+        self._request = [inspect.getfile(loader), loader.__name__, *arguments]
         try:
             self._load()
         except _Retired:
@@ -126,7 +134,7 @@ class Session:
 
     def _load(self) -> None:
         self._worker = _Worker.current()
-        self._worker.ask(self._loader, self._key, self._arguments)
+        self._worker.ask("load", self._key, self._request)
         weakref.finalize(self, self._worker.release, self._key).atexit = False
 
     def __call__(self, *arguments: Any) -> Any:
@@ -134,6 +142,25 @@ class Session:
             self._load()
         return self._worker.ask("run", self._key, arguments)
 
-    def on_tensors(self, tensors: list[Tensor]) -> list[Tensor]:
-        """For a runtime that takes and returns NumPy arrays."""
-        return [torch.as_tensor(y) for y in self([x.numpy() for x in tensors])]
+
+def start(loader: Loader, *arguments: Any) -> Callable[..., Any]:
+    """What `loader(*arguments)` returns, but living in the worker. The loader's module must not import fxquant."""
+    plain = [os.path.abspath(x) if isinstance(x, os.PathLike) else x for x in arguments]
+    if _IS_ISOLATED.get():
+        return _Session(loader, plain)
+    return loader(*plain)
+
+
+@contextmanager
+def in_this_process() -> Iterator[None]:
+    """Files that are loaded inside run in this process, so that their time does not include that of a pipe."""
+    token = _IS_ISOLATED.set(False)
+    try:
+        yield
+    finally:
+        _IS_ISOLATED.reset(token)
+
+
+def on_tensors(run: Callable[[list[Any]], Any]) -> Callable[[list[Tensor]], list[Tensor]]:
+    """For a runtime that takes and returns NumPy arrays."""
+    return lambda tensors: [torch.as_tensor(y) for y in run([x.numpy() for x in tensors])]

@@ -1,5 +1,5 @@
 """The checker of TensorRT's rules, under its public name."""
 
-from fxquant.runtimes.tensorrt.write import violations
+from fxquant.runtimes.tensorrt.check import violations
 
 __all__ = ["violations"]

@@ -3,14 +3,13 @@
 import inspect
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, fx, nn
 
 from fxquant.errors import ConfigError, ExportError, summary
 from fxquant.export.flat import raising_unless
-from fxquant.export.job import DRAWS, ExportJob, Run, Trial, require_captured
+from fxquant.export.job import DRAWS, ExportJob, Trial, require_captured
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.info import info_of
@@ -42,9 +41,9 @@ class _Step(nn.Module):
             cache.update(keys, values, index)
             layer = cache.layers[index]
             layer.keys, layer.values = keys, values
-            layer.get_seq_length = lambda layer=layer: layer.keys.shape[-2]  # its own branches on an empty cache
+            layer.get_seq_length = lambda layer=layer: layer.keys.shape[-2]  # Its own branches on an empty cache.
         total = input_ids.shape[1] + (past[0].shape[-2] if past else 0)
-        # By index, so that an exporter need not be told how the three lengths are related.
+        # The mask is cut by index, so that an exporter need not know how the three lengths are related.
         mask = attention_mask.index_select(1, torch.arange(total))
         mask = raising_unless(mask, torch.zeros((), dtype=torch.long) + attention_mask.shape[1] == total)
         given = {"attention_mask": mask, "position_ids": position_ids, self.cache_name: cache}
@@ -52,16 +51,15 @@ class _Step(nn.Module):
         return [logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))]
 
 
-class CachedJob(ExportJob):
+class KvCacheJob(ExportJob):
     """Traces the model's own Python around the student's layers, and verifies against that Python."""
 
-    raises_beyond = True  # as past the longest text that the model takes
+    raises_beyond = True  # The file raises an error past the longest text that the model takes.
 
-    def __init__(self, student: Any, example_inputs: Any, *named: Any) -> None:
-        if any(named):
-            raise ConfigError("with kv_cache=True the names and the free dimensions are fixed; leave them out")
+    def __init__(self, student: Any, example_inputs: Any) -> None:
         own = copy_on_cpu(require_captured(student)).float()
-        host, example = host_of(own), Call.of(example_inputs)
+        host = host_of(own)
+        example = Call.of(example_inputs)
         self._tokens = example.kwargs.get("input_ids", tensors_in(example)[0]).cpu().flatten()
         is_decoder = host and not getattr(getattr(own, "config", None), "is_encoder_decoder", True)
         if not host or not is_decoder or self._tokens.is_floating_point():
@@ -81,16 +79,27 @@ class CachedJob(ExportJob):
         lengths = {"input_ids": new, "attention_mask": (1, "total_sequence_length"), "position_ids": new}
         lengths |= {f"past_key_values.{name}": (2, "past_sequence_length") for name in cached}
         free = {name: {0: "batch_size", axis: label} for name, (axis, label) in lengths.items()}
-        super().__init__(graph, traced, list(lengths), free, free_batch=False)
+        outputs = ["logits", *(f"present.{name}" for name in cached)]
+        super().__init__(
+            graph, traced, input_names=list(lengths), output_names=outputs, free_dims=free, free_batch=False
+        )
         self._whole = self.model
-        self._output_names = ["logits", *(f"present.{name}" for name in cached)]
+
+    @property
+    def reference(self) -> nn.Module:
+        """A part of the graph, which is exported to find a fault, has no Python of its own to compare with."""
+        return self._step if self.model is self._whole else self.model
 
     def _call(self, batch: int, cached: int, new: int) -> Call:
         """Tokens of the example, in a batch that is padded on the left, with the cache that the float model gives."""
         length = max(cached, 1) + new
         ids = self._tokens[torch.randint(len(self._tokens), (batch, length))].long()
-        mask = (torch.arange(length) >= torch.arange(batch)[:, None] * min(2, length - 2)).long()
-        mask = mask if cached else (torch.arange(length) > torch.arange(batch)[:, None] * min(2, new - 1)).long()
+        rows = torch.arange(batch)[:, None]
+        if cached:
+            first_tokens = rows * min(2, length - 2)
+        else:  # The first token only gives the cache its shape, and is cut off below.
+            first_tokens = rows * min(2, new - 1) + 1
+        mask = (torch.arange(length) >= first_tokens).long()
         positions = (mask.cumsum(1) - 1).clamp(min=0)
         with torch.no_grad(), quantizers_off(self._step):
             _, *past = self._step(ids[:, :-new], mask[:, :-new], positions[:, :-new], [])
@@ -103,22 +112,20 @@ class CachedJob(ExportJob):
 
         return [Trial({}, drawn(*sizes)) for sizes in _TRIED]
 
-    def verify(self, load: Callable[[], Run], runtime: str, **options: Any) -> None:
-        reference = self._step if self.model is self._whole else self.model  # a part of the graph has no Python
-        with mock.patch.object(self, "model", reference):
-            super().verify(load, runtime, **options)
-
 
 def _captured(step: _Step, example: Call) -> Captured:
     enabled = {path for path, module in step.named_modules() if isinstance(module, Quantizer) and module.enabled}
-    with quantizers_off(step):  # which is far quicker to run
+    with quantizers_off(step):  # The float model is far quicker to run.
         graph = capture(step, example)
     for path in enabled:
         vars(graph.get_submodule(path))["enabled"] = True
-    for _, region in regions(graph):  # layers that share an input have each been given its steps
+    for _, region in regions(graph):  # Layers that share an input have each been given its quantizer.
         first: dict[Any, fx.Node] = {}
-        for op in (op for op in ops(region) if isinstance(op.module, (ActivationQuantizer, ChannelScale))):
-            if (same := first.setdefault((op.module, op.node.args), op.node)) is not op.node:
+        for op in ops(region):
+            if not isinstance(op.module, (ActivationQuantizer, ChannelScale)):
+                continue
+            same = first.setdefault((op.module, op.node.args), op.node)
+            if same is not op.node:
                 op.node.replace_all_uses_with(same)
                 region.graph.erase_node(op.node)
         region.recompile()

@@ -1,94 +1,113 @@
-"""Checks a file in LiteRT, with XNNPACK and with the built-in kernels."""
+"""Checks a file in LiteRT, op by op.
 
-from collections.abc import Iterable, Sequence
+Kernels round a few values the other way, and in a deep model that grows as large as a fault. So a twin of the file
+gives every tensor, and each op of the student must agree to one step on the file's own inputs to it. The file must
+then give what its twin does.
+"""
+
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
-from fxquant.errors import ExportError
-from fxquant.export.isolation import Session, worker
-from fxquant.export.job import ExportJob, in_float32
-from fxquant.export.refusals import Unverified, whole_reason
+from fxquant.export import Draft, Outcome, isolation
+from fxquant.export.job import Run
 from fxquant.graph import analysis
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op
-from fxquant.graph.trees import tensors_in, with_tensors
+from fxquant.graph.trees import tensors_in
 from fxquant.placement.grids import keeps_grid
-from fxquant.runtimes.litert.flatbuffer import Grid
+from fxquant.runtimes.litert import run
 from fxquant.runtimes.litert.layout import Value
-from fxquant.runtimes.litert.step import codes_of
 from fxquant.runtimes.litert.translation import Translation
 
-KERNELS = {"XNNPACK": "AUTO", "the built-in kernels": "BUILTIN_WITHOUT_DEFAULT_DELEGATES"}
+XNNPACK = "XNNPACK"
+RESOLVERS = {XNNPACK: "AUTO", "the built-in kernels": "BUILTIN_WITHOUT_DEFAULT_DELEGATES"}
+"""LiteRT's name for each set of kernels."""
+
+_ALLOWED_STEPS = 1.5
+"""A rounding that falls the other way is one step of the grid, and a fault is at least two."""
+_RATIO_BITS = 10
+"""The built-in resizing holds the ratio of the sizes in this many bits, and so drifts along an axis."""
+_FLOAT_ERROR = 1e-5
+_LEAST_PEAK = 1e-3
+"""An output is compared as if its peak were at least this, so that one of zeros has a tolerance too."""
 
 
-def verify_file(job: ExportJob, lowered: Captured, translation: Translation, content: bytes) -> None:
-    """Kernels round a few values the other way, and in a deep model that grows as large as a fault.
-
-    So a twin of the file gives every tensor, and each op of the student must agree to one step on the file's own
-    inputs to it. The file must then give what its twin does.
-    """
-    watched = list(dict.fromkeys([*translation.outputs, *(value.index for value in translation.rounded.values())]))
-    inputs = {f"input{number}": index for number, index in enumerate(translation.inputs)}
-    twin = translation.file.to_bytes(inputs, {f"output{i}": i for i in watched if i not in translation.inputs})
-    runtimes = {name: [_load(each, name) for each in (content, twin)] for name in KERNELS}
-
-    def run(tensors: list[Tensor]) -> Any:
-        call = in_float32(with_tensors(job.interface.example, tensors))
-        for name, (real, watching) in runtimes.items():
-            outputs = _run(real, translation, tensors_in(call), translation.outputs)
-            seen = _run(watching, translation, tensors_in(call), watched)
-            expected = tensors_in(analysis.run(lowered, call.copy(), evaluate=_InStep(translation, seen, name)))
-            for number, (index, want) in enumerate(zip(translation.outputs, expected, strict=True)):
-                got, tensor = outputs[index], translation.file.tensors[index]
-                got = (got.float() - tensor.zero_point) * tensor.scales[0] if tensor.scales else got
-                want = want.permute(translation.order_at_edge(want.dim()))
-                if not (got - want).abs().max() <= 1e-5 * want.abs().max().clamp(min=1e-3):
-                    raise ExportError(f"with {name}, output {number} is not what its operators give one by one")
-        return call.dry_run(lowered)
-
-    job.verify(lambda: run, "LiteRT")
+@dataclass(frozen=True)
+class Written:
+    lowered: Captured
+    translation: Translation
+    channels_last: bool
 
 
-class _InStep:
-    """Evaluates a node, and goes on from the file's tensor wherever that is close enough."""
+def load(content: bytes, kernels: str, channels_last: bool, as_codes: bool = False) -> Run:
+    loaded = isolation.on_tensors(isolation.start(run.load, content, RESOLVERS[kernels], channels_last, as_codes))
+    return lambda tensors: loaded([x.float() for x in tensors])
 
-    def __init__(self, translation: Translation, seen: dict[int, Tensor], kernels: str) -> None:
-        self.rounded, self.seen, self.kernels = translation.rounded, seen, kernels
 
-    def __call__(self, graph: fx.GraphModule, node: fx.Node, values: dict[str, Any]) -> Any:
+def find_problem(draft: Draft) -> str | None:
+    for kernels in RESOLVERS:
+        comparison = _OpByOp(draft.notes, kernels)
+        if problem := draft.find_problem("LiteRT", comparison.load, comparison):
+            return problem
+    return None
+
+
+class _Fault(Exception):
+    """Ends the run of the student at the first op that differs."""
+
+
+class _OpByOp:
+    def __init__(self, written: Written, kernels: str) -> None:
+        self.written = written
+        self.kernels = kernels
+        translation = written.translation
+        rounded = [value.index for value in translation.rounded.values()]
+        self.watched = list(dict.fromkeys([*translation.inputs, *translation.outputs, *rounded]))
+
+    def load(self, path: Path) -> Run:
+        """Loads the twin too."""
+        translation = self.written.translation
+        inputs = {f"input{number}": index for number, index in enumerate(translation.inputs)}
+        outputs = {f"output{index}": index for index in self.watched if index not in translation.inputs}
+        twin = translation.file.to_bytes(inputs, outputs)
+        self.twin = load(twin, self.kernels, self.written.channels_last, as_codes=True)
+        return load(path.read_bytes(), self.kernels, self.written.channels_last)
+
+    def __call__(self, outcome: Outcome) -> str | None:
+        lowered = self.written.lowered
+        codes = dict(zip(self.watched, self.twin(tensors_in(outcome.call)), strict=True))
+        try:
+            step_by_step = analysis.run(lowered, outcome.call.copy(), evaluate=functools.partial(self._step, codes))
+        except _Fault as fault:
+            return f"with {self.kernels}, {fault}"
+        for number, (want, got) in enumerate(zip(tensors_in(step_by_step), outcome.actual, strict=True)):
+            if not (got - want).abs().max() <= _FLOAT_ERROR * want.abs().max().clamp(min=_LEAST_PEAK):
+                return f"with {self.kernels}, output {number} is not what its operators give one by one"
+        # The file is now known to be the lowered graph, which must in turn be the student.
+        return replace(outcome, actual=tensors_in(outcome.call.dry_run(lowered))).beyond_ties()
+
+    def _step(self, codes: dict[int, Tensor], graph: fx.GraphModule, node: fx.Node, values: dict[str, Any]) -> Any:
+        """Evaluates a node, and goes on from the file's tensor wherever that is close enough."""
         expected = analysis.evaluate(graph, node, values)
-        if (value := self.rounded.get(node)) is None:
+        value = self.written.translation.rounded.get(node)
+        if value is None:
             return expected
-        actual = _values_of(self.seen[value.index], value)
-        source, allowed = Op(graph, node.all_input_nodes[0]), 1.5
-        if source.kind == "resize" and not keeps_grid(source) and self.kernels != "XNNPACK":
-            allowed += 255 * sum(value.shape[2:]) / 2**11  # they hold the ratio of the sizes in 10 bits, and so drift
-        if not (steps := float((actual - expected).abs().max()) / value.grid.scale) < allowed:
+        actual = _values_of(codes[value.index], value)
+        source = Op(graph, node.all_input_nodes[0])
+        allowed = _ALLOWED_STEPS
+        if source.kind == "resize" and not keeps_grid(source) and self.kernels != XNNPACK:
+            allowed += 255 * sum(value.shape[2:]) / 2 ** (_RATIO_BITS + 1)
+        steps = float((actual - expected).abs().max()) / value.grid.scale
+        if not steps < allowed:
             name = getattr(source.module, "name", source.name)
-            raise ExportError(f"with {self.kernels}, `{name}` is off by {steps:.0f} steps of its grid")
+            raise _Fault(f"`{name}` is off by {steps:.0f} steps of its grid")
         return actual
 
 
 def _values_of(codes: Tensor, value: Value) -> Tensor:
     codes = codes.reshape(value.sizes()).permute([value.order.index(axis) for axis in range(len(value.order))])
     return (codes.float().contiguous() - value.grid.zero_point) * value.grid.scale
-
-
-def _load(content: bytes, kernels: str) -> Session:
-    try:
-        return Session(worker.load_in_litert, content, KERNELS[kernels])
-    except ExportError as error:
-        raise Unverified(f"LiteRT cannot load the file with {kernels}: {whole_reason(error)}") from error
-
-
-def _run(
-    session: Session, translation: Translation, tensors: Sequence[Tensor], wanted: Iterable[int]
-) -> dict[int, Tensor]:
-    given = {}
-    for index, x in zip(translation.inputs, tensors, strict=True):
-        tensor, x = translation.file.tensors[index], x.float().permute(translation.order_at_edge(x.dim()))
-        x = codes_of(x, Grid(tensor.scales[0], tensor.zero_point)) if tensor.scales else x
-        given[index] = x.contiguous().numpy()
-    return {index: torch.as_tensor(array) for index, array in session(given, list(wanted)).items()}

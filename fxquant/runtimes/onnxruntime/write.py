@@ -1,61 +1,77 @@
-"""Checks in ONNX Runtime on the CPU. The graph as written must match closely; an optimizer may round otherwise."""
+"""Files for ONNX Runtime, and the plain Q/DQ files that are only checked in it."""
 
-import warnings
 from pathlib import Path
 
-import onnx
-import onnxruntime
-import torch
-from torch import Tensor
+import onnx_ir as ir
+from torch import nn
 
-from fxquant.errors import ExportError
-from fxquant.export.isolation import Session, worker
-from fxquant.export.job import ExportJob, Run
+from fxquant.export import Draft
+from fxquant.export.job import Run
+from fxquant.export.messages import warn
+from fxquant.export.onnx.reader import OnnxReader
+from fxquant.export.onnx.writing import Dialect
 from fxquant.formats import PairLimit
 from fxquant.nn import QuantLayer
+from fxquant.runtimes.onnxruntime import check
+from fxquant.runtimes.onnxruntime.attention import CpuForms
+from fxquant.runtimes.onnxruntime.products import CpuKernels
+from fxquant.runtimes.onnxruntime.tuning import CPU_TUNINGS
 from fxquant.targets import target_of
+from fxquant.targets.kernel import X86_PAIR_LIMIT
 
 
-def verify_as_written(job: ExportJob, path: Path) -> None:
-    job.verify(lambda: load(path, fuses=False), "ONNX Runtime", closely=True)
+def _rounds_float_input(node: ir.Node) -> bool:
+    return node.op_type == "DynamicQuantizeLSTM" or bool(node.attributes.get_int("accuracy_level"))
 
 
-def verify_optimized(job: ExportJob, path: Path) -> None:
-    try:
-        job.verify(lambda: load(path, fuses=True), "ONNX Runtime", closely=True)  # which usually settles both
-    except ExportError:
-        verify_as_written(job, path)
-        job.verify(lambda: load(path, fuses=True), "ONNX Runtime", closely=False)
+class RunInOnnxRuntime(OnnxReader):
+    """Plain Q/DQ, which is loaded and checked in ONNX Runtime."""
+
+    name = check.NAME
+
+    def load(self, path: Path) -> Run:
+        return check.load_optimized(path)
+
+    def check(self, draft: Draft) -> str | None:
+        return check.problem_optimized(draft)
 
 
-def verify_for_another_target(job: ExportJob, path: Path) -> None:
-    target = target_of(job.model)
-    if target.layers_own_quantizers or not any(map(_may_saturate, job.model.modules())):
-        verify_optimized(job, path)
-        return
-    verify_as_written(job, path)
-    warnings.warn(
-        f"the file is right for the target '{target.name}', but ONNX Runtime's integer kernels can saturate on it "
-        "on a CPU without VNNI. Run it there with ORT_DISABLE_ALL, or give the kernels pair_limit=128",
-        stacklevel=4,
-    )
+class OnnxRuntime(RunInOnnxRuntime):
+    """With the runtime's own operators, where those are faster."""
+
+    dialect = Dialect(CpuKernels, CpuForms, CPU_TUNINGS, _rounds_float_input)
 
 
-def _may_saturate(layer: torch.nn.Module) -> bool:
+class WithoutTarget(RunInOnnxRuntime):
+    """For a graph whose quantizers were never placed. A float graph then has only standard operators."""
+
+    dialect = Dialect(CpuKernels, rounds_float_input=_rounds_float_input)
+
+
+class ForAnotherTarget(RunInOnnxRuntime):
+    """For a target that names no reader of ONNX. Its weights need not suit ONNX Runtime's integer kernels."""
+
+    def check(self, draft: Draft) -> str | None:
+        student = draft.job.model
+        target = target_of(student)
+        if target.layers_own_quantizers or not any(map(_may_saturate, student.modules())):
+            return super().check(draft)
+        if problem := check.problem_as_written(draft):
+            return problem
+        warn(
+            f"the file is right for the target '{target.name}', but ONNX Runtime's integer kernels can saturate on it "
+            f"on a CPU without VNNI. Run it there with ORT_DISABLE_ALL, or give the kernels pair_limit={X86_PAIR_LIMIT}"
+        )
+        return None
+
+
+def _may_saturate(layer: nn.Module) -> bool:
     if not isinstance(layer, QuantLayer) or layer.geometry.is_depthwise or layer.geometry.is_transposed:
         return False
     quantizer = layer.weight_quantizer
-    return layer.precision.is_integer and not quantizer.pair_limit and PairLimit(128, 2).binds(quantizer.grid)
+    if not layer.precision.is_integer or quantizer.pair_limit:
+        return False
+    return PairLimit(X86_PAIR_LIMIT, 2).binds(quantizer.grid)
 
 
-def load(path: Path, fuses: bool) -> Run:
-    onnx.checker.check_model(path)
-    return Session(worker.load_in_onnxruntime, path, fuses).on_tensors
-
-
-def as_function(session: onnxruntime.InferenceSession) -> Run:
-    def run(tensors: list[Tensor]) -> list[Tensor]:
-        feed = {port.name: x.numpy() for port, x in zip(session.get_inputs(), tensors, strict=True)}
-        return [torch.as_tensor(y) for y in session.run(None, feed)]
-
-    return run
+RUNTIME = OnnxRuntime()

@@ -1,1 +1,1 @@
-"""openvino."""
+"""OpenVINO on the CPU. `table.py` is the target, and `write.py` the dialect of ONNX that it reads."""

@@ -1,26 +1,25 @@
-"""Checks on Qualcomm's HTP, which onnxruntime-qnn emulates on x86."""
+"""Files for Qualcomm's HTP, through ONNX Runtime's QNN provider."""
 
 import functools
-import importlib.util
-from collections.abc import Mapping
 from pathlib import Path
 
+import onnx_ir as ir
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxquant.errors import ExportError
+from fxquant.export import Draft, IntegerLayer, isolation
 from fxquant.export.decompositions.resizing import resize
-from fxquant.export.isolation import Session, worker
-from fxquant.export.job import ExportJob, Run, in_float32
-from fxquant.export.lowering import IntegerLayer
+from fxquant.export.job import Run
 from fxquant.export.onnx.decompositions import OnnxForms
+from fxquant.export.onnx.gathers import gather_codes
 from fxquant.export.onnx.qdq import DirectWeights
+from fxquant.export.onnx.reader import OnnxReader
+from fxquant.export.onnx.writing import Dialect
 from fxquant.export.refusals import whole_reason
-from fxquant.graph.calls import Call
-from fxquant.graph.trees import tensors_in, with_tensors
-from fxquant.nn import quantizers_off
-
-_MANY_VALUES = 64
+from fxquant.runtimes.onnxruntime.check import problem_as_written
+from fxquant.runtimes.qnn import run
+from fxquant.runtimes.qnn.check import beyond_htp_arithmetic
 
 
 class HtpPrimitives(DirectWeights):
@@ -40,42 +39,48 @@ class HtpForms(OnnxForms):
         self.table[F.interpolate] = functools.partial(resize, shrinks_bicubically=True)
 
 
-def verify(job: ExportJob, path: Path) -> None:
-    if importlib.util.find_spec("onnxruntime_qnn") is None:
-        raise ExportError(
-            "checking a file for 'qnn' needs: pip install \"fxquant[qnn]\". verify=False writes it unchecked"
-        )
-    sessions: dict[tuple[int, ...], Run] = {}
+class _OnTheHtp:
+    """The HTP compiles a graph for one set of sizes, so each set gets a session of its own."""
 
-    def run(tensors: list[Tensor]) -> list[Tensor]:
-        """The HTP compiles a graph for one set of sizes."""
-        pairs = zip(tensors, job.interface.free, strict=True)
-        sizes = {label: x.shape[axis] for x, dims in pairs for axis, label in dims.items()}
-        if (key := tuple(sizes.values())) not in sessions:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._shapes = [value.shape or () for value in ir.load(path, "protobuf").graph.inputs]
+        self._sessions: dict[tuple[int, ...], Run] = {}
+
+    def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
+        sizes = {}
+        for x, shape in zip(tensors, self._shapes, strict=True):
+            for size, declared in zip(x.shape, shape, strict=True):
+                if isinstance(declared, ir.SymbolicDim):
+                    sizes[declared.value] = size
+        key = tuple(sizes.values())
+        if key not in self._sessions:
             try:
-                sessions[key] = load(path, sizes)
+                self._sessions[key] = isolation.on_tensors(isolation.start(run.load, self._path, sizes))
             except ExportError as error:
                 raise type(error)(f"it does not load with every node on the HTP: {whole_reason(error)}") from error
-        call = in_float32(with_tensors(job.interface.example, tensors))
-        return _if_near(job.model, call, sessions[key](tensors))
-
-    job.verify(lambda: run, "QNN")
+        return self._sessions[key](tensors)
 
 
-def _if_near(student: nn.Module, call: Call, found: list[Tensor]) -> list[Tensor]:
-    """The student's outputs, if those `found` are no farther from them than the HTP's arithmetic explains.
+class QNN(OnnxReader):
+    package = "onnxruntime_qnn"
+    extra = "qnn"
+    has_dynamic_batch = False
+    declines_with = "EP_FAIL"
+    dialect = Dialect(HtpPrimitives, HtpForms, (gather_codes,))
 
-    Its kernels miss a few codes in a hundred by one, which adds about as much noise as quantizing does.
-    """
-    expected = tensors_in(call.dry_run(student))
-    with quantizers_off(student):
-        exact = tensors_in(call.dry_run(student))
-    for index, (want, got, unrounded) in enumerate(zip(expected, found, exact, strict=True)):
-        error, noise, size = (float((want.double() - y).norm()) for y in (got.reshape(want.shape), unrounded, 0))
-        if not error <= max((2 if want.numel() >= _MANY_VALUES else 4) * noise, size / 100):
-            raise ExportError(f"output {index} is off by {error:.3g} in {size:.3g}, more than rounding accounts for")
-    return expected
+    def require_package(self) -> None:
+        """Only the check needs it."""
+
+    def load(self, path: Path) -> Run:
+        return _OnTheHtp(path)
+
+    def check(self, draft: Draft) -> str | None:
+        if not self.is_installed:
+            raise ExportError(
+                f"checking a file for 'qnn' needs: {self.install_command}. verify=False writes it unchecked"
+            )
+        return problem_as_written(draft) or draft.find_problem(self.name, self.load, beyond_htp_arithmetic)
 
 
-def load(path: Path, sizes: Mapping[str, int] | None = None) -> Run:
-    return Session(worker.load_in_qnn, path, sizes or {}).on_tensors
+RUNTIME = QNN()

@@ -1,109 +1,41 @@
-"""The form of Q/DQ that TensorRT reads, and a checker of its rules. TensorRT itself needs a GPU."""
+"""The Q/DQ that TensorRT reads. The file is checked against TensorRT's rules, and run in ONNX Runtime."""
 
-from collections.abc import Iterator
-from pathlib import Path
-
-import numpy as np
-import onnx_ir as ir
 from torch import Tensor
 
-from fxquant.export.job import ExportJob
-from fxquant.export.lowering import IntegerLayer, Primitives
+from fxquant.export import Draft, IntegerLayer, Primitives
 from fxquant.export.onnx.qdq import DirectWeights
-from fxquant.export.refusals import refusal
+from fxquant.export.onnx.writing import Dialect
+from fxquant.runtimes.onnxruntime.write import RunInOnnxRuntime
+from fxquant.runtimes.tensorrt.check import violations
 
-_CODES = (ir.DataType.INT8, ir.DataType.FLOAT8E4M3FN)
-_WEIGHTED = ("Conv", "ConvTranspose", "Gemm")
-# fmt: off
-_NOT_PARSED = frozenset({
-    "Bernoulli", "BitShift", "Compress", "ConcatFromSequence", "ConvInteger", "Det", "DynamicQuantizeLinear",
-    "MatMulInteger", "MaxRoiPool", "MaxUnpool", "Multinomial", "QLinearConv", "QLinearMatMul", "SequenceAt",
-    "SequenceConstruct", "SequenceEmpty", "SequenceInsert", "SplitToSequence", "Unique",
-})
-# fmt: on
+_LISTED_VIOLATIONS = 8
 
 
 class TensorRtPrimitives(DirectWeights):
     def prepare(self, layer: IntegerLayer) -> None:
         """The bias becomes floats. So do the weights, where a repair has left the input float."""
-        if not layer.input_grid:
-            layer.weight = Primitives().dequantize(layer.weight, layer.weight_scale, layer.weight_zero_point)
-        else:
+        if layer.input_grid:
             super().prepare(layer)
-        layer.bias, layer.bias_scale = layer.float_bias(), None
+        else:
+            layer.weight = Primitives().dequantize(layer.weight, layer.weight_scale, layer.weight_zero_point)
+        layer.bias = layer.float_bias()
+        layer.bias_scale = None
 
     def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
-        return (
-            self.apply(x, layer, layer.bias) if layer.input_grid else layer.geometry.apply(x, layer.weight, layer.bias)
-        )
+        if layer.input_grid:
+            return self.apply(x, layer, layer.bias)
+        return layer.geometry.apply(x, layer.weight, layer.bias)
 
 
-def verify_rules(job: ExportJob, path: Path) -> None:
-    if broken := violations(path):
-        raise refusal(job.model, "it breaks TensorRT's rules:" + "".join(f"\n  {each}" for each in broken[:8]))
+class TensorRT(RunInOnnxRuntime):
+    name = "TensorRT"
+    dialect = Dialect(TensorRtPrimitives)
+
+    def check(self, draft: Draft) -> str | None:
+        if broken := violations(draft.path):
+            lines = "".join(f"\n  {each}" for each in broken[:_LISTED_VIOLATIONS])
+            raise draft.job.refusal(f"it breaks TensorRT's rules:{lines}")
+        return super().check(draft)
 
 
-def violations(path: Path) -> list[str]:
-    """Each way in which TensorRT would reject an ONNX file, misread it, or run one of its quantized layers in float."""
-    nodes = ir.load(path, "protobuf").graph.all_nodes()
-    return [f"{node.op_type} `{node.name}`: {problem}" for node in nodes for problem in _problems(node)]
-
-
-def _problems(node: ir.Node) -> Iterator[str]:
-    if node.domain or node.op_type in _NOT_PARSED:
-        yield "its parser has no such op"
-    elif node.op_type in ("QuantizeLinear", "DequantizeLinear"):
-        yield from _of_quantizer(node)
-    elif node.op_type in _WEIGHTED:
-        yield from _of_layer(node)
-    elif node.op_type == "MaxPool" and len(node.outputs) > 1 and node.outputs[1].uses():
-        yield "a max pool gives no indices"
-
-
-def _stored(value: ir.Value | None) -> np.ndarray | None:
-    tensor = None if value is None else ir.convenience.get_const_tensor(value)
-    return None if tensor is None else tensor.numpy()
-
-
-def _of_quantizer(node: ir.Node) -> Iterator[str]:
-    source, scale, zero_point = (*node.inputs, None)[:3]
-    assert source is not None
-    scales, zero_points, weights = _stored(scale), _stored(zero_point), _stored(source)
-    typed = zero_point or (source if node.op_type == "DequantizeLinear" else node.outputs[0])
-    if typed.dtype not in _CODES:
-        yield f"its codes are {typed.dtype or 'UINT8'}, and only INT8 and FLOAT8E4M3FN will do"
-    if zero_point and (zero_points is None or zero_points.astype(np.float32).any()):
-        yield "its zero point is not a constant 0"
-    if scales is None or not (np.isfinite(scales) & (scales > 0)).all():
-        yield "its scale is not a positive constant"
-    elif weights is None and scales.size > 1:
-        yield "an activation has one scale"
-    if node.op_type == "QuantizeLinear":
-        if node.outputs[0].is_graph_output() or any(
-            reader.op_type != "DequantizeLinear" or np.any(_stored(reader.inputs[1]) != scales)
-            for reader in node.outputs[0].consumers()
-        ):
-            yield "only a DequantizeLinear with the same scale may read it"
-    elif weights is not None:
-        if weights.dtype == np.int8 and weights.min(initial=0) < -127:
-            yield "weights end at -127"
-        if any(use.node.op_type not in (*_WEIGHTED, "MatMul") or use.idx != 1 for use in node.outputs[0].uses()):
-            yield "stored codes must be the weights of a layer, with no op between; a bias stays float"
-
-
-def _dequantizer(value: ir.Value | None) -> ir.Node | None:
-    source = value and value.producer()
-    return source if source and source.op_type == "DequantizeLinear" else None
-
-
-def _of_layer(node: ir.Node) -> Iterator[str]:
-    if not (weights := _dequantizer(node.inputs[1])):
-        return
-    codes, scales = weights.inputs[0], _stored(weights.inputs[1])
-    if not (inputs := _dequantizer(node.inputs[0])):
-        yield "its weights are quantized and its input is not"
-    elif len({each.dtype for each in (codes, inputs.inputs[-1]) if each and each.dtype in _CODES}) > 1:
-        yield "its input and its weights differ in type"
-    axis = int(node.op_type == "ConvTranspose" or (node.op_type == "Gemm" and not node.attributes.get_int("transB", 0)))
-    if scales is not None and scales.size > 1 and (scales.ndim > 1 or weights.attributes.get_int("axis", 1) != axis):
-        yield f"its weights need one scale, or one for each output channel along axis {axis}"
+RUNTIME = TensorRT()

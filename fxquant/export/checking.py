@@ -1,0 +1,158 @@
+"""Runs a written file beside its student, on several inputs and sizes, and says where the two differ."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.errors import GuardError
+from fxquant.export.interface import Sizes
+from fxquant.export.isolation import Crash
+from fxquant.export.job import ExportJob, Run, Trial, in_float32
+from fxquant.export.refusals import refusal, to_fix, whole_reason
+from fxquant.export.sizes import undeclared
+from fxquant.export.verify import mismatch
+from fxquant.graph.calls import Call
+from fxquant.graph.state import rounding_once
+from fxquant.graph.trees import tensors_in
+from fxquant.running.evaluator import progress
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What the student and the file gave for one input.
+
+    Attributes:
+        expected: the student's outputs, as a flat list.
+        actual: the file's outputs, likewise.
+    """
+
+    student: nn.Module
+    call: Call
+    expected: list[Tensor]
+    actual: list[Tensor]
+    is_rough: bool = False
+    rounds_float_inputs: bool = False
+
+    def beyond_ties(self) -> str | None:
+        """The problem, if the outputs differ by more than values near a tie that round the other way explain."""
+        return self._mismatch(closely=not self.is_rough)
+
+    def beyond_arithmetic(self) -> str | None:
+        """As `beyond_ties`, for kernels with arithmetic of their own. Being clearly nearer than float will do too."""
+        return self._mismatch(closely=False)
+
+    def _mismatch(self, closely: bool) -> str | None:
+        return mismatch(self.student, self.call, self.expected, self.actual, closely, self.rounds_float_inputs)
+
+
+Comparison = Callable[[Outcome], str | None]
+"""Says why the file's outputs for one input are wrong, or gives None."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A file that is written, but not yet checked and moved into place.
+
+    Attributes:
+        notes: what `Runtime.write` returned.
+        rounds_float_inputs: whether the file has kernels that round an input which the student leaves float.
+    """
+
+    job: ExportJob
+    path: Path
+    notes: Any = None
+    rounds_float_inputs: bool = False
+
+    def find_problem(
+        self, runtime: str, load: Callable[[Path], Run], compare: Comparison = Outcome.beyond_ties
+    ) -> str | None:
+        """The first way in which the file, as `load` runs it, is not the student. `runtime` is for the message."""
+        try:
+            run = load(self.path)
+        except Exception as error:
+            return str(self.job.refusal(f"{runtime} cannot load the file: {whole_reason(error)}"))
+        with rounding_once(self.job.reference):
+            for trial in progress(self.job.trials(), "verifying"):
+                if problem := self._try(trial, run, compare):
+                    return self._in_full(problem, runtime, trial.sizes)
+        for sizes in undeclared(self.job.interface):
+            if problem := self._unless_it_raises(run, sizes):
+                return self._in_full(problem, runtime, sizes)
+        return None
+
+    def _try(self, trial: Trial, run: Run, compare: Comparison) -> str | None:
+        problem = None
+        for draw in trial.draws:
+            call = in_float32(draw(self.job.interface.resized(trial.sizes)))
+            problem = self._problem_at(call, trial, run, compare)
+            if problem is None:
+                break
+        return problem
+
+    def _problem_at(self, call: Call, trial: Trial, run: Run, compare: Comparison) -> str | None:
+        actual: list[Tensor] = []
+        failure = None
+        try:
+            actual = self._outputs(run, call)
+        except Crash as crash:
+            return whole_reason(crash) if self._is_allowed(call) else None
+        except Exception as error:
+            if trial.is_edge:
+                return None
+            failure = whole_reason(error)
+
+        student = self.job.taps.around(self.job.reference, actual)
+        try:
+            expected = tensors_in(call.dry_run(student))
+        except GuardError as error:
+            # Capture has looked into the guards that a size of one breaks.
+            if failure or 1 in trial.sizes.values():
+                return None
+            return f"it gives a result although {error}"
+        except Exception:  # The file need not take what the model does not.
+            return None
+        if failure:
+            return failure
+        if trial.sizes and any(y.isnan().any() for y in expected):  # The model has no answer at this size.
+            return None
+        # A runtime resizes a detector's pictures less exactly than a close comparison would need.
+        is_rough = trial.is_rough or bool(self.job.taps.names)
+        return compare(Outcome(student, call, expected, actual, is_rough, self.rounds_float_inputs))
+
+    def _is_allowed(self, call: Call) -> bool:
+        """Whether the model takes this call. A broken guard counts, since the file should then raise, and not crash."""
+        try:
+            call.dry_run(self.job.reference)
+        except GuardError:
+            return True
+        except Exception:
+            return False
+        return True
+
+    def _outputs(self, run: Run, call: Call) -> list[Tensor]:
+        pairs = zip(tensors_in(call), tensors_in(self.job.interface.example), strict=True)
+        with torch.no_grad():
+            return tensors_in(run([x.to(like.dtype, copy=True) for x, like in pairs]))
+
+    def _unless_it_raises(self, run: Run, sizes: Sizes) -> str | None:
+        try:
+            run(tensors_in(self.job.interface.resized(sizes).copy()))
+        except Crash as crash:
+            return whole_reason(crash)
+        except Exception:
+            return None
+        return "it gives a result although that is no multiple of what free_dims declares"
+
+    def _in_full(self, problem: str, runtime: str, sizes: Sizes) -> str:
+        where = f" at {sizes}" if sizes else ""
+        problem = f"in {runtime} the file differs from the student{where}: {problem}"
+        if not sizes and not self.job.has_python:
+            return problem
+        interface = self.job.interface
+        changed = [label for label, size in sizes.items() if size != interface.sizes[label]]
+        way_out = to_fix(changed) if changed and not interface.implied else ""
+        return str(refusal(self.job.model, problem, way_out=way_out))

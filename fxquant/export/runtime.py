@@ -1,0 +1,138 @@
+"""The one interface by which a file is written, loaded, run and checked."""
+
+import importlib.util
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, fx
+
+from fxquant.errors import ConfigError, ExportError
+from fxquant.export.checking import Draft
+from fxquant.export.faults import naming_the_op
+from fxquant.export.interface import FreeDims
+from fxquant.export.job import ExportJob, Run
+from fxquant.export.refusals import Unverified
+from fxquant.files import staged
+from fxquant.graph.state import isolated
+
+InputShapes = dict[str, list[int | None]]
+"""The shape of each input of a file, by name. None is a dynamic size."""
+
+
+class Runtime(ABC):
+    """What writes, loads and checks the files of one runtime. A subclass defines `write` and `load`.
+
+    Attributes:
+        suffix: of its files, such as `".onnx"`.
+        takes_dynamic_shapes: whether a file takes other sizes than the example's. It is then verified at other sizes.
+        package: the module that it needs, if users may not have it.
+        extra: fxquant's extra that installs the package.
+    """
+
+    suffix = ""
+    takes_dynamic_shapes = False
+    package: str | None = None
+    extra: str | None = None
+    holds_text_models = False
+    """Whether the command writes and runs text models in this kind of file."""
+    raises_at_unpromised_sizes = False
+    """Whether a file raises an error at sizes that `torch.export` did not vouch for."""
+    declines_with: str | None = None
+    """The words by which the runtime declines a file or a size. `check_export` counts that as a refusal."""
+
+    @property
+    def name(self) -> str:
+        """As messages call it."""
+        return type(self).__name__
+
+    @abstractmethod
+    def write(self, job: ExportJob, path: Path) -> Any:
+        """Write the file, or raise `job.refusal(...)`. Any result reaches `check` as `draft.notes`."""
+
+    @abstractmethod
+    def load(self, path: Path) -> Run:
+        """A function from a list of input tensors to the output tensors, which reads nothing but the file."""
+
+    def check(self, draft: Draft) -> str | None:
+        """Why the file is wrong, or None. By default the loaded file must give the student's results."""
+        return draft.find_problem(self.name, self.load)
+
+    def input_shapes(self, path: Path) -> InputShapes:
+        """As `load` takes them. The result is empty if the file does not say."""
+        return {}
+
+    def as_stored(self, x: Tensor) -> Tensor:
+        """An input or an output, with the type and layout that it has in the file."""
+        return x
+
+    @property
+    def has_dynamic_batch(self) -> bool:
+        """Whether a file's batch is dynamic without being named in `free_dims`."""
+        return self.takes_dynamic_shapes
+
+    @property
+    def is_installed(self) -> bool:
+        return self.package is None or importlib.util.find_spec(self.package) is not None
+
+    @property
+    def install_command(self) -> str:
+        return f'pip install "fxquant[{self.extra}]"' if self.extra else f"pip install {self.package}"
+
+    def require_package(self) -> None:
+        """Called before anything is written."""
+        if not self.is_installed:
+            raise ExportError(f"a file for {self.name} needs: {self.install_command}")
+
+    def export(
+        self,
+        student: fx.GraphModule,
+        example_inputs: Any,
+        path: str | os.PathLike[str],
+        *,
+        input_names: Sequence[str] | None = None,
+        output_names: Sequence[str] | None = None,
+        free_dims: FreeDims | None = None,
+        free_batch: bool = True,
+        verify: bool = True,
+    ) -> Path:
+        """Write the file, check it, and only then move it into place. The options are those of `export_onnx`."""
+        self.require_package()
+        if free_dims and not self.takes_dynamic_shapes:
+            raise ConfigError(f"a file for {self.name} takes only the example's sizes; leave free_dims out")
+        with self.staged(path) as draft_path, isolated(seed=0):
+            job = ExportJob(
+                student,
+                example_inputs,
+                input_names=input_names,
+                output_names=output_names,
+                free_dims=free_dims,
+                free_batch=free_batch and self.has_dynamic_batch,
+                as_stored=self.as_stored,
+            )
+            self.produce(job, draft_path, verify)
+        return Path(path)
+
+    def staged(self, path: str | os.PathLike[str]) -> AbstractContextManager[Path]:
+        """Gives the path of the draft, which takes the place of `path` if all goes well."""
+        return staged(path)
+
+    def produce(self, job: ExportJob, path: Path, verify: bool) -> Any:
+        """Write and check. If the check fails, shorter and shorter graphs are written, to name the op."""
+        with naming_the_op(job, lambda part: self.write_and_check(part, path, verify=True)):
+            self.write_and_check(job, path, verify)
+
+    def write_and_check(self, job: ExportJob, path: Path, verify: bool) -> None:
+        notes = self.write(job, path)
+        if verify or job.has_python:  # Nothing else would show that an opaque module's branch was frozen.
+            self.require_right(Draft(job, path, notes))
+
+    def require_right(self, draft: Draft) -> None:
+        if problem := self.check(draft):
+            raise Unverified(problem)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"

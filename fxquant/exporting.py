@@ -1,0 +1,175 @@
+"""The public functions that write files. Each imports its runtime when it is called."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from fxquant.errors import ConfigError
+from fxquant.export.interface import FreeDims
+from fxquant.export.job import require_captured
+from fxquant.graph.state import isolated
+from fxquant.runtimes import catalog
+
+
+def export_file(
+    student: fx.GraphModule,
+    example_inputs: Any,
+    path: str | os.PathLike[str],
+    *,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    free_dims: FreeDims | None = None,
+    free_batch: bool = True,
+    verify: bool = True,
+) -> Path:
+    """Write the file of the student's own runtime, which its target names. Returns the path.
+
+    That may be a `Runtime` of your own. If the target names none, the file is ONNX. The options are those of
+    `export_onnx`.
+    """
+    return catalog.runtime_of(require_captured(student)).export(
+        student,
+        example_inputs,
+        path,
+        input_names=input_names,
+        output_names=output_names,
+        free_dims=free_dims,
+        free_batch=free_batch,
+        verify=verify,
+    )
+
+
+def export_onnx(
+    student: fx.GraphModule,
+    example_inputs: Any,
+    path: str | os.PathLike[str],
+    *,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    free_dims: FreeDims | None = None,
+    free_batch: bool = True,
+    verify: bool = True,
+    kv_cache: bool = False,
+) -> Path:
+    """Fold BatchNorm and write the student, or any captured float graph, as ONNX. Returns the path.
+
+    The file takes the tensors of `example_inputs` and returns those of the result, both flattened in order.
+
+    Args:
+        free_dims: further dynamic dimensions by input name, such as `{"x": {2: "height", 3: "width"}}`.
+        free_batch: False fixes the batch size at the example's.
+        verify: run the file against the student, in the runtime that it is for, before it is moved into place.
+        kv_cache: for a causal language model, one file for the prompt and for each later token, with Optimum's names.
+    """
+    reader = catalog.onnx_reader_of(require_captured(student))
+    if not kv_cache:
+        return reader.export(
+            student,
+            example_inputs,
+            path,
+            input_names=input_names,
+            output_names=output_names,
+            free_dims=free_dims,
+            free_batch=free_batch,
+            verify=verify,
+        )
+
+    from fxquant.integrations.transformers.kv_cache import KvCacheJob
+
+    if input_names or output_names or free_dims:
+        raise ConfigError("with kv_cache=True the names and the free dimensions are fixed; leave them out")
+    with reader.staged(path) as draft, isolated(seed=0):
+        reader.produce(KvCacheJob(student, example_inputs), draft, verify)
+    return Path(path)
+
+
+def export_litert(
+    student: fx.GraphModule,
+    example_inputs: Any,
+    path: str | os.PathLike[str],
+    *,
+    io_dtype: torch.dtype = torch.float32,
+    channels_last: bool = True,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    verify: bool = True,
+) -> Path:
+    """Write a student of the target `"litert"` with int8 operators alone. Returns the path.
+
+    The file takes the tensors of `example_inputs`, at exactly their sizes, and returns those of the result, both
+    flattened in order.
+
+    Args:
+        io_dtype: of its inputs and outputs: `torch.float32`, or `torch.int8`, which an NPU needs to run all of it.
+        channels_last: inputs and outputs with four axes are NHWC. All others keep torch's order.
+        verify: run the file against the student, with XNNPACK and with the built-in kernels, before it is moved into
+            place.
+    """
+    from fxquant.runtimes.litert.write import LiteRT
+
+    runtime = LiteRT(io_dtype, channels_last)
+    return runtime.export(
+        student, example_inputs, path, input_names=input_names, output_names=output_names, verify=verify
+    )
+
+
+def export_executorch(
+    student: fx.GraphModule, example_inputs: Any, path: str | os.PathLike[str], *, verify: bool = True
+) -> Path:
+    """Write a student made with `target="executorch"` as a `.pte` file that runs on XNNPACK. Returns the path.
+
+    Its method `forward` takes the tensors of `example_inputs`, at their sizes, and returns those of the result, both
+    flattened in order.
+
+    Args:
+        verify: run the file in ExecuTorch against the student before it is moved into place.
+    """
+    return catalog.built_in("executorch").export(student, example_inputs, path, verify=verify)
+
+
+def export_torchscript(
+    student: fx.GraphModule, example_inputs: Any, path: str | os.PathLike[str], *, verify: bool = True
+) -> Path:
+    """Write the student with integer weights for `torch.jit.load` and libtorch. It is called as the model is.
+
+    Branches on values and loops survive. Sizes are dynamic, and a guard raises in the file as it does in the student.
+    """
+    return catalog.torch_files()["torchscript"].export(student, example_inputs, path, verify=verify)
+
+
+def export_program(
+    student: fx.GraphModule,
+    example_inputs: Any,
+    path: str | os.PathLike[str],
+    *,
+    free_dims: FreeDims | None = None,
+    free_batch: bool = True,
+    verify: bool = True,
+) -> Path:
+    """Write the student with integer weights for `torch.export.load`. The options are those of `export_onnx`.
+
+    The program takes the tensors of `example_inputs`, flattened in order, and returns one tensor or a flat tuple.
+    """
+    runtime = catalog.torch_files()["program"]
+    return runtime.export(student, example_inputs, path, free_dims=free_dims, free_batch=free_batch, verify=verify)
+
+
+def export_package(
+    student: fx.GraphModule,
+    example_inputs: Any,
+    path: str | os.PathLike[str],
+    *,
+    free_dims: FreeDims | None = None,
+    free_batch: bool = True,
+    verify: bool = True,
+) -> Path:
+    """Compile the student for this CPU with AOTInductor, for `torch._inductor.aoti_load_package`.
+
+    It needs a C++ compiler. Inputs, outputs and options are those of `export_program`.
+    """
+    runtime = catalog.torch_files()["package"]
+    return runtime.export(student, example_inputs, path, free_dims=free_dims, free_batch=free_batch, verify=verify)

@@ -1,0 +1,50 @@
+"""Finds a runtime by its name or by a student. Its writer, and the libraries behind it, are imported only then."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from torch import fx
+
+from fxquant.errors import ConfigError
+from fxquant.export import Runtime
+from fxquant.graph.info import info_of
+from fxquant.targets import TARGETS
+
+if TYPE_CHECKING:
+    from fxquant.export.onnx.reader import OnnxReader
+
+
+def built_in(name: str) -> Runtime:
+    """Each built-in target has a runtime, and a folder, of its own name."""
+    if name not in TARGETS:  # The name may come from a saved student, and must not choose what is imported.
+        raise ConfigError(f"unknown runtime {name!r}: choose one of {list(TARGETS)}, or pass a Runtime")
+    return importlib.import_module(f"fxquant.runtimes.{name}.write").RUNTIME
+
+
+def torch_files() -> dict[str, Runtime]:
+    """These have no table, and take a student of any target."""
+    from fxquant.export.torch.write import Package, Program, TorchScript
+
+    return {"torchscript": TorchScript(), "program": Program(), "package": Package()}
+
+
+def runtime_of(student: fx.GraphModule) -> Runtime:
+    """The runtime that the student's target names. Without one, the file is ONNX."""
+    return _named_by(student) or onnx_reader_of(student)
+
+
+def onnx_reader_of(student: fx.GraphModule) -> "OnnxReader":
+    """Any student can be written as plain Q/DQ ONNX, also one whose own runtime reads another format."""
+    from fxquant.export.onnx.reader import OnnxReader
+    from fxquant.runtimes.onnxruntime.write import ForAnotherTarget, WithoutTarget
+
+    if info_of(student).target is None:
+        return WithoutTarget()
+    runtime = _named_by(student)
+    return runtime if isinstance(runtime, OnnxReader) else ForAnotherTarget()
+
+
+def _named_by(student: fx.GraphModule) -> Runtime | None:
+    target = info_of(student).target
+    runtime = target.runtime if target else None
+    return built_in(runtime) if isinstance(runtime, str) else runtime

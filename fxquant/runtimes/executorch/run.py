@@ -1,0 +1,24 @@
+"""Loads a `.pte` file in ExecuTorch."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+def load(path: str) -> Callable[..., Any]:
+    from executorch.runtime import Runtime
+
+    program = Runtime.get().load_program(Path(path).read_bytes())
+    method = program.load_method("forward")
+
+    def run(tensors: list[Any], keeps_alive: Any = program) -> list[Any]:
+        return [y.clone() for y in method.execute([x.contiguous() for x in tensors])]
+
+    return run
+
+
+def input_shapes(path: Path) -> list[list[int]]:
+    from executorch.runtime import Runtime
+
+    method = Runtime.get().load_program(path.read_bytes()).metadata("forward")
+    return [list(method.input_tensor_meta(index).sizes()) for index in range(method.num_inputs())]

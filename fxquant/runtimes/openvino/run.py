@@ -1,0 +1,20 @@
+"""Loads a file in OpenVINO, on the CPU."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+
+def load(path: str) -> Callable[..., Any]:
+    os.environ["CI"] = "true"  # Importing OpenVINO would otherwise report to its makers.
+    import openvino
+
+    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    request = compiled.create_infer_request()
+
+    def run(arrays: list[Any]) -> list[Any]:
+        request.start_async(arrays)  # On a single thread, `infer` swallows every error.
+        request.wait()
+        return [tensor.data.copy() for tensor in request.output_tensors]
+
+    return run
