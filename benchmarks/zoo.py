@@ -22,7 +22,8 @@ from torch import nn
 import fxquant as fq
 from fxquant.graph import regions
 from fxquant.graph.calls import Call
-from fxquant.graph.trees import Noise, difference, tensors_in
+from fxquant.graph.comparing import Noise, difference
+from fxquant.graph.trees import tensors_in
 
 LEAST_SNR = 10.0
 LEAST_SHARE = 0.95

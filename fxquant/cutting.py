@@ -10,12 +10,13 @@ from fxquant.errors import ConfigError, ModelError, nearest
 from fxquant.graph import analysis, nodes
 from fxquant.graph.batch_axes import find_batch_axes
 from fxquant.graph.calls import Call
+from fxquant.graph.copying import clone
 from fxquant.graph.editing import Editor
 from fxquant.graph.examples import annotate_with_own_example, give_example
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, CapturedGraph
 from fxquant.graph.ops import Op, ops
-from fxquant.graph.state import ORIGIN, clone, isolated, unwrap
+from fxquant.graph.state import ORIGIN, isolated, unwrap
 from fxquant.nn import ADDED_AFTER_AN_OP, ActivationQuantizer, QuantLayer
 from fxquant.nn.channels import ChannelScale, ChannelShift
 from fxquant.tracing.capture import capture

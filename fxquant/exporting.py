@@ -11,8 +11,10 @@ from torch import fx
 from fxquant.errors import ConfigError
 from fxquant.export.interface import FreeDims
 from fxquant.export.job import require_captured
+from fxquant.graph.info import info_of
 from fxquant.graph.state import isolated
 from fxquant.runtimes import catalog
+from fxquant.targets import Target
 
 
 def export_file(
@@ -31,7 +33,7 @@ def export_file(
     That may be a `Runtime` of your own. If the target names none, the file is ONNX. The options are those of
     `export_onnx`.
     """
-    return catalog.runtime_of(require_captured(student)).export(
+    return catalog.runtime_for(_target_of(student)).export(
         student,
         example_inputs,
         path,
@@ -65,7 +67,7 @@ def export_onnx(
         verify: run the file against the student, in the runtime that it is for, before it is moved into place.
         kv_cache: for a causal language model, one file for the prompt and for each later token, with Optimum's names.
     """
-    reader = catalog.onnx_reader_of(require_captured(student))
+    reader = catalog.onnx_reader_for(_target_of(student))
     if not kv_cache:
         return reader.export(
             student,
@@ -173,3 +175,7 @@ def export_package(
     """
     runtime = catalog.torch_files()["package"]
     return runtime.export(student, example_inputs, path, free_dims=free_dims, free_batch=free_batch, verify=verify)
+
+
+def _target_of(student: Any) -> Target | None:
+    return info_of(require_captured(student)).target

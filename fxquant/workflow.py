@@ -14,11 +14,12 @@ from fxquant.algorithms.metrics import Loss
 from fxquant.errors import ConfigError, ModelError, summary
 from fxquant.formats import Precision
 from fxquant.graph.calls import Call
+from fxquant.graph.copying import clone
 from fxquant.graph.examples import give_example
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import all_ops
-from fxquant.graph.state import clone, isolated
+from fxquant.graph.state import isolated
 from fxquant.nn import Quantizer, QuantLayer
 from fxquant.nn.quantizers import quantizers_in
 from fxquant.passes import (

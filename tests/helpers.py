@@ -8,7 +8,8 @@ from torch import nn
 
 import fxquant as fq
 from fxquant.graph.calls import Call
-from fxquant.graph.trees import Noise, tensors_in
+from fxquant.graph.comparing import Noise
+from fxquant.graph.trees import tensors_in
 
 needs_blocks = pytest.mark.skipif(onnxruntime.__version__.startswith("1.18"), reason="it is too old for groups")
 IS_OLDEST_TORCH = torch.__version__.startswith("2.11")

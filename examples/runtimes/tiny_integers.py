@@ -88,7 +88,7 @@ class TinyIntegers(fq.Runtime):
 
 
 def numbers_of(grid):
-    return [grid.plain_scale, grid.plain_zero]
+    return [grid.scale_value, grid.zero_point_value]
 
 
 def step_of(layer):
@@ -98,7 +98,7 @@ def step_of(layer):
 
 
 def arrays_of(layer):
-    ratios = layer.row_scales().double() * layer.input_grid.plain_scale / layer.output_grid.plain_scale
+    ratios = layer.row_scales().double() * layer.input_grid.scale_value / layer.output_grid.scale_value
     return {
         "weight": layer.weight.numpy(),
         "bias": layer.bias.numpy(),

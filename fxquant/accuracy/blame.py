@@ -19,7 +19,7 @@ from fxquant.nn import ActivationQuantizer, QuantLayer
 from fxquant.placement import quantizers_of
 from fxquant.running.batches import Batches
 from fxquant.running.cache import Cache
-from fxquant.running.evaluator import calls_by_graph
+from fxquant.running.float_runs import calls_by_graph
 from fxquant.running.gradients import noise_alone
 from fxquant.running.paired import stateless
 

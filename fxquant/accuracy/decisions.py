@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxquant.accuracy.result import DecisionRow
 from fxquant.algorithms.metrics import by_sample
-from fxquant.running.outputs import RANKINGS
+from fxquant.running.outputs import SORTING_OPS
 
 _LEADING_SHARE = 0.1  # Further down a ranking, items are near ties, and their order is chance.
 _ALIKE = 0.1  # Two float items are the same within this share of the usual squared distance between items.
@@ -28,7 +28,7 @@ class Rankings(TorchFunctionMode):
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = function(*args, **kwargs)
-        position = RANKINGS.get(getattr(function, "__name__", ""))
+        position = SORTING_OPS.get(getattr(function, "__name__", ""))
         if position is not None:
             axis = args[position] if len(args) > position else kwargs.get("dim", -1)
             ranked = result if isinstance(result, Tensor) else result[0]

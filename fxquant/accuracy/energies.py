@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fxquant.algorithms.metrics import by_sample, sample_weights
 from fxquant.algorithms.signals import signal_energies
-from fxquant.graph.trees import Noise
+from fxquant.graph.comparing import Noise
 
 _WORST_SHARE = 0.1  # Messages and reports speak of "the worst tenth".
 _LEAST_SWING = 0.25  # A probability must move this far to tell a positive sample from the rest.

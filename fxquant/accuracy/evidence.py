@@ -115,7 +115,7 @@ class _Evidence:
     """What a model's names, classes and embeddings say of its outputs."""
 
     def __init__(self, model: Captured) -> None:
-        self._modules = dict(model.named_modules())
+        self._by_path = dict(model.named_modules())
         self._vocabulary_sizes = _vocabulary_sizes(model)
 
     def kind_of(self, name: str, x: Tensor, last: Op | None, is_inner: bool) -> Kind:
@@ -142,7 +142,7 @@ class _Evidence:
     def _settings_around(self, path: str) -> list[Any]:
         """The attributes of each module that `path` lies in, and the configs among those attributes."""
         parts = path.split(".")
-        parents = (self._modules.get(".".join(parts[:depth])) for depth in range(len(parts)))
+        parents = (self._by_path.get(".".join(parts[:depth])) for depth in range(len(parts)))
         attributes = [vars(module) for module in parents if module is not None]
         return [*attributes, *(each["config"] for each in attributes if "config" in each)]
 

@@ -15,7 +15,7 @@ from fxquant.distillation.blocks import is_own_layer
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import all_ops
 from fxquant.running.batches import Batches
-from fxquant.running.evaluator import observe
+from fxquant.running.float_runs import observe
 
 # The figure need only be rough, and two activations are held for each batch. So a few short batches are run.
 _BATCHES = 4

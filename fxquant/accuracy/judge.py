@@ -1,36 +1,31 @@
 """Runs a student beside its teacher, and compares each output apart, on the reading that its kind gives."""
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fxquant.accuracy.decisions import DecisionTally, Rankings, decision_row
 from fxquant.accuracy.fading import fading_db
-from fxquant.accuracy.result import DecisionRow, OutputRow, least_db
-from fxquant.accuracy.tally import Metric, Tally, output_row
-from fxquant.algorithms.kinds import CLASSES, VALUES
+from fxquant.accuracy.result import DecisionRow, OutputRow
+from fxquant.accuracy.tallies import Tallies, of_all_ranks
+from fxquant.accuracy.tally import Metric
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured, opaque_modules
 from fxquant.graph.state import rounding_once
 from fxquant.running.batches import Batches, share_of
 from fxquant.running.graph_pairs import OutputPair, pairs_of_each_graph
 from fxquant.running.heap import trimming
-from fxquant.running.holding_out import float_samples
 from fxquant.running.outputs import Outputs, stored_kind
 from fxquant.running.paired import PairedRun
-from fxquant.running.ranks import Ranks
 from fxquant.running.reading import GraphBatches
 
 Metrics = Mapping[str, Metric]
 
 _SMALL_OFFSET_DB = 5.0  # Fading takes a run of its own, and explains nothing where an offset hides less than this.
-_FEWEST_COLUMNS = 3  # A row of fewer values says too little about how its values differ.
-_LEVEL = 10.0  # A row sits on a level if its energy is this many times its variance.
 
 
 class Judgement(NamedTuple):
@@ -89,7 +84,7 @@ class _Returned(NamedTuple):
 
 def _compare_returned(run: PairedRun, batches: GraphBatches, metrics: Metrics | None) -> _Returned:
     student = run.student.model
-    floats = _Tallies(batches, metrics)
+    floats = Tallies(batches.axes, batches.ranks, metrics)
     decisions: dict[str, DecisionTally] = defaultdict(DecisionTally)
     are_all_floats = True
     with rounding_once(student):
@@ -112,12 +107,12 @@ def _compare_returned(run: PairedRun, batches: GraphBatches, metrics: Metrics | 
                 if not pair.kind.are_logits:
                     decisions[pair.name].add(pair.actual, pair.expected, samples, rankings.lengths)
 
-    rows = [decision_row(name, tallies) for name, tallies in _of_all_ranks(dict(decisions), batches.ranks).items()]
+    rows = [decision_row(name, tallies) for name, tallies in of_all_ranks(dict(decisions), batches.ranks).items()]
     return _Returned(floats.rows(), [row for row in rows if row], all(batches.ranks.gather(are_all_floats)))
 
 
 def _rows_of_each_graph(student: Captured, batches: GraphBatches, metrics: Metrics | None) -> list[OutputRow]:
-    tallies = _Tallies(batches, metrics)
+    tallies = Tallies(batches.axes, batches.ranks, metrics)
     for call, pairs in pairs_of_each_graph(student, _shuffled(batches), in_full=metrics is not None):
         tallies.add(pairs, call)
     return tallies.rows()
@@ -126,60 +121,3 @@ def _rows_of_each_graph(student: Captured, batches: GraphBatches, metrics: Metri
 def _shuffled(batches: GraphBatches) -> Iterator[Call]:
     """A tally takes an output's offset from its first batches, so they must stand for all."""
     return (batches.calls[index] for index in trimming(share_of(range(len(batches.calls)))))
-
-
-class _Tallies:
-    """A tally for each output, and further tallies for the outputs that can also be read in another way."""
-
-    def __init__(self, batches: GraphBatches, metrics: Metrics | None) -> None:
-        self._axes, self._ranks = batches.axes, batches.ranks
-        self._metrics = metrics
-        self._by_kind: dict[str, Tally] = {}
-        self._without_skips: dict[str, Tally] = {}
-        self._without_levels: dict[str, Tally] = {}
-
-    def add(self, pairs: Iterable[OutputPair], call: Call) -> None:
-        """Add the outputs of one batch."""
-        energies = self._input_energies(call)
-        for pair in pairs:
-            name, kind, actual, expected, skip = pair
-            self._by_kind.setdefault(name, Tally(kind)).add(actual, expected, energies, self._metrics)
-            if skip is not None and pair.has_one_shape:
-                self._without_skips.setdefault(name, Tally(VALUES)).add(actual - skip, expected - skip, energies, None)
-            if kind == VALUES and _has_level(expected):
-                self._without_levels.setdefault(name, Tally(CLASSES)).add(actual, expected, energies, None)
-
-    def rows(self) -> list[OutputRow]:
-        skips = {row.name: least_db([row]) for row in self._rows(self._without_skips)}
-        levels = {row.name: least_db([row]) for row in self._rows(self._without_levels)}
-        return [
-            replace(row, without_skip_db=skips.get(row.name, math.nan), without_level_db=levels.get(row.name, math.nan))
-            for row in self._rows(self._by_kind)
-        ]
-
-    def _input_energies(self, call: Call) -> Tensor | None:
-        """The mean square of each sample's float inputs. None if there are none, or samples cannot be told apart."""
-        if not self._axes:
-            return None
-        energies = [x.cpu().double().square().mean(1) for x in float_samples(call, self._axes)]
-        return torch.stack(energies).sum(0) if energies else None
-
-    def _rows(self, own: dict[str, Tally]) -> list[OutputRow]:
-        finished = {name: tally.finish() for name, tally in own.items()}
-        return [output_row(name, tallies) for name, tallies in _of_all_ranks(finished, self._ranks).items()]
-
-
-def _has_level(x: Tensor) -> bool:
-    """Whether what a row's values share dwarfs their differences, as in a forecast or in unnamed logits."""
-    if x.dim() != 2 or x.shape[1] < _FEWEST_COLUMNS or not x.is_floating_point():
-        return False
-    return bool(x.float().square().mean() > _LEVEL * x.float().var(1).mean() > 0)
-
-
-def _of_all_ranks(own: dict[str, Any], ranks: Ranks) -> dict[str, list[Any]]:
-    """By the name of an output, the tallies of all ranks that have seen it."""
-    result = defaultdict(list)
-    for tallies in ranks.gather(own):
-        for name, tally in tallies.items():
-            result[name].append(tally)
-    return result

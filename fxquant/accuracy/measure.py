@@ -19,15 +19,16 @@ from fxquant.accuracy.teacher import Teacher
 from fxquant.distillation.blocks import is_model_layer
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
+from fxquant.graph.comparing import Noise
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops, ops
-from fxquant.graph.trees import Noise, tensors_in
+from fxquant.graph.trees import tensors_in
 from fxquant.nn import ActivationQuantizer, QuantLayer
 from fxquant.placement import quantizers_of
 from fxquant.running.batches import Batches
 from fxquant.running.cache import Cache
-from fxquant.running.evaluator import calls_by_graph
+from fxquant.running.float_runs import calls_by_graph
 from fxquant.running.paired import PairedRun, seeded
 from fxquant.running.progress import progress
 from fxquant.running.reading import GraphBatches

@@ -7,11 +7,11 @@ from torch import Tensor, fx, nn
 
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
+from fxquant.graph.comparing import Noise
 from fxquant.graph.module import Captured, fetch, regions
 from fxquant.graph.ops import ops
 from fxquant.graph.state import isolated, preserved
 from fxquant.graph.tolerance import real_difference
-from fxquant.graph.trees import Noise
 from fxquant.nn import QuantLayer
 
 # Training moves inner tensors about as far as the outputs. A change of basis moves them much further.

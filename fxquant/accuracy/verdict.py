@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from fxquant.accuracy.judge import Judgement
 from fxquant.accuracy.result import DecisionRow, OutputRow, least_db
-from fxquant.graph.trees import Noise
+from fxquant.graph.comparing import Noise
 
 GOOD_DB = 20.0
 """From here up, the noise has at most a tenth of the signal's amplitude."""

@@ -10,10 +10,11 @@ from fxquant.errors import ConfigError
 from fxquant.graph.analysis import ancestors, readers
 from fxquant.graph.layers import Geometry
 from fxquant.graph.module import Captured
-from fxquant.graph.ops import ACTIVATIONS, Op, all_ops
+from fxquant.graph.op_table import Trait, kinds_with
+from fxquant.graph.ops import Op, all_ops
 from fxquant.patterns import why_not_absorbable
 
-_ACTIVATIONS = ACTIVATIONS | {"softmax"}
+_ACTIVATIONS = kinds_with(Trait.ACTIVATION) | {"softmax"}
 _MEMBERS = _ACTIVATIONS | {"conv", "linear", "batch_norm"}
 
 

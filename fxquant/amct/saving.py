@@ -17,7 +17,7 @@ from fxquant.export.onnx.saving import save, staged_model
 from fxquant.graph.state import isolated, unwrap
 from fxquant.nn import QuantLayer
 from fxquant.runtimes.ascend import amct_graphs
-from fxquant.runtimes.catalog import onnx_reader_of
+from fxquant.runtimes.catalog import onnx_reader_for
 from fxquant.targets import target_of
 from fxquant.workflow import require_student
 
@@ -48,7 +48,7 @@ def save_distill_model(
         if not any(isinstance(layer, QuantLayer) and layer.weight_quantizer.enabled for layer in student.modules()):
             raise FlowError("the student has not been calibrated; call distill before saving it")
         free_dims = _free_dims(dynamic_axes or {}, output_names or ())
-        reader = onnx_reader_of(student)
+        reader = onnx_reader_for(target_of(student))
         job = ExportJob(
             student,
             input_data,
@@ -64,7 +64,7 @@ def save_distill_model(
         else:  # A standard Q/DQ file both simulates and deploys.
             save(reader.produce(job, deployment, verify=True), simulation)
         layers = [layer for layer in job.lowered().modules() if isinstance(layer, IntegerLayer)]
-        record.write_text("".join(_record(layer) for layer in layers if not layer.is_helper))
+        record.write_text("".join(_record(layer) for layer in layers if layer.is_from_model))
         for draft in (simulation, deployment):
             draft.chmod(0o640)
 
@@ -87,7 +87,7 @@ def _free_dims(dynamic_axes: Mapping[str, Any], output_names: Sequence[str]) -> 
 def _record(layer: IntegerLayer) -> str:
     grid: Any = layer.input_grid
     steps = amct_graphs.distinct_scales(layer.row_scales())
-    lines = [f"scale_d: {grid.plain_scale:.9g}", f"offset_d: {amct_graphs.signed_offset(grid)}"]
+    lines = [f"scale_d: {grid.scale_value:.9g}", f"offset_d: {amct_graphs.signed_offset(grid)}"]
     lines += [f"scale_w: {step:.9g}" for step in steps]
     lines += ["offset_w: 0" for _ in steps]
     input_bits, weight_bits = grid.grid.bits, layer.precision.weights.bits

@@ -11,9 +11,9 @@ from torch import fx, nn
 from fxquant.errors import ModelError
 from fxquant.graph import nodes
 from fxquant.graph.calls import Call
+from fxquant.graph.copying import clone
 from fxquant.graph.examples import give_example
 from fxquant.graph.module import Captured
-from fxquant.graph.state import clone
 from fxquant.graph.trees import describe
 
 _ARGUMENT = "logits_to_keep"

@@ -13,7 +13,7 @@ _MOST_FROM_A_LINE = 4  # Further pairs with the same passage would bring little 
 _CROSS_ENCODER_SETTINGS = ("sbert_ce_default_activation_function", "sentence_transformers")
 
 
-def takes_pairs(model: Any, lines: list[str]) -> bool:
+def has_pair_limit(model: Any, lines: list[str]) -> bool:
     """Whether the model reranks, judges entailment or answers questions, or classifies the file's own pairs."""
     name = type(model).__name__
     config = model.config

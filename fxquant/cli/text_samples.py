@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxquant.cli.pairs import as_pairs, takes_pairs
+from fxquant.cli.pairs import as_pairs, has_pair_limit
 from fxquant.cli.sampling import BATCH, spread
 from fxquant.cli.texts import Tokens, lines_as_tokens, lines_of, pairs_as_tokens, passages, prose_as_tokens
 from fxquant.errors import AccuracyWarning, ConfigError
@@ -53,7 +53,7 @@ def encoder_batches(
     usual_length, long_length = _lengths(model, longest, options.length)
     long_count = min(_MOST_PASSAGES, most // BATCH) if options.text and not options.length else 0
     short_count = most - long_count
-    are_pairs = options.samples == "pairs" if options.samples else takes_pairs(model, lines)
+    are_pairs = options.samples == "pairs" if options.samples else has_pair_limit(model, lines)
     long = None
     if are_pairs:
         pairs = as_pairs(lines, short_count)

@@ -19,14 +19,14 @@ from fxquant.graph.info import info_of
 from fxquant.graph.layers import widened
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops
-from fxquant.graph.stand_ins import Spread
+from fxquant.graph.spread import Spread
 from fxquant.graph.trees import tensors_in
 from fxquant.nn import ActivationQuantizer, QuantEmbedding, Quantizer, QuantLayer, QuantRecurrent
 from fxquant.placement.planning import SIGMOID_SATURATES
 from fxquant.running.batches import Batches
 from fxquant.running.data_checks import require_variation, warn_if_unlike_training
 from fxquant.running.dead_values import Watchers, without_dead_values
-from fxquant.running.evaluator import observe
+from fxquant.running.float_runs import observe
 from fxquant.running.ranks import Ranks
 
 _BATCHES_FOR_SPREADS = 2  # An export needs only a rough spread of the inputs, to draw the inputs that verify its file.

@@ -12,7 +12,8 @@ from fxquant.graph.module import Captured, regions
 from fxquant.nn import quantizers_off
 from fxquant.running.batches import Batches
 from fxquant.running.cache import Cache
-from fxquant.running.evaluator import calls_by_graph, stateless
+from fxquant.running.float_runs import calls_by_graph
+from fxquant.running.paired import stateless
 from fxquant.targets import Target
 
 

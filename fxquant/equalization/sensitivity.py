@@ -18,10 +18,11 @@ from fxquant.graph.ops import ops
 from fxquant.running.batches import Batches, share_of
 from fxquant.running.cache import Cache, SpillList
 from fxquant.running.dead_values import without_dead_values
-from fxquant.running.evaluator import Evaluator, progress
+from fxquant.running.evaluation import Evaluator
 from fxquant.running.gradients import MEMORY_FOR_BACKWARD, DifferentiableRun
 from fxquant.running.heap import trimming
 from fxquant.running.outputs import Outputs
+from fxquant.running.progress import progress
 
 # A conv has channels that fire for few images, so its peaks need all the data. Over tokens, fewer samples tell as much.
 _MOSTLY_TOKENS = 0.8  # A graph runs over tokens if more than this share of its measured tensors do.

@@ -13,12 +13,12 @@ from fxquant.export.interface import Sizes
 from fxquant.export.isolation import Crash
 from fxquant.export.job import ExportJob, Run, Trial, in_float32
 from fxquant.export.refusals import refusal, to_fix, whole_reason
-from fxquant.export.sizes import undeclared
+from fxquant.export.sizes import undeclared_sizes
 from fxquant.export.verify import mismatch
 from fxquant.graph.calls import Call
 from fxquant.graph.state import rounding_once
 from fxquant.graph.trees import tensors_in
-from fxquant.running.evaluator import progress
+from fxquant.running.progress import progress
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Draft:
             for trial in progress(self.job.trials(), "verifying"):
                 if problem := self._try(trial, run, compare):
                     return self._in_full(problem, runtime, trial.sizes)
-        for sizes in undeclared(self.job.interface):
+        for sizes in undeclared_sizes(self.job.interface):
             if problem := self._unless_it_raises(run, sizes):
                 return self._in_full(problem, runtime, sizes)
         return None
@@ -105,7 +105,7 @@ class Draft:
                 return None
             failure = whole_reason(error)
 
-        student = self.job.taps.around(self.job.reference, actual)
+        student = self.job.intermediates.wrap(self.job.reference, actual)
         try:
             expected = tensors_in(call.dry_run(student))
         except GuardError as error:
@@ -120,7 +120,7 @@ class Draft:
         if trial.sizes and any(y.isnan().any() for y in expected):  # The model has no answer at this size.
             return None
         # A runtime resizes a detector's pictures less exactly than a close comparison would need.
-        is_rough = trial.is_rough or bool(self.job.taps.names)
+        is_rough = trial.is_rough or bool(self.job.intermediates.names)
         return compare(Outcome(student, call, expected, actual, is_rough, self.rounds_float_inputs))
 
     def _is_allowed(self, call: Call) -> bool:

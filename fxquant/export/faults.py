@@ -13,10 +13,10 @@ from fxquant.errors import Error
 from fxquant.export.job import ExportJob
 from fxquant.export.refusals import Unverified
 from fxquant.graph import analysis
+from fxquant.graph.copying import clone
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, ops
-from fxquant.graph.state import clone
 from fxquant.nn import ActivationQuantizer, ChannelScale
 
 _GROWTH = 4

@@ -11,17 +11,17 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from fxquant.errors import ExportError
-from fxquant.export.decompositions import Forms
+from fxquant.export.decompositions import Decompositions
 from fxquant.export.decompositions.mode import collecting, require
 from fxquant.export.interface import Interface, Sizes
 from fxquant.export.refusals import ON_VALUES, TiedToSizes, refusal, to_fix, untraceable, users_line
-from fxquant.export.sizes import Assumptions, Decision, Pinned, awkward, smallest
+from fxquant.export.sizes import Assumptions, Decision, Pinned, awkward_sizes, smallest_sizes
 from fxquant.graph import nodes
 from fxquant.graph.module import Captured, fetch, opaque_modules, regions
 from fxquant.graph.state import preserved
 from fxquant.graph.trees import tensors_in, with_tensors
 from fxquant.internals.torch import assume, expression_of, guard_or_false, is_jit_tracing
-from fxquant.tracing.symbols import is_users
+from fxquant.tracing.source_lines import is_users
 
 
 def raising_unless(x: Tensor, is_fine: Tensor) -> Tensor:
@@ -128,7 +128,7 @@ class FlatExport:
         lowered: Captured,
         interface: Interface,
         dtypes: list[torch.dtype],
-        decompositions: type[Forms],
+        decompositions: type[Decompositions],
         raises_beyond: bool = False,
     ) -> None:
         """With `raises_beyond`, a guard on sizes is no reason to refuse: the file raises an error where it breaks."""
@@ -228,8 +228,8 @@ class FlatExport:
         edges = assumptions.edges()
         affordable = assumptions.affordable(program, edges)
         self._refuse_untestable_edges(edges, affordable)
-        unvouched = [sizes for sizes in awkward(self.interface) if not assumptions.vouches_for(sizes)]
-        has_decided = bool(assumptions.decisions) or len(edges) > len(smallest(self.interface))
+        unvouched = [sizes for sizes in awkward_sizes(self.interface) if not assumptions.vouches_for(sizes)]
+        has_decided = bool(assumptions.decisions) or len(edges) > len(smallest_sizes(self.interface))
         refused = assumptions.affordable(program, assumptions.refused)
         return Exported(program, affordable + unvouched + refused, has_decided)
 

@@ -163,7 +163,7 @@ def _drop_implied_clip(quantizer: Op, grid: FixedGrid, editor: Editor) -> None:
 def _lowered_module(module: nn.Module, layers: _LoweredLayers, primitives: Primitives) -> Leaf | None:
     """An embedding or a recurrent layer as a file holds it. None for a module that stays as it is."""
     if isinstance(module, QuantRecurrent):
-        return IntegerRecurrent(module, primitives.rounds_more)
+        return IntegerRecurrent(module, primitives.may_round_float_inputs)
     if not isinstance(module, QuantEmbedding) or not module.weight_quantizer.enabled:
         return None
     if not isinstance(module, TiedEmbedding):

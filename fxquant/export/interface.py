@@ -13,7 +13,7 @@ from fxquant.errors import ConfigError
 from fxquant.graph.batch_axes import are_independent, leading_axes
 from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.module import Captured
-from fxquant.graph.trees import parts_of, tensors_in, with_tensors
+from fxquant.graph.trees import tensors_by_keys, tensors_in, with_tensors
 from fxquant.nn import quantizers_off
 
 Sizes = dict[str, int]
@@ -227,7 +227,7 @@ def checked_names(given: Sequence[str] | None, what: str, defaults: list[str]) -
 
 def output_names_of(result: Any, inputs: list[str]) -> list[str]:
     """Name each tensor after the keys and fields that lead to it. Tensors that share those are numbered."""
-    stems = [".".join(key for key in keys if isinstance(key, str)) for keys in _keys_to_tensors(result)]
+    stems = [".".join(key for key in keys if isinstance(key, str)) for keys in tensors_by_keys(result)]
     counts = Counter(stems)
     seen = Counter[str]()
     names: list[str] = []
@@ -241,16 +241,6 @@ def output_names_of(result: Any, inputs: list[str]) -> list[str]:
             name += "_out"
         names.append(name)
     return names
-
-
-def _keys_to_tensors(tree: Any, ancestors: tuple[int, ...] = ()) -> list[tuple[Any, ...]]:
-    """For each tensor in `tree`, the keys, fields and indices that lead to it."""
-    if isinstance(tree, Tensor):
-        return [()]
-    if id(tree) in ancestors:
-        return []
-    parts = tree._asdict() if hasattr(tree, "_asdict") else parts_of(tree) or {}
-    return [(key, *rest) for key, part in parts.items() for rest in _keys_to_tensors(part, (*ancestors, id(tree)))]
 
 
 def input_names_of(student: Captured, example: Call) -> list[str]:

@@ -8,24 +8,25 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.errors import ConfigError, DataError, ExportError, ModelError, summary
-from fxquant.export.decompositions import Forms
+from fxquant.export.decompositions import Decompositions
 from fxquant.export.fixed_sizes import at_fixed_sizes
 from fxquant.export.flat import FlatExport
 from fxquant.export.graph_lowering import lower
 from fxquant.export.interface import FreeDims, Interface, Sizes, checked_names, is_in_order, output_names_of
+from fxquant.export.intermediates import IntermediateOutputs
 from fxquant.export.lowering import Primitives
 from fxquant.export.messages import quiet, warn
 from fxquant.export.refusals import refusal
-from fxquant.export.sizes import awkward, smallest
-from fxquant.export.taps import Taps
+from fxquant.export.sizes import awkward_sizes, smallest_sizes
 from fxquant.export.verify import forget_last_call, remembers_calls
 from fxquant.graph.calls import Call
+from fxquant.graph.copying import clone
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.examples import give_example
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, opaque_modules
 from fxquant.graph.ops import Op, ops
-from fxquant.graph.state import clone, rounding_once, unwrap
+from fxquant.graph.state import rounding_once, unwrap
 from fxquant.graph.trees import map_tensors, tensors_in, with_tensors
 from fxquant.nn.live_norms import refuse_live_norms
 from fxquant.nn.quantizers import why_uncalibrated
@@ -106,10 +107,10 @@ class ExportJob:
             raise ConfigError(f"{sorted(clash)} would name both an input and an output; pass other output_names")
         self.output_dtypes = [as_stored(y).dtype for y in tensors_in(result)]
         self.model.float()
-        self.taps = Taps()
+        self.intermediates = IntermediateOutputs()
         # These two are facts about the student, to which `torch.export` adds. They hold for any later exporter too.
         self.has_python = bool(opaque_modules(self.model))
-        self._edges = smallest(self.interface)
+        self._edges = smallest_sizes(self.interface)
 
     @property
     def example(self) -> Call:
@@ -134,10 +135,10 @@ class ExportJob:
         job.output_names = output_names_of(result, self.interface.names)
         return job
 
-    def with_taps(self) -> "ExportJob":
+    def with_intermediates(self) -> "ExportJob":
         """The job of writing a draft that also returns what each graph below an opaque module gave."""
         job = copy.copy(self)
-        job.taps = Taps(self.model, self.example)
+        job.intermediates = IntermediateOutputs(self.model, self.example)
         return job
 
     def lowered(self, primitives: Primitives | None = None) -> Captured:
@@ -174,9 +175,9 @@ class ExportJob:
 
     def program(self, primitives: Primitives) -> torch.export.ExportedProgram:
         """The lowered student in ATen ops, over flat tensors."""
-        return self.exported(self.stateless(primitives), Forms)
+        return self.exported(self.stateless(primitives), Decompositions)
 
-    def exported(self, lowered: Captured, decompositions: type[Forms]) -> torch.export.ExportedProgram:
+    def exported(self, lowered: Captured, decompositions: type[Decompositions]) -> torch.export.ExportedProgram:
         with quiet():
             export = FlatExport(lowered, self.interface, self.output_dtypes, decompositions, self.raises_beyond)
             program, self._edges, has_decided = export.run()
@@ -186,7 +187,7 @@ class ExportJob:
     def trials(self) -> list[Trial]:
         """The inputs and sizes at which the file is compared with the student."""
         on_example: list[Callable[[Call], Call]] = [Call.copy]
-        if self.taps.names:
+        if self.intermediates.names:
             on_example += [Call.perturbed] * DRAWS
         trials = [Trial({}, on_example, is_rough=True), Trial({}, [Call.perturbed] * DRAWS)]
         if opaque_modules(self.model):  # Its Python may take the other side of a branch for other values.
@@ -196,7 +197,7 @@ class ExportJob:
         usual = self._usual_sizes()
         edges = [sizes for sizes in self._edges if not sizes.items() <= self.interface.sizes.items()]
         trials += [Trial(sizes, drawn) for sizes in usual or [{}]]
-        trials += [Trial(sizes, drawn) for sizes in awkward(self.interface) if sizes not in edges]
+        trials += [Trial(sizes, drawn) for sizes in awkward_sizes(self.interface) if sizes not in edges]
         trials += [Trial(sizes, drawn, is_edge=True) for sizes in edges if sizes not in usual]
         return trials
 

@@ -39,7 +39,7 @@ class Primitives:
     """A quantizer of more bits than this keeps the clip before it, since OpenVINO strips wider quantizers."""
     joins_siblings: bool = False
     """Whether Linear layers that read one tensor, as Q, K and V do, become one `IntegerLayer`."""
-    rounds_more: bool = False
+    may_round_float_inputs: bool = False
     """Whether the file may use kernels that round a float input to 8 bits, although the student does not."""
 
     def prepare(self, layer: "IntegerLayer") -> Any:
@@ -114,10 +114,10 @@ class FixedGrid(Leaf):
     """The float32 step between codes: a scalar, or one for each channel in a shape that broadcasts over the input."""
     zero_point: Tensor
     """The code that stands for 0.0. It has the shape of `scale` and the type `grid.storage`."""
-    plain_scale: float
+    scale_value: float
     """`scale` as a Python number, which tracing does not hide. It is meaningful only if `scheme.is_one_grid`."""
-    plain_zero: int
-    """`zero_point` as a Python number, on the same terms as `plain_scale`."""
+    zero_point_value: int
+    """`zero_point` as a Python number, on the same terms as `scale_value`."""
 
     def __init__(self, quantizer: ActivationQuantizer, primitives: Primitives) -> None:
         super().__init__()
@@ -125,8 +125,8 @@ class FixedGrid(Leaf):
         self.grid = quantizer.grid
         self.primitives = primitives
         scale, zero_point = quantizer.scale_and_zero_point()
-        self.plain_scale = float(scale.max())
-        self.plain_zero = int(zero_point.max())
+        self.scale_value = float(scale.max())
+        self.zero_point_value = int(zero_point.max())
         self.register_buffer("scale", scale.float())
         self.register_buffer("zero_point", zero_point.to(_storage(self.grid)))
 
@@ -209,7 +209,7 @@ class IntegerLayer(Leaf):
     """Whether it is a Linear whose input has more than two dimensions."""
     takes_any_rank: bool
     """What `Primitives.takes_any_rank` returned for this layer."""
-    takes_pairs: bool
+    has_pair_limit: bool
     """Whether the codes were held to a pair limit, so that they cannot saturate an integer kernel."""
     is_tied: bool
     """Whether an embedding reads these codes too."""
@@ -235,7 +235,7 @@ class IntegerLayer(Leaf):
         self.is_from_model = layer.is_from_model
         self.is_elementwise = layer.is_elementwise
         self.is_tied = layer.is_tied
-        self.takes_pairs = layer.weight_quantizer.pair_limit is not None
+        self.has_pair_limit = layer.weight_quantizer.pair_limit is not None
         self.runs_in_float = bool(input_grid and op.node.meta.get(RUNS_IN_FLOAT))
         self.reads_tokens = not self.geometry.kernel and len(op.shape or ()) > 2
         self.input_grid = input_grid if isinstance(input_grid, FixedGrid) and input_grid.scheme.is_one_grid else None
@@ -269,15 +269,11 @@ class IntegerLayer(Leaf):
         self.register_buffer("bias_scale", None if bias_scales is None else as_stored(bias_scales))
 
     @property
-    def is_helper(self) -> bool:
-        return not self.is_from_model
-
-    @property
     def sibling_kind(self) -> Any:
         """A key that is equal for layers that can be `joined`, and None for a layer that cannot be."""
         if self.geometry.kernel or self.is_tied or self.output_grid or self.weight_scale.dim() == 0:
             return None
-        return self.precision, self.runs_in_float, self.takes_pairs, self.input_grid, self.weight_zero_point is None
+        return self.precision, self.runs_in_float, self.has_pair_limit, self.input_grid, self.weight_zero_point is None
 
     @staticmethod
     def joined(layers: list["IntegerLayer"]) -> "IntegerLayer":

@@ -8,7 +8,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 
-from fxquant.tracing.symbols import is_users
+from fxquant.tracing.source_lines import is_users
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 """torch's exporters make millions of small objects, and each collection would visit all of torch's objects too."""

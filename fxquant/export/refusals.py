@@ -10,7 +10,7 @@ from torch import fx
 
 from fxquant.errors import ExportError, summary
 from fxquant.graph.module import Captured, opaque_modules, regions
-from fxquant.tracing.symbols import is_users, source_line
+from fxquant.tracing.source_lines import is_users, source_line
 
 Place = tuple[str, int | None]
 """A file and a line in it."""

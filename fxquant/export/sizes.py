@@ -16,7 +16,7 @@ from fxquant.export.interface import Interface, Sizes
 from fxquant.export.refusals import Place
 from fxquant.internals.patching import patched
 from fxquant.internals.torch import ShapeEnvironment, as_python_function, example_value, expression_of, symbol_of
-from fxquant.tracing.symbols import is_users, source_line
+from fxquant.tracing.source_lines import is_users, source_line
 
 _NEARBY = 64  # Up to this many steps past the example, every size is tried. Beyond that, only likely thresholds are.
 # Odd sizes make windows overhang. Multiples of 14 put positions on the very edge between two pixels, by a ratio that
@@ -118,7 +118,7 @@ class Assumptions:
     def edges(self) -> list[Sizes]:
         """Sizes at which the graph was not promised to hold. torch takes for granted that none is one."""
         found = [sizes for condition in self._conditions() for sizes in self.other_sides(condition)]
-        found = [sizes for sizes in found if max(sizes.values()) < 2**_LARGEST_POWER] + smallest(self._interface)
+        found = [sizes for sizes in found if max(sizes.values()) < 2**_LARGEST_POWER] + smallest_sizes(self._interface)
         return [dict(sizes) for sizes in dict.fromkeys(tuple(sizes.items()) for sizes in found)]
 
     def affordable(self, program: torch.export.ExportedProgram, edges: list[Sizes]) -> list[Sizes]:
@@ -196,7 +196,7 @@ def _sizes_to_try(own: int, step: int, numbers: set[int]) -> list[int]:
     return sorted(count * step for count in counts if count > 0)
 
 
-def awkward(interface: Interface) -> list[Sizes]:
+def awkward_sizes(interface: Interface) -> list[Sizes]:
     """Seeded sizes in no simple ratio to the example's, and no larger unless that is small. A batch stays small."""
     sides = {label: size for label, size in interface.sizes.items() if label != "batch"}
     if not sides:
@@ -215,12 +215,12 @@ def awkward(interface: Interface) -> list[Sizes]:
     return found
 
 
-def undeclared(interface: Interface) -> list[Sizes]:
+def undeclared_sizes(interface: Interface) -> list[Sizes]:
     """For each declared multiple, a size at which the file must raise an error."""
     return [{label: interface.sizes[label] + step // 2} for label, step in interface.multiples.items()]
 
 
-def smallest(interface: Interface) -> list[Sizes]:
+def smallest_sizes(interface: Interface) -> list[Sizes]:
     """Each dimension at its smallest, and all at once."""
     least = {label: interface.step(label) for label in interface.sizes}
     found = [{label: size} for label, size in least.items()]

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from fxquant.algorithms.metrics import without_offset
 from fxquant.graph.calls import Call
+from fxquant.graph.comparing import difference
 from fxquant.graph.module import Captured
 from fxquant.graph.state import isolated, preserved
-from fxquant.graph.trees import difference, tensors_in
+from fxquant.graph.trees import tensors_in
 from fxquant.nn import ActivationQuantizer, quantizers_off
 
 # An output this near to the student's, relative to its norm, passes with no further run of the student.
@@ -41,13 +42,13 @@ def mismatch(
     expected: list[Tensor],
     actual: list[Tensor],
     closely: bool,
-    rounds_more: bool = False,
+    rounds_float_inputs: bool = False,
 ) -> str | None:
     """Why the file's outputs are not the student's, or None.
 
     One rounding that falls the other way changes others in the next layer, so the two need not be equal. The file may
     be no farther than such flips are seen to carry. Unless `closely`, being clearly nearer than float will do too.
-    A file that `rounds_more` may also add a slight noise, or as much as the student has.
+    A file that `rounds_float_inputs` may also add a slight noise, or as much as the student has.
     """
     # Each of these runs the student once more, so it runs only if an output fails the checks before it.
     with_flips = functools.cache(lambda: _outputs_with_flips(student, call, _CLOSE_NUDGE if closely else _ROUGH_NUDGE))
@@ -61,7 +62,7 @@ def mismatch(
         error = _squared_error(want, got)
         if error <= _negligible_error(want, got):
             continue
-        if rounds_more and _adds_slight_noise(want, got, in_float()[index]):
+        if rounds_float_inputs and _adds_slight_noise(want, got, in_float()[index]):
             continue
         if error <= _TIMES_FLIP_NOISE * _squared_error(want, with_flips()[index]):
             continue

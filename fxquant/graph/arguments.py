@@ -11,17 +11,8 @@ from torch import Tensor, nn
 
 from fxquant.errors import unless_out_of_memory
 from fxquant.graph.calls import Call
-from fxquant.graph.trees import (
-    LITERALS,
-    Place,
-    describe,
-    difference,
-    leaves,
-    map_leaves,
-    map_places,
-    parts_of,
-    tensors_in,
-)
+from fxquant.graph.comparing import difference
+from fxquant.graph.trees import LITERALS, Place, describe, leaves, map_leaves, map_places, parts_of, tensors_in
 from fxquant.graph.unread import Unread, WasRead, blank, can_hide
 
 _MAX_DEPTH = 8  # The search needs an end, since an object may refer to itself.

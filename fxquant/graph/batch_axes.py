@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from fxquant.errors import unless_out_of_memory
 from fxquant.graph.calls import BatchAxes, Call
+from fxquant.graph.comparing import difference
 from fxquant.graph.state import isolated
-from fxquant.graph.trees import difference, tensors_in
+from fxquant.graph.trees import tensors_in
 
 _MAX_LAYOUTS = 32  # The combinations grow exponentially with the inputs, and trying one may cost a run of the model.
 _INDEPENDENCE_TOLERANCE = 1e-2  # Kernels round differently at another batch size, which must not pass for a dependence.

@@ -6,7 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fxquant.graph.state import AnyModule, clone, own_attributes
+from fxquant.graph.copying import clone
+from fxquant.graph.state import AnyModule, own_attributes
 from fxquant.graph.train_mode import set_mode
 from fxquant.graph.trees import leaves, map_leaves
 

@@ -8,7 +8,7 @@ import torch
 from torch import fx, nn
 
 from fxquant.graph.calls import BatchAxes, Call
-from fxquant.graph.stand_ins import Spread
+from fxquant.graph.spread import Spread
 
 if TYPE_CHECKING:
     from fxquant.targets import Target

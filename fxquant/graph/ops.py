@@ -11,11 +11,9 @@ from torch import fx, nn
 from fxquant.errors import ConfigError
 from fxquant.graph.analysis import constant_value, is_impure, overwritten_nodes, target_name
 from fxquant.graph.module import fetch, join, regions
-from fxquant.graph.op_table import Row, Trait, kind_of_spelling, kinds_with, row_of
+from fxquant.graph.op_table import Row, Trait, kind_of_spelling, row_of
 from fxquant.graph.trees import map_tensors
 from fxquant.internals.torch import has_hooks
-
-ACTIVATIONS = kinds_with(Trait.ACTIVATION)
 
 
 def lies_under(name: str, glob: str) -> bool:

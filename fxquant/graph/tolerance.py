@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.graph.calls import Call
+from fxquant.graph.comparing import difference
 from fxquant.graph.state import isolated
-from fxquant.graph.trees import difference, map_tensors
+from fxquant.graph.trees import map_tensors
 
 _TOLERANCE = 1e-3
 """Graphs that differ by less than this share of the largest output agree, with no further question."""

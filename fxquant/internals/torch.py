@@ -401,12 +401,6 @@ def aoti_compile(program: "torch.export.ExportedProgram", package: io.BytesIO, o
     _inductor.aoti_compile_and_package(program, package_path=package, inductor_configs=options)
 
 
-def aoti_load(path: str) -> Callable[..., Any]:
-    from torch import _inductor
-
-    return _inductor.aoti_load_package(path)
-
-
 def inductor_cache_folder() -> str:
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 

@@ -13,7 +13,6 @@ class ChannelGain(QuantLayer):
     is_from_model = False
     takes_any_input_grid = True
     is_elementwise = True
-    is_helper = True
 
     def __init__(self, like: QuantLayer) -> None:
         channels = like.geometry.out_channels

@@ -55,7 +55,6 @@ class QuantLayer(Wrapper, Leaf):
     """Whether it reads its input on the grid where that lies, and so needs no quantizer of its own scheme."""
     is_elementwise = False
     """Whether it only multiplies and adds by channel, which torch does faster without a conv kernel."""
-    is_helper = False
     is_tied = False
     """Whether an embedding reads its codes too, which must therefore stay the nearest."""
     is_chosen = False

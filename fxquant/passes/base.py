@@ -8,10 +8,11 @@ from torch import fx
 
 from fxquant.errors import ConfigError
 from fxquant.graph.calls import Call
+from fxquant.graph.copying import clone
 from fxquant.graph.examples import give_example
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, Scope, regions, shallow_copy
-from fxquant.graph.state import clone, isolated
+from fxquant.graph.state import isolated
 from fxquant.targets import DEFAULT_TARGET, Target, as_target
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from fxquant.equalization.equalize import equalize
+from fxquant.equalization.output_ranges import keep_parts_apart, take_offsets_off
 from fxquant.graph.module import Captured
 from fxquant.passes.base import TargetPass
-from fxquant.passes.output_ranges import keep_parts_apart, take_offsets_off
 from fxquant.running.batches import Batches
 from fxquant.targets import DEFAULT_TARGET, Target
 

@@ -10,8 +10,8 @@ from typing import Any
 from fxquant.errors import ConfigError, Error, PassError, summary
 from fxquant.graph.analysis import annotate
 from fxquant.graph.calls import Call
+from fxquant.graph.copying import clone
 from fxquant.graph.module import Captured, regions
-from fxquant.graph.state import clone
 from fxquant.graph.tolerance import real_difference
 from fxquant.nn import quantizers_off
 from fxquant.passes.base import Pass, as_pass

@@ -25,9 +25,9 @@ from fxquant.distillation import calibrate
 from fxquant.equalization.sites import drop_needless_products
 from fxquant.errors import AccuracyWarning, ConfigError
 from fxquant.formats import Precision
+from fxquant.graph.copying import clone
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, fetch, regions
-from fxquant.graph.state import clone
 from fxquant.nn import ActivationQuantizer, Quantizer
 from fxquant.nn.quantizers import quantizers_in
 from fxquant.passes.base import Pass

@@ -3,7 +3,7 @@
 `batches.py` is where data comes in: `source.py` reads it once, and `reading.py` cuts it into one graph's batches.
 `paired.py` is how student and teacher run on those batches: with the same random numbers, the teacher in float, and
 with their state put back. `sweep.py`, `replay.py` and `graph_pairs.py` are orders in which such a run goes through
-a model. `evaluator.py` runs a model in float alone, to watch its tensors, and `gradients.py` finds how much each
+a model. `float_runs.py` runs a model in float alone, to watch its tensors, and `gradients.py` finds how much each
 of those tensors counts.
 
 Read `batches.py` first, and then `paired.py`.

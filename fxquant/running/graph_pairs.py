@@ -12,11 +12,12 @@ from torch import Tensor
 from fxquant.algorithms.kinds import Kind
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
-from fxquant.graph.module import Captured, join, regions
+from fxquant.graph.module import OPAQUE, Captured, join, regions
+from fxquant.graph.ops import all_ops
 from fxquant.graph.trees import map_tensors, tensors_in
 from fxquant.internals.torch import version_of
 from fxquant.nn import QuantLayer
-from fxquant.running.evaluator import redirected
+from fxquant.running.float_runs import redirected
 from fxquant.running.outputs import Outputs
 from fxquant.running.paired import PairedRun
 
@@ -56,8 +57,10 @@ class _Pairing:
         self._in_full = in_full
         self._run = PairedRun(student)
         self._student_evaluator = self._run.student.evaluator()
-        self._teacher_evaluator = self._run.teacher.evaluator()
         self._paths = {graph: path for path, graph in regions(student)}
+        # The student has turns of its own below an opaque module, so that module's quantizers must stay on.
+        plain = [op for op in all_ops(student) if op.module is None or OPAQUE not in vars(op.module)]
+        self._teacher_evaluator = self._run.student.evaluator(in_float={op.node for op in plain})
         self._outputs = {graph: Outputs(graph) for graph in self._paths}
         self._is_students_turn = False
         self._student_versions: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}

@@ -19,9 +19,9 @@ from fxquant.nn import ADDED_AFTER_AN_OP, QuantLayer
 from fxquant.running.evaluation import Evaluate
 
 _STEP_FUNCTIONS = ("round", "floor", "ceil", "trunc", "sign", "heaviside", "bernoulli")
-RANKINGS = {"argsort": 1, "sort": 1, "topk": 2}
+SORTING_OPS = {"argsort": 1, "sort": 1, "topk": 2}
 """Ops that sort along an axis, each with the position of that argument."""
-_CHOICES = ("argmax", "argmin", "max", "min", *RANKINGS)
+_CHOICES = ("argmax", "argmin", "max", "min", *SORTING_OPS)
 
 
 class Outputs:

@@ -9,8 +9,9 @@ from torch import Tensor
 from fxquant.errors import unless_out_of_memory
 from fxquant.graph.arguments import settings_of
 from fxquant.graph.calls import BatchAxes, Call
+from fxquant.graph.comparing import difference
 from fxquant.graph.module import Captured, opaque_modules
-from fxquant.graph.trees import difference, map_tensors, tensors_in, with_tensors
+from fxquant.graph.trees import map_tensors, tensors_in, with_tensors
 from fxquant.nn import quantizers_off
 from fxquant.running.cache import SpillList
 

@@ -19,7 +19,7 @@ from fxquant.nn import QuantLayer
 from fxquant.running.batches import Batches
 from fxquant.running.cache import Cache, Cached, SpillList
 from fxquant.running.evaluation import Evaluate
-from fxquant.running.evaluator import record_calls, redirected
+from fxquant.running.float_runs import record_calls, redirected
 from fxquant.running.paired import PairedRun, seeded
 from fxquant.tracing.tracer import Stop
 

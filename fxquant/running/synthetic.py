@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from fxquant.errors import AccuracyWarning, DataError, summary
 from fxquant.formats import Precision
 from fxquant.graph.calls import Call
-from fxquant.graph.state import clone, unwrap
+from fxquant.graph.copying import clone
+from fxquant.graph.state import unwrap
 from fxquant.graph.train_mode import set_mode
 from fxquant.graph.trees import tensors_in, with_tensors
 from fxquant.running.data_checks import trained_norms

@@ -1,14 +1,11 @@
-"""Finds a runtime by its name or by a student. Its writer, and the libraries behind it, are imported only then."""
+"""Finds a runtime by its name or by a target. Its writer, and the libraries behind it, are imported only then."""
 
 import importlib
 from typing import TYPE_CHECKING
 
-from torch import fx
-
 from fxquant.errors import ConfigError
 from fxquant.export import Runtime
-from fxquant.graph.info import info_of
-from fxquant.targets import TARGETS
+from fxquant.targets import TARGETS, Target
 
 if TYPE_CHECKING:
     from fxquant.export.onnx.reader import OnnxReader
@@ -28,23 +25,22 @@ def torch_files() -> dict[str, Runtime]:
     return {"torchscript": TorchScript(), "program": Program(), "package": Package()}
 
 
-def runtime_of(student: fx.GraphModule) -> Runtime:
-    """The runtime that the student's target names. Without one, the file is ONNX."""
-    return _named_by(student) or onnx_reader_of(student)
+def runtime_for(target: Target | None) -> Runtime:
+    """If the target names no runtime, the file is ONNX. A graph that was never quantized has no target."""
+    return _named_by(target) or onnx_reader_for(target)
 
 
-def onnx_reader_of(student: fx.GraphModule) -> "OnnxReader":
+def onnx_reader_for(target: Target | None) -> "OnnxReader":
     """Any student can be written as plain Q/DQ ONNX, also one whose own runtime reads another format."""
     from fxquant.export.onnx.reader import OnnxReader
     from fxquant.runtimes.onnxruntime.write import ForAnotherTarget, WithoutTarget
 
-    if info_of(student).target is None:
+    if target is None:
         return WithoutTarget()
-    runtime = _named_by(student)
+    runtime = _named_by(target)
     return runtime if isinstance(runtime, OnnxReader) else ForAnotherTarget()
 
 
-def _named_by(student: fx.GraphModule) -> Runtime | None:
-    target = info_of(student).target
+def _named_by(target: Target | None) -> Runtime | None:
     runtime = target.runtime if target else None
     return built_in(runtime) if isinstance(runtime, str) else runtime

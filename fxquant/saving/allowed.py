@@ -20,7 +20,7 @@ from fxquant.graph.layers import Geometry
 from fxquant.graph.module import Scope
 from fxquant.graph.operator_libraries import import_library_of
 from fxquant.graph.serialize import METHODS
-from fxquant.graph.stand_ins import Spread
+from fxquant.graph.spread import Spread
 from fxquant.internals.torch import NN_BUILTINS, is_operator
 from fxquant.targets import FixedRange, Kernel, Target
 

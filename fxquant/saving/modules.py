@@ -10,6 +10,7 @@ from torch import nn
 from fxquant.errors import CheckpointError
 from fxquant.graph.arguments import without_unread
 from fxquant.graph.calls import Call
+from fxquant.graph.comparing import difference
 from fxquant.graph.devices import names_device
 from fxquant.graph.info import info_of
 from fxquant.graph.module import OPAQUE, Captured, CapturedGraph, Scope, fetch, first_float, regions, shallow_copy
@@ -18,7 +19,7 @@ from fxquant.graph.ops import all_ops
 from fxquant.graph.redaction import redacted
 from fxquant.graph.serialize import graph_to_rows, rows_to_graph
 from fxquant.graph.state import ORIGIN, Origin, own_attributes, preserved
-from fxquant.graph.trees import difference, tensors_in
+from fxquant.graph.trees import tensors_in
 from fxquant.internals.torch import (
     buffer_dict,
     child_dict,
@@ -33,7 +34,7 @@ from fxquant.internals.torch import (
     set_non_persistent_names,
 )
 from fxquant.saving.allowed import find_allowed, is_stock_module
-from fxquant.saving.brought import is_instance
+from fxquant.saving.user_code import is_instance
 from fxquant.saving.values import Reader, Writer
 from fxquant.tracing.capture import KEEPS_STATE, running_python
 from fxquant.tracing.prepare import stateful_modules

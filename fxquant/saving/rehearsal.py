@@ -7,13 +7,14 @@ import torch
 from torch import nn
 
 from fxquant.errors import CheckpointError, summary
+from fxquant.graph.copying import clone
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, first_float, shallow_copy
-from fxquant.graph.state import clone, isolated
+from fxquant.graph.state import isolated
 from fxquant.saving.allowed import find_allowed, name_of
-from fxquant.saving.brought import Brought
 from fxquant.saving.modules import ModuleReader, ModuleWriter, Record
 from fxquant.saving.probes import require_answers
+from fxquant.saving.user_code import UserCode
 from fxquant.saving.values import Reader, Writer
 from fxquant.tensor_files import read_tensors
 
@@ -29,7 +30,7 @@ def rehearse_load(writer: ModuleWriter, draft: Path) -> None:
         raise CheckpointError(f"the student cannot be saved, since `load` would fail: {summary(error)}") from error
 
 
-class _WrittenCode(Brought):
+class _WrittenCode(UserCode):
     """Finds all that the file names, as if the caller had passed it."""
 
     def __init__(self, written: Writer) -> None:

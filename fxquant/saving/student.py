@@ -16,15 +16,15 @@ from fxquant.graph.examples import annotate_with_own_example, give_example
 from fxquant.graph.module import Captured, first_float, regions
 from fxquant.graph.state import isolated, require_module, unwrap
 from fxquant.graph.trees import map_tensors
-from fxquant.integrations.transformers.hosting import Host, has_generate
+from fxquant.integrations.transformers.fallback import PythonFallback, has_generate
 from fxquant.nn.live_norms import refuse_live_norms
 from fxquant.patterns import Rule
 from fxquant.patterns.rules import as_rules
 from fxquant.saving import format1, format2, format4, format5
-from fxquant.saving.brought import Brought
 from fxquant.saving.modules import ModuleReader, ModuleWriter
 from fxquant.saving.probes import reliable_answers, require_answers
 from fxquant.saving.rehearsal import rehearse_load
+from fxquant.saving.user_code import UserCode
 from fxquant.saving.values import Reader
 from fxquant.tensor_files import read_description, read_tensors, write_tensors
 from fxquant.tracing import capture
@@ -88,7 +88,7 @@ def load(
             if has_generate(unwrap(model)):
                 work = working_copy(model)
                 bake_weights(work)
-                Host(work).serve(student)
+                PythonFallback(work).attach(student)
             return student
     except Exception as error:
         raise CheckpointError(f"`{path}` cannot be loaded with this model and example: {summary(error)}") from error
@@ -124,7 +124,7 @@ def _rebuild(
     work = working_copy(model)
     bake_weights(work)
     own = first_float(work)
-    values = Reader(tensors, own.device, Brought(work, [*extensions, *rules], named_by_model))
+    values = Reader(tensors, own.device, UserCode(work, [*extensions, *rules], named_by_model))
     student: Captured = ModuleReader(work, values).student(description["modules"])
     if description["format"] == 2:
         format2.upgrade(student)

@@ -18,7 +18,7 @@ from fxquant.formats.float8 import FLOAT8_FORMATS
 from fxquant.graph.redaction import RedactedTensor, holds_path
 from fxquant.graph.trees import parts_of
 from fxquant.saving.allowed import name_of
-from fxquant.saving.brought import Brought
+from fxquant.saving.user_code import UserCode
 
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _PLAIN_HOMES = ("builtins", "torch", "torch.fx.node", "torch.fx.immutable_collections")
@@ -145,7 +145,7 @@ class Writer:
 
 
 class Reader:
-    def __init__(self, tensors: dict[str, Tensor], device: torch.device, user_code: Brought) -> None:
+    def __init__(self, tensors: dict[str, Tensor], device: torch.device, user_code: UserCode) -> None:
         self._tensors = tensors
         self._device = device
         self.user_code = user_code

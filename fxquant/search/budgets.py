@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from fxquant.errors import ConfigError
-from fxquant.graph.trees import Noise
+from fxquant.graph.comparing import Noise
 from fxquant.search.measuring import LayerNoise
 
 _MOST_TRIALS = 4  # Each trial costs a whole `quantize`.

@@ -14,9 +14,10 @@ from fxquant.accuracy.verdict import readings, worst
 from fxquant.distillation.blocks import is_own_layer
 from fxquant.errors import ConfigError, DataError
 from fxquant.formats.precision import WEIGHT_WIDTHS
+from fxquant.graph.copying import clone
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import all_ops
-from fxquant.graph.state import clone, isolated
+from fxquant.graph.state import isolated
 from fxquant.passes import Calibrate, Distill, Equalize, FitTarget, PlaceQuantizers, Repair, Rewrite
 from fxquant.passes.insert_qat import by_exact_name
 from fxquant.patterns import Rule

@@ -13,12 +13,12 @@ from fxquant.distillation.blocks import is_own_layer
 from fxquant.distillation.problem import LayerProblem
 from fxquant.distillation.solving import USUAL
 from fxquant.formats import Precision
+from fxquant.graph.copying import clone
 from fxquant.graph.module import Captured, fetch
 from fxquant.graph.ops import Op, all_ops
-from fxquant.graph.state import clone
 from fxquant.running.batches import Batches
 from fxquant.running.cache import Cache
-from fxquant.running.evaluator import calls_by_graph, observe
+from fxquant.running.float_runs import calls_by_graph, observe
 from fxquant.running.gradients import noise_alone
 from fxquant.search.widths import Candidates
 

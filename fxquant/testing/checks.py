@@ -11,9 +11,10 @@ from torch import Tensor, fx, nn
 
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
+from fxquant.graph.comparing import difference
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, constant_nodes
-from fxquant.graph.trees import difference, leaves
+from fxquant.graph.trees import leaves
 from fxquant.nn import quantizers_off
 from fxquant.passes import Normalize, Pipeline, Rewrite
 from fxquant.patterns import Rule, UnmatchedRuleWarning

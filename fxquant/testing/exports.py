@@ -13,7 +13,8 @@ import torch
 from hypothesis import strategies as st
 from torch import Tensor, nn
 
-from fxquant.errors import AccuracyError, ConfigError, ExportError, GuardError, nearest, unless_out_of_memory
+from fxquant.errors import AccuracyError, ConfigError, ExportError, GuardError, unless_out_of_memory
+from fxquant.export import Runtime
 from fxquant.export.interface import input_names_of
 from fxquant.export.isolation import Crash
 from fxquant.export.job import Run
@@ -23,9 +24,10 @@ from fxquant.graph.module import Captured
 from fxquant.graph.state import isolated
 from fxquant.graph.trees import map_tensors, tensors_in
 from fxquant.nn import quantizers_off
+from fxquant.targets import Target
 from fxquant.testing.awkward import awkward_networks
 from fxquant.testing.checks import search_settings
-from fxquant.testing.file_formats import FORMATS, FileFormat
+from fxquant.testing.file_formats import FORMATS, FileFormat, format_of
 from fxquant.testing.network import Network
 from fxquant.testing.replay import script
 from fxquant.tracing import capture
@@ -46,7 +48,7 @@ _FLOAT_NOISE = 1e-7
 def check_export(
     examples: st.SearchStrategy[Any] | None = None,
     *,
-    formats: Sequence[str] | None = None,
+    formats: Sequence[str | Target] | None = None,
     precision: str = "w8a8",
     max_examples: int = 20,
     seed: int = 0,
@@ -59,13 +61,13 @@ def check_export(
 
     Args:
         examples: a strategy of `Network`s or of `(model, inputs)` pairs; `awkward_networks()` by default.
-        formats: some of `"onnx"`, `"openvino"`, `"tensorrt"`, `"qnn"`, `"litert"`, `"executorch"`, `"torchscript"`,
-            `"program"` and `"package"`. By default all that are installed, but for `"package"`, which is slow.
+        formats: `"onnx"`, the name of another built-in target, `"torchscript"`, `"program"`, `"package"`, or a `Target`
+            of your own. By default all built-in ones that are installed, but for `"package"`, which is slow.
         precision: as in `quantize`, or `"float"` to export the captured graph, in which the least error shows.
         shrink: False reports the first failing network as it is, which is quicker.
     """
     __tracebackhide__ = True
-    names = _checked_formats(formats)
+    chosen = _chosen_formats(formats)
     compared = Counter[str]()
     failures: list[tuple[Any, str]] = []
 
@@ -75,11 +77,11 @@ def check_export(
     def holds(network: Any) -> None:
         model, inputs = (network.model, network.inputs) if isinstance(network, Network) else network
         # After a failure, only the format that failed is tried, which is enough to shrink the network.
-        formats_to_try = [failures[0][1]] if failures else names
+        formats_to_try = [failures[0][1]] if failures else list(chosen)
         for name in formats_to_try:
             try:
                 with isolated(seed), warnings.catch_warnings(action="ignore"):
-                    was_compared = _check_file(model, Call.of(inputs), FORMATS[name], precision, seed)
+                    was_compared = _check_file(model, Call.of(inputs), chosen[name], precision, seed)
                 compared[name] += int(was_compared)
             except Exception:
                 failures.append((network, name))
@@ -92,7 +94,9 @@ def check_export(
             network, name = failures[-1]
             error.add_note(f"The format is {name!r}.")
             if isinstance(network, Network):
-                call = f"check_export(just(failing), formats=[{name!r}], precision={precision!r}, seed={seed})"
+                # A target of the user's own has no source here, so the script asks for it by a variable.
+                written = repr(name) if chosen[name] == FORMATS.get(name) else "target"
+                call = f"check_export(just(failing), formats=[{written}], precision={precision!r}, seed={seed})"
                 imports = ["from hypothesis.strategies import just", "from fxquant.testing import check_export"]
                 code = script(network, imports, call)
                 print(code)
@@ -102,16 +106,10 @@ def check_export(
     return compared
 
 
-def _checked_formats(formats: Sequence[str] | None) -> list[str]:
+def _chosen_formats(formats: Sequence[str | Target] | None) -> dict[str, FileFormat]:
     if formats is None:
-        return [name for name, each in FORMATS.items() if each.is_installed and name != "package"]
-    names = [formats] if isinstance(formats, str) else list(formats)
-    for name in names:
-        if name not in FORMATS:
-            raise ConfigError(f"there is no format {name!r}; {nearest(name, FORMATS)}")
-        if not FORMATS[name].is_installed:
-            raise ConfigError(f"the format {name!r} needs the package `{FORMATS[name].package}`")
-    return names
+        return {name: each for name, each in FORMATS.items() if each.runtime.is_installed and name != "package"}
+    return dict(map(format_of, [formats] if isinstance(formats, (str, Target)) else formats))
 
 
 def _check_file(model: nn.Module, example: Call, kind: FileFormat, precision: str, seed: int) -> bool:
@@ -121,36 +119,35 @@ def _check_file(model: nn.Module, example: Call, kind: FileFormat, precision: st
     except (ConfigError, AccuracyError):
         return False
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "model.pt2")  # Only torch minds the suffix.
-        if kind.takes_free_dims and _written(kind, student, example, path, free_dims=_free_dims(student, example)):
-            has_dynamic_shapes = True
-        elif _written(kind, student, example, path):
-            # TorchScript, for one, takes any size without being told.
-            has_dynamic_shapes = not kind.takes_free_dims and not kind.has_fixed_sizes
-        else:
+        path = Path(folder, f"model{kind.runtime.suffix}")
+        runtime = kind.runtime
+        has_dynamic_shapes = runtime.has_dynamic_batch and _written(
+            runtime, student, example, path, free_dims=_free_dims(student, example)
+        )
+        if not has_dynamic_shapes and not _written(runtime, student, example, path):
             return False
-        run = kind.load(path)
+        run = runtime.load(path)
         calls = [_with_random_floats(example)]
         if has_dynamic_shapes:
             calls += [_at_random_size(example, seed, number) for number in range(_OTHER_SIZES)]
         for call in calls:
-            _compare(model, student, run, call, kind.may_raise)
+            _compare(model, student, run, call, runtime.raises_at_unpromised_sizes)
     return True
 
 
-def _student_of(model: nn.Module, example: Call, precision: str, target: str) -> Captured:
+def _student_of(model: nn.Module, example: Call, precision: str, target: Target) -> Captured:
     calls = [_with_random_floats(example) for _ in range(_CALIBRATION_BATCHES)]
     if precision == "float":
         return capture(model, example)
     return quantize(model, example, [call.kwargs or call.args for call in calls], precision, target)
 
 
-def _written(kind: FileFormat, student: Captured, example: Call, path: Path, **options: Any) -> bool:
+def _written(runtime: Runtime, student: Captured, example: Call, path: Path, **options: Any) -> bool:
     """Write the file, and return False if the export was refused. A failed verification is no refusal."""
     try:
-        kind.write(student, example, path, **options)
+        runtime.export(student, example, path, **options)
     except ExportError as error:
-        is_declined = kind.declines_with and kind.declines_with in str(error)
+        is_declined = runtime.declines_with and runtime.declines_with in str(error)
         if isinstance(error, Unverified) and not is_declined:
             raise
         return False

@@ -1,38 +1,19 @@
 """The files that a property test writes: one for each runtime."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+from fxquant.errors import ConfigError, nearest
 from fxquant.export import Runtime
-from fxquant.export.job import Run
 from fxquant.runtimes import catalog
-from fxquant.targets import DEFAULT_TARGET, TARGETS, Target
+from fxquant.targets import DEFAULT_TARGET, TARGETS, Target, as_target
 
 
-@dataclass(frozen=True)
-class FileFormat:
+class FileFormat(NamedTuple):
     target: Target
     runtime: Runtime
 
-    @property
-    def write(self) -> Callable[..., Any]:
-        return self.runtime.export
 
-    @property
-    def load(self) -> Callable[[Path], Run]:
-        return self.runtime.load
-
-    package = property(lambda self: self.runtime.package)
-    is_installed = property(lambda self: self.runtime.is_installed)
-    takes_free_dims = property(lambda self: self.runtime.has_dynamic_batch)
-    has_fixed_sizes = property(lambda self: not self.runtime.has_dynamic_batch)
-    may_raise = property(lambda self: self.runtime.raises_at_unpromised_sizes)
-    declines_with = property(lambda self: self.runtime.declines_with)
-
-
-def _formats() -> dict[str, FileFormat]:
+def _built_in_formats() -> dict[str, FileFormat]:
     formats = {}
     for name, target in TARGETS.items():
         formats["onnx" if target is DEFAULT_TARGET else name] = FileFormat(target, catalog.built_in(name))
@@ -41,4 +22,17 @@ def _formats() -> dict[str, FileFormat]:
     return formats
 
 
-FORMATS = _formats()
+FORMATS = _built_in_formats()
+
+
+def format_of(asked: str | Target) -> tuple[str, FileFormat]:
+    """With its name. A target of the user's own is a format too."""
+    if isinstance(asked, Target):
+        name, found = asked.name, FileFormat(asked, catalog.runtime_for(as_target(asked)))
+    elif asked in FORMATS:
+        name, found = asked, FORMATS[asked]
+    else:
+        raise ConfigError(f"there is no format {asked!r}; {nearest(asked, FORMATS)}")
+    if not found.runtime.is_installed:
+        raise ConfigError(f"the format {name!r} needs the package `{found.runtime.package}`")
+    return name, found

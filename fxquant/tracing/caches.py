@@ -11,10 +11,11 @@ from torch import Tensor, fx, nn
 
 from fxquant.errors import unless_out_of_memory
 from fxquant.graph.calls import BatchAxes, Call
+from fxquant.graph.comparing import difference
 from fxquant.graph.info import info_of
 from fxquant.graph.nodes import Leaf
 from fxquant.graph.state import isolated, own_attributes, preserved
-from fxquant.graph.trees import difference, leaves, map_leaves, map_tensors, tensors_in
+from fxquant.graph.trees import leaves, map_leaves, map_tensors, tensors_in
 from fxquant.internals.torch import is_scripted, non_persistent_names
 
 Attribute = tuple[nn.Module, str]

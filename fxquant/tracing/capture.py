@@ -12,6 +12,7 @@ from fxquant.errors import CaptureError, DataError, GuardError, summary
 from fxquant.graph import analysis, nodes
 from fxquant.graph.batch_axes import find_batch_axes
 from fxquant.graph.calls import BatchAxes, Call
+from fxquant.graph.comparing import difference
 from fxquant.graph.editing import swap_modules
 from fxquant.graph.examples import annotate_with_own_example
 from fxquant.graph.info import info_of
@@ -19,8 +20,8 @@ from fxquant.graph.layers import WEIGHTED
 from fxquant.graph.module import OPAQUE, Captured, CapturedGraph, fetch, regions
 from fxquant.graph.state import ORIGIN, Origin, isolated, preserved
 from fxquant.graph.train_mode import set_mode
-from fxquant.graph.trees import describe, difference, tensors_in
-from fxquant.integrations.transformers.hosting import Host, has_generate
+from fxquant.graph.trees import describe, tensors_in
+from fxquant.integrations.transformers.fallback import PythonFallback, has_generate
 from fxquant.tracing import modes
 from fxquant.tracing.caches import forget_caches
 from fxquant.tracing.prepare import bake_weights, probes, stateful_modules, working_copy
@@ -68,7 +69,7 @@ def capture_with(capturer: "Capturer", model: nn.Module, example_inputs: Any, ot
         for path, module in work.named_modules():
             vars(module)[ORIGIN] = Origin.of(path, module)
         # Capture may swap modules of `work`, so the model's own modules are noted first.
-        host = Host(work) if has_generate(work) else None
+        fallback = PythonFallback(work) if has_generate(work) else None
         graph = capturer.capture(work, calls, is_model=True)
         if not isinstance(graph, Captured):
             graph = Captured.around(graph, running_python(), type(graph))
@@ -78,8 +79,8 @@ def capture_with(capturer: "Capturer", model: nn.Module, example_inputs: Any, ot
         for _, region in regions(graph):
             annotate_with_own_example(region)
         mark_guards_that_matter_at_one(graph, model, graph.example or example)
-        if host:
-            host.serve(graph)
+        if fallback:
+            fallback.attach(graph)
         return graph
 
 

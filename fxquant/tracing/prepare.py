@@ -10,9 +10,11 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from fxquant.graph.batch_axes import leading_axes
 from fxquant.graph.calls import BatchAxes, Call
-from fxquant.graph.state import clone, isolated, own_attributes, preserved, require_module, unwrap
+from fxquant.graph.comparing import difference
+from fxquant.graph.copying import clone
+from fxquant.graph.state import isolated, own_attributes, preserved, require_module, unwrap
 from fxquant.graph.train_mode import set_mode
-from fxquant.graph.trees import LITERALS, describe, difference, leaves
+from fxquant.graph.trees import LITERALS, describe, leaves
 from fxquant.internals.torch import child_dict, forward_pre_hooks, is_scripted, pruned_tensor_name, undo_compile
 
 _PROBED_BATCH_SIZES = (1, 2, 3, 5)

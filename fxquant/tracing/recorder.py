@@ -22,7 +22,8 @@ from fxquant.graph.trees import LITERALS, Place, describe, leaves, leaves_by_pla
 from fxquant.graph.unread import Unread
 from fxquant.internals.torch import version_of
 from fxquant.tracing import symbols, torch_calls
-from fxquant.tracing.symbols import Depends, Symbol, Untraceable, current_line, plain, text_of
+from fxquant.tracing.source_lines import current_line, only_checks, users_frame
+from fxquant.tracing.symbols import Depends, Symbol, Untraceable, plain, text_of
 
 _OTHERWISE_IF_EQUAL = {
     operator.lt: operator.le,
@@ -195,7 +196,7 @@ class Recorder(TorchFunctionMode):
         return outcome
 
     def _guard(self, holds: fx.Node, condition: str, outcome: bool = True) -> None:
-        is_check = symbols.only_checks(symbols.users_frame())
+        is_check = only_checks(users_frame())
         guards = [user for user in holds.users if user.target is nodes.guard]
         # A guard for a branch also serves an assertion, but not the other way round.
         is_guarded = any(is_check or not guard.meta["only_checks"] for guard in guards)

@@ -6,8 +6,9 @@ from torch import nn
 
 from fxquant.graph import nodes
 from fxquant.graph.calls import Call
+from fxquant.graph.comparing import difference
 from fxquant.graph.module import Captured, regions
-from fxquant.graph.trees import difference, tensors_in, with_tensors
+from fxquant.graph.trees import tensors_in, with_tensors
 from fxquant.tracing.prepare import working_copy
 from fxquant.tracing.symbols import COMPARISONS
 

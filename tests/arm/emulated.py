@@ -12,7 +12,7 @@ import torch
 from helpers import OnnxModel, batches, images
 
 import fxquant as fq
-from fxquant.graph.trees import Noise
+from fxquant.graph.comparing import Noise
 
 FOLDER = Path(__file__).parents[2] / "build" / "arm"
 # ONNX Runtime picks its kernels by the CPU: one without dot products, one with, and one with matrix products too.

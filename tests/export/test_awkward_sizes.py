@@ -13,9 +13,9 @@ from torch import nn
 
 import fxquant as fq
 from fxquant.export import lowering
-from fxquant.export.decompositions import ONNX_FORMS
+from fxquant.export.decompositions import ONNX_DECOMPOSITIONS
 from fxquant.export.onnx import writing as writer
-from fxquant.graph.trees import Noise
+from fxquant.graph.comparing import Noise
 from fxquant.runtimes.catalog import built_in
 from fxquant.runtimes.onnxruntime import run as onnxruntime_loader
 from fxquant.testing import Network, awkward_networks, check_export
@@ -91,7 +91,7 @@ def test_a_fixed_size_is_resized_exactly_too_and_on_integers(tmp_path):
 
 
 def test_verification_finds_what_friendly_sizes_hide_and_names_the_op(tmp_path, monkeypatch):
-    monkeypatch.delitem(ONNX_FORMS, F.interpolate)
+    monkeypatch.delitem(ONNX_DECOMPOSITIONS, F.interpolate)
     model = Net(lambda self, x: self.b(F.interpolate(self.a(x).tanh(), (64, 64))), a=conv(), b=conv(4))
     with pytest.raises(fq.ExportError, match=r"(?s)differs.*first op.*`interpolate` \(resize\) at test_awkward"):
         fq.export_onnx(quantized(model), images(size=32), tmp_path / "model.onnx", free_dims=SIDES)
@@ -197,7 +197,7 @@ def test_a_crash_in_a_runtime_is_an_error_that_names_the_op(tmp_path, monkeypatc
 
 
 def test_a_runtimes_whole_reason_is_given(tmp_path, monkeypatch):
-    monkeypatch.delitem(ONNX_FORMS, F.pad)
+    monkeypatch.delitem(ONNX_DECOMPOSITIONS, F.pad)
     student = quantized(nn.Sequential(conv(padding_mode="circular")).eval(), target="openvino")
     with pytest.raises(fq.ExportError, match=re.compile(r"OpenVINO cannot load.*padding mode|crashed", re.DOTALL)):
         fq.export_onnx(student, images(), tmp_path / "model.onnx")

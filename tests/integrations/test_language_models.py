@@ -18,7 +18,7 @@ import fxquant as fq
 from fxquant.export.onnx import writing
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
-from fxquant.graph.trees import Noise
+from fxquant.graph.comparing import Noise
 
 GREEDY = {"max_new_tokens": 5, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
 
@@ -271,7 +271,7 @@ def test_an_error_that_is_caught_prints_nothing(capsys):
 
 def test_the_older_exporter_keeps_an_input_that_is_not_read(tmp_path):
     model, inputs = Pair(lambda self, x, y: self.part(y), part=nn.Linear(4, 4)), (torch.ones(2, 3), torch.randn(2, 4))
-    with mock.patch.object(writing, "exported_model", side_effect=fq.ExportError("refused")):
+    with mock.patch.object(writing, "_exported_model", side_effect=fq.ExportError("refused")):
         file = exported(fq.capture(model, inputs), inputs, tmp_path)
     assert snr(model, file, (torch.ones(5, 3), torch.randn(5, 4))) > 100
 

@@ -12,7 +12,7 @@ import fxquant
 ROOT = Path(fxquant.__file__).parent
 HOMES = {"internals/torch.py", "integrations/torchvision/internals.py", "runtimes/executorch/backend.py"}
 EXEMPT = {
-    "export/isolation/worker.py": {"torch._inductor"},  # The worker cannot import fxquant.
+    "export/torch/run.py": {"torch._inductor"},  # The worker cannot import fxquant.
     "saving/modules.py": {"_modules", "_parameters", "_buffers"},  # These strings are keys of the file format.
 }
 STANDARD_LIBRARY = {"_getframe", "_exit", "_asdict", "_fields", "_make", "_replace"}

@@ -1,6 +1,6 @@
 """What each helper in `fxquant.internals.torch` assumes of torch. A new release of torch should fail here first.
 
-The tests of `export_package` cover `aoti_compile` and `aoti_load`, which need a C++ compiler.
+The tests of `export_package` cover `aoti_compile`, which needs a C++ compiler.
 """
 
 import copy

@@ -8,7 +8,7 @@ from torch import nn
 import fxquant as fq
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
-from fxquant.graph.trees import Noise
+from fxquant.graph.comparing import Noise
 from fxquant.passes import Batches, Distill, Repair
 from fxquant.running.cache import Cache
 from fxquant.running.paired import PairedRun, seeded

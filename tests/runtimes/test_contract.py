@@ -22,7 +22,7 @@ from fxquant.testing.file_formats import FORMATS
 
 ROOT = Path(__file__).parents[2]
 OWN = runpy.run_path(str(ROOT / "examples/runtimes/tiny_integers.py"))["TINY"]
-RUNTIMES = {name: (each.target, each.runtime) for name, each in FORMATS.items()} | {"own": (OWN, OWN.runtime)}
+RUNTIMES = FORMATS | {"own": (OWN, OWN.runtime)}
 # Each export of a package compiles C++ for most of a minute, so test_torch_files.py has its one test.
 del RUNTIMES["package"]
 
@@ -95,7 +95,7 @@ def test_a_target_keeps_its_runtime_under_another_name_and_in_a_file(name, tmp_p
     target = replace(fq.targets.TARGETS[name], name="renamed")
     student = fq.quantize(model, images(), images(8), target=target, solver="nearest", min_snr_db=None)
     loaded = fq.load(model, images(), fq.save(student, tmp_path / "student"))
-    assert catalog.runtime_of(loaded) is catalog.built_in(name)
+    assert catalog.runtime_for(fq.targets.target_of(loaded)) is catalog.built_in(name)
 
 
 @pytest.mark.parametrize("runtime", ["tensor_rt", "os", type(OWN.runtime)])

@@ -10,7 +10,8 @@ from torch import nn
 
 import fxquant as fq
 from fxquant.export.job import ExportJob
-from fxquant.graph.trees import Noise, tensors_in
+from fxquant.graph.comparing import Noise
+from fxquant.graph.trees import tensors_in
 from fxquant.nn import QuantLayer
 from fxquant.runtimes.executorch.decompositions.registry import OWN_DECOMPOSITIONS, aten
 from fxquant.runtimes.executorch.primitives import XnnpackPrimitives

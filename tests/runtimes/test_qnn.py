@@ -9,8 +9,9 @@ from helpers import Net, conv, images, quantized, small_resnet, snr, unit
 from torch import nn
 
 import fxquant as fq
-from fxquant.export.onnx import qdq as onnx_graph
-from fxquant.graph.trees import Noise, tensors_in
+from fxquant.export.onnx import finishing
+from fxquant.graph.comparing import Noise
+from fxquant.graph.trees import tensors_in
 from fxquant.runtimes.qnn.write import QNN
 
 
@@ -63,7 +64,7 @@ def test_a_saved_student_exports_with_the_defaults(emulator, tmp_path):
 @pytest.mark.runtime
 def test_the_emulator_catches_codes_that_two_scales_share(emulator, tmp_path, monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setattr(onnx_graph, "unshare_codes", lambda graph: None)
+    monkeypatch.setattr(finishing, "unshare_codes", lambda graph: None)
     with pytest.raises(fq.ExportError, match="in QNN the file differs"):
         fq.export_onnx(quantized(two_gates(), target="qnn"), images(), tmp_path / "model.onnx", free_batch=False)
 

@@ -15,8 +15,8 @@ from torch import nn
 
 import fxquant as fq
 from fxquant.formats import IntFormat, Precision
+from fxquant.graph.comparing import difference
 from fxquant.graph.info import info_of
-from fxquant.graph.trees import difference
 from fxquant.passes import Pass
 from fxquant.patterns import Replace, op, rule
 from fxquant.saving.allowed import allowed, find_allowed
@@ -166,10 +166,10 @@ def test_a_model_may_change_where_the_file_does_not_need_it(tmp_path):
 class Window(fq.Leaf):
     def __init__(self):
         super().__init__()
-        self.power, self.taps, self.shape = 1, torch.rand(8), lambda x: x.abs()
+        self.power, self.intermediates, self.shape = 1, torch.rand(8), lambda x: x.abs()
 
     def forward(self, x):
-        return self.shape(x) ** self.power * self.taps
+        return self.shape(x) ** self.power * self.intermediates
 
 
 def test_a_leaf_has_its_settings_from_the_file_and_its_code_from_the_model(tmp_path):

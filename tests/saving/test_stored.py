@@ -13,6 +13,7 @@ STORED = Path(__file__).parents[1] / "stored"
 FILES = sorted(STORED.glob("format*/*.safetensors"))
 NO_FILE_HOLDS = {"mixed", "fcos"}  # HiFloat8, and post-processing that cannot be scripted
 AS_ONNX = {"opaque_model", "openvino_multiplier", "amct"}
+RUNTIMES = {name: name for name in fq.targets.TARGETS} | {"orin": "tensorrt"}
 
 
 def label(path):
@@ -42,7 +43,7 @@ def test_a_stored_student_gives_its_answers_saves_again_and_exports(path, tmp_pa
     student, example = opened(path), CASES[path.stem].inputs(2, 0)
     assert gives_its_answers(student, path)
     target = target_of(student)
-    assert target.runtime == (target.name if target.name in fq.targets.TARGETS else None)
+    assert target.runtime == RUNTIMES.get(target.name)
     if path.parent.name != f"format{FORMAT}":
         assert gives_its_answers(opened(fq.save(student, tmp_path / path.name)), path)
     is_like_an_older_one = any(other < path and other.stem == path.stem for other in FILES)

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,7 +77,7 @@ class Case:
 
 
 def own_layers(student):
-    return [module for module in student.modules() if isinstance(module, fq.nn.QuantLayer) and not module.is_helper]
+    return [module for module in student.modules() if isinstance(module, fq.nn.QuantLayer) and module.is_from_model]
 
 
 def pooled(*layers, channels=8):
@@ -316,7 +316,12 @@ SINCE_FORMAT_5 = {
     "joined_in_float": Case(boxes_and_scores, with_defaults(target="litert")),
     "text_argument": Case(Modes, inputs=lambda count, seed: (images(count, seed), "double")),
 }
-LATER = SINCE_FORMAT_3 | SINCE_FORMAT_4 | SINCE_FORMAT_5
+SINCE_FORMAT_6 = {
+    "renamed_target": Case(
+        lambda: unit(3, 4, stride=4), with_defaults(target=replace(fq.targets.TENSORRT, name="orin"))
+    )
+}
+LATER = SINCE_FORMAT_3 | SINCE_FORMAT_4 | SINCE_FORMAT_5 | SINCE_FORMAT_6
 CASES = FEATURES | ARCHITECTURES | LATER
 
 

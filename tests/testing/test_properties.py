@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import fxquant as fq
 from fxquant.graph.calls import Call
-from fxquant.graph.trees import Noise, tensors_in
+from fxquant.graph.comparing import Noise
+from fxquant.graph.trees import tensors_in
 from fxquant.testing import assert_equivalent, networks
 
 precisions = st.sampled_from(["w8a8", "w4a8", "w4a4"])

@@ -19,7 +19,7 @@ from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops
 from fxquant.nn import DynamicQuantizer
 from fxquant.running.batches import Batches
-from fxquant.running.evaluator import observe
+from fxquant.running.float_runs import observe
 from fxquant.targets import Target, target_of
 
 # Each scheme is slower than the one before, so it must divide the noise of the best quicker scheme by this factor.

@@ -5,6 +5,16 @@ by topic. A decomposition takes the function's own arguments, and returns `NotIm
 """
 
 from fxquant.export.decompositions import attention, padding, pools, resizing, scatter, spectra, splits
-from fxquant.export.decompositions.mode import ONNX_FORMS, Forms
+from fxquant.export.decompositions.mode import ONNX_DECOMPOSITIONS, Decompositions
 
-__all__ = ["ONNX_FORMS", "Forms", "attention", "padding", "pools", "resizing", "scatter", "spectra", "splits"]
+__all__ = [
+    "ONNX_DECOMPOSITIONS",
+    "Decompositions",
+    "attention",
+    "padding",
+    "pools",
+    "resizing",
+    "scatter",
+    "spectra",
+    "splits",
+]

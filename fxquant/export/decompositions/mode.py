@@ -15,7 +15,7 @@ from fxquant.graph.trees import tensors_in, with_tensors
 
 Table = dict[Any, Callable[..., Any]]
 _FOR_EVERY_FORMAT: Table = {}
-ONNX_FORMS: Table = {}
+ONNX_DECOMPOSITIONS: Table = {}
 """Both ONNX exporters add these. torch's own formats keep these functions, and so are exact."""
 _CONDITIONS: ContextVar[list[Tensor]] = ContextVar("conditions")
 
@@ -30,7 +30,7 @@ def decomposes(*functions: Any, table: Table = _FOR_EVERY_FORMAT) -> Callable[[A
     return register
 
 
-decomposes_for_onnx = functools.partial(decomposes, table=ONNX_FORMS)
+decomposes_for_onnx = functools.partial(decomposes, table=ONNX_DECOMPOSITIONS)
 
 
 def require(holds: Any) -> None:
@@ -48,7 +48,7 @@ def collecting(conditions: list[Tensor]) -> Iterator[None]:
         _CONDITIONS.reset(token)
 
 
-class Forms(TorchFunctionMode):
+class Decompositions(TorchFunctionMode):
     """Decomposes each call that `table` lists, in graphs and in the model's own Python. A subclass may list more."""
 
     def __init__(self) -> None:

@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from fxquant.export.onnx.constants import integers as integers
-
 
 def producer_of(value: ir.Value | None) -> ir.Node | None:
     return None if value is None else value.producer()

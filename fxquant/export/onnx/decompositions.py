@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from fxquant.export.decompositions import ONNX_FORMS, Forms
+from fxquant.export.decompositions import ONNX_DECOMPOSITIONS, Decompositions
 from fxquant.export.onnx.branches import CHOICE
 from fxquant.export.onnx.nodes import symbolic_multi_out
 from fxquant.export.onnx.recurrent import CELLS, recurrent_layers, with_codes
@@ -21,7 +21,7 @@ from fxquant.internals.torch import assume, pack_padded_sequence, pad_packed_seq
 from fxquant.nn.recurrent import IntegerRecurrent
 
 _STOCK_FORWARDS = (nn.LSTM.forward, nn.GRU.forward, nn.RNN.forward)
-_APPLIED: ContextVar["OnnxForms | None"] = ContextVar("applied_decompositions", default=None)
+_APPLIED: ContextVar["OnnxDecompositions | None"] = ContextVar("applied_decompositions", default=None)
 
 
 class _Packing(NamedTuple):
@@ -44,12 +44,12 @@ class _OnnxRecurrent(IntegerRecurrent):
         return with_codes(matrix, codes, scales) if self.rounds_inputs else matrix
 
 
-class OnnxForms(Forms):
+class OnnxDecompositions(Decompositions):
     def __init__(self) -> None:
         super().__init__()
         self.table |= {getattr(torch, name): functools.partial(self._recurrent, name) for name in CELLS}
         self.table |= {pack_padded_sequence: self._pack, pad_packed_sequence: self._pad}
-        self.table |= ONNX_FORMS
+        self.table |= ONNX_DECOMPOSITIONS
         # The keys are the ids of a packed sequence's `batch_sizes` and `data`. Each entry keeps its tensor alive.
         self._packings: dict[int, tuple[Tensor, _Packing]] = {}
         self._padded: dict[int, tuple[Tensor, Tensor]] = {}

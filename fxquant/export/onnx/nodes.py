@@ -105,7 +105,7 @@ class Recording(TorchFunctionMode):
             return self.add("Transpose", [x], x.dtype, {"perm": order}, shape)
         raise NotRecorded
 
-    def spell(self, tape: ir.tape.Tape, graph: ir.Graph, x: ir.Value, constants: dict[int, ir.Value]) -> ir.Value:
+    def write_to(self, tape: ir.tape.Tape, graph: ir.Graph, x: ir.Value, constants: dict[int, ir.Value]) -> ir.Value:
         """Write the nodes to `tape`, with `x` as their input. `constants` holds the graph's initializers by tensor."""
         known: dict[int, ir.Value] = {id(self.input): x}
 

@@ -17,13 +17,14 @@ from onnx_ir.tensor_adapters import from_torch_dtype
 from torch import Tensor
 
 from fxquant.errors import ExportError, summary
-from fxquant.export.decompositions import ONNX_FORMS, Forms
+from fxquant.export.decompositions import ONNX_DECOMPOSITIONS, Decompositions
 from fxquant.export.flat import Flat
 from fxquant.export.interface import Interface
 from fxquant.export.jit import keep_shapes_dynamic
-from fxquant.export.job import ExportJob, in_float32, quiet
+from fxquant.export.job import ExportJob, in_float32
+from fxquant.export.messages import quiet
+from fxquant.export.onnx.macro_ops import SCHEMA, output_shape
 from fxquant.export.onnx.nodes import DOMAIN, OPSET
-from fxquant.export.onnx.stand_ins import SCHEMA, sizes_after
 from fxquant.export.refusals import NO_SUCH_OPERATOR, ON_VALUES, refusal
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.trees import leaves, tensors_in
@@ -35,7 +36,7 @@ from fxquant.internals.torch import (
     pad_packed_sequence,
     without_older_exporters_log,
 )
-from fxquant.tracing.symbols import is_users, only_checks, source_line
+from fxquant.tracing.source_lines import is_users, only_checks, source_line
 
 _NEWEST_OPSET = 20  # The older exporter writes no later opset.
 _IR_VERSION = 10  # This version of the file format came with `OPSET`.
@@ -53,13 +54,13 @@ _READS_INTO_PYTHON = {
 }
 
 
-class _TracedDecompositions(Forms):
+class _TracedDecompositions(Decompositions):
     """This mode also notes, in `frozen`, each line of the model that reads a tensor into Python."""
 
     def __init__(self) -> None:
         super().__init__()
         self.table |= {torch.tensor: _stacked, torch.as_tensor: _stacked, pad_packed_sequence: _refuse_padding}
-        self.table |= ONNX_FORMS
+        self.table |= ONNX_DECOMPOSITIONS
         self.frozen: list[str] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -115,8 +116,8 @@ def traced_model(job: ExportJob, lowered: Captured, outputs: list[str]) -> ir.Mo
             mode.frozen = frozen
             yield
 
-    flat = Flat(job.taps.around(lowered), interface, job.output_dtypes + job.taps.dtypes, decomposing)
-    names = outputs + job.taps.names
+    flat = Flat(job.intermediates.wrap(lowered), interface, job.output_dtypes + job.intermediates.dtypes, decomposing)
+    names = outputs + job.intermediates.names
     for _, graph in regions(lowered):  # Nothing here can tell whether a size can break a guard, so all guards stay.
         keep_shapes_dynamic(graph, lambda holds, _: flat.conditions.append(holds))
     # An output that is not listed would be taken to keep the example's sizes.
@@ -124,7 +125,7 @@ def traced_model(job: ExportJob, lowered: Captured, outputs: list[str]) -> ir.Mo
     options: Any = {"input_names": interface.names, "output_names": names, "dynamic_axes": axes, "f": io.BytesIO()}
     # The inputs are made up, so that none of the user's data can be frozen into the file.
     example = tuple(tensors_in(in_float32(job.like_the_data(interface.example))))
-    torch.onnx.register_custom_op_symbolic(f"{DOMAIN}::stand_in", _stand_in, _NEWEST_OPSET)
+    torch.onnx.register_custom_op_symbolic(f"{DOMAIN}::stand_in", _macro_op, _NEWEST_OPSET)
     try:
         with quiet(), torch.no_grad(), without_older_exporters_log():
             # The exporter's own trace cannot call a TorchScript submodule.
@@ -156,11 +157,11 @@ def _restore_unread_inputs(graph: ir.Graph, interface: Interface) -> None:
             graph.inputs.insert(place, ir.val(name, from_torch_dtype(x.dtype), shape))
 
 
-def _stand_in(context: Any, x: Any, index: Any) -> Any:
+def _macro_op(context: Any, x: Any, index: Any) -> Any:
     """Write the operator that stands in for a run of layers, with what is known of its result's shape."""
     number = int(index.node().t("value"))
     result_type = float_tensor_type()
     rank = x.type().dim() or context.original_node.output().type().dim()
     if rank:
-        result_type = result_type.with_sizes(sizes_after(number, x.type().varyingSizes() or [None] * rank))
+        result_type = result_type.with_sizes(output_shape(number, x.type().varyingSizes() or [None] * rank))
     return context.op(f"{DOMAIN}::{SCHEMA.name}", x, index_i=number).setType(result_type)

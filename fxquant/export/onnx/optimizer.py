@@ -73,7 +73,7 @@ def optimize(model: ir.Model) -> None:
         rewriter.rewrite(model, kept)
 
 
-def share_equals(model: ir.Model) -> None:
+def deduplicate(model: ir.Model) -> None:
     """Keep one copy of equal constants, and one of equal nodes."""
     ir.passes.Sequential(
         passes.NameFixPass(),

@@ -70,7 +70,7 @@ class OnnxReader(Runtime):
         if has_detector(job.model):
             with torch.no_grad():  # An R-CNN keeps the strides that it works out on its first call, as the file will.
                 job.example.on(job.model)
-            job = job.with_taps()
+            job = job.with_intermediates()
             attempts = _THROUGH_OLDER_EXPORTER
 
         failures: list[_Failure] = []
@@ -111,8 +111,8 @@ class OnnxReader(Runtime):
                 if written.rounds_float_inputs:
                     return _Failure(attempt, error, rounded_float_inputs=True)
                 return _Failure(attempt, _with_users_line(error, written))
-        if job.taps.names:
-            job.taps.remove_from(written.model)
+        if job.intermediates.names:
+            job.intermediates.remove_from(written.model)
             save(written.model, path)
         return written.model
 

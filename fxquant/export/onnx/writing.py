@@ -10,21 +10,22 @@ from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 from fxquant.export.job import ExportJob
 from fxquant.export.lowering import Primitives
 from fxquant.export.messages import quiet
-from fxquant.export.onnx import qdq
 from fxquant.export.onnx.branches import separate_branches
-from fxquant.export.onnx.decompositions import OnnxForms
+from fxquant.export.onnx.decompositions import OnnxDecompositions
+from fxquant.export.onnx.finishing import finish
 from fxquant.export.onnx.guards import make_guards_raise
+from fxquant.export.onnx.macro_ops import TRANSLATIONS, MacroOps
 from fxquant.export.onnx.names import name_dimensions
 from fxquant.export.onnx.nodes import DOMAIN, OPSET
 from fxquant.export.onnx.older_exporter import traced_model
-from fxquant.export.onnx.optimizer import optimize, share_equals
+from fxquant.export.onnx.optimizer import deduplicate, optimize
 from fxquant.export.onnx.pools import pad_for_ceil_mode
+from fxquant.export.onnx.primitives import QuantizeDequantize
 from fxquant.export.onnx.sizes import SIZE_TRANSLATIONS
-from fxquant.export.onnx.stand_ins import TRANSLATIONS, StandIns
 from fxquant.export.refusals import untranslatable
 from fxquant.graph.module import Captured
 from fxquant.nn import WeightQuantizer
-from fxquant.running.evaluator import progress
+from fxquant.running.progress import progress
 from fxquant.targets import target_of
 
 
@@ -32,8 +33,8 @@ from fxquant.targets import target_of
 class Dialect:
     """How the ONNX that one runtime runs best differs from the plain Q/DQ."""
 
-    primitives: type[Primitives] = qdq.QuantizeDequantize
-    decompositions: type[OnnxForms] = OnnxForms
+    primitives: type[Primitives] = QuantizeDequantize
+    decompositions: type[OnnxDecompositions] = OnnxDecompositions
     tunings: tuple[Callable[[ir.Graph], None], ...] = ()
     """Last edits to the graph that only this runtime needs, or gains by."""
     rounds_float_input: Callable[[ir.Node], bool] = lambda node: False
@@ -61,26 +62,26 @@ def build(job: ExportJob, dialect: Dialect, attempt: Attempt) -> WrittenModel:
     steps = iter(progress(range(3), "exporting"))
     next(steps)
     primitives = dialect.primitives()
-    primitives.rounds_more &= attempt.may_round_float_inputs
+    primitives.may_round_float_inputs &= attempt.may_round_float_inputs
     lowered = job.stateless(primitives)
-    stand_ins = StandIns(lowered)
+    macro_ops = MacroOps(lowered)
 
     next(steps)
-    with stand_ins.known():
+    with macro_ops.active():
         if attempt.uses_older_exporter:
             model = traced_model(job, lowered, job.output_names)
         else:
             model = _exported_model(job, lowered, dialect.decompositions)
 
     next(steps)
-    stand_ins.spell_out(model.graph)
-    share_equals(model)
+    macro_ops.expand(model.graph)
+    deduplicate(model)
     make_guards_raise(model.graph)
     pad_for_ceil_mode(model.graph)
     DeduplicateHashedInitializersPass()(model)  # A tied embedding is then stored once.
     rounds_float_inputs = any(map(dialect.rounds_float_input, model.graph))
     stack_traces = {node.name: node.metadata_props.get("pkg.torch.onnx.stack_trace", "") for node in model.graph}
-    qdq.finish(model, _packs_weights(job.model), dialect.tunings)
+    finish(model, _packs_weights(job.model), dialect.tunings)
     separate_branches(model.graph)
     name_dimensions(model, job.interface)
     _declare_domains(model)
@@ -90,14 +91,14 @@ def build(job: ExportJob, dialect: Dialect, attempt: Attempt) -> WrittenModel:
 
 def build_unfinished(job: ExportJob, primitives: Primitives) -> ir.Model:
     """The graph with each node as `primitives` write it, and without the last touches."""
-    model = _exported_model(job, job.stateless(primitives), OnnxForms)
-    share_equals(model)
+    model = _exported_model(job, job.stateless(primitives), OnnxDecompositions)
+    deduplicate(model)
     separate_branches(model.graph)
     name_dimensions(model, job.interface)
     return model
 
 
-def _exported_model(job: ExportJob, lowered: Captured, decompositions: type[OnnxForms]) -> ir.Model:
+def _exported_model(job: ExportJob, lowered: Captured, decompositions: type[OnnxDecompositions]) -> ir.Model:
     program = job.exported(lowered, decompositions)
     try:
         with quiet():

@@ -40,7 +40,7 @@ class _Kernel(nn.Module):
         super().__init__()
         self.kind = f"conv{len(layer.geometry.kernel)}d" if layer.geometry.kernel else "linear"
         self.packed = _packed(layer, self.kind, layer.row_scales().double())
-        self.sink = (sink.plain_scale, sink.plain_zero)
+        self.sink = (sink.scale_value, sink.zero_point_value)
         self.repeats_middle = _codes(layer).shape != layer.weight.shape
 
     def forward(self, x: Tensor) -> Tensor:
@@ -61,10 +61,12 @@ class _LinearToFloat(nn.Module):
     def __init__(self, layer: IntegerLayer) -> None:
         super().__init__()
         grid: Any = layer.input_grid
-        self.gain = 1 / grid.plain_scale if grid.plain_scale < _FINEST_DYNAMIC_STEP else 1.0
+        self.gain = 1 / grid.scale_value if grid.scale_value < _FINEST_DYNAMIC_STEP else 1.0
         self.packed = _packed(layer, "linear", layer.row_scales().double() / self.gain)
         self.sizes = layer.geometry.in_channels, layer.geometry.out_channels
-        self.register_buffer("ends", (torch.tensor([0.0, 255.0]) - grid.plain_zero) * (grid.plain_scale * self.gain))
+        self.register_buffer(
+            "ends", (torch.tensor([0.0, 255.0]) - grid.zero_point_value) * (grid.scale_value * self.gain)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         inputs, outputs = self.sizes
@@ -102,7 +104,7 @@ def use_integer_kernels(graph: Captured) -> None:
         with graph.graph.inserting_before(op.node):
             twin = _twin(source, grid, twins, editor)
             if grid.grid.bits < 8:
-                highest = (grid.grid.highest - grid.plain_zero) * grid.plain_scale
+                highest = (grid.grid.highest - grid.zero_point_value) * grid.scale_value
                 twin = graph.graph.call_method("clamp", (twin, None, highest))
             floats = graph.graph.call_method("dequantize", (twin,))
         floats.meta = op.node.meta
@@ -118,7 +120,7 @@ def use_integer_kernels(graph: Captured) -> None:
 def _twin(source: Op, grid: FixedGrid, twins: dict[fx.Node, fx.Node], editor: Editor) -> fx.Node:
     """The result of `source` as a quantized tensor on `grid`: from an integer kernel, or else from its floats."""
     graph = editor.graph.graph
-    output_grid = (grid.plain_scale, grid.plain_zero)
+    output_grid = (grid.scale_value, grid.zero_point_value)
     inputs: list[Any] = [twins.get(node) if isinstance(node, fx.Node) else None for node in source.operands]
     has_quantized_inputs = bool(inputs) and all(inputs) and not source.node.kwargs.keys() & {"alpha", "input"}
     if has_quantized_inputs and len(readers(source.node)) == 1:

@@ -33,16 +33,16 @@ class OneDnnPrimitives(Primitives):
         if not layer.note or not grid or (geometry.kernel and x.dim() != 4):
             return super().compute(x, layer)
         # The input lies on the grid already, so adding a half and truncating rounds it.
-        codes = (x * (1 / grid.plain_scale) + (grid.plain_zero + 0.5)).to(torch.uint8)
+        codes = (x * (1 / grid.scale_value) + (grid.zero_point_value + 0.5)).to(torch.uint8)
         scales = layer.row_scales()
         zero_points = torch.zeros(geometry.out_channels, dtype=torch.int64)
         if geometry.kernel:
             packed = torch.ops.onednn.qconv_prepack(
-                layer.weight, scales, grid.plain_scale, grid.plain_zero, *geometry.conv_options, None
+                layer.weight, scales, grid.scale_value, grid.zero_point_value, *geometry.conv_options, None
             )
         else:
             packed = torch.ops.onednn.qlinear_prepack(layer.weight, None)
-        operands = (codes, grid.plain_scale, grid.plain_zero, packed, scales, zero_points, layer.float_bias())
+        operands = (codes, grid.scale_value, grid.zero_point_value, packed, scales, zero_points, layer.float_bias())
         if geometry.kernel:
             return torch.ops.onednn.qconv_pointwise(*operands, *geometry.conv_options, *_FLOAT_RESULT)
         return torch.ops.onednn.qlinear_pointwise(*operands, *_FLOAT_RESULT)

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import io
-import os
 import re
 import types
 import warnings
@@ -11,23 +10,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from fxquant.errors import Error, ExportError, summary
-from fxquant.export.faults import naming_the_op
 from fxquant.export.jit import keep_shapes_dynamic, resize_exactly
-from fxquant.export.job import ExportJob, Run, quiet
-from fxquant.export.lowering import Primitives
+from fxquant.export.job import ExportJob
 from fxquant.export.torch.archives import write_archive
 from fxquant.export.torch.kernels import use_integer_kernels
 from fxquant.export.torch.script_entry import Entry, entry_source
-from fxquant.files import staged
 from fxquant.graph.arguments import unread_places
 from fxquant.graph.calls import Call
 from fxquant.graph.editing import Editor
 from fxquant.graph.info import info_of
 from fxquant.graph.module import OPAQUE, Captured, join, regions, shallow_copy
-from fxquant.graph.state import isolated, own_attributes
+from fxquant.graph.state import own_attributes
 from fxquant.graph.trees import leaves, map_leaves, map_places, tensors_in, with_tensors
 from fxquant.graph.unread import Unread
 from fxquant.integrations.torchvision.detectors import with_exact_export_code
@@ -42,25 +38,9 @@ def _guarded(result: Tensor, holds: Tensor, message: str) -> Tensor:
     return result
 
 
-def export_torchscript(
-    student: fx.GraphModule, example_inputs: Any, path: str | os.PathLike[str], *, verify: bool = True
-) -> Path:
-    """Write the student with integer weights for `torch.jit.load` and libtorch. It is called as the model is.
-
-    Branches on values and loops survive. Shapes are dynamic, and a guard raises in the file as it does in the student.
-    """
-    with staged(path) as draft, isolated(seed=0), quiet(), torch.no_grad():
-        job = ExportJob(student, example_inputs)
-        if verify:
-            job.interface.free_inner_axes(job.model)
-        with naming_the_op(job, lambda part: _write(part, draft)):
-            _write(job, draft, verify)
-    return Path(path)
-
-
-def _write(job: ExportJob, path: Path, verify: bool = True) -> None:
+def write_script(job: ExportJob, path: Path) -> None:
     example = job.interface.example
-    lowered = job.lowered(Primitives()).requires_grad_(False)
+    lowered = job.lowered().requires_grad_(False)
     for _, graph in regions(lowered):
         use_integer_kernels(graph)
     with with_exact_export_code():
@@ -69,13 +49,6 @@ def _write(job: ExportJob, path: Path, verify: bool = True) -> None:
     content = io.BytesIO()
     torch.jit.save(compiled, content)
     write_archive(content, path)
-
-    def load() -> Run:
-        loaded = torch.jit.load(path)
-        return lambda tensors: with_tensors(example, tensors).on(loaded)
-
-    if verify:
-        job.verify(load, "TorchScript")
 
 
 def _compiled(

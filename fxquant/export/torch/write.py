@@ -16,9 +16,10 @@ from fxquant.export.job import ExportJob, Run
 from fxquant.export.lowering import Primitives
 from fxquant.export.messages import quiet
 from fxquant.export.runtime import InputShapes, Runtime
-from fxquant.export.torch import run, torchscript
+from fxquant.export.torch import run
 from fxquant.export.torch.archives import write_archive
 from fxquant.export.torch.onednn import OneDnnPrimitives
+from fxquant.export.torch.torchscript import write_script
 from fxquant.graph.trees import map_tensors, with_tensors
 from fxquant.internals.torch import aoti_compile
 
@@ -40,7 +41,7 @@ class TorchScript(Runtime):
             self.require_right(Draft(job, path))
 
     def write(self, job: ExportJob, path: Path) -> None:
-        torchscript._write(job, path, verify=False)
+        write_script(job, path)
 
     def load(self, path: Path) -> Run:
         """For a model whose arguments are plain tensors."""

@@ -17,7 +17,7 @@ from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import ops
 from fxquant.graph.train_mode import set_mode
 from fxquant.graph.trees import tensors_in
-from fxquant.integrations.transformers.hosting import host_of
+from fxquant.integrations.transformers.fallback import fallback_of
 from fxquant.nn import ActivationQuantizer, ChannelScale, Quantizer, quantizers_off
 from fxquant.tracing import capture
 
@@ -58,16 +58,16 @@ class KvCacheJob(ExportJob):
 
     def __init__(self, student: Any, example_inputs: Any) -> None:
         own = copy_on_cpu(require_captured(student)).float()
-        host = host_of(own)
+        fallback = fallback_of(own)
         example = Call.of(example_inputs)
         self._tokens = example.kwargs.get("input_ids", tensors_in(example)[0]).cpu().flatten()
-        is_decoder = host and not getattr(getattr(own, "config", None), "is_encoder_decoder", True)
-        if not host or not is_decoder or self._tokens.is_floating_point():
+        is_decoder = fallback and not getattr(getattr(own, "config", None), "is_encoder_decoder", True)
+        if not fallback or not is_decoder or self._tokens.is_floating_point():
             raise ConfigError(
                 "kv_cache=True is for a causal language model of transformers that has no encoder, and an example "
                 'with input_ids. Export any other without it, and with "use_cache": False in the example'
             )
-        self._step = set_mode(_Step(host.model()), False)
+        self._step = set_mode(_Step(fallback.model()), False)
         try:
             traced = self._call(2, 3, 4)
             graph = _captured(self._step, traced)

@@ -15,7 +15,8 @@ from fxquant.errors import ExportError
 from fxquant.export.checking import Draft
 from fxquant.export.job import ExportJob
 from fxquant.export.lowering import FixedGrid, IntegerLayer, Primitives
-from fxquant.export.onnx.qdq import constant, drop_debug_information
+from fxquant.export.onnx.constants import constant
+from fxquant.export.onnx.finishing import drop_debug_information
 from fxquant.export.onnx.saving import is_large, save
 from fxquant.export.onnx.writing import build_unfinished
 from fxquant.formats import Format
@@ -78,7 +79,7 @@ def write_pair(job: ExportJob, simulation: Path, deployment: Path) -> None:
 
 
 def signed_offset(grid: FixedGrid) -> int:
-    return grid.plain_zero - int(grid.grid.lowest) - (1 << grid.grid.bits - 1)
+    return grid.zero_point_value - int(grid.grid.lowest) - (1 << grid.grid.bits - 1)
 
 
 def distinct_scales(steps: Tensor) -> np.ndarray:
@@ -124,7 +125,7 @@ class _Writer:
     def _quantize(self, x: ir.Value, name: str, grid: FixedGrid) -> ir.Value:
         bits = grid.grid.bits
         offset = np.float32(signed_offset(grid))
-        scale = np.float32(1 / grid.plain_scale)
+        scale = np.float32(1 / grid.scale_value)
         if not self.is_simulation:
             return self._node(
                 "AscendQuant", f"{name}.quant", [x], scale=float(scale), offset=float(offset), dst_type=f"INT{bits}"
@@ -147,7 +148,7 @@ class _Writer:
         x = product.inputs[0].producer().inputs[0]  # This is the input of the layer's `Enter`.
         name = layer.name
         self.made = []
-        key = x, grid.plain_scale, grid.plain_zero, grid.grid
+        key = x, grid.scale_value, grid.zero_point_value, grid.grid
         if key not in self.quantized:
             self.quantized[key] = self._quantize(x, name, grid)
         is_linear = not layer.geometry.kernel

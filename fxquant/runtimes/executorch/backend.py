@@ -17,8 +17,6 @@ from executorch.backends.xnnpack.utils.quant_utils import is_dequant, is_quant
 from executorch.exir.passes.constant_prop_pass import constant_prop_pass
 from torch import fx
 
-from fxquant.export.isolation import worker
-from fxquant.export.job import Run
 from fxquant.internals.patching import patched
 from fxquant.runtimes.executorch.decompositions import KEPT_WHOLE
 
@@ -115,8 +113,3 @@ def serialize(program: torch.export.ExportedProgram) -> bytes:
     edge = exir.to_edge(_folded(program), compile_config=options)
     with patched(xnnpack_preprocess, "XNNPACKPassManager", _needed_passes):
         return bytes(edge.to_backend(partitioner).to_executorch().buffer)
-
-
-def load(content: bytes) -> Run:
-    """Load a file in this process. A file that has not been verified may crash the process."""
-    return worker.load_in_executorch(content)

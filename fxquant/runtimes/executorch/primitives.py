@@ -38,7 +38,7 @@ class XnnpackPrimitives(Primitives):
     def round(self, x: Tensor, grid: FixedGrid) -> Tensor:
         if not fits_int8(grid.scheme):
             return super().round(x, grid)
-        scale, zero_point, codes = grid.plain_scale, grid.plain_zero, grid.grid
+        scale, zero_point, codes = grid.scale_value, grid.zero_point_value, grid.grid
         settings = (scale, as_int8_code(zero_point, codes), *_INT8)
         if codes.bits < 8:
             x = F.hardtanh(x, (codes.lowest - zero_point) * scale, (codes.highest - zero_point) * scale)

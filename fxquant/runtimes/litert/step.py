@@ -27,7 +27,7 @@ def grid_of(op: Op) -> Grid:
     quantizer = op.module
     if not fits_int8(quantizer.scheme):
         raise refusal(op, f"it takes activations of int8 per tensor, not of {quantizer.scheme}")
-    return Grid(quantizer.plain_scale, as_int8_code(quantizer.plain_zero, quantizer.grid))
+    return Grid(quantizer.scale_value, as_int8_code(quantizer.zero_point_value, quantizer.grid))
 
 
 def codes_of(x: Tensor, grid: Grid) -> Tensor:

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxquant.export.decompositions.attention import finite_mask, with_leading_axes
-from fxquant.export.onnx.decompositions import OnnxForms
+from fxquant.export.onnx.decompositions import OnnxDecompositions
 from fxquant.internals.torch import statically_known_true
 
 
-class CpuForms(OnnxForms):
+class CpuDecompositions(OnnxDecompositions):
     def __init__(self) -> None:
         super().__init__()
         usual = self.table[F.scaled_dot_product_attention]

@@ -36,7 +36,7 @@ class CpuKernels(QuantizeDequantize):
     """A tied layer's codes are stored as its embedding reads them, and the runtime rearranges them on loading."""
 
     joins_siblings = True
-    rounds_more = True
+    may_round_float_inputs = True
 
     def rounds_own_input(self, layer: IntegerLayer) -> bool:
         return _suits_int8_kernel(layer) and layer.precision.input_scheme in DYNAMIC
@@ -54,7 +54,7 @@ class CpuKernels(QuantizeDequantize):
         if _is_weight_only_by_row(layer):
             return _with_cast_weights(x, layer)
         if _suits_nbits_kernel(layer):
-            return _with_nbits_kernel(x, layer, _INT8_INPUT if self.rounds_more else _EXACT_INPUT)
+            return _with_nbits_kernel(x, layer, _INT8_INPUT if self.may_round_float_inputs else _EXACT_INPUT)
         return super().compute(x, layer)
 
 
@@ -65,7 +65,7 @@ def _is_linear_by_row(layer: IntegerLayer) -> bool:
 
 
 def _suits_int8_kernel(layer: IntegerLayer) -> bool:
-    return _is_linear_by_row(layer) and layer.weight.dtype == torch.int8 and layer.takes_pairs
+    return _is_linear_by_row(layer) and layer.weight.dtype == torch.int8 and layer.has_pair_limit
 
 
 def _takes_quantized_tokens(layer: IntegerLayer) -> bool:

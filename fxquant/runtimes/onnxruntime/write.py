@@ -13,7 +13,7 @@ from fxquant.export.onnx.writing import Dialect
 from fxquant.formats import PairLimit
 from fxquant.nn import QuantLayer
 from fxquant.runtimes.onnxruntime import check
-from fxquant.runtimes.onnxruntime.attention import CpuForms
+from fxquant.runtimes.onnxruntime.attention import CpuDecompositions
 from fxquant.runtimes.onnxruntime.products import CpuKernels
 from fxquant.runtimes.onnxruntime.tuning import CPU_TUNINGS
 from fxquant.targets import target_of
@@ -39,7 +39,7 @@ class RunInOnnxRuntime(OnnxReader):
 class OnnxRuntime(RunInOnnxRuntime):
     """With the runtime's own operators, where those are faster."""
 
-    dialect = Dialect(CpuKernels, CpuForms, CPU_TUNINGS, _rounds_float_input)
+    dialect = Dialect(CpuKernels, CpuDecompositions, CPU_TUNINGS, _rounds_float_input)
 
 
 class WithoutTarget(RunInOnnxRuntime):

@@ -6,7 +6,8 @@ import onnx_ir as ir
 
 from fxquant.export import Draft, Outcome, isolation
 from fxquant.export.job import Run
-from fxquant.export.onnx.codes import dequantizer_of, filters_of, integers
+from fxquant.export.onnx.codes import dequantizer_of, filters_of
+from fxquant.export.onnx.constants import integers
 from fxquant.export.onnx.reader import OnnxReader
 from fxquant.export.onnx.writing import Dialect
 from fxquant.runtimes.onnxruntime.check import problem_as_written

@@ -11,9 +11,9 @@ from fxquant.errors import ExportError
 from fxquant.export import Draft, IntegerLayer, isolation
 from fxquant.export.decompositions.resizing import resize
 from fxquant.export.job import Run
-from fxquant.export.onnx.decompositions import OnnxForms
+from fxquant.export.onnx.decompositions import OnnxDecompositions
 from fxquant.export.onnx.gathers import gather_codes
-from fxquant.export.onnx.qdq import DirectWeights
+from fxquant.export.onnx.primitives import DirectWeights
 from fxquant.export.onnx.reader import OnnxReader
 from fxquant.export.onnx.writing import Dialect
 from fxquant.export.refusals import whole_reason
@@ -33,7 +33,7 @@ class HtpPrimitives(DirectWeights):
         return layer.output_grid(result) if layer.output_grid else result
 
 
-class HtpForms(OnnxForms):
+class HtpDecompositions(OnnxDecompositions):
     def __init__(self) -> None:
         super().__init__()
         self.table[F.interpolate] = functools.partial(resize, shrinks_bicubically=True)
@@ -67,7 +67,7 @@ class QNN(OnnxReader):
     extra = "qnn"
     has_dynamic_batch = False
     declines_with = "EP_FAIL"
-    dialect = Dialect(HtpPrimitives, HtpForms, (gather_codes,))
+    dialect = Dialect(HtpPrimitives, HtpDecompositions, (gather_codes,))
 
     def require_package(self) -> None:
         """Only the check needs it."""

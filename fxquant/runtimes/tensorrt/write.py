@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fxquant.export import Draft, IntegerLayer, Primitives
-from fxquant.export.onnx.qdq import DirectWeights
+from fxquant.export.onnx.primitives import DirectWeights
 from fxquant.export.onnx.writing import Dialect
 from fxquant.runtimes.onnxruntime.write import RunInOnnxRuntime
 from fxquant.runtimes.tensorrt.check import violations

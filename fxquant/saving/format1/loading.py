@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from fxquant.errors import CheckpointError
 from fxquant.graph.batch_axes import find_batch_axes
 from fxquant.graph.calls import BatchAxes, Call
+from fxquant.graph.comparing import difference
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.module import Captured
-from fxquant.graph.trees import difference, fingerprint, tensors_in, with_tensors
+from fxquant.graph.trees import fingerprint, tensors_in, with_tensors
 from fxquant.nn import QuantLayer, quantizers_off
 from fxquant.passes import Pipeline
 from fxquant.patterns import Rule

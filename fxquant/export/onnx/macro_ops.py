@@ -1,7 +1,7 @@
 """Puts one node in place of each chain of layers and grids while an exporter traces, and expands it afterwards.
 
-Exporters are slow for each node and each buffer, and a student has several times as many as its model. The node that
-stands in for a chain holds only the chain's index. It can also compute the chain's values, which the older exporter
+Exporters are slow for each node and each buffer, and a student has several times as many as its model. That node, a
+macro op, holds only the chain's index. It can also compute the chain's values, which the older exporter
 needs.
 """
 
@@ -69,7 +69,7 @@ def _compute(x: Tensor, index: int) -> Tensor:
     return _follow(_CHAINS.get()[index], x, apply).contiguous()
 
 
-def sizes_after(index: int, sizes: list[Any]) -> list[Any]:
+def output_shape(index: int, sizes: list[Any]) -> list[Any]:
     """The shape that chain number `index` gives for an input of this shape. An unknown size is None."""
 
     def apply(operation: _Operation, sizes: list[Any], *_: Any) -> list[Any]:
@@ -87,7 +87,7 @@ def sizes_after(index: int, sizes: list[Any]) -> list[Any]:
 
 
 _OPERATOR = torch.library.custom_op(f"{DOMAIN}::stand_in", _compute, mutates_args=())
-_OPERATOR.register_fake(lambda x, index: x.new_empty(sizes_after(index, list(x.shape))))
+_OPERATOR.register_fake(lambda x, index: x.new_empty(output_shape(index, list(x.shape))))
 SCHEMA = OpSchema(
     "StandIn",
     DOMAIN,
@@ -106,7 +106,7 @@ def _as_onnx_node(x: Any, index: int) -> Any:
 TRANSLATIONS: dict[Any, Any] = {torch.ops.fxquant.stand_in.default: _as_onnx_node}
 
 
-def _stand_in(x: Tensor, index: int) -> Tensor:
+def _macro_op(x: Tensor, index: int) -> Tensor:
     return torch.ops.fxquant.stand_in(x if x.dtype == torch.float32 else x.float(), index)
 
 
@@ -117,14 +117,14 @@ class _StandInPrimitives(Primitives):
         self.index = index
 
     def requantize(self, x: Tensor, *_: Any) -> Tensor:
-        return _stand_in(x, self.index)
+        return _macro_op(x, self.index)
 
     def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
         has_batch = x.dim() >= len(layer.geometry.kernel) + 2
-        return _stand_in(x, self.index) if has_batch else _stand_in(x[None], self.index)[0]
+        return _macro_op(x, self.index) if has_batch else _macro_op(x[None], self.index)[0]
 
 
-class StandIns:
+class MacroOps:
     """Construct it on a lowered student, export that inside `known()`, and give the ONNX graph to `spell_out`."""
 
     def __init__(self, lowered: Captured) -> None:
@@ -163,7 +163,7 @@ class StandIns:
                 chain_input = nodes[0].all_input_nodes[0]
                 last = nodes.pop()
                 last.op = "call_function"
-                last.target = _stand_in
+                last.target = _macro_op
                 last.kwargs = {}
                 last.args = (chain_input, self._register(chain))
                 for node in reversed(nodes):
@@ -200,19 +200,19 @@ class StandIns:
         return self._recordings.get(op.module)
 
     @contextmanager
-    def known(self) -> Iterator[None]:
-        """Inside, the stand-ins can find their chains. The exporter must run here."""
+    def active(self) -> Iterator[None]:
+        """Inside, the macro ops can find their chains. The exporter must run here."""
         token = _CHAINS.set(self._chains)
         try:
             yield
         finally:
             _CHAINS.reset(token)
 
-    def spell_out(self, graph: ir.Graph) -> None:
-        """Replace each stand-in in the exported graph by the ONNX nodes of its chain."""
+    def expand(self, graph: ir.Graph) -> None:
+        """Replace each macro op in the exported graph by the ONNX nodes of its chain."""
         constants: dict[int, ir.Value] = {}
-        stand_ins = [node for node in graph.all_nodes() if (node.domain, node.op_type) == (DOMAIN, SCHEMA.name)]
-        for node in stand_ins:
+        macro_nodes = [node for node in graph.all_nodes() if (node.domain, node.op_type) == (DOMAIN, SCHEMA.name)]
+        for node in macro_nodes:
             self._expand(node, graph, constants)
 
     def _expand(self, node: ir.Node, graph: ir.Graph, constants: dict[int, ir.Value]) -> None:
@@ -220,7 +220,7 @@ class StandIns:
 
         def apply(operation: _Operation, *inputs: ir.Value) -> ir.Value:
             if isinstance(operation, Recording):
-                return operation.spell(tape, graph, inputs[0], constants)
+                return operation.write_to(tape, graph, inputs[0], constants)
             return tape.op(operation.operator, inputs, operation.attributes)
 
         result = _follow(self._chains[node.attributes["index"].as_int()], node.inputs[0], apply)

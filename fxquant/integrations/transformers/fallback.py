@@ -11,19 +11,21 @@ from torch import Tensor, fx, nn
 from fxquant.errors import GuardError, ModelError, summary
 from fxquant.graph.analysis import constant_value, readers
 from fxquant.graph.calls import Call
+from fxquant.graph.comparing import difference
+from fxquant.graph.copying import clone
 from fxquant.graph.editing import swap_modules
 from fxquant.graph.module import FALLBACK, Captured, fetch, first_float, join, outside_graphs, shallow_copy
 from fxquant.graph.nodes import Assemble, Observer, Wrapper
 from fxquant.graph.ops import Op, all_ops
-from fxquant.graph.state import ORIGIN, clone, rounding_once
-from fxquant.graph.trees import difference, without_caches
+from fxquant.graph.state import ORIGIN, rounding_once
+from fxquant.graph.trees import without_caches
 from fxquant.internals.torch import buffer_dict, child_dict, is_scripted, parameter_dict
 
 _SETTINGS = {"config", "generation_config"}
 """The user may replace these attributes of the student, and the model's Python must then see the new values."""
 
 
-class Host:
+class PythonFallback:
     """The `generate` of a graph whose model has one. It keeps the model's modules for their code alone."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -31,7 +33,7 @@ class Host:
         self._code = _copy_of_tree(model, {})
         self._checked_structure = ""
 
-    def serve(self, graph: Captured) -> None:
+    def attach(self, graph: Captured) -> None:
         """Become the `generate` of `graph`."""
         self.graph = graph
         vars(graph)[FALLBACK] = self
@@ -61,7 +63,7 @@ class Host:
         structure = "".join(f"{op} {op.node.args}" for op in all_ops(self.graph))
         if structure != self._checked_structure and (example := self.graph.example):
             # A trial puts its modules back afterwards. It runs on a copy, since other threads may be using these.
-            copy: Host = vars(clone(self.graph))[FALLBACK]
+            copy: PythonFallback = vars(clone(self.graph))[FALLBACK]
             problem = copy._difference(example)
             if problem:
                 raise ModelError(
@@ -122,9 +124,9 @@ class Host:
         return found
 
 
-def host_of(graph: nn.Module) -> Host | None:
+def fallback_of(graph: nn.Module) -> PythonFallback | None:
     found = vars(graph).get(FALLBACK)
-    return found if isinstance(found, Host) else None
+    return found if isinstance(found, PythonFallback) else None
 
 
 def has_generate(model: nn.Module) -> bool:

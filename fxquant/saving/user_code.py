@@ -18,7 +18,7 @@ from fxquant.internals.torch import is_operator
 from fxquant.saving.allowed import find_allowed, name_of
 
 
-class Brought:
+class UserCode:
     """Finds what a file names in the user's code: in `model`, or in the extensions that were `given`.
 
     `named_by_model` gives what the model's own graph names. It must capture the model, so it is the last resort.

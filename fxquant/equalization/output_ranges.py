@@ -18,7 +18,7 @@ from fxquant.nn import ChannelShift, QuantLayer
 from fxquant.placement import place_again, quantizers_of
 from fxquant.placement.planning import BY_TARGET
 from fxquant.running.batches import Batches, share_of
-from fxquant.running.evaluator import observe
+from fxquant.running.float_runs import observe
 from fxquant.targets import Target
 
 _BATCHES = 4  # The factors that matter here are large, so a few batches show them.

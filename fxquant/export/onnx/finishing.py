@@ -10,8 +10,6 @@ from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 from fxquant.export.onnx.bit_planes import pack_narrow_weights
 from fxquant.export.onnx.codes import dequantizer_of, keep_on_grid, producer_of
 from fxquant.export.onnx.constants import constant
-from fxquant.export.onnx.primitives import DirectWeights as DirectWeights
-from fxquant.export.onnx.primitives import QuantizeDequantize as QuantizeDequantize
 
 # Two scales that differ by this share put no value a whole code off, on a grid of 255 steps.
 _SAME_SCALE = 0.0025

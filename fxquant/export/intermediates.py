@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.graph.calls import Call
-from fxquant.graph.module import Captured, regions
+from fxquant.graph.module import regions
 from fxquant.graph.trees import tensors_in, with_tensors
 
 if TYPE_CHECKING:
@@ -31,10 +31,10 @@ _SWAPPED_ROWS = 0.02
 _DETECTION_KEYS = ("boxes", "labels", "scores")
 
 
-class Taps:
+class IntermediateOutputs:
     """The outputs of the outermost traced graphs inside a model. Without a model, there are no taps."""
 
-    def __init__(self, model: Captured | None = None, example: Call | None = None) -> None:
+    def __init__(self, model: nn.Module | None = None, example: Call | None = None) -> None:
         inputs: list[Tensor] = []
         outputs: list[Tensor] = []
 
@@ -50,7 +50,7 @@ class Taps:
         # Ties matter only in floats that go to the model's Python, and not straight into another graph.
         self._breaks_ties = [y.is_floating_point() and not any(y is x for x in inputs) for y in outputs]
 
-    def around(self, model: Captured, outputs: Sequence[Tensor] = ()) -> nn.Module:
+    def wrap(self, model: nn.Module, outputs: Sequence[Tensor] = ()) -> nn.Module:
         """A module that returns the result of `model` and its taps. It goes on from the draft's `outputs`, if given."""
         return _Tapped(model, self._breaks_ties, outputs) if self.names else model
 
@@ -70,7 +70,7 @@ class Taps:
 
 
 class _Tapped(nn.Module):
-    def __init__(self, model: Captured, breaks_ties: list[bool], draft_outputs: Sequence[Tensor]) -> None:
+    def __init__(self, model: nn.Module, breaks_ties: list[bool], draft_outputs: Sequence[Tensor]) -> None:
         super().__init__()
         self.model = model
         self.breaks_ties = breaks_ties
@@ -102,7 +102,7 @@ class _Tapped(nn.Module):
 
 
 @contextmanager
-def _hooked(model: Captured, hook: Callable[[nn.Module, Any, Any], Any]) -> Iterator[None]:
+def _hooked(model: nn.Module, hook: Callable[[nn.Module, Any, Any], Any]) -> Iterator[None]:
     """Put a forward hook on each traced graph inside `model` that lies in no other such graph."""
     paths = [path for path, _ in regions(model) if path]
     outermost = [path for path in paths if not any(path.startswith(f"{other}.") for other in paths)]
