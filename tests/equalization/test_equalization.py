@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import snr
+from helpers import Net, conv, images, quantized, snr
 from torch import nn
 
 import fxquant as fq
@@ -50,6 +50,18 @@ def test_a_quiet_channel_that_counts_keeps_its_fine_steps():
     peaks = torch.logspace(-3, 0, 64)
     expected = settled([peaks[None]] * 30, peaks**-2)
     assert (expected / peaks).square().mean() == pytest.approx(1.05, abs=0.01)
+
+
+def test_a_channel_that_was_hardly_excited_is_not_scaled_up_without_bound():
+    peaks = torch.tensor([1e-6, 1.0, 1.0, 1.0])
+    assert settled([peaks[None]] * 2, peaks**-2)[0] >= 1 / 256
+
+
+def test_one_small_channel_among_many_in_a_head_keeps_its_steps():
+    model, x = nn.Sequential(conv(3, 33, bias=False)).eval(), images(16)
+    model[0].weight.data[1:] = 50 * model[0].weight.data[0]
+    student = quantized(model, min_snr_db=None)
+    assert snr(Net(lambda _, x: model(x)[:, 0]), Net(lambda _, x: student(x)[:, 0]), x) > 25
 
 
 def best_ends(x):
