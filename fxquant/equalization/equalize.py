@@ -37,7 +37,7 @@ def _fit_factors(model: Captured, data: Batches, target: Target, sites_by_graph:
             if graph not in sites_by_graph:
                 continue
             sites = sites_by_graph[graph]
-            tensors = measure_sites(graph, sites, calls, data, is_whole_model=graph is model)
+            tensors = measure_sites(graph, sites, calls, data.read_for(model), is_whole_model=graph is model)
             choose_factors(sites, tensors)
             if target.noise_for_speed:
                 sites_by_graph[graph] = drop_idle_gates(sites, tensors, target.noise_for_speed)

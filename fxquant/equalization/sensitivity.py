@@ -15,14 +15,15 @@ from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import ops
-from fxquant.running.batches import Batches, share_of
+from fxquant.running.batches import share_of
 from fxquant.running.cache import Cache, SpillList
 from fxquant.running.dead_values import without_dead_values
-from fxquant.running.evaluation import Evaluator
+from fxquant.running.evaluation import EVERY_NODE, Evaluator
 from fxquant.running.gradients import MEMORY_FOR_BACKWARD, DifferentiableRun
 from fxquant.running.heap import trimming
 from fxquant.running.outputs import Outputs
 from fxquant.running.progress import progress
+from fxquant.running.reading import GraphBatches
 
 # A conv has channels that fire for few images, so its peaks need all the data. Over tokens, fewer samples tell as much.
 _MOSTLY_TOKENS = 0.8  # A graph runs over tokens if more than this share of its measured tensors do.
@@ -35,7 +36,7 @@ _STEP_OVER_WHOLE_CALLS = 8  # Calls that cannot be cut to fewer samples are thin
 
 
 def measure_sites(
-    graph: Captured, sites: list[Site], calls: SpillList, data: Batches, is_whole_model: bool
+    graph: Captured, sites: list[Site], calls: SpillList, data: GraphBatches, is_whole_model: bool
 ) -> ChannelsByNode:
     """The settled statistics of every tensor on which the sites' factors depend. `calls` are the inputs of `graph`."""
     peaked = {op.node for site in sites for op in (*site.rounded(), *site.clips())}
@@ -46,7 +47,7 @@ def measure_sites(
         peak_share, gradient_share = 1.0, _SHARE_FOR_GRADIENTS
 
     watchers = without_dead_values(ops(graph), {node: tensors[node].see for node in peaked})
-    evaluator = Evaluator(in_float=set(graph.graph.nodes))
+    evaluator = Evaluator(in_float=EVERY_NODE)
     outputs = Outputs(graph, trusts_python=True)
     indices = share_of(range(len(calls)), peak_share)
     for count, index in enumerate(progress(indices, "measuring channels"), 1):
@@ -92,7 +93,7 @@ def _runs_over_tokens(tensors: ChannelsByNode) -> bool:
     return len(sequences) > _MOSTLY_TOKENS * len(tensors)
 
 
-def _calls_for_gradients(calls: SpillList, data: Batches, share: float, is_whole_model: bool) -> Iterator[Call]:
+def _calls_for_gradients(calls: SpillList, data: GraphBatches, share: float, is_whole_model: bool) -> Iterator[Call]:
     """A few calls, cut to `share` of all the samples. The batch axes are known only for the whole model's inputs."""
     axes = data.axes if is_whole_model else None
     least_step = 1 if axes else _STEP_OVER_WHOLE_CALLS
