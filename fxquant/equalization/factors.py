@@ -19,7 +19,8 @@ _LEAST_COSTLY_GAIN = 4.0  # A Mul that takes time must divide the site's noise b
 _UNEVEN_HEAD = 1 / 32
 """A head with a factor below this is equalized whatever the gain.
 
-Its small channels may be confidences beside box offsets, and then count for more than their size says.
+Its small channels may be confidences beside box offsets, and then count for more than their size says. The gain alone
+misses one such channel among many: beside 16 channels that are 50 times as large, it can fall from 32 dB to 1 dB.
 """
 
 
