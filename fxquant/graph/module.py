@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 
-from fxquant.errors import CheckpointError, Error
+from fxquant.errors import Error
 from fxquant.graph.arguments import unread_places
 from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.info import INFO, info_of
@@ -252,11 +252,6 @@ class Captured(fx.GraphModule):
 
     def __setstate__(self, saved: Any) -> None:
         state, rows = saved
-        if state["meta"].keys() & {"example", "trainable"}:
-            raise CheckpointError(
-                "this student was pickled by an older release of fxquant. Unpickle it there, and write it with "
-                "fxquant.save, whose files open in every later release"
-            )
         vars(self).update(state)
         graph = CapturedGraph()
         add_rows(graph, rows)
