@@ -10,7 +10,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from fxquant.algorithms.equalization import LEFT_BY_DISTILLATION
+from fxquant.algorithms.solvers import LEFT_BY_DISTILLATION
 from fxquant.distillation.blocks import is_model_layer
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured

@@ -111,7 +111,9 @@ class Channels:
         is_steady = self._are_steady(seen, spread)
         spread = spread.where(is_steady, floored_spread)
         expected = (seen * (_DEVIATIONS_ABOVE * spread).exp()).clamp(max=seen.max())
-        if seen.any():  # A channel that stayed zero may fire for other inputs, and then as high as any.
+        # A channel that stayed zero may fire for other inputs, and then as high as any. Headroom covers that in
+        # hidden layers, but an output's channel would be lost without this rule.
+        if seen.any():
             expected = expected.where(seen > 0, expected[seen > 0].median())
         return expected.where(is_steady, expected.clamp(min=seen.max() * _SMALLEST_PEAK))
 
