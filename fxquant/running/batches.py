@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from fxquant.errors import DataError
-from fxquant.graph.calls import BatchAxes, Call
+from fxquant.graph.calls import Call
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, first_float
 from fxquant.graph.state import isolated
@@ -121,16 +121,6 @@ class Batches:
 
     def mapped(self, model: Captured, change: Callable[[Call], Call]) -> "Batches":
         return self._fixed_to(self.read_for(model).mapped(change))
-
-    @property
-    def axes(self) -> BatchAxes | None:
-        """The batch axes of what was read last."""
-        return self._last_read[1].axes if self._last_read else None
-
-    @property
-    def calls_per_batch(self) -> int:
-        """How many of the calls that were read last make a batch of the usual size."""
-        return self._last_read[1].calls_per_batch if self._last_read else 1
 
     def _fixed_to(self, batches: GraphBatches) -> "Batches":
         """A `Batches` that gives `batches` to any graph."""

@@ -2,7 +2,7 @@
 
 from fxquant.accuracy.judge import judge
 from fxquant.accuracy.repair import explaining
-from fxquant.accuracy.repair.policy import Outcome, Policy, Remedies, Stage, Verdict
+from fxquant.accuracy.repair.policy import Policy, Remedies, RepairResult, Stage, Verdict
 from fxquant.accuracy.repair.widening import BADLY_HURT_DB, FEW_LAYERS, Plan, can_widen, model_layers
 from fxquant.accuracy.verdict import GOOD_DB, all_good, hardly_varying, lost_answers, readings
 from fxquant.graph.module import Captured
@@ -42,7 +42,7 @@ class AutomaticPolicy(Policy):
         after = _widened(before, remedies)
         return after if _is_worth_keeping(before, after) else before
 
-    def conclude(self, outcome: Outcome) -> list[str]:
+    def conclude(self, outcome: RepairResult) -> list[str]:
         doubts = _doubts(outcome)
         if not doubts and not outcome.is_repaired:
             return []
@@ -99,7 +99,7 @@ def _is_narrow(student: Captured) -> bool:
     return any(layer.module.precision.is_narrow for layer in model_layers(student))
 
 
-def _doubts(outcome: Outcome) -> list[str]:
+def _doubts(outcome: RepairResult) -> list[str]:
     """What a warning must say besides the account of the repair. A ruined 8-bit student is refused."""
     verdict = outcome.final
     is_narrow = _is_narrow(verdict.student)

@@ -3,7 +3,7 @@
 from fxquant.accuracy.blame import layers_at, noise_shares
 from fxquant.accuracy.coverage import float_work
 from fxquant.accuracy.measure import measure
-from fxquant.accuracy.repair.policy import Outcome, Verdict
+from fxquant.accuracy.repair.policy import RepairResult, Verdict
 from fxquant.accuracy.repair.widening import can_widen, model_layers
 from fxquant.accuracy.tables import MOST_LISTED, listed
 from fxquant.accuracy.teacher import Teacher
@@ -18,7 +18,7 @@ SLOWING_SHARE = 0.25
 """In float, this share of the multiply-adds takes about as long as all the rest do on integers."""
 
 
-def account(outcome: Outcome) -> list[str]:
+def account(outcome: RepairResult) -> list[str]:
     """The student's figure, then what was widened, and what that costs."""
     student = outcome.final.student
     lines = [finding(outcome.final.worst, outcome.samples)]
@@ -29,7 +29,7 @@ def account(outcome: Outcome) -> list[str]:
     return lines
 
 
-def refusal(outcome: Outcome, *, opening: str = "", closing: list[str]) -> AccuracyError:
+def refusal(outcome: RepairResult, *, opening: str = "", closing: list[str]) -> AccuracyError:
     """The account, with the rounding that is most to blame. `opening` goes in front of its first line."""
     student, data = outcome.final.student, outcome.final.data
     first_line, *other_lines = account(outcome)
@@ -64,7 +64,7 @@ def slowed_layers(student: Captured) -> list[str]:
     return [name for name in float_layers if name in repaired]
 
 
-def _repairs_made(outcome: Outcome) -> str:
+def _repairs_made(outcome: RepairResult) -> str:
     student = outcome.final.student
     repairs = info_of(student).repairs
     before, after = _precisions(outcome.first.student), _precisions(student)

@@ -59,7 +59,7 @@ class Remedies(Protocol):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RepairResult:
     """The verdicts before and after a repair. They are the same object if the student was left as it was."""
 
     first: Verdict
@@ -86,12 +86,12 @@ class Policy(ABC):
 
     @abstractmethod
     def judge(self, student: Captured, data: Batches, original: Captured | None) -> Verdict:
-        """`original` is as in `Outcome`."""
+        """`original` is as in `RepairResult`."""
 
     @abstractmethod
     def repair(self, first: Verdict, remedies: Remedies) -> Verdict:
         """The verdict on the student to keep, which may be `first` itself."""
 
     @abstractmethod
-    def conclude(self, outcome: Outcome) -> list[str]:
+    def conclude(self, outcome: RepairResult) -> list[str]:
         """The lines of a warning, or no lines. Raise `AccuracyError` to refuse the student."""

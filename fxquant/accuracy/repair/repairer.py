@@ -8,7 +8,7 @@ from fxquant.accuracy.blame import noise_shares
 from fxquant.accuracy.repair.dynamic import helpful_schemes
 from fxquant.accuracy.repair.freeing import free_harmful
 from fxquant.accuracy.repair.idle_inputs import require_real_inputs
-from fxquant.accuracy.repair.policy import Outcome, Policy, Stage, Verdict
+from fxquant.accuracy.repair.policy import Policy, RepairResult, Stage, Verdict
 from fxquant.accuracy.repair.widening import BADLY_HURT_DB, Plan, plan_widenings
 from fxquant.accuracy.verdict import is_good
 from fxquant.formats import Precision, Scheme
@@ -50,7 +50,7 @@ class Repairer:
         first = self._first_verdict(student)
         final = self._policy.repair(first, self)
         samples = "samples of the data" if first.data is self._data else "held-out samples"
-        warning = self._policy.conclude(Outcome(first, final, samples, self._original))
+        warning = self._policy.conclude(RepairResult(first, final, samples, self._original))
         require_real_inputs(final.student, self._data, final.data, final.figure)
         return final.student, warning
 

@@ -3,7 +3,7 @@
 from fxquant.accuracy.coverage import float_work
 from fxquant.accuracy.judge import judge
 from fxquant.accuracy.repair import explaining
-from fxquant.accuracy.repair.policy import Outcome, Policy, Remedies, Stage, Verdict
+from fxquant.accuracy.repair.policy import Policy, Remedies, RepairResult, Stage, Verdict
 from fxquant.accuracy.repair.widening import FEW_LAYERS, Plan, can_widen, model_layers
 from fxquant.accuracy.verdict import all_good, readings
 from fxquant.errors import ConfigError
@@ -38,7 +38,7 @@ class RequiredSnrPolicy(Policy):
         count = len({layer.name for layer in model_layers(verdict.student)})
         return remedies.widen(verdict, Stage(self.passing_db + _MARGIN_DB, count, _is_still_quantized, overrules=True))
 
-    def conclude(self, outcome: Outcome) -> list[str]:
+    def conclude(self, outcome: RepairResult) -> list[str]:
         verdict = outcome.final
         if not verdict.readings or verdict.figure < self.passing_db:
             opening = f"min_snr_db={self.passing_db:g} is out of reach: "
@@ -46,7 +46,7 @@ class RequiredSnrPolicy(Policy):
         # The user asked for the repair, so only a large cost is worth a warning.
         return explaining.account(outcome) if _is_much_slower(verdict.student) else []
 
-    def _blame_on_passes(self, outcome: Outcome) -> list[str]:
+    def _blame_on_passes(self, outcome: RepairResult) -> list[str]:
         """If the student misses the figure even in float, an inexact pass or rule is the cause."""
         if outcome.original is None:
             return []
