@@ -1,14 +1,15 @@
 """Runs a written file beside its student, on several inputs and sizes, and says where the two differ."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fxquant.errors import GuardError
+from fxquant.errors import ConfigError, GuardError
 from fxquant.export.interface import Sizes
 from fxquant.export.isolation import Crash
 from fxquant.export.job import ExportJob, Run, Trial, in_float32
@@ -17,7 +18,7 @@ from fxquant.export.sizes import undeclared_sizes
 from fxquant.export.verify import mismatch
 from fxquant.graph.calls import Call
 from fxquant.graph.state import rounding_once
-from fxquant.graph.trees import tensors_in
+from fxquant.graph.trees import map_leaves, tensors_in
 from fxquant.running.progress import progress
 
 
@@ -53,6 +54,28 @@ Comparison = Callable[[Outcome], str | None]
 """Says why the file's outputs for one input are wrong, or gives None."""
 
 
+class Finding(NamedTuple):
+    problem: str | None
+    cause: Exception | None = None
+    """The runtime's own error, whose traceback shows the author of a runtime where it failed."""
+
+
+_NO_PROBLEM = Finding(None)
+
+
+def checked_verdict(verdict: Any, function: str) -> str | None:
+    """A predicate's False would otherwise pass for "no problem"."""
+    if verdict is None or (isinstance(verdict, str) and verdict):
+        return verdict
+    raise ConfigError(f"{function} must return the problem as text, or None for a right file, and not {verdict!r:.60}")
+
+
+def outputs_of(run: Run, inputs: list[Tensor]) -> list[Tensor]:
+    """A runtime may return tensors or NumPy arrays, in any container."""
+    with torch.no_grad():
+        return tensors_in(map_leaves(lambda y: torch.tensor(y) if isinstance(y, np.ndarray) else y, run(inputs)))
+
+
 @dataclass(frozen=True)
 class Draft:
     """A file that is written, but not yet checked and moved into place.
@@ -66,77 +89,72 @@ class Draft:
     path: Path
     notes: Any = None
     rounds_float_inputs: bool = False
+    findings: list[Finding] = field(default_factory=list, init=False)
 
     def find_problem(
         self, runtime: str, load: Callable[[Path], Run], compare: Comparison = Outcome.beyond_ties
     ) -> str | None:
         """The first way in which the file, as `load` runs it, is not the student. `runtime` is for the message."""
+        self.findings.append(self._find(runtime, load, compare))
+        return self.findings[-1].problem
+
+    def _find(self, runtime: str, load: Callable[[Path], Run], compare: Comparison) -> Finding:
         try:
             run = load(self.path)
         except Exception as error:
-            return str(self.job.refusal(f"{runtime} cannot load the file: {whole_reason(error)}"))
+            return Finding(str(self.job.refusal(f"{runtime} cannot load the file: {whole_reason(error)}")), error)
         with rounding_once(self.job.reference):
             for trial in progress(self.job.trials(), "verifying"):
-                if problem := self._try(trial, run, compare):
-                    return self._in_full(problem, runtime, trial.sizes)
+                problem, cause = self._try(trial, run, compare)
+                if problem:
+                    return Finding(self._in_full(problem, runtime, trial.sizes), cause)
         for sizes in undeclared_sizes(self.job.interface):
             if problem := self._unless_it_raises(run, sizes):
-                return self._in_full(problem, runtime, sizes)
-        return None
+                return Finding(self._in_full(problem, runtime, sizes))
+        return _NO_PROBLEM
 
-    def _try(self, trial: Trial, run: Run, compare: Comparison) -> str | None:
-        problem = None
+    def _try(self, trial: Trial, run: Run, compare: Comparison) -> Finding:
+        finding = _NO_PROBLEM
         for draw in trial.draws:
             call = in_float32(draw(self.job.interface.resized(trial.sizes)))
-            problem = self._problem_at(call, trial, run, compare)
-            if problem is None:
+            finding = self._finding_at(call, trial, run, compare)
+            if finding.problem is None:
                 break
-        return problem
+        return finding
 
-    def _problem_at(self, call: Call, trial: Trial, run: Run, compare: Comparison) -> str | None:
+    def _finding_at(self, call: Call, trial: Trial, run: Run, compare: Comparison) -> Finding:
+        pairs = zip(tensors_in(call), tensors_in(self.job.interface.example), strict=True)
         actual: list[Tensor] = []
         failure = None
         try:
-            actual = self._outputs(run, call)
-        except Crash as crash:
-            return whole_reason(crash) if self._is_allowed(call) else None
+            actual = outputs_of(run, [x.to(like.dtype, copy=True) for x, like in pairs])
         except Exception as error:
-            if trial.is_edge:
-                return None
-            failure = whole_reason(error)
+            failure = Finding(whole_reason(error), error)
+        has_crashed = failure is not None and isinstance(failure.cause, Crash)
+        if failure and trial.is_edge and not has_crashed:
+            return _NO_PROBLEM
 
         student = self.job.intermediates.wrap(self.job.reference, actual)
         try:
             expected = tensors_in(call.dry_run(student))
         except GuardError as error:
-            # Capture has looked into the guards that a size of one breaks.
-            if failure or 1 in trial.sizes.values():
-                return None
-            return f"it gives a result although {error}"
+            if failure:  # The file is right to raise an error here, but not to crash.
+                return failure if has_crashed else _NO_PROBLEM
+            if 1 in trial.sizes.values():  # Capture has looked into the guards that a size of one breaks.
+                return _NO_PROBLEM
+            return Finding(f"it gives a result although {error}")
         except Exception:  # The file need not take what the model does not.
-            return None
+            return _NO_PROBLEM
         if failure:
             return failure
         if trial.sizes and any(y.isnan().any() for y in expected):  # The model has no answer at this size.
-            return None
+            return _NO_PROBLEM
+        if len(actual) != len(expected):
+            return Finding(f"it gives {len(actual)} tensors or arrays instead of {len(expected)}")
         # A runtime resizes a detector's pictures less exactly than a close comparison would need.
         is_rough = trial.is_rough or bool(self.job.intermediates.names)
-        return compare(Outcome(student, call, expected, actual, is_rough, self.rounds_float_inputs))
-
-    def _is_allowed(self, call: Call) -> bool:
-        """Whether the model takes this call. A broken guard counts, since the file should then raise, and not crash."""
-        try:
-            call.dry_run(self.job.reference)
-        except GuardError:
-            return True
-        except Exception:
-            return False
-        return True
-
-    def _outputs(self, run: Run, call: Call) -> list[Tensor]:
-        pairs = zip(tensors_in(call), tensors_in(self.job.interface.example), strict=True)
-        with torch.no_grad():
-            return tensors_in(run([x.to(like.dtype, copy=True) for x, like in pairs]))
+        verdict = compare(Outcome(student, call, expected, actual, is_rough, self.rounds_float_inputs))
+        return Finding(checked_verdict(verdict, "a comparison"))
 
     def _unless_it_raises(self, run: Run, sizes: Sizes) -> str | None:
         try:

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from fxquant.errors import ConfigError, ExportError
-from fxquant.export.checking import Draft
+from fxquant.export.checking import Draft, Finding, checked_verdict
 from fxquant.export.faults import naming_the_op
 from fxquant.export.interface import FreeDims
 from fxquant.export.job import ExportJob, Run
@@ -55,7 +55,7 @@ class Runtime(ABC):
 
     @abstractmethod
     def load(self, path: Path) -> Run:
-        """A function from a list of input tensors to the output tensors, which reads nothing but the file."""
+        """A function from a list of input tensors to the outputs, as tensors or arrays, that reads only the file."""
 
     def check(self, draft: Draft) -> str | None:
         """Why the file is wrong, or None. By default the loaded file must give the student's results."""
@@ -127,12 +127,21 @@ class Runtime(ABC):
 
     def write_and_check(self, job: ExportJob, path: Path, verify: bool) -> None:
         notes = self.write(job, path)
+        if not path.is_file():
+            raise ExportError(f"{self.name}.write must make a file at the path that it is given")
         if verify or job.has_python:  # Nothing else would show that an opaque module's branch was frozen.
             self.require_right(Draft(job, path, notes))
 
     def require_right(self, draft: Draft) -> None:
-        if problem := self.check(draft):
-            raise Unverified(problem)
+        problem = checked_verdict(self.check(draft), f"{self.name}.check")
+        # The last comparison counts even if `check` forgot to return its result.
+        last = draft.findings[-1] if draft.findings else Finding(None)
+        if problem or last.problem:
+            raise Unverified(problem or last.problem) from last.cause
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Runtime":
+        """Copies of a student share their runtime, which may hold a library or a device that cannot be copied."""
+        return self
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"

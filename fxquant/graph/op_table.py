@@ -98,6 +98,7 @@ _AVG_POOL = {
     "kernel_size": None, "stride": None, "padding": 0, "ceil_mode": False, "count_include_pad": True,
     "divisor_override": None,
 }
+_ADAPTIVE = {"output_size": None}
 _DROPOUT = {"p": 0.5, "training": True}
 _REDUCTION = {"dim": None, "keepdim": False}
 
@@ -170,9 +171,9 @@ OP_TABLE = (
     _op("avg_pool", nn.AvgPool1d, F.avg_pool1d, traits=_SPATIAL, options=_AVG_POOL),
     _op("avg_pool", nn.AvgPool2d, F.avg_pool2d, traits=_SPATIAL, options=_AVG_POOL),
     _op("avg_pool", nn.AvgPool3d, F.avg_pool3d, traits=_SPATIAL, options=_AVG_POOL),
-    _op("adaptive_avg_pool", nn.AdaptiveAvgPool1d, F.adaptive_avg_pool1d, traits=_SPATIAL),
-    _op("adaptive_avg_pool", nn.AdaptiveAvgPool2d, F.adaptive_avg_pool2d, traits=_SPATIAL),
-    _op("adaptive_avg_pool", nn.AdaptiveAvgPool3d, F.adaptive_avg_pool3d, traits=_SPATIAL),
+    _op("adaptive_avg_pool", nn.AdaptiveAvgPool1d, F.adaptive_avg_pool1d, traits=_SPATIAL, options=_ADAPTIVE),
+    _op("adaptive_avg_pool", nn.AdaptiveAvgPool2d, F.adaptive_avg_pool2d, traits=_SPATIAL, options=_ADAPTIVE),
+    _op("adaptive_avg_pool", nn.AdaptiveAvgPool3d, F.adaptive_avg_pool3d, traits=_SPATIAL, options=_ADAPTIVE),
     _op("resize", nn.Upsample, nn.UpsamplingNearest2d, nn.UpsamplingBilinear2d, F.interpolate,
         traits=_SPATIAL,
         options={"size": None, "scale_factor": None, "mode": "nearest", "align_corners": None,

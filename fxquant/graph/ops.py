@@ -176,13 +176,15 @@ class Op:
         options = self.row.options
         if position is None and default is None:
             default = options.get(name)
-        if self.module is not None:
-            return getattr(self.module, name, default)
-        if name in self.node.kwargs:
+        if self.module is not None and hasattr(self.module, name):
+            return getattr(self.module, name)
+        if self.module is None and name in self.node.kwargs:
             return self.node.kwargs[name]
+        if position is None and name not in options:
+            raise ConfigError(f"{self} has no known argument `{name}`; write option({name!r}, position, default)")
+        if self.module is not None:
+            return default
         if position is None:
-            if name not in options:
-                raise ConfigError(f"{self} has no known argument `{name}`; write option({name!r}, position, default)")
             position = 1 + list(options).index(name)
         return self.node.args[position] if position < len(self.node.args) else default
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx, nn
 
+from fxquant.export import Runtime
 from fxquant.formats import Format, IntFormat
 from fxquant.formats.float8 import FLOAT8_FORMATS
 from fxquant.graph.redaction import RedactedTensor, holds_path
@@ -83,6 +84,9 @@ class Writer:
             return {"stand_in": self.plain(list(vars(value).values()))}
         if isinstance(value, Format) and built_in_format(value.name) == value:
             return {"format": value.name}
+        if isinstance(value, Runtime):  # Its attributes may be paths or keys, so the caller brings the object itself.
+            self.incomplete.append(value)
+            return {"runtime": self.name_of(type(value))}
         if isinstance(value, enum.Enum):
             return {"enum": [self.name_of(type(value)), value.name]}
         if inspect.isclass(value) or inspect.isfunction(value) or inspect.isbuiltin(value):
@@ -178,6 +182,8 @@ class Reader:
                 return self.user_code.find(cls).__members__[name]
             case {"named": name}:
                 return self.user_code.find(name)
+            case {"runtime": name}:
+                return self.user_code.instance(name, "its runtime")
             case {"object": record}:
                 return self._object(record)
         return self._literal(value, self.anything)

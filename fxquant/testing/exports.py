@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from fxquant.errors import AccuracyError, ConfigError, ExportError, GuardError, unless_out_of_memory
 from fxquant.export import Runtime
+from fxquant.export.checking import outputs_of
 from fxquant.export.interface import input_names_of
 from fxquant.export.isolation import Crash
 from fxquant.export.job import Run
@@ -213,8 +214,7 @@ def _compare(model: nn.Module, student: nn.Module, run: Run, call: Call, may_rai
         rounded = unrounded = []
         may_raise = True
     try:
-        with torch.no_grad():
-            actual = tensors_in(run(tensors_in(call.copy())))
+        actual = outputs_of(run, tensors_in(call.copy()))
     except Exception as error:
         if may_raise and not isinstance(error, Crash):
             return

@@ -13,7 +13,7 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHe
 from torchvision.ops import MultiScaleRoIAlign
 
 import fxquant as fq
-from fxquant.export import taps
+from fxquant.export import intermediates
 
 SIZES = {"min_size": 58, "max_size": 128, "image_mean": [0.5] * 3, "image_std": [0.3] * 3}
 
@@ -81,8 +81,8 @@ def test_detections_match_in_any_order_but_not_with_one_missing():
     swapped, repeated = (
         {key: x[order] for key, x in own.items()} for order in ([1, 0, *range(2, 9)], [1, *range(1, 9)])
     )
-    torch.testing.assert_close(taps._in_order_of(own, swapped), swapped)
-    assert taps._in_order_of(own, repeated) is own
+    torch.testing.assert_close(intermediates._in_order_of(own, swapped), swapped)
+    assert intermediates._in_order_of(own, repeated) is own
 
 
 def test_a_detector_whose_head_has_a_loss_is_scripted(tmp_path):
@@ -146,5 +146,5 @@ def test_a_cut_that_cannot_be_made_says_why(names, cause):
 
 
 def test_equal_scores_are_moved_apart_even_behind_a_softmax():
-    scores = taps._without_ties(torch.zeros(1, 200, 3, dtype=torch.float64)).softmax(2)[0, :, 1]
+    scores = intermediates._without_ties(torch.zeros(1, 200, 3, dtype=torch.float64)).softmax(2)[0, :, 1]
     assert scores.sort().values.diff().median() > 1e-6

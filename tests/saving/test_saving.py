@@ -166,10 +166,10 @@ def test_a_model_may_change_where_the_file_does_not_need_it(tmp_path):
 class Window(fq.Leaf):
     def __init__(self):
         super().__init__()
-        self.power, self.intermediates, self.shape = 1, torch.rand(8), lambda x: x.abs()
+        self.power, self.taps, self.shape = 1, torch.rand(8), lambda x: x.abs()
 
     def forward(self, x):
-        return self.shape(x) ** self.power * self.intermediates
+        return self.shape(x) ** self.power * self.taps
 
 
 def test_a_leaf_has_its_settings_from_the_file_and_its_code_from_the_model(tmp_path):

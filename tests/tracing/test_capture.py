@@ -169,11 +169,11 @@ def test_hooks_stay_in_the_computation():
 class TapsItsChild(nn.Module):
     def __init__(self):
         super().__init__()
-        self.body, self.intermediates = unit(), {}
-        self.body[0].register_forward_hook(lambda _, args, y: self.intermediates.update(y=y))
+        self.body, self.taps = unit(), {}
+        self.body[0].register_forward_hook(lambda _, args, y: self.taps.update(y=y))
 
     def forward(self, x):
-        return self.body(x) + self.intermediates["y"]
+        return self.body(x) + self.taps["y"]
 
 
 def test_a_hook_that_closes_over_the_model_follows_the_copy():

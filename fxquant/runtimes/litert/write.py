@@ -10,6 +10,7 @@ from fxquant.export.job import Run
 from fxquant.export.runtime import InputShapes
 from fxquant.runtimes.litert import check, run
 from fxquant.runtimes.litert.translation import Translation
+from fxquant.targets import target_of
 
 
 class LiteRT(Runtime):
@@ -44,7 +45,11 @@ class LiteRT(Runtime):
         return check.load(path.read_bytes(), check.XNNPACK, self.channels_last)
 
     def check(self, draft: Draft) -> str | None:
-        return check.find_problem(draft)
+        problem = check.find_problem(draft)
+        target = target_of(draft.job.model)
+        if problem and target.runtime != "litert":
+            return f"{problem}\nThe student was made for the target '{target.name}'. Quantize with target='litert'."
+        return problem
 
     def input_shapes(self, path: Path) -> InputShapes:
         return run.input_shapes(path, self.channels_last)

@@ -10,7 +10,10 @@ from torch import Tensor, fx, nn
 
 from fxquant.graph.ops import Op
 from fxquant.patterns import Replace, op, rule
+from fxquant.targets.affine import affine_as_conv
 from fxquant.targets.formulas import with_gain_and_bias
+from fxquant.targets.gates import GATE_RULES
+from fxquant.targets.integer_rules import decompose_activation, expose_slopes, pad_as_function, square_by_product
 from fxquant.targets.norms import gain_and_bias_of
 
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
@@ -117,3 +120,16 @@ def normalize_as_layer_norm(norm: Op) -> Replace | None:
     if not norm.shape or not isinstance(axis, int):
         return None
     return Replace(_UnitLength(axis, norm.shape[axis], norm.option("eps")), inline=True)
+
+
+RULES = (
+    *GATE_RULES,
+    split_off_gains,
+    normalize_as_layer_norm,
+    affine_as_conv,
+    decompose_activation,
+    square_by_product,
+    quantize_numbers,
+    expose_slopes,
+    pad_as_function,
+)

@@ -1,16 +1,14 @@
 """Qualcomm's Hexagon NPU (HTP), through ONNX Runtime's QNN provider: unsigned activations of 8 or 16 bits.
 
 An op that the provider takes in Q/DQ form needs only its kind in `_OWN_RANGE`, and any limits in `_why_not`.
+Any other op needs only a rule in `rules.py`, which writes it in terms of those.
 """
 
 from fxquant.formats import IntFormat, Scheme
 from fxquant.graph.op_table import Trait
 from fxquant.graph.ops import Op
 from fxquant.nn import QuantLayer
-from fxquant.runtimes.qnn.rules import normalize_as_layer_norm, quantize_numbers, split_off_gains
-from fxquant.targets.affine import affine_as_conv
-from fxquant.targets.gates import GATE_RULES
-from fxquant.targets.integer_rules import decompose_activation, expose_slopes, pad_as_function, square_by_product
+from fxquant.runtimes.qnn.rules import RULES
 from fxquant.targets.kernel import X86_PAIR_LIMIT, Kernel
 from fxquant.targets.kinds import LAYER_KINDS
 from fxquant.targets.target import Target
@@ -74,17 +72,7 @@ def _why_not_pool(found: Op, source: tuple[int, ...], result: tuple[int, ...]) -
 QNN = Target(
     "qnn",
     runtime="qnn",
-    rules=(
-        *GATE_RULES,
-        split_off_gains,
-        normalize_as_layer_norm,
-        affine_as_conv,
-        decompose_activation,
-        square_by_product,
-        quantize_numbers,
-        expose_slopes,
-        pad_as_function,
-    ),
+    rules=RULES,
     kernels={
         **{kind: [Kernel(inputs, _WEIGHTS) for inputs in _ACTIVATIONS] for kind in LAYER_KINDS},
         **{kind: [Kernel(inputs) for inputs in _ACTIVATIONS] for kind in _OWN_RANGE},
