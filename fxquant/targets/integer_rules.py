@@ -77,7 +77,8 @@ def max_without_indices(largest: Op, part: Op) -> Replace | None:
 
 @rule(op(*_PADS)("pad"))
 def pad_as_function(pad: Op) -> Replace:
-    function = partial(F.pad, pad=pad.module.padding, mode=_PADS[pad.spelling], value=pad.option("value"))
+    value = getattr(pad.module, "value", None)  # Only a constant padding has one.
+    function = partial(F.pad, pad=pad.module.padding, mode=_PADS[pad.spelling], value=value)
     return Replace(_Formula(function), inline=True)
 
 
