@@ -16,7 +16,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 import fxquant as fq
 from benchmarks.device_runs import Trial, parse
 from benchmarks.measures import in_turns
-from fxquant.runtimes.executorch.backend import load
+from fxquant.runtimes.executorch.run import load
 from tests.pte_contents import Contents
 
 
@@ -42,7 +42,7 @@ def rows_of(trial: Trial) -> list[list[str]]:
         "fxquant": lambda path: fq.export_executorch(trial.student("executorch"), trial.example, path),
     }
     paths = {name: trial.file(f"{name}.pte", write) for name, write in writers.items()}
-    runs = {name: load(path.read_bytes()) for name, path in paths.items()}
+    runs = {name: load(str(path)) for name, path in paths.items()}
     times = in_turns({name: partial(run, [trial.example]) for name, run in runs.items()})
     rows = []
     for name in ("PT2E", "fxquant"):

@@ -125,7 +125,8 @@ def _described(batches: GraphBatches, name: str) -> str:
     else:
         count = f"{len(calls)} batches"
         shapes = [list(x.shape) for x in inputs]
-    text = f"{count} such as {', '.join(map(str, shapes))}"
+    distinct = dict.fromkeys(map(str, shapes))  # A text's token ids and its mask have one shape.
+    text = f"{count} with inputs of shape {' and '.join(distinct)}"
     return f"{text}: {name}" if name else text
 
 
