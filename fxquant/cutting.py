@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx, nn
 
 from fxquant.errors import ConfigError, ModelError, nearest
-from fxquant.graph import analysis, nodes
+from fxquant.graph import analysis, dataflow, nodes
 from fxquant.graph.batch_axes import find_batch_axes
 from fxquant.graph.calls import Call
 from fxquant.graph.copying import clone
@@ -94,7 +94,7 @@ def _ops_inside(graph: Captured, name: str) -> list[Op]:
 
 
 def _after_rounding(op: Op) -> Op:
-    readers = [op.at(reader) for reader in analysis.readers(op.node)]
+    readers = [op.at(reader) for reader in dataflow.readers(op.node)]
     return readers[0] if len(readers) == 1 and isinstance(readers[0].module, ActivationQuantizer) else op
 
 
@@ -104,7 +104,7 @@ def _outputs_of(editor: Editor, name: str) -> Any:
     members = {op.node for op in inside}
 
     def is_read_outside(op: Op) -> bool:
-        readers = (op.at(node) for node in analysis.readers(op.node) if node not in members)
+        readers = (op.at(node) for node in dataflow.readers(op.node) if node not in members)
         return any(not isinstance(each.module, ADDED_AFTER_AN_OP) or is_read_outside(each) for each in readers)
 
     found = [_as_the_model_has_it(editor, op, name) for op in inside if op.shape is not None and is_read_outside(op)]
@@ -116,7 +116,7 @@ def _as_the_model_has_it(editor: Editor, op: Op, name: str) -> fx.Node:
     layer = op.module
     node = _after_rounding(op).node
     graph = editor.graph.graph
-    if node in analysis.overwritten_nodes(editor.graph):  # Later code, such as a decoder, may work in place.
+    if node in dataflow.overwritten_nodes(editor.graph):  # Later code, such as a decoder, may work in place.
         with graph.inserting_after(node):
             node = graph.call_method("clone", (node,))
     if not isinstance(layer, QuantLayer):
@@ -141,7 +141,7 @@ def _is_scaled(op: Op, known: dict[fx.Node, bool]) -> bool:
         return bool((op.module.output_factors != 1).any())
     if op.node not in known:
         sources = (op.at(node) for node in op.node.all_input_nodes if node.meta.get("shape") is not None)
-        is_scaled = not analysis.reads_only_size(op.node) and any(_is_scaled(each, known) for each in sources)
+        is_scaled = not dataflow.reads_only_size(op.node) and any(_is_scaled(each, known) for each in sources)
         known[op.node] = is_scaled != isinstance(op.module, ChannelScale)  # A ChannelScale begins or ends a scaling.
     return known[op.node]
 

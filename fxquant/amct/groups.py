@@ -7,7 +7,7 @@ from torch import fx
 
 from fxquant.amct.arguments import require_known
 from fxquant.errors import ConfigError
-from fxquant.graph.analysis import ancestors, readers
+from fxquant.graph.dataflow import ancestors, readers
 from fxquant.graph.layers import Geometry
 from fxquant.graph.module import Captured
 from fxquant.graph.op_table import Trait, kinds_with

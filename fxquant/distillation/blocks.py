@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 
 from fxquant.errors import ConfigError
-from fxquant.graph.analysis import readers, reads_only_size
+from fxquant.graph.dataflow import readers, reads_only_size
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops, ops
 from fxquant.nn import QuantLayer

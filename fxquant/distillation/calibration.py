@@ -13,8 +13,8 @@ from torch import Tensor
 from fxquant.algorithms import RangeEstimator, fit_scales
 from fxquant.errors import DataError, PassError
 from fxquant.formats import Rounded
-from fxquant.graph.analysis import readers
 from fxquant.graph.calls import Call
+from fxquant.graph.dataflow import readers
 from fxquant.graph.info import info_of
 from fxquant.graph.layers import widened
 from fxquant.graph.module import Captured

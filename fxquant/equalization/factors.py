@@ -9,7 +9,7 @@ from torch import Tensor
 from fxquant.equalization import noise
 from fxquant.equalization.channels import ChannelsByNode
 from fxquant.equalization.sites import Site
-from fxquant.graph.analysis import readers
+from fxquant.graph.dataflow import readers
 from fxquant.graph.ops import Op
 
 _ROUNDS = 2  # A tensor after a gate carries the factors of two sites, so each site must see the other's choice.

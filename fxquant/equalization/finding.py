@@ -8,7 +8,7 @@ from torch import fx
 
 from fxquant.equalization.reach import Reach, channel_axis_of, reach_of
 from fxquant.equalization.sites import Site, read_only_in_float
-from fxquant.graph.analysis import readers
+from fxquant.graph.dataflow import readers
 from fxquant.graph.module import Captured
 from fxquant.graph.neighbors import output_of, producer_of
 from fxquant.graph.ops import Op, ops

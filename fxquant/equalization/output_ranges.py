@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.equalization.sites import read_only_in_float
-from fxquant.graph.analysis import ancestors, readers
+from fxquant.graph.dataflow import ancestors, readers
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.neighbors import output_of

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from fxquant.graph.analysis import evaluate, readers
+from fxquant.graph.analysis import evaluate
+from fxquant.graph.dataflow import readers
 from fxquant.graph.neighbors import output_of, spatial_mean_axes
 from fxquant.graph.op_table import Trait
 from fxquant.graph.ops import Op

@@ -8,16 +8,13 @@ from torch import Tensor, nn
 
 from fxquant.equalization.reach import Reach
 from fxquant.formats import Scheme
-from fxquant.graph.analysis import ancestors, overwritten_nodes, readers
+from fxquant.graph.dataflow import ancestors, overwritten_nodes, readers
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured
 from fxquant.graph.neighbors import output_of, producer_of
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ChannelClip, ChannelGain, ChannelScale, QuantLayer
 from fxquant.placement.grids import RUNS_ON_INTEGERS, grids_of, quantizers_of
-
-_SMOOTHING = "_smoothing"
-"""The suffix in the name of a product that puts factors in. In a stored student, only this tells it from the others."""
 
 
 @dataclass
@@ -138,7 +135,7 @@ def _scale_ahead(site: Site, editor: Editor, earlier_modules: set[nn.Module]) ->
     if can_merge:
         source.module.factors *= factors
     else:
-        scale = editor.add(ChannelScale(factors), layers[0].path + _SMOOTHING)
+        scale = editor.add(ChannelScale(factors, is_smoothing=True), f"{layers[0].path}_smoothing")
         editor.insert_after(source.node, scale, [op.node for op in scaled])
     if tensor.kind == "quantize":  # Its limits held for the values before scaling. Only a limit of zero still holds.
         low, high = tensor.module.limits
@@ -162,17 +159,12 @@ def _clip_by_channel(old: Op, factors: Tensor, stretch: float, editor: Editor) -
     old.node.replace_all_uses_with(editor.call(clip, (old.operands[0],), old.node, old.node))
 
 
-def _is_smoothing(op: Op) -> bool:
-    """Whether it is a product that `_scale_ahead` added."""
-    return isinstance(op.module, ChannelScale) and _SMOOTHING in op.path
-
-
 @torch.no_grad()
 def drop_needless_products(graph: Captured) -> None:
     """Ahead of layers that no longer round their input, a `ChannelScale` only makes their weights uneven."""
     editor = Editor(graph)
     for op in ops(graph):
-        if not _is_smoothing(op):
+        if not (isinstance(op.module, ChannelScale) and op.module.is_smoothing):
             continue
         following = [op.at(node).module for node in readers(op.node)]
         if all(isinstance(each, QuantLayer) and not each.precision.activations for each in following):

@@ -12,7 +12,7 @@ from typing import Any
 from fxquant.errors import Error
 from fxquant.export.job import ExportJob
 from fxquant.export.refusals import Unverified
-from fxquant.graph import analysis
+from fxquant.graph import dataflow
 from fxquant.graph.copying import clone
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured
@@ -87,7 +87,7 @@ def _up_to(model: Captured, last: Op) -> Captured:
     end = next(index for index, op in enumerate(found, 1) if op.node.name == last.node.name)
     rest = [op.node for op in found[end:]]
     computed = [op for op in found[:end] if op.spelling is not None and op.shape is not None and not op.is_constant]
-    results = [op.node for op in computed if not set(rest).isdisjoint(analysis.readers(op.node))]
+    results = [op.node for op in computed if not set(rest).isdisjoint(dataflow.readers(op.node))]
     editor = Editor(part)
     part.graph.output_node().args = (tuple(results or [op.node for op in computed[-1:]]),)
     for node in reversed(rest[:-1]):

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from fxquant.graph import analysis, nodes
+from fxquant.graph import analysis, dataflow, nodes
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured, CapturedGraph, Scope, shallow_copy
 from fxquant.graph.ops import Op, ops
@@ -24,7 +24,7 @@ def at_fixed_sizes(model: Captured, example: Call) -> Captured:
     for op in ops(model):
         rewriter.known[op.node] = rewriter.replacement_of(op)
     result = Captured.around(shallow_copy(model, Scope), rewriter.graph)
-    analysis.remove_dead_code(result)
+    dataflow.remove_dead_code(result)
     result.recompile()
     analysis.annotate(result, Call(tuple(tensors_in(example))))
     return result
@@ -61,7 +61,7 @@ class _Rewriter:
 
     def _is_settled(self, node: fx.Node) -> bool:
         """Whether its result is the same for all inputs of these sizes."""
-        if analysis.reads_only_size(node) or node.target in (len, nodes.when_training):
+        if dataflow.reads_only_size(node) or node.target in (len, nodes.when_training):
             return True
         return not any(_nodes_in(self.known[source]) for source in node.all_input_nodes)
 

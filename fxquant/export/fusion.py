@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxquant.graph.analysis import overwritten_nodes, readers
+from fxquant.graph.dataflow import overwritten_nodes, readers
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured
 from fxquant.graph.op_table import Trait

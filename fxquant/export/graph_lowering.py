@@ -9,7 +9,7 @@ from fxquant.errors import ExportError
 from fxquant.export.embeddings import IntegerEmbedding, TiedIntegerEmbedding
 from fxquant.export.fusion import fold_smoothing, join_siblings
 from fxquant.export.lowering import DynamicGrid, FixedGrid, IntegerLayer, Primitives
-from fxquant.graph import analysis
+from fxquant.graph import analysis, dataflow
 from fxquant.graph.editing import Editor, swap_modules
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, Scope, is_plain_name, regions
@@ -94,7 +94,7 @@ def _lower_graph(graph: Captured, prefix: str, primitives: Primitives) -> _Lower
     on_uniform_grid = {
         node: op.module for node, op in grids_of(found).items() if op.module in grids and op.module.grid.is_uniform
     }
-    overwritten = analysis.overwritten_nodes(graph)
+    overwritten = dataflow.overwritten_nodes(graph)
 
     layers: _LoweredLayers = {}
     for op in found:
@@ -110,12 +110,12 @@ def _lower_graph(graph: Captured, prefix: str, primitives: Primitives) -> _Lower
         elif isinstance(op.module, QuantLayer) and op.module.weight_quantizer.enabled:
             weight_quantizer = op.module.weight_quantizer
             layers[weight_quantizer] = _lower_layer(op, grids, editor, primitives)
-        elif node in on_uniform_grid and analysis.readers(node):
+        elif node in on_uniform_grid and dataflow.readers(node):
             # A runtime moves integers through an op only if it finds the same grid on both sides.
             if op.kind in ("identity", "dropout"):
                 node.replace_all_uses_with(op.operands[0])
             else:
-                editor.insert_after(node, grid_paths[on_uniform_grid[node]], analysis.readers(node))
+                editor.insert_after(node, grid_paths[on_uniform_grid[node]], dataflow.readers(node))
     editor.finish(annotate=False)
     return layers
 
@@ -133,7 +133,7 @@ def _lowered_quantizer(quantizer: ActivationQuantizer, primitives: Primitives) -
 def _lower_layer(op: Op, grids: dict[Any, Any], editor: Editor, primitives: Primitives) -> IntegerLayer:
     """Make the op call an `IntegerLayer`. `grids` has the lowered form of each activation quantizer."""
     source, sink = quantizers_of(op)
-    output_readers = [op.at(reader).module for reader in analysis.readers(output_of(op).node)]
+    output_readers = [op.at(reader).module for reader in dataflow.readers(output_of(op).node)]
     output_grid = grids.get(sink) if output_readers == [sink] else None
     layer = IntegerLayer(op, op.module.integers(source, sink), grids.get(source), output_grid, primitives)
     inputs = op.node.args[:1]

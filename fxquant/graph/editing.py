@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from fxquant.graph import analysis
+from fxquant.graph import analysis, dataflow
 from fxquant.graph.info import info_of
 from fxquant.graph.module import ANCHOR, Captured, Scope, fetch, join
 from fxquant.internals.torch import buffer_dict, child_dict, member_dicts, parameter_dict, set_member_dicts
@@ -64,9 +64,9 @@ class Editor:
     def finish(self, annotate: bool = True) -> None:
         """Remove dead code and unused modules, and give the new modules their names."""
         graph = self.graph
-        analysis.remove_dead_code(graph)
+        dataflow.remove_dead_code(graph)
         uses = [node for node in graph.graph.nodes if node.op in ("call_module", "get_attr")]
-        used = {node.target for node in uses if not analysis.is_mode_flag(node)}
+        used = {node.target for node in uses if not dataflow.is_mode_flag(node)}
         read = [node.target for node in uses if node.op == "get_attr" and node.target in used]
         occupied = used | {path.rpartition(".")[0] for path in read}
         ancestors = _ancestors(used)

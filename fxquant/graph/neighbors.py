@@ -1,6 +1,6 @@
 """Small questions about an op and its neighbors, which placement, equalization and lowering all ask."""
 
-from fxquant.graph.analysis import readers
+from fxquant.graph.dataflow import readers
 from fxquant.graph.ops import Op
 
 

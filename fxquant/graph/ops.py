@@ -9,7 +9,8 @@ import torch
 from torch import fx, nn
 
 from fxquant.errors import ConfigError
-from fxquant.graph.analysis import constant_value, is_impure, overwritten_nodes, target_name
+from fxquant.graph.analysis import constant_value
+from fxquant.graph.dataflow import is_impure, overwritten_nodes, target_name
 from fxquant.graph.module import fetch, join, regions
 from fxquant.graph.op_table import Row, Trait, kind_of_spelling, row_of
 from fxquant.graph.trees import map_tensors

@@ -29,9 +29,12 @@ class ChannelScale(Leaf):
     """Divides by `factors` where no neighboring layer could absorb them."""
 
     factors: Tensor
+    is_smoothing = False
+    """Whether it stands ahead of layers that take the factors out again, and so serves only their input quantizer."""
 
-    def __init__(self, factors: Tensor) -> None:
+    def __init__(self, factors: Tensor, is_smoothing: bool = False) -> None:
         super().__init__()
+        self.is_smoothing = is_smoothing
         self.register_buffer("factors", factors)
 
     def forward(self, x: Tensor) -> Tensor:

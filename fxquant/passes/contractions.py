@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from fxquant.graph.analysis import ancestors
+from fxquant.graph.dataflow import ancestors
 from fxquant.graph.module import Captured, fetch
 from fxquant.graph.ops import Op, ops
 

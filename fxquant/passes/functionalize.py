@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from fxquant.graph.analysis import readers
+from fxquant.graph.dataflow import readers
 from fxquant.graph.editing import Editor
 from fxquant.graph.ops import Op, ops
 from fxquant.internals.torch import child_dict

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.graph import nodes
-from fxquant.graph.analysis import ancestors, constant_value, is_mode_flag, readers, target_name
+from fxquant.graph.analysis import constant_value
+from fxquant.graph.dataflow import ancestors, is_mode_flag, readers, target_name
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import fetch, join, shallow_copy
 from fxquant.graph.op_table import Trait

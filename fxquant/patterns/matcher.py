@@ -11,7 +11,7 @@ from typing import Any
 from torch import fx, nn
 
 from fxquant.errors import Error, PassError, summary
-from fxquant.graph.analysis import is_mode_flag, readers, reads_only_size, writes_in_place
+from fxquant.graph.dataflow import is_mode_flag, readers, reads_only_size, writes_in_place
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import Op, ops
 from fxquant.patterns.language import Found

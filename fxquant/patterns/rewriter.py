@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx, nn
 
 from fxquant.errors import PassError, summary
-from fxquant.graph.analysis import writes_in_place
+from fxquant.graph.dataflow import writes_in_place
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured, Scope, join, shallow_copy
 from fxquant.graph.nodes import Leaf

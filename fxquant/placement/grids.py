@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import fx
 
-from fxquant.graph.analysis import constant_value, is_impure, overwritten_nodes, reads_only_size
+from fxquant.graph.analysis import constant_value
+from fxquant.graph.dataflow import is_impure, overwritten_nodes, reads_only_size
 from fxquant.graph.op_table import Trait
 from fxquant.graph.ops import Op
 from fxquant.nn import ActivationQuantizer, QuantLayer

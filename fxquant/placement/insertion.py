@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from fxquant.graph.analysis import readers
+from fxquant.graph.dataflow import readers
 from fxquant.graph.editing import Editor, swap_modules
 from fxquant.graph.module import Captured
 from fxquant.graph.neighbors import producer_of

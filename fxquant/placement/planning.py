@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from torch import fx
 
 from fxquant.formats import Scheme
-from fxquant.graph.analysis import overwritten_nodes, readers
+from fxquant.graph.dataflow import overwritten_nodes, readers
 from fxquant.graph.module import Captured
 from fxquant.graph.neighbors import spatial_mean_axes
 from fxquant.graph.op_table import Trait

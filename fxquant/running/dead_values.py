@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxquant.graph.analysis import readers
+from fxquant.graph.dataflow import readers
 from fxquant.graph.ops import Op
 from fxquant.nn import QuantLayer
 

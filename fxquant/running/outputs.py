@@ -8,7 +8,7 @@ from torch import Tensor, fx
 
 from fxquant.algorithms.kinds import CLASSES, KINDS, Kind
 from fxquant.algorithms.metrics import Loss
-from fxquant.graph import analysis
+from fxquant.graph import analysis, dataflow
 from fxquant.graph.calls import Call
 from fxquant.graph.info import info_of
 from fxquant.graph.module import OPAQUE, Captured
@@ -121,7 +121,7 @@ def _has_layers(op: Op) -> bool:
 
 
 def _value_sources(node: fx.Node) -> list[fx.Node]:
-    return [] if analysis.reads_only_size(node) else node.all_input_nodes
+    return [] if dataflow.reads_only_size(node) else node.all_input_nodes
 
 
 def _noisy_nodes(graph: Captured) -> set[fx.Node]:
@@ -136,7 +136,7 @@ def _noisy_nodes(graph: Captured) -> set[fx.Node]:
 def _nodes_before_layers(graph: Captured) -> set[fx.Node]:
     before: set[fx.Node] = set()
     for op in reversed(ops(graph)):
-        if any(reader in before or _has_layers(op.at(reader)) for reader in analysis.readers(op.node)):
+        if any(reader in before or _has_layers(op.at(reader)) for reader in dataflow.readers(op.node)):
             before.add(op.node)
     return before
 
@@ -174,7 +174,7 @@ def _is_discrete(op: Op) -> bool:
 def _axis_of_choice(op: Op) -> int | None:
     """The axis along which the tensor's readers only choose, if that is all that they do."""
     axes = set()
-    for reader in map(op.at, analysis.readers(op.node)):
+    for reader in map(op.at, dataflow.readers(op.node)):
         if reader.kind not in _CHOICES or not op.shape:
             return None
         axis = reader.option("dim")

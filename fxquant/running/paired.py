@@ -19,7 +19,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, fx, nn
 
-from fxquant.graph import analysis
+from fxquant.graph import analysis, dataflow
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured, fetch
 from fxquant.graph.nodes import Observer
@@ -100,8 +100,8 @@ def _may_draw(graph: Captured, node: fx.Node) -> bool:
         return False
     if node.op == "call_module":
         return not type(fetch(graph, str(node.target))).__module__.startswith(_NEVER_DRAWING)
-    name = analysis.target_name(node)
-    return analysis.is_random(name) or "dropout" in name
+    name = dataflow.target_name(node)
+    return dataflow.is_random(name) or "dropout" in name
 
 
 def stateless(model: nn.Module) -> AbstractContextManager[None]:

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, Verbosity, given, settings
 from hypothesis import strategies as st
 from torch import Tensor, fx, nn
 
-from fxquant.graph import analysis
+from fxquant.graph import analysis, dataflow
 from fxquant.graph.calls import Call
 from fxquant.graph.comparing import difference
 from fxquant.graph.module import Captured
@@ -81,7 +81,7 @@ def _first_unshared_node(
     pending = [graph.graph.output_node()]
     while pending:
         node = pending.pop()
-        if node not in unshared and not is_shared(node) and not analysis.reads_only_size(node):
+        if node not in unshared and not is_shared(node) and not dataflow.reads_only_size(node):
             unshared.add(node)
             pending += node.all_input_nodes
     return min((node for node in unshared if node in own), default=graph.graph.output_node())

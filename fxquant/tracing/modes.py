@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.graph import nodes
-from fxquant.graph.analysis import target_name
+from fxquant.graph.dataflow import target_name
 from fxquant.graph.module import Captured, fetch, join
 from fxquant.graph.trees import describe
 

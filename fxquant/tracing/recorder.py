@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fxquant.graph import nodes
-from fxquant.graph.analysis import is_random, storage_of
+from fxquant.graph.analysis import storage_of
+from fxquant.graph.dataflow import is_random
 from fxquant.graph.devices import names_device
 from fxquant.graph.module import ANCHOR, CapturedGraph, first_float
 from fxquant.graph.trees import LITERALS, Place, describe, leaves, leaves_by_place, map_leaves, map_tensors, tensors_in

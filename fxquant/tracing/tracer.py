@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.errors import summary
-from fxquant.graph.analysis import remove_dead_code
 from fxquant.graph.arguments import unread_places
 from fxquant.graph.calls import Call
+from fxquant.graph.dataflow import remove_dead_code
 from fxquant.graph.module import OPAQUE, Captured, Scope, shallow_copy
 from fxquant.graph.nodes import Assemble, Leaf, Observer
 from fxquant.graph.state import frozen, isolated, preserved

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 import fxquant as fq
-from fxquant.graph.analysis import is_random
+from fxquant.graph.dataflow import is_random
 from fxquant.graph.op_table import OP_TABLE, row_of
 from fxquant.graph.ops import ops
 

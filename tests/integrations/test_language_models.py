@@ -4,7 +4,6 @@ import copy
 import gc
 import pickle
 import weakref
-from unittest import mock
 
 import onnx
 import pytest
@@ -269,10 +268,13 @@ def test_an_error_that_is_caught_prints_nothing(capsys):
     assert not capsys.readouterr().err
 
 
-def test_the_older_exporter_keeps_an_input_that_is_not_read(tmp_path):
+def test_the_older_exporter_keeps_an_input_that_is_not_read(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise fq.ExportError("refused")
+
+    monkeypatch.setattr(writing, "_exported_model", refuse)
     model, inputs = Pair(lambda self, x, y: self.part(y), part=nn.Linear(4, 4)), (torch.ones(2, 3), torch.randn(2, 4))
-    with mock.patch.object(writing, "_exported_model", side_effect=fq.ExportError("refused")):
-        file = exported(fq.capture(model, inputs), inputs, tmp_path)
+    file = exported(fq.capture(model, inputs), inputs, tmp_path)
     assert snr(model, file, (torch.ones(5, 3), torch.randn(5, 4))) > 100
 
 

@@ -44,6 +44,8 @@ def test_a_stored_student_gives_its_answers_saves_again_and_exports(path, tmp_pa
     assert gives_its_answers(student, path)
     target = target_of(student)
     assert target.runtime == RUNTIMES.get(target.name)
+    for name, module in student.named_modules():
+        assert getattr(module, "is_smoothing", False) == ("_smoothing" in name)
     if path.parent.name != f"format{FORMAT}":
         assert gives_its_answers(opened(fq.save(student, tmp_path / path.name)), path)
     is_like_an_older_one = any(other < path and other.stem == path.stem for other in FILES)

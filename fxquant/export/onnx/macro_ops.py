@@ -19,7 +19,7 @@ from torch import Tensor, fx, nn
 
 from fxquant.export.lowering import FixedGrid, IntegerLayer, Primitives
 from fxquant.export.onnx.nodes import DOMAIN, NotRecorded, Recording
-from fxquant.graph.analysis import overwritten_nodes
+from fxquant.graph.dataflow import overwritten_nodes
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import Op, ops
 from fxquant.internals.torch import buffer_dict, set_member_dicts

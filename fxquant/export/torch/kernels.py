@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.export.lowering import FixedGrid, IntegerLayer
-from fxquant.graph.analysis import overwritten_nodes, readers
+from fxquant.graph.dataflow import overwritten_nodes, readers
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, ops

@@ -9,10 +9,11 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from fxquant.errors import GuardError, ModelError, summary
-from fxquant.graph.analysis import constant_value, readers
+from fxquant.graph.analysis import constant_value
 from fxquant.graph.calls import Call
 from fxquant.graph.comparing import difference
 from fxquant.graph.copying import clone
+from fxquant.graph.dataflow import readers
 from fxquant.graph.editing import swap_modules
 from fxquant.graph.module import FALLBACK, Captured, fetch, first_float, join, outside_graphs, shallow_copy
 from fxquant.graph.nodes import Assemble, Observer, Wrapper

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxquant.graph.analysis import readers
+from fxquant.graph.dataflow import readers
 from fxquant.graph.op_table import Trait, kinds_with
 from fxquant.nn import ChannelClip
 from fxquant.runtimes.litert import builtin

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fxquant.errors import ExportError
 from fxquant.export.lowering import FixedGrid
-from fxquant.graph.analysis import readers
+from fxquant.graph.dataflow import readers
 from fxquant.graph.op_table import Trait
 from fxquant.graph.ops import Op
 from fxquant.runtimes.litert.flatbuffer import Grid

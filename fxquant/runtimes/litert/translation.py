@@ -7,7 +7,7 @@ from torch import Tensor, fx
 
 from fxquant.errors import ExportError
 from fxquant.export.lowering import FixedGrid, IntegerLayer
-from fxquant.graph import analysis
+from fxquant.graph import analysis, dataflow
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured
 from fxquant.graph.op_table import Trait
@@ -29,13 +29,13 @@ _GRID_OF_UNREAD_INPUT = Grid(1.0, 0)
 
 
 def _ignores_values(op: Op) -> bool:
-    return analysis.reads_only_size(op.node) or op.kind in ("len", "is_floating_point", "is_contiguous")
+    return dataflow.reads_only_size(op.node) or op.kind in ("len", "is_floating_point", "is_contiguous")
 
 
 def _drop_unread_clips(lowered: Captured) -> None:
     """A clip whose work a quantizer does is still in the graph if the model reads its size."""
     for op in ops(lowered):
-        if op.has(Trait.CLIP) and not analysis.readers(op.node) and not op.writes_in_place:
+        if op.has(Trait.CLIP) and not dataflow.readers(op.node) and not op.writes_in_place:
             op.node.replace_all_uses_with(op.operands[0])
             lowered.graph.erase_node(op.node)
     lowered.recompile()

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from torch import fx
 
 from fxquant.formats import IntFormat, Scheme
-from fxquant.graph.analysis import overwritten_nodes, readers
+from fxquant.graph.dataflow import overwritten_nodes, readers
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ChannelGain, ChannelScale, QuantLayer
