@@ -111,6 +111,7 @@ def by_anchor(boxes, scores):
 
 
 def test_litert_joins_boxes_and_scores_in_float(tmp_path):
+    pytest.importorskip("ai_edge_litert")
     from ai_edge_litert.interpreter import Interpreter
 
     model, x = detector(by_anchor), images(8)

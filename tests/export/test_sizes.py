@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Net, Pair, conv, exported, images, quantized, snr
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 from torch import nn
 
 import fxquant as fq
@@ -99,7 +99,7 @@ def test_a_dimension_can_be_a_multiple(tmp_path):
     file = exported(student, images(), tmp_path, free_dims={"x": {2: fq.FreeDim("height", multiple_of=4)}})
     assert snr(model, file, torch.randn(3, 3, 20, 8)) > 25
     assert file.session.get_outputs()[0].shape == ["batch", 4, "height", 8]
-    with pytest.raises((Fail, InvalidArgument), match="guard_against_unsupported_size"):
+    with pytest.raises((Fail, InvalidArgument, RuntimeException), match="guard_against_unsupported_size"):
         file(torch.randn(1, 3, 9, 8))
 
 
@@ -111,7 +111,7 @@ def test_the_models_own_check_of_a_size_is_repeated_in_the_file(tmp_path):
 
     file = exported(quantized(model := Net(forward, conv=conv())), images(), tmp_path, free_dims={"x": {2: "height"}})
     assert snr(model, file, images()[:, :, :5]) > 25
-    with pytest.raises((Fail, InvalidArgument), match="guard_against_unsupported_size"):
+    with pytest.raises((Fail, InvalidArgument, RuntimeException), match="guard_against_unsupported_size"):
         file(images()[:, :, :3])
 
 
