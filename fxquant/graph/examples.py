@@ -3,8 +3,6 @@
 from contextlib import ExitStack
 from typing import Any
 
-from torch import nn
-
 from fxquant.graph.analysis import annotate
 from fxquant.graph.batch_axes import find_batch_axes
 from fxquant.graph.calls import BatchAxes, Call
@@ -15,25 +13,47 @@ from fxquant.graph.trees import tensors_in
 
 def give_example(model: Captured, example: Call) -> None:
     """Each graph below an opaque module gets the first call that it receives, if the example reaches it."""
-    received: dict[nn.Module, Call] = {}
-
-    def record(graph: nn.Module, args: Any, kwargs: Any) -> None:
-        received.setdefault(graph, Call(args, kwargs).copy())
-
-    inner = [graph for prefix, graph in regions(model) if prefix]
-    with ExitStack() as stack:
-        for graph in inner:
-            stack.enter_context(graph.register_forward_pre_hook(record, with_kwargs=True))
-        example.dry_run(model)
+    received = _first_calls_of_inner_graphs(model, example)
     # The known axes are kept where they fit, since the data may have shown what the example alone does not.
     axes = model.batch_axes or ()
     model.set_example(example, axes if _axes_fit(axes, example) else find_batch_axes(model, example))
-    for graph in inner:
-        if graph in received:
-            graph.set_example(received[graph])
+    for graph, call in received.items():
+        graph.set_example(call)
     for _, graph in regions(model):
         if graph is model or graph in received:
             annotate_with_own_example(graph)
+
+
+def annotate_again(model: Captured) -> None:
+    """Record every shape anew. An edit of one graph may also have changed what the graphs after it receive."""
+    has_inner_graphs = any(prefix for prefix, _ in regions(model))
+    if has_inner_graphs and model.example is not None:
+        for graph, call in _first_calls_of_inner_graphs(model, model.example).items():
+            graph.set_example(call)
+    for _, graph in regions(model):
+        if example := graph.example:
+            annotate(graph, example)
+
+
+def annotate_new_nodes(model: Captured) -> None:
+    """Run only the graphs that have a node without a shape."""
+    for _, graph in regions(model):
+        if any("bases" not in node.meta for node in graph.graph.nodes) and (example := graph.example):
+            annotate(graph, example)
+
+
+def _first_calls_of_inner_graphs(model: Captured, example: Call) -> dict[Captured, Call]:
+    received: dict[Captured, Call] = {}
+
+    def record(graph: Any, args: Any, kwargs: Any) -> None:
+        received.setdefault(graph, Call(args, kwargs).copy())
+
+    with ExitStack() as stack:
+        for prefix, graph in regions(model):
+            if prefix:
+                stack.enter_context(graph.register_forward_pre_hook(record, with_kwargs=True))
+        example.dry_run(model)
+    return received
 
 
 def _axes_fit(axes: BatchAxes, example: Call) -> bool:

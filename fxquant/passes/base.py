@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import fx
 
-from fxquant.errors import ConfigError
+from fxquant.errors import ConfigError, PassError, summary
 from fxquant.graph.calls import Call
 from fxquant.graph.copying import clone
-from fxquant.graph.examples import give_example
+from fxquant.graph.examples import annotate_again, annotate_new_nodes, give_example
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, Scope, regions, shallow_copy
 from fxquant.graph.state import isolated
@@ -63,7 +63,24 @@ class Pass:
             model.eval()
             if example_inputs is not None:
                 give_example(model, Call.of(example_inputs))
-            return self.apply(model)
+            result = self.apply(model)
+            self.update_shapes(result)
+            return result
+
+    def update_shapes(self, model: Captured) -> None:
+        """Make the shapes of the nodes right again, after this pass has run on `model`."""
+        if not self._may_leave_stale_shapes():
+            annotate_new_nodes(model)
+            return
+        try:
+            annotate_again(model)
+        except Exception as error:
+            if not info_of(model).is_made_up:  # A model may well refuse the invented example of a pickle.
+                raise PassError(f"{self} failed: its result does not run on the example: {summary(error)}") from error
+
+    def _may_leave_stale_shapes(self) -> bool:
+        """The built-in passes tend the shapes of what they change, which spares `quantize` a run for each pass."""
+        return not type(self).__module__.startswith("fxquant.")
 
     @property
     def name(self) -> str:
@@ -102,6 +119,9 @@ class _Function(Pass):
         for _, graph in regions(result):
             graph.recompile()
         return result
+
+    def _may_leave_stale_shapes(self) -> bool:
+        return True
 
     @property
     def name(self) -> str:

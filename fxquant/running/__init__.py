@@ -4,7 +4,7 @@
 `paired.py` is how student and teacher run on those batches: with the same random numbers, the teacher in float, and
 with their state put back. `sweep.py`, `replay.py` and `graph_pairs.py` are orders in which such a run goes through
 a model. `float_runs.py` runs a model in float alone, to watch its tensors, and `gradients.py` finds how much each
-of those tensors counts.
+of those tensors counts. `observing.py` is the public way to watch tensors.
 
 Read `batches.py` first, and then `paired.py`.
 """

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
 from fxquant.errors import DataError
 from fxquant.graph.calls import Call
@@ -84,6 +84,13 @@ class Batches:
     def as_given(self, model: nn.Module, example: Call) -> Iterator[Call]:
         """Each of the caller's batches as a call, neither checked against a graph nor cut."""
         return self._source.calls(model, example)
+
+    def to_watch(self, graph: fx.GraphModule) -> Iterable[Call]:
+        """The caller's own batches, or those that were cut from them if the source has given its own up."""
+        if self._last_read is not None and self._options.serves_one_graph:
+            return self._last_read[1].calls
+        example = graph.example if isinstance(graph, Captured) else None
+        return self.as_given(graph, example or self._source.example_for(graph))
 
     # Passes work on what was read for their graph.
 

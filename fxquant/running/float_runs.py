@@ -25,7 +25,7 @@ Handler = Callable[[Captured, Call], Any]
 
 
 @contextmanager
-def redirected(model: Captured, handler: Handler) -> Iterator[None]:
+def redirected(model: fx.GraphModule, handler: Handler) -> Iterator[None]:
     """Make each graph in `model` call `handler` in place of its forward."""
 
     def forward_of(graph: Captured) -> Callable[..., Any]:

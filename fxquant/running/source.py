@@ -7,11 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fxquant.errors import DataError, summary
 from fxquant.graph.calls import Call
-from fxquant.graph.module import Captured
 from fxquant.graph.state import isolated, unwrap
 from fxquant.graph.trees import map_tensors, tensors_in
 from fxquant.running.arguments import as_call
@@ -48,7 +47,7 @@ class Source:
     def first_call(self, model: nn.Module, example: Call) -> Call:
         return as_call(self._first_batch(), example, _parameter_names(model), 0)
 
-    def example_for(self, graph: Captured) -> Call:
+    def example_for(self, graph: fx.GraphModule) -> Call:
         """The first batch, as the required arguments of a graph that has no example."""
         batch = self._first_batch()
         parameters = inspect.signature(graph.forward).parameters.values()
