@@ -203,7 +203,8 @@ OP_TABLE = (
     _op("transpose", torch.transpose, "transpose", traits=Trait.TRANSPOSE),
     _op("transpose", torch.permute, "permute", traits=Trait.TRANSPOSE),
     _by_name("movedim", "swapaxes", traits=Trait.TRANSPOSE),
-    _by_name("getitem", "narrow", "select", traits=Trait.SLICE),
+    _by_name("getitem", traits=Trait.SLICE, options={"index": None}),
+    _by_name("narrow", "select", traits=Trait.SLICE),
     _by_name("split", "chunk", "unbind", "tensor_split", "split_with_sizes", traits=Trait.SPLIT),
     _by_name("expand", "repeat", "tile", traits=Trait.REPEAT),
     _by_name("expand_as", traits=Trait.REPEAT | Trait.IGNORES_VALUES_OF_OTHER),
@@ -219,6 +220,13 @@ OP_TABLE = (
         traits=Trait.RANDOM,
     ),
 )
+
+TENSOR_KEYWORDS = (
+    "condition", "input", "x", "tensors", "query", "key", "value", "attn_mask", "mask", "index", "other", "mat1",
+    "mat2", "batch1", "batch2", "tensor1", "tensor2", "end", "src", "running_mean", "running_var", "weight", "bias",
+    "min", "max",
+)
+"""The keywords under which torch's functions take tensors, in the order in which the functions list them."""
 # fmt: on
 
 _BY_SPELLING = {spelling: row for row in OP_TABLE for spelling in row.spellings}

@@ -10,9 +10,9 @@ from torch import fx, nn
 
 from fxquant.errors import ConfigError
 from fxquant.graph.analysis import constant_value
-from fxquant.graph.dataflow import is_impure, overwritten_nodes, target_name
+from fxquant.graph.dataflow import is_impure, is_mode_flag, overwritten_nodes, readers, reads_only_size, target_name
 from fxquant.graph.module import fetch, join, regions
-from fxquant.graph.op_table import Row, Trait, kind_of_spelling, row_of
+from fxquant.graph.op_table import TENSOR_KEYWORDS, Row, Trait, kind_of_spelling, row_of
 from fxquant.graph.trees import map_tensors
 from fxquant.internals.torch import has_hooks
 
@@ -146,8 +146,51 @@ class Op:
         return Op(self.graph, node, self.prefix, self._analyses)
 
     @property
+    def readers(self) -> list["Op"]:
+        """The ops that read the result's values, in graph order. An op that reads only its size is no reader."""
+        return [self.at(node) for node in sorted(readers(self.node))]
+
+    @property
     def operands(self) -> list[Any]:
-        """What flows in, as opposed to options: nodes, and numbers for arithmetic."""
+        """What flows in, in the order of the op's parameters: a node for each tensor, and numbers for arithmetic.
+
+        A layer's stored weights and the index in `x[index]` are options, as they are when a module holds them.
+        """
+        main = self.main_operands
+        if len(self.node.args) + len(self.node.kwargs) <= len(main) and self.kind != "stack":
+            return main
+        if self.node.op == "output" or self.has(Trait.IGNORES_VALUES_OF_OTHER):
+            return main
+        settings = [node for node in self.tensor_options if node.op == "get_attr" or not self.at(node).is_float]
+        found = self.tensor_arguments(with_options=True)
+        others = [node for node in found if node not in settings or node in main]
+        if not self.has(Trait.BINARY) and (not main or not isinstance(main[0], fx.Node) or main[0] in others):
+            return others or main
+        for operand in main:
+            if operand in others:
+                others.remove(operand)
+        return main + others
+
+    def tensor_arguments(self, *, with_options: bool) -> list[fx.Node]:
+        """The tensors that the call is given, with or without those that the op's row names as options."""
+        args, kwargs = self.node.args, self.node.kwargs
+        if not kwargs and len(args) == 1 and isinstance(args[0], fx.Node):
+            return [args[0]] if _may_hold_tensors(args[0]) else []
+        names = sorted(kwargs.keys() - {"out"}, key=lambda name: (_keyword_rank(name), list(kwargs).index(name)))
+        if not with_options and (self.row.options or self.has(Trait.IGNORES_VALUES_OF_OTHER)):
+            args = args[:1]
+            names = [name for name in names if name not in self.row.options and name != "other"]
+        return _tensor_nodes([*args, *(kwargs[name] for name in names)])
+
+    @property
+    def tensor_options(self) -> list[fx.Node]:
+        """The tensors among the arguments that the op's row names, such as the weight of `F.linear`."""
+        given = self.named_arguments
+        return _tensor_nodes([given[name] for name in self.row.options if name in given])
+
+    @property
+    def main_operands(self) -> list[Any]:
+        """The operands that a kernel works on: both sides of a binary op, the parts of a concat, or else the first."""
         args, kwargs = self.node.args, self.node.kwargs
         if self.kind == "concat":
             tensors = args[0] if args else kwargs["tensors"]
@@ -158,7 +201,7 @@ class Op:
     @property
     def source(self) -> "Op | None":
         """The op that computes the first operand. None if there is no operand, or if it is a number."""
-        operands = self.operands
+        operands = self.main_operands
         if operands and isinstance(operands[0], fx.Node):
             return self.at(operands[0])
         return None
@@ -216,6 +259,22 @@ class Op:
 
     def __repr__(self) -> str:
         return f"{self.name} ({self.kind})"
+
+
+def _keyword_rank(name: str) -> int:
+    return TENSOR_KEYWORDS.index(name) if name in TENSOR_KEYWORDS else len(TENSOR_KEYWORDS)
+
+
+def _may_hold_tensors(node: fx.Node) -> bool:
+    if "bases" in node.meta:
+        return bool(node.meta["bases"])
+    return not reads_only_size(node) and not is_mode_flag(node)
+
+
+def _tensor_nodes(arguments: list[Any]) -> list[fx.Node]:
+    nodes: list[fx.Node] = []
+    fx.node.map_arg(arguments, nodes.append)
+    return [node for node in nodes if _may_hold_tensors(node)]
 
 
 def ops(graph: fx.GraphModule, prefix: str = "") -> list[Op]:

@@ -3,26 +3,27 @@
 import warnings
 from typing import Any
 
-from fxquant.graph.module import Captured, regions
+from fxquant.graph.module import Captured
 from fxquant.graph.ops import ops
 from fxquant.passes.base import Pass
 from fxquant.patterns import fold_norm, rewrite
 from fxquant.patterns.misses import nearest_miss
+from fxquant.patterns.rewriter import settle
 from fxquant.patterns.rules import accept, as_rules
 
 
 class Rewrite(Pass):
-    """Apply rules in order, each until it finds nothing new. With `warn`, tell of each of yours that never matched."""
+    """Apply rules in order until none finds anything new. With `warn`, tell of each of yours that never matched."""
 
     def __init__(self, rules: Any, *, warn: bool = True) -> None:
         self.rules, self.warn = as_rules(rules), warn
         self.exact = all(rule.exact for rule in self.rules)
 
     def apply(self, model: Captured) -> Captured:
+        matched = settle(model, self.rules)
         for rule in self.rules:
-            matched = [rewrite(graph, rule, prefix) for prefix, graph in regions(model)]
             is_callers = rule.function is accept or not rule.comes_from("fxquant")
-            if self.warn and is_callers and not any(matched):
+            if self.warn and is_callers and rule not in matched:
                 warning = nearest_miss(model, rule)
                 if warning:
                     warnings.warn(warning, stacklevel=2)

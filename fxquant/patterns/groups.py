@@ -4,7 +4,8 @@ from torch import nn
 
 from fxquant.graph.layers import Geometry, fold
 from fxquant.graph.ops import Op
-from fxquant.patterns.language import activation, add, batch_norm, layer, optional
+from fxquant.patterns.core import optional
+from fxquant.patterns.language import activation, add, batch_norm, layer
 from fxquant.patterns.rules import Skip, rule
 
 

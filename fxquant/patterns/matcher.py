@@ -5,7 +5,8 @@ Second readers, shared modules, hooks and in-place writes are dealt with here, s
 
 import copy
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import fx, nn
@@ -14,8 +15,9 @@ from fxquant.errors import Error, PassError, summary
 from fxquant.graph.dataflow import is_mode_flag, readers, reads_only_size, writes_in_place
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import Op, ops
-from fxquant.patterns.language import Found
-from fxquant.patterns.rules import Outcome, Replace, Rule, Skip, as_rules
+from fxquant.patterns.core import Capture, Found, Search
+from fxquant.patterns.ordering import inputs_of, insertion_point, late_sources, why_not_movable
+from fxquant.patterns.rules import Outcome, Replace, Rule, Skip, accept, as_rules
 from fxquant.patterns.snapshot import Snapshot
 
 
@@ -25,10 +27,12 @@ class Match:
 
     rule: Rule
     ops: list[Op]
-    captures: dict[str, Op | None]
+    captures: dict[str, Capture]
     replacements: list[Replace]
+    arguments: list[fx.Node] = field(default_factory=list)
+    """If the pattern is an example, the values of its arguments."""
 
-    def __getitem__(self, name: str) -> Op | None:
+    def __getitem__(self, name: str) -> Any:
         return self.captures[name]
 
     @property
@@ -41,11 +45,6 @@ class Match:
 
     def __repr__(self) -> str:
         return f"{self.kind}: {', '.join(self.names)}"
-
-
-def insertion_point(nodes: list[fx.Node]) -> fx.Node:
-    """The earliest of `nodes` at which all that flows into them has been computed."""
-    return max((node for node in nodes if set(node.all_input_nodes) - set(nodes)), default=nodes[0])
 
 
 class Matcher:
@@ -66,15 +65,18 @@ class Matcher:
             if not is_mode_flag(node)
         )
 
-    def find(self, rule: Rule, done: frozenset[fx.Node] | set[fx.Node] = frozenset()) -> list[Match]:
-        """Matches made only of nodes that are `done` are passed over."""
+    def find(self, rule: Rule, is_done: Callable[[set[fx.Node]], bool] | None = None) -> list[Match]:
+        """A match whose nodes pass `is_done` is not given to the rule."""
         matches = []
+        search = Search(claimed=self._claimed)
         for end in reversed(self.ops):
-            for found in rule.pattern.fits(end):
+            if end.node in self._claimed:
+                continue
+            for found in search.start(rule.pattern, end):
                 nodes = {op.node for op in found.ops}
                 if found.misses or not nodes or not self._claimed.isdisjoint(nodes):
                     continue
-                outcome = None if nodes <= done else self._try(rule, found)
+                outcome = None if is_done and is_done(nodes) else self._try(rule, found)
                 if isinstance(outcome, Skip):
                     culprits = (outcome.culprit,) if outcome.culprit else found.ops
                     for op in culprits:
@@ -89,21 +91,24 @@ class Matcher:
 
     def _try(self, rule: Rule, found: Found) -> Match | Skip:
         # A rule may edit what it gets. So it gets fresh ops, with a copy of any module that is also used elsewhere.
-        own = {op.node: op.at(op.node) for op in sorted(found.ops, key=lambda op: op.node)}
+        is_bare = rule.function is accept
+        own = {op.node: op if is_bare else op.at(op.node) for op in sorted(found.ops, key=lambda op: op.node)}
         members = list(own.values())
-        if hazard := self._hazard(members):
+        if hazard := self._hazard(members, found.results, is_only_finding=is_bare):
             return hazard
         for op in members:
-            if op.module is not None and self._uses[op.node.target] > 1:
+            if not is_bare and op.module is not None and self._uses[op.node.target] > 1:
                 op.module = copy.deepcopy(op.module)
-        captures = dict.fromkeys(rule.capture_names) | {
-            name: own.get(op.node, op) for name, op in found.captures.items()
-        }
+        captures: dict[str, Capture] = dict.fromkeys(rule.parameter_names)
+        for name, capture in (found.offered | found.captures).items():
+            captures[name] = _with_own_ops(capture, own)
+        if is_bare:
+            return Match(rule, members, captures, [])
         # No built-in rule edits and then declines, and the rules of this package never edit.
         is_trusted = rule.comes_from("fxquant" if self.keeps_edits else "fxquant.patterns")
-        snapshot = Snapshot([] if is_trusted else [*members, *filter(None, captures.values())])
+        snapshot = Snapshot([] if is_trusted else [*members, *_ops_in(list(captures.values()))])
         try:
-            outcome = rule.function(**captures)
+            outcome = rule.function(**{name: captures[name] for name in rule.parameter_names})
         except Exception as error:
             snapshot.restore()
             if isinstance(error, Error):
@@ -113,36 +118,43 @@ class Matcher:
             snapshot.restore()
         if isinstance(outcome, Skip):
             return outcome
-        return Match(rule, members, captures, _replacements(rule, outcome))
+        return Match(rule, members, captures, _replacements(rule, outcome, members), list(found.arguments))
 
-    def _hazard(self, members: list[Op]) -> Skip | None:
+    def _hazard(self, members: list[Op], results: tuple[fx.Node, ...], *, is_only_finding: bool) -> Skip | None:
+        """Other ops may read the last member and the `results`, but no other member."""
         nodes, last = [op.node for op in members], members[-1]
+        inside, readable = set(nodes), {last.node, *results}
         anchor = insertion_point(nodes)
         for op in members:
             if op.has_hooks:
                 return Skip(f"`{op.name}` has hooks; use fxquant.capture, which traces them", op)
-            if op is last:
+            if op.node in readable:
                 continue
-            outside = [user for user in op.node.users if user not in nodes]
-            if op.shape and op.shape == last.shape:
+            outside = [user for user in op.node.users if user not in inside]
+            if outside and is_only_finding:
+                outside = [user for user in outside if not reads_only_size(user) and user.target is not len]
+            elif op.shape and op.shape == last.shape:
                 # A later reader of the size alone can read it from the replacement.
                 outside = [user for user in outside if not (reads_only_size(user) and user > anchor)]
             if outside:
-                follower = next(other for other in members if other.node in op.node.users)
+                follower = next((other for other in members if other.node in op.node.users), op)
                 reader = "the model's output" if outside[0].op == "output" else f"`{op.at(outside[0]).name}`"
                 return Skip(f"the output of `{op.name}` also feeds {reader}", follower)
-        return self._write_hazard(members) if len(members) > 1 else None
+        if len(readable) > 1 and not is_only_finding:
+            late = late_sources(nodes, inputs_of(nodes))
+            if reason := why_not_movable(self.graph, late, nodes):
+                return Skip(reason, last)
+        return self._write_hazard(members, anchor) if len(members) > 1 else None
 
-    def _write_hazard(self, members: list[Op]) -> Skip | None:
+    def _write_hazard(self, members: list[Op], anchor: fx.Node) -> Skip | None:
         """A replacement reads all its inputs at one moment, and writes to none."""
         nodes = [op.node for op in members]
-        inputs = {source for node in nodes for source in node.all_input_nodes} - set(nodes)
-        memory = frozenset().union(*(members[0].at(source).bases for source in inputs))
-        anchor = insertion_point(nodes)
         node = nodes[0]
         while node <= anchor:
             if writes_in_place(self.graph, node):
                 writer = members[0].at(node)
+                inputs = set(inputs_of(nodes))
+                memory = frozenset().union(*(writer.at(source).bases for source in inputs))
                 if writer.writes_in_place:
                     is_hit = not memory.isdisjoint(writer.written_bases)
                 else:  # The graph has no example that tells what the node writes.
@@ -157,13 +169,31 @@ def _has_other_readers(written: Any, inputs: set[fx.Node]) -> bool:
     return written in inputs and len(readers(written)) > 1
 
 
-def _replacements(rule: Rule, outcome: Outcome) -> list[Replace]:
+def _with_own_ops(capture: Capture, own: dict[fx.Node, Op]) -> Capture:
+    if isinstance(capture, list):
+        return [_with_own_ops(item, own) for item in capture]
+    return None if capture is None else own.get(capture.node, capture)
+
+
+def _ops_in(capture: Capture) -> list[Op]:
+    if isinstance(capture, list):
+        return [op for item in capture for op in _ops_in(item)]
+    return [] if capture is None else [capture]
+
+
+def _replacements(rule: Rule, outcome: Outcome, members: list[Op]) -> list[Replace]:
     if outcome is None:
         return []
     items: list[Any] = outcome if isinstance(outcome, list) else [outcome]
     items = [Replace(item) if isinstance(item, nn.Module) else item for item in items]
     if not all(isinstance(item, Replace) for item in items):
         raise PassError(f"rule `{rule}` returned {outcome!r}; it must return a module, Replace, Skip or None")
+    for item in items:
+        if not isinstance(item.module, nn.Module):
+            raise PassError(f"rule `{rule}` gave Replace {item.module!r}, which is no module")
+        is_list = isinstance(item.ops, (list, tuple))
+        if item.ops is not None and not (is_list and all(op is None or isinstance(op, Op) for op in item.ops)):
+            raise PassError(f"rule `{rule}` must give Replace a flat list of ops from {members}, not {item.ops!r}")
     return items
 
 

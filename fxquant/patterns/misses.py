@@ -2,14 +2,18 @@
 
 import math
 from contextlib import suppress
+from itertools import islice
 
 from torch import fx
 
 from fxquant.graph.op_table import same_operation
 from fxquant.graph.ops import Op
-from fxquant.patterns.language import Found, Pattern
+from fxquant.patterns.core import Found, Pattern, Search
 from fxquant.patterns.matcher import matchers
 from fxquant.patterns.rules import Rule, as_rules, module_types
+
+_ATTEMPTS_FOR_EACH_OP = 200
+"""A pattern with many branches can miss in countless ways, and the longest ways come first."""
 
 
 class UnmatchedRuleWarning(UserWarning):
@@ -36,9 +40,11 @@ def nearest_miss(graph: fx.GraphModule, rule: Rule) -> UnmatchedRuleWarning | No
     if culprit := next((op for op in ops if op.node in declined), None):
         return UnmatchedRuleWarning(f"{start}: it was declined at {culprit}: {declined[culprit.node]}", math.inf)
     attempts: list[Found] = []
+    search = Search(is_tolerant=True)
     for op in ops:
         with suppress(Exception):  # A `.where` test now meets ops that it was not written for.
-            attempts += (attempt for attempt in rule.pattern.fits(op, tolerant=True) if attempt.ops and attempt.misses)
+            ways = islice(search.start(rule.pattern, op), _ATTEMPTS_FOR_EACH_OP)
+            attempts += (attempt for attempt in ways if attempt.ops and attempt.misses)
     best = max(attempts, key=_progress, default=Found())
     cause = _first_miss(best) if attempts else _nothing_fits(rule)
     return UnmatchedRuleWarning(f"{start}: {cause}{_traced_through(rule, ops)}", _progress(best))

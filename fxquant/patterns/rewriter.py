@@ -1,51 +1,80 @@
 """Carries out what rules return."""
 
 import inspect
+import operator
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from fxquant.errors import PassError, summary
-from fxquant.graph.dataflow import writes_in_place
+from fxquant.graph.calls import Call
+from fxquant.graph.dataflow import readers, writes_in_place
 from fxquant.graph.editing import Editor
-from fxquant.graph.module import Captured, Scope, join, shallow_copy
+from fxquant.graph.module import Captured, Scope, join, regions, shallow_copy
 from fxquant.graph.nodes import Leaf
 from fxquant.graph.ops import Op, all_ops
 from fxquant.internals.torch import ConvTransposeNd, child_dict
-from fxquant.patterns.matcher import Match, Matcher, insertion_point
+from fxquant.patterns.matcher import Match, Matcher
+from fxquant.patterns.ordering import inputs_of, insertion_point, late_sources, why_not_movable
 from fxquant.patterns.rules import Replace, Rule, as_rules
-
-_MAX_ROUNDS = 32
-"""A rule that still finds new matches after this many rounds is taken to match its own results for ever."""
+from fxquant.patterns.settling import History, Patience
 
 
 def rewrite(graph: Captured, rules: Any, prefix: str = "") -> bool:
     """Apply each rule in turn, in place, until it finds nothing new, and tell whether any matched."""
-    has_matched = False
+    history = History()
     for rule in as_rules(rules):
-        done: set[fx.Node] = set()
-        for _ in range(_MAX_ROUNDS):
-            if not _apply_once(graph, rule, prefix, done):
-                break
-        else:
-            raise PassError(f"rule `{rule}` still finds new matches after {_MAX_ROUNDS} rounds")
-        has_matched |= bool(done)
-    return has_matched
+        _apply(graph, rule, prefix, history)
+    return bool(history.matched_rules)
 
 
-def _apply_once(graph: Captured, rule: Rule, prefix: str, done: set[fx.Node]) -> bool:
-    """Replace the present matches, add their nodes and the new nodes to `done`, and tell whether the graph changed."""
+def settle(model: Captured, rules: list[Rule]) -> list[Rule]:
+    """Apply the rules to every region, over and over, until none finds anything new. Return those that matched."""
+    history, patience = History(), Patience()
+    waiting = list(rules)
+    while waiting:
+        active = []
+        for rule in waiting:
+            changes = [_apply(graph, rule, prefix, history) for prefix, graph in regions(model)]
+            if any(changes):
+                active.append(rule)
+        if not active:
+            break
+        patience.spend(active, sum(len(graph.graph.nodes) for _, graph in regions(model)))
+        waiting = [rule for rule in rules if [rule] != active]  # A rule that alone made changes has seen them all.
+    return history.matched_rules
+
+
+def _apply(graph: Captured, rule: Rule, prefix: str, history: History) -> bool:
+    """Apply one rule until it finds nothing new, and tell whether the graph changed."""
+    patience = Patience()
+    has_changed = False
+    size = len(graph.graph.nodes)
+    while _apply_once(graph, rule, prefix, history):
+        has_changed = True
+        size_before, size = size, len(graph.graph.nodes)
+        if size > size_before:  # A rule that adds no nodes runs out of new ones by itself.
+            patience.spend([rule], size)
+    return has_changed
+
+
+def _apply_once(graph: Captured, rule: Rule, prefix: str, history: History) -> bool:
+    """Replace the present matches, and tell whether the graph changed."""
     matcher = Matcher(graph, prefix, keeps_edits=True)
     editor = Editor(graph)
-    matches = matcher.find(rule, done)
+    matches = matcher.find(rule, lambda nodes: history.is_done(rule, nodes))
     for node, reason in matcher.declined.items():
         Op(graph, node).decline(rule.name, reason)
     targets: dict[Any, str] = {}
+    successors: dict[fx.Node, fx.Node] = {}
     identities = [_identity(match) for match in matches]  # The edits below would change them.
     for match, identity in zip(matches, identities, strict=True):
+        kind = match.kind
         for op in match.ops:
-            op.node.meta.setdefault("group", match.kind)
-            done.add(op.node)
+            op.node.meta.setdefault("group", kind)
+        removed, made = [], []
         for index, replacement in enumerate(match.replacements):
             replaced = sorted(filter(None, replacement.ops or match.ops), key=lambda op: op.node)
             module = replacement.module
@@ -53,7 +82,9 @@ def _apply_once(graph: Captured, rule: Rule, prefix: str, done: set[fx.Node]) ->
             if (identity, index) not in targets:  # Calls of one module stay calls of one module.
                 named = next((op for op in replaced if op.module is not None), replaced[0])
                 targets[identity, index] = editor.add(_without_code(module) if inner else module, named.path)
-            done.update(_replace(editor, replacement, replaced, targets[identity, index], inner))
+            removed += replaced
+            made += _replace(editor, match, replacement, replaced, targets[identity, index], inner, successors)
+        history.record(match, removed, [Op(graph, node) for node in made])
     if targets:
         editor.finish()
     return bool(targets)
@@ -83,24 +114,104 @@ def _takes(module: nn.Module, count: int) -> bool:
     return not isinstance(module, ConvTransposeNd)  # Its second argument is a size.
 
 
+def _inputs(match: Match, module: nn.Module, replaced: list[Op], successors: dict[fx.Node, fx.Node]) -> list[fx.Node]:
+    """What the module is called with. `successors` has the new node for each one that this round has replaced."""
+    inputs = inputs_of([op.node for op in replaced])
+    if match.arguments and len(replaced) == len(match.ops):
+        arguments = [successors.get(node, node) for node in match.arguments]
+        others = [replaced[0].at(node) for node in inputs if node not in arguments]
+        if all(other.shape is None or other.is_constant for other in others) and _takes(module, len(arguments)):
+            return arguments
+    if len(inputs) > 1 and not _takes(module, len(inputs)):
+        return [source for source in inputs if not replaced[0].at(source).is_constant] or inputs[:1]
+    return inputs
+
+
+def _read_outside(ops: Sequence[Op | None], nodes: list[fx.Node]) -> list[fx.Node]:
+    inside = set(nodes)
+    listed = dict.fromkeys(op.node for op in ops if op is not None)
+    return [node for node in listed if not inside.issuperset(readers(node))] or nodes[-1:]
+
+
+def _trial_result(module: nn.Module, inputs: list[Op]) -> Any:
+    """What the module returns for zeros of the example's shapes, or None if that cannot be found out."""
+    if any(op.shape is None for op in inputs):
+        return None
+    device = next((tensor.device for tensor in inputs[0].graph.parameters()), None) if inputs else None
+    zeros = tuple(torch.zeros(op.shape or (), dtype=op.dtype, device=device) for op in inputs)
+    try:
+        return Call(zeros, {}).dry_run(module)
+    except Exception:  # The module may refuse zeros. A real fault shows when the graph runs on its example.
+        return None
+
+
+def _check_result_count(match: Match, module: nn.Module, returned: Any, wanted: list[fx.Node]) -> None:
+    count = len(returned) if isinstance(returned, (tuple, list)) else 1
+    if count != len(wanted):
+        names = [match.ops[0].at(node).name for node in wanted]
+        raise PassError(
+            f"rule `{match.rule}`: {type(module).__name__} must return a tuple with one result for each of {names}, "
+            f"since other ops read them, but it returns {count}"
+        )
+
+
+def _make_room(match: Match, graph: Captured, nodes: list[fx.Node], inputs: list[fx.Node]) -> None:
+    """Compute `inputs` before the first of `nodes`, since its result may be read before the next of `nodes` runs."""
+    late = late_sources(nodes, inputs)
+    if reason := why_not_movable(graph, late, nodes):
+        raise PassError(f"rule `{match.rule}` cannot replace {match} by one call: {reason}")
+    for node in late:
+        nodes[0].prepend(node)
+
+
+def _parts(call: fx.Node, wanted: list[fx.Node], anchor: fx.Node) -> list[fx.Node]:
+    """A node for each item of the tuple that `call` returns."""
+    call.meta.update(shape=None, dtype=None)
+    with call.graph.inserting_before(anchor):
+        parts = [call.graph.call_function(operator.getitem, (call, index)) for index in range(len(wanted))]
+    for part, original in zip(parts, wanted, strict=True):
+        part.meta = {key: original.meta[key] for key in ("shape", "dtype") if key in original.meta}
+    return parts
+
+
 def _replace(
-    editor: Editor, replacement: Replace, replaced: list[Op], target: str, inner: fx.Graph | None
+    editor: Editor,
+    match: Match,
+    replacement: Replace,
+    replaced: list[Op],
+    target: str,
+    inner: fx.Graph | None,
+    successors: dict[fx.Node, fx.Node],
 ) -> list[fx.Node]:
-    graph = editor.graph
+    graph, module = editor.graph, replacement.module
     nodes = [op.node for op in replaced]
-    inputs = tuple(dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in nodes))
-    if len(inputs) > 1 and not _takes(replacement.module, len(inputs)):
-        inputs = tuple(source for source in inputs if not replaced[0].at(source).is_constant) or inputs[:1]
-    anchor, last = insertion_point(nodes), nodes[-1]
+    inputs = _inputs(match, module, replaced, successors)
+    wanted = _read_outside(replacement.ops or match.ops, nodes)
+    if len(wanted) > 1:
+        _make_room(match, graph, nodes, inputs)
+    anchor = nodes[0] if len(wanted) > 1 else insertion_point(nodes)
     if inner:
-        wanted = inner.find_nodes(op="placeholder")
-        if len(wanted) != len(inputs):
-            name = type(replacement.module).__name__
-            raise PassError(f"{name} cannot be inlined on {len(inputs)} inputs: it takes {len(wanted)}")
-        result, made = _inline(inner, target, dict(zip(wanted, inputs, strict=True)), anchor)
+        parameters = inner.find_nodes(op="placeholder")
+        if len(parameters) != len(inputs):
+            name = type(module).__name__
+            raise PassError(f"{name} cannot be inlined on {len(inputs)} inputs: it takes {len(parameters)}")
+        returned, made = _inline(inner, target, dict(zip(parameters, inputs, strict=True)), anchor)
     else:
-        result = editor.call(target, inputs, like=last, before=anchor)
-        made = [result]
+        returned = editor.call(target, tuple(inputs), like=wanted[-1], before=anchor)
+        made = [returned]
+    if isinstance(returned, (tuple, list)):
+        _check_result_count(match, module, returned, wanted)
+        results = list(returned)
+    else:
+        results = [returned]
+        if len(wanted) > 1 or any(isinstance(capture, list) for capture in match.captures.values()):
+            trial = _trial_result(module, [replaced[0].at(node) for node in inputs])
+            if len(wanted) > 1 and trial is not None:
+                _check_result_count(match, module, trial, wanted)
+            is_tuple_for_tensor = isinstance(trial, (tuple, list)) and wanted[0].meta.get("shape") is not None
+            if len(wanted) > 1 or is_tuple_for_tensor:
+                results = _parts(returned, wanted, anchor)
+                made += results
     declined = {name: reason for op in replaced for name, reason in op.declined.items()}
     for node in made:
         node.meta.update({key: nodes[0].meta[key] for key in ("owner", "source") if key in nodes[0].meta})
@@ -108,10 +219,14 @@ def _replace(
         made[0].meta["declined"] = declined
         if len(made) == 1 and replacement.ops:  # The rest of the group is still there.
             made[0].meta["group"] = nodes[0].meta["group"]
-    if writes_in_place(graph, last) and last.args[0] in inputs:
-        result = _write_back(last, result)
+    new = dict(zip(wanted, results, strict=True))
+    for node in wanted:
+        if writes_in_place(graph, node) and node.args[0] in inputs:
+            new[node] = _write_back(node, new[node])
+    successors.update(new)
     for node in reversed(nodes):
-        node.replace_all_uses_with(result)
+        # The other nodes have no readers left, except of their size, which they share with the last result.
+        node.replace_all_uses_with(new.get(node, new[max(wanted)]))
         graph.graph.erase_node(node)
     return made
 
@@ -124,14 +239,14 @@ def _write_back(original: fx.Node, result: fx.Node) -> fx.Node:
     return write
 
 
-class _Inliner(fx.Tracer):
+class Inliner(fx.Tracer):
     def is_leaf_module(self, module: nn.Module, path: str) -> bool:
         return isinstance(module, Leaf) or super().is_leaf_module(module, path)
 
 
 def _traced(module: nn.Module) -> fx.Graph:
     try:
-        return _Inliner().trace(module)
+        return Inliner().trace(module)
     except Exception as error:
         raise PassError(f"{type(module).__name__} cannot be inlined: {summary(error)}") from error
 
@@ -140,13 +255,11 @@ def _without_code(module: nn.Module) -> nn.Module:
     """What stays of a module once its forward has become nodes."""
     scope = shallow_copy(module, Scope)
     for name, child in module.named_children():
-        child_dict(scope)[name] = child if _Inliner().is_leaf_module(child, name) else _without_code(child)
+        child_dict(scope)[name] = child if Inliner().is_leaf_module(child, name) else _without_code(child)
     return scope
 
 
-def _inline(
-    inner: fx.Graph, target: str, values: dict[fx.Node, fx.Node], anchor: fx.Node
-) -> tuple[fx.Node, list[fx.Node]]:
+def _inline(inner: fx.Graph, target: str, values: dict[fx.Node, fx.Node], anchor: fx.Node) -> tuple[Any, list[fx.Node]]:
     inputs = set(values.values())
     for node in inner.nodes:
         if node.op in ("call_module", "get_attr"):
@@ -156,7 +269,7 @@ def _inline(
     made = [node for node in values.values() if node not in inputs]
     for node in made:
         node.meta = {}
-    return result, made  # type: ignore[return-value]
+    return result, made
 
 
 def refusals(graph: nn.Module) -> list[tuple[str, str]]:

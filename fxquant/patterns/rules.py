@@ -3,13 +3,14 @@
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import nn
 
 from fxquant.errors import ConfigError
 from fxquant.graph.ops import Op
-from fxquant.patterns.language import Pattern
+from fxquant.patterns.core import Capture, Pattern
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Replace:
     """Put `module` in place of `ops`, by default the whole match. It is called with what flowed into them.
 
     Constants are left out if its forward has no place for them.
+    If several of `ops` are read by other ops, it returns a tuple with a result for each, in the order of `ops`.
     With `inline`, and for a `Sequential`, the module's forward becomes nodes that later rules can match.
     """
 
@@ -43,9 +45,18 @@ class Rule:
     name: str
     exact: bool = True
 
-    @property
+    @cached_property
     def capture_names(self) -> list[str]:
-        return list(dict.fromkeys(atom.name for atom in self.pattern.atoms() if atom.name))
+        """The names that the pattern's author gave. The function must take them all."""
+        return list(dict.fromkeys(self.pattern.names()))
+
+    @cached_property
+    def parameter_names(self) -> list[str]:
+        """The captures that the function gets: `capture_names`, and those of the offered names that it asks for."""
+        parameters = inspect.signature(self.function).parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        offered = [name for name in self.pattern.offered_names() if takes_all or name in parameters]
+        return list(dict.fromkeys([*self.capture_names, *offered]))
 
     def comes_from(self, package: str) -> bool:
         return str(getattr(self.function, "__module__", "")).startswith(f"{package}.")
@@ -66,15 +77,18 @@ def rule(pattern: Pattern, *, exact: bool = True) -> Callable[[Callable[..., Out
     def make(function: Callable[..., Outcome]) -> Rule:
         result = Rule(pattern, function, getattr(function, "__name__", "rule"), exact)
         try:
-            inspect.signature(function).bind(**dict.fromkeys(result.capture_names))
+            inspect.signature(function).bind(**dict.fromkeys(result.parameter_names))
         except TypeError as error:
-            raise ConfigError(f"rule `{result}` must take the captures {result.capture_names}: {error}") from None
+            wanted = f"must take the captures {result.capture_names}"
+            if offered := list(dict.fromkeys(pattern.offered_names())):
+                wanted += f", and may take {offered}"
+            raise ConfigError(f"rule `{result}` {wanted}: {error}") from None
         return result
 
     return make
 
 
-def accept(**captures: Op | None) -> None:
+def accept(**captures: Capture) -> None:
     """The function of a bare pattern."""
 
 

@@ -10,7 +10,8 @@ from fxquant.graph.dataflow import is_random
 from fxquant.graph.op_table import OP_TABLE, row_of
 from fxquant.graph.ops import ops
 
-ROWS_WITH_OPTIONS = [row for row in OP_TABLE if row.options]
+# `getitem` is Python's, so torch has no signature for it.
+ROWS_WITH_OPTIONS = [row for row in OP_TABLE if row.options and row.kinds != ("getitem",)]
 
 
 def functions_of(row):

@@ -1,0 +1,166 @@
+"""Patterns for the blocks that many models share. A rule takes whichever of their captures it needs."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch.nn.functional as F
+from torch import fx
+
+from fxquant.graph.op_table import Trait
+from fxquant.graph.ops import Op
+from fxquant.patterns.core import Found, OpPattern, Pattern, Search, optional
+from fxquant.patterns.language import activation, add, batch_norm, conv, layer, linear, mul, op, value
+from fxquant.patterns.several import repeat
+
+_TOLERANCE = 1e-4
+"""Models write the constants of GELU to as few as five digits."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Ready(Pattern):
+    """Its captures are only offered, so two such patterns can stand side by side. `inputs` name what flows in."""
+
+    inner: Pattern
+    inputs: tuple[str, ...] = ("x",)
+
+    def atoms(self) -> list[OpPattern]:
+        return self.inner.atoms()
+
+    def offered_names(self) -> list[str]:
+        return self.inner.names()
+
+    def fits(self, end: Op, search: Search) -> Iterator[Found]:
+        for found in self.inner.fits(end, search):
+            inputs = [found.captures.get(name) for name in self.inputs]
+            feeds = tuple(source.node for source in inputs if isinstance(source, Op))
+            yield replace(found, captures={}, offered=found.captures, feeds=feeds or found.feeds)
+
+
+def _kind(*kinds: str) -> Pattern:
+    return OpPattern(lambda found: found.kind in kinds, f"a {kinds[0]}")
+
+
+def _with_number(kind: str, test: Callable[[float], bool], wanted: str) -> Pattern:
+    """An op of a tensor and a number that passes `test`. Only a sum or a product may have the number first."""
+
+    def fits(found: Op) -> bool:
+        if found.kind != kind or found.node.kwargs or len(found.node.args) != 2:
+            return False
+        tensor, number = found.node.args
+        if found.has(Trait.COMMUTATIVE) and not isinstance(tensor, fx.Node):
+            number = tensor
+        return isinstance(number, (int, float)) and test(number)
+
+    return OpPattern(fits, wanted)
+
+
+def _by(kind: str, number: float) -> Pattern:
+    return _with_number(kind, lambda given: math.isclose(given, number, rel_tol=_TOLERANCE), f"a {kind} by {number:g}")
+
+
+def _times(number: float) -> Pattern:
+    return _by("mul", number) | _by("div", 1 / number)
+
+
+def _is_global_pool(found: Op) -> bool:
+    if found.kind not in ("mean", "adaptive_avg_pool", "avg_pool"):
+        return False
+    return found.shape is None or all(size == 1 for size in found.shape[2:])
+
+
+def _is_pointwise(found: Op) -> bool:
+    return found.module is not None and set(found.module.kernel_size) == {1} and found.module.groups == 1
+
+
+def _is_depthwise(found: Op) -> bool:
+    return found.module is not None and found.module.groups == found.module.in_channels > 1
+
+
+def _does_nothing(found: Op) -> bool:
+    return found.has(Trait.IDENTITY) or found.kind in ("StochasticDepth", "DropPath")
+
+
+def _only_reshapes(found: Op) -> bool:
+    return found.has(Trait.IDENTITY | Trait.CAST | Trait.RESHAPE | Trait.REPEAT)
+
+
+def _adjusts_scores(found: Op) -> bool:
+    """A scale, a bias, a mask or a soft cap."""
+    return _only_reshapes(found) or found.has(Trait.ARITHMETIC) or found.kind in ("masked_fill", "where", "tanh")
+
+
+_x = value("x")
+_idle = repeat(OpPattern(_does_nothing, "a dropout"), at_least=0)
+_reshapes = repeat(OpPattern(_only_reshapes, "a reshape"), at_least=0)
+_cast = optional(OpPattern(lambda found: found.has(Trait.CAST), "a cast"))
+
+
+def _attention() -> Pattern:
+    query, key, values = value("query"), value("key"), value("value")
+    fused = op(F.scaled_dot_product_attention)("fused")
+    product = _kind("matmul", "bmm")
+    scores = product("scores").of(query, key >> optional(_kind("transpose")))
+    adjusted = scores >> repeat(OpPattern(_adjusts_scores, "a scale or a mask"), at_least=0)
+    weights = adjusted >> _kind("softmax")("softmax") >> _reshapes
+    return fused.of(query, key, values) | fused.of(query, key, values, value("mask")) | product.of(weights, values)
+
+
+def _gated_mlp() -> Pattern:
+    act = activation("act") | written_gelu("act")
+    apart = mul.of(_x >> linear("gate") >> act, _x >> linear("up"))
+    half = _x >> linear("gate_up") >> _kind("chunk", "split") >> _kind("getitem")
+    norm = optional(_kind("layer_norm")("norm"))
+    return (apart | mul.of(half >> act, half)) >> _idle >> norm >> linear("down")
+
+
+def _squeeze_excite() -> Pattern:
+    pooled = _x >> OpPattern(_is_global_pool, "a global average")("pool") >> _reshapes
+    reduced = pooled >> layer("reduce") >> optional(batch_norm("norm")) >> _idle >> activation("act")
+    gate = reduced >> layer("expand") >> _reshapes >> _kind("sigmoid", "hardsigmoid")("gate") >> _reshapes
+    return mul.of(_x, gate)
+
+
+def _inverted_residual() -> Pattern:
+    def unit(name: str, test: Callable[[Op], bool]) -> Pattern:
+        return optional(_kind("pad")) >> conv(name).where(test) >> optional(batch_norm(f"{name}_norm")) >> _idle
+
+    expanded = _x >> unit("expand", _is_pointwise) >> activation("expand_act")
+    filtered = expanded >> unit("depthwise", _is_depthwise) >> activation("depthwise_act") >> _idle
+    branch = filtered >> optional(squeeze_excite("excite")) >> unit("project", _is_pointwise)
+    return add("add").of(branch, _x) | branch
+
+
+def _rms_norm() -> Pattern:
+    x = _x >> _cast
+    square = x >> (_by("pow", 2) | _kind("square")) | mul.of(x, x)
+    mean = square >> _kind("mean")("mean").where(lambda found: bool(found.option("keepdim")))
+    shifted = mean >> optional(_with_number("add", lambda number: number >= 0, "a sum with epsilon")("eps"))
+    inverse = shifted >> (_kind("rsqrt") | _by("pow", -0.5))
+    normed = (mul.of(x, inverse) | _kind("div").of(x, shifted >> _kind("sqrt"))) >> _cast
+    return mul.of(normed, value("weight").where(lambda found: found.is_constant)) >> _cast | normed
+
+
+def _gelu() -> Pattern:
+    slope, bend = math.sqrt(2 / math.pi), 0.044715
+    cube = _x >> _by("pow", 3) | mul.of(mul.of(_x, _x), _x)
+    bent_square = mul.of(_x >> _times(bend), _x) | (_x >> _by("pow", 2) | mul.of(_x, _x)) >> _times(bend)
+    cubic = add.of(_x, cube >> _times(bend) | mul.of(bent_square, _x)) >> _times(slope)
+    factored = mul.of(_x >> _times(slope), bent_square >> _by("add", 1))
+    curve = _x >> _times(math.sqrt(0.5)) >> _kind("erf")("erf") | (cubic | factored) >> _kind("tanh")("tanh")
+    step, half = curve >> _by("add", 1), _times(0.5)
+    return mul.of(_x >> half, step) | mul.of(_x, step >> half) | mul.of(_x, step) >> half
+
+
+written_gelu = _Ready(_gelu(), text="written_gelu")
+"""GELU written out with `erf` or with `tanh`."""
+written_rms_norm = _Ready(_rms_norm(), text="written_rms_norm")
+"""`x * rsqrt(mean(x ** 2) + eps)`, with its casts and its weight."""
+attention = _Ready(_attention(), ("query", "key", "value"), text="attention")
+"""`softmax(query @ key.T) @ value` with its scale and mask, or `F.scaled_dot_product_attention`."""
+gated_mlp = _Ready(_gated_mlp(), text="gated_mlp")
+"""`down(act(gate(x)) * up(x))`, where one Linear may compute both `gate` and `up`."""
+squeeze_excite = _Ready(_squeeze_excite(), text="squeeze_excite")
+"""`x * gate(expand(act(reduce(pool(x)))))`."""
+inverted_residual = _Ready(_inverted_residual(), text="inverted_residual")
+"""A pointwise, a depthwise and a pointwise conv, with the squeeze-excite and the residual sum if they are there."""
