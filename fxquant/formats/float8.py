@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fxquant.errors import QuantMaxError
 from fxquant.formats.format import Format
+from fxquant.internals.torch import without_dispatch_modes
 
 _PIECE = 1 << 22  # A strided tensor is copied this many values at a time, so that the copy takes little memory.
 _KERNELS = {"cpu": ("numba", "cpu_kernels"), "cuda": ("triton", "gpu_kernels")}  # Each has a compiler and a module.
@@ -68,12 +69,21 @@ class Float8Format(Format):
         return x.abs().max()[None]
 
     def nearest(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_exporting():
+            return self._nearest_without_kernel(x)
         in_memory_order = x.permute(x.dim_order())
         flat = in_memory_order.reshape(-1).float()
         codes, _ = self.cast(flat, flat.new_ones(1), self.round_modes[0])
         rounded = _values(self, x.device).index_select(0, codes.int()).view(in_memory_order.shape)
         in_memory_order.mul_(0).add_(rounded)  # The cast turns NaN into zero, and a student must not hide NaN.
         return x
+
+    def _nearest_without_kernel(self, x: Tensor) -> Tensor:
+        """`torch.export` can record only torch's own ops, and its tensors have no memory for a kernel to read."""
+        with without_dispatch_modes():
+            values = _values(self, x.device)
+        codes = self.encode(x.detach().float(), self.round_modes[0])
+        return x.mul_(0).add_(values[codes.long()])
 
     def __repr__(self) -> str:
         return self.name

@@ -17,6 +17,7 @@ from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.info import INFO, info_of
 from fxquant.graph.pickling import NodeRow, add_rows, rows_of
 from fxquant.graph.redaction import with_made_up_values, without_folders
+from fxquant.graph.retracing import TraceableForward
 from fxquant.graph.state import ONE_AT_A_TIME, own_attributes
 from fxquant.graph.train_mode import only_switching, set_mode, switches_mode
 from fxquant.graph.trees import map_places, map_tensors
@@ -181,6 +182,7 @@ class Captured(fx.GraphModule):
     def recompile(self) -> Any:
         """Recompile, and drop fx's wrapper around calls, which prints each error, even one that is caught."""
         code = super().recompile()
+        type(self).forward = TraceableForward(type(self).forward)  # type: ignore[assignment]
         if type(self) is not Captured and "__call__" in vars(type(self)):
             del type(self).__call__
         return code

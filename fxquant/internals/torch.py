@@ -239,6 +239,11 @@ def redirecting_cond(current: Callable[[], Callable[..., Any] | None]) -> Abstra
 # torch.fx
 
 
+def is_fx_tracing() -> bool:
+    """Whether `torch.fx.symbolic_trace`, or another `fx.Tracer`, is running outside a compiler."""
+    return not torch.compiler.is_compiling() and fx._symbolic_trace.is_fx_symbolic_tracing()
+
+
 def is_erased(node: fx.Node) -> bool:
     return node._erased
 
@@ -259,6 +264,39 @@ def make_fx(function: Callable[..., Any], decompositions: Mapping[Any, Any]) -> 
     from torch.fx.experimental import proxy_tensor
 
     return proxy_tensor.make_fx(function, decompositions)
+
+
+# The graph of a torch.export program
+
+
+def is_higher_order(item: Any) -> bool:
+    """Whether `item` is an operator that takes graphs, as `cond` does."""
+    return isinstance(item, torch._ops.HigherOrderOperator)
+
+
+def plain_region_of(call: fx.Node) -> tuple[Any, tuple[Any, ...]] | None:
+    """The node of the graph that `call` runs, and its operands, if the call only switches autograd, or autocast off."""
+    name = getattr(call.target, "__name__", "")
+    if name == "wrap_with_set_grad_enabled":
+        return call.args[1], call.args[2:]
+    if name == "wrap_with_autocast" and not call.args[2]:
+        return call.args[4], call.args[5:]
+    return None
+
+
+def checks_program_inputs(node: fx.Node) -> bool:
+    """Whether `node` is the call with which a program's `.module()` checks the sizes of its inputs."""
+    return node.op == "call_module" and node.target == "_guards_fn"
+
+
+def range_of(size: torch.SymInt, range_constraints: Mapping[Any, Any]) -> tuple[int | None, int | None]:
+    """The least and the most that a program allows for a dynamic size. Its usual least, 2, allows 1 as well."""
+    allowed = range_constraints.get(size.node.expr)
+    if allowed is None:
+        return None, None
+    least = int(allowed.lower) if allowed.lower > 2 else None
+    most = int(allowed.upper) if allowed.upper.is_Integer else None
+    return least, most
 
 
 # Dynamic shapes under torch.export. A symbolic value is a `SymInt`, a `SymFloat` or a `SymBool`.

@@ -202,7 +202,8 @@ class QuantLayer(Wrapper, Leaf):
     def from_master(self, x: Tensor) -> Tensor:
         """The float result of a Linear, computed without a copy of its weights."""
         y = F.linear(x * self.input_factors, self.layer.weight, self.layer.bias)
-        if self.is_shifted or (self.output_factors != 1).any():
+        # A compiler cannot branch on the values of the factors.
+        if self.is_shifted or torch.compiler.is_compiling() or (self.output_factors != 1).any():
             return (y + self.output_shift) / self.output_factors
         return y
 

@@ -113,6 +113,8 @@ class _Codes(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, scales: Tensor, quantizer: WeightQuantizer, picked: Any) -> Tensor:
+        # torch.export records these steps without their backward, and autograd refuses the `out=` among them.
+        rows, scales = rows.detach(), scales.detach()
         grid = quantizer.grid
         steps = quantizer.by_column(quantizer.base_steps, picked)
         zero_points = quantizer.zero_points_of(picked)

@@ -1,18 +1,20 @@
 """What a pass is. Calling a pass never changes its argument: it edits a copy."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 
 from fxquant.errors import ConfigError, PassError, summary
+from fxquant.graph.analysis import bind
 from fxquant.graph.calls import Call
 from fxquant.graph.copying import clone
 from fxquant.graph.examples import annotate_again, annotate_new_nodes, give_example
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, Scope, regions, shallow_copy
-from fxquant.graph.state import isolated
+from fxquant.graph.state import isolated, preserved
+from fxquant.graph.trees import tensors_in
 from fxquant.targets import DEFAULT_TARGET, Target, as_target
 
 
@@ -101,24 +103,41 @@ class TargetPass(Pass):
 
 
 class _Function(Pass):
-    """Any callable that edits a GraphModule or returns a new one."""
+    """Any callable that edits a GraphModule or returns a new one, or a class of torch.fx's that interprets one."""
 
     def __init__(self, function: Callable[[Any], Any]) -> None:
-        if not callable(function) or isinstance(function, type):
+        if not callable(function) or (isinstance(function, type) and not issubclass(function, fx.Interpreter)):
             raise ConfigError(f"{function!r} is not a pass: give an instance of Pass, or a function of a GraphModule")
         self.function = function
         self.exact = getattr(function, "exact", True)
 
     def apply(self, model: Captured) -> Captured:
-        result = self.function(model)
+        result = self._call(model)
         result = getattr(result, "graph_module", result)  # torch.fx's own passes return a PassResult.
-        result = model if result is None else adopt(result)
+        # An analysis such as `ShapeProp.propagate` returns the model's output.
+        is_output = isinstance(result, (Tensor, tuple, list, Mapping)) and tensors_in(result)
+        if result is None or is_output:
+            result = model
+        if result is not model:
+            result = adopt(result).eval()  # fx makes the containers of a new graph in train mode.
         if result.example is None and model.example is not None:
             result.set_example(model.example, model.batch_axes)
         info_of(result).inherit(info_of(model))
         for _, graph in regions(result):
             graph.recompile()
         return result
+
+    def _call(self, model: Captured) -> Any:
+        result = self.function(model)
+        if isinstance(result, fx.Transformer):
+            return result.transform()
+        if not isinstance(result, fx.Interpreter):
+            return result
+        if model.example is None:
+            raise ConfigError(f"{self} runs the graph, and so needs an example: call pipeline(graph, example_inputs)")
+        with preserved(model.modules()):
+            result.run(*bind(model, model.example.copy()).values())
+        return None
 
     def _may_leave_stale_shapes(self) -> bool:
         return True

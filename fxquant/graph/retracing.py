@@ -1,0 +1,65 @@
+"""Lets `torch.fx.symbolic_trace` trace a captured graph, as most of torch's own fx passes do first.
+
+The graph's code cannot run on proxies, since its guards and its leaf modules look at real values. So the graph hands
+the tracer its nodes as they are.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from fxquant.internals.torch import is_fx_tracing
+
+_CARRIED_META = ("owner", "source", "only_checks", "matters_at_one", "is_static", "declined")
+"""What stays true of a node whatever a pass does next. Shapes do not, and are recorded again."""
+
+
+class TraceableForward:
+    """Takes the place of a graph's `forward` in its class. Unless fx is tracing, it gives that very function.
+
+    TorchScript reads the function's source, and error messages find a node by the function's file and line.
+    """
+
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        self.forward = forward
+
+    def __get__(self, graph: fx.GraphModule | None, owner: type | None = None) -> Any:
+        function = _taking_proxies(self.forward) if is_fx_tracing() else self.forward
+        return function.__get__(graph, owner)
+
+
+def _taking_proxies(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(forward)
+    def forward_or_replay(self: fx.GraphModule, /, *args: Any, **kwargs: Any) -> Any:
+        tracer = _tracer_of((args, kwargs))
+        if tracer is None:
+            return forward(self, *args, **kwargs)
+        bound = inspect.signature(forward).bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        return _replay(self, tracer, bound.arguments)
+
+    return forward_or_replay
+
+
+def _tracer_of(arguments: Any) -> fx.Tracer | None:
+    found: list[Any] = []
+    fx.node.map_aggregate(arguments, found.append)
+    return next((x.tracer for x in found if isinstance(x, fx.Proxy) and isinstance(x.tracer, fx.Tracer)), None)
+
+
+def _replay(graph: fx.GraphModule, tracer: fx.Tracer, arguments: dict[str, Any]) -> Any:
+    """Add each node of `graph` to the trace. The graph may be a child of the module that is being traced."""
+    prefix = "" if graph is tracer.root else f"{tracer.path_of_module(graph)}."
+    values: dict[fx.Node, Any] = {}
+    for node in graph.graph.nodes:
+        if node.op == "placeholder":
+            values[node] = arguments[str(node.target).lstrip("*")]
+        elif node.op != "output":
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+            target = f"{prefix}{node.target}" if node.op in ("call_module", "get_attr") else node.target
+            values[node] = tracer.create_proxy(node.op, target, args, dict(kwargs), name=node.name)
+            values[node].node.meta.update({key: node.meta[key] for key in _CARRIED_META if key in node.meta})
+    return fx.node.map_arg(graph.graph.output_node().args[0], values.__getitem__)
