@@ -46,6 +46,7 @@ from fxquant.running.synthetic import synthetic_data
 from fxquant.running.unserved_batches import unserved
 from fxquant.targets import DEFAULT_TARGET, Target
 from fxquant.tracing.capture import capture, capture_below
+from fxquant.tracing.programs import as_module
 
 _MOST_CAPTURES = 4  # A new graph can miss other batches in turn, and each capture takes as long as the first.
 
@@ -161,6 +162,7 @@ def capture_for(
     model: nn.Module, example_inputs: Any, data: Batches | None, rules: list[Rule], trainable: bool
 ) -> Captured:
     """A graph that serves every size in the data, and holds every layer that the data reaches."""
+    model = as_module(model)
     check_quantizable(model)
     example = Call.of(example_inputs)
     if data is None:

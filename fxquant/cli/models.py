@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 import torchvision
 from PIL import Image, ImageOps
 from torch import Tensor, nn
@@ -16,8 +17,10 @@ from torchvision import transforms
 
 from fxquant.cli.weights import load_fine_tuned, read_checkpoint
 from fxquant.errors import ConfigError, ModelError, summary
+from fxquant.graph.state import WHY_NOT_ONNX, is_onnx
 from fxquant.graph.train_mode import set_mode
 from fxquant.internals.patching import patched
+from fxquant.tracing.programs import as_module, input_shapes
 
 Prepare = Callable[[Image.Image], Tensor]
 Size = tuple[int, int]
@@ -36,6 +39,10 @@ class ResizeAndCentreCrop(NamedTuple):
 
 
 def load_model(options: argparse.Namespace, size_of_file: Size | None = None) -> tuple[nn.Module, Prepare]:
+    if is_onnx(options.model):
+        raise ModelError(WHY_NOT_ONNX)
+    if options.model.endswith(".pt2"):
+        return _from_program(options, size_of_file)
     source, name = _source_and_name(options.model)
     if options.weights == "random" and source not in ("", "timm", "torchvision"):
         raise ConfigError(f"--weights random is for timm and torchvision; `{options.model}` makes its own weights")
@@ -52,6 +59,29 @@ def load_model(options: argparse.Namespace, size_of_file: Size | None = None) ->
     except Exception as error:
         raise ModelError(f"cannot load `{options.model}`: {_details(error)}") from error
     return set_mode(model, False), with_size(prepare, options, size_of_file)
+
+
+def _from_program(options: argparse.Namespace, size_of_file: Size | None) -> tuple[nn.Module, Prepare]:
+    """A file of `torch.export.save`. It knows the size of its pictures, unless that is dynamic."""
+    if options.weights:
+        raise ConfigError(f"--weights is not for `{options.model}`, which holds its own")
+    path = Path(options.model).expanduser()
+    if not path.is_file():
+        raise ModelError(f"cannot load `{options.model}`: there is no such file")
+    try:
+        program = torch.export.load(path)
+    except Exception as error:
+        raise ModelError(f"cannot load `{options.model}` as a torch.export program: {_details(error)}") from error
+    match input_shapes(program):
+        case [[_, _, int(height), int(width)]]:
+            size_of_file = height, width
+        case [[_, _, _, _]]:
+            pass
+        case shapes:
+            raise ModelError(f"`{options.model}` takes inputs of shapes {shapes}, and not one batch of pictures")
+    if not (options.size or size_of_file):
+        raise ConfigError(f"`{options.model}` takes pictures of any size; give --size")
+    return as_module(program), with_size(None, options, size_of_file)
 
 
 def _details(error: Exception) -> str:
@@ -128,6 +158,7 @@ def _from_function(source: str, name: str) -> tuple[nn.Module, Prepare | None]:
     sys.path.insert(0, str(folder))
     made = pkgutil.resolve_name(f"{module_name}:{name}")()
     model, prepare = made if isinstance(made, tuple) else (made, None)
+    model = as_module(model)
     if not isinstance(model, nn.Module):
         raise ModelError(f"it returned a {type(model).__name__}, not a model or (model, transform)")
     if not prepare and hasattr(model, "pretrained_cfg"):

@@ -116,7 +116,10 @@ def _version() -> str:
 
 def _add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", help="timm:NAME, hf:NAME, torchvision:NAME, or MODULE:FUNCTION that returns (model, transform)")
+    add(
+        "model",
+        help="timm:NAME, hf:NAME, torchvision:NAME, FILE.pt2, or MODULE:FUNCTION that returns (model, transform)",
+    )
     add("--weights", help="a state_dict or training checkpoint in place of the pretrained weights, or 'random'")
     add("--size", type=_size, metavar="HEIGHT [WIDTH]", help="resize and crop to this")
     for name in ("--mean", "--std"):

@@ -1,6 +1,7 @@
 """Running a model while leaving no trace on it or on the process."""
 
 import copy
+import os
 import random
 import threading
 import types
@@ -30,6 +31,10 @@ ORIGIN = "_fxquant_origin"
 """The attribute of a module that came from the model, which holds its `Origin`."""
 ONE_AT_A_TIME = threading.RLock()
 """A thread holds this lock while it changes what belongs to the process, such as a seed or a patch of torch."""
+WHY_NOT_ONNX = (
+    "an ONNX file is not taken as a model: fxquant runs and differentiates the model in torch, and ONNX is only what "
+    "it writes. Give the torch model that the file was made from, or a .pt2 from torch.export.save"
+)
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 MANY_WEIGHTS = 1 << 16
 """From this many weights on, saving a copy of a tensor is worth some bookkeeping."""
@@ -168,7 +173,20 @@ def rounding_once(model: nn.Module) -> Iterator[None]:
         ROUNDED.reset(token)
 
 
+def is_onnx(model: Any) -> bool:
+    """Whether `model` is the path of an ONNX file, or such a file as `onnx` or ONNX Runtime has loaded it."""
+    if isinstance(model, (str, os.PathLike)):
+        return str(model).lower().endswith(".onnx")
+    return type(model).__name__ in ("ModelProto", "InferenceSession", "ONNXProgram")
+
+
 def require_module(model: Any) -> None:
+    if isinstance(model, torch.export.ExportedProgram):  # Capture makes a module of it.
+        return
+    if is_onnx(model):
+        raise ModelError(WHY_NOT_ONNX)
+    if isinstance(model, (str, os.PathLike)) and str(model).endswith(".pt2"):
+        raise ModelError(f"the model must be a torch.nn.Module or a program; pass torch.export.load({str(model)!r})")
     if not isinstance(model, nn.Module):
         raise ModelError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
     if is_scripted(model):
@@ -183,7 +201,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     """The model inside any DDP, DataParallel and torch.compile wrappers."""
     if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return unwrap(model.module)
-    inner = module_inside_compiled(model)
+    inner = module_inside_compiled(model) if isinstance(model, nn.Module) else None
     return model if inner is None else unwrap(inner)
 
 

@@ -25,6 +25,7 @@ from fxquant.integrations.transformers.fallback import PythonFallback, has_gener
 from fxquant.tracing import modes
 from fxquant.tracing.caches import forget_caches
 from fxquant.tracing.prepare import bake_weights, probes, stateful_modules, working_copy
+from fxquant.tracing.programs import as_module, reword_guards
 from fxquant.tracing.size_one import mark_guards_that_matter_at_one
 from fxquant.tracing.symbols import Untraceable
 from fxquant.tracing.tracer import Tracer, intercepted, is_leaf
@@ -45,6 +46,7 @@ def capture(
     """Trace a copy of `model` into a `torch.fx.GraphModule` in eval mode, checked against the model.
 
     Args:
+        model: a module, a `torch.export` program, or a program's `.module()`.
         example_inputs: a tensor, a tuple of positional arguments, or a dict of keyword arguments.
         trainable: keep modules that branch on `self.training` as Python, instead of forbidding train mode.
         leaves: module types to record as one node.
@@ -56,6 +58,7 @@ def capture(
 
 def capture_with(capturer: "Capturer", model: nn.Module, example_inputs: Any, others: list[Call]) -> Captured:
     with isolated(), _plain_attention():
+        model = as_module(model)
         work = working_copy(model)
         example = Call.of(example_inputs)
         try:
@@ -78,6 +81,7 @@ def capture_with(capturer: "Capturer", model: nn.Module, example_inputs: Any, ot
         _require_same_results(graph, calls, expected)
         for _, region in regions(graph):
             annotate_with_own_example(region)
+            reword_guards(region)
         mark_guards_that_matter_at_one(graph, model, graph.example or example)
         if fallback:
             fallback.attach(graph)

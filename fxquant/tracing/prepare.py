@@ -16,6 +16,7 @@ from fxquant.graph.state import isolated, own_attributes, preserved, require_mod
 from fxquant.graph.train_mode import set_mode
 from fxquant.graph.trees import LITERALS, describe, leaves
 from fxquant.internals.torch import child_dict, forward_pre_hooks, is_scripted, pruned_tensor_name, undo_compile
+from fxquant.tracing.programs import as_module
 
 _PROBED_BATCH_SIZES = (1, 2, 3, 5)
 """Small batches run quickly, and with several it is unlikely that a wrong reshape happens to fit them all."""
@@ -24,14 +25,14 @@ _MAX_BATCH_SIZE = 4
 
 
 def working_copy(model: nn.Module) -> nn.Module:
-    """A copy in eval mode, without the wrappers of DDP and `torch.compile` at any depth."""
+    """A copy in eval mode, without the wrappers of DDP and `torch.compile` and with no ATen program, at any depth."""
     require_module(model)
-    result = clone(unwrap(model))
+    result = clone(as_module(unwrap(model)))
     for module in list(result.modules()):
         undo_compile(module)
         if not is_scripted(module):
             children = child_dict(module)
-            children.update({name: unwrap(child) for name, child in children.items() if child is not None})
+            children.update({name: as_module(unwrap(child)) for name, child in children.items() if child is not None})
     return set_mode(result, False)
 
 
