@@ -13,6 +13,7 @@ from fxquant.graph.calls import Call
 from fxquant.graph.copying import clone
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.tolerance import real_difference
+from fxquant.looking import diff
 from fxquant.nn import quantizers_off
 from fxquant.passes.base import Pass, as_pass
 
@@ -23,12 +24,14 @@ _Outputs = dict[str, Any]
 class Pipeline(Pass):
     """Passes in order, as a pass. `passes` is a plain list, and `timings` holds the seconds of the last run.
 
-    With `verify`, each exact pass must leave the outputs on the example as they were.
+    With `verify`, each exact pass must leave the outputs on the example as they were. With `print_diffs`, what each
+    pass changed is printed after it, which takes a copy of the model.
     """
 
-    def __init__(self, *passes: Pass | Callable[[Any], Any], verify: bool = False) -> None:
+    def __init__(self, *passes: Pass | Callable[[Any], Any], verify: bool = False, print_diffs: bool = False) -> None:
         self.passes: list[Any] = [as_pass(step) for step in passes]
         self.verify = verify
+        self.print_diffs = print_diffs
         self.timings: list[tuple[str, float]] = []
 
     @property
@@ -65,6 +68,7 @@ class Pipeline(Pass):
         return clone(model) if self.judges and not stays_equal else None
 
     def _run(self, step: Pass, model: Captured, original: Captured | None) -> Captured:
+        before = clone(model) if self.print_diffs else None
         started = time.perf_counter()
         if step.judges and original is not None:
             model = step.against(original).apply(model)
@@ -72,6 +76,8 @@ class Pipeline(Pass):
             model = step.apply(model)
         self.timings.append((repr(step), time.perf_counter() - started))
         _annotate_new_nodes(model)
+        if before is not None:
+            print(f"{step.name}: {diff(before, model)}")
         return model
 
     def __iter__(self) -> Iterator[Any]:
@@ -93,6 +99,8 @@ class Pipeline(Pass):
         arguments = [repr(as_pass(step)) for step in self.passes]
         if self.verify:
             arguments.append("verify=True")
+        if self.print_diffs:
+            arguments.append("print_diffs=True")
         body = "".join(f"{argument},\n" for argument in arguments)
         return f"Pipeline(\n{textwrap.indent(body, '    ')})"
 
