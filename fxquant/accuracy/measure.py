@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from fxquant.accuracy import histograms
 from fxquant.accuracy.blame import layers_at, noise_shares
 from fxquant.accuracy.coverage import float_work, left_float, quantized_share, sizes
 from fxquant.accuracy.judge import judge
@@ -45,6 +46,7 @@ class _Seen:
     high: float = 0.0
     count: int = 0
     clipped: int = 0
+    bins: Tensor = field(default_factory=lambda: torch.zeros(histograms.BINS, device="cpu"))
 
     def add(self, x: Tensor, quantizer: ActivationQuantizer) -> None:
         if not x.numel():
@@ -56,6 +58,7 @@ class _Seen:
         self.high = max(self.high, float(x.max()))
         self.count += x.numel()
         self.clipped += int(is_clipped.count_nonzero())
+        self.bins += histograms.count_bins(codes, quantizer.grid)
 
 
 @dataclass
@@ -99,7 +102,24 @@ def measure(
         decisions=decisions,
         float_layers=float_layers,
         float_work=share_in_float,
+        histograms=_histograms(found, measures),
     )
+
+
+def _histograms(found: list[Op], measures: _Measures) -> list[histograms.Histogram]:
+    """One for each quantizer that is on and has a fixed range. An activation is named after the op that gives it."""
+    made = []
+    first_calls: dict[nn.Module | None, Op] = {}
+    for op in found:
+        first_calls.setdefault(op.module, op)
+    for module, op in first_calls.items():
+        if isinstance(module, QuantLayer) and module.weight_quantizer.enabled:
+            made.append(histograms.of_weights(op.name, module))
+        elif isinstance(module, ActivationQuantizer) and module.enabled and measures.seen[module].count:
+            seen = measures.seen[module]
+            name = (op.source or op).name
+            made.append(histograms.of_activation(name, str(module.scheme), seen.bins, seen.clipped / seen.count))
+    return made
 
 
 def _settings(student: Captured, rows: list[LayerRow]) -> str:

@@ -4,6 +4,7 @@ import math
 from html import escape
 from typing import TYPE_CHECKING, NamedTuple
 
+from fxquant.accuracy.histograms import BINS, BINS_INSIDE, BINS_OUTSIDE, TALLEST, Histogram
 from fxquant.accuracy.tables import summary_lines, tables
 
 if TYPE_CHECKING:
@@ -19,6 +20,9 @@ _STYLE = """
 .fxquant .bars > span { overflow-wrap: anywhere; }
 .fxquant .bars > span:nth-child(3n) { text-align: right; font-variant-numeric: tabular-nums; }
 .fxquant svg { width: 100%; height: 14px; align-self: center; }
+.fxquant .histograms { display: grid; grid-template-columns: repeat(auto-fill, minmax(170px, 1fr)); gap: 12px 16px; }
+.fxquant .histograms > div { align-self: end; font-size: 12px; overflow-wrap: anywhere; }
+.fxquant .histograms svg { display: block; height: 48px; }
 .fxquant .table { overflow-x: auto; margin: 16px 0; }
 .fxquant table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 .fxquant th, .fxquant td { padding: 3px 10px; border-bottom: 1px solid #8884; text-align: left; }
@@ -47,6 +51,7 @@ def fragment(report: "Report") -> str:
     summary = "<br>".join(map(escape, summary_lines(report)))
     body = f'<p>{summary}</p><div class="plots">{"".join(_plots(report))}</div>'
     body += "".join(f'<div class="table">{table}</div>' for table in tables(report, "html"))
+    body += _histograms(report.histograms)
     return f'<div class="fxquant"><style>{_STYLE}</style>{body}</div>'
 
 
@@ -63,6 +68,36 @@ def _plots(report: "Report") -> list[str]:
             ranges,
         ),
     ]
+
+
+def _histograms(histograms: list[Histogram]) -> str:
+    activations = [_histogram(each) for each in histograms if each.clipped is not None]
+    weights = [_histogram(each) for each in histograms if each.clipped is None]
+    legend = "The blue band is the range, and orange values are clipped. Heights are logarithms of sampled counts."
+    sections = ""
+    for title, plots in (("Histograms of activations", activations), ("Histograms of weights", weights)):
+        if plots:
+            sections += f'<h3>{title}</h3><p>{legend}</p><div class="histograms">{"".join(plots)}</div>'
+    return sections
+
+
+def _histogram(histogram: Histogram) -> str:
+    inside = outside = ""
+    for index, height in enumerate(histogram.heights):
+        bar = f"M{index} {TALLEST}v-{height}h1v{height}z" if height else ""
+        if BINS_OUTSIDE <= index < BINS_OUTSIDE + BINS_INSIDE:
+            inside += bar
+        else:
+            outside += bar
+    band = f'<rect x="{BINS_OUTSIDE}" width="{BINS_INSIDE}" height="{TALLEST}" fill="#0072b2" opacity="0.15"/>'
+    bars = f'<path d="{inside}" fill="#0072b2"/><path d="{outside}" fill="#e69f00"/>'
+    plot = f'<svg viewBox="0 0 {BINS} {TALLEST}" preserveAspectRatio="none">{band}{bars}</svg>'
+    text = histogram.scheme.removesuffix(" per tensor")
+    if histogram.clipped is not None:
+        text += f", {100 * histogram.clipped:.3g}% clipped"
+    if not histogram.heights:
+        text += ", too few values to draw"
+    return f"<div><b>{escape(histogram.name)}</b>{plot}{escape(text)}</div>"
 
 
 def _figure(title: str, explanation: str, rows: list[str]) -> str:

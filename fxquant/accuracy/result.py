@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from fxquant.accuracy import page
+from fxquant.accuracy.histograms import Histogram
 from fxquant.accuracy.tables import summary_lines, tables
 from fxquant.errors import ConfigError
 from fxquant.files import staged
@@ -99,6 +100,8 @@ class Report:
     """The layers whose products are computed in float, whether or not their weights are stored as integers."""
     float_work: float = 0.0
     """The share of `float_layers` in the multiply-adds of all conv and Linear layers."""
+    histograms: list[Histogram] = field(default_factory=list)
+    """What the HTML page draws of each quantized tensor. The text and the JSON leave them out."""
 
     @property
     def worst_db(self) -> float:
@@ -130,6 +133,7 @@ class Report:
     def to_json(self) -> str:
         """A ratio that is not finite, because there was no noise or no data, is null."""
         fields = asdict(self)
+        del fields["histograms"]
         fields["size_bytes"] = self.size_bytes
         fields["ranking"] = [row.name for row in self.ranking]
         fields["worst_db"] = self.worst_db

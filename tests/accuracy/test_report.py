@@ -55,13 +55,30 @@ def test_saved_forms_hold_names_as_text(tmp_path):
     name = "<script>alert('é')</script>&"
     model = nn.Sequential(unit(), conv(4)).eval()
     report = fq.report(model, quantized(model), batches())
+    report = replace(report, histograms=[replace(report.histograms[0], name=name)])
     report = replace(
         report, layers=[replace(row, name=name, alone_db=math.inf) for row in report.layers], left_float=[(name, name)]
     )
     saved = json.loads(report.save(tmp_path / "report.json").read_text())
     assert (saved["layers"][0]["name"], saved["layers"][0]["alone_db"], saved["ranking"]) == (name, None, [name, name])
     page = report.save(tmp_path / "report.html").read_text("utf-8")
-    assert "<script" not in page and "http" not in page and html.unescape(page).count(name) == 2 * 4 + 2
+    assert "<script" not in page and "http" not in page and html.unescape(page).count(name) == 2 * 4 + 3
     assert page.count("<figure>") == 3 and report._repr_html_() in page
     with pytest.raises(fq.ConfigError, match=r"\.json or \.html"):
         report.save(tmp_path / "report.txt")
+
+
+def test_the_page_draws_each_tensor_against_its_range():
+    model, data = nn.Sequential(conv(3, 8), nn.ReLU(), nn.AdaptiveAvgPool2d(1), conv(8, 2, 1)).eval(), batches()
+    student = quantized(model)
+    fitting, loud = (fq.report(model, student, [x * gain for x in data]) for gain in (0.4, 3))
+    assert {"input_1", "0", "1", "3"} <= {each.name for each in fitting.histograms}
+    quiet_input, loud_input, weights = fitting.histograms[0], loud.histograms[0], loud.histograms[1]
+    assert not any(quiet_input.heights[:10] + quiet_input.heights[-10:]) and max(quiet_input.heights) == 12
+    assert all(loud_input.heights) and loud_input.clipped == loud.layers[0].clipped > 0.1
+    assert (
+        not any(weights.heights[:4] + weights.heights[-4:]) and all(weights.heights[14:26]) and weights.clipped is None
+    )
+    assert loud.histograms[-1].heights == (), "a few values would be a sample of the data"
+    assert loud.to_html().count("preserveAspectRatio") == len(loud.histograms)
+    assert "histogram" not in loud.to_json() + str(loud).lower()
