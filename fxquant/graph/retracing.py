@@ -11,6 +11,8 @@ from typing import Any
 
 from torch import fx
 
+from fxquant.errors import ModelError
+from fxquant.graph.nodes import run_python
 from fxquant.internals.torch import is_fx_tracing
 
 _CARRIED_META = ("owner", "source", "only_checks", "matters_at_one", "is_static", "declined")
@@ -37,6 +39,7 @@ def _taking_proxies(forward: Callable[..., Any]) -> Callable[..., Any]:
         tracer = _tracer_of((args, kwargs))
         if tracer is None:
             return forward(self, *args, **kwargs)
+        _require_nodes(self)
         bound = inspect.signature(forward).bind(self, *args, **kwargs)
         bound.apply_defaults()
         return _replay(self, tracer, bound.arguments)
@@ -48,6 +51,14 @@ def _tracer_of(arguments: Any) -> fx.Tracer | None:
     found: list[Any] = []
     fx.node.map_aggregate(arguments, found.append)
     return next((x.tracer for x in found if isinstance(x, fx.Proxy) and isinstance(x.tracer, fx.Tracer)), None)
+
+
+def _require_nodes(graph: fx.GraphModule) -> None:
+    if graph.graph.find_nodes(op="call_function", target=run_python):
+        raise ModelError(
+            "the model is opaque as a whole, so its graph is one call of its Python and cannot be traced again. "
+            "fxquant.graph.opaque_modules says why"
+        )
 
 
 def _replay(graph: fx.GraphModule, tracer: fx.Tracer, arguments: dict[str, Any]) -> Any:

@@ -66,6 +66,15 @@ def test_dynamo_still_takes_a_graph_whole():
     torch.testing.assert_close(compiled(x), x.tanh())
 
 
+def test_a_model_that_is_opaque_as_a_whole_says_so():
+    class Deciding(nn.Module):
+        def forward(self, x):
+            return x if x.sum().item() > 0 else -x
+
+    with pytest.raises(fq.ModelError, match="opaque as a whole"):
+        fx.symbolic_trace(fq.capture(Deciding(), torch.ones(2)))
+
+
 def test_a_graph_is_traced_as_a_child_too(model, graph):
     x = inputs()
     torch.testing.assert_close(fx.symbolic_trace(nn.Sequential(graph))(x), model(x))
