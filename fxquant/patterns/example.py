@@ -174,6 +174,8 @@ def _pair_up(expected: Any, given: Any, pairs: _Pairs) -> bool:
     if isinstance(expected, dict):
         has_same_keys = isinstance(given, dict) and given.keys() == expected.keys()
         return has_same_keys and all(_pair_up(item, given[key], pairs) for key, item in expected.items())
+    if isinstance(expected, (torch.dtype, torch.device)) and isinstance(given, fx.Node):
+        return given.target is getattr  # Capture reads these from the model, so that the graph can be moved.
     if expected is _ANY_SIZE:
         return not isinstance(given, fx.Node) or given.meta.get("shape") is None
     if isinstance(expected, slice) and isinstance(given, slice):
@@ -220,7 +222,7 @@ class _Caller(nn.Module):
         self.example = example
 
     def forward(self, tensors: Any) -> Any:
-        return self.example(**{name: tensors[name] for name in _required_parameters(self.example)})
+        return self.example(*(tensors[name] for name in _required_parameters(self.example)))
 
 
 def _required_parameters(example: Any) -> list[str]:
@@ -228,8 +230,9 @@ def _required_parameters(example: Any) -> list[str]:
         parameters = inspect.signature(example.forward if isinstance(example, nn.Module) else example).parameters
     except ValueError:
         raise ConfigError(f"{written(example)} has no signature; wrap it in a lambda, or use op(...)") from None
-    if any(each.kind in (each.VAR_POSITIONAL, each.POSITIONAL_ONLY) for each in parameters.values()):
-        raise ConfigError("like captures arguments by name, so the example cannot take *args or positional-only ones")
+    for each in parameters.values():
+        if each.kind == each.VAR_POSITIONAL or (each.kind == each.KEYWORD_ONLY and each.default is each.empty):
+            raise ConfigError(f"like needs an example with named, positional arguments, and no *args; it has `{each}`")
     return [name for name, each in parameters.items() if each.default is each.empty and each.kind != each.VAR_KEYWORD]
 
 

@@ -4,6 +4,7 @@ Second readers, shared modules, hooks and in-place writes are dealt with here, s
 """
 
 import copy
+import operator
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from torch import fx, nn
 from fxquant.errors import Error, PassError, summary
 from fxquant.graph.dataflow import is_mode_flag, readers, reads_only_size, writes_in_place
 from fxquant.graph.module import Captured, regions
+from fxquant.graph.nodes import guard
 from fxquant.graph.ops import Op, ops
 from fxquant.patterns.core import Capture, Found, Search
 from fxquant.patterns.ordering import inputs_of, insertion_point, late_sources, why_not_movable
@@ -45,6 +47,19 @@ class Match:
 
     def __repr__(self) -> str:
         return f"{self.kind}: {', '.join(self.names)}"
+
+
+def length_checks(node: fx.Node) -> list[fx.Node]:
+    """The nodes, in graph order, that only guard the length of a tuple, as capture does for `a, b = x.chunk(2)`."""
+    checks: set[fx.Node] = set()
+    pending = [user for user in node.users if user.target is len and node.meta.get("shape") is None]
+    while pending:
+        check = pending.pop()
+        if check.target not in (len, operator.eq, guard):
+            return []
+        checks.add(check)
+        pending += check.users
+    return sorted(checks)
 
 
 class Matcher:
@@ -130,9 +145,9 @@ class Matcher:
                 return Skip(f"`{op.name}` has hooks; use fxquant.capture, which traces them", op)
             if op.node in readable:
                 continue
-            outside = [user for user in op.node.users if user not in inside]
+            outside = [user for user in op.node.users if user not in inside and user not in length_checks(op.node)]
             if outside and is_only_finding:
-                outside = [user for user in outside if not reads_only_size(user) and user.target is not len]
+                outside = [user for user in outside if not reads_only_size(user)]
             elif op.shape and op.shape == last.shape:
                 # A later reader of the size alone can read it from the replacement.
                 outside = [user for user in outside if not (reads_only_size(user) and user > anchor)]

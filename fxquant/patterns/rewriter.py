@@ -1,8 +1,9 @@
 """Carries out what rules return."""
 
+import functools
 import inspect
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from fxquant.graph.module import Captured, Scope, join, regions, shallow_copy
 from fxquant.graph.nodes import Leaf
 from fxquant.graph.ops import Op, all_ops
 from fxquant.internals.torch import ConvTransposeNd, child_dict
-from fxquant.patterns.matcher import Match, Matcher
+from fxquant.patterns.matcher import Match, Matcher, length_checks
 from fxquant.patterns.ordering import inputs_of, insertion_point, late_sources, why_not_movable
 from fxquant.patterns.rules import Replace, Rule, as_rules
 from fxquant.patterns.settling import History, Patience
@@ -107,11 +108,20 @@ def _identity(match: Match) -> Any:
 
 
 def _takes(module: nn.Module, count: int) -> bool:
+    if isinstance(module, ConvTransposeNd):  # Its second argument is a size.
+        return False
+    if inspect.ismethod(module.forward):
+        return _has_room(module.forward.__func__, 1 + count)
+    return _has_room(module.forward, count)
+
+
+@functools.lru_cache(maxsize=64)
+def _has_room(function: Callable[..., Any], count: int) -> bool:
     try:
-        inspect.signature(module.forward).bind(*range(count))
+        inspect.signature(function).bind(*range(count))
     except TypeError:
         return False
-    return not isinstance(module, ConvTransposeNd)  # Its second argument is a size.
+    return True
 
 
 def _inputs(match: Match, module: nn.Module, replaced: list[Op], successors: dict[fx.Node, fx.Node]) -> list[fx.Node]:
@@ -186,6 +196,9 @@ def _replace(
     graph, module = editor.graph, replacement.module
     nodes = [op.node for op in replaced]
     inputs = _inputs(match, module, replaced, successors)
+    for node in nodes[:-1]:
+        for check in reversed(length_checks(node)):
+            graph.graph.erase_node(check)
     wanted = _read_outside(replacement.ops or match.ops, nodes)
     if len(wanted) > 1:
         _make_room(match, graph, nodes, inputs)

@@ -104,3 +104,14 @@ BAD = {
 def test_a_bad_example_is_refused(message):
     with pytest.raises(fq.ConfigError, match=message):
         p.like(BAD[message])
+
+
+def test_an_example_may_unpack_a_tuple_and_cast():
+    def glu(x):
+        a, b = x.to(torch.float32).chunk(2, -1)
+        return (a * b.sigmoid()).to(x.dtype)
+
+    model = Net(lambda self, x: glu(self.fc(x)), fc=nn.Linear(4, 4))
+    result = Rewrite(p.rule(p.like(glu))(lambda x: nn.GLU()))(fq.capture(model, X))
+    assert count(result, nn.GLU) == 1
+    assert_equivalent(model, result, X)
