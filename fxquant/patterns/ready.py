@@ -81,8 +81,12 @@ def _does_nothing(found: Op) -> bool:
     return found.has(Trait.IDENTITY) or found.kind in ("StochasticDepth", "DropPath")
 
 
+def _is_cast(found: Op) -> bool:
+    return found.has(Trait.CAST) or found.kind in ("type", "half", "bfloat16", "double")
+
+
 def _only_reshapes(found: Op) -> bool:
-    return found.has(Trait.IDENTITY | Trait.CAST | Trait.RESHAPE | Trait.REPEAT)
+    return _is_cast(found) or found.has(Trait.IDENTITY | Trait.RESHAPE | Trait.REPEAT)
 
 
 def _adjusts_scores(found: Op) -> bool:
@@ -93,7 +97,7 @@ def _adjusts_scores(found: Op) -> bool:
 _x = value("x")
 _idle = repeat(OpPattern(_does_nothing, "a dropout"), at_least=0)
 _reshapes = repeat(OpPattern(_only_reshapes, "a reshape"), at_least=0)
-_cast = optional(OpPattern(lambda found: found.has(Trait.CAST), "a cast"))
+_cast = optional(OpPattern(_is_cast, "a cast"))
 
 
 def _attention() -> Pattern:

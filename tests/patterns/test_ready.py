@@ -37,6 +37,10 @@ def timm_attention(is_fused):
     return module
 
 
+def gpt2():
+    return transformers.GPT2Model(transformers.GPT2Config(**SIZES, use_cache=False, attn_implementation="eager"))
+
+
 def t5_mlp():
     return T5DenseGatedActDense(transformers.T5Config(d_model=8, d_ff=8, feed_forward_proj="gated-gelu"))
 
@@ -61,6 +65,7 @@ BLOCKS = [
     (p.attention, "softmax", lambda: timm_attention(False), TOKENS),
     (p.attention, "softmax", lambda: transformers.LlamaModel(llama_config(attn_implementation="eager")), IDS),
     (p.attention, "fused", lambda: transformers.BertModel(transformers.BertConfig(**SIZES)), IDS),
+    (p.attention, "softmax", gpt2, IDS),
     (p.gated_mlp, "up", lambda: timm.layers.SwiGLU(8, 16), TOKENS),
     (p.gated_mlp, "gate_up", lambda: timm.layers.GluMlp(8, 16), TOKENS),
     (p.gated_mlp, "up", lambda: LlamaMLP(llama_config()), TOKENS),
