@@ -23,9 +23,9 @@ from fxquant.patterns.rules import Replace, Rule, as_rules
 from fxquant.patterns.settling import History, Patience
 
 
-def rewrite(graph: Captured, rules: Any, prefix: str = "") -> bool:
+def rewrite(graph: Captured, rules: Any, prefix: str = "", history: History | None = None) -> bool:
     """Apply each rule in turn, in place, until it finds nothing new, and tell whether any matched."""
-    history = History()
+    history = history or History()
     for rule in as_rules(rules):
         _apply(graph, rule, prefix, history)
     return bool(history.matched_rules)

@@ -17,7 +17,7 @@ _MOST_GROWTH = 32
 
 
 @dataclass(eq=False)
-class _Application:
+class Application:
     has_shrunk: bool
 
 
@@ -25,7 +25,7 @@ class History:
     """For each rule, the nodes that it has matched or made, and in which application."""
 
     def __init__(self) -> None:
-        self._seen: dict[Rule, dict[fx.Node, _Application]] = defaultdict(dict)
+        self._seen: dict[Rule, dict[fx.Node, Application]] = defaultdict(dict)
 
     @property
     def matched_rules(self) -> list[Rule]:
@@ -46,7 +46,7 @@ class History:
             for op in made:
                 if predecessors.get(op.spelling) in seen:
                     seen[op.node] = seen[predecessors[op.spelling]]
-        application = _Application(has_shrunk=len(made) < len(removed))
+        application = Application(has_shrunk=len(made) < len(removed))
         own = self._seen[match.rule]
         own.update((op.node, application) for op in match.ops)
         is_open = _is_expansion(match, removed, made)

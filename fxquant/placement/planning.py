@@ -27,7 +27,7 @@ _MAKES_NEW_VALUES = ("add", "sub", "mul")
 
 def inputs_of(op: Op) -> list[fx.Node]:
     """The op's operands except for plain numbers and sizes, and then any other float tensors that it reads."""
-    operands = [] if op.kind == "output" else [node for node in op.operands if _holds_tensors(node)]
+    operands = [] if op.kind == "output" else [node for node in op.main_operands if _holds_tensors(node)]
     if op.has(Trait.IGNORES_VALUES_OF_OTHER):
         return operands
     others = [node for node in op.node.all_input_nodes if op.at(node).is_float and node not in operands]
@@ -52,7 +52,7 @@ def why_no_kernel(op: Op, target: Target) -> str | None:
         return f"the table has no kernel for {op.kind!r}"
     inputs = inputs_of(op)
     if all(kernel.optional for kernel in target.kernels[op.kind]) and op.kind != "output":
-        if not all(operand in inputs for operand in op.operands) or "alpha" in op.node.kwargs:
+        if not all(operand in inputs for operand in op.main_operands) or "alpha" in op.node.kwargs:
             return "an optional kernel takes no plain number"
         if op.kind == "mean" and not _is_global_pool(op):
             return "it is no global pool"

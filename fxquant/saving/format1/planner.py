@@ -38,7 +38,7 @@ def _keeps_grid(op: Op) -> bool:
 
 def _inputs_of(op: Op) -> list[fx.Node]:
     """The op's operands except for plain numbers and sizes, and then any other float tensors that it reads."""
-    operands = [node for node in op.operands if isinstance(node, fx.Node) and node.meta.get("bases", True)]
+    operands = [node for node in op.main_operands if isinstance(node, fx.Node) and node.meta.get("bases", True)]
     return operands + [node for node in op.node.all_input_nodes if op.at(node).is_float and node not in operands]
 
 
@@ -86,7 +86,7 @@ class FrozenPlanner:
         if op.is_layer or op.kind not in self.target.kernels or op.node not in self.wanted:
             return None
         inputs = _inputs_of(op)
-        takes_number = not all(operand in inputs for operand in op.operands) or "alpha" in op.node.kwargs
+        takes_number = not all(operand in inputs for operand in op.main_operands) or "alpha" in op.node.kwargs
         is_on_floats = op.is_float and all(op.at(node).is_float for node in inputs)
         if takes_number or not is_on_floats or (op.kind == "mean" and not _is_global_pool(op)):
             return None

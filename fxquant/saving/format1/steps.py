@@ -8,13 +8,14 @@ from torch import fx, nn
 from fxquant.errors import CheckpointError
 from fxquant.formats import E5M2, Format, IntFormat, Precision, Scheme
 from fxquant.graph.info import info_of
-from fxquant.graph.module import Captured
-from fxquant.graph.ops import constant_nodes, ops
+from fxquant.graph.module import Captured, regions
+from fxquant.graph.ops import Op, constant_nodes, ops
 from fxquant.nn import QuantLayer
 from fxquant.passes import Equalize, FitTarget, FoldBatchNorm, InsertQAT, Normalize, Pass, Rewrite, UseDelayedScaling
 from fxquant.passes.base import TargetPass, as_pass
 from fxquant.passes.insert_qat import by_exact_name
-from fxquant.patterns import GROUPS, Rule, fold_norm
+from fxquant.patterns import GROUPS, Match, Rule, fold_norm, rewrite
+from fxquant.patterns.settling import Application, History
 from fxquant.placement import insert_quantizers
 from fxquant.saving.format1.planner import FrozenPlanner
 from fxquant.saving.values import built_in_format
@@ -41,6 +42,26 @@ class _LiftFewer(Normalize):
             if was_constant and found.issuperset(node.all_input_nodes):
                 found.add(node)
         return found
+
+
+class _SeenOnce(History):
+    """A match was new only if it had a node that the rule had neither matched nor made."""
+
+    def is_done(self, rule: Rule, nodes: set[fx.Node]) -> bool:
+        return nodes <= self._seen.get(rule, {}).keys()
+
+    def record(self, match: Match, removed: list[Op], made: list[Op]) -> None:
+        self._seen[match.rule].update((op.node, Application(has_shrunk=False)) for op in (*match.ops, *made))
+
+
+class _RewriteInTurn(Rewrite):
+    """Each rule had one turn, and did not see what later rules made."""
+
+    def apply(self, model: Captured) -> Captured:
+        for rule in self.rules:
+            for prefix, graph in regions(model):
+                rewrite(graph, rule, prefix, _SeenOnce())
+        return model
 
 
 class _PlaceFrozen(TargetPass):
@@ -101,7 +122,7 @@ class Known:
         if name == "FoldBatchNorm":
             return FoldBatchNorm()
         if name == "Rewrite":
-            return Rewrite(self.rules(record["rules"]), warn=False)
+            return _RewriteInTurn(self.rules(record["rules"]))
         if name == "InsertQAT":
             precisions = {layer: self._precision(formats) for layer, formats in record["formats"].items()}
             return InsertQAT(overrides=by_exact_name(precisions))
