@@ -31,9 +31,11 @@ from fxquant.exporting import (
 )
 from fxquant.formats import Scheme, decode_float8, quant_max
 from fxquant.graph import Leaf, opaque_modules
+from fxquant.looking import diff, draw
 from fxquant.nn import quantizers_off
 from fxquant.patterns import refusals
 from fxquant.reporting import Report, report
+from fxquant.running.observing import observe
 from fxquant.saving import load, save
 from fxquant.search import choose_precisions
 from fxquant.targets import FixedRange, Kernel, Target
@@ -66,7 +68,9 @@ __all__ = [
     "choose_precisions",
     "cut",
     "decode_float8",
+    "diff",
     "distill",
+    "draw",
     "export_executorch",
     "export_file",
     "export_litert",
@@ -79,6 +83,7 @@ __all__ = [
     "formats",
     "load",
     "nn",
+    "observe",
     "opaque_modules",
     "passes",
     "patterns",

@@ -12,7 +12,6 @@ from torch import nn
 
 import fxquant as fq
 from fxquant.passes import Pass
-from fxquant.running.observing import observe
 
 
 class Rotate(Pass):
@@ -81,5 +80,7 @@ def test_an_outlier_channel_is_spread_over_all():
     model, tokens = small_llama(is_tied=True), torch.randint(3, 40, (2, 5))
     model.model.embed_tokens.weight.data[:, 7] = 50
     peaks = []
-    observe(Rotate()(fq.capture(model, tokens)), tokens, {"model.embed_tokens": lambda y: peaks.append(y.abs().max())})
+    fq.observe(
+        Rotate()(fq.capture(model, tokens)), tokens, {"model.embed_tokens": lambda y: peaks.append(y.abs().max())}
+    )
     assert peaks[0] < 50 / 4

@@ -8,7 +8,6 @@ from torch import nn
 import fxquant as fq
 from fxquant.passes import Pass
 from fxquant.patterns import Op
-from fxquant.running.observing import observe
 from fxquant.testing import check_pass, randomized
 
 
@@ -21,7 +20,7 @@ class SmoothQuant(Pass):
     def apply(self, model):
         sites = [site for prefix, graph in fq.graph.regions(model) for site in norms_with_linears(graph, prefix)]
         peaks = {norm: [] for norm, _ in sites}
-        observe(model, self.data, {norm: lambda y, seen=seen: seen.append(peak(y)) for norm, seen in peaks.items()})
+        fq.observe(model, self.data, {norm: lambda y, seen=seen: seen.append(peak(y)) for norm, seen in peaks.items()})
         for norm, linears in sites:
             if peaks[norm]:  # The data may never take the branch that holds this norm.
                 self.smooth(norm.module, linears, peak(torch.stack(peaks[norm])))

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import Any
 
 from fxquant.errors import ConfigError, Error, PassError, summary
-from fxquant.graph.analysis import annotate
 from fxquant.graph.calls import Call
 from fxquant.graph.copying import clone
 from fxquant.graph.module import Captured, regions
@@ -75,7 +74,7 @@ class Pipeline(Pass):
         else:
             model = step.apply(model)
         self.timings.append((repr(step), time.perf_counter() - started))
-        _annotate_new_nodes(model)
+        step.update_shapes(model)
         if before is not None:
             print(f"{step.name}: {diff(before, model)}")
         return model
@@ -113,15 +112,6 @@ def _naming_failure(step: Pass, earlier: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise PassError(f"{step} failed, after {earlier}: {summary(error)}") from error
-
-
-def _annotate_new_nodes(model: Captured) -> None:
-    """A pass may add nodes by hand, and the next pass relies on their shapes."""
-    for _, graph in regions(model):
-        if any("bases" not in node.meta for node in graph.graph.nodes):
-            example = graph.example
-            if example is not None:
-                annotate(graph, example)
 
 
 def _float_outputs(model: Captured) -> _Outputs:

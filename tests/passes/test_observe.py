@@ -6,7 +6,7 @@ from torch import nn
 
 import fxquant as fq
 from fxquant.graph.ops import all_ops
-from fxquant.passes import Batches, Pass
+from fxquant.passes import Batches, Pass, Pipeline
 from fxquant.running.observing import observe
 
 
@@ -105,6 +105,13 @@ class KeepThreeChannels(Pass):
 def test_shapes_follow_an_edit_in_place_from_graph_to_graph():
     graph = KeepThreeChannels("first.0", "second.0")(fq.capture(Branching().eval(), torch.randn(2, 4)))
     assert op_named(graph, "first.1").shape == op_named(graph, "second.0").source.shape == (2, 3)
+
+
+def test_the_next_pass_of_a_pipeline_sees_the_new_shapes():
+    seen = []
+    pipeline = Pipeline(KeepThreeChannels("first.0", "second.0"), lambda g: seen.append(op_named(g, "first.1").shape))
+    pipeline(fq.capture(Branching().eval(), torch.randn(2, 4)))
+    assert seen == [(2, 3)]
 
 
 def test_a_pass_that_breaks_the_graph_is_named():
