@@ -15,12 +15,13 @@ from fxquant.graph.module import fetch
 from fxquant.graph.ops import Op
 from fxquant.patterns.core import Capture, Found, Miss, OpPattern, Pattern, Search, written
 from fxquant.patterns.rewriter import Inliner
+from fxquant.patterns.sizes import SHAPE, SIZE, Size, as_size, rank_of, reads_only_type
 from fxquant.patterns.spelling import arguments_of, is_layer, operation_of, with_axes_from_front
 
 _TOLERANCE = 1e-6
 """Numbers are equal within float32's precision, since models write constants such as sqrt(2 / pi) to ten digits."""
-_ANY_SIZE = object()
-"""It stands for a size, a dtype or a device that the example reads from a tensor."""
+_ANY_TYPE = object()
+"""It stands for a dtype or a device that the example reads from a tensor."""
 
 
 @dataclass(eq=False)
@@ -155,6 +156,11 @@ def _compare_arguments(wanted: _Step, op: Op) -> list[_Pairs]:
         tensors = op.tensor_arguments(with_options=False)
         rank = len(op.at(tensors[0]).shape or ()) if tensors else None
         expected, given = (with_axes_from_front(each, wanted.operation, rank) for each in (expected, given))
+    reads_integers = any(op.at(node).dtype is not None and not op.at(node).is_float for node in op.node.all_input_nodes)
+    if reads_integers and _number_types(expected) != _number_types(
+        given
+    ):  # `mask * 1.0` is a float, unlike `mask * 1`.
+        return []
     candidates = [given]
     if wanted.operation in ("add", "mul", "maximum", "minimum") and given.get("alpha", 1) == 1 and "other" in given:
         candidates.append(given | {"input": given["other"], "other": given["input"]})
@@ -176,19 +182,47 @@ def _pair_up(expected: Any, given: Any, pairs: _Pairs) -> bool:
         return has_same_keys and all(_pair_up(item, given[key], pairs) for key, item in expected.items())
     if isinstance(expected, (torch.dtype, torch.device)) and isinstance(given, fx.Node):
         return given.target is getattr  # Capture reads these from the model, so that the graph can be moved.
-    if expected is _ANY_SIZE:
+    if expected is _ANY_TYPE:
         return not isinstance(given, fx.Node) or given.meta.get("shape") is None
+    if isinstance(expected, Size):
+        return _pair_up_sizes(expected, given, pairs)
     if isinstance(expected, slice) and isinstance(given, slice):
         expected, given = ((each.start, each.stop, each.step) for each in (expected, given))
     if isinstance(expected, (tuple, list)):
-        if len(expected) == 1 and expected[0] is _ANY_SIZE:  # The example's `x.view(y.shape)` passes a whole shape.
-            return isinstance(given, (tuple, list, fx.Node))
+        if len(expected) == 1 and isinstance(expected[0], Size) and expected[0].operation == SHAPE:
+            return _pair_up_sizes(expected[0], given, pairs)  # The example's `x.view(y.shape)` passes a whole shape.
         has_same_length = isinstance(given, (tuple, list)) and len(given) == len(expected)
         return has_same_length and all(_pair_up(*items, pairs) for items in zip(expected, given, strict=True))
     if isinstance(expected, (int, float)) and isinstance(given, (int, float)):
+        if isinstance(expected, bool) != isinstance(given, bool):  # `x[:, True]` is not `x[:, 1]`.
+            return False
         are_whole = isinstance(expected, int) and isinstance(given, int)
         return expected == given if are_whole else math.isclose(expected, given, rel_tol=_TOLERANCE)
     return bool(expected == given)
+
+
+def _pair_up_sizes(expected: Size, given: Any, pairs: _Pairs) -> bool:
+    """Only the same arithmetic on the same tensor's size will do. A number may equal it on the example alone."""
+    if isinstance(given, (tuple, list)) and expected.operation == SHAPE:
+        if len(given) == 1 and isinstance(given[0], fx.Node) and as_size(given[0]).operation == SHAPE:
+            return _pair_up_sizes(expected, given[0], pairs)
+        each_axis = [Size(SIZE, (*expected.arguments, axis)) for axis in range(len(given))]
+        return bool(given) and _pair_up(each_axis, given, pairs) and rank_of(pairs[-1][1]) == len(given)
+    if not isinstance(given, fx.Node):
+        return False
+    found = as_size(given)
+    if found.operation != expected.operation:
+        return False
+    if found.operation == SIZE:
+        (wanted, wanted_axis), (tensor, axis) = expected.arguments, found.arguments
+        rank = rank_of(tensor)
+        if rank and isinstance(axis, int) and isinstance(wanted_axis, int):
+            return (axis - wanted_axis) % rank == 0 and _pair_up(wanted, tensor, pairs)
+    return _pair_up(expected.arguments, found.arguments, pairs)
+
+
+def _number_types(arguments: dict[Any, Any]) -> list[str]:
+    return sorted(type(each).__name__ for each in arguments.values() if isinstance(each, (int, float)))
 
 
 def _is_same_tensor(expected: Tensor, given: Any) -> bool:
@@ -274,6 +308,8 @@ def _reachable(last: _Step) -> list[Any]:
     pending: list[Any] = [last]
     while pending:
         part = pending.pop()
+        if isinstance(part, Size):
+            fx.node.map_aggregate(part.arguments, pending.append)
         if isinstance(part, (_Step, _Value)) and part not in found:
             found[part] = None
             if isinstance(part, _Step):
@@ -302,8 +338,11 @@ def like(example: Callable[..., Any]) -> Pattern:
             tensor = fetch(graph, str(node.target))
             is_weight = isinstance(tensor, nn.Parameter) or (name and node.target in stored)
             parts[node] = _Value(name, is_stored=True, literal=None if is_weight else tensor)
-        elif reads_only_size(node) or (sources and all(parts[source] is _ANY_SIZE for source in sources)):
-            parts[node] = _ANY_SIZE
+        elif reads_only_type(node):
+            parts[node] = _ANY_TYPE
+        elif reads_only_size(node) or (sources and all(isinstance(parts[source], Size) for source in sources)):
+            size = as_size(node)
+            parts[node] = Size(size.operation, fx.node.map_arg(size.arguments, parts.__getitem__))
         elif op.spelling is nn.Identity:
             parts[node] = parts[sources[0]]
         elif writes_in_place(graph, node) and not node.users:

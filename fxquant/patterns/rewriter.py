@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxquant.errors import PassError, summary
+from fxquant.errors import Error, PassError, summary
 from fxquant.graph.calls import Call
 from fxquant.graph.dataflow import readers, writes_in_place
 from fxquant.graph.editing import Editor
@@ -87,7 +87,12 @@ def _apply_once(graph: Captured, rule: Rule, prefix: str, history: History) -> b
             made += _replace(editor, match, replacement, replaced, targets[identity, index], inner, successors)
         history.record(match, removed, [Op(graph, node) for node in made])
     if targets:
-        editor.finish()
+        try:
+            editor.finish()
+        except Error:
+            raise
+        except Exception as error:
+            raise PassError(f"after rule `{rule}`, the graph does not run on its example: {summary(error)}") from error
     return bool(targets)
 
 

@@ -115,3 +115,22 @@ def test_an_example_may_unpack_a_tuple_and_cast():
     result = Rewrite(p.rule(p.like(glu))(lambda x: nn.GLU()))(fq.capture(model, X))
     assert count(result, nn.GLU) == 1
     assert_equivalent(model, result, X)
+
+
+@pytest.mark.parametrize(
+    ("example", "function", "count"),
+    [
+        (lambda x: x / x.size(-1) ** 0.5, lambda x: x / x.shape[2] ** 0.5, 1),
+        (lambda x: x / x.size(-1) ** 0.5, lambda x: x / 2.0, 0),
+        (lambda x: x / x.size(-1) ** 0.5, lambda x: x / x.size(-1) ** 2, 0),
+        (lambda x: x.sum(1) / x.size(1), lambda x: x.sum(1) / x.size(2), 0),
+        (lambda x: x.flatten().view(x.shape), lambda x: x.flatten().view(x.size()), 1),
+        (lambda x: x.flatten().view(x.shape), lambda x: x.flatten().view(4, 4, 2), 0),
+        (lambda x: x[:, 1] * 2, lambda x: x[:, True] * 2, 0),
+        (lambda x: (x > 0) * 1, lambda x: (x > 0) * 1.0, 0),
+        (lambda x: x * 2, lambda x: x * 2.0, 1),
+    ],
+)
+def test_sizes_and_numbers_match_only_what_computes_the_same_at_any_size(example, function, count):
+    graph = fq.capture(Net(lambda _, x: function(x)), torch.randn(2, 4, 4))
+    assert len(fq.patterns.find_matches(graph, fq.patterns.like(example))) == count
