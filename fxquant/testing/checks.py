@@ -8,15 +8,17 @@ import torch
 from hypothesis import HealthCheck, Phase, Verbosity, given, settings
 from hypothesis import strategies as st
 from torch import Tensor, fx, nn
+from torch.fx.passes.infra.pass_base import PassResult
 
 from fxquant.graph import analysis, dataflow
 from fxquant.graph.calls import Call
 from fxquant.graph.comparing import difference
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, constant_nodes
-from fxquant.graph.trees import leaves
+from fxquant.graph.trees import leaves, map_tensors, tensors_in
 from fxquant.nn import quantizers_off
 from fxquant.passes import Normalize, Pipeline, Rewrite
+from fxquant.passes.base import adopt
 from fxquant.patterns import Rule, UnmatchedRuleWarning
 from fxquant.patterns.rules import as_rules, module_types
 from fxquant.testing.network import Network
@@ -120,13 +122,18 @@ def check_pass(
     *,
     max_examples: int = 100,
     tolerance: float = 1e-4,
+    idempotent: bool = True,
     shrink: bool = True,
 ) -> None:
     """Assert that a pass or a rule keeps outputs, leaves its input alone, is idempotent, and ever does anything.
 
+    A step with `exact = False` may change the values of the outputs, but not their shapes, dtypes or finiteness.
+
     Args:
-        step: a `Pass`, a rule, a list of rules, or a function that returns a new GraphModule.
+        step: a `Pass`, a rule, a list of rules, an `fx.Transformer` class, or a function that returns a new GraphModule
+            or a `PassResult`.
         examples: a strategy of `Network`s or of `(model, inputs)` pairs; `networks()` by default.
+        idempotent: False allows a second run to change the graph again.
         shrink: False reports the first failing network as it is, which is quicker.
     """
     __tracebackhide__ = True
@@ -135,7 +142,8 @@ def check_pass(
         run = Pipeline(Rewrite(step))
     else:
         own_types = []
-        run = step
+        run = Pipeline(step) if isinstance(step, type) else step
+    assert_kept = assert_equivalent if getattr(run, "exact", True) else _assert_same_form
     site = CallSite("check_pass(step, examples)")
     unchanged: list[Captured] = []
     tried: list[Any] = []
@@ -147,7 +155,7 @@ def check_pass(
         model, inputs = (network.model, network.inputs) if isinstance(network, Network) else network
         graph: Captured = Normalize()(capture(model, inputs, leaves=own_types))
         before = _snapshot(graph)
-        result = run(graph)
+        result = _result_of(run, graph)
         assert not difference(before, _snapshot(graph), 0), "the pass changed the graph that it was given"
         assert isinstance(result, fx.GraphModule), f"the pass returned {result!r}, not a GraphModule"
         result.graph.lint()
@@ -155,18 +163,22 @@ def check_pass(
         if not difference(before, after, 0):
             unchanged.append(graph)
         with quantizers_off(result), torch.no_grad():
-            assert_equivalent(graph, result, inputs, tolerance=tolerance)
+            assert_kept(graph, result, inputs, tolerance=tolerance)
             if isinstance(network, Network):
                 (batch,) = network.batches(count=1, size=3)  # The example has a batch of another size.
-                assert_equivalent(graph, result, batch, tolerance=tolerance)
-        assert not difference(after, _snapshot(run(result)), tolerance), "the pass is not idempotent"
+                assert_kept(graph, result, batch, tolerance=tolerance)
+        if idempotent:
+            again = _snapshot(_result_of(run, result))
+            assert not difference(after, again, tolerance), (
+                "the pass is not idempotent; if it is not meant to be, give `idempotent=False`"
+            )
 
     try:
         with warnings.catch_warnings(action="ignore", category=UnmatchedRuleWarning):
             holds()
     except Exception as error:
         if tried:
-            code = _replay_script(site, tried[-1], tolerance)
+            code = _replay_script(site, tried[-1], tolerance, idempotent)
             print(code)
             error.add_note(code)
         raise
@@ -176,7 +188,33 @@ def check_pass(
     )
 
 
-def _replay_script(site: CallSite, example: Any, tolerance: float) -> str:
+def _result_of(run: Any, graph: fx.GraphModule) -> Any:
+    """What `run` returns. A plain GraphModule is taken over as a pipeline takes it, so that it can be traced again."""
+    result = run(graph)
+    if isinstance(result, PassResult):
+        result = result.graph_module
+    if isinstance(result, fx.GraphModule) and not isinstance(result, Captured):
+        return adopt(result).eval()
+    return result
+
+
+def _assert_same_form(expected: nn.Module, actual: nn.Module, inputs: Any, *, tolerance: float) -> None:
+    """Assert what even an inexact pass must keep: all that `assert_equivalent` compares, but for finite values."""
+    __tracebackhide__ = True
+    call = Call.of(inputs)
+    wanted = call.dry_run(expected)
+    found = call.dry_run(actual)
+    problem = difference(_zeroed(wanted), _zeroed(found), tolerance)
+    assert problem is None, f"the inexact pass changed more than values: the output has {problem}"
+    for before, after in zip(tensors_in(wanted), tensors_in(found), strict=True):
+        assert after[before.isfinite()].isfinite().all(), "the inexact pass turned finite outputs into NaN or infinity"
+
+
+def _zeroed(output: Any) -> Any:
+    return map_tensors(torch.zeros_like, output)
+
+
+def _replay_script(site: CallSite, example: Any, tolerance: float, idempotent: bool) -> str:
     call = site.call()
     if not isinstance(example, (Network, Pair)):
         # Such an example has no source. The search is seeded, so the script repeats the whole search.
@@ -185,7 +223,8 @@ def _replay_script(site: CallSite, example: Any, tolerance: float) -> str:
         step = ast.unparse(call.args[0])
     else:
         step = ast.unparse(next(keyword.value for keyword in call.keywords if keyword.arg in ("step", None)))
-    last = f"from hypothesis.strategies import just\ncheck_pass({step}, just(failing), tolerance={tolerance})"
+    options = f"tolerance={tolerance}, idempotent={idempotent}"
+    last = f"from hypothesis.strategies import just\ncheck_pass({step}, just(failing), {options})"
     return script(example, site.definitions(step), last)
 
 

@@ -1,0 +1,62 @@
+import copy
+
+import pytest
+import torch
+from torch import fx, nn
+from torch.fx.experimental.optimization import fuse
+from torch.fx.passes.infra.pass_base import PassResult
+
+from fxquant import patterns as p
+from fxquant.passes import Pass
+from fxquant.testing import check_pass, groups, layers
+
+
+class Scale(Pass):
+    def __init__(self, factor, exact=False):
+        self.factor, self.exact = factor, exact
+
+    def edit(self, graph, prefix):
+        next(graph.parameters()).data.mul_(self.factor)
+
+
+def check(step, **options):
+    check_pass(step, layers(without={"dead_channels"}), max_examples=3, shrink=False, **options)
+
+
+def test_each_allowance_lifts_only_its_own_check():
+    check(Scale(2), idempotent=False)
+    with pytest.raises(AssertionError, match="give `idempotent=False`"):
+        check(Scale(2))
+    with pytest.raises(AssertionError, match="the graphs part"):
+        check(Scale(2, exact=True), idempotent=False)
+
+
+def test_an_inexact_step_must_keep_shapes_and_finite_values(capsys):
+    check_pass(p.rule(p.activation, exact=False)(lambda: nn.Softsign()), groups(), max_examples=10)
+    with pytest.raises(AssertionError, match="changed more than values"):
+        check(p.rule(p.layer("layer"), exact=False)(lambda layer: nn.Flatten(0)))
+    with pytest.raises(AssertionError, match="NaN or infinity"):
+        check(Scale(torch.nan), idempotent=False)
+    assert "idempotent=False)" in capsys.readouterr().out
+
+
+def test_a_pass_that_traces_again_is_checked():
+    plain = groups(ranks=[2], without={"transposed", "shared_modules"})
+    check_pass(fuse, plain, max_examples=15)
+    with pytest.raises(AssertionError, match="changed none"):
+        check(fx.symbolic_trace)
+
+
+def test_transformer_classes_and_pass_results_are_taken():
+    class Negate(fx.Transformer):
+        def call_module(self, target, args, kwargs):
+            return -super().call_module(target, args, kwargs)
+
+    def doubles(graph):
+        result = copy.deepcopy(graph)
+        next(result.parameters()).data.mul_(2)
+        return PassResult(result, True)
+
+    for step in (Negate, doubles):
+        with pytest.raises(AssertionError, match="the graphs part"):
+            check(step)
