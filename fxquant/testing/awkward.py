@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
 from fxquant.errors import unless_out_of_memory
+from fxquant.testing.builder import Builder, Value
 from fxquant.testing.network import Network
-from fxquant.testing.strategies import Builder, Value, shown
+from fxquant.testing.strategies import shown
 
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 # For each rank, the shortest and the longest side of an example. More axes get shorter sides, to stay quick.
@@ -35,9 +36,6 @@ class _AwkwardBuilder(Builder):
                 return 1
             self.has_grown = True
         return min(factor, 2) if self.rank == 3 else factor
-
-    def number(self, low: int, high: int) -> int:
-        return self.draw(st.integers(low, high))
 
     def per_axis(self, low: int, high: int) -> tuple[int, ...]:
         return tuple(self.number(low, high) for _ in range(self.rank))

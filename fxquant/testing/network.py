@@ -20,20 +20,22 @@ class Net(nn.Module):
         super().__init__()
 {init}
 
-    def forward(self, x):
+    def forward(self, {parameters}):
 {forward}
 
 
 torch.manual_seed({seed})
 model = Net().eval()
-inputs = (torch.randn{shape},)
+inputs = {inputs}
 """
 _TRAINED = """
 def trained(norm):
-    norm.running_mean.normal_(0.0, 0.3)
-    norm.running_var.uniform_(0.2, 0.7)
-    if norm.affine:
+    if hasattr(norm, 'running_mean'):
+        norm.running_mean.normal_(0.0, 0.3)
+        norm.running_var.uniform_(0.2, 0.7)
+    if norm.weight is not None:
         norm.weight.data.uniform_(0.7, 1.6)
+    if getattr(norm, 'bias', None) is not None:
         norm.bias.data.normal_(0.1, 0.3)
     return norm
 
@@ -42,6 +44,20 @@ def trained(norm):
 
 def _as_method_body(lines: list[str]) -> str:
     return "\n".join(" " * 8 + line for line in lines)
+
+
+def _source(init: list[str], forward: list[str], parameters: str, inputs: str, seed: int, helpers: str = "") -> str:
+    init_text = _as_method_body(init)
+    if "trained(" in init_text:
+        helpers += _TRAINED
+    return _TEMPLATE.format(
+        helpers=helpers,
+        init=init_text,
+        parameters=parameters,
+        forward=_as_method_body(forward),
+        seed=seed,
+        inputs=inputs,
+    )
 
 
 @dataclass(frozen=True)
@@ -53,12 +69,12 @@ class Network:
     @staticmethod
     def from_lines(init: list[str], forward: list[str], shape: tuple[int, ...], seed: int = 0) -> "Network":
         """From the statements of `__init__` and of `forward(self, x)`. `trained(norm)` gives a norm statistics."""
-        init_text = _as_method_body(init)
-        helpers = _TRAINED if "trained(" in init_text else ""
-        source = _TEMPLATE.format(
-            helpers=helpers, init=init_text, forward=_as_method_body(forward), seed=seed, shape=shape
-        )
-        return Network(source)
+        return Network(_source(init, forward, "x", f"(torch.randn{shape},)", seed))
+
+    @staticmethod
+    def with_sample(init: list[str], forward: list[str], parameters: str, sample: str, seed: int = 0) -> "Network":
+        """Like `from_lines`, for other inputs than one of noise. `sample` is the source of `def sample(size)`."""
+        return Network(_source(init, forward, parameters, "sample(2)", seed, helpers=sample))
 
     @cached_property
     def _namespace(self) -> dict[str, Any]:
@@ -76,7 +92,10 @@ class Network:
         return self._namespace["inputs"]
 
     def batches(self, count: int = 4, size: int = 8, seed: int = 1) -> list[tuple[Tensor, ...]]:
-        """Other inputs, the same on every call."""
+        """Other inputs, the same on every call: from the source's `sample(size)` if it has one, or else noise."""
+        if "sample" in self._namespace:
+            with isolated(seed):
+                return [self._namespace["sample"](size) for _ in range(count)]
         generator = torch.Generator().manual_seed(seed)
         return [tuple(torch.randn(size, *x.shape[1:], generator=generator) for x in self.inputs) for _ in range(count)]
 

@@ -1,0 +1,76 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis.errors import InvalidArgument
+from torch import nn
+
+import fxquant as fq
+from fxquant import patterns as p
+from fxquant.passes import Normalize
+from fxquant.testing import assert_equivalent, check_pass, networks, transformers
+
+x = p.value("x")
+PATTERNS = [
+    p.batch_norm >> p.conv.where(lambda conv: conv.module.groups > 1) >> p.optional(p.op(nn.Tanh)),
+    p.add.of(x >> p.conv >> p.op(nn.ELU), x) | p.op("cumsum"),
+    p.siblings(p.linear >> p.op(nn.Mish), at_least=3),
+    p.repeat(p.op("flip") >> p.mul, at_least=2),
+    p.like(lambda a, b: (a * 0.5).tanh() - b),
+    p.gated_mlp,
+    p.attention,
+    p.squeeze_excite,
+]
+
+
+@pytest.mark.parametrize("pattern", PATTERNS, ids=repr)
+def test_a_planted_pattern_matches(pattern):
+    sources = set()
+
+    @settings(max_examples=3)
+    @given(networks(containing=pattern, ranks=[2, 0]))
+    def matches(net):
+        sources.add(net.source)
+        assert p.find_matches(Normalize()(fq.capture(net.model, net.inputs)), pattern)
+
+    matches()
+    assert len(sources) > 1
+
+
+def test_a_wrong_rule_fails_on_its_planted_pattern():
+    wrong = p.rule(p.op(nn.Softplus) >> p.op(nn.Tanh))(lambda: nn.Sigmoid())
+    with pytest.raises(AssertionError, match="the graphs part"):
+        check_pass(wrong, networks(containing=wrong, ranks=[0]), shrink=False)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "cause"),
+    [
+        (p.op(nn.LSTM), "cannot write `LSTM` at rank 2"),
+        (p.conv >> p.linear, "a linear at rank 2, a conv at rank 0"),
+        (p.relu.where(lambda _: False), "matched in none"),
+        (nn.ReLU, "must be a pattern or a rule"),
+    ],
+)
+def test_a_pattern_that_cannot_be_planted_is_refused(pattern, cause):
+    with pytest.raises(InvalidArgument, match=cause):
+        networks(containing=pattern, ranks=[2, 0], max_blocks=1)
+
+
+@settings(max_examples=settings().max_examples // 6)
+@given(transformers())
+def test_a_transformer_ignores_its_padding_and_is_captured(net):
+    ((tokens, mask),) = net.batches(count=1, size=3)
+    assert tokens.dtype == torch.int64 and not mask.all()
+    assert torch.equal(tokens, net.batches(count=1, size=3)[0][0])
+    outputs = [net.model(each, mask) for each in (tokens, tokens.where(mask, (tokens + 1) % 11))]
+    first, second = (y[0] if isinstance(y, tuple) else y for y in outputs)
+    torch.testing.assert_close(first[mask], second[mask])
+    graph = Normalize()(fq.capture(net.model, net.inputs))
+    assert not fq.opaque_modules(graph) and p.find_matches(graph, p.attention)
+    assert_equivalent(net.model, graph, (tokens, mask))
+
+
+def test_bad_bounds_of_transformers_are_named():
+    for options in ({"max_blocks": 0}, {"without": {"loops"}}):
+        with pytest.raises(InvalidArgument, match=next(iter(options))):
+            transformers(**options)
