@@ -1,7 +1,7 @@
 """Writes the source of a network from Hypothesis's choices. Every choice shrinks toward leaving something out."""
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from hypothesis import strategies as st
@@ -11,9 +11,15 @@ from fxquant.testing.network import Network
 
 FEATURES = frozenset(
     {"residuals", "branches", "concats", "pools", "shared_modules", "second_readers", "in_place", "functional"}
-    | {"transposed", "odd_gammas", "dead_channels"}
+    | {"transposed", "odd_gammas", "dead_channels", "products", "layer_norms", "reshapes", "embeddings"}
 )
 """What a network may contain. Pass `without=` to leave some out."""
+
+# A kind of block is listed as often as it should be drawn. The kinds that are no features cannot be left out.
+_BLOCKS = ["group"] * 2 + ["norm_relu"] * 3 + ["relu_between"] * 4 + ["residuals", "branches", "concats", "pools"]
+_BLOCKS += ["products", "layer_norms", "layer_norms", "reshapes", "embeddings"]
+_POSITIONS = 64
+"""The rows of a position embedding. Positions wrap around, since transposed convs can make an axis of any length."""
 
 # Each activation is given as a module, as a function, and as an in-place statement if it has one.
 _ACTIVATIONS = [
@@ -130,8 +136,11 @@ class Builder:
         self.maybe_odd_gamma(name)
         return name
 
-    def activation(self, x: Value) -> Value:
-        module, function, statement = self.pick(*_ACTIVATIONS)
+    def relu(self, x: Value) -> Value:
+        return self.activation(x, _ACTIVATIONS[:1])
+
+    def activation(self, x: Value, choices: Sequence[tuple[str, str, str | None]] = _ACTIVATIONS) -> Value:
+        module, function, statement = self.pick(*choices)
         in_place = self.maybe("in_place")
         if not self.maybe("functional", 2):
             name = self.module("act", module.format("inplace=True" if in_place else "").replace(", )", ")"))
@@ -156,22 +165,53 @@ class Builder:
             self.extra_outputs.append(y.name)
         return y
 
-    def group(self, x: Value, channels: int | None = None, may_resize: bool = False) -> Value:
-        """A layer and its `tail`."""
+    def _norm_and_relu(self, y: Value) -> Value:
+        if self.maybe("second_readers", 8):
+            self.extra_outputs.append(y.name)
+        return self.relu(self.norm(y))
+
+    def _usual_group(self, x: Value, channels: int | None = None) -> Value:
+        """A group that is most often a layer, a BatchNorm and a ReLU, as in real networks."""
+        return self.group(x, channels, tail=self.pick(self.tail, self._norm_and_relu, self._norm_and_relu))
+
+    def _bare_layer(self, x: Value, channels: int | None = None) -> Value:
+        return self.group(x, channels, tail=lambda y: y)
+
+    def group(
+        self,
+        x: Value,
+        channels: int | None = None,
+        may_resize: bool = False,
+        tail: Callable[[Value], Value] | None = None,
+    ) -> Value:
+        """A layer, and what `tail` puts after it."""
+        tail = tail or self.tail
         channels = channels or self.draw(self.channels)
         call = self.layer(x, channels, may_resize)
         if self.maybe("shared_modules", 5):
             other_call = self.assign(call.format(f"-{x.name}"), channels)
-            self.extra_outputs.append(self.tail(other_call).name)
-        return self.tail(self.assign(call.format(x.name), channels))
+            self.extra_outputs.append(tail(other_call).name)
+        return tail(self.assign(call.format(x.name), channels))
 
     def block(self, x: Value) -> Value:
-        kind = self.pick("group", "group", *sorted(self.features & {"residuals", "branches", "concats", "pools"}))
+        kind = self.pick(*(kind for kind in _BLOCKS if kind in self.features or kind not in FEATURES))
         if kind == "group":
             return self.group(x, may_resize=True)
+        if kind == "norm_relu":
+            return self.group(x, may_resize=True, tail=self._norm_and_relu)
+        if kind == "relu_between":
+            return self._bare_layer(self.maybe_read_twice(self.relu(self._bare_layer(x))))
         if kind == "residuals":
-            return self._sum(self.group(x, x.channels), x)
-        first = self.group(x)
+            return self._sum(self._usual_group(x, x.channels), x)
+        if kind == "products":
+            return self._gated(x)
+        if kind == "layer_norms":
+            return self._layer_norm(self._bare_layer(x))
+        first = self._usual_group(x)
+        if kind == "reshapes":
+            return self._shuffled(first)
+        if kind == "embeddings":
+            return self._with_positions(first)
         if kind == "pools":
             pool = f"F.{self.pick('max', 'avg')}_pool{self.rank}d({first.name}, 1 + ({first.name}.shape[-1] > 1))"
             return self.assign(pool, first.channels) if self.rank else first
@@ -179,6 +219,38 @@ class Builder:
             return self._sum(first, self.group(x, first.channels))
         second = self.group(x)
         return self.assign(f"torch.cat([{first.name}, {second.name}], 1)", first.channels + second.channels)
+
+    def _gated(self, x: Value) -> Value:
+        """A gate for each value, or for each channel as in squeeze-excite."""
+        source = x
+        if self.rank and self.pick(False, True):
+            source = self.assign(f"{x.name}.mean({tuple(range(2, 2 + self.rank))}, keepdim=True)", x.channels)
+        gate = self._bare_layer(source, x.channels)
+        return self.assign(f"{x.name} * {gate.name}.sigmoid()", x.channels)
+
+    def _layer_norm(self, x: Value) -> Value:
+        # With so few channels, the default epsilon would magnify rounding errors hundreds of times.
+        norm = self.channel_norm("LayerNorm", x, eps=self.pick(0.1, 0.01))
+        if not self.rank:
+            return self.assign(f"{norm}({x.name})", x.channels)
+        return self.assign(f"{norm}({x.name}.transpose(1, -1)).transpose(1, -1)", x.channels)
+
+    def _shuffled(self, x: Value) -> Value:
+        """ShuffleNet's channel shuffle."""
+        groups = self.pick(*(n for n in range(1, x.channels + 1) if x.channels % n == 0))
+        sizes = [f"{x.name}.shape[0]", groups, x.channels // groups]
+        sizes += [f"{x.name}.shape[{axis}]" for axis in range(2, 2 + self.rank)]
+        split = self.assign(f"{x.name}.reshape({', '.join(map(str, sizes))})", groups)
+        return self.assign(f"{split.name}.transpose(1, 2).flatten(1, 2)", x.channels)
+
+    def _with_positions(self, x: Value) -> Value:
+        """Add an embedding of the position along the last axis. The output of a Linear has no such axis."""
+        if not self.rank:
+            return x
+        embedding = self.module("embedding", f"nn.Embedding({_POSITIONS}, {x.channels})")
+        rows = self.assign(f"{embedding}(torch.arange({x.name}.shape[-1]) % {_POSITIONS})", x.channels)
+        index = ", ".join([":", *["None"] * (self.rank - 1), ":"])
+        return self.assign(f"{x.name} + {rows.name}.transpose(0, 1)[{index}]", x.channels)
 
     def _sum(self, first: Value, second: Value) -> Value:
         total = self.assign(f"{first.name} + {second.name}", first.channels)

@@ -78,7 +78,7 @@ def networks(
     without: Collection[str] = (),
     containing: Pattern | Rule | None = None,
 ) -> st.SearchStrategy[Network]:
-    """Chains of groups, residuals, branches, concats and pools. They shrink toward a single 1x1 conv.
+    """Chains of the blocks that real networks have, with hazards among them. They shrink toward a single 1x1 conv.
 
     With `containing`, one block is a match of that pattern, or of that rule's, and they shrink toward the match alone.
     """
