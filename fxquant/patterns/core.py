@@ -155,13 +155,13 @@ class Pattern:
         return self._written_as(self._fed(operands), f".of({listed})")
 
     def _named(self, name: str) -> "Pattern":
-        return _Refined(self, name=name)
+        return RefinedPattern(self, name=name)
 
     def _tested(self, test: Test) -> "Pattern":
-        return _Refined(self, test=test)
+        return RefinedPattern(self, test=test)
 
     def _fed(self, operands: tuple["Pattern", ...]) -> "Pattern":
-        return _Refined(self, operands=operands)
+        return RefinedPattern(self, operands=operands)
 
     def _written_as(self, pattern: _Self, suffix: str) -> _Self:
         return replace(pattern, text=self._bracketed(">>", "|") + suffix, symbol="")
@@ -171,10 +171,10 @@ class Pattern:
 
     def __rshift__(self, later: "Pattern") -> "Pattern":
         text = f"{self._bracketed('|')} >> {checked(later)._bracketed('>>', '|')}"
-        return _Chain(self, later, text=text, symbol=">>")
+        return ChainPattern(self, later, text=text, symbol=">>")
 
     def __or__(self, other: "Pattern") -> "Pattern":
-        return _Either(self, other, text=f"{self!r} | {checked(other)._bracketed('|')}", symbol="|")
+        return EitherPattern(self, other, text=f"{self!r} | {checked(other)._bracketed('|')}", symbol="|")
 
     def __repr__(self) -> str:
         return self.text
@@ -277,7 +277,7 @@ class OpPattern(Pattern):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Refined(Pattern):
+class RefinedPattern(Pattern):
     """A pattern of several ops, with a name or a test for its last op, or with patterns for what flows into it."""
 
     inner: Pattern
@@ -323,7 +323,7 @@ class _Pair(Pattern):
         return (self.first, self.second)
 
 
-class _Chain(_Pair):
+class ChainPattern(_Pair):
     def fits(self, end: Op, search: Search) -> Iterator[Found]:
         namings: Counter[Any] = Counter()
         seen = set()
@@ -341,7 +341,7 @@ class _Chain(_Pair):
                 yield found
 
 
-class _Either(_Pair):
+class EitherPattern(_Pair):
     def fits(self, end: Op, search: Search) -> Iterator[Found]:
         yield from self.first.fits(end, search)
         yield from self.second.fits(end, search)
@@ -372,7 +372,7 @@ class Around(Pattern):
         return replace(self, inner=self.inner.where(test))
 
 
-class _Optional(Around):
+class OptionalPattern(Around):
     def fits(self, end: Op, search: Search) -> Iterator[Found]:
         for found in self.inner.fits(end, search):
             if found.ops or not found.misses:  # That it is absent is no miss.
@@ -385,4 +385,4 @@ class _Optional(Around):
 
 def optional(pattern: Pattern) -> Pattern:
     """`pattern` if it is there. Its captures are None when it is not."""
-    return _Optional(checked(pattern), text=f"optional({pattern!r})")
+    return OptionalPattern(checked(pattern), text=f"optional({pattern!r})")

@@ -25,7 +25,7 @@ _ANY_TYPE = object()
 
 
 @dataclass(eq=False)
-class _Value:
+class ExampleValue:
     """A tensor that the example takes as an argument, or stores."""
 
     name: str | None
@@ -34,7 +34,7 @@ class _Value:
 
 
 @dataclass(eq=False)
-class _Step:
+class ExampleStep:
     """An op of the example. Its `arguments` hold steps, values and literals."""
 
     name: str | None
@@ -47,16 +47,16 @@ class _Step:
     """For each form of call that has matched, and each order of operands, the position of each tensor."""
 
 
-_Bound = dict[_Step | _Value, Op]
+_Bound = dict[ExampleStep | ExampleValue, Op]
 _Pairs = list[tuple[Any, Any]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Like(Pattern):
-    last: _Step
-    steps: tuple[_Step, ...]
-    inputs: tuple[_Value, ...]
-    stored: tuple[_Value, ...]
+class LikePattern(Pattern):
+    last: ExampleStep
+    steps: tuple[ExampleStep, ...]
+    inputs: tuple[ExampleValue, ...]
+    stored: tuple[ExampleValue, ...]
 
     def parts(self) -> Sequence[Pattern]:
         return [step.atom for step in self.steps]
@@ -65,7 +65,7 @@ class _Like(Pattern):
         return [value.name for value in self.inputs if value.name]
 
     def offered_names(self) -> list[str]:
-        parts: list[_Step | _Value] = [*self.steps, *self.stored]
+        parts: list[ExampleStep | ExampleValue] = [*self.steps, *self.stored]
         return [part.name for part in parts if part.name]
 
     def fits(self, end: Op, search: Search) -> Iterator[Found]:
@@ -80,7 +80,7 @@ class _Like(Pattern):
             while pairs and not miss:
                 wanted, node = pairs.pop()
                 op = end if node is end.node else end.at(node)
-                if isinstance(wanted, _Step) and op.spelling is nn.Identity and op.source:
+                if isinstance(wanted, ExampleStep) and op.spelling is nn.Identity and op.source:
                     identities.append(op)
                     pairs.append((wanted, op.source.node))
                     continue
@@ -92,7 +92,7 @@ class _Like(Pattern):
                 for order in orders[1:]:
                     choices.append((pairs + order, dict(bound), list(identities)))
                 pairs += orders[0]
-            ops = [op for part, op in bound.items() if isinstance(part, _Step)]
+            ops = [op for part, op in bound.items() if isinstance(part, ExampleStep)]
             if miss is None:
                 yield from self._found(bound, ops, identities)
             elif search.is_tolerant:
@@ -108,13 +108,13 @@ class _Like(Pattern):
         yield Found(captures, (*reversed(ops), *identities), arguments, offered=offered, arguments=arguments)
 
 
-def _compare(wanted: _Step | _Value, op: Op, bound: _Bound) -> list[_Pairs] | Miss:
+def _compare(wanted: ExampleStep | ExampleValue, op: Op, bound: _Bound) -> list[_Pairs] | Miss:
     """The pairs that must match next if `op` is to be `wanted`, for each order of its operands."""
     if wanted in bound:
         if bound[wanted].node is op.node:
             return [[]]
         return Miss(op, None, f"is not {bound[wanted]}, but the example has one value in both places")
-    if isinstance(wanted, _Value):
+    if isinstance(wanted, ExampleValue):
         if wanted.is_stored and not op.is_constant:
             return Miss(op, None, "is computed at run time, where the example has a stored tensor")
         if wanted.literal is not None and not _is_same_tensor(wanted.literal, op.constant):
@@ -148,7 +148,7 @@ def _form_of_call(op: Op) -> Any:
     return op.node.target, len(args), *kwargs.items()
 
 
-def _compare_arguments(wanted: _Step, op: Op) -> list[_Pairs]:
+def _compare_arguments(wanted: ExampleStep, op: Op) -> list[_Pairs]:
     expected, given = wanted.arguments, arguments_of(op, wanted.operation)
     if wanted.is_layer:
         given = {name: given[name] for name in expected if name in given}
@@ -174,7 +174,7 @@ def _compare_arguments(wanted: _Step, op: Op) -> list[_Pairs]:
 
 def _pair_up(expected: Any, given: Any, pairs: _Pairs) -> bool:
     """Whether the literals in two arguments agree. The tensors in them are added to `pairs`."""
-    if isinstance(expected, (_Step, _Value)):
+    if isinstance(expected, (ExampleStep, ExampleValue)):
         pairs.append((expected, given))
         return isinstance(given, fx.Node) and bool(given.meta.get("bases", True))
     if isinstance(expected, dict):
@@ -289,30 +289,30 @@ def _capture_name(node: fx.Node) -> str | None:
     return path.replace(".", "_") if is_own and path else None
 
 
-def _step(op: Op, parts: dict[fx.Node, Any]) -> _Step:
+def _step(op: Op, parts: dict[fx.Node, Any]) -> ExampleStep:
     operation = operation_of(op)
     types = () if op.module is None else (type(op.module),)
     atom = OpPattern(lambda found: operation_of(found) == operation, f"a {op.kind}", module_types=types, text=op.kind)
-    step = _Step(_capture_name(op.node), operation, atom, is_layer(op, operation))
+    step = ExampleStep(_capture_name(op.node), operation, atom, is_layer(op, operation))
     for name, argument in arguments_of(op, operation).items():
         part = fx.node.map_arg(argument, parts.__getitem__)
-        is_own_weight = step.is_layer and name != "input" and isinstance(part, _Value) and part.is_stored
+        is_own_weight = step.is_layer and name != "input" and isinstance(part, ExampleValue) and part.is_stored
         if not is_own_weight:
             step.arguments[name] = part
     step.has_axes = operation == "permute" or any("dim" in str(name) for name in step.arguments)
     return step
 
 
-def _reachable(last: _Step) -> list[Any]:
+def _reachable(last: ExampleStep) -> list[Any]:
     found: dict[Any, None] = {}
     pending: list[Any] = [last]
     while pending:
         part = pending.pop()
         if isinstance(part, Size):
             fx.node.map_aggregate(part.arguments, pending.append)
-        if isinstance(part, (_Step, _Value)) and part not in found:
+        if isinstance(part, (ExampleStep, ExampleValue)) and part not in found:
             found[part] = None
-            if isinstance(part, _Step):
+            if isinstance(part, ExampleStep):
                 fx.node.map_aggregate(part.arguments, pending.append)
     return list(found)
 
@@ -324,7 +324,7 @@ def like(example: Callable[..., Any]) -> Pattern:
     """
     if isinstance(example, (type, Pattern)) or not callable(example):
         raise ConfigError(f"like takes a function or an instance of a module, not {example!r}")
-    inputs = {name: _Value(name) for name in _required_parameters(example)}
+    inputs = {name: ExampleValue(name) for name in _required_parameters(example)}
     graph = _traced(example)
     tensors = graph.graph.find_nodes(op="placeholder")[0]
     stored = graph.state_dict()
@@ -337,7 +337,7 @@ def like(example: Callable[..., Any]) -> Pattern:
             name = _capture_name(node)
             tensor = fetch(graph, str(node.target))
             is_weight = isinstance(tensor, nn.Parameter) or (name and node.target in stored)
-            parts[node] = _Value(name, is_stored=True, literal=None if is_weight else tensor)
+            parts[node] = ExampleValue(name, is_stored=True, literal=None if is_weight else tensor)
         elif reads_only_type(node):
             parts[node] = _ANY_TYPE
         elif reads_only_size(node) or (sources and all(isinstance(parts[source], Size) for source in sources)):
@@ -351,11 +351,11 @@ def like(example: Callable[..., Any]) -> Pattern:
             parts[node] = _step(op, parts)
     result = graph.graph.output_node().args[0]
     last = parts[result] if isinstance(result, fx.Node) else None
-    if not isinstance(last, _Step):
+    if not isinstance(last, ExampleStep):
         raise ConfigError(f"like needs an example that computes one tensor, and {written(example)} does not")
     used = _reachable(last)
     if unused := [name for name, value in inputs.items() if value not in used]:
         raise ConfigError(f"the result of {written(example)} does not depend on the values of {unused}")
-    steps = tuple(part for part in used if isinstance(part, _Step))
-    weights = tuple(part for part in used if isinstance(part, _Value) and part.is_stored)
-    return _Like(last, steps, tuple(inputs.values()), weights, text=f"like({written(example)})")
+    steps = tuple(part for part in used if isinstance(part, ExampleStep))
+    weights = tuple(part for part in used if isinstance(part, ExampleValue) and part.is_stored)
+    return LikePattern(last, steps, tuple(inputs.values()), weights, text=f"like({written(example)})")

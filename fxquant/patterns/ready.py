@@ -18,7 +18,7 @@ _TOLERANCE = 1e-4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Ready(Pattern):
+class ReadyPattern(Pattern):
     """Its captures are only offered, so two such patterns can stand side by side. `inputs` name what flows in."""
 
     inner: Pattern
@@ -156,15 +156,15 @@ def _gelu() -> Pattern:
     return mul.of(_x >> half, step) | mul.of(_x, step >> half) | mul.of(_x, step) >> half
 
 
-written_gelu = _Ready(_gelu(), text="written_gelu")
+written_gelu = ReadyPattern(_gelu(), text="written_gelu")
 """GELU written out with `erf` or with `tanh`."""
-written_rms_norm = _Ready(_rms_norm(), text="written_rms_norm")
+written_rms_norm = ReadyPattern(_rms_norm(), text="written_rms_norm")
 """`x * rsqrt(mean(x ** 2) + eps)`, with its casts and its weight."""
-attention = _Ready(_attention(), ("query", "key", "value"), text="attention")
+attention = ReadyPattern(_attention(), ("query", "key", "value"), text="attention")
 """`softmax(query @ key.T) @ value` with its scale and mask, or `F.scaled_dot_product_attention`."""
-gated_mlp = _Ready(_gated_mlp(), text="gated_mlp")
+gated_mlp = ReadyPattern(_gated_mlp(), text="gated_mlp")
 """`down(act(gate(x)) * up(x))`, where one Linear may compute both `gate` and `up`."""
-squeeze_excite = _Ready(_squeeze_excite(), text="squeeze_excite")
+squeeze_excite = ReadyPattern(_squeeze_excite(), text="squeeze_excite")
 """`x * gate(expand(act(reduce(pool(x)))))`."""
-inverted_residual = _Ready(_inverted_residual(), text="inverted_residual")
+inverted_residual = ReadyPattern(_inverted_residual(), text="inverted_residual")
 """A pointwise, a depthwise and a pointwise conv, with the squeeze-excite and the residual sum if they are there."""

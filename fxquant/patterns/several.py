@@ -32,7 +32,7 @@ class _Several(Around):
         return (found for found in search.fits(self.inner, end) if found.ops and not found.misses)
 
 
-class _Siblings(_Several):
+class SiblingsPattern(_Several):
     def fits(self, end: Op, search: Search) -> Iterator[Found]:
         for source in dict.fromkeys(node for found in self._whole_ways(end, search) for node in found.feeds):
             members = self._members(source, end, search)
@@ -75,7 +75,7 @@ class _Link(NamedTuple):
     length: int
 
 
-class _Repeat(_Several):
+class RepeatPattern(_Several):
     def fits(self, end: Op, search: Search) -> Iterator[Found]:
         links = self._links(end, search)
         for link in links:
@@ -149,11 +149,11 @@ def siblings(pattern: Pattern, at_least: int | None = None) -> Pattern:
     """All the matches of `pattern` that read one value, by default two or more. Captures are lists in graph order."""
     count = 2 if at_least is None else at_least
     _check("siblings", pattern, count, lowest=1)
-    return _Siblings(pattern, count, text=_text("siblings", pattern, at_least))
+    return SiblingsPattern(pattern, count, text=_text("siblings", pattern, at_least))
 
 
 def repeat(pattern: Pattern, at_least: int | None = None) -> Pattern:
     """`pattern >> pattern >> ...`, by default once or more, longest first. Captures are lists in graph order."""
     count = 1 if at_least is None else at_least
     _check("repeat", pattern, count, lowest=0)
-    return _Repeat(pattern, count, text=_text("repeat", pattern, at_least))
+    return RepeatPattern(pattern, count, text=_text("repeat", pattern, at_least))

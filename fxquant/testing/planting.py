@@ -15,10 +15,10 @@ from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op
 from fxquant.passes import Normalize
 from fxquant.patterns import Pattern, find_matches
-from fxquant.patterns.core import OpPattern, Test, _Chain, _Either, _Optional, _Refined
-from fxquant.patterns.example import _Like, _Step, _Value
-from fxquant.patterns.ready import _Ready
-from fxquant.patterns.several import _Repeat, _Siblings
+from fxquant.patterns.core import ChainPattern, EitherPattern, OpPattern, OptionalPattern, RefinedPattern, Test
+from fxquant.patterns.example import ExampleStep, ExampleValue, LikePattern
+from fxquant.patterns.ready import ReadyPattern
+from fxquant.patterns.several import RepeatPattern, SiblingsPattern
 from fxquant.testing.builder import Builder, Value
 from fxquant.testing.network import Network
 from fxquant.tracing import capture
@@ -85,12 +85,12 @@ def _is_number(argument: object) -> bool:
     return isinstance(argument, (int, float)) and math.isfinite(argument)
 
 
-def _operands(step: _Step) -> list[object]:
+def _operands(step: ExampleStep) -> list[object]:
     """The tensors that a step of an example takes, and the number in `x * 0.5`."""
     operands = []
     for name in sorted(step.arguments, key=lambda name: name != "input"):
         argument = step.arguments[name]
-        if isinstance(argument, (_Step, _Value)) or (name in ("input", "other") and _is_number(argument)):
+        if isinstance(argument, (ExampleStep, ExampleValue)) or (name in ("input", "other") and _is_number(argument)):
             operands.append(argument)
         elif name == "tensors":
             operands += argument
@@ -122,13 +122,13 @@ class Menu:
 
     def lacking(self, pattern: Pattern) -> str | None:
         """A part of `pattern` that is needed and cannot be written, or None."""
-        if isinstance(pattern, _Optional) or (isinstance(pattern, _Repeat) and not pattern.at_least):
+        if isinstance(pattern, OptionalPattern) or (isinstance(pattern, RepeatPattern) and not pattern.at_least):
             return None
-        if isinstance(pattern, _Either):
+        if isinstance(pattern, EitherPattern):
             return self.lacking(pattern.second) and self.lacking(pattern.first)
-        if isinstance(pattern, _Ready):
+        if isinstance(pattern, ReadyPattern):
             return self.lacking(pattern.inner)
-        if isinstance(pattern, _Like):
+        if isinstance(pattern, LikePattern):
             if any(part in pattern.stored for step in pattern.steps for part in _operands(step)):
                 return "a stored tensor"
             lacks = (step.atom.wanted for step in pattern.steps if not self.entries(step.atom, len(_operands(step))))
@@ -136,7 +136,7 @@ class Menu:
         if isinstance(pattern, OpPattern):
             if pattern.is_consumed and not self.entries(pattern):
                 return pattern.wanted
-        elif not isinstance(pattern, (_Chain, _Refined, _Repeat, _Siblings)):
+        elif not isinstance(pattern, (ChainPattern, RefinedPattern, RepeatPattern, SiblingsPattern)):
             return f"a {type(pattern).__name__}"
         return next(filter(None, map(self.lacking, pattern.parts())), None)
 
@@ -154,31 +154,31 @@ class Planter:
         """`x` flows into `pattern`. `named` holds what has been written for each capture, as a name means one op."""
         if isinstance(pattern, OpPattern):
             return self._atom(pattern, x, named)
-        if isinstance(pattern, _Chain):
+        if isinstance(pattern, ChainPattern):
             return self.plant(pattern.second, self.plant(pattern.first, x, named), named)
-        if isinstance(pattern, _Either):
+        if isinstance(pattern, EitherPattern):
             choices = [part for part in pattern.parts() if not self.menu.lacking(part)]
             return self.plant(self.builder.pick(*choices), x, named)
-        if isinstance(pattern, _Optional):
+        if isinstance(pattern, OptionalPattern):
             is_there = not self.menu.lacking(pattern.inner) and self.builder.pick(False, True)
             return self.plant(pattern.inner, x, named) if is_there else x
-        if isinstance(pattern, _Refined):
+        if isinstance(pattern, RefinedPattern):
             fed = [self.plant(operand, x, named) for operand in pattern.operands]
-            if isinstance(pattern.inner, _Like) and len(fed) == len(pattern.inner.inputs):
+            if isinstance(pattern.inner, LikePattern) and len(fed) == len(pattern.inner.inputs):
                 return self._example(pattern.inner, fed)
             return self.plant(pattern.inner, fed[0] if fed else x, named)
-        if isinstance(pattern, _Ready):
+        if isinstance(pattern, ReadyPattern):
             return self.plant(pattern.inner, x, {})
-        if isinstance(pattern, _Like):
+        if isinstance(pattern, LikePattern):
             return self._example(pattern, [self._value(value.name, x, named) for value in pattern.inputs])
-        assert isinstance(pattern, (_Repeat, _Siblings))
+        assert isinstance(pattern, (RepeatPattern, SiblingsPattern))
         return self._several(pattern, x)
 
-    def _several(self, pattern: _Repeat | _Siblings, x: Value) -> Value:
+    def _several(self, pattern: RepeatPattern | SiblingsPattern, x: Value) -> Value:
         if self.menu.lacking(pattern.inner):
             return x
         count = pattern.at_least + self.builder.pick(0, 1)
-        if isinstance(pattern, _Repeat):
+        if isinstance(pattern, RepeatPattern):
             for _ in range(count):
                 x = self.plant(pattern.inner, x, {})
             return x
@@ -212,13 +212,13 @@ class Planter:
             named[atom.name] = y
         return y
 
-    def _example(self, pattern: _Like, inputs: list[Value]) -> Value:
+    def _example(self, pattern: LikePattern, inputs: list[Value]) -> Value:
         written: dict[object, Value] = dict(zip(pattern.inputs, inputs, strict=True))
 
         def text_of(part: object) -> str:
-            if not isinstance(part, (_Step, _Value)):
+            if not isinstance(part, (ExampleStep, ExampleValue)):
                 return repr(part)
-            if isinstance(part, _Step) and part not in written:
+            if isinstance(part, ExampleStep) and part not in written:
                 operands = [text_of(operand) for operand in _operands(part)]
                 written[part] = self._write(self.builder.pick(*self.menu.entries(part.atom, len(operands))), operands)
             return written[part].name
