@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
 
 from fxquant.errors import ModelError
@@ -29,6 +30,8 @@ class TraceableForward:
         self.forward = forward
 
     def __get__(self, graph: fx.GraphModule | None, owner: type | None = None) -> Any:
+        if graph is not None and torch.compiler.is_dynamo_compiling():  # In torch 2.11 it cannot bind a method.
+            return functools.partial(self.forward, graph)
         function = _taking_proxies(self.forward) if is_fx_tracing() else self.forward
         return function.__get__(graph, owner)
 
