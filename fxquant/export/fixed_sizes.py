@@ -7,6 +7,7 @@ from torch import Tensor, fx
 
 from fxquant.graph import analysis, dataflow, nodes
 from fxquant.graph.calls import Call
+from fxquant.graph.dataflow import nodes_in
 from fxquant.graph.module import Captured, CapturedGraph, Scope, shallow_copy
 from fxquant.graph.ops import Op, ops
 from fxquant.graph.trees import map_tensors, tensors_in
@@ -44,12 +45,12 @@ class _Rewriter:
             return map_tensors(lambda x: self._inputs.get(id(x), x), value)
         args: Any = fx.node.map_arg(node.args, self.known.__getitem__)
         if node.op == "output":
-            return self.graph.output(tuple(_nodes_in(args)))
+            return self.graph.output(tuple(nodes_in(args)))
         if isinstance(op.module, nodes.Assemble):
             return args
         if node.target is nodes.by_mode:
             return args[2]
-        if node.target in (operator.getitem, getattr) and not isinstance(args[0], fx.Node) and not _nodes_in(args[1]):
+        if node.target in (operator.getitem, getattr) and not isinstance(args[0], fx.Node) and not nodes_in(args[1]):
             return node.target(*args)
         if not tensors_in(value) and self._is_settled(node):
             return value
@@ -63,10 +64,4 @@ class _Rewriter:
         """Whether its result is the same for all inputs of these sizes."""
         if dataflow.reads_only_size(node) or node.target in (len, nodes.when_training):
             return True
-        return not any(_nodes_in(self.known[source]) for source in node.all_input_nodes)
-
-
-def _nodes_in(arguments: Any) -> list[fx.Node]:
-    found: list[fx.Node] = []
-    fx.node.map_arg(arguments, found.append)
-    return found
+        return not any(nodes_in(self.known[source]) for source in node.all_input_nodes)

@@ -37,6 +37,8 @@ class Runtime(ABC):
     takes_dynamic_shapes = False
     package: str | None = None
     extra: str | None = None
+    keeps_branches = False
+    """Whether a file holds every branch of an opaque module, so that such a module forces no check."""
     holds_text_models = False
     """Whether the command writes and runs text models in this kind of file."""
     raises_at_unpromised_sizes = False
@@ -129,7 +131,8 @@ class Runtime(ABC):
         notes = self.write(job, path)
         if not path.is_file():
             raise ExportError(f"{self.name}.write must make a file at the path that it is given")
-        if verify or job.has_python:  # Nothing else would show that an opaque module's branch was frozen.
+        may_freeze_a_branch = job.has_python and not self.keeps_branches  # Only a check would show that.
+        if verify or may_freeze_a_branch:
             self.require_right(Draft(job, path, notes))
 
     def require_right(self, draft: Draft) -> None:

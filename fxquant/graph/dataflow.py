@@ -1,10 +1,19 @@
 """What a node reads, writes and depends on. Nothing here runs the graph."""
 
+from typing import Any
+
 from torch import fx
 
 from fxquant.graph.module import OPAQUE, fetch
 from fxquant.graph.nodes import SIDE_EFFECTS, Observer
 from fxquant.graph.op_table import Trait, row_of
+
+
+def nodes_in(arguments: Any) -> list[fx.Node]:
+    """The nodes in nested arguments, in order, and as often as they occur."""
+    found: list[fx.Node] = []
+    fx.node.map_arg(arguments, found.append)
+    return found
 
 
 def is_mode_flag(node: fx.Node) -> bool:

@@ -10,7 +10,15 @@ from torch import fx, nn
 
 from fxquant.errors import ConfigError
 from fxquant.graph.analysis import constant_value
-from fxquant.graph.dataflow import is_impure, is_mode_flag, overwritten_nodes, readers, reads_only_size, target_name
+from fxquant.graph.dataflow import (
+    is_impure,
+    is_mode_flag,
+    nodes_in,
+    overwritten_nodes,
+    readers,
+    reads_only_size,
+    target_name,
+)
 from fxquant.graph.module import fetch, join, regions
 from fxquant.graph.op_table import TENSOR_KEYWORDS, Row, Trait, kind_of_spelling, row_of
 from fxquant.graph.trees import map_tensors
@@ -272,9 +280,7 @@ def _may_hold_tensors(node: fx.Node) -> bool:
 
 
 def _tensor_nodes(arguments: list[Any]) -> list[fx.Node]:
-    nodes: list[fx.Node] = []
-    fx.node.map_arg(arguments, nodes.append)
-    return [node for node in nodes if _may_hold_tensors(node)]
+    return [node for node in nodes_in(arguments) if _may_hold_tensors(node)]
 
 
 def ops(graph: fx.GraphModule, prefix: str = "") -> list[Op]:

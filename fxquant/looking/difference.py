@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.errors import ConfigError
-from fxquant.graph.dataflow import target_name
+from fxquant.graph.dataflow import nodes_in, target_name
 from fxquant.graph.ops import Op
 from fxquant.looking.contents import ModuleContents, modules_by_name, name_of, ops_by_graph, require_graph, text_of
 
@@ -107,9 +107,7 @@ class _Side:
 
     def sources(self, node: fx.Node) -> list[_Source]:
         """What the node reads, as often as it reads it."""
-        found: list[fx.Node] = []
-        fx.node.map_arg((node.args, node.kwargs), found.append)
-        return [self.attributes.get(source, source) for source in found]
+        return [self.attributes.get(source, source) for source in nodes_in((node.args, node.kwargs))]
 
     def source_names(self, node: fx.Node, with_modules: bool = False) -> str:
         """A quantized layer is handed the quantizers around it, which is seldom worth reading."""

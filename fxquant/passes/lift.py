@@ -9,7 +9,7 @@ from torch import Tensor, fx, nn
 
 from fxquant.graph import nodes
 from fxquant.graph.analysis import constant_value
-from fxquant.graph.dataflow import ancestors, is_mode_flag, readers, target_name
+from fxquant.graph.dataflow import ancestors, is_mode_flag, nodes_in, readers, target_name
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import fetch, join, shallow_copy
 from fxquant.graph.op_table import Trait
@@ -53,9 +53,7 @@ class Lifter:
                 self.graph.graph.erase_node(node)
 
     def _are_constant(self, arguments: Any) -> bool:
-        found: list[fx.Node] = []
-        fx.node.map_arg(arguments, found.append)
-        return self.constants.issuperset(found)
+        return self.constants.issuperset(nodes_in(arguments))
 
     def _tensor_paths(self, node: fx.Node) -> list[str]:
         paths = []

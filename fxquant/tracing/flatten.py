@@ -9,6 +9,7 @@ from torch import fx, nn
 from fxquant.errors import ModelError
 from fxquant.graph import analysis, nodes
 from fxquant.graph.calls import Call
+from fxquant.graph.dataflow import nodes_in
 from fxquant.graph.info import info_of
 from fxquant.graph.module import OPAQUE, Captured, Scope, fetch, join, opaque_modules, regions, shallow_copy
 from fxquant.internals.torch import child_dict
@@ -72,10 +73,8 @@ def _count_calls(root: nn.Module, example: Call, paths: set[str]) -> Counter[str
 
 def _tensor_nodes(value: Any) -> list[fx.Node]:
     """The nodes of a nested value, in the order of its tensors."""
-    outermost: list[fx.Node] = []
-    fx.node.map_arg(value, outermost.append)
     found = []
-    for node in outermost:
+    for node in nodes_in(value):
         found += _tensor_nodes(node.args) if node.meta.get("assembles") else [node]
     return found
 

@@ -22,23 +22,19 @@ from fxquant.export.torch.onednn import OneDnnPrimitives
 from fxquant.export.torch.torchscript import write_script
 from fxquant.graph.trees import map_tensors, with_tensors
 from fxquant.internals.torch import aoti_compile
+from fxquant.tracing.programs import input_shapes
 
 
 class TorchScript(Runtime):
     suffix = ".pt"
     takes_dynamic_shapes = True
+    keeps_branches = True
 
     def produce(self, job: ExportJob, path: Path, verify: bool) -> None:
         with quiet(), torch.no_grad():
             if verify:  # The file fixes no size, so it is tried along every axis.
                 job.interface.free_inner_axes(job.model)
             super().produce(job, path, verify)
-
-    def write_and_check(self, job: ExportJob, path: Path, verify: bool) -> None:
-        """Opaque modules are scripted with all their branches, so they force no check here."""
-        self.write(job, path)
-        if verify:
-            self.require_right(Draft(job, path))
 
     def write(self, job: ExportJob, path: Path) -> None:
         write_script(job, path)
@@ -88,13 +84,7 @@ class Program(Runtime):
         return lambda tensors: loaded(*tensors)
 
     def input_shapes(self, path: Path) -> InputShapes:
-        program = _read_program(path)
-        inputs = program.graph_signature.user_inputs
-        shapes: InputShapes = {}
-        for node in program.graph.find_nodes(op="placeholder"):
-            if node.name in inputs:
-                shapes[node.name] = [size if isinstance(size, int) else None for size in node.meta["val"].shape]
-        return shapes
+        return {f"input{index}": shape for index, shape in enumerate(input_shapes(_read_program(path)))}
 
 
 def _read_program(path: Path) -> torch.export.ExportedProgram:
