@@ -12,7 +12,7 @@ from fxquant.formats.scheme import Scheme
 
 WEIGHT_WIDTHS = (2, 3, 4, 5, 6, 7, 8)
 """The bits of the weights that a name such as `"w4a8"` can give. A `Scheme` can give others."""
-ACTIVATION_WIDTHS = (4, 5, 6, 7, 8, 16)
+ACTIVATION_WIDTHS = (2, 3, 4, 5, 6, 7, 8, 16)
 
 
 class _DynamicScale(NamedTuple):
@@ -96,7 +96,7 @@ class Precision:
         parts = _NAME.fullmatch(text)
         if parts is None:
             raise ConfigError(
-                f"unknown precision {name!r}: write w<2..8>a<4..8 or 16>, such as 'w4a8' or 'w8a8-dynamic', "
+                f"unknown precision {name!r}: write w<2..8>a<2..8 or 16>, such as 'w4a8' or 'w8a8-dynamic', "
                 f"w<2..8>g<group size>, one of {list(FLOAT8_FORMATS)}, or Precision(weights, activations)"
             )
         weights = IntFormat(int(parts["weights"]), signed=True)

@@ -1,9 +1,11 @@
 """How one tensor is quantized."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxquant.errors import ConfigError
 from fxquant.formats.format import Format, IntFormat, is_stored_as_integers
@@ -21,6 +23,8 @@ class Scheme:
         symmetric: the zero point is 0, or the middle of an unsigned format.
         power_of_two: each scale is a power of two.
         dynamic: the scales of an activation are found at run time, from its extremes.
+        scale_format: the format to which the scales of groups are themselves rounded. With None they are float32.
+        quantizer: the class of a quantizer module of your own, or a function that makes one.
     """
 
     format: Format
@@ -28,6 +32,8 @@ class Scheme:
     symmetric: bool = False
     power_of_two: bool = False
     dynamic: bool = False
+    scale_format: Format | None = field(default=None, kw_only=True)
+    quantizer: Callable[..., Any] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.format, Format):
@@ -37,6 +43,13 @@ class Scheme:
         if self.per != "tensor" and self.dynamic != (self.per == "token"):
             raise ConfigError(
                 f"{self} is not possible: dynamic scales are per tensor or token, and a token's are dynamic"
+            )
+        if not isinstance(self.scale_format, Format | None):
+            raise ConfigError(f"scale_format must be a Format or None, not {self.scale_format!r}")
+        if self.quantizer is not None and (not callable(self.quantizer) or isinstance(self.quantizer, nn.Module)):
+            raise ConfigError(
+                "quantizer must be a module's class, or a function that makes a new module for each tensor, "
+                f"not a {type(self.quantizer).__name__}"
             )
 
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
