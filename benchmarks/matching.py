@@ -1,10 +1,12 @@
 """Times fxquant's patterns beside torch.fx's, on graphs of 100 to 10,000 nodes: `python -m benchmarks.matching`.
 
 The graph is a row of `silu(x) * tanh(x) + x`, and the pattern is `silu(a) * b`. Each figure is the least CPU time of
-several runs on a fresh graph. Both sides trace the pattern within that time, and neither runs the graph.
+several runs on a fresh graph. Within that time both sides trace the pattern and generate the result's code. Neither
+runs the graph.
 """
 
 import argparse
+import copy
 import gc
 import time
 from collections.abc import Callable
@@ -42,13 +44,13 @@ class Fused(Leaf):
         return swiglu(a, b)
 
 
-def blocks(nodes: int) -> Captured:
+def blocks(nodes: int) -> fx.GraphModule:
     def forward(x: Tensor) -> Tensor:
         for _ in range(nodes // NODES_IN_A_BLOCK):
             x = swiglu(x, torch.tanh(x)) + x
         return x
 
-    return adopt(fx.symbolic_trace(forward))
+    return fx.symbolic_trace(forward)
 
 
 def relus(nodes: int) -> fx.GraphModule:
@@ -81,6 +83,10 @@ def torch_replacing(graph: fx.GraphModule) -> int:
     return len(fx.replace_pattern(graph, swiglu, lambda a, b: fused(a, b)))
 
 
+def torch_replacing_in_a_copy(graph: fx.GraphModule) -> int:
+    return torch_replacing(copy.deepcopy(graph))
+
+
 def our_finding(graph: fx.GraphModule) -> int:
     return len(find_matches(graph, like(swiglu)))
 
@@ -99,8 +105,9 @@ def missing(graph: fx.GraphModule) -> int:
 
 TASKS = [
     ("find: `find_matches`, `SubgraphMatcher`", our_finding, torch_finding),
-    ("replace in place: `rewrite`, `replace_pattern`", our_replacing, torch_replacing),
-    ("`Rewrite`, which copies the graph first, `replace_pattern`", our_replacing_in_a_copy, torch_replacing),
+    ("in place: `rewrite`, `replace_pattern`", our_replacing, torch_replacing),
+    ("in a copy: `Rewrite`, `deepcopy` and `replace_pattern`", our_replacing_in_a_copy, torch_replacing_in_a_copy),
+    ("`Rewrite`, `replace_pattern` in place", our_replacing_in_a_copy, torch_replacing),
 ]
 
 
@@ -111,9 +118,10 @@ def main() -> None:
     options = parser.parse_args()
     print("| Nodes | Task | fxquant, ms | torch.fx, ms | Ratio |\n|---|---|---|---|---|")
     for nodes in options.nodes:
-        for task, *sides in TASKS:
+        for task, our_side, their_side in TASKS:
             count = nodes // NODES_IN_A_BLOCK
-            ours, theirs = (milliseconds(side, lambda n=nodes: blocks(n), count, options.runs) for side in sides)
+            ours = milliseconds(our_side, lambda n=nodes: adopt(blocks(n)), count, options.runs)
+            theirs = milliseconds(their_side, lambda n=nodes: blocks(n), count, options.runs)
             print(f"| {nodes} | {task} | {ours:.1f} | {theirs:.1f} | {theirs / ours:.2f} |")
         ours = milliseconds(missing, lambda n=nodes: relus(n), 0, runs=1)
         print(f"| {nodes} | miss with {OPTIONALS} optionals and a repeat | {ours:.1f} | | |")

@@ -11,6 +11,7 @@ from fxquant.errors import ModelError, summary
 from fxquant.graph.state import MANY_WEIGHTS, AnyModule, own_attributes
 from fxquant.graph.trees import tensors_in
 from fxquant.internals.torch import (
+    CODE_FIELDS,
     forward_hooks,
     forward_pre_hooks,
     is_scripted,
@@ -25,7 +26,9 @@ def clone(model: AnyModule) -> AnyModule:
     for module in model.modules():
         if is_scripted(module):
             continue
-        for value in own_attributes(module).values():
+        for name, value in own_attributes(module).items():
+            if name in CODE_FIELDS:  # A graph has an entry there for each line, and its copy gets new code anyway.
+                continue
             for tensor in tensors_in(value):
                 if not tensor.is_leaf:  # `deepcopy` refuses a tensor that autograd computed.
                     memo[id(tensor)] = tensor.detach().clone()

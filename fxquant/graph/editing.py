@@ -46,7 +46,7 @@ class Editor:
         name = self._wanted_path(target).replace(".", "_")
         with self.graph.graph.inserting_before(before):
             node = self.graph.graph.create_node("call_module", target, args, name=name)
-        node.meta = {key: like.meta[key] for key in ("owner", "source", "shape", "dtype") if key in like.meta}
+        node.meta.update({key: like.meta[key] for key in ("owner", "source", "shape", "dtype") if key in like.meta})
         return node
 
     def insert_after(self, source: fx.Node, target: str, readers: Iterable[fx.Node]) -> fx.Node:
@@ -77,7 +77,8 @@ class Editor:
             occupied.add(final_paths[name])
         for node in uses:
             head, _, rest = node.target.partition(".")
-            node.target = join(final_paths.get(head, head), rest)
+            if head in final_paths:
+                node.target = join(final_paths[head], rest)
         kept = {node.target for node in uses}
         if ANCHOR in buffer_dict(graph):
             kept.add(ANCHOR)

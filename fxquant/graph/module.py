@@ -5,6 +5,8 @@ import json
 import keyword
 import types
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,7 +17,7 @@ from fxquant.errors import Error
 from fxquant.graph.arguments import unread_places
 from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.info import INFO, info_of
-from fxquant.graph.pickling import NodeRow, add_rows, rows_of
+from fxquant.graph.pickling import add_rows, copy_nodes, rows_of
 from fxquant.graph.redaction import with_made_up_values, without_folders
 from fxquant.graph.retracing import TraceableForward
 from fxquant.graph.state import ONE_AT_A_TIME, own_attributes
@@ -23,6 +25,7 @@ from fxquant.graph.train_mode import only_switching, set_mode, switches_mode
 from fxquant.graph.trees import map_places, map_tensors
 from fxquant.graph.unread import blank
 from fxquant.internals.torch import (
+    CODE_FIELDS,
     MEMBER_FIELDS,
     buffer_dict,
     child_dict,
@@ -40,6 +43,7 @@ FALLBACK = "generate"
 """The attribute of a language model's graph that runs the model's own Python, for calls that the graph cannot serve."""
 
 _GRAPH_FIELDS = frozenset(vars(fx.GraphModule(nn.Module(), fx.Graph()))) - frozenset(vars(nn.Module()))
+_POSTPONES_CODE: ContextVar[bool] = ContextVar("postpones_code", default=False)
 
 
 class Scope(nn.Module):
@@ -73,13 +77,16 @@ def shallow_copy(module: nn.Module, cls: type[nn.Module], *, hooks: bool = False
     copy_members(module, result)
     if hooks:
         copy_hooks(module, result)
-    is_graph = isinstance(module, fx.GraphModule)
-    for name, value in own_attributes(module).items():
-        belongs_to_fx = is_graph and name in _GRAPH_FIELDS
+    for name, value in _attributes_beside_graph(module).items():
         is_unwanted_code = cls is Scope and callable(value)
-        if not belongs_to_fx and not is_unwanted_code:
+        if not is_unwanted_code:
             vars(result)[name] = value
     return result
+
+
+def _attributes_beside_graph(module: nn.Module) -> dict[str, Any]:
+    left_out = _GRAPH_FIELDS if isinstance(module, fx.GraphModule) else ()
+    return {name: value for name, value in own_attributes(module).items() if name not in left_out}
 
 
 def first_float(module: nn.Module) -> torch.Tensor:
@@ -117,6 +124,50 @@ class CapturedGraph(fx.Graph):
     def eliminate_dead_code(self, is_impure_node: Any = None) -> bool:
         is_impure = is_impure_node or fx.Node.is_impure
         return bool(super().eliminate_dead_code(lambda node: bool(node.meta.get("writes")) or is_impure(node)))
+
+
+@contextmanager
+def postponing_code() -> Iterator[None]:
+    """A graph that is made inside gets its code on first use, or from `generate_postponed_code`.
+
+    No such graph may reach the user: Dynamo cannot generate code while it traces, and a thread would wait for the lock.
+    """
+    token = _POSTPONES_CODE.set(True)
+    try:
+        yield
+    finally:
+        _POSTPONES_CODE.reset(token)
+
+
+def generate_postponed_code(model: nn.Module) -> None:
+    for module in model.modules():
+        if _has_postponed_code(module):
+            _generate_code(module)
+
+
+class _PostponedForward:
+    """Stands in a graph's class until its `forward` is first asked for. Each graph has a class of its own."""
+
+    def __init__(self, graph: "Captured") -> None:
+        self.graph = graph
+
+    def __get__(self, graph: "Captured | None", owner: type | None = None) -> Any:
+        _generate_code(self.graph)
+        return type(self.graph).forward if graph is None else graph.forward
+
+
+def _has_postponed_code(module: nn.Module) -> bool:
+    return isinstance(vars(type(module)).get("forward"), _PostponedForward)
+
+
+def _generate_code(graph: Any) -> Any:
+    """Also drops fx's wrapper around calls, which prints each error, even one that is caught."""
+    code = fx.GraphModule.recompile(graph)
+    cls = type(graph)
+    cls.forward = TraceableForward(cls.forward)
+    if cls is not Captured and "__call__" in vars(cls):
+        del cls.__call__
+    return code
 
 
 class Captured(fx.GraphModule):
@@ -177,15 +228,18 @@ class Captured(fx.GraphModule):
         except AttributeError:
             if name in ("device", "dtype") and FALLBACK in vars(self):  # Callers of a language model expect these.
                 return getattr(first_float(self), name)
+            if name in CODE_FIELDS and _has_postponed_code(self):
+                _generate_code(self)
+                return vars(self)[name]
             raise
 
     def recompile(self) -> Any:
-        """Recompile, and drop fx's wrapper around calls, which prints each error, even one that is caught."""
-        code = super().recompile()
-        type(self).forward = TraceableForward(type(self).forward)  # type: ignore[assignment]
-        if type(self) is not Captured and "__call__" in vars(type(self)):
-            del type(self).__call__
-        return code
+        if not _POSTPONES_CODE.get():
+            return _generate_code(self)
+        type(self).forward = _PostponedForward(self)  # type: ignore[assignment]
+        for name in CODE_FIELDS:
+            vars(self).pop(name, None)
+        return None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call_with_fallback = getattr(vars(self).get(FALLBACK), "forward", None)
@@ -232,21 +286,23 @@ class Captured(fx.GraphModule):
         """The class that this graph stands for may have an `eval` with another job."""
         return set_mode(self, False)
 
-    def _state_and_rows(self) -> tuple[dict[str, Any], list[NodeRow]]:
-        state = {name: value for name, value in vars(self).items() if name == "meta" or name not in _GRAPH_FIELDS}
-        return state, rows_of(self.graph)
+    def _state_beside_nodes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name == "meta" or name not in _GRAPH_FIELDS}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Captured":
         memo[id(self)] = result = _blank(info_of(self).stands_for)
-        result.__setstate__(copy.deepcopy(self._state_and_rows(), memo))
+        vars(result).update(copy.deepcopy(self._state_beside_nodes(), memo))
+        graph = CapturedGraph()
+        copy_nodes(self.graph, graph, memo)
+        result.graph = graph
         return result
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state, rows = self._state_and_rows()
+        state, rows = self._state_beside_nodes(), rows_of(self.graph)
         for row in rows:
             row.meta.pop("stack_trace", None)
         if not self.is_opaque:  # An opaque model's code may need its paths.
-            state |= {name: without_folders(state[name]) for name in own_attributes(self).keys() - _GRAPH_FIELDS}
+            state |= {name: without_folders(value) for name, value in _attributes_beside_graph(self).items()}
         unread = unread_places(self, self.example) if self.example else []
         example = with_made_up_values(map_places(blank, info_of(self).example, unread))
         state["meta"] = self.meta | {INFO: replace(info_of(self), example=example, is_made_up=example is not None)}
@@ -266,7 +322,9 @@ _NOT_INHERITED = _GRAPH_FIELDS | {"forward", "graph", "code"}
 
 
 def _blank(stands_for: type[nn.Module] | None) -> Captured:
-    result = Captured(nn.Module(), fx.Graph(), class_name="Captured")
+    """The caller gives it its nodes."""
+    with postponing_code():
+        result = Captured(nn.Module(), fx.Graph(), class_name="Captured")
     if stands_for is not None:
         result.__class__ = types.new_class(stands_for.__name__, (Captured, stands_for))
         info_of(result).stands_for = stands_for

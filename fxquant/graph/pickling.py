@@ -1,5 +1,6 @@
-"""A graph's nodes as rows that `pickle` and `deepcopy` can take, and back. fx itself would trace the code again."""
+"""Copies a graph's nodes, or writes them as rows that `pickle` can take. fx itself would trace the code again."""
 
+import copy
 import functools
 import pkgutil
 from typing import Any, NamedTuple
@@ -8,6 +9,25 @@ from torch import fx
 
 from fxquant.graph.operator_libraries import import_library_of
 from fxquant.internals.torch import dotted_name
+
+_IMMUTABLE_META = frozenset({"shape", "dtype", "bases", "writes", "owner", "source", "group"})
+"""Copies share these values, since `deepcopy` takes longer over them than over all the rest of a node."""
+
+
+def copy_nodes(source: fx.Graph, destination: fx.Graph, memo: dict[int, Any]) -> None:
+    """Add a deep copy of each node to `destination`. `memo` is that of `copy.deepcopy`."""
+    nodes: dict[fx.Node, fx.Node] = {}
+
+    def copied(item: Any) -> Any:
+        return nodes[item] if isinstance(item, fx.Node) else copy.deepcopy(item, memo)
+
+    for node in source.nodes:
+        args = fx.node.map_aggregate(node.args, copied)
+        kwargs = fx.node.map_aggregate(node.kwargs, copied) if node.kwargs else None
+        nodes[node] = destination.create_node(node.op, copied(node.target), args, kwargs, node.name)
+        nodes[node].meta.update(
+            {key: item if key in _IMMUTABLE_META else copy.deepcopy(item, memo) for key, item in node.meta.items()}
+        )
 
 
 class NodeRow(NamedTuple):

@@ -238,6 +238,9 @@ def redirecting_cond(current: Callable[[], Callable[..., Any] | None]) -> Abstra
 
 # torch.fx
 
+CODE_FIELDS = ("_code", "_lineno_map", "_prologue_start")
+"""The attributes that `GraphModule.recompile` sets."""
+
 
 def is_fx_tracing() -> bool:
     """Whether `torch.fx.symbolic_trace`, or another `fx.Tracer`, is running outside a compiler."""

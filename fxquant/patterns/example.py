@@ -251,12 +251,14 @@ class _Tracer(Inliner):
 class _Caller(nn.Module):
     """The root of the trace, so that tracing leaves nothing on the user's module."""
 
-    def __init__(self, example: Any) -> None:
+    graph: fx.Graph
+
+    def __init__(self, example: Any, parameter_names: list[str]) -> None:
         super().__init__()
-        self.example = example
+        self.example, self.parameter_names = example, parameter_names
 
     def forward(self, tensors: Any) -> Any:
-        return self.example(*(tensors[name] for name in _required_parameters(self.example)))
+        return self.example(*(tensors[name] for name in self.parameter_names))
 
 
 def _required_parameters(example: Any) -> list[str]:
@@ -270,11 +272,13 @@ def _required_parameters(example: Any) -> list[str]:
     return [name for name, each in parameters.items() if each.default is each.empty and each.kind != each.VAR_KEYWORD]
 
 
-def _traced(example: Any) -> fx.GraphModule:
-    tracer, root = _Tracer(), _Caller(example)
+def _traced(example: Any, parameters: list[str]) -> Any:
+    """A module with a `graph`. It never runs, and making a real GraphModule of it would take longer than tracing."""
+    root = _Caller(example, parameters)
     modes = {module: module.training for module in root.modules()}
     try:
-        return fx.GraphModule(root, tracer.trace(root.eval()))
+        root.graph = _Tracer().trace(root.eval())
+        return root
     except Exception as error:
         raise ConfigError(f"like cannot trace {written(example)}: {summary(error)}") from error
     finally:
@@ -325,7 +329,7 @@ def like(example: Callable[..., Any]) -> Pattern:
     if isinstance(example, (type, Pattern)) or not callable(example):
         raise ConfigError(f"like takes a function or an instance of a module, not {example!r}")
     inputs = {name: ExampleValue(name) for name in _required_parameters(example)}
-    graph = _traced(example)
+    graph = _traced(example, list(inputs))
     tensors = graph.graph.find_nodes(op="placeholder")[0]
     stored = graph.state_dict()
     parts: dict[fx.Node, Any] = {}
