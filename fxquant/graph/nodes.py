@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.fx.node import has_side_effect
 
 from fxquant.errors import GuardError
@@ -37,8 +37,15 @@ BROKEN_GUARDS: ContextVar[list[str] | None] = ContextVar("broken_guards", defaul
 """While this is a list, a guard that is broken adds its message to it, and lets the call go on."""
 
 
+def _traced_call(function: Callable[..., Any], proxy: fx.Proxy, *rest: Any) -> Any:
+    """Keeps a call as one node when torch.fx traces a plain GraphModule that was made of a captured graph."""
+    return proxy.tracer.create_proxy("call_function", function, (proxy, *rest), {})
+
+
 def guard(holds: bool, message: str) -> None:
-    if not holds:
+    if isinstance(holds, fx.Proxy):
+        _traced_call(guard, holds, message)
+    elif not holds:
         broken = BROKEN_GUARDS.get()
         if broken is None:
             raise GuardError(message)
@@ -54,6 +61,8 @@ def unpack(value: Any, expected: str, name: str, unread: str = "[]") -> list[Ten
 
     `unread` lists, in JSON, the places where only the type counts.
     """
+    if isinstance(value, fx.Proxy):
+        return _traced_call(unpack, value, expected, name, unread)
     if unread != "[]":
         value = map_places(Unread, value, [tuple(place) for place in json.loads(unread)])
     found = describe(value)
@@ -63,6 +72,8 @@ def unpack(value: Any, expected: str, name: str, unread: str = "[]") -> list[Ten
 
 def part_of(value: Any, place: Place) -> Any:
     """What the model hands on from an argument. The graph reads it from each call, and so need not hold it."""
+    if isinstance(value, fx.Proxy):
+        return _traced_call(part_of, value, place)
     for index in place:
         value = list((parts_of(value) or {}).values())[index]
     return value

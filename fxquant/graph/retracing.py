@@ -76,4 +76,6 @@ def _replay(graph: fx.GraphModule, tracer: fx.Tracer, arguments: dict[str, Any])
             target = f"{prefix}{node.target}" if node.op in ("call_module", "get_attr") else node.target
             values[node] = tracer.create_proxy(node.op, target, args, dict(kwargs), name=node.name)
             values[node].node.meta.update({key: node.meta[key] for key in _CARRIED_META if key in node.meta})
+            if node.target is len:  # A proxy has no length, so fx must keep this call whole if it traces its result.
+                values[node].node.meta["is_wrapped"] = True
     return fx.node.map_arg(graph.graph.output_node().args[0], values.__getitem__)

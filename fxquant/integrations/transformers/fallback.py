@@ -85,12 +85,17 @@ class PythonFallback:
             return summary(error)
 
     def _assembled(self) -> nn.Module:
-        result = _copy_of_tree(self._code, {})
-        vars(result).update({name: vars(self.graph)[name] for name in _SETTINGS & vars(self.graph).keys()})
+        result = self.model_with_own_layers()
         originals = dict(result.named_modules())
-        self._share_tensors(originals)
         replacements = self._replacements(originals)
         swap_modules(result, {originals[path]: _in_place_of(originals[path], x) for path, x in replacements.items()})
+        return result
+
+    def model_with_own_layers(self) -> nn.Module:
+        """The model's modules as they were before any pass, around the graph's tensors."""
+        result = _copy_of_tree(self._code, {})
+        vars(result).update({name: vars(self.graph)[name] for name in _SETTINGS & vars(self.graph).keys()})
+        self._share_tensors(dict(result.named_modules()))
         return result
 
     def _share_tensors(self, originals: dict[str, nn.Module]) -> None:
@@ -128,6 +133,16 @@ class PythonFallback:
 def fallback_of(graph: nn.Module) -> PythonFallback | None:
     found = vars(graph).get(FALLBACK)
     return found if isinstance(found, PythonFallback) else None
+
+
+def hand_over_generate(old: Captured, new: Captured) -> None:
+    """Give `new`, which a pass has built in place of `old`, the `generate` and the settings that fx left behind."""
+    fallback = fallback_of(old)
+    if fallback is None or fallback_of(new) is not None:
+        return
+    for name in _SETTINGS & vars(old).keys():
+        vars(new).setdefault(name, vars(old)[name])
+    PythonFallback(fallback.model_with_own_layers()).attach(new)
 
 
 def has_generate(model: nn.Module) -> bool:
