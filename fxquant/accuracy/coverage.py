@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fxquant.accuracy.stored import STORED
 from fxquant.distillation.blocks import is_own_layer
 from fxquant.graph.layers import WEIGHTED
-from fxquant.graph.module import Captured, join, opaque_modules, outside_graphs, regions
+from fxquant.graph.module import Captured, fetch, join, opaque_modules, outside_graphs, regions
 from fxquant.graph.ops import Op, all_ops, lies_under, ops
 from fxquant.internals.torch import is_scripted
 from fxquant.nn import (
@@ -35,7 +35,27 @@ _FEWEST_NAMED_WEIGHTS = 1024  # A smaller matrix costs too little to be worth a 
 def quantized_share(student: Captured) -> float:
     """The share of the model's weights that is stored as integers."""
     quantized = _quantized_weights(student)
-    return _count(quantized) / max(1, _count(quantized | _all_weights(student).keys()))
+    counts = {x: x.numel() for x in _all_weights(student)} | _weights_read_by_constant_lookups(student)
+    in_float = sum(count for x, count in counts.items() if x not in quantized)
+    return _count(quantized) / max(1, _count(quantized) + in_float)
+
+
+def _weights_read_by_constant_lookups(student: Captured) -> dict[Tensor, int]:
+    """At a fixed length a model reads a few rows of its position embedding, and a file holds only those rows."""
+    read: dict[Tensor, int] = defaultdict(int)
+    for op in all_ops(student):
+        is_constant_lookup = op.spelling is nn.Embedding and op.shape is not None and op.is_constant
+        for x in _parameters_read_by(op):
+            count = math.prod(op.shape or ()) if is_constant_lookup else x.numel()
+            read[x] = min(x.numel(), read[x] + count)
+    return {x: count for x, count in read.items() if count < x.numel()}
+
+
+def _parameters_read_by(op: Op) -> list[Tensor]:
+    if op.module is not None:
+        return list(op.module.parameters())
+    stored = fetch(op.graph, str(op.node.target)) if op.node.op == "get_attr" else None
+    return [stored] if isinstance(stored, nn.Parameter) else []
 
 
 def float_work(student: Captured) -> tuple[list[str], float]:

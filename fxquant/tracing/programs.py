@@ -37,10 +37,16 @@ def as_module(model: Any) -> Any:
     _require_float_and_eval(graph)
     result = fx.GraphModule(model, graph, class_name="ExportedProgram").eval()
     with isolated(seed=0), preserved(result.modules()), torch.no_grad():
+        versions = _versions_of_stored_tensors(result)
         try:
             _run(result, _made_up_inputs(graph), _evaluate_and_respell)
         except Exception as error:
             raise ModelError(f"the torch.export program does not run on made-up inputs: {summary(error)}") from error
+        if written := [name for name, now in _versions_of_stored_tensors(result).items() if now != versions[name]]:
+            raise ModelError(
+                f"the torch.export program updates its `{written[0]}` when it runs, which a graph cannot follow; "
+                "pass the module that was exported, whose layers can be quantized around that update"
+            )
         serves_any_batch = _serves_any_batch(result)
     _restore_modules(result)
     _check_inputs(graph, getattr(model, "range_constraints", {}), serves_any_batch)
@@ -71,8 +77,9 @@ def _inline_regions(root: fx.GraphModule, graph: fx.Graph) -> None:
         for call in calls:
             region = internals.plain_region_of(call)
             if region is None:
+                what = "autocast" if "autocast" in str(call.target) else call.target
                 raise ModelError(
-                    f"the torch.export program has a `{call.target}`, which fxquant cannot look into; "
+                    f"the torch.export program uses `{what}`, which fxquant cannot look into; "
                     "pass the module that was exported"
                 )
             _inline(root, call, *region)
@@ -111,6 +118,11 @@ def _require_float_and_eval(graph: fx.Graph) -> None:
             raise ModelError(
                 f"the torch.export program was made in train mode, as its `{node.name}` shows; export model.eval()"
             )
+
+
+def _versions_of_stored_tensors(module: fx.GraphModule) -> dict[str, int]:
+    stored = {str(node.target): fetch(module, str(node.target)) for node in module.graph.find_nodes(op="get_attr")}
+    return {name: internals.version_of(x) for name, x in stored.items() if isinstance(x, Tensor)}
 
 
 def _made_up_inputs(graph: fx.Graph) -> analysis.Values:
@@ -243,17 +255,18 @@ def _check_inputs(graph: fx.Graph, ranges: dict[Any, Any], serves_any_batch: boo
 
 
 def require_size(x: Tensor, name: str, axis: int, least: int | None, most: int | None) -> None:
-    if least is not None and x.size(axis) < least:
-        raise ValueError(_wrong_size(name, axis, f"at least {least}" if least != most else str(least)))
-    if most is not None and x.size(axis) > most:
-        raise ValueError(_wrong_size(name, axis, f"at most {most}" if least != most else str(most)))
-
-
-def _wrong_size(name: str, axis: int, allowed: str) -> str:
-    return (
-        f"the torch.export program needs a size of {allowed} on axis {axis} of `{name}`; "
-        "export it with dynamic_shapes that allow this input"
-    )
+    """Each comparison says what is allowed, since a guard's message quotes it."""
+    size = x.size(axis)
+    if least is not None and least == most:
+        is_allowed, allowed = size == least, str(least)
+    else:
+        is_allowed = (least is None or size >= least) and (most is None or size <= most)
+        allowed = f"at least {least}" if most is None else f"{least or 1} to {most}"
+    if not is_allowed:
+        raise ValueError(
+            f"the torch.export program needs a size of {allowed} on axis {axis} of `{name}`; "
+            "export it with dynamic_shapes that allow this input"
+        )
 
 
 def reword_guards(graph: Captured) -> None:

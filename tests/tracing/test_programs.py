@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import Net
 from torch import nn
 from torch.export import Dim, export
 
@@ -83,6 +84,66 @@ def test_what_cannot_be_taken_is_refused_for_its_reason():
         fq.quantize(Path("model.onnx"), x, x)
     with pytest.raises(fq.ModelError, match=r"torch\.export\.load"):
         fq.quantize("model.pt2", x, x)
+
+
+def deciding(self, x):
+    return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+
+
+def looping(self, x):
+    return torch.while_loop(lambda x: x.sum() < 100, lambda x: (x + 1,), (x,))[0]
+
+
+def casting(self, x):
+    with torch.autocast("cpu"):
+        return self.fc(x)
+
+
+def counting(self, x):
+    self.norm.running_mean += 1
+    return self.fc(x)
+
+
+def rounding(self, x):
+    import torch.ao.quantization.fx._decomposed  # noqa: F401
+
+    return self.fc(torch.ops.quantized_decomposed.quantize_per_tensor(x, 0.1, 0, -128, 127, torch.int8).float())
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (deciding, "uses `cond`"),
+        (looping, "uses `while_loop`"),
+        (casting, "uses `autocast`"),
+        (counting, "updates its `norm.running_mean`"),
+        (rounding, "already quantized"),
+    ],
+)
+def test_a_program_that_no_graph_can_stand_for_is_refused(forward, reason):
+    model, x = Net(forward, fc=nn.Linear(2, 2), norm=nn.BatchNorm1d(2)).eval(), torch.ones(2, 2)
+    program = export(model, (x,))
+    before = model.norm.running_mean.clone()
+    with pytest.raises(fq.ModelError, match=reason):
+        fq.quantize(program, x, x)
+    assert torch.equal(model.norm.running_mean, before)
+
+
+def test_a_fixed_batch_is_named_as_the_only_size():
+    x = torch.randn(4, 3)
+    graph = fq.capture(export(nn.Softmax(0), (x,)), x)
+    for samples in (2, 8):
+        with pytest.raises(fq.GuardError, match=r"size\(0\) == 4` is True"):
+            graph(torch.randn(samples, 3))
+
+
+def test_unread_positions_do_not_count_as_float_weights():
+    def forward(self, x):
+        return self.fc(x + self.positions(torch.arange(x.shape[1])))
+
+    model, x = Net(forward, fc=nn.Linear(16, 16), positions=nn.Embedding(512, 16)).eval(), torch.randn(8, 4, 16)
+    program = export(model, (x,))
+    assert fq.report(program, fq.quantize(program, x, x), x).quantized_share == 16 / (16 + 4)
 
 
 def test_the_command_takes_a_pt2_and_explains_an_onnx_file(tmp_path, capsys):
