@@ -21,7 +21,7 @@ from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.spread import Spread
 from fxquant.graph.trees import tensors_in
-from fxquant.nn import ActivationQuantizer, QuantEmbedding, Quantizer, QuantLayer, QuantRecurrent
+from fxquant.nn import ActivationQuantizer, OwnWeightQuantizer, QuantEmbedding, Quantizer, QuantLayer, QuantRecurrent
 from fxquant.placement.planning import SIGMOID_SATURATES
 from fxquant.running.batches import Batches
 from fxquant.running.data_checks import require_variation, warn_if_unlike_training
@@ -53,7 +53,7 @@ def calibrate(model: Captured, data: Batches, estimator: RangeEstimator, keep: C
         **without_dead_values(found, watchers),
         **{op.node: partial(note_reached, op.module) for op in layers},
     }
-    if any(each.clips for each in ranges.values()):
+    if any(each.needs_values for each in ranges.values()):
         observe(model, data, all_watchers, "calibrating")
     else:
         # No range needs values, so it only matters what the data reaches. One batch usually reaches everything.
@@ -93,6 +93,8 @@ def calibrate_without_data(model: Captured) -> None:
 def round_to_nearest(layer: QuantLayer) -> None:
     """The quantizer does the rounding, so that training starts from the master weights as they are."""
     scheme, pair_limit = layer.weight_quantizer.scheme, layer.weight_quantizer.binding_pair_limit
+    if isinstance(layer.weight_quantizer, OwnWeightQuantizer):
+        layer.weight_quantizer.own = None  # `store` makes a new module, which has learned nothing.
     rows, bias = layer.float_rows()
     scales, zero_points = fit_scales(layer.without_gains(rows), scheme, pair_limit)
     scales = layer.with_gains(scales)
@@ -121,11 +123,11 @@ class _Range:
     def __init__(self, op: Op, estimator: RangeEstimator) -> None:
         quantizer: ActivationQuantizer = op.module
         self.is_reached = False
-        self.clips = [] if quantizer.is_preset else quantizer.clips
-        """The low and the high ends that are to be set. The list is empty if the range is preset or dynamic."""
+        self.needs_values = not quantizer.is_preset and quantizer.range_shape is not None
+        self._shape = quantizer.range_shape or torch.Size()
         self._quantizer = quantizer
         self._name = op.at(op.operands[0]).name
-        channels = self.clips[0].numel() if self.clips else 0
+        channels = self._shape.numel() if self.needs_values else 0
         self._estimators = [copy.deepcopy(estimator) for _ in range(channels)]
 
         reader_kinds = [op.at(node).kind for node in readers(op.node)]
@@ -147,7 +149,7 @@ class _Range:
             raise DataError(f"`{source.name}` gives NaN or Inf on this data, which cannot be quantized")
         if not source.bounds and (low > -math.inf or high < math.inf):
             x = x.clamp(low, high)
-        parts = x.unbind(-self.clips[0].dim()) if len(self._estimators) > 1 else [x]
+        parts = x.unbind(-len(self._shape)) if len(self._estimators) > 1 else [x]
         for estimator, part in zip(self._estimators, parts, strict=False):
             estimator.add(part)
 
@@ -157,11 +159,14 @@ class _Range:
         estimators_by_rank = [estimators for estimators in everyones if estimators is not None]
         if self._holds_logits:
             self._lower_limit_for_small_logits(max(ranks.gather(self._highest_logit)))
-        for channel, (estimator, *others) in enumerate(zip(*estimators_by_rank, strict=True)):
+        ends = []
+        for estimator, *others in zip(*estimators_by_rank, strict=True):
             for other in others:
                 estimator.merge(other)
-            for clip, end in zip(self.clips, self._ends(estimator), strict=True):
-                clip.view(-1)[channel] = end
+            ends.append(self._ends(estimator))
+        if ends:
+            lows, highs = torch.tensor(ends, dtype=torch.float64).T
+            self._quantizer.set_range(lows.reshape(self._shape), highs.reshape(self._shape))
         if estimators_by_rank:
             self._quantizer.enabled = True
 

@@ -10,6 +10,7 @@ from fxquant.nn.embedding import QuantEmbedding, RowQuantizer, TiedEmbedding
 from fxquant.nn.gain import ChannelGain
 from fxquant.nn.layer import QuantLayer
 from fxquant.nn.live_norms import live_norms
+from fxquant.nn.own import OwnActivationQuantizer, OwnWeightQuantizer, StartingGrid
 from fxquant.nn.quantizers import ActivationQuantizer, DynamicQuantizer, FixedQuantizer, Quantizer, quantizers_off
 from fxquant.nn.recurrent import QuantRecurrent
 from fxquant.nn.root import InverseRoot
@@ -28,11 +29,14 @@ __all__ = [
     "DynamicQuantizer",
     "FixedQuantizer",
     "InverseRoot",
+    "OwnActivationQuantizer",
+    "OwnWeightQuantizer",
     "QuantEmbedding",
     "QuantLayer",
     "QuantRecurrent",
     "Quantizer",
     "RowQuantizer",
+    "StartingGrid",
     "TiedEmbedding",
     "WeightQuantizer",
     "live_norms",

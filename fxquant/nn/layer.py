@@ -13,6 +13,7 @@ from fxquant.formats import Precision, Rounded, round_through
 from fxquant.graph.layers import Geometry, folded, norm_gain, widened
 from fxquant.graph.nodes import Leaf, Wrapper
 from fxquant.graph.state import MANY_WEIGHTS, ROUNDED
+from fxquant.nn.own import OwnWeightQuantizer, require_usable
 from fxquant.nn.quantizers import ActivationQuantizer
 from fxquant.nn.weights import WeightQuantizer
 
@@ -85,6 +86,8 @@ class QuantLayer(Wrapper, Leaf):
     @precision.setter
     def precision(self, precision: Precision) -> None:
         scheme = precision.weight_scheme
+        for each in filter(None, (scheme, precision.input_scheme)):
+            require_usable(each)
         size = scheme.group_size
         channels = self.geometry.in_channels // self.geometry.groups
         if size and channels < size:
@@ -92,6 +95,10 @@ class QuantLayer(Wrapper, Leaf):
         elif size and channels % size and math.prod(self.geometry.kernel) > 1:
             raise ConfigError(f"groups of {size} weights do not divide the {channels} input channels of {self.layer}")
         self._precision = precision
+        quantizer_type = WeightQuantizer if scheme.quantizer is None else OwnWeightQuantizer
+        if type(self.weight_quantizer) is not quantizer_type:
+            rows = folded(self.layer)[0].detach()
+            self.weight_quantizer = quantizer_type(rows, scheme, self.weight_quantizer.pair_limit).train(self.training)
         self.weight_quantizer.use(precision.weight_scheme)
 
     def share_scale_before_norm(self) -> None:
@@ -152,7 +159,15 @@ class QuantLayer(Wrapper, Leaf):
         quantizer.wts_offsets.copy_(by_group(rounded.zero_points)[: len(quantizer.wts_offsets)])
         quantizer.corrections.copy_(torch.sub(rounded.codes, rows.div_(rounded.scales), out=rows))
         quantizer.bias_corrections.copy_(rounded.bias - bias)
+        if isinstance(quantizer, OwnWeightQuantizer):
+            quantizer.start_from(self.float_rows()[0])
         quantizer.enabled = True
+
+    @property
+    def takes_solved_weights(self) -> bool:
+        """Whether a solver may choose its codes. Otherwise a solver only corrects its bias."""
+        quantizer = self.weight_quantizer
+        return not self.is_tied and (not isinstance(quantizer, OwnWeightQuantizer) or quantizer.keeps_solutions())
 
     def integers(self, source: ActivationQuantizer | None, sink: ActivationQuantizer | None = None) -> Integers:
         """`source` quantized the input, and sets the int32 grid of the bias. `sink` will quantize the output."""

@@ -27,6 +27,10 @@ class Quantizer(Leaf):
     def grid(self) -> Format:
         return self.scheme.format
 
+    def own_parameters(self) -> list[nn.Parameter]:
+        """The trainable parameters of the user's own module, if the quantizer has one."""
+        return [x for child in self.children() for x in child.parameters() if x.requires_grad]
+
     def _apply(self, function: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def keep_precision(tensor: Tensor) -> Tensor:
             result = function(tensor)
@@ -94,7 +98,17 @@ class ActivationQuantizer(Quantizer):
     @property
     def clips(self) -> list[Tensor]:
         """The trainable ends of the range, low and high; none if it comes from elsewhere."""
-        return list(self.parameters(recurse=False))
+        return [self.acts_clip_min, self.acts_clip_max] if hasattr(self, "acts_clip_min") else []
+
+    @property
+    def range_shape(self) -> torch.Size | None:
+        """The shape of the ends that `set_range` takes. It is None if the range comes from elsewhere."""
+        return self.acts_clip_min.shape if self.clips else None
+
+    @torch.no_grad()
+    def set_range(self, low: Tensor, high: Tensor) -> None:
+        self.acts_clip_min.copy_(low)
+        self.acts_clip_max.copy_(high)
 
     def ends(self) -> tuple[float, float]:
         """The lowest and the highest value that it gives."""

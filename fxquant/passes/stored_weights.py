@@ -142,7 +142,8 @@ def _tied_head(embedding: Any, model: Captured) -> QuantLayer | None:
         return None
     layers = [op.module for op in all_ops(model) if isinstance(op.module, QuantLayer)]
     for layer in layers:
-        is_plain = layer.norm is None and layer.precision.weight_scheme.format == IntFormat(8, signed=True)
+        scheme = layer.precision.weight_scheme
+        is_plain = layer.norm is None and scheme.format == IntFormat(8, signed=True) and scheme.quantizer is None
         if is_plain and torch.equal(layer.weight, embedding.weight):
             return layer
     return None

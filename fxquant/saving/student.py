@@ -31,7 +31,7 @@ from fxquant.tracing import capture
 from fxquant.tracing.prepare import bake_weights, working_copy
 from fxquant.workflow import require_student
 
-FORMAT = 6
+FORMAT = 7
 
 
 def save(student: fx.GraphModule, path: str | os.PathLike[str]) -> Path:
@@ -66,8 +66,8 @@ def load(
 
     Args:
         rules: your own rules, if they put modules of your own classes into the student.
-        extensions: your own number formats, module classes, functions and runtimes, or the passes and targets that
-            use them.
+        extensions: your own number formats, quantizers, module classes, functions and runtimes, or the passes and
+            targets that use them.
     """
     require_module(model)
     example = Call.of(example_inputs)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import inspect
 import math
 import re
@@ -18,7 +19,7 @@ from fxquant.formats import Format, IntFormat
 from fxquant.formats.float8 import FLOAT8_FORMATS
 from fxquant.graph.redaction import RedactedTensor, holds_path
 from fxquant.graph.trees import parts_of
-from fxquant.saving.allowed import name_of
+from fxquant.saving.allowed import find_allowed, name_of
 from fxquant.saving.user_code import UserCode
 
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
@@ -36,6 +37,10 @@ def built_in_format(name: str) -> Format | None:
         return FLOAT8_FORMATS.get(name)
     unsigned, bits, narrow = integer.groups()
     return IntFormat(int(bits), not unsigned, narrow=bool(narrow))
+
+
+def _is_own_module_class(item: Any) -> bool:
+    return inspect.isclass(item) and issubclass(item, nn.Module) and find_allowed(name_of(item)) is None
 
 
 class Writer:
@@ -91,6 +96,8 @@ class Writer:
             return {"enum": [self.name_of(type(value)), value.name]}
         if inspect.isclass(value) or inspect.isfunction(value) or inspect.isbuiltin(value):
             return {"named": self.name_of(value)}
+        if isinstance(value, functools.partial) and _is_own_module_class(value.func):  # It may make a quantizer.
+            return {"partial": self.anything([value.func, value.args, value.keywords])}
         if holds_path(value) or inspect.ismethod(value):
             raise Unstorable("it is a path or a method")
         parts = parts_of(value)
@@ -154,6 +161,7 @@ class Reader:
         self._device = device
         self.user_code = user_code
         self._made: dict[str, Tensor] = {}
+        self._partials: dict[str, Any] = {}
         self.modules: list[nn.Module] = []
 
     def function(self, name: str) -> Any:
@@ -182,6 +190,12 @@ class Reader:
                 return self.user_code.find(cls).__members__[name]
             case {"named": name}:
                 return self.user_code.find(name)
+            case {"partial": parts}:
+                cls, args, keywords = self.anything(parts)
+                if not _is_own_module_class(cls):
+                    raise ValueError("a file may hold a partial only of a module class that you bring")
+                # Two schemes are equal only if they hold the very same partial.
+                return self._partials.setdefault(repr(parts), functools.partial(cls, *args, **keywords))
             case {"runtime": name}:
                 return self.user_code.instance(name, "its runtime")
             case {"object": record}:
