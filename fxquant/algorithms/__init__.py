@@ -1,10 +1,12 @@
 """Tensors in, tensors out: how ranges are chosen and weights are rounded. Nothing here knows of graphs or ranks.
 
 Read `ranges.py` for the range estimators, and `solvers.py` for the weight solvers, which build on `moments.py`,
-`scales.py` and `rounding.py`. `metrics.py`, `kinds.py` and `signals.py` say how an output's error is measured.
+`scales.py` and `rounding.py`. `learned_rounding.py` has the roundings that gradients train. `metrics.py`, `kinds.py`
+and `signals.py` say how an output's error is measured.
 """
 
 from fxquant.algorithms.histogram import Histogram
+from fxquant.algorithms.learned_rounding import LayerCodes, Rounding, SoftCodes, StraightThrough
 from fxquant.algorithms.moments import Moments
 from fxquant.algorithms.ranges import Ifmr, MinMax, Mse, Percentile, RangeEstimator
 from fxquant.algorithms.scales import fit_scales
@@ -17,6 +19,7 @@ __all__ = [
     "Gptq",
     "Histogram",
     "Ifmr",
+    "LayerCodes",
     "MinMax",
     "Moments",
     "Mse",
@@ -25,6 +28,9 @@ __all__ = [
     "RangeEstimator",
     "Ridge",
     "Rounded",
+    "Rounding",
+    "SoftCodes",
+    "StraightThrough",
     "WeightSolver",
     "fit_scales",
 ]

@@ -21,14 +21,16 @@ from fxquant.algorithms.solvers import as_solver
 from fxquant.amct.arguments import FlowError, as_runtime_errors, file_path, make_room, require
 from fxquant.amct.config import Config, LayerConfig, read_json
 from fxquant.amct.groups import Outline
+from fxquant.amct.optimizing import MasterWeightTrainer
 from fxquant.amct.samples import DistillSampleBase, model_inputs
 from fxquant.amct.simplified import read_simplified
 from fxquant.distillation import DistillOptions, calibrate, distill_in_place
 from fxquant.distillation.blocks import is_own_layer
+from fxquant.distillation.descent import MakeOptimizer
 from fxquant.distillation.job import Distillation
 from fxquant.distillation.snapshot import Attempts
 from fxquant.distillation.solving import USUAL
-from fxquant.distillation.trainer import MakeOptimizer, Trainer
+from fxquant.distillation.trainer import Trainer
 from fxquant.errors import ConfigError
 from fxquant.files import staged
 from fxquant.graph.calls import Call
@@ -180,9 +182,8 @@ def _fit_groups(
     with guard, closing(job.sweep(job.calls)) as sweep:
         job.solve("start", sweep, [op for op in job.layers if op.node in job.chosen], job.training, Ridge(), USUAL)
 
-    trainer = Trainer(
-        job.training, job.held_out, job.ranks, job.cache, steps, lambda _: batches_per_step, rate, make_optimizer
-    )
+    settings = job.training, job.held_out, job.ranks, job.cache, steps, lambda _: batches_per_step, rate
+    trainer = MasterWeightTrainer(*settings, make_optimizer) if make_optimizer else Trainer(*settings)
     with attempts.undone_if_worse([job.student]), closing(job.sweep(job.calls)) as sweep:
         for block in job.blocks(sweep, job.all_batches):
             if any(op.node in job.chosen for op in block.ops):

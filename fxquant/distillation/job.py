@@ -12,12 +12,14 @@ from fxquant.algorithms import Annealing, WeightSolver
 from fxquant.algorithms.metrics import Loss, error_at_own_gain, summed
 from fxquant.distillation.augment import augmented, holds_images
 from fxquant.distillation.blocks import after_layers, find_blocks, is_model_layer
+from fxquant.distillation.naming import block_name
 from fxquant.distillation.options import DistillOptions
 from fxquant.distillation.problem import Budget
+from fxquant.distillation.rehearsal import rehearsed
 from fxquant.distillation.resume import ResumeFolder
 from fxquant.distillation.solving import LAVISH, USUAL, solve_layers
 from fxquant.distillation.sources import value_and_slope
-from fxquant.distillation.trainer import Trainer
+from fxquant.distillation.trainer import Task, Trainer
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.info import info_of
@@ -149,7 +151,12 @@ class Distillation:
             yield block
             start = block.end
 
-    def train_block(self, block: Block, sweep: Sweep, trainer: Trainer) -> None:
+    def name_of(self, block: Block) -> str:
+        """The name that the user sees."""
+        return block_name([op.name for op in block.ops if is_model_layer(op)], [op.name for op in self.layers])
+
+    def train_block(self, block: Block, sweep: Sweep, trainer: Trainer) -> str | None:
+        """Returns the reason if the block stays as it was."""
         segment = analysis.Segment((op.node for op in block.ops), self._outputs.nodes)
         compared = [node.name for node in sorted(after_layers(block.ops))]
 
@@ -173,14 +180,14 @@ class Distillation:
             return [float(loss_on(with_slope, batch, evaluator)) for batch in batches]
 
         sweep.teacher.advance(block.end, {*trainer.training, *trainer.held_out})
-        modules = self._trained_modules(block)
-        work = partial(trainer.train, modules, partial(loss_on, loss))
-        self.resume.stage(f"{self.name}-{block.name}-trained", modules, work, starting_losses)
+        task = Task(self.name_of(block), self._trained_modules(block), loss, loss_on)
+        work, method = partial(trainer.train, task), partial(rehearsed, trainer, task)
+        stage = f"{self.name}-{block.name}-trained"
+        return self.resume.stage(stage, task.modules.values(), work, starting_losses, method)
 
-    def _trained_modules(self, block: Block) -> list[nn.Module]:
+    def _trained_modules(self, block: Block) -> dict[str, nn.Module]:
         """A layer that is called more than once serves other blocks too, and so is not trained."""
-        modules = (op.module for op in block.ops if op.module is not None and self.layer_calls[op.module] <= 1)
-        return list(dict.fromkeys(modules))
+        return {op.name: op.module for op in block.ops if op.module is not None and self.layer_calls[op.module] <= 1}
 
 
 def _values_of(names: list[str], values: analysis.Values) -> list[Tensor]:

@@ -53,16 +53,21 @@ class ResumeFolder:
             yield
 
     def stage(
-        self, name: str, modules: Iterable[nn.Module], work: Callable[[], Any], loss: Callable[[], Any] = tuple
-    ) -> None:
-        """Do `work`, which changes `modules`, or give them what it left last time.
+        self,
+        name: str,
+        modules: Iterable[nn.Module],
+        work: Callable[[], str | None],
+        loss: Callable[[], Any] = tuple,
+        method: Callable[[], Any] = tuple,
+    ) -> str | None:
+        """Do `work`, which changes `modules`, or give them what it left last time. Either way, return its remark.
 
-        `loss` gives the value that `work` starts from. Code alone does not tell apart two closures of one function.
+        `loss` gives the value that `work` starts from, and `method` a sample of how it goes on. Code alone does not
+        tell apart two closures of one function.
         """
         if self.folder is None:
             with self.seeded(name):
-                work()
-            return
+                return work()
         state = {
             f"{number}.{key}": tensor
             for number, module in enumerate(modules)
@@ -70,27 +75,31 @@ class ResumeFolder:
         }
         with self.seeded(name):
             own_loss = _digest([self._sources["loss"], self.ranks.gather(loss())])
-        sources = self._sources | {"loss": own_loss, "earlier stages": self._earlier_stages}
-        if saved := self._from_first_rank(partial(self._find, self.folder, name, sources)):
+            own_method = _digest(self.ranks.gather(method()))
+        sources = self._sources | {"loss": own_loss, "method": own_method, "earlier stages": self._earlier_stages}
+        if found := self._from_first_rank(partial(self._find, self.folder, name, sources)):
+            description, saved = found
+            remark = description["remark"]
             for key, tensor in state.items():
                 tensor.copy_(saved[key])
         else:
             with self.seeded(name):
-                work()
+                remark = work()
             if self.ranks.rank == 0:
-                self._keep(self.folder, name, sources, state)
+                self._keep(self.folder, name, sources, remark, state)
         self._earlier_stages = _digest([self._earlier_stages, fingerprint(state.values())])
+        return remark
 
     def _from_first_rank(self, function: Callable[[], Any]) -> Any:
         """Only the first rank calls `function`, and all ranks get its result."""
         own = function() if self.ranks.rank == 0 else None
         return self.ranks.gather(own)[0]
 
-    def _find(self, folder: Path, name: str, sources: Sources) -> dict[str, Tensor] | None:
+    def _find(self, folder: Path, name: str, sources: Sources) -> tuple[dict[str, Any], dict[str, Tensor]] | None:
         damage = None
         for path in itertools.takewhile(Path.exists, _paths(folder, name, sources)):
             try:
-                return read_tensors(path)[1]
+                return read_tensors(path)
             except CheckpointError as error:
                 damage = f"{error}; that stage is computed again"
         if damage:
@@ -109,10 +118,10 @@ class ResumeFolder:
         nearest = min((_differing_sources(path, sources) for path in others), key=len)
         return "are of another release" if "release" in nearest else f"differ from this run in {', '.join(nearest)}"
 
-    def _keep(self, folder: Path, name: str, sources: Sources, state: dict[str, Tensor]) -> None:
+    def _keep(self, folder: Path, name: str, sources: Sources, remark: str | None, state: dict[str, Tensor]) -> None:
         try:
             path = next(itertools.filterfalse(Path.exists, _paths(folder, name, sources)))
-            write_tensors(path, {"sources": sources}, state)
+            write_tensors(path, {"sources": sources, "remark": remark}, state)
         except CheckpointError as error:  # The run itself is worth more than its backup.
             self._warn_once("write", f"{error}; the run goes on without keeping that stage")
 

@@ -11,6 +11,7 @@ from fxquant.distillation.job import Distillation
 from fxquant.distillation.options import DistillOptions
 from fxquant.distillation.resume import ResumeFolder
 from fxquant.distillation.sources import sources_of
+from fxquant.distillation.undone import untrainable_layers, warn_of_undone
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
 from fxquant.nn.quantizers import quantizers_in
@@ -19,8 +20,8 @@ from fxquant.running.cache import Cache
 from fxquant.running.paired import PairedRun
 from fxquant.running.replay import inputs_by_graph
 
-Schedule = Callable[[Distillation], None]
-"""The work on one graph."""
+Schedule = Callable[[Distillation], list[str] | None]
+"""The work on one graph. It may return a line for each part that it has left untrained."""
 
 
 def distill_in_place(
@@ -30,17 +31,21 @@ def distill_in_place(
     chosen = chosen_blocks(student, options.blocks)
     resume = ResumeFolder(options.checkpoint, data.ranks, lambda: sources_of(student, teacher, data, options, chosen))
     run = PairedRun(student, teacher)
+    undone: list[str] = []
     with closing(Cache(_memory_budget(student, options.memory))) as cache, torch.no_grad(), run.restoring_state():
         for number, inputs in enumerate(inputs_by_graph(run, data, cache)):
             job = Distillation(f"graph{number}", run.of_graph(inputs.path), inputs, cache, options, resume, chosen)
             if not job.total_batches:
                 continue
             if job.layers:
-                schedule(job)
+                undone += schedule(job) or []
             elif job.solvable:
                 fast(job)  # The graph has only recurrent layers, which are solved and never trained.
+                undone += untrainable_layers(job)
         data.ranks.follow_first(*(x for each in quantizers_in(student) for x in (*each.parameters(), *each.buffers())))
     info_of(student).is_distilled = True
+    if options.effort == "thorough" and data.ranks.rank == 0:
+        warn_of_undone(student, options, undone)
 
 
 def _memory_budget(student: Captured, memory: int) -> int:

@@ -1,14 +1,18 @@
 """The schedule of `effort="thorough"`: search each block's rounding, train the block, and beat the fast schedule."""
 
 from contextlib import closing
+from dataclasses import replace
 from typing import NamedTuple
 
-from fxquant.algorithms import Annealing, Ridge
+from fxquant.algorithms import Annealing, Ridge, SoftCodes
+from fxquant.distillation.descent import adam
 from fxquant.distillation.fast import fast
 from fxquant.distillation.job import Distillation
+from fxquant.distillation.options import USUAL_STEPS
 from fxquant.distillation.snapshot import Snapshot
 from fxquant.distillation.solving import LAVISH, USUAL
 from fxquant.distillation.trainer import Trainer
+from fxquant.distillation.undone import untrainable_layers
 from fxquant.errors import DataError
 from fxquant.formats import Precision
 from fxquant.nn.quantizers import quantizers_in
@@ -36,16 +40,18 @@ class _Plan(NamedTuple):
         return min(self.positions_per_step / positions_per_batch, self.most_batches_per_step)
 
 
-_SHORT = _Plan(steps=150, variations=1, most_batches_per_step=2)
+_SHORT = _Plan(steps=USUAL_STEPS, variations=1, most_batches_per_step=2)
 # Late layers have few positions in a batch, and on a coarse grid their gradient is then mostly noise.
 # At W2A4 this plan took twice the time for no gain, and at W4A8 steps so large do harm.
 _LONG = _Plan(steps=400, variations=2, most_batches_per_step=8, positions_per_step=1000)
 
 
-def thorough(job: Distillation) -> None:
+def thorough(job: Distillation) -> list[str]:
+    """Returns a line for each part of the graph that has stayed untrained."""
     if job.total_batches < 2:
         raise DataError("effort='thorough' holds data out, so it needs at least two samples or batches")
     plan = _LONG if any(_gains_by_long_training(op.module.precision) for op in job.layers) else _SHORT
+    job.options = replace(job.options, steps=job.options.steps or plan.steps)  # A loss may ask for the steps.
     pool = SpillList(job.cache, job.calls)
     training = job.with_variations(pool, job.training, plan.variations)
     held_out = job.with_variations(pool, job.held_out, _held_out_variations(job))
@@ -59,17 +65,22 @@ def thorough(job: Distillation) -> None:
         job.solve("start", sweep, job.solvable, job.training, Ridge(), USUAL)
     error_to_beat = min(error_at_start, error())
 
+    undone = untrainable_layers(job)
     with closing(job.sweep(pool)) as sweep:
         for block in job.blocks(sweep, range(len(pool))):
             called_once = [op for op in block.ops if job.layer_calls[op.module] == 1]
             with closing(sweep.fork(block.start)) as fork:
                 job.solve(block.name, fork, called_once, training, Annealing(), LAVISH)
-            job.train_block(block, sweep, trainer)
+            if reason := job.train_block(block, sweep, trainer):
+                undone.append(f"`{job.name_of(block)}`: {reason}")
 
-    is_better = error() < error_to_beat
-    start.finish(keep=is_better)
-    if not is_better:
-        fast(job)
+    trained_error = error()
+    start.finish(keep=trained_error < error_to_beat)
+    if trained_error < error_to_beat:
+        return undone
+    fast(job)
+    whole = f"all from `{job.layers[0].name}` to `{job.layers[-1].name}`"
+    return [f"{whole}: the held-out loss is {trained_error:.4g} with training and {error_to_beat:.4g} without", *undone]
 
 
 def _gains_by_long_training(precision: Precision) -> bool:
@@ -92,4 +103,6 @@ def _trainer(job: Distillation, plan: _Plan, training: list[int], held_out: list
         job.cache,
         steps=job.options.steps or plan.steps,
         batches_per_step=lambda positions: min(most_batches, plan.batches_per_step(positions)),
+        optimizer=job.options.optimizer or adam,
+        rounding=job.options.rounding or SoftCodes(),
     )

@@ -1,19 +1,24 @@
-"""The gradient trainer: learns the rounding, scales, biases and ranges of a block."""
+"""The gradient trainer: an optimizer trains a block's roundings and quantizers, and held-out batches judge that."""
 
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fxquant.algorithms.learned_rounding import Rounding, SoftCodes
+from fxquant.algorithms.metrics import Loss
+from fxquant.distillation.asking import loss_at
+from fxquant.distillation.descent import Descent, MakeOptimizer, adam, requiring_gradients
+from fxquant.distillation.rates import trained_tensors
 from fxquant.distillation.snapshot import Snapshot
-from fxquant.distillation.soft_codes import SoftCodes
-from fxquant.formats import Format, Scheme
+from fxquant.distillation.soft_layer import SoftLayer, penalty_of
 from fxquant.graph.layers import widened
 from fxquant.nn import ActivationQuantizer, QuantLayer
 from fxquant.running.cache import Cache
@@ -21,129 +26,39 @@ from fxquant.running.evaluation import Evaluator
 from fxquant.running.progress import progress
 from fxquant.running.ranks import Ranks
 
-LossOn = Callable[[int, Evaluator], Tensor]
-"""The loss on a batch, by its number, when the student's nodes are evaluated in the given way."""
-MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
-_CODE_RATE = 0.05  # This is in grid steps. Much more would lose the closed-form rounding that training starts from.
-# These rates are relative to a tensor's size, and to the coarseness of the grids. A fixed rate would drown a fine grid
-# in Adam's noise.
-_RANGE_RATE = 0.16
-_SCALE_AND_BIAS_RATE = 0.05
+class Task(NamedTuple):
+    """One block, as the trainer sees it."""
 
+    name: str
+    modules: dict[str, nn.Module]
+    """What may be trained, by name."""
+    loss: Loss | None
+    loss_on: Callable[[Loss | None, int, Evaluator], Tensor]
+    """A loss on a batch, by its number, when the student's nodes are evaluated in the given way."""
 
-@dataclass
-class Trainer:
-    """`training` and `held_out` are this rank's batch numbers."""
+    @property
+    def layers(self) -> dict[str, QuantLayer]:
+        layers = {name: module for name, module in self.modules.items() if isinstance(module, QuantLayer)}
+        return {name: x for name, x in layers.items() if x.weight_quantizer.enabled and x.is_from_model}
 
-    training: Sequence[int]
-    held_out: Sequence[int]
-    ranks: Ranks
-    cache: Cache
-    steps: int
-    batches_per_step: Callable[[int], float]
-    """The batches of one step on all ranks, given the most pixels or tokens that a layer gets in a batch."""
-    rate: float = 1.0
-    """A factor on the usual learning rates."""
-    make_optimizer: MakeOptimizer | None = None
-    """Given the modules' parameters, the optimizer that trains them in place of the usual Adam."""
+    @property
+    def ranges(self) -> dict[str, ActivationQuantizer]:
+        return {name: x for name, x in self.modules.items() if isinstance(x, ActivationQuantizer) and x.enabled}
 
-    @torch.no_grad()
-    def train(self, modules: Sequence[nn.Module], loss_on: LossOn) -> None:
-        """Minimize `loss_on`. The result is kept only if it is better on the held-out batches."""
-        layers = [module for module in modules if isinstance(module, QuantLayer) and _is_trained(module)]
-        ranges = [module for module in modules if isinstance(module, ActivationQuantizer) and module.enabled]
-        if not layers:
-            return
-        inputs = _InputMeans()
-        loss_before = self._held_out_loss(loss_on, inputs)
-        if not 0 < abs(loss_before) < math.inf:
-            return
+    def biases(self) -> dict[str, Tensor]:
+        return {name: layer.float_rows()[1] for name, layer in self.layers.items()}
 
-        start = Snapshot(modules, self.cache)
-        with _dropping_quantization(ranges):
-            if self.make_optimizer is None:
-                soft_codes = [SoftCodes(layer, inputs.mean(layer, self.ranks)) for layer in layers]
-                self._train_with_adam(soft_codes, ranges, loss_on, abs(loss_before), inputs.positions)
-            else:
-                self._train_with(self.make_optimizer, modules, loss_on, inputs.positions)
-        start.finish(keep=self._held_out_loss(loss_on, Evaluator()) < loss_before)
-
-    def _held_out_loss(self, loss_on: LossOn, evaluator: Evaluator) -> float:
-        return self.ranks.total(sum(float(loss_on(batch, evaluator)) for batch in self.held_out))
-
-    def _train_with_adam(
-        self,
-        soft_codes: list[SoftCodes],
-        ranges: list[ActivationQuantizer],
-        loss_on: LossOn,
-        loss_unit: float,
-        positions: int,
-    ) -> None:
-        """The loss is divided by `loss_unit`, since Adam's epsilon could swamp the gradients of a small loss."""
-        groups = _parameter_groups(ranges, soft_codes, self.rate)
-        optimizer = torch.optim.Adam(groups, fused=True)
-        tensors = [tensor for group in groups for tensor in group["params"]]
-        with _requiring_gradients(tensors):
-            for step, batches in enumerate(self._batches_by_step(positions)):
-                evaluator = Evaluator(trained_weights={each.layer: each.weights for each in soft_codes})
-                self._step(optimizer, tensors, (loss_on(batch, evaluator) / loss_unit for batch in batches))
-                for group in optimizer.param_groups:
-                    group["lr"] *= 1 - 1 / (self.steps - step)  # The rate falls to zero in a straight line.
-                for each in soft_codes:
-                    each.pull(_CODE_RATE * (step / self.steps) ** 2)
-        for each in soft_codes:
-            each.commit()
-
-    def _train_with(
-        self, make_optimizer: MakeOptimizer, modules: Sequence[nn.Module], loss_on: LossOn, positions: int
-    ) -> None:
-        """The user's optimizer trains the modules' own parameters, by straight-through gradients."""
-        parameters = list(dict.fromkeys(x for module in modules for x in module.parameters() if x.requires_grad))
-        optimizer = make_optimizer(parameters)
-        for batches in self._batches_by_step(positions):
-            evaluator = Evaluator()
-            self._step(optimizer, parameters, (loss_on(batch, evaluator) for batch in batches))
-
-    def _batches_by_step(self, positions: int) -> Iterator[list[int]]:
-        """This rank's batches for each step."""
-        on_all_ranks = math.ceil(self.batches_per_step(max(self.ranks.gather(positions))))
-        on_this_rank = math.ceil(on_all_ranks / self.ranks.size)
-        order = self._shuffled_epochs()
-        for _ in progress(range(self.steps), "training"):
-            yield list(itertools.islice(order, on_this_rank))
-
-    def _shuffled_epochs(self) -> Iterator[int]:
-        """Endless, unless this rank has no training batches."""
-        while self.training:
-            for index in torch.randperm(len(self.training)).tolist():
-                yield self.training[index]
-
-    def _step(self, optimizer: torch.optim.Optimizer, tensors: Sequence[Tensor], losses: Iterable[Tensor]) -> None:
-        self._backward(losses, tensors)
-        optimizer.step()
-        for tensor in tensors:
-            tensor.grad = None
-
-    def _backward(self, losses: Iterable[Tensor], tensors: Sequence[Tensor]) -> None:
-        """Give the tensors the gradient of the mean loss over all ranks. `losses` is lazy, and is computed here."""
-        with torch.enable_grad():
-            found = list(losses)
-            count = self.ranks.total(len(found))
-            if any(loss.requires_grad for loss in found):
-                (torch.stack(found).sum() / count).backward(inputs=tensors)
-        if self.ranks.size > 1:
-            for tensor in tensors:
-                if tensor.grad is None:
-                    tensor.grad = torch.zeros_like(tensor)
-                self.ranks.add_up(tensor.grad)
+    def loss_at(self, step: int, steps: int) -> Loss | None:
+        return None if self.loss is None else loss_at(self.loss, step, steps, self.name)
 
 
-def _is_trained(layer: QuantLayer) -> bool:
-    return layer.weight_quantizer.enabled and layer.is_from_model
+def takes_a_rounding(layer: QuantLayer) -> bool:
+    """A quantizer of the user's own rounds by itself, with its own backward pass."""
+    return layer.weight_quantizer.scheme.quantizer is None
 
 
-class _InputMeans(Evaluator):
+class InputMeans(Evaluator):
     """Notes the mean of each layer's input while it evaluates."""
 
     def __init__(self) -> None:
@@ -165,19 +80,98 @@ class _InputMeans(Evaluator):
         return total.view(layer.geometry.groups, 1, -1) / max(1, ranks.total(len(self._means[layer])))
 
 
+@dataclass
+class Trainer:
+    """`training` and `held_out` are this rank's batch numbers."""
+
+    training: Sequence[int]
+    held_out: Sequence[int]
+    ranks: Ranks
+    cache: Cache
+    steps: int
+    batches_per_step: Callable[[int], float]
+    """The batches of one step on all ranks, given the most pixels or tokens that a layer gets in a batch."""
+    rate: float = 1.0
+    """A factor on the usual learning rates."""
+    optimizer: MakeOptimizer = adam
+    rounding: Rounding = field(default_factory=SoftCodes)
+
+    @torch.no_grad()
+    def train(self, task: Task) -> str | None:
+        """Minimize the task's loss. The result stays if it is better on the held-out batches. If not, this says why."""
+        if not task.layers:
+            return "it has no layer to train"
+        inputs = InputMeans()
+        before = self._held_out_loss(task, inputs)
+        if not 0 < abs(before) < math.inf:
+            return f"its loss was {before} before training"
+
+        start = Snapshot(task.modules.values(), self.cache)
+        with _dropping_quantization(task.ranges.values()):
+            self.fit(task, inputs, abs(before))
+        after = self._held_out_loss(task, Evaluator())
+        start.finish(keep=after < before)
+        return None if after < before else f"training took its held-out loss from {before:.4g} to {after:.4g}"
+
+    def fit(self, task: Task, inputs: InputMeans, held_out_loss: float) -> None:
+        """The loss is divided by `held_out_loss`, since Adam's epsilon could swamp the gradients of a small loss."""
+        soft_layers = [
+            SoftLayer(name, layer, self.rounding, inputs.mean(layer, self.ranks))
+            for name, layer in task.layers.items()
+            if takes_a_rounding(layer)
+        ]
+        roundings = {each.name: each.rounding for each in soft_layers}
+        self.ranks.follow_first(*(x for rounding in roundings.values() for x in rounding.parameters()))
+        biases = task.biases() | {each.name: each.float_bias() for each in soft_layers}
+        trained = trained_tensors(task.ranges, task.layers, roundings, biases, self.rate)
+        # A penalty counts in the loss of one batch, and the ranks add their terms up.
+        penalty_unit = self.ranks.total(len(self.held_out)) * self.ranks.size
+
+        def objective(step: int, batches: list[int]) -> Tensor:
+            evaluator = Evaluator(trained_weights={each.layer: each.weights for each in soft_layers})
+            loss = self.mean_loss(task, step, batches, evaluator, held_out_loss)
+            return loss + penalty_of(roundings, step, self.steps) / penalty_unit
+
+        with requiring_gradients(each.tensor for each in trained):
+            descent = Descent.of(self.optimizer, trained, self.steps, task.name, self.ranks)
+            for step, batches in enumerate(self.batches_by_step(inputs.positions)):
+                descent.step(partial(objective, step, batches))
+                for rounding in roundings.values():
+                    rounding.after_step(step, self.steps)
+        for each in soft_layers:
+            each.commit(self.ranks)
+
+    def mean_loss(self, task: Task, step: int, batches: list[int], evaluator: Evaluator, unit: float = 1.0) -> Tensor:
+        """This rank's term of the mean loss on all ranks, in multiples of `unit`."""
+        loss = task.loss_at(step, self.steps)
+        losses = [task.loss_on(loss, batch, evaluator) / unit for batch in batches]
+        count = self.ranks.total(len(losses))
+        return torch.stack(losses).sum() / count if losses else torch.zeros(())
+
+    def batches_by_step(self, positions: int) -> Iterator[list[int]]:
+        """This rank's batches for each step."""
+        on_all_ranks = math.ceil(self.batches_per_step(max(self.ranks.gather(positions))))
+        on_this_rank = math.ceil(on_all_ranks / self.ranks.size)
+        order = self._shuffled_epochs()
+        for _ in progress(range(self.steps), "training"):
+            yield list(itertools.islice(order, on_this_rank))
+
+    def _shuffled_epochs(self) -> Iterator[int]:
+        """Endless, unless this rank has no training batches."""
+        while self.training:
+            for index in torch.randperm(len(self.training)).tolist():
+                yield self.training[index]
+
+    def _held_out_loss(self, task: Task, evaluator: Evaluator) -> float:
+        """Before and after training this is the loss of the last step, so that the two can be compared."""
+        loss = task.loss_at(self.steps - 1, self.steps)
+        return self.ranks.total(sum(float(task.loss_on(loss, batch, evaluator)) for batch in self.held_out))
+
+
 def _channel_means(x: Tensor, channel_axis: int) -> Tensor:
     if x.dim() <= 1:
         return x
     return widened(x).movedim(channel_axis, -1).flatten(0, -2).mean(0)
-
-
-@contextmanager
-def _requiring_gradients(tensors: Iterable[Tensor]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for tensor in tensors:
-            stack.callback(tensor.requires_grad_, tensor.requires_grad)
-            tensor.requires_grad_()
-        yield
 
 
 @contextmanager
@@ -197,29 +191,3 @@ def _half_in_float(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tenso
     draws = x.new_empty(mask.numel() // 8 + 1, dtype=torch.int64).random_()
     coins = draws.view(torch.uint8).bitwise_and_(1).as_strided(mask.shape, mask.stride())
     return torch.lerp(output, x, mask.copy_(coins))
-
-
-def _coarseness(grid: Scheme | Format | None) -> float:
-    return 2.0**-grid.bits if grid else 0.0
-
-
-def _parameter_groups(
-    ranges: list[ActivationQuantizer], soft_codes: list[SoftCodes], factor: float
-) -> list[dict[str, Any]]:
-    groups: list[dict[str, Any]] = []
-
-    def add(tensors: list[Tensor], rate: float) -> None:
-        groups.append({"params": tensors, "lr": rate * factor})
-
-    for quantizer in ranges:
-        if quantizer.clips:
-            low, high = quantizer.clips
-            add([low, high], _RANGE_RATE * _coarseness(quantizer.grid) * float((high - low).mean()))
-    for each in soft_codes:
-        coarseness = math.hypot(_coarseness(each.quantizer.grid), 2 * _coarseness(each.layer.precision.activations))
-        rate = _SCALE_AND_BIAS_RATE * coarseness
-        add([each.quantizer.bias_corrections], rate * each.mean_bias_magnitude())
-        if each.quantizer.learns_steps:
-            add([each.quantizer.wts_scales], rate)
-        add([each.codes], _CODE_RATE)
-    return groups

@@ -176,14 +176,14 @@ def test_coarse_layers_train_on_more_variations(precision, variations):
 )
 def test_training_is_longer_where_activations_are_the_coarsest(monkeypatch, precision, asked, taken):
     model, data, found = nn.Sequential(unit(3, 8), unit(8, 8), unit(8, 8), conv(8, 4)).eval(), batches(), set()
-    monkeypatch.setattr(Trainer, "train", lambda self, modules, loss: found.add(self.steps))
+    monkeypatch.setattr(Trainer, "train", lambda self, task: found.add(self.steps))
     Distill(data, "thorough", steps=asked)(calibrated(model, images(), data, precision))
     assert found == {taken}
 
 
 def test_asking_for_steps_is_asking_for_training(monkeypatch):
     model, data, found = small_resnet(), batches(), set()
-    monkeypatch.setattr(Trainer, "train", lambda self, modules, loss: found.add(self.steps))
+    monkeypatch.setattr(Trainer, "train", lambda self, task: found.add(self.steps))
     fq.distill(model, calibrated(model, images(), data, "w4a8"), data, steps=3)
     assert found == {3}
 
@@ -196,7 +196,7 @@ def test_a_step_takes_more_batches_where_they_have_few_positions(monkeypatch, pr
     monkeypatch.setattr("fxquant.running.reading.FEWEST_BATCHES", count)  # or small batches are joined
     data, drawn = list(torch.randn(count, 4, 3, side, side)), set()
     student = calibrated(nn.Sequential(conv(3, 4), conv(4, 4), conv(4, 4)).eval(), data[0], data, precision)
-    monkeypatch.setattr(Trainer, "_backward", lambda self, losses, tensors: drawn.add(len(list(losses))))
+    monkeypatch.setattr(Trainer, "mean_loss", lambda self, task, step, own, *_: drawn.add(len(own)) or torch.zeros(()))
     Distill(data, "thorough", steps=2, augment=lambda x: -x)(student)
     assert drawn == {per_step}
 

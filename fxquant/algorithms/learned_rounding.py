@@ -1,0 +1,129 @@
+"""Roundings that gradients train. Each gives a layer soft codes while its block trains, and codes on the grid after."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.algorithms.lookup import looked_up
+from fxquant.errors import ConfigError
+from fxquant.formats import Format
+
+
+@dataclass(frozen=True)
+class LayerCodes:
+    """What a rounding starts from. Each tensor is `[rows, K]`, and counts scales from the zero point."""
+
+    exact: Tensor
+    """The float weights."""
+    solved: Tensor
+    """The solver's codes."""
+    grid: Format
+    zero_points: Tensor
+
+    @property
+    def ends(self) -> tuple[Tensor, Tensor]:
+        """The lowest and the highest code."""
+        return self.grid.lowest - self.zero_points, self.grid.highest - self.zero_points
+
+    def nearest(self, x: Tensor) -> Tensor:
+        return self.grid.snap(x.detach(), self.zero_points)
+
+    def around(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The two neighbouring codes with `below <= x < above`. Outside the range, they are the two outermost."""
+        below, above = (self.nearest(end.expand_as(x)) for end in self.ends)
+        while True:
+            # If any code lies between two codes, it is nearer to their middle than they are.
+            middle = self.nearest((below + above) / 2)
+            is_between = (below < middle) & (middle < above)
+            if not is_between.any():
+                return below, above
+            below = middle.where(is_between & (middle <= x), below)
+            above = middle.where(is_between & ~(middle <= x), above)
+
+    def gaps(self) -> Tensor:
+        """The distance between codes, at each of the solver's codes."""
+        if self.grid.is_uniform:
+            return self.solved.new_ones(())
+        below, above = self.around(self.solved)
+        return above - below
+
+
+class Rounding(nn.Module):
+    """A subclass defines `start`, `forward` and `commit`. Each layer gets a deep copy of the object."""
+
+    rate = 0.05  # For codes this is in grid steps. Much more would lose the rounding that training starts from.
+    """The learning rate that the stock optimizer gives its parameters."""
+
+    def start(self, codes: LayerCodes) -> None:
+        """Make the parameters."""
+        raise NotImplementedError
+
+    def forward(self) -> Tensor:
+        """The codes that the layer computes with in this step. They may lie off the grid."""
+        raise NotImplementedError
+
+    def penalty(self, step: int, steps: int) -> Tensor | float:
+        """A number to add to the block's loss, in units of the loss that the block started with."""
+        return 0.0
+
+    def after_step(self, step: int, steps: int) -> None:
+        """Runs after each step of the optimizer, without gradients."""
+
+    def commit(self) -> Tensor:
+        """The final codes, on the grid."""
+        raise NotImplementedError
+
+
+class SoftCodes(Rounding):
+    """The solver's codes as real numbers, which are pulled back onto the grid ever harder as training goes on.
+
+    Straight-through gradients do worse: from a good rounding they push every code over its boundary in turn.
+    """
+
+    def start(self, codes: LayerCodes) -> None:
+        # The parameter counts gaps between codes, so that one rate suits every part of every grid.
+        self.codes, self.gaps = codes, codes.gaps()
+        self.positions = nn.Parameter(codes.solved / self.gaps)
+        self.ends = [end / self.gaps for end in codes.ends]
+
+    def forward(self) -> Tensor:
+        return self.positions * self.gaps if self.gaps.dim() else self.positions
+
+    def after_step(self, step: int, steps: int) -> None:
+        pull = self.rate * (step / steps) ** 2
+        self.positions.clamp_(*self.ends)
+        self.positions.add_(self.commit().div_(self.gaps).sub_(self.positions).clamp_(-pull, pull))
+
+    def commit(self) -> Tensor:
+        return self.codes.nearest(self())
+
+
+class StraightThrough(SoftCodes):
+    """As in quantization-aware training: the layer computes with the nearest codes, and the real numbers learn."""
+
+    rate = 0.01  # Each code that crosses a boundary jumps by a whole step, so few may cross at once.
+
+    def forward(self) -> Tensor:
+        soft = super().forward()
+        return self.codes.nearest(soft) + (soft - soft.detach())
+
+    def after_step(self, step: int, steps: int) -> None:
+        self.positions.clamp_(*self.ends)
+
+
+ROUNDINGS = {"soft_codes": SoftCodes, "straight_through": StraightThrough}
+
+
+def as_rounding(rounding: Any) -> Rounding:
+    found = looked_up("rounding", rounding, ROUNDINGS, ("start", "commit"))
+    name = type(found).__name__
+    if not isinstance(found, Rounding):
+        raise ConfigError(f"the rounding {name} must be a subclass of fxquant.algorithms.Rounding")
+    for method in ("start", "forward", "commit"):
+        if getattr(type(found), method) is getattr(Rounding, method):
+            raise ConfigError(f"the rounding {name} must define `{method}`")
+    if not isinstance(found.rate, int | float) or not 0 <= found.rate < torch.inf:
+        raise ConfigError(f"the `rate` of the rounding {name} must be a number from zero up, not {found.rate!r}")
+    return found

@@ -1,0 +1,71 @@
+"""Which of a block's tensors are trained, and the learning rate that suits each under Adam."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from torch import Tensor
+
+from fxquant.algorithms.learned_rounding import Rounding, StraightThrough
+from fxquant.distillation.descent import Trained
+from fxquant.formats import Format, Scheme
+from fxquant.nn import ActivationQuantizer, Quantizer, QuantLayer
+
+# These rates are relative to a tensor's size, and to the coarseness of the grids. A fixed rate would drown a fine grid
+# in Adam's noise.
+_RANGE_RATE = 0.16
+_SCALE_AND_BIAS_RATE = 0.05
+_STOCK_PARAMETERS = ("acts_clip_min", "acts_clip_max", "wts_scales", "wts_offsets")
+
+
+def trained_tensors(
+    ranges: Mapping[str, ActivationQuantizer],
+    layers: Mapping[str, QuantLayer],
+    roundings: Mapping[str, Rounding],
+    biases: Mapping[str, Tensor],
+    factor: float,
+) -> list[Trained]:
+    """All four are by name, and a layer's bias sets the size of its corrections.
+
+    Each rate is multiplied by `factor`, and a tensor that is shared comes once.
+    """
+    found = [each for name, quantizer in ranges.items() for each in _of_range(name, quantizer)]
+    for name, layer in layers.items():
+        found += _of_layer(name, layer, roundings.get(name), biases[name])
+    return list({each.tensor: each._replace(rate=each.rate * factor) for each in found}.values())
+
+
+def _of_range(name: str, quantizer: ActivationQuantizer) -> Iterator[Trained]:
+    rate = _RANGE_RATE * _coarseness(quantizer.grid)
+    if quantizer.clips:
+        low, high = quantizer.clips[:2]
+        width = float((high - low).mean())
+        yield Trained(f"{name}.acts_clip_min", low, rate * width)
+        yield Trained(f"{name}.acts_clip_max", high, rate * width)
+    yield from _users_own(name, quantizer, rate)
+
+
+def _of_layer(name: str, layer: QuantLayer, rounding: Rounding | None, bias: Tensor) -> Iterator[Trained]:
+    quantizer, prefix = layer.weight_quantizer, f"{name}.weight_quantizer"
+    rate = _SCALE_AND_BIAS_RATE * math.hypot(_coarseness(quantizer.grid), 2 * _coarseness(layer.precision.activations))
+    yield Trained(f"{prefix}.bias_corrections", quantizer.bias_corrections, rate * float(bias.abs().mean()))
+    if quantizer.learns_steps:
+        yield Trained(f"{prefix}.wts_scales", quantizer.wts_scales, rate)
+    yield from _users_own(prefix, quantizer, rate)
+    if rounding is None:
+        yield Trained(f"{prefix}.corrections", quantizer.corrections, StraightThrough.rate)
+        return
+    for key, parameter in rounding.named_parameters():
+        if parameter.requires_grad:
+            yield Trained(f"{name}.rounding.{key}", parameter, rounding.rate)
+
+
+def _users_own(name: str, quantizer: Quantizer, relative_rate: float) -> Iterator[Trained]:
+    """Nothing is known of such a parameter but its size. One that starts at zero is taken to be of size one."""
+    for key, parameter in quantizer.named_parameters():
+        if parameter.requires_grad and key not in _STOCK_PARAMETERS:
+            size = float(parameter.abs().mean()) or 1.0
+            yield Trained(f"{name}.{key}", parameter, relative_rate * size)
+
+
+def _coarseness(grid: Scheme | Format | None) -> float:
+    return 2.0**-grid.bits if grid else 0.0
