@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxquant.formats import Format
-from fxquant.nn import QuantLayer
+from fxquant.nn import ActivationQuantizer, DynamicQuantizer, QuantLayer
+from fxquant.nn.embedding import QuantEmbedding, TiedEmbedding
+from fxquant.nn.recurrent import QuantRecurrent
 
 BINS_INSIDE = 32
 BINS_OUTSIDE = 4
@@ -30,6 +32,14 @@ class Histogram:
     """For an activation, the share of all its values that lay outside the range. None for weights."""
 
 
+def codes_of(x: Tensor, quantizer: ActivationQuantizer) -> Tensor:
+    """`x` in the quantizer's codes, not yet rounded or clamped. A dynamic quantizer takes its scales from `x`."""
+    if isinstance(quantizer, DynamicQuantizer):
+        return quantizer.forward(x, quantize=lambda rows, scale, zero_point, _: rows / scale + zero_point)
+    scale, zero_point = quantizer.scale_and_zero_point()
+    return x / scale + zero_point
+
+
 def count_bins(codes: Tensor, grid: Format) -> Tensor:
     """Count an even sample of `codes`, which are not yet rounded or clamped. In codes, all channels have one range."""
     stride = max(1, codes.numel() // _SAMPLED_VALUES)
@@ -47,13 +57,34 @@ def of_activation(name: str, scheme: str, counts: Tensor, clipped: float) -> His
     return Histogram(name, scheme, _heights(counts) if is_enough else (), clipped)
 
 
-def of_weights(name: str, layer: QuantLayer) -> Histogram:
+def of_weights(name: str, module: nn.Module | None) -> list[Histogram]:
+    """One for each matrix that `module` rounds. A tied embedding has none, since it reads the codes of its head."""
+    if isinstance(module, QuantRecurrent):
+        return [each for part, layer in module.layers.items() for each in of_weights(f"{name}.{part}", layer)]
+    if not isinstance(module, (QuantLayer, QuantEmbedding)) or isinstance(module, TiedEmbedding):
+        return []
+    quantizer = module.weight_quantizer
+    if not quantizer.enabled:
+        return []
+    codes = _codes_of_layer(module) if isinstance(module, QuantLayer) else _codes_of_embedding(module)
+    return [Histogram(name, str(quantizer.scheme), _heights(count_bins(codes, quantizer.grid)))]
+
+
+def _some_of(rows: Tensor) -> slice:
+    return slice(None, None, max(1, len(rows) // _SAMPLED_ROWS))
+
+
+def _codes_of_layer(layer: QuantLayer) -> Tensor:
     """The float weights, each against the range of its own channel or group."""
     quantizer = layer.weight_quantizer
     rows, _ = layer.float_rows()
-    picked = slice(None, None, max(1, len(rows) // _SAMPLED_ROWS))
-    codes = rows[picked] / quantizer.by_column(quantizer.scales(), picked) + quantizer.zero_points_of(picked)
-    return Histogram(name, str(quantizer.scheme), _heights(count_bins(codes, quantizer.grid)))
+    picked = _some_of(rows)
+    return rows[picked] / quantizer.by_column(quantizer.scales(), picked) + quantizer.zero_points_of(picked)
+
+
+def _codes_of_embedding(embedding: QuantEmbedding) -> Tensor:
+    codes, _ = embedding.weight_quantizer.integers(embedding.weight[_some_of(embedding.weight)])
+    return codes
 
 
 def _heights(counts: Tensor) -> tuple[int, ...]:

@@ -49,10 +49,9 @@ class _Seen:
     bins: Tensor = field(default_factory=lambda: torch.zeros(histograms.BINS, device="cpu"))
 
     def add(self, x: Tensor, quantizer: ActivationQuantizer) -> None:
-        if not x.numel():
+        if not x.numel() or (quantizer.scheme.dynamic and not quantizer.enabled):
             return
-        scale, zero_point = quantizer.scale_and_zero_point()
-        codes = x / scale + zero_point
+        codes = histograms.codes_of(x, quantizer)
         is_clipped = (codes < quantizer.grid.lowest - 0.5) | (codes > quantizer.grid.highest + 0.5)
         self.low = min(self.low, float(x.min()))
         self.high = max(self.high, float(x.max()))
@@ -107,15 +106,14 @@ def measure(
 
 
 def _histograms(found: list[Op], measures: _Measures) -> list[histograms.Histogram]:
-    """One for each quantizer that is on and has a fixed range. An activation is named after the op that gives it."""
+    """One for each quantizer that is on. An activation is named after the op that gives it."""
     made = []
     first_calls: dict[nn.Module | None, Op] = {}
     for op in found:
         first_calls.setdefault(op.module, op)
     for module, op in first_calls.items():
-        if isinstance(module, QuantLayer) and module.weight_quantizer.enabled:
-            made.append(histograms.of_weights(op.name, module))
-        elif isinstance(module, ActivationQuantizer) and module.enabled and measures.seen[module].count:
+        made += histograms.of_weights(op.name, module)
+        if isinstance(module, ActivationQuantizer) and module.enabled and measures.seen[module].count:
             seen = measures.seen[module]
             name = (op.source or op).name
             made.append(histograms.of_activation(name, str(module.scheme), seen.bins, seen.clipped / seen.count))
@@ -182,7 +180,7 @@ def _compare(run: PairedRun, calls: Iterable[Call], measures: _Measures) -> None
         actual = analysis.bind(student, call.copy())
         expected = analysis.bind(student, call.copy())
         for op, segment in zip(found, segments, strict=True):
-            if isinstance(op.module, ActivationQuantizer) and not op.module.scheme.dynamic:
+            if isinstance(op.module, ActivationQuantizer):
                 args, _ = analysis.arguments(student, op.node, actual)
                 measures.seen[op.module].add(args[0], op.module)
             actual = segment.run(student, actual, evaluate=seeded(student_evaluator, batch))

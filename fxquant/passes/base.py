@@ -12,9 +12,11 @@ from fxquant.graph.calls import Call
 from fxquant.graph.copying import clone
 from fxquant.graph.examples import annotate_again, annotate_new_nodes, give_example
 from fxquant.graph.info import info_of
-from fxquant.graph.module import Captured, Scope, regions, shallow_copy
+from fxquant.graph.module import Captured, Scope, generate_postponed_code, postponing_code, regions, shallow_copy
+from fxquant.graph.slices import nodes_to_slices, slices_to_nodes
 from fxquant.graph.state import isolated, preserved
 from fxquant.graph.trees import tensors_in
+from fxquant.integrations.transformers.fallback import hand_over_generate
 from fxquant.targets import DEFAULT_TARGET, Target, as_target
 
 
@@ -61,12 +63,14 @@ class Pass:
     def __call__(self, graph: fx.GraphModule, example_inputs: Any = None) -> Captured:
         """Run on a copy of `graph`. Only a graph that `capture` did not make can need `example_inputs`."""
         with isolated(seed=0):
-            model = adopt(clone(_require_graph(graph)))
+            with postponing_code():  # The first edit would outdate the code.
+                model = adopt(clone(_require_graph(graph)))
             model.eval()
             if example_inputs is not None:
                 give_example(model, Call.of(example_inputs))
             result = self.apply(model)
             self.update_shapes(result)
+            generate_postponed_code(result)
             return result
 
     def update_shapes(self, model: Captured) -> None:
@@ -112,14 +116,20 @@ class _Function(Pass):
         self.exact = getattr(function, "exact", True)
 
     def apply(self, model: Captured) -> Captured:
+        hashes_arguments = self.name == "CSEPass"
+        if hashes_arguments:
+            slices_to_nodes(model.graph)
         result = self._call(model)
         result = getattr(result, "graph_module", result)  # torch.fx's own passes return a PassResult.
+        if hashes_arguments:
+            nodes_to_slices(result.graph)
         # An analysis such as `ShapeProp.propagate` returns the model's output.
         is_output = isinstance(result, (Tensor, tuple, list, Mapping)) and tensors_in(result)
         if result is None or is_output:
             result = model
         if result is not model:
             result = adopt(result).eval()  # fx makes the containers of a new graph in train mode.
+            hand_over_generate(model, result)
         if result.example is None and model.example is not None:
             result.set_example(model.example, model.batch_axes)
         info_of(result).inherit(info_of(model))

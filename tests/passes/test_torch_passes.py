@@ -5,6 +5,8 @@ import inspect
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
+from helpers import Net
 from torch import fx, nn
 from torch.fx.experimental.optimization import fuse, remove_dropout
 from torch.fx.passes.dialect.common.cse_pass import CSEPass
@@ -86,6 +88,46 @@ def test_torchs_passes_run_as_they_are(model, graph, step, removed):
     assert kinds_in(result).count(removed) == kinds_in(graph).count(removed) - 1
     assert not any(module.training for module in result.modules())
     torch.testing.assert_close(result(x), model(x))
+
+
+def test_torchs_passes_take_each_others_results(model, graph):
+    fused, x = fuse(remove_dropout(fuse(graph))), inputs(3)
+    torch.testing.assert_close(fused(x), model(x))
+    with pytest.raises(fq.GuardError):
+        fused.forward(inputs(size=4))
+    halves = fq.capture(Net(lambda _, x: torch.mul(*x.chunk(2, 1))), torch.ones(2, 4))
+    assert fuse(fuse(halves))(torch.ones(3, 4)).shape == (3, 2)
+
+
+def test_common_slices_are_eliminated():
+    model, x = Net(lambda _, x: x[:, 1 : x.size(1)] * x[:, 1 : x.size(1)] + x[:, :-1]), torch.randn(2, 4)
+    graph = fq.capture(model, x)
+    result = Pipeline(CSEPass(), verify=True)(graph)
+    assert kinds_in(result).count("getitem") == kinds_in(graph).count("getitem") - 1
+    assert "slice" not in kinds_in(result)
+    torch.testing.assert_close(result(x), model(x))
+
+
+def test_a_rebuilt_language_model_still_generates():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, vocab_size=16)).eval()
+    tokens = torch.randint(16, (2, 4))
+    result = Pipeline(fuse)(fq.capture(model, tokens))
+    assert torch.equal(result.generate(tokens, max_new_tokens=3), model.generate(tokens, max_new_tokens=3))
+    assert result.config.vocab_size == 16
+    result.lm_head.weight.data.zero_()
+    assert not result.generate(tokens, max_new_tokens=1)[:, -1].any()
+
+
+def test_a_pass_that_edits_nothing_still_returns_a_graph_with_code(graph):
+    class Reading(fq.passes.Pass):
+        def apply(self, model):
+            assert model.code == graph.code
+            return model
+
+    Reading()(graph)
+    result, x = fq.passes.Rewrite([])(fq.capture(nn.Sequential(nn.Tanh()), torch.ones(2, 3))), torch.randn(2, 3)
+    torch.testing.assert_close(torch.compile(lambda x: result(x), backend="eager", fullgraph=True)(x), x.tanh())
 
 
 def test_an_interpreter_runs_on_the_example_and_a_transformer_transforms(graph):
