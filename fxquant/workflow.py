@@ -11,6 +11,7 @@ from fxquant.accuracy.evidence import OutputKinds, decide_output_kinds
 from fxquant.accuracy.teacher import Teacher, are_tied, mismatch, share_weights
 from fxquant.algorithms import RangeEstimator, WeightSolver
 from fxquant.algorithms.metrics import Loss
+from fxquant.distillation.options import training_settings
 from fxquant.errors import ConfigError, ModelError, summary
 from fxquant.formats import Precision
 from fxquant.graph.calls import Call
@@ -192,14 +193,14 @@ def distill(
 ) -> Captured:
     """A copy of `student`, fitted to `model` again on `data`, and never the worse for it on that data.
 
-    `effort` is `"fast"` unless `blocks`, `loss`, `steps` or `augment` ask for training. All are as for `Distill`.
-    The result of `ranges` or of a `solver` that you choose is kept even if it is worse.
+    `effort` is `"fast"` unless `blocks`, `loss`, `optimizer`, `rounding`, `steps` or `augment` ask for training. All
+    are as for `Distill`. If you choose `ranges`, a `solver`, a `rounding` or an `optimizer`, its result is returned
+    even if `student` was better.
     A student that has since been trained needs the `rules` that it was made with.
     """
     with Batches.opened(data) as batches, isolated(seed=0):
         if not effort:
-            asks_for_training = blocks or loss or options.get("steps") or callable(options.get("augment"))
-            effort = "thorough" if asks_for_training else "fast"
+            effort = "thorough" if training_settings({"blocks": blocks, "loss": loss, **options}) else "fast"
         fitting = Distill(batches, effort, blocks=blocks, loss=loss, **options)
         given = working_student(student, batches, output_kinds)
         teacher = teacher_of(model, given, rules)
@@ -207,7 +208,7 @@ def distill(
         fresh = fitting.apply(calibrated, teacher.graph)
         reference = teacher.graph if teacher.model is None else teacher.model
         # Starting afresh suits new data, but throws away what earlier training found.
-        is_method_chosen = ranges or fitting.options.solver
+        is_method_chosen = ranges or fitting.options.has_chosen_method
         if is_method_chosen or fitting.error(fresh, reference) < fitting.error(given, reference):
             return fresh
         if teacher.model is None:

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxquant.algorithms import RangeEstimator, WeightSolver
+from fxquant.algorithms import RangeEstimator, Rounding, WeightSolver
 from fxquant.algorithms.metrics import Loss
 from fxquant.algorithms.ranges import as_estimator
 from fxquant.distillation import DistillOptions, calibrate, distill_in_place
 from fxquant.distillation.calibration import calibrate_without_data
+from fxquant.distillation.descent import MakeOptimizer
 from fxquant.distillation.fast import fast
 from fxquant.distillation.thorough import thorough
 from fxquant.errors import PassError
@@ -64,6 +65,10 @@ class Distill(Pass):
         solver: what rounds each layer. By default that follows `effort`, and the result is kept only if it is better.
         blocks: layers to train together, each a name glob, a list of globs or a pattern. The rest is cut automatically.
         loss: `loss(student_output, teacher_output)`, summed over the float outputs of each block and of the model.
+            It may also name `step`, `steps` and `block`.
+        optimizer: a function from a block's parameters to a torch optimizer, or to an optimizer and its scheduler.
+            It may also name `rates`, `names`, `steps` and `block`.
+        rounding: how gradients move a layer's codes: `"soft_codes"`, `"straight_through"`, or your own `Rounding`.
         augment: a function from the model's inputs to varied ones for training. True varies images, and False nothing.
         steps: gradient steps per block. By default 150, and 400 where activations are the coarsest grid, as at W4A4.
         memory: bytes of cached activations to hold in memory. Past it, they go to a temporary file.
@@ -78,13 +83,17 @@ class Distill(Pass):
         solver: str | WeightSolver | None = None,
         blocks: Iterable[Any] = (),
         loss: Loss | None = None,
+        optimizer: MakeOptimizer | None = None,
+        rounding: str | Rounding | None = None,
         augment: Callable[..., Any] | bool = True,
         steps: int | None = None,
         memory: int = MEMORY_BUDGET,
         checkpoint: str | os.PathLike[str] | None = None,
     ) -> None:
         self.data = Batches.of(data)
-        self.options = DistillOptions(effort, blocks, loss, steps, memory, checkpoint, solver, augment)
+        self.options = DistillOptions(
+            effort, blocks, loss, steps, memory, checkpoint, solver, augment, optimizer, rounding
+        )
 
     def apply(self, model: Captured, teacher: Captured | None = None) -> Captured:
         if problem := why_uncalibrated(model):
