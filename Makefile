@@ -6,13 +6,16 @@ LOW := w4a8 w4a8-thorough w4a8-mixed w4a4 w4a4-thorough w4a4-mixed w2a4-thorough
 # On small CNNs, page faults otherwise take half of torch's time.
 export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
 
-.PHONY: demo test test-oldest test-arm test-beside-gpu lint docs zoo bench bench-8bit bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-brevitas
+.PHONY: demo test test-slow test-oldest test-arm test-beside-gpu lint docs zoo bench bench-8bit bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-brevitas
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py $(if $(IMAGES),--images "$$IMAGES")
 
 test: .venv/.dev .venv/oldest-onnxruntime
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 -m "not slow"
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -q -n 2 -m slow
 
 # With every dependency at its lower bound, in an environment of its own.
 test-oldest:

@@ -38,6 +38,7 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch, capsys):
     assert all(shown in printed for shown in re.findall(r"```text\n(.*?)```", page.read_text(), re.DOTALL))
 
 
+@pytest.mark.slow
 def test_the_readme_runs_on_the_built_wheel_outside_the_checkout(tmp_path):
     source, installed = tmp_path / "source", tmp_path / "installed"
     shutil.copytree(ROOT / "fxquant", source / "fxquant")
