@@ -105,7 +105,7 @@ def counting(self, x):
 
 
 def rounding(self, x):
-    import torch.ao.quantization.fx._decomposed  # noqa: F401
+    import torch.ao.quantization.fx._decomposed
 
     return self.fc(torch.ops.quantized_decomposed.quantize_per_tensor(x, 0.1, 0, -128, 127, torch.int8).float())
 
