@@ -86,16 +86,17 @@ class LayerProblem:
 
 
 class BiasProblem(LayerProblem):
-    """For a layer whose codes an embedding reads too. They stay the nearest, and only the mean error is made up for."""
+    """For a layer whose codes an embedding reads too, or the user's quantizer chooses. Only its mean error is fixed."""
 
     needs = "variances"
 
     def solve(self, name: str) -> None:
         if not self.moments.count:
             return
-        rounded_weight, _ = self.layer.weights()
-        weight_errors = self.weight.sub_(rounded_weight)
+        filters, _ = self.layer.weights()
+        rounded_rows = self.layer.without_gains(filters.movedim(1, -1).flatten(1))
+        weight_errors = self.weight.sub_(rounded_rows.reshape_as(self.weight))
         mean_error = Ridge().drift(self.moments) + self.moments.input_mean @ weight_errors.mT
         wanted_bias = self.bias + mean_error[:, 0]
         _, float_bias = self.layer.float_rows()
-        self.layer.weight_quantizer.bias_corrections.copy_(wanted_bias[0] - float_bias)
+        self.layer.weight_quantizer.bias_corrections.copy_(wanted_bias.flatten() * self.gains - float_bias)

@@ -55,7 +55,7 @@ def solve_layers(
         parts = resume.ranks.size * call_counts[op.module]
         if isinstance(op.module, QuantRecurrent):
             return RecurrentProblem(op.module, solver, budget, parts)
-        problem_type = BiasProblem if op.module.is_tied else LayerProblem
+        problem_type = LayerProblem if op.module.takes_solved_weights else BiasProblem
         return problem_type(op.module, fetch(sweep.teacher.graph, op.path), solver, budget, parts)
 
     def gather(op: Op) -> None:

@@ -16,6 +16,7 @@ from fxquant.export.interface import FreeDims, Interface, Sizes, checked_names, 
 from fxquant.export.intermediates import IntermediateOutputs
 from fxquant.export.lowering import Primitives
 from fxquant.export.messages import quiet, warn
+from fxquant.export.own_grids import fix_own_grids
 from fxquant.export.refusals import refusal
 from fxquant.export.sizes import awkward_sizes, smallest_sizes
 from fxquant.export.verify import forget_last_call, remembers_calls
@@ -107,6 +108,7 @@ class ExportJob:
             raise ConfigError(f"{sorted(clash)} would name both an input and an output; pass other output_names")
         self.output_dtypes = [as_stored(y).dtype for y in tensors_in(result)]
         self.model.float()
+        fix_own_grids(self.model)
         self.intermediates = IntermediateOutputs()
         # These two are facts about the student, to which `torch.export` adds. They hold for any later exporter too.
         self.has_python = bool(opaque_modules(self.model))

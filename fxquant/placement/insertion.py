@@ -10,7 +10,7 @@ from fxquant.graph.editing import Editor, swap_modules
 from fxquant.graph.module import Captured
 from fxquant.graph.neighbors import producer_of
 from fxquant.graph.ops import Op, ops
-from fxquant.nn import ActivationQuantizer, DynamicQuantizer, FixedQuantizer, QuantLayer
+from fxquant.nn import ActivationQuantizer, DynamicQuantizer, FixedQuantizer, OwnActivationQuantizer, QuantLayer
 from fxquant.placement.grids import RUNS_IN_FLOAT, RUNS_ON_INTEGERS, keeps_grid
 from fxquant.placement.plan import Placement, Range
 from fxquant.placement.planning import Planner, inputs_of
@@ -129,12 +129,13 @@ def _quantizers_by_place(graph: Captured) -> dict[Any, ActivationQuantizer]:
 def _new_quantizer(wanted: Range, reader: Op) -> ActivationQuantizer:
     if wanted.fixed:
         return FixedQuantizer(wanted.scheme, *wanted.fixed)
+    quantizer_type = ActivationQuantizer if wanted.scheme.quantizer is None else OwnActivationQuantizer
     if wanted.scheme.is_one_grid:
-        return ActivationQuantizer(wanted.scheme, wanted.limits)
+        return quantizer_type(wanted.scheme, wanted.limits)
     geometry = reader.module.geometry
     if wanted.scheme.dynamic:
         return DynamicQuantizer(wanted.scheme, geometry.channel_axis)
-    return ActivationQuantizer(wanted.scheme, shape=geometry.per_channel(reader.module.input_factors).shape)
+    return quantizer_type(wanted.scheme, shape=geometry.per_channel(reader.module.input_factors).shape)
 
 
 def _quantizer_before(op: Op) -> str:

@@ -1,6 +1,7 @@
 """Decides from a target's table which tensors are quantized, without editing the graph."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from torch import fx
 
@@ -276,6 +277,7 @@ class Planner:
 
     def _output_scheme(self, kernel: Kernel, end: Op, widest: Scheme) -> Scheme:
         """The scheme that the readers want, or else the scheme of the inputs with at least 8 bits."""
+        widest = replace(widest, quantizer=None)  # A quantizer of the user's own is for what a layer reads.
         for scheme in (self.wanted.get(end.node), widest.at_least(8, signed=False), widest):
             if scheme and kernel.takes(scheme):
                 return scheme
