@@ -42,8 +42,8 @@ class ResumeFolder:
         self._warned_of: set[str] = set()
         if self.folder is None:
             return
-        self._sources = {key: _digest(value) for key, value in {"release": _own_code(), **settings()}.items()}
-        if problem := self._from_first_rank(partial(_prepare, self.folder)):
+        self._sources = {key: digest(value) for key, value in {"release": own_code(), **settings()}.items()}
+        if problem := self._from_first_rank(partial(prepare_folder, self.folder)):
             raise CheckpointError(f"cannot use the checkpoint folder `{folder}`: {problem}")
 
     @contextmanager
@@ -74,8 +74,8 @@ class ResumeFolder:
             for key, tensor in (*module.named_parameters(), *module.named_buffers())
         }
         with self.seeded(name):
-            own_loss = _digest([self._sources["loss"], self.ranks.gather(loss())])
-            own_method = _digest(self.ranks.gather(method()))
+            own_loss = digest([self._sources["loss"], self.ranks.gather(loss())])
+            own_method = digest(self.ranks.gather(method()))
         sources = self._sources | {"loss": own_loss, "method": own_method, "earlier stages": self._earlier_stages}
         if found := self._from_first_rank(partial(self._find, self.folder, name, sources)):
             description, saved = found
@@ -87,7 +87,7 @@ class ResumeFolder:
                 remark = work()
             if self.ranks.rank == 0:
                 self._keep(self.folder, name, sources, remark, state)
-        self._earlier_stages = _digest([self._earlier_stages, fingerprint(state.values())])
+        self._earlier_stages = digest([self._earlier_stages, fingerprint(state.values())])
         return remark
 
     def _from_first_rank(self, function: Callable[[], Any]) -> Any:
@@ -142,20 +142,20 @@ def _differing_sources(path: Path, sources: Sources) -> list[str]:
     return causes or differing
 
 
-def _digest(value: Any) -> str:
+def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
 
 
-def _own_code() -> list[int]:
+def own_code() -> list[int]:
     return [zlib.crc32(path.read_bytes()) for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
 
 
 def _paths(folder: Path, name: str, sources: Sources) -> Iterator[Path]:
     """Where a stage may lie. The later places serve when the earlier places hold damaged files."""
-    return (folder / f"{name}.{_digest(sources)}.{number}.safetensors" for number in itertools.count())
+    return (folder / f"{name}.{digest(sources)}.{number}.safetensors" for number in itertools.count())
 
 
-def _prepare(folder: Path) -> str | None:
+def prepare_folder(folder: Path) -> str | None:
     """Why nothing can be kept there, which is better known before the long work."""
     try:
         folder.mkdir(parents=True, exist_ok=True)

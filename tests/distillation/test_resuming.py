@@ -91,7 +91,7 @@ def test_stages_of_another_release_are_left_alone(run, tmp_path, monkeypatch, li
     safetensors.torch.save_file({"0.base_steps": torch.ones(4)}, tmp_path / "graph0-fast-_0_0.safetensors")
     before = contents(tmp_path)
     run()
-    monkeypatch.setattr(resume, "_own_code", list)
+    monkeypatch.setattr(resume, "own_code", list)
     run()
     assert len(solved) == 6 and before.items() < contents(tmp_path).items()
     assert ["another release" in line for line in lines()] == [True, True]
