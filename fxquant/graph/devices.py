@@ -1,11 +1,13 @@
 """Devices as models name them, and as ranks can reach them."""
 
+import os
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fxquant.errors import ConfigError, summary
 from fxquant.graph.copying import clone
 from fxquant.graph.state import AnyModule, own_attributes
 from fxquant.graph.train_mode import set_mode
@@ -15,6 +17,36 @@ from fxquant.graph.trees import leaves, map_leaves
 def names_device(value: Any, device: torch.device) -> bool:
     """Whether `value` is `device`, as an object or as text, with or without its index."""
     return isinstance(value, (torch.device, str)) and str(value) in (device.type, f"{device.type}:{device.index or 0}")
+
+
+def own_device(name: str) -> torch.device:
+    """The device that this process works on. Under `torchrun`, a plain `"cuda"` is the GPU of the local rank.
+
+    A GPU also becomes the current one, or NCCL and each `.cuda()` in a model would still go to the first.
+    """
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise ConfigError(f"`{name}` is not a device: {summary(error)}") from None
+    if device.type != "cuda":
+        return device
+    count = torch.cuda.device_count()
+    if count <= (device.index or 0):
+        raise ConfigError(f"there is no device `{name}`: torch {torch.__version__} finds {count} CUDA devices")
+    if device.index is None:
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % count)
+    torch.cuda.set_device(device)
+    return device
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that this process can still allocate on a CUDA device. Any other device counts as full."""
+    if device.type != "cuda":
+        return 0
+    unclaimed, total = torch.cuda.mem_get_info(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    reachable = min(unclaimed + torch.cuda.memory_reserved(device), allowed)
+    return max(reachable - torch.cuda.memory_allocated(device), 0)
 
 
 def copy_on_cpu(model: AnyModule) -> AnyModule:

@@ -1,4 +1,4 @@
-"""Tensors that are put aside: in memory up to a budget, and past it in a file that has no name."""
+"""Tensors that are put aside: on their GPU up to a budget, then in memory up to another, then in a nameless file."""
 
 import itertools
 import tempfile
@@ -11,10 +11,14 @@ from torch import Tensor
 
 from fxquant.errors import Error, summary
 from fxquant.graph.analysis import storage_of
+from fxquant.graph.devices import free_memory
 from fxquant.graph.trees import map_tensors, tensors_in, with_tensors
 
 MEMORY_BUDGET = 1 << 28  # More bytes in memory mean less traffic to the disk, and a higher peak of memory.
 _PAGE = 1 << 16  # Space is reused by the page. Larger pages waste more of it, and smaller pages take more writes.
+_DEVICE_SHARE = (
+    1 / 4
+)  # A cache takes this share of a GPU's free memory. Other caches and the work itself need the rest.
 _PLACEHOLDER = torch.empty(0)
 
 
@@ -22,6 +26,12 @@ class _Bytes(NamedTuple):
     pages: list[int]
     size: int
     device: torch.device
+
+
+class _OnDevice(NamedTuple):
+    """Bytes that stayed on their GPU. The cache holds them by `number`, so that a receipt keeps no memory alive."""
+
+    number: int
 
 
 class _View(NamedTuple):
@@ -45,13 +55,14 @@ class Cached(NamedTuple):
     """The item with placeholders for its tensors."""
     tensors: list[_View | Tensor]
     """A tensor that is more than a view of bytes, such as a sparse tensor, stays in memory as it is."""
-    storages: dict[int, _Bytes]
+    storages: dict[int, _Bytes | _OnDevice]
 
 
 class Cache:
     """Holds items as bytes, since many long-lived tensors would fragment the heap.
 
     Each `get` makes fresh tensors. Tensors that shared memory when they were put in share it again.
+    `budget` counts the host's memory. The budget on a GPU is a share of what is free when its first tensor comes.
     """
 
     def __init__(self, budget: int = MEMORY_BUDGET) -> None:
@@ -59,6 +70,9 @@ class Cache:
         self._file = tempfile.SpooledTemporaryFile(max(budget, 1), prefix="fxquant-")  # noqa: SIM115
         self._free_pages: list[int] = []
         self._new_pages = itertools.count()
+        self._on_device: dict[int, Tensor] = {}
+        self._new_numbers = itertools.count()
+        self._device_room: dict[torch.device, int] = {}
 
     def put(self, item: Any) -> Cached:
         result = Cached(map_tensors(lambda _: _PLACEHOLDER, item), [], {})
@@ -70,8 +84,27 @@ class Cache:
             result.tensors.append(_View(key, x.dtype, int(x.storage_offset()), x.shape, x.stride()))
             if key not in result.storages:
                 content = x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage())
-                result.storages[key] = _Bytes(self._write(content.cpu().numpy().data), len(content), x.device)
+                result.storages[key] = self._keep_on_device(content) or self._move_to_host(content)
         return result
+
+    def _keep_on_device(self, content: Tensor) -> _OnDevice | None:
+        """None means that the device has no room."""
+        device = content.device
+        if device not in self._device_room:
+            self._device_room[device] = int(_DEVICE_SHARE * free_memory(device))
+        if len(content) >= self._device_room[device]:
+            return None
+        number = next(self._new_numbers)
+        try:
+            self._on_device[number] = content.clone()
+        except torch.OutOfMemoryError:  # Something else has taken the memory since the budget was set.
+            self._device_room[device] = 0
+            return None
+        self._device_room[device] -= len(content)
+        return _OnDevice(number)
+
+    def _move_to_host(self, content: Tensor) -> _Bytes:
+        return _Bytes(self._write(content.cpu().numpy().data), len(content), content.device)
 
     def _write(self, content: memoryview) -> list[int]:
         pages = []
@@ -90,7 +123,9 @@ class Cache:
         tensors = [x.clone() if isinstance(x, Tensor) else x.of(storages[x.storage]) for x in cached.tensors]
         return with_tensors(cached.skeleton, tensors)
 
-    def _read(self, stored: _Bytes) -> Tensor:
+    def _read(self, stored: _Bytes | _OnDevice) -> Tensor:
+        if isinstance(stored, _OnDevice):
+            return self._on_device[stored.number].clone()
         result = torch.empty(stored.size, dtype=torch.uint8, device="cpu")
         content = result.numpy().data
         for number, page in enumerate(stored.pages):
@@ -105,9 +140,15 @@ class Cache:
         return item
 
     def release(self, cached: Cached) -> None:
-        self._free_pages += reversed([page for stored in cached.storages.values() for page in stored.pages])
+        for stored in reversed(cached.storages.values()):
+            if isinstance(stored, _OnDevice):
+                content = self._on_device.pop(stored.number)
+                self._device_room[content.device] += len(content)
+            else:
+                self._free_pages += reversed(stored.pages)
 
     def close(self) -> None:
+        self._on_device.clear()
         with suppress(OSError):  # On a full disk, closing fails again to write what nobody needs.
             self._file.close()
 

@@ -15,6 +15,7 @@ from fxquant.algorithms.signals import error_weights
 from fxquant.errors import unless_out_of_memory
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
+from fxquant.graph.cuda_settings import differentiable_in_eval_mode
 from fxquant.graph.layers import widened
 from fxquant.graph.module import Captured, first_float
 from fxquant.graph.ops import Op
@@ -59,7 +60,7 @@ class DifferentiableRun:
                 x.register_hook(lambda gradient: self._show(node, gradient))
             return x
 
-        with frozen(graph), _saving_to(cache, graph):
+        with frozen(graph), differentiable_in_eval_mode(graph), _saving_to(cache, graph):
             results = outputs.run(graph, call, evaluate)
         self.outputs: dict[str, Tensor] = {}
         for name, y in results.items():

@@ -14,6 +14,7 @@ from fxquant.errors import AccuracyWarning, DataError, summary
 from fxquant.formats import Precision
 from fxquant.graph.calls import Call
 from fxquant.graph.copying import clone
+from fxquant.graph.cuda_settings import differentiable_in_eval_mode
 from fxquant.graph.state import unwrap
 from fxquant.graph.train_mode import set_mode
 from fxquant.graph.trees import tensors_in, with_tensors
@@ -98,7 +99,8 @@ class _Critic:
                 stack.enter_context(norm.register_forward_pre_hook(measure))
             dtype = tensors_in(self.example)[0].dtype
             call = with_tensors(self.example, [x.to(dtype, copy=True, memory_format=self.layout)])
-            result = self.model(*call.args, **call.kwargs)
+            with differentiable_in_eval_mode(self.model):
+                result = self.model(*call.args, **call.kwargs)
         if not errors:
             return x.new_zeros(()), result
         return torch.stack(errors).mean(), result
