@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxquant.algorithms.block_scales import fit_block_scales
 from fxquant.formats import PairLimit, Scheme
 from fxquant.formats.format import SMALLEST_SCALE
 
@@ -24,8 +25,12 @@ def fit_scales(
     """Scales and zero points that `scheme` allows, and that broadcast over `weight`, whose last axis is a row.
 
     Each is the best for one of some `shares` of the weights' range, with each weight's error counted by `importance`.
+    Without an `importance`, a block format gets the scales that its standard prescribes.
     """
     width = weight.shape[-1]
+    if scheme.scale_format:
+        scales = scheme.by_column(fit_block_scales(weight, scheme, importance), width)
+        return scales, torch.zeros_like(scales)
     low, high = _full_range(weight, scheme, pair_limit)
     fits = []
     for share in shares or _shares(scheme):

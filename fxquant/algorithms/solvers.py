@@ -5,12 +5,14 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
+from fxquant.algorithms.block_scales import standard_codes
 from fxquant.algorithms.lookup import looked_up
 from fxquant.algorithms.moments import Moments
 from fxquant.algorithms.rounding import Codes, Rounder, cholesky
 from fxquant.algorithms.scales import fit_scales
 from fxquant.errors import ConfigError
 from fxquant.formats import PairLimit, Rounded, Scheme
+from fxquant.formats.blocks import split_scales
 
 LEFT_BY_DISTILLATION = 0.3
 """About the share of the noise of rounding weights to nearest that a solver leaves."""
@@ -30,7 +32,7 @@ class WeightSolver(Protocol):
 
 
 class Nearest:
-    """Rounds each weight on its own, with the scales of least squared error."""
+    """Rounds each weight on its own, with the scales of least squared error, or those of a block format's standard."""
 
     needs: Any = "nothing"
     shares: tuple[float, ...] = ()
@@ -39,6 +41,8 @@ class Nearest:
         self, weight: Tensor, bias: Tensor, moments: Any, scheme: Scheme, pair_limit: PairLimit | None
     ) -> Rounded:
         scales, zero_points = fit_scales(weight, scheme, pair_limit, shares=self.shares)
+        if scheme.scale_format:
+            return Rounded(standard_codes(weight, scheme), scales, zero_points, bias)
         return Rounded(scheme.format.snap_(weight / scales, zero_points), scales, zero_points, bias)
 
 
@@ -177,6 +181,8 @@ def _why_outside_scheme(result: Rounded, weight: Tensor, scheme: Scheme) -> str 
             return f"more scales or zero points than {scheme} has"
     if scheme.power_of_two and (torch.frexp(scales).mantissa != 0.5).any():
         return "a scale that is no power of two"
+    if scheme.scale_format and split_scales(scales, scheme.scale_format) is None:
+        return f"scales that {scheme.scale_format.name} cannot hold; `scheme.fit` gives some that it can"
     allowed = zero_points.round() if scheme.has_zero_points else scheme.fit(-scales, scales)[1]
     if (zero_points != allowed.clamp(grid.lowest, grid.highest)).any():
         return f"zero points that {scheme} does not allow"

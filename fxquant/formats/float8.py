@@ -36,6 +36,10 @@ class Float8Format(Format):
             self.storage = dtype
             self.highest = torch.finfo(dtype).max
 
+    @property
+    def smallest(self) -> float:  # type: ignore[override]
+        return torch.finfo(self.storage).tiny if self.storage else 1.0
+
     def encode(self, p: Tensor, round_mode: str) -> Tensor:
         """The bytes of float32 values. This is the reference that the kernels must equal."""
         return p.nan_to_num(0).clamp(self.lowest, self.highest).to(self.dtype).view(torch.uint8)

@@ -19,6 +19,8 @@ class Format:
     highest: float
     storage: torch.dtype | None = None
     """The type that holds every value exactly in an exported file, if there is one."""
+    smallest: float = 1.0
+    """The least value that a scale takes, where this is a `scale_format`."""
 
     @property
     def lowest(self) -> float:

@@ -1,18 +1,32 @@
 """How one layer's weights and input are quantized."""
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from fxquant.errors import ConfigError
-from fxquant.formats.float8 import FLOAT8_FORMATS
+from fxquant.formats.blocks import E8M0
+from fxquant.formats.float8 import E4M3FN, FLOAT8_FORMATS
+from fxquant.formats.floats import E2M1, FLOAT32, NF4
 from fxquant.formats.format import Format, IntFormat, is_stored_as_integers
-from fxquant.formats.scheme import Scheme
+from fxquant.formats.scheme import MX_BLOCK, Scheme
+from fxquant.graph.layers import Geometry
 
 WEIGHT_WIDTHS = (2, 3, 4, 5, 6, 7, 8)
 """The bits of the weights that a name such as `"w4a8"` can give. A `Scheme` can give others."""
 ACTIVATION_WIDTHS = (2, 3, 4, 5, 6, 7, 8, 16)
+BLOCK_FORMATS = {
+    "mxfp8": Scheme(E4M3FN, MX_BLOCK, scale_format=E8M0),
+    "mxint8": Scheme(IntFormat(8, signed=True), MX_BLOCK, scale_format=E8M0),
+    "mxfp4": Scheme(E2M1, MX_BLOCK, scale_format=E8M0),
+    "nvfp4": Scheme(E2M1, 16, scale_format=E4M3FN),
+    "nf4": Scheme(NF4, 64, scale_format=FLOAT32),
+}
+"""Each name is a precision for weights and activations, and with a `w` in front for weights alone."""
+_WITHOUT_BLOCKS = Scheme(IntFormat(8, signed=True), "channel", symmetric=True)
+"""The weights of a depthwise conv. Each output reads one channel, so there are no channels to make a block of."""
 
 
 class _DynamicScale(NamedTuple):
@@ -36,6 +50,7 @@ _NAME = re.compile(
     rf"w(?P<weights>{_any_of(WEIGHT_WIDTHS)})"
     rf"(a(?P<inputs>{_any_of(ACTIVATION_WIDTHS)})(?P<ending>{_any_of(_DYNAMIC)})?|g(?P<group>\d{{1,5}}))"
 )
+_BLOCK_NAME = re.compile(rf"(?P<weights_only>w)?(?P<format>{_any_of(BLOCK_FORMATS)})(g(?P<size>\d{{1,5}}))?")
 
 
 def weight_scheme(weights: Scheme | Format) -> Scheme:
@@ -67,6 +82,38 @@ def _ending_of(inputs: Scheme) -> str:
     return by_symmetry.get(not inputs.has_zero_points, by_symmetry[False])
 
 
+def _block_precision(parts: re.Match[str]) -> "Precision":
+    scheme = BLOCK_FORMATS[parts["format"]]
+    if parts["size"]:
+        scheme = replace(scheme, per=int(parts["size"]))
+    if parts["weights_only"]:
+        return Precision(scheme, None)
+    if scheme.format == NF4:
+        raise ConfigError("NF4 is a format for weights alone: write 'wnf4'")
+    return Precision(scheme, scheme)
+
+
+def _name_of(scheme: Scheme) -> str:
+    if scheme.scale_format is None:
+        return scheme.format.name
+    for name, known in BLOCK_FORMATS.items():
+        if (scheme.format, scheme.scale_format) == (known.format, known.scale_format):
+            return name if scheme.per == known.per else f"{name}g{scheme.per}"
+    return f"{scheme.format.name}g{scheme.per}-{scheme.scale_format.name}"
+
+
+def _blocks_in(scheme: Scheme, geometry: Geometry) -> Scheme | None:
+    """A block format with blocks that fit the layer, or None if no block of two channels or more does.
+
+    A short block may end a row, but no block may reach into the next kernel position or the next group of a conv.
+    """
+    if geometry.groups == 1 and math.prod(geometry.kernel) == 1:
+        return scheme
+    channels = geometry.in_channels // geometry.groups
+    sizes = [size for size in range(2, int(scheme.per) + 1) if channels % size == 0]
+    return replace(scheme, per=sizes[-1]) if sizes else None
+
+
 def _as_given(scheme: Scheme, given: Scheme | Format) -> Scheme | Format:
     """A bare format must stay bare, so that the target still fills in the rest."""
     return scheme if isinstance(given, Scheme) else scheme.format
@@ -83,8 +130,13 @@ class Precision:
 
     def __post_init__(self) -> None:
         weights, inputs = self.weight_scheme, self.input_scheme
-        if weights.dynamic or (inputs and inputs.group_size):
-            raise ConfigError(f"weights cannot be dynamic, nor activations in groups; they are {weights} and {inputs}")
+        if inputs and inputs.scale_format:
+            vars(self).update(activations=replace(inputs, dynamic=True))  # The dataclass is frozen.
+        if weights.dynamic or (inputs and inputs.group_size and not inputs.scale_format):
+            raise ConfigError(
+                "weights cannot be dynamic, nor activations in groups without a scale_format; "
+                f"they are {weights} and {inputs}"
+            )
 
     @staticmethod
     def of(name: "str | Precision") -> "Precision":
@@ -93,11 +145,14 @@ class Precision:
         text = name.strip().lower() if isinstance(name, str) else ""
         if text in FLOAT8_FORMATS:
             return Precision(FLOAT8_FORMATS[text], FLOAT8_FORMATS[text])
+        if parts := _BLOCK_NAME.fullmatch(text):
+            return _block_precision(parts)
         parts = _NAME.fullmatch(text)
         if parts is None:
             raise ConfigError(
                 f"unknown precision {name!r}: write w<2..8>a<2..8 or 16>, such as 'w4a8' or 'w8a8-dynamic', "
-                f"w<2..8>g<group size>, one of {list(FLOAT8_FORMATS)}, or Precision(weights, activations)"
+                f"w<2..8>g<group size>, one of {list(FLOAT8_FORMATS)}, a block format such as 'mxfp8', 'mxfp4', "
+                "'nvfp4', 'wmxfp4' or 'wnf4', or Precision(weights, activations)"
             )
         weights = IntFormat(int(parts["weights"]), signed=True)
         if parts["group"]:
@@ -136,13 +191,32 @@ class Precision:
         activations = self.activations
         if activations is not None:
             activations = _as_given(activation_scheme(activations).at_least(bits, signed=False), activations)
+        if self.weights.bits < bits and self.has_one_block_format:
+            weights = replace(weights, format=activation_scheme(activations or weights).format)
         return replace(self, weights=_as_given(weights, self.weights), activations=activations)
+
+    @property
+    def has_one_block_format(self) -> bool:
+        """Whether the weights and the activations have the same block format."""
+        weights, inputs = self.weight_scheme, self.input_scheme
+        return bool(weights.scale_format and inputs and weights.covers(inputs))
+
+    def with_blocks_for(self, geometry: Geometry) -> "Precision":
+        """The same precision, with blocks that fit a layer. Where none do, weights are int8 and inputs float."""
+        weights, inputs = self.weights, self.activations
+        if isinstance(weights, Scheme) and weights.scale_format:
+            weights = _blocks_in(weights, geometry) or _WITHOUT_BLOCKS
+        if isinstance(inputs, Scheme) and inputs.scale_format:
+            inputs = _blocks_in(inputs, geometry)
+        return replace(self, weights=weights, activations=inputs)
 
     def __str__(self) -> str:
         weights, inputs = self.weight_scheme, self.input_scheme
-        formats = [scheme.format for scheme in (weights, inputs) if scheme]
-        if not all(isinstance(grid, IntFormat) for grid in formats):
-            return "/".join(dict.fromkeys(grid.name for grid in formats))
+        if weights.scale_format and not inputs:
+            return f"w{_name_of(weights)}"
+        schemes = [scheme for scheme in (weights, inputs) if scheme]
+        if any(scheme.scale_format or not isinstance(scheme.format, IntFormat) for scheme in schemes):
+            return "/".join(dict.fromkeys(map(_name_of, schemes)))
         name = f"w{weights.bits}"
         if weights.group_size:
             name += f"g{weights.group_size}"

@@ -8,10 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.errors import ConfigError
+from fxquant.formats.blocks import E8M0, ExponentFormat, block_scales, has_tensor_scale, round_blocks
+from fxquant.formats.float8 import E4M3FN
 from fxquant.formats.format import Format, IntFormat, is_stored_as_integers
+from fxquant.graph.layers import widened
 
 _UNITS = ("tensor", "channel", "token")
 _LOG2_TOLERANCE = 1e-5  # A scale that is a power of two but for rounding must not be doubled.
+MX_BLOCK = 32
+"""So many values share a scale in OCP's MX formats."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,8 @@ class Scheme:
         symmetric: the zero point is 0, or the middle of an unsigned format.
         power_of_two: each scale is a power of two.
         dynamic: the scales of an activation are found at run time, from its extremes.
-        scale_format: the format to which the scales of groups are themselves rounded. With None they are float32.
+        scale_format: makes it a block format. Each `per` values share a scale, which follows from their peak and is
+            rounded to this format. Such a scheme is symmetric, and on activations it is dynamic.
         quantizer: the class of a quantizer module of your own, or a function that makes one.
     """
 
@@ -40,21 +46,47 @@ class Scheme:
             raise ConfigError(f"a Scheme takes a Format such as IntFormat(8, signed=True), not {self.format!r}")
         if self.per not in _UNITS and not (type(self.per) is int and self.per > 1):
             raise ConfigError(f"per must be one of {list(_UNITS)} or a group size above 1, not {self.per!r}")
-        if self.per != "tensor" and self.dynamic != (self.per == "token"):
+        if isinstance(self.format, ExponentFormat):
+            raise ConfigError(f"{self.format.name} has neither a sign nor a zero, so it can only be a scale_format")
+        if self.scale_format is not None:
+            self._check_blocks()
+            vars(self).update(symmetric=True)  # The dataclass is frozen.
+        elif self.per != "tensor" and self.dynamic != (self.per == "token"):
             raise ConfigError(
                 f"{self} is not possible: dynamic scales are per tensor or token, and a token's are dynamic"
             )
-        if not isinstance(self.scale_format, Format | None):
-            raise ConfigError(f"scale_format must be a Format or None, not {self.scale_format!r}")
         if self.quantizer is not None and (not callable(self.quantizer) or isinstance(self.quantizer, nn.Module)):
             raise ConfigError(
                 "quantizer must be a module's class, or a function that makes a new module for each tensor, "
                 f"not a {type(self.quantizer).__name__}"
             )
 
+    def _check_blocks(self) -> None:
+        if not isinstance(self.scale_format, Format):
+            raise ConfigError(f"scale_format must be a Format such as E8M0, or None, not {self.scale_format!r}")
+        if not self.group_size:
+            raise ConfigError(f"a scale_format needs a block size, such as per=32, and not per={self.per!r}")
+        if not self.format.lowest < 0 < self.format.highest:
+            raise ConfigError(f"a block has no zero point, so its format needs both signs; {self.format.name} has one")
+        if self.power_of_two:
+            raise ConfigError("a scale_format replaces power_of_two; with scale_format=E8M0, scales are powers of two")
+        if self.quantizer is not None:
+            raise ConfigError("a quantizer of your own chooses its own scales, so it cannot have a scale_format")
+
+    def round(self, x: Tensor) -> Tensor:
+        """`x` rounded to nearest in this block format, with blocks along its last axis."""
+        if self.scale_format is None:
+            raise ConfigError(f"only a block format rounds a tensor by itself, and {self} has no scale_format")
+        return round_blocks(widened(x.detach()), int(self.per), self.format, self.scale_format).to(x.dtype)
+
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        """The scale and the unrounded zero point for a range that holds zero."""
+        """The scale and the unrounded zero point for a range that holds zero.
+
+        A block format takes the ranges of all the blocks of one tensor, since they may share a second scale.
+        """
         grid = self.format
+        if self.scale_format:
+            return block_scales(torch.maximum(-low, high), grid, self.scale_format).whole(), torch.zeros_like(low)
         if self.symmetric:
             scale, zero_point = grid.fit_symmetric(torch.maximum(-low, high))
         else:
@@ -80,6 +112,11 @@ class Scheme:
         return self.per == "tensor" and not self.dynamic
 
     @property
+    def has_tensor_scale(self) -> bool:
+        """Whether the scales of the blocks are relative to a float32 scale of the whole tensor, as in NVFP4."""
+        return self.scale_format is not None and has_tensor_scale(self.scale_format)
+
+    @property
     def has_zero_points(self) -> bool:
         """Whether the zero points depend on the range."""
         return not self.symmetric and type(self.format).fit is not Format.fit
@@ -87,7 +124,8 @@ class Scheme:
     @property
     def takes_any_scale(self) -> bool:
         """Whether a scale may be tuned. Otherwise only what `fit` returns is a valid scale."""
-        return not self.power_of_two and type(self.format).fit in (Format.fit, IntFormat.fit)
+        is_restricted = self.power_of_two or self.scale_format is not None
+        return not is_restricted and type(self.format).fit in (Format.fit, IntFormat.fit)
 
     def by_column(self, values: Tensor, columns: int) -> Tensor:
         """Scales or zero points, with those of a row's groups on the last axis, made to broadcast over the weights."""
@@ -96,13 +134,22 @@ class Scheme:
         return values.repeat_interleave(self.group_size, -1)[..., :columns]
 
     def at_least(self, bits: int, signed: bool) -> "Scheme":
-        """A narrower format becomes an integer format of `bits`. `signed` counts only if it had no sign of its own."""
+        """A narrower format becomes an integer format of `bits`. `signed` counts only if it had no sign of its own.
+
+        A block format becomes an MX format. That is MXFP8 for floats in activations, which chips with FP4 run too.
+        """
         if self.bits >= bits:
             return self
+        if self.scale_format:
+            stays_float = self.dynamic and bits == E4M3FN.bits and not isinstance(self.format, IntFormat)
+            wider = E4M3FN if stays_float else IntFormat(bits, signed=True)
+            return replace(self, format=wider, per=MX_BLOCK, scale_format=E8M0)
         return replace(self, format=IntFormat(bits, getattr(self.format, "signed", signed)))
 
     def covers(self, other: "Scheme") -> bool:
         """Whether a kernel for this scheme runs `other` too, which may be narrower, coarser or more restricted."""
+        if self.scale_format or other.scale_format:
+            return (self.format, self.per, self.scale_format) == (other.format, other.per, other.scale_format)
         return (
             _holds(self.format, other.format)
             and other.per in (self.per, "tensor")
@@ -112,6 +159,8 @@ class Scheme:
         )
 
     def __str__(self) -> str:
+        if self.scale_format:
+            return f"{self.format.name} in blocks of {self.per} with {self.scale_format.name} scales"
         unit = f"group of {self.per}" if self.group_size else self.per
         flags = [name.replace("_", " ") for name in ("symmetric", "power_of_two", "dynamic") if getattr(self, name)]
         return ", ".join([f"{self.format.name} per {unit}", *flags])

@@ -14,6 +14,7 @@ from fxquant.nn.quantizers import Quantizer, clamp_through
 
 _MOST_AT_ONCE = 1 << 22  # Rounding takes several copies of what it rounds, so a larger matrix is rounded in parts.
 _LEAST_LEARNED_SCALE = 1e-2  # Training must not take a scale to zero or below.
+_FLOAT_BYTES = 4
 _ALL = slice(None)
 
 
@@ -73,8 +74,19 @@ class WeightQuantizer(Quantizer):
         return self.pair_limit if self.pair_limit and self.pair_limit.binds(self.grid) else None
 
     def scales(self) -> Tensor:
+        if self.scheme.scale_format:  # Any change would take a scale off its format.
+            return self.base_steps
         learned = clamp_through(self.wts_scales, _LEAST_LEARNED_SCALE, math.inf)
         return (self.base_steps * learned).clamp(min=SMALLEST_SCALE)
+
+    @property
+    def scale_bytes(self) -> int:
+        """What the scales take in a file."""
+        scale_format = self.scheme.scale_format
+        if scale_format is None:
+            return _FLOAT_BYTES * self.wts_scales.numel()
+        of_tensor = _FLOAT_BYTES if self.scheme.has_tensor_scale else 0
+        return math.ceil(self.base_steps.numel() * scale_format.bits / 8) + of_tensor
 
     def _scales_at_least(self, smallest: Tensor) -> Tensor:
         scales = self.scales()

@@ -11,6 +11,7 @@ from fxquant.graph.module import Captured
 from fxquant.graph.neighbors import producer_of
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ActivationQuantizer, DynamicQuantizer, FixedQuantizer, OwnActivationQuantizer, QuantLayer
+from fxquant.nn.blocks import BlockQuantizer
 from fxquant.placement.grids import RUNS_IN_FLOAT, RUNS_ON_INTEGERS, keeps_grid
 from fxquant.placement.plan import Placement, Range
 from fxquant.placement.planning import Planner, inputs_of
@@ -133,6 +134,8 @@ def _new_quantizer(wanted: Range, reader: Op) -> ActivationQuantizer:
     if wanted.scheme.is_one_grid:
         return quantizer_type(wanted.scheme, wanted.limits)
     geometry = reader.module.geometry
+    if wanted.scheme.scale_format:
+        return BlockQuantizer(wanted.scheme, geometry.channel_axis)
     if wanted.scheme.dynamic:
         return DynamicQuantizer(wanted.scheme, geometry.channel_axis)
     return quantizer_type(wanted.scheme, shape=geometry.per_channel(reader.module.input_factors).shape)

@@ -88,6 +88,8 @@ class Planner:
         self.on_grid: dict[fx.Node, Range] = {}
         self._copies: dict[tuple[fx.Node, Scheme], Range] = {}
         """The quantized copies that later readers of a tensor can share."""
+        self._block_copies: dict[tuple[fx.Node, Scheme, int], Range] = {}
+        """Likewise for block formats, by the axis along which the blocks lie."""
         self._ends: set[fx.Node] = set()
         """The nodes in which a kernel ends, so that a quantizer follows them."""
         self._before_layers: set[fx.Node] = set()
@@ -152,6 +154,8 @@ class Planner:
         given = self.on_grid.get(source)
         if self.target.layers_own_quantizers or not scheme.is_one_grid:
             given = Range(scheme)
+            if scheme.scale_format and not self.target.layers_own_quantizers and source not in self.overwritten:
+                given = self._block_copies.setdefault((source, scheme, op.module.geometry.channel_axis), given)
             self.placement.copies[source, op.node] = given
         elif not given or (given.scheme != scheme and not op.module.takes_any_input_grid):
             given = self._copy(source, op, scheme)
