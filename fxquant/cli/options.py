@@ -159,7 +159,7 @@ def _add_quantize_options(parser: argparse.ArgumentParser) -> None:
     add("--effort", default="fast", help="fast (default) or thorough")
     add("--min-snr-db", type=_decibels, default="auto", help="widen layers until each output has it; or none")
     add("--checkpoint", help="a folder from which a run that was cut short goes on")
-    add("--device", default="cpu", help="such as cuda")
+    add("--device", default="cpu", help="such as cuda, which under torchrun is each rank's own GPU")
 
 
 def _add_compare_options(parser: argparse.ArgumentParser) -> None:

@@ -17,6 +17,7 @@ from fxquant.cli.sampling import spread
 from fxquant.cli.subjects import Subject, require_suitable_files, shortened_text, subject_of
 from fxquant.files import keep, staged
 from fxquant.graph.calls import Call
+from fxquant.graph.devices import own_device
 from fxquant.graph.module import Captured
 from fxquant.graph.trees import map_tensors, tensors_in
 from fxquant.passes import Batches
@@ -28,6 +29,7 @@ _SPARE = 1 / 8  # Up to this share of the samples is held out for the report, so
 
 def quantize(options: argparse.Namespace) -> None:
     """Quantize on images or text, write the files, and print the report."""
+    options.device = str(own_device(options.device))
     target = target_for(options.output, options.target)
     if options.weights not in (None, "random"):
         keep(Path(options.weights).expanduser())
