@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fxquant.algorithms import RangeEstimator, fit_scales
+from fxquant.algorithms.block_scales import settle_ties
 from fxquant.errors import DataError, PassError
 from fxquant.formats import Rounded
 from fxquant.graph.calls import Call
@@ -98,7 +99,8 @@ def round_to_nearest(layer: QuantLayer) -> None:
     rows, bias = layer.float_rows()
     scales, zero_points = fit_scales(layer.without_gains(rows), scheme, pair_limit)
     scales = layer.with_gains(scales)
-    layer.store(Rounded(rows.div_(scales), scales, zero_points, bias))
+    steps = settle_ties(rows, scales, scheme) if scheme.scale_format else rows.div_(scales)
+    layer.store(Rounded(steps, scales, zero_points, bias))
 
 
 def _round_stored(model: Captured, keep: Collection[Quantizer] = ()) -> None:

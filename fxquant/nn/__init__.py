@@ -4,6 +4,7 @@
 Stored students hold the names of these classes and of their instance attributes, so a rename needs a migration.
 """
 
+from fxquant.nn.blocks import BlockQuantizer, BlockRotation
 from fxquant.nn.channels import ChannelClip, ChannelScale, ChannelShift
 from fxquant.nn.delayed import DelayedScaling
 from fxquant.nn.embedding import QuantEmbedding, RowQuantizer, TiedEmbedding
@@ -16,11 +17,13 @@ from fxquant.nn.recurrent import QuantRecurrent
 from fxquant.nn.root import InverseRoot
 from fxquant.nn.weights import WeightQuantizer
 
-ADDED_AFTER_AN_OP = (ActivationQuantizer, ChannelScale, ChannelShift)
+ADDED_AFTER_AN_OP = (ActivationQuantizer, BlockRotation, ChannelScale, ChannelShift)
 """The modules that round or restore an op's result, and that the model itself lacks."""
 
 __all__ = [
     "ActivationQuantizer",
+    "BlockQuantizer",
+    "BlockRotation",
     "ChannelClip",
     "ChannelGain",
     "ChannelScale",

@@ -13,6 +13,7 @@ from fxquant.formats import Precision, Rounded, round_through
 from fxquant.graph.layers import Geometry, folded, norm_gain, widened
 from fxquant.graph.nodes import Leaf, Wrapper
 from fxquant.graph.state import MANY_WEIGHTS, ROUNDED
+from fxquant.nn.blocks import BlockRotation
 from fxquant.nn.own import OwnWeightQuantizer, require_usable
 from fxquant.nn.quantizers import ActivationQuantizer
 from fxquant.nn.weights import WeightQuantizer
@@ -85,10 +86,11 @@ class QuantLayer(Wrapper, Leaf):
 
     @precision.setter
     def precision(self, precision: Precision) -> None:
+        precision = precision.with_blocks_for(self.geometry)
         scheme = precision.weight_scheme
         for each in filter(None, (scheme, precision.input_scheme)):
             require_usable(each)
-        size = scheme.group_size
+        size = None if scheme.scale_format else scheme.group_size
         channels = self.geometry.in_channels // self.geometry.groups
         if size and channels < size:
             precision = replace(precision, weights=replace(scheme, per="channel"))
@@ -122,9 +124,16 @@ class QuantLayer(Wrapper, Leaf):
         del self.output_shift  # It may be a plain number so far, whose name a buffer could not take.
         self.register_buffer("output_shift", shifts)
 
+    @property
+    def rotation(self) -> BlockRotation | None:
+        """A copy of the module through which the layer's input has passed, ahead of any `input_factors`."""
+        return getattr(self, "input_rotation", None)
+
     def float_rows(self) -> tuple[Tensor, Tensor]:
         """The weight matrix and bias before any rounding."""
         rows, bias = folded(self.layer, self.norm)
+        if self.rotation:
+            rows, bias = self.rotation.absorbed(self.geometry, rows, bias)
         rows = self.geometry.scale_inputs(rows, self.input_factors).div_(self.output_factors[:, None])
         return rows, (bias + self.output_shift) / self.output_factors
 
@@ -216,7 +225,10 @@ class QuantLayer(Wrapper, Leaf):
 
     def from_master(self, x: Tensor) -> Tensor:
         """The float result of a Linear, computed without a copy of its weights."""
-        y = F.linear(x * self.input_factors, self.layer.weight, self.layer.bias)
+        x = x * self.input_factors
+        if self.rotation:
+            x = self.rotation.undo(x)
+        y = F.linear(x, self.layer.weight, self.layer.bias)
         # A compiler cannot branch on the values of the factors.
         if self.is_shifted or torch.compiler.is_compiling() or (self.output_factors != 1).any():
             return (y + self.output_shift) / self.output_factors

@@ -179,4 +179,5 @@ class DynamicQuantizer(ActivationQuantizer):
 
 def mixes_samples(student: nn.Module) -> bool:
     """Whether a scale comes from a whole batch, so that a sample's result depends on the others."""
-    return any(isinstance(each, DynamicQuantizer) and each.scheme.per == "tensor" for each in student.modules())
+    schemes = [each.scheme for each in student.modules() if isinstance(each, DynamicQuantizer)]
+    return any(scheme.per == "tensor" or scheme.has_tensor_scale for scheme in schemes)

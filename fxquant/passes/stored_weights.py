@@ -143,7 +143,8 @@ def _tied_head(embedding: Any, model: Captured) -> QuantLayer | None:
     layers = [op.module for op in all_ops(model) if isinstance(op.module, QuantLayer)]
     for layer in layers:
         scheme = layer.precision.weight_scheme
-        is_plain = layer.norm is None and scheme.format == IntFormat(8, signed=True) and scheme.quantizer is None
+        has_8_bits = scheme.bits == 8 if scheme.scale_format else scheme.format == IntFormat(8, signed=True)
+        is_plain = layer.norm is None and has_8_bits and scheme.quantizer is None
         if is_plain and torch.equal(layer.weight, embedding.weight):
             return layer
     return None

@@ -14,6 +14,7 @@ from torch import nn
 
 import fxquant.nn
 from fxquant import formats
+from fxquant.formats.floats import WideFloatFormat
 from fxquant.graph import nodes
 from fxquant.graph.calls import Call
 from fxquant.graph.layers import Geometry
@@ -30,6 +31,7 @@ _OWN: tuple[Any, ...] = (
     *(nodes.guard, nodes.guard_eval_mode, nodes.unpack, nodes.part_of, nodes.by_mode, nodes.when_training),
     *(nodes.Assemble, nodes.Observer, nodes.FrozenBatchNorm, Scope, Call, Geometry, Spread),
     *(formats.PairLimit, formats.Scheme, FixedRange, Kernel, Target),
+    *(formats.ExponentFormat, formats.FloatFormat, formats.TableFormat, WideFloatFormat),
     *(formats.Precision, formats.quant_max, formats.decode_float8, formats.round_through),
     *filter(inspect.isclass, vars(fxquant.nn).values()),
 )
