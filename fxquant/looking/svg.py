@@ -76,6 +76,8 @@ def _texts(box: Box, row: Row, block_name: str) -> tuple[str, str]:
 
 def _title(block: Block) -> str:
     times = f"{len(block.names)} \N{MULTIPLICATION SIGN}"
+    if not block.are_equal:
+        times += " similar"
     first, last = block.names[0], block.names[-1]
     if first == last:
         return times
@@ -84,11 +86,13 @@ def _title(block: Block) -> str:
 
 
 def _legend(boxes: list[Box], blocks: list[Block]) -> list[str]:
-    if all(row.noise is None for box in boxes for row in box.rows):
-        return []
-    lines = ["Orange: the layer's share of the noise in the outputs."]
-    if blocks:
-        lines.append("A folded layer shows its worst repeat.")
+    lines = []
+    if not all(block.are_equal for block in blocks):
+        lines.append("Similar blocks differ in sizes or in outer edges.")
+    if any(row.noise is not None for box in boxes for row in box.rows):
+        lines.append("Orange: the layer's share of the noise in the outputs.")
+        if blocks:
+            lines.append("A folded layer shows its worst repeat.")
     return lines
 
 

@@ -85,6 +85,36 @@ def test_folding_hides_no_edge_that_leaves_a_block():
     assert elements(drawing, "block")
 
 
+def test_the_levels_of_a_unet_fold_and_keep_their_skip_edge():
+    def forward(self, x):
+        skips = []
+        for down in self.downs:
+            skips.append(down(x))
+            x = skips[-1].sin().cos()
+        for up in self.ups:
+            x = up(torch.cat([x, skips.pop()], 1)).exp()
+        return x
+
+    downs = nn.ModuleList(conv(width, width + 1) for width in (3, 4, 5, 6))
+    ups = nn.ModuleList(conv(2 * width, width - 1) for width in (7, 6, 5, 4))
+    drawing = draw(fq.capture(Net(forward, downs=downs, ups=ups), X))
+    assert drawing.svg.count("4 \N{MULTIPLICATION SIGN} similar") == 2 and "Similar blocks differ" in drawing.svg
+    assert boxes(drawing)[0] == ["downs.0, downs.1, downs.2, downs.3"] and len(boxes(drawing)) == 6
+    assert len(elements(drawing, "edge")) == 7 + 1
+
+
+def test_a_dense_block_folds():
+    def forward(self, x):
+        features = [x]
+        for layer in self.layers:
+            features.append(layer(torch.cat(features, 1).sin()))
+        return torch.cat(features, 1)
+
+    layers = nn.ModuleList(conv(3 + index, 1) for index in range(9))
+    drawing = draw(fq.capture(Net(forward, layers=layers), X))
+    assert "9 \N{MULTIPLICATION SIGN} similar" in drawing.svg and len(boxes(drawing)) == 4
+
+
 def test_the_graphs_below_an_opaque_module_are_drawn():
     gate = Net(lambda self, x: self.body(x) if x.sum() > 0 else x, body=nn.Sequential(conv(3), nn.ReLU()))
     drawing = draw(fq.capture(gate, X), "body")
