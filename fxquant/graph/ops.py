@@ -183,7 +183,7 @@ class Op:
         """The tensors that the call is given, with or without those that the op's row names as options."""
         args, kwargs = self.node.args, self.node.kwargs
         if not kwargs and len(args) == 1 and isinstance(args[0], fx.Node):
-            return [args[0]] if _may_hold_tensors(args[0]) else []
+            return [args[0]] if may_hold_tensors(args[0]) else []
         names = sorted(kwargs.keys() - {"out"}, key=lambda name: (_keyword_rank(name), list(kwargs).index(name)))
         if not with_options and (self.row.options or self.has(Trait.IGNORES_VALUES_OF_OTHER)):
             args = args[:1]
@@ -273,14 +273,14 @@ def _keyword_rank(name: str) -> int:
     return TENSOR_KEYWORDS.index(name) if name in TENSOR_KEYWORDS else len(TENSOR_KEYWORDS)
 
 
-def _may_hold_tensors(node: fx.Node) -> bool:
+def may_hold_tensors(node: fx.Node) -> bool:
     if "bases" in node.meta:
         return bool(node.meta["bases"])
     return not reads_only_size(node) and not is_mode_flag(node)
 
 
 def _tensor_nodes(arguments: list[Any]) -> list[fx.Node]:
-    return [node for node in nodes_in(arguments) if _may_hold_tensors(node)]
+    return [node for node in nodes_in(arguments) if may_hold_tensors(node)]
 
 
 def ops(graph: fx.GraphModule, prefix: str = "") -> list[Op]:

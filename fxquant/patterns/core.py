@@ -138,6 +138,10 @@ class Pattern:
     def offered_names(self) -> list[str]:
         return [name for part in self.parts() for name in part.offered_names()]
 
+    def input_names(self) -> Sequence[str]:
+        """The captures that a replacement of the whole match is called with first."""
+        return ()
+
     def __call__(self, name: str) -> "Pattern":
         if not isinstance(name, str) or not name:
             raise ConfigError(f"a pattern is called with the name of its capture, not {name!r}; operands go in .of()")
@@ -199,7 +203,7 @@ def _with_operands(
 
 
 def _orders(op: Op, sources: Sequence[fx.Node]) -> list[Sequence[fx.Node]]:
-    can_swap = len(set(sources)) == 2 and op.has(Trait.COMMUTATIVE)
+    can_swap = len(set(sources)) == 2 and op.has(Trait.COMMUTATIVE) and op.node.kwargs.get("alpha", 1) == 1
     return [sources, sources[::-1]] if can_swap else [sources]
 
 
@@ -287,6 +291,9 @@ class RefinedPattern(Pattern):
 
     def parts(self) -> Sequence[Pattern]:
         return (self.inner, *self.operands)
+
+    def input_names(self) -> Sequence[str]:
+        return () if self.operands else self.inner.input_names()
 
     def names(self) -> list[str]:
         return [self.name, *super().names()] if self.name else super().names()

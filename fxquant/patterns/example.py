@@ -41,6 +41,7 @@ class ExampleStep:
     operation: Any
     atom: OpPattern
     is_layer: bool
+    """Whether it has weights of its own, and so matches whatever its sizes and settings are."""
     arguments: dict[Any, Any] = field(default_factory=dict)
     has_axes: bool = False
     known_calls: dict[Any, list[list[tuple[Any, int]]]] = field(default_factory=dict)
@@ -129,7 +130,7 @@ def _compare(wanted: ExampleStep | ExampleValue, op: Op, bound: _Bound) -> list[
     orders = _compare_arguments(wanted, op)
     if not orders:
         return Miss(op, None, f"has other arguments than the example's `{wanted.atom.text}`")
-    if form and len(set(args)) == len(args):
+    if form and sorted(args) == sorted({node for _, node in orders[0]}):  # A size among them needs comparing anew.
         wanted.known_calls[form] = [[(part, args.index(node)) for part, node in order] for order in orders]
     return orders
 
@@ -157,10 +158,8 @@ def _compare_arguments(wanted: ExampleStep, op: Op) -> list[_Pairs]:
         rank = len(op.at(tensors[0]).shape or ()) if tensors else None
         expected, given = (with_axes_from_front(each, wanted.operation, rank) for each in (expected, given))
     reads_integers = any(op.at(node).dtype is not None and not op.at(node).is_float for node in op.node.all_input_nodes)
-    if reads_integers and _number_types(expected) != _number_types(
-        given
-    ):  # `mask * 1.0` is a float, unlike `mask * 1`.
-        return []
+    if reads_integers and _number_types(expected) != _number_types(given):
+        return []  # `mask * 1.0` is a float, unlike `mask * 1`.
     candidates = [given]
     if wanted.operation in ("add", "mul", "maximum", "minimum") and given.get("alpha", 1) == 1 and "other" in given:
         candidates.append(given | {"input": given["other"], "other": given["input"]})
@@ -297,12 +296,11 @@ def _step(op: Op, parts: dict[fx.Node, Any]) -> ExampleStep:
     operation = operation_of(op)
     types = () if op.module is None else (type(op.module),)
     atom = OpPattern(lambda found: operation_of(found) == operation, f"a {op.kind}", module_types=types, text=op.kind)
-    step = ExampleStep(_capture_name(op.node), operation, atom, is_layer(op, operation))
-    for name, argument in arguments_of(op, operation).items():
-        part = fx.node.map_arg(argument, parts.__getitem__)
-        is_own_weight = step.is_layer and name != "input" and isinstance(part, ExampleValue) and part.is_stored
-        if not is_own_weight:
-            step.arguments[name] = part
+    arguments = {name: fx.node.map_arg(each, parts.__getitem__) for name, each in arguments_of(op, operation).items()}
+    weights = [arguments[name] for name in ("weight", "bias") if name in arguments]
+    has_own_weights = is_layer(op, operation) and all(getattr(each, "is_stored", False) for each in weights)
+    step = ExampleStep(_capture_name(op.node), operation, atom, has_own_weights)
+    step.arguments = {"input": arguments["input"]} if has_own_weights else arguments
     step.has_axes = operation == "permute" or any("dim" in str(name) for name in step.arguments)
     return step
 

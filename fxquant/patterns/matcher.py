@@ -4,20 +4,20 @@ Second readers, shared modules, hooks and in-place writes are dealt with here, s
 """
 
 import copy
-import operator
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from fxquant.errors import Error, PassError, summary
 from fxquant.graph.dataflow import is_mode_flag, readers, reads_only_size, writes_in_place
-from fxquant.graph.module import Captured, regions
-from fxquant.graph.nodes import guard
+from fxquant.graph.module import Captured, fetch, regions
 from fxquant.graph.ops import Op, ops
 from fxquant.patterns.core import Capture, Found, Search
+from fxquant.patterns.inner_sizes import inner_sizes
 from fxquant.patterns.ordering import inputs_of, insertion_point, late_sources, why_not_movable
 from fxquant.patterns.rules import Outcome, Replace, Rule, Skip, accept, as_rules
 from fxquant.patterns.snapshot import Snapshot
@@ -47,19 +47,6 @@ class Match:
 
     def __repr__(self) -> str:
         return f"{self.kind}: {', '.join(self.names)}"
-
-
-def length_checks(node: fx.Node) -> list[fx.Node]:
-    """The nodes, in graph order, that only guard the length of a tuple, as capture does for `a, b = x.chunk(2)`."""
-    checks: set[fx.Node] = set()
-    pending = [user for user in node.users if user.target is len and node.meta.get("shape") is None]
-    while pending:
-        check = pending.pop()
-        if check.target not in (len, operator.eq, guard):
-            return []
-        checks.add(check)
-        pending += check.users
-    return sorted(checks)
 
 
 class Matcher:
@@ -105,61 +92,73 @@ class Matcher:
         return matches[::-1]
 
     def _try(self, rule: Rule, found: Found) -> Match | Skip:
-        # A rule may edit what it gets. So it gets fresh ops, with a copy of any module that is also used elsewhere.
+        members = sorted({op.node: op for op in found.ops}.values(), key=lambda op: op.node)
         is_bare = rule.function is accept
-        own = {op.node: op if is_bare else op.at(op.node) for op in sorted(found.ops, key=lambda op: op.node)}
-        members = list(own.values())
         if hazard := self._hazard(members, found.results, is_only_finding=is_bare):
             return hazard
-        for op in members:
-            if not is_bare and op.module is not None and self._uses[op.node.target] > 1:
-                op.module = copy.deepcopy(op.module)
-        captures: dict[str, Capture] = dict.fromkeys(rule.parameter_names)
-        for name, capture in (found.offered | found.captures).items():
-            captures[name] = _with_own_ops(capture, own)
         if is_bare:
-            return Match(rule, members, captures, [])
+            return Match(rule, members, _captures(rule, found, members), [])
+        return self._call(rule, found, members, tied=set())
+
+    def _call(self, rule: Rule, found: Found, members: list[Op], tied: set[Tensor]) -> Match | Skip:
+        """A rule may edit what it gets. So it gets fresh ops, with a copy of any module that is also used elsewhere.
+
+        A module whose weight is only tied to another's stays tied, unless the rule turns out to edit that weight.
+        """
+        own = [op.at(op.node) for op in members]
+        for op in own:
+            is_tied = bool(tied) and not tied.isdisjoint(_tensors_of(op))
+            if op.module is not None and (self._uses[op.node.target] > 1 or is_tied):
+                op.module = copy.deepcopy(op.module)
+        captures = _captures(rule, found, own)
         # No built-in rule edits and then declines, and the rules of this package never edit.
         is_trusted = rule.comes_from("fxquant" if self.keeps_edits else "fxquant.patterns")
-        snapshot = Snapshot([] if is_trusted else [*members, *_ops_in(list(captures.values()))])
+        snapshot = Snapshot([] if is_trusted else [*own, *_ops_in(list(captures.values()))])
         try:
             outcome = rule.function(**{name: captures[name] for name in rule.parameter_names})
         except Exception as error:
             snapshot.restore()
             if isinstance(error, Error):
                 raise
-            raise PassError(f"rule `{rule}` failed on {members}: {summary(error)}") from error
+            raise PassError(f"rule `{rule}` failed on {own}: {summary(error)}") from error
         if isinstance(outcome, Skip) or not self.keeps_edits:
             snapshot.restore()
+        elif not tied and (edited := {x for x in snapshot.edited_tensors() if self._holders[x] > 1}):
+            snapshot.restore()
+            return self._call(rule, found, members, tied=edited)
         if isinstance(outcome, Skip):
             return outcome
-        return Match(rule, members, captures, _replacements(rule, outcome, members), list(found.arguments))
+        return Match(rule, own, captures, _replacements(rule, outcome, own), list(found.arguments))
+
+    @cached_property
+    def _holders(self) -> Counter[Tensor]:
+        """For each parameter and buffer, under how many names the graph's nodes reach it."""
+        by_target = {op.node.target: op for op in self.ops if op.node.op in ("call_module", "get_attr")}
+        return Counter(x for op in by_target.values() for x in _tensors_of(op))
 
     def _hazard(self, members: list[Op], results: tuple[fx.Node, ...], *, is_only_finding: bool) -> Skip | None:
         """Other ops may read the last member and the `results`, but no other member."""
-        nodes, last = [op.node for op in members], members[-1]
-        inside, readable = set(nodes), {last.node, *results}
-        anchor = insertion_point(nodes)
+        last = members[-1]
+        readable = {last.node, *results}
+        sizes = inner_sizes(members, readable)
         for op in members:
             if op.has_hooks:
                 return Skip(f"`{op.name}` has hooks; use fxquant.capture, which traces them", op)
             if op.node in readable:
                 continue
-            outside = [user for user in op.node.users if user not in inside and user not in length_checks(op.node)]
-            if outside and is_only_finding:
-                outside = [user for user in outside if not reads_only_size(user)]
-            elif op.shape and op.shape == last.shape:
-                # A later reader of the size alone can read it from the replacement.
-                outside = [user for user in outside if not (reads_only_size(user) and user > anchor)]
-            if outside:
+            users = readers(op.node) if is_only_finding else op.node.users
+            if outside := [user for user in users if not sizes.serves(user)]:
                 follower = next((other for other in members if other.node in op.node.users), op)
                 reader = "the model's output" if outside[0].op == "output" else f"`{op.at(outside[0]).name}`"
+                if reads_only_size(outside[0]):
+                    reason = f"{reader} reads a size of `{op.name}` that no input or result of the group has"
+                    return Skip(reason, follower)
                 return Skip(f"the output of `{op.name}` also feeds {reader}", follower)
         if len(readable) > 1 and not is_only_finding:
-            late = late_sources(nodes, inputs_of(nodes))
-            if reason := why_not_movable(self.graph, late, nodes):
+            late = late_sources(sizes.nodes, inputs_of(sizes.nodes))
+            if reason := why_not_movable(self.graph, late, sizes.nodes):
                 return Skip(reason, last)
-        return self._write_hazard(members, anchor) if len(members) > 1 else None
+        return self._write_hazard(members, insertion_point(sizes.nodes)) if len(members) > 1 else None
 
     def _write_hazard(self, members: list[Op], anchor: fx.Node) -> Skip | None:
         """A replacement reads all its inputs at one moment, and writes to none."""
@@ -182,6 +181,23 @@ class Matcher:
 
 def _has_other_readers(written: Any, inputs: set[fx.Node]) -> bool:
     return written in inputs and len(readers(written)) > 1
+
+
+def _tensors_of(op: Op) -> Iterator[Tensor]:
+    """The parameters and buffers of the module that `op` calls, or the tensor that it fetches."""
+    if op.module is not None:
+        yield from op.module.parameters()
+        yield from op.module.buffers()
+    elif op.node.op == "get_attr" and isinstance(stored := fetch(op.graph, str(op.node.target)), Tensor):
+        yield stored
+
+
+def _captures(rule: Rule, found: Found, members: list[Op]) -> dict[str, Capture]:
+    own = {op.node: op for op in members}
+    captures: dict[str, Capture] = dict.fromkeys(rule.parameter_names)
+    for name, capture in (found.offered | found.captures).items():
+        captures[name] = _with_own_ops(capture, own)
+    return captures
 
 
 def _with_own_ops(capture: Capture, own: dict[fx.Node, Op]) -> Capture:

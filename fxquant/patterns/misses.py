@@ -14,6 +14,8 @@ from fxquant.patterns.rules import Rule, as_rules, module_types
 
 _ATTEMPTS_FOR_EACH_OP = 200
 """A pattern with many branches can miss in countless ways, and the longest ways come first."""
+_MOST_LISTED = 5
+"""A longer list of the ops that a pattern wants says less than the pattern itself."""
 
 
 class UnmatchedRuleWarning(UserWarning):
@@ -56,8 +58,10 @@ def _progress(attempt: Found) -> float:
 
 
 def _nothing_fits(rule: Rule) -> str:
-    wanted = " or ".join(dict.fromkeys(atom.wanted for atom in rule.pattern.atoms() if atom.is_consumed))
-    return f"no op is {wanted}" if wanted else "its pattern holds no operation"
+    wanted = dict.fromkeys(atom.wanted for atom in rule.pattern.atoms() if atom.is_consumed)
+    if len(wanted) > _MOST_LISTED:
+        return f"no op fits any part of `{rule.pattern}`"
+    return f"no op is {' or '.join(wanted)}" if wanted else "its pattern holds no operation"
 
 
 def _first_miss(attempt: Found) -> str:

@@ -1,7 +1,7 @@
 """Patterns for the blocks that many models share. A rule takes whichever of their captures it needs."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch.nn.functional as F
@@ -23,6 +23,11 @@ class ReadyPattern(Pattern):
 
     inner: Pattern
     inputs: tuple[str, ...] = ("x",)
+    distinct: tuple[tuple[str, str], ...] = ()
+    """Pairs of captures that must not be one op."""
+
+    def input_names(self) -> Sequence[str]:
+        return self.inputs
 
     def atoms(self) -> list[OpPattern]:
         return self.inner.atoms()
@@ -32,8 +37,10 @@ class ReadyPattern(Pattern):
 
     def fits(self, end: Op, search: Search) -> Iterator[Found]:
         for found in self.inner.fits(end, search):
-            inputs = [found.captures.get(name) for name in self.inputs]
-            feeds = tuple(source.node for source in inputs if isinstance(source, Op))
+            nodes = {name: each.node for name, each in found.captures.items() if isinstance(each, Op)}
+            if any(first in nodes and nodes[first] is nodes.get(second) for first, second in self.distinct):
+                continue
+            feeds = tuple(nodes[name] for name in self.inputs if name in nodes)
             yield replace(found, captures={}, offered=found.captures, feeds=feeds or found.feeds)
 
 
@@ -66,7 +73,15 @@ def _times(number: float) -> Pattern:
 def _is_global_pool(found: Op) -> bool:
     if found.kind not in ("mean", "adaptive_avg_pool", "avg_pool"):
         return False
-    return found.shape is None or all(size == 1 for size in found.shape[2:])
+    return found.shape is None or sum(size > 1 for size in found.shape[1:]) <= 1  # Channels may come last.
+
+
+def _is_over_last_axis(softmax: Op) -> bool:
+    return softmax.shape is None or softmax.option("dim") in (-1, len(softmax.shape) - 1)
+
+
+def _is_padding(found: Op) -> bool:
+    return found.kind == "pad" or found.kind.startswith(("ZeroPad", "ConstantPad", "ReflectionPad", "ReplicationPad"))
 
 
 def _is_pointwise(found: Op) -> bool:
@@ -100,38 +115,48 @@ _reshapes = repeat(OpPattern(_only_reshapes, "a reshape"), at_least=0)
 _cast = optional(OpPattern(_is_cast, "a cast"))
 
 
+def _activation(name: str) -> Pattern:
+    """One of torch's activations, or one that is written out."""
+    return activation(name) | written_gelu(name) | _written_silu(name)
+
+
 def _attention() -> Pattern:
     query, key, values = value("query"), value("key"), value("value")
     fused = op(F.scaled_dot_product_attention)("fused")
-    product = _kind("matmul", "bmm")
-    scores = product("scores").of(query, key >> optional(_kind("transpose")))
+    product = _kind("matmul", "bmm", "einsum")
+    keys = key >> optional(_kind("transpose")("transpose"))
+    scores = product("scores").of(query, keys) | _kind("baddbmm")("scores").of(value("mask"), query, keys)
     adjusted = scores >> repeat(OpPattern(_adjusts_scores, "a scale or a mask"), at_least=0)
-    weights = adjusted >> _kind("softmax")("softmax") >> _reshapes
-    return fused.of(query, key, values) | fused.of(query, key, values, value("mask")) | product.of(weights, values)
+    weights = adjusted >> _kind("softmax")("softmax").where(_is_over_last_axis) >> _reshapes
+    written = product.of(weights, values) | product.of(values, weights >> _kind("transpose"))
+    return fused.of(query, key, values) | fused.of(query, key, values, value("mask")) | written
 
 
 def _gated_mlp() -> Pattern:
-    act = activation("act") | written_gelu("act")
+    act = _activation("act")
     apart = mul.of(_x >> linear("gate") >> act, _x >> linear("up"))
-    half = _x >> linear("gate_up") >> _kind("chunk", "split") >> _kind("getitem")
-    norm = optional(_kind("layer_norm")("norm"))
-    return (apart | mul.of(half >> act, half)) >> _idle >> norm >> linear("down")
+    halves, half = _x >> linear("gate_up") >> _kind("chunk", "split"), _kind("getitem")
+    together = mul.of(halves >> half("gate_half") >> act, halves >> half("up_half"))
+    return (apart | together) >> _idle >> optional(_kind("layer_norm")("norm")) >> linear("down")
 
 
 def _squeeze_excite() -> Pattern:
     pooled = _x >> OpPattern(_is_global_pool, "a global average")("pool") >> _reshapes
-    reduced = pooled >> layer("reduce") >> optional(batch_norm("norm")) >> _idle >> activation("act")
-    gate = reduced >> layer("expand") >> _reshapes >> _kind("sigmoid", "hardsigmoid")("gate") >> _reshapes
-    return mul.of(_x, gate)
+    reduced = pooled >> layer("reduce") >> optional(batch_norm("norm")) >> _idle >> _activation("act")
+    written_hardsigmoid = _by("add", 3) >> _kind("relu6") >> _times(1 / 6)("gate")
+    gate = _kind("sigmoid", "hardsigmoid")("gate") | written_hardsigmoid
+    return mul.of(_x, reduced >> layer("expand") >> _reshapes >> gate >> _reshapes)
 
 
 def _inverted_residual() -> Pattern:
     def unit(name: str, test: Callable[[Op], bool]) -> Pattern:
-        return optional(_kind("pad")) >> conv(name).where(test) >> optional(batch_norm(f"{name}_norm")) >> _idle
+        padding = optional(OpPattern(_is_padding, "a padding"))
+        return padding >> conv(name).where(test) >> optional(batch_norm(f"{name}_norm")) >> _idle
 
-    expanded = _x >> unit("expand", _is_pointwise) >> activation("expand_act")
-    filtered = expanded >> unit("depthwise", _is_depthwise) >> activation("depthwise_act") >> _idle
-    branch = filtered >> optional(squeeze_excite("excite")) >> unit("project", _is_pointwise)
+    expanded = _x >> unit("expand", _is_pointwise) >> _activation("expand_act") >> _idle
+    filtered = expanded >> unit("depthwise", _is_depthwise)
+    act, excite = _activation("depthwise_act") >> _idle, squeeze_excite("excite")
+    branch = filtered >> (act >> optional(excite) | excite >> act) >> unit("project", _is_pointwise)
     return add("add").of(branch, _x) | branch
 
 
@@ -156,13 +181,14 @@ def _gelu() -> Pattern:
     return mul.of(_x >> half, step) | mul.of(_x, step >> half) | mul.of(_x, step) >> half
 
 
+_written_silu = ReadyPattern(mul.of(_x, _x >> _kind("sigmoid")), text="written_silu")
 written_gelu = ReadyPattern(_gelu(), text="written_gelu")
 """GELU written out with `erf` or with `tanh`."""
 written_rms_norm = ReadyPattern(_rms_norm(), text="written_rms_norm")
 """`x * rsqrt(mean(x ** 2) + eps)`, with its casts and its weight."""
 attention = ReadyPattern(_attention(), ("query", "key", "value"), text="attention")
 """`softmax(query @ key.T) @ value` with its scale and mask, or `F.scaled_dot_product_attention`."""
-gated_mlp = ReadyPattern(_gated_mlp(), text="gated_mlp")
+gated_mlp = ReadyPattern(_gated_mlp(), distinct=(("gate", "up"), ("gate_half", "up_half")), text="gated_mlp")
 """`down(act(gate(x)) * up(x))`, where one Linear may compute both `gate` and `up`."""
 squeeze_excite = ReadyPattern(_squeeze_excite(), text="squeeze_excite")
 """`x * gate(expand(act(reduce(pool(x)))))`."""

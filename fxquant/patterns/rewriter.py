@@ -15,9 +15,10 @@ from fxquant.graph.dataflow import readers, writes_in_place
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured, Scope, join, regions, shallow_copy
 from fxquant.graph.nodes import Leaf
-from fxquant.graph.ops import Op, all_ops
+from fxquant.graph.ops import Op, all_ops, may_hold_tensors
 from fxquant.internals.torch import ConvTransposeNd, child_dict
-from fxquant.patterns.matcher import Match, Matcher, length_checks
+from fxquant.patterns.inner_sizes import inner_sizes, length_checks
+from fxquant.patterns.matcher import Match, Matcher
 from fxquant.patterns.ordering import inputs_of, insertion_point, late_sources, why_not_movable
 from fxquant.patterns.rules import Replace, Rule, as_rules
 from fxquant.patterns.settling import History, Patience
@@ -129,23 +130,50 @@ def _has_room(function: Callable[..., Any], count: int) -> bool:
     return True
 
 
-def _inputs(match: Match, module: nn.Module, replaced: list[Op], successors: dict[fx.Node, fx.Node]) -> list[fx.Node]:
+def _inputs(
+    match: Match, module: nn.Module, nodes: list[fx.Node], is_whole: bool, successors: dict[fx.Node, fx.Node]
+) -> list[fx.Node]:
     """What the module is called with. `successors` has the new node for each one that this round has replaced."""
-    inputs = inputs_of([op.node for op in replaced])
-    if match.arguments and len(replaced) == len(match.ops):
+    at = match.ops[0].at
+    inputs = inputs_of(nodes)
+    if match.arguments and is_whole:
         arguments = [successors.get(node, node) for node in match.arguments]
-        others = [replaced[0].at(node) for node in inputs if node not in arguments]
+        others = [at(node) for node in inputs if node not in arguments]
         if all(other.shape is None or other.is_constant for other in others) and _takes(module, len(arguments)):
             return arguments
-    if len(inputs) > 1 and not _takes(module, len(inputs)):
-        return [source for source in inputs if not replaced[0].at(source).is_constant] or inputs[:1]
-    return inputs
+    names = match.rule.pattern.input_names() if is_whole else ()
+    first = [successors.get(match[name].node, match[name].node) for name in names]
+    if first and set(first).issubset(inputs):  # The user may have given one of the names to another op.
+        inputs = first + [node for node in inputs if node not in first]
+        tensors = [node for node in inputs if may_hold_tensors(node)]
+        if _takes(module, len(tensors)):
+            return tensors
+    if len(inputs) <= 1 or _takes(module, len(inputs)):
+        return inputs
+    varying = [node for node in inputs if node in first or not at(node).is_constant]
+    if not _takes(module, len(varying)):
+        varying = [node for node in varying if may_hold_tensors(node)]
+    return varying or inputs[:1]
+
+
+def _free_inner_sizes(match: Match, replaced: list[Op], wanted: list[fx.Node]) -> list[fx.Node]:
+    """Make other ops read inner sizes from an input or a result. Return all the nodes that the replacement retires."""
+    sizes = inner_sizes(replaced, wanted)
+    for op in replaced:
+        if op.node in wanted:
+            continue
+        for user in list(op.node.users):
+            if not sizes.serves(user):  # The matcher has seen to it for the whole match, but not for a part.
+                raise PassError(f"rule `{match.rule}` cannot replace {replaced}: `{user}` needs the size of {op}")
+            if user in sizes.sources:
+                user.replace_input_with(op.node, sizes.sources[user])
+    return sizes.nodes
 
 
 def _read_outside(ops: Sequence[Op | None], nodes: list[fx.Node]) -> list[fx.Node]:
     inside = set(nodes)
     listed = dict.fromkeys(op.node for op in ops if op is not None)
-    return [node for node in listed if not inside.issuperset(readers(node))] or nodes[-1:]
+    return [node for node in listed if not inside.issuperset(set(readers(node)) - length_checks(node))] or nodes[-1:]
 
 
 def _trial_result(module: nn.Module, inputs: list[Op]) -> Any:
@@ -183,10 +211,7 @@ def _parts(call: fx.Node, wanted: list[fx.Node], anchor: fx.Node) -> list[fx.Nod
     """A node for each item of the tuple that `call` returns."""
     call.meta.update(shape=None, dtype=None)
     with call.graph.inserting_before(anchor):
-        parts = [call.graph.call_function(operator.getitem, (call, index)) for index in range(len(wanted))]
-    for part, original in zip(parts, wanted, strict=True):
-        part.meta = {key: original.meta[key] for key in ("shape", "dtype") if key in original.meta}
-    return parts
+        return [call.graph.call_function(operator.getitem, (call, index)) for index in range(len(wanted))]
 
 
 def _replace(
@@ -199,54 +224,73 @@ def _replace(
     successors: dict[fx.Node, fx.Node],
 ) -> list[fx.Node]:
     graph, module = editor.graph, replacement.module
-    nodes = [op.node for op in replaced]
-    inputs = _inputs(match, module, replaced, successors)
-    for node in nodes[:-1]:
-        for check in reversed(length_checks(node)):
-            graph.graph.erase_node(check)
-    wanted = _read_outside(replacement.ops or match.ops, nodes)
+    wanted = _read_outside(replacement.ops or match.ops, [op.node for op in replaced])
+    nodes = _free_inner_sizes(match, replaced, wanted)
+    inputs = _inputs(match, module, nodes, len(replaced) == len(match.ops), successors)
     if len(wanted) > 1:
         _make_room(match, graph, nodes, inputs)
     anchor = nodes[0] if len(wanted) > 1 else insertion_point(nodes)
     if inner:
-        parameters = inner.find_nodes(op="placeholder")
-        if len(parameters) != len(inputs):
-            name = type(module).__name__
-            raise PassError(f"{name} cannot be inlined on {len(inputs)} inputs: it takes {len(parameters)}")
-        returned, made = _inline(inner, target, dict(zip(parameters, inputs, strict=True)), anchor)
+        results, made = _insert_inlined(match, module, inner, target, inputs, wanted, anchor)
     else:
-        returned = editor.call(target, tuple(inputs), like=wanted[-1], before=anchor)
-        made = [returned]
-    if isinstance(returned, (tuple, list)):
-        _check_result_count(match, module, returned, wanted)
-        results = list(returned)
-    else:
-        results = [returned]
-        if len(wanted) > 1 or any(isinstance(capture, list) for capture in match.captures.values()):
-            trial = _trial_result(module, [replaced[0].at(node) for node in inputs])
-            if len(wanted) > 1 and trial is not None:
-                _check_result_count(match, module, trial, wanted)
-            is_tuple_for_tensor = isinstance(trial, (tuple, list)) and wanted[0].meta.get("shape") is not None
-            if len(wanted) > 1 or is_tuple_for_tensor:
-                results = _parts(returned, wanted, anchor)
-                made += results
-    declined = {name: reason for op in replaced for name, reason in op.declined.items()}
-    for node in made:
-        node.meta.update({key: nodes[0].meta[key] for key in ("owner", "source") if key in nodes[0].meta})
-    if made:
-        made[0].meta["declined"] = declined
-        if len(made) == 1 and replacement.ops:  # The rest of the group is still there.
-            made[0].meta["group"] = nodes[0].meta["group"]
-    new = dict(zip(wanted, results, strict=True))
-    for node in wanted:
-        if writes_in_place(graph, node) and node.args[0] in inputs:
-            new[node] = _write_back(node, new[node])
-    successors.update(new)
+        call = editor.call(target, tuple(inputs), like=wanted[-1], before=anchor)
+        parts = _parts(call, wanted, anchor) if _returns_tuple(match, module, inputs, wanted) else []
+        results, made = parts or [call], [call, *parts]
+    _hand_on_notes(replaced, made, is_part=bool(replacement.ops))
+    for node, result in zip(wanted, results, strict=True):
+        for key in node.meta.keys() & {"shape", "dtype"}:  # The next match of this round may read them.
+            result.meta.setdefault(key, node.meta[key])
+        is_write_to_input = writes_in_place(graph, node) and node.args[0] in inputs
+        successors[node] = _write_back(node, result) if is_write_to_input else result
+        node.replace_all_uses_with(successors[node])
     for node in reversed(nodes):
-        # The other nodes have no readers left, except of their size, which they share with the last result.
-        node.replace_all_uses_with(new.get(node, new[max(wanted)]))
         graph.graph.erase_node(node)
     return made
+
+
+def _insert_inlined(
+    match: Match,
+    module: nn.Module,
+    inner: fx.Graph,
+    target: str,
+    inputs: list[fx.Node],
+    wanted: list[fx.Node],
+    anchor: fx.Node,
+) -> tuple[list[fx.Node], list[fx.Node]]:
+    """The results of the module's graph `inner`, and all the new nodes."""
+    name, parameters = type(module).__name__, inner.find_nodes(op="placeholder")
+    if len(parameters) != len(inputs):
+        raise PassError(f"{name} cannot be inlined on {len(inputs)} inputs: it takes {len(parameters)}")
+    returned, made = _inline(inner, target, dict(zip(parameters, inputs, strict=True)), anchor)
+    if isinstance(returned, (tuple, list)):
+        _check_result_count(match, module, returned, wanted)
+        return list(returned), made
+    # The one node that the graph returns may still hold a tuple, as that of `split` does.
+    parts = _parts(returned, wanted, anchor) if _returns_tuple(match, module, inputs, wanted) else []
+    return parts or [returned], made + parts
+
+
+def _returns_tuple(match: Match, module: nn.Module, inputs: list[fx.Node], wanted: list[fx.Node]) -> bool:
+    """A module that stands for `siblings` may return a tuple even where only one of them is read."""
+    if len(wanted) == 1 and not any(isinstance(capture, list) for capture in match.captures.values()):
+        return False
+    trial = _trial_result(module, [match.ops[0].at(node) for node in inputs])
+    if len(wanted) == 1:
+        return isinstance(trial, (tuple, list)) and wanted[0].meta.get("shape") is not None
+    if trial is not None:
+        _check_result_count(match, module, trial, wanted)
+    return True
+
+
+def _hand_on_notes(replaced: list[Op], made: list[fx.Node], *, is_part: bool) -> None:
+    """The new nodes take the place of the old in the model's tree, and in the report."""
+    first = replaced[0].node.meta
+    for node in made:
+        node.meta.update({key: first[key] for key in ("owner", "source") if key in first})
+    if made:
+        made[0].meta["declined"] = {name: reason for op in replaced for name, reason in op.declined.items()}
+    if len(made) == 1 and is_part:  # The rest of the group is still there.
+        made[0].meta["group"] = first["group"]
 
 
 def _write_back(original: fx.Node, result: fx.Node) -> fx.Node:

@@ -25,7 +25,7 @@ class Skip:
 class Replace:
     """Put `module` in place of `ops`, by default the whole match. It is called with what flowed into them.
 
-    Constants are left out if its forward has no place for them.
+    Constants, and then sizes, are left out if its forward has no place for them.
     If several of `ops` are read by other ops, it returns a tuple with a result for each, in the order of `ops`.
     With `inline`, and for a `Sequential`, the module's forward becomes nodes that later rules can match.
     """

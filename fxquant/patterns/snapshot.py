@@ -27,6 +27,9 @@ class Snapshot:
         tensors = {value for value in values if isinstance(value, Tensor) and value.is_leaf}
         self._tensors = [(tensor, tensor.data, tensor.data.clone(), tensor.requires_grad) for tensor in tensors]
 
+    def edited_tensors(self) -> list[Tensor]:
+        return [tensor for tensor, _, values, _ in self._tensors if not _is_same(tensor.data, values)]
+
     def restore(self) -> None:
         for held, content in self._containers:
             held.clear()
@@ -35,8 +38,11 @@ class Snapshot:
             else:
                 held.update(content)
         for tensor, memory, values, requires_grad in self._tensors:
-            is_intact = memory.layout == torch.strided and torch.equal(memory, values)
-            if not is_intact:  # An expanded tensor would refuse even a write that changes nothing.
+            if not _is_same(memory, values):  # An expanded tensor would refuse even a write that changes nothing.
                 memory.copy_(values)
             tensor.data = memory
             tensor.requires_grad = requires_grad
+
+
+def _is_same(now: Tensor, before: Tensor) -> bool:
+    return now.layout == torch.strided and now.device == before.device and torch.equal(now, before)

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor
 
 from fxquant.graph.op_table import Trait, kind_of_spelling, same_operation
 from fxquant.graph.ops import Op
@@ -24,6 +24,11 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     "split": {"split_size_or_sections": None, "dim": 0},
     "unbind": {"dim": 0},
     "cumsum": {"dim": None},
+    "rmsnorm": {"normalized_shape": None, "weight": None, "eps": None},
+    "embedding": {
+        "weight": None, "padding_idx": None, "max_norm": None, "norm_type": 2.0, "scale_grad_by_freq": False,
+        "sparse": False,
+    },
     "glu": {"dim": -1},
     "softplus": {"beta": 1.0, "threshold": 20.0},
     "pixelshuffle": {"upscale_factor": None},
@@ -35,7 +40,7 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     **{name: {"other": None, "alpha": 1} for name in ("add", "sub")},
     **{name: {"other": None} for name in ("mul", "div", "matmul", "maximum", "minimum")},
 }
-"""The arguments after the input, with their defaults, for ops whose row in the op table names none."""
+"""The arguments after the input, with their defaults, for ops whose row in the op table names none, or too few."""
 _KEYWORD_SYNONYMS = {
     "x": "input", "tensors": "input", "query": "input", "axis": "dim", "keepdims": "keepdim", "mat2": "other",
 }
@@ -80,12 +85,10 @@ def arguments_of(op: Op, operation: Any) -> dict[Any, Any]:
         given["sizes" if is_sizes else _KEYWORD_SYNONYMS.get(name, name)] = argument
     if operation == "dropout":
         return {"input": given["input"]}
-    if is_layer(op, operation):
-        weights = [name for name in ("weight", "bias") if isinstance(given.get(name), fx.Node)]
-        return {name: given[name] for name in ("input", *weights)}
     found = dict(defaults) | _settings_of_module(op, defaults) | given
-    if op.has(Trait.SPATIAL):
+    if op.has(Trait.SPATIAL) or op.kind == "conv":
         found = {name: _one_for_all_axes(argument) for name, argument in found.items()}
+    if op.has(Trait.SPATIAL):
         found["return_indices"] = found.get("return_indices") or getattr(op.module, "return_indices", False)
         if "stride" in found and not found["stride"]:
             found["stride"] = found["kernel_size"]
@@ -93,7 +96,7 @@ def arguments_of(op: Op, operation: Any) -> dict[Any, Any]:
 
 
 def is_layer(op: Op, operation: Any) -> bool:
-    """Whether the op has weights, and so matches whatever its sizes and settings are."""
+    """Whether the op is of a kind that has weights."""
     return op.kind == "conv" or operation in _LAYERS
 
 

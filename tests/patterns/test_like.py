@@ -134,3 +134,18 @@ def test_an_example_may_unpack_a_tuple_and_cast():
 def test_sizes_and_numbers_match_only_what_computes_the_same_at_any_size(example, function, count):
     graph = fq.capture(Net(lambda _, x: function(x)), torch.randn(2, 4, 4))
     assert len(fq.patterns.find_matches(graph, fq.patterns.like(example))) == count
+
+
+def test_a_layer_whose_weight_is_an_argument_must_have_the_same_bias_and_settings():
+    def matches(example, function):
+        model = Net(lambda _, x: function(x, x.exp()[:, :, :1], x[:, 0, 0]))
+        return len(p.find_matches(fq.capture(model, X), p.like(example)))
+
+    assert matches(lambda x, w: F.conv1d(x, w), lambda x, w, b: F.conv1d(x, w, None, (1,)))
+    assert not matches(lambda x, w: F.conv1d(x, w), lambda x, w, b: F.conv1d(x, w, stride=2))
+    assert not matches(lambda x, w: F.conv1d(x, w), lambda x, w, b: F.conv1d(x, w, b))
+
+
+def test_a_size_is_compared_at_every_match_of_a_graph_without_an_example():
+    graph = torch.fx.symbolic_trace(lambda x: (x / x.sum(), x / x.size(0), x / x.exp()))
+    assert len(p.find_matches(graph, p.like(lambda x: x / x.size(0)))) == 1

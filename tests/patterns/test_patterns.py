@@ -170,6 +170,23 @@ def test_weights_stay_tied_through_a_rule():
     assert result.get_submodule("0").weight is result.get_submodule("1").weight
 
 
+def test_an_edit_of_a_tied_weight_does_not_reach_the_other_layer():
+    @p.rule(p.conv("c") >> p.op(torch.neg))
+    def absorb_sign(c):
+        for parameter in c.module.parameters():
+            parameter.data.neg_()
+        return c.module
+
+    model = Net(lambda self, x: self.second(self.first(x).neg()), first=conv(3, 3), second=conv(3, 3)).eval()
+    model.second.weight = model.first.weight
+    assert_equivalent(model, Rewrite(absorb_sign)(fq.capture(model, images())), images())
+
+
+def test_the_operands_of_a_scaled_sum_keep_their_order():
+    model = Net(lambda _, x: torch.add(x.exp(), x.relu(), alpha=2))
+    assert kinds(model, p.op(torch.add).of(p.value, p.relu)) and not kinds(model, p.op(torch.add).of(p.relu, p.value))
+
+
 def test_a_write_between_the_ops_of_a_group_is_respected():
     class ConvPlus(fq.Leaf):
         def __init__(self, layer):
