@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.errors import DataError, unless_out_of_memory
-from fxquant.graph.state import in_full_precision, isolated, preserved
+from fxquant.graph.state import isolated, preserved
 from fxquant.graph.trees import map_tensors, tensors_in, with_tensors
 
 BatchAxes = tuple[int | None, ...]
@@ -53,7 +53,7 @@ class Call:
         if function is None and isinstance(module, fx.GraphModule):
             # fx's own __call__ prints a traceback when it fails, even if the error is caught.
             function = functools.partial(nn.Module.__call__, module)
-        with isolated(seed=0), preserved(module.modules()), in_full_precision(), torch.no_grad():
+        with isolated(seed=0), preserved(module.modules()), torch.no_grad():
             return map_tensors(torch.clone, self.on(function or module))
 
     def batch_sizes(self, axes: BatchAxes) -> list[int]:

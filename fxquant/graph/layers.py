@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxquant.internals.torch import ConvNd, conv_padding
+from fxquant.internals.torch import ConvNd, conv_padding, convolution_without_tf32
 
 WEIGHTED = (ConvNd, nn.Linear)
 
@@ -121,11 +121,18 @@ class Geometry:
     def pad(self, x: Tensor) -> Tensor:
         return F.pad(x, self.padding, "constant" if self.padding_mode == "zeros" else self.padding_mode)
 
-    def apply(self, x: Tensor, filters: Tensor, bias: Tensor | None) -> Tensor:
-        """Compute the layer. If it `pads_first`, `x` must be padded already."""
+    def apply(self, x: Tensor, filters: Tensor, bias: Tensor | None, allows_tf32: bool = True) -> Tensor:
+        """Compute the layer. If it `pads_first`, `x` must be padded already.
+
+        cuDNN's convs use TF32 by default. Its error moves values to other codes than a file gives them.
+        """
         if not self.kernel:
             return F.linear(x, filters, bias)
         rank = len(self.kernel)
+        if not allows_tf32 and x.is_cuda and not torch.compiler.is_exporting():
+            if x.dim() == rank + 1:  # A conv also takes a single sample.
+                return self.apply(x[None], filters, bias, allows_tf32)[0]
+            return convolution_without_tf32(x, self.to_weight(filters), bias, self.conv_options, self.output_padding)
         stride, padding, dilation, groups = self.conv_options
         if self.is_transposed:
             transposed = getattr(F, f"conv_transpose{rank}d")

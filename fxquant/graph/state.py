@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from fxquant.errors import ModelError
 from fxquant.graph.branches import as_if_statement, conditions_as
+from fxquant.graph.cuda_settings import without_tf32
 from fxquant.graph.nodes import Observer
 from fxquant.internals.torch import (
     child_dict,
@@ -58,7 +59,7 @@ class Origin:
 
 @contextmanager
 def isolated(seed: int | None = None) -> Iterator[None]:
-    """Put every global random generator back afterwards, and set aside the caller's inference mode and autocast.
+    """Put every global random generator back afterwards, and set aside the caller's inference mode, autocast and TF32.
 
     Those generators, and what capture and export patch, belong to the process. So one thread is inside at a time.
     """
@@ -71,6 +72,8 @@ def isolated(seed: int | None = None) -> Iterator[None]:
         for device in ("cpu", "cuda", "mps", "xpu"):
             if torch.is_autocast_enabled(device):
                 stack.enter_context(torch.autocast(device, enabled=False))
+        if torch.cuda.is_initialized():
+            stack.enter_context(without_tf32())
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         for generator in generators:
@@ -83,20 +86,6 @@ def isolated(seed: int | None = None) -> Iterator[None]:
                 generator.manual_seed(seed)
         with torch.inference_mode(False), conditions_as(as_if_statement):
             yield
-
-
-@contextmanager
-def in_full_precision() -> Iterator[None]:
-    """cuDNN computes float32 in TF32 by default, in which equal graphs differ by more than a check may allow.
-
-    cuDNN is turned off as a whole, since torch's two sets of TF32 switches raise errors once both have been touched.
-    """
-    enabled = torch.backends.cudnn.enabled
-    torch.backends.cudnn.enabled = False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = enabled
 
 
 @contextmanager

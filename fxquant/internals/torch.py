@@ -432,6 +432,24 @@ def cache_onnx_operator_table() -> None:
     onnxscript_apis.get_torchlib_ops = functools.cache(onnxscript_apis.get_torchlib_ops)
 
 
+# cuDNN
+
+
+def convolution_without_tf32(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    options: tuple[list[int], list[int], list[int], int],
+    output_padding: tuple[int, ...] | None,
+) -> Tensor:
+    """A conv of a batch, which is transposed if it has `output_padding`. The public switch is for all threads."""
+    stride, padding, dilation, groups = options
+    cudnn = torch.backends.cudnn
+    is_deterministic = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+    shape = stride, padding, dilation, output_padding is not None, output_padding or [0] * len(stride), groups
+    return torch._convolution(x, weight, bias, *shape, cudnn.benchmark, is_deterministic, cudnn.enabled, False)
+
+
 # AOTInductor
 
 

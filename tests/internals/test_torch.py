@@ -298,3 +298,12 @@ def test_inductor_has_its_entry_points_and_a_cache_folder():
     assert {"package_path", "inductor_configs"} <= set(inspect.signature(_inductor.aoti_compile_and_package).parameters)
     assert callable(_inductor.aoti_load_package)
     assert Path(internals.inductor_cache_folder()).is_dir()
+
+
+@pytest.mark.parametrize("output_padding", [None, (1,)])
+def test_a_convolution_without_tf32_is_torchs_convolution(output_padding):
+    x, weight, bias = torch.randn(2, 4, 9), torch.randn(4, 2, 3), torch.randn(4)
+    expected = torch.convolution(x, weight, bias, [2], [1], [3], bool(output_padding), output_padding or [0], 2)
+    assert torch.equal(
+        internals.convolution_without_tf32(x, weight, bias, ([2], [1], [3], 2), output_padding), expected
+    )
