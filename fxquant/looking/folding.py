@@ -88,14 +88,14 @@ def _module_name(boxes: list[Box]) -> str:
 
 
 def _runs_to_fold(boxes: list[Box]) -> list[_Run]:
-    """A run of similar blocks tells less than a run of equal blocks, so it must hide twice as much to win."""
+    """A run of similar blocks tells less than a run of equal blocks, so it must hide over twice as much to win."""
     equal = _runs(boxes, are_equal=True)
     if len(boxes) - sum(run.hidden for run in equal) <= _MOST_BOXES_IN_FULL:
         return equal
     similar = [
         run
         for run in _runs(boxes, are_equal=False)
-        if run.hidden >= 2 * sum(other.hidden for other in equal if run.overlaps(other))
+        if run.hidden > 2 * sum(other.hidden for other in equal if run.overlaps(other))
     ]
     return similar + [run for run in equal if not any(map(run.overlaps, similar))]
 

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import fx
 
@@ -11,7 +12,7 @@ from fxquant.graph.nodes import guard
 from fxquant.graph.op_table import Trait
 from fxquant.graph.ops import Op
 from fxquant.patterns.ordering import insertion_point
-from fxquant.patterns.sizes import SIZE, as_size
+from fxquant.patterns.sizes import SIZE, as_size, is_padding, reads_only_type
 
 _MOVES_AXES = Trait.RESHAPE | Trait.TRANSPOSE | Trait.SLICE | Trait.SPLIT | Trait.REPEAT
 _PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum")
@@ -88,12 +89,13 @@ def _arithmetic_for_group(reader: fx.Node, members: dict[fx.Node, Op]) -> set[fx
 def _result_of_same_size(
     inner: Op, reader: fx.Node, members: dict[fx.Node, Op], results: Collection[fx.Node]
 ) -> fx.Node | None:
-    alike = {inner.node: inner}
+    followers = {inner.node: inner}
     for node, op in members.items():
-        if any(_keeps_size(op, alike[source], reader) for source in node.all_input_nodes if source in alike):
-            if node in results:
+        sources = [followers[source] for source in node.all_input_nodes if source in followers]
+        if any(_follows_size(op, source, reader) for source in sources):
+            if node in results and _read(op, reader) == _read(inner, reader):
                 return node
-            alike[node] = op
+            followers[node] = op
     return None
 
 
@@ -101,29 +103,41 @@ def _input_of_same_size(inner: Op, reader: fx.Node, members: dict[fx.Node, Op]) 
     op = inner
     while op.node in members:
         source = op.source
-        if source is None or not _keeps_size(op, source, reader):
+        if source is None or not _follows_size(op, source, reader):
             return None
         op = source
-    return op.node
+    return op.node if _read(op, reader) == _read(inner, reader) else None
 
 
-def _keeps_size(op: Op, source: Op, reader: fx.Node) -> bool:
-    """Whether `reader` gets the same from `op` as from its operand `source`, and not just on the example."""
+def _axes_read(reader: fx.Node, rank: int) -> Sequence[int]:
+    size = as_size(reader)
+    if size.operation == SIZE and isinstance(size.arguments[1], int):
+        return [size.arguments[1] % rank]
+    return () if size.operation in ("dtype", "device", "dim") else range(rank)
+
+
+def _read(op: Op, reader: fx.Node) -> Any:
+    """What `reader` would get from `op` on the example."""
+    shape = op.shape or ()
+    return op.dtype if reads_only_type(reader) else [shape[axis] for axis in _axes_read(reader, len(shape))]
+
+
+def _follows_size(op: Op, source: Op, reader: fx.Node) -> bool:
+    """Whether, for any input, the sizes that `reader` reads differ by a constant between `op` and its operand.
+
+    Two sizes that are linked by such ops, and are equal on the example, are always equal.
+    """
     if op.shape is None or source.shape is None or len(op.shape) != len(source.shape):
         return False
-    if source.node not in op.main_operands:
+    if source.node not in op.main_operands or (reads_only_type(reader) and op.has(Trait.CAST)):
         return False
-    size = as_size(reader)
-    if size.operation in ("dtype", "device"):
-        return not op.has(Trait.CAST) and op.dtype == source.dtype
-    axes: Sequence[int] = range(len(op.shape))
-    if size.operation == SIZE and isinstance(size.arguments[1], int):
-        axes = [size.arguments[1] % len(op.shape)]
-    return all(op.shape[axis] == source.shape[axis] and not _may_be_equal_by_chance(op, axis) for axis in axes)
+    axes = _axes_read(reader, len(op.shape))
+    if any(_may_be_equal_by_chance(op, axis) for axis in axes):
+        return False
+    return op.is_layer or is_padding(op) or all(op.shape[axis] == source.shape[axis] for axis in axes)
 
 
 def _may_be_equal_by_chance(op: Op, axis: int) -> bool:
-    """Any other op adds a constant to a size, so a size that it keeps on the example is always kept."""
     if op.has(_MOVES_AXES) or op.kind in _PRODUCTS or "keepdim" in op.row.options:
         return True
     if op.has(Trait.SPATIAL) or "pool" in op.kind.lower() or _is_strided(op):
@@ -131,7 +145,7 @@ def _may_be_equal_by_chance(op: Op, axis: int) -> bool:
     inputs = [op.at(node) for node in op.node.all_input_nodes]
     if op.has(Trait.BINARY):  # An operand of size 1 is broadcast once the other is larger.
         return (op.shape or ())[axis] == 1 and sum(not each.is_constant for each in inputs) > 1
-    return op.kind == "pad" and len(inputs) > 1  # Its widths are computed.
+    return is_padding(op) and len(inputs) > 1  # Its widths are computed.
 
 
 def _is_strided(op: Op) -> bool:

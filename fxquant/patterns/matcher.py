@@ -194,7 +194,7 @@ def _tensors_of(op: Op) -> Iterator[Tensor]:
 
 def _captures(rule: Rule, found: Found, members: list[Op]) -> dict[str, Capture]:
     own = {op.node: op for op in members}
-    captures: dict[str, Capture] = dict.fromkeys(rule.parameter_names)
+    captures: dict[str, Capture] = dict.fromkeys(rule.all_names)
     for name, capture in (found.offered | found.captures).items():
         captures[name] = _with_own_ops(capture, own)
     return captures

@@ -12,6 +12,7 @@ from fxquant.graph.ops import Op
 from fxquant.patterns.core import Found, OpPattern, Pattern, Search, optional
 from fxquant.patterns.language import activation, add, batch_norm, conv, layer, linear, mul, op, value
 from fxquant.patterns.several import repeat
+from fxquant.patterns.sizes import is_padding
 
 _TOLERANCE = 1e-4
 """Models write the constants of GELU to as few as five digits."""
@@ -80,10 +81,6 @@ def _is_over_last_axis(softmax: Op) -> bool:
     return softmax.shape is None or softmax.option("dim") in (-1, len(softmax.shape) - 1)
 
 
-def _is_padding(found: Op) -> bool:
-    return found.kind == "pad" or found.kind.startswith(("ZeroPad", "ConstantPad", "ReflectionPad", "ReplicationPad"))
-
-
 def _is_pointwise(found: Op) -> bool:
     return found.module is not None and set(found.module.kernel_size) == {1} and found.module.groups == 1
 
@@ -150,7 +147,7 @@ def _squeeze_excite() -> Pattern:
 
 def _inverted_residual() -> Pattern:
     def unit(name: str, test: Callable[[Op], bool]) -> Pattern:
-        padding = optional(OpPattern(_is_padding, "a padding"))
+        padding = optional(OpPattern(is_padding, "a padding"))
         return padding >> conv(name).where(test) >> optional(batch_norm(f"{name}_norm")) >> _idle
 
     expanded = _x >> unit("expand", _is_pointwise) >> _activation("expand_act") >> _idle

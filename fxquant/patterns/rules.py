@@ -51,6 +51,11 @@ class Rule:
         return list(dict.fromkeys(self.pattern.names()))
 
     @cached_property
+    def all_names(self) -> list[str]:
+        """A match has a capture, or None, under each of these names."""
+        return [*self.capture_names, *self.pattern.offered_names()]
+
+    @cached_property
     def parameter_names(self) -> list[str]:
         """The captures that the function gets: `capture_names`, and those of the offered names that it asks for."""
         parameters = inspect.signature(self.function).parameters

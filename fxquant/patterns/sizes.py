@@ -1,4 +1,4 @@
-"""Sizes that an example reads from its tensors, and arithmetic on them, in one form whatever the spelling."""
+"""Sizes that a graph reads from its tensors, and arithmetic on them, in one form whatever the spelling."""
 
 import operator
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Any
 from torch import fx
 
 from fxquant.graph.dataflow import reads_only_size
+from fxquant.graph.ops import Op
 
 SHAPE, SIZE = "shape", "size"
 """The operations that give a tensor's whole shape, and its size along one axis."""
@@ -42,3 +43,7 @@ def as_size(node: fx.Node) -> Size:
 def rank_of(tensor: Any) -> int | None:
     shape = tensor.meta.get("shape") if isinstance(tensor, fx.Node) else None
     return None if shape is None else len(shape)
+
+
+def is_padding(op: Op) -> bool:
+    return op.kind == "pad" or op.kind.startswith(("ZeroPad", "ConstantPad", "ReflectionPad", "ReplicationPad"))

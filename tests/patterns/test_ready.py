@@ -149,6 +149,7 @@ def test_a_block_with_tensorflows_padding_can_be_replaced():
     model = padded_block().eval()
     result = Rewrite(p.rule(p.inverted_residual)(lambda: Whole()))(fq.capture(model, IMAGES))
     assert count(result, Whole) == 1 and not count(result, nn.Conv2d)
+    assert_equivalent(model, result, IMAGES)
 
 
 def test_ready_patterns_compose():
