@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import fx
@@ -26,9 +27,13 @@ class InnerSizes:
     sources: dict[fx.Node, fx.Node] = field(default_factory=dict)
     """For a node that reads a size for others too, an input or a result of the group that always has that size."""
 
+    @cached_property
+    def _inside(self) -> set[fx.Node]:
+        return set(self.nodes)
+
     def serves(self, user: fx.Node) -> bool:
         """Whether `user` can do without the inner value that it reads."""
-        return user in self.sources or user in self.nodes
+        return user in self.sources or user in self._inside
 
 
 def inner_sizes(group: list[Op], results: Collection[fx.Node]) -> InnerSizes:
