@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from helpers import batches, images, small_resnet, snr
 from torch.nn.parallel import DistributedDataParallel
@@ -53,6 +54,7 @@ def as_one_rank(folder):
     torch.save((results, share, gradients, delayed.scale.item()), folder / f"{rank}.pt")
 
 
+@pytest.mark.slow
 def test_two_ranks_end_with_one_student_as_good_as_one_process_makes(tmp_path):
     command = [
         sys.executable,
