@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fxquant.formats import PairLimit, Scheme
+from fxquant.formats.float8 import kernels_for
 
 _PANEL = 64  # So many inputs are rounded one by one, and then one matrix product updates all the others.
 _MOST_BITS_FOR_DESCENT = 4  # With more bits, coordinate descent gains little.
@@ -163,9 +164,14 @@ class Rounder:
         places = self.order.argsort()
         # Each input's weights in `exact` turn into their errors once they are rounded.
         exact = wanted[:, self.order].contiguous()
+        if self._has_kernel:
+            in_order = (x if x.shape[1] == 1 else x[:, self.order] for x in (scales, *self._ends(zero_points)))
+            limit = self._partners(places), self.limit.most if self.limit else 0
+            found, _ = kernels_for("cuda").round_with_feedback(exact, exact, self.feedback, tuple(in_order), *limit)
+            return Codes(found[:, places], scales, zero_points)
         aims = exact.clone()
         grids = self._grids(scales, zero_points, self.order)
-        partners = self._partners(places)
+        partners = self._partners(places).tolist()
         codes: list[Tensor] = []
         for panel in _panels(width):
             panel_aims, errors = aims[:, panel], exact[:, panel]
@@ -183,14 +189,20 @@ class Rounder:
             aims[:, panel.stop :].baddbmm_(self.feedback[:, panel, panel.stop :].mT, errors)
         return Codes(torch.cat(codes, 1)[:, places], scales, zero_points)
 
-    def _partners(self, places: Tensor) -> list[int]:
+    @property
+    def _has_kernel(self) -> bool:
+        """On a GPU, a loop over the inputs would spend its time on launches."""
+        is_float32_on_gpu = self.covariance.is_cuda and self.covariance.dtype == torch.float32
+        return is_float32_on_gpu and self.grid.is_uniform and kernels_for("cuda") is not None
+
+    def _partners(self, places: Tensor) -> Tensor:
         """For each place in the order of rounding, the place of the other input of its pair, or K if there is none."""
         partners = torch.full_like(places, len(places))
         if self.limit:
             first, second = self.limit.pairs(places)
             partners[first] = second
             partners[second] = first
-        return partners.tolist()
+        return partners
 
     def _grids(self, scales: Tensor, zero_points: Tensor, order: Any = slice(None)) -> list[tuple[Tensor, ...]]:
         """For each input: its scales, and its lowest and highest codes."""
@@ -225,6 +237,13 @@ class Rounder:
     def _sweep(self, found: Codes, pulls: Tensor, noise: Tensor | None = None) -> None:
         """Move each input's codes once. This changes `found.codes` and `pulls` in place."""
         before = found.codes * found.scales
+        if self._has_kernel:  # A sweep is error feedback too, where the error of an input is its move, negated.
+            aims = before + pulls + (0 if noise is None else noise)
+            grid, unpaired = (found.scales, *self._ends(found.zero_points)), self._partners(self.order)
+            codes, errors = kernels_for("cuda").round_with_feedback(aims, before, self._coupling.mT, grid, unpaired, 0)
+            found.codes.copy_(codes)
+            pulls.baddbmm_(self._coupling, errors)
+            return
         grids = self._grids(found.scales, found.zero_points)
         for panel in _panels(before.shape[1]):
             aims = before[:, panel] + pulls[:, panel] + (0 if noise is None else noise[:, panel])

@@ -20,12 +20,13 @@ def _rounded(x: Tensor, scale: Tensor, zero_point: Tensor, grid: Format) -> Tens
 
 
 def _has_kernel(x: Tensor, scale: Tensor, grid: Format) -> bool:
-    """The CPU kernel takes real float32 memory, one scale and an integer grid."""
-    if type(x) is not Tensor or not x.is_cpu or torch.compiler.is_compiling():
+    """The kernels take real memory, one float32 scale and an integer grid. Only CUDA's takes half precision."""
+    if type(x) is not Tensor or torch.compiler.is_compiling() or not x.numel():
         return False
-    if x.dtype != torch.float32 or scale.dtype != torch.float32 or scale.dim():
+    dtypes = (torch.float32, torch.float16, torch.bfloat16) if x.is_cuda else (torch.float32,)
+    if x.dtype not in dtypes or scale.dtype != torch.float32 or scale.dim() or scale.device != x.device:
         return False
-    return grid.is_uniform and kernels_for("cpu") is not None
+    return grid.is_uniform and kernels_for(x.device.type) is not None
 
 
 class _FakeQuantize(torch.autograd.Function):
@@ -37,6 +38,8 @@ class _FakeQuantize(torch.autograd.Function):
         ctx.grid = grid
         if not _has_kernel(x, scale, grid):
             return _rounded(x, scale, zero_point, grid)
+        if x.is_cuda:
+            return kernels_for("cuda").fake_quantize(x, scale, zero_point, grid.lowest, grid.highest)
         return kernels_for("cpu").fake_quantize(x, scale, grid.lowest - zero_point, grid.highest - zero_point)
 
     @staticmethod
@@ -44,6 +47,9 @@ class _FakeQuantize(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         """Learned step size quantization (Esser et al.): the rounding error inside the range, the code outside."""
         x, scale, zero_point = ctx.saved_tensors
+        if x.is_cuda and _has_kernel(x, scale, ctx.grid):
+            ends = ctx.grid.lowest, ctx.grid.highest
+            return *kernels_for("cuda").fake_quantize_backward(x, gradient, scale, zero_point, *ends), None
         low, high = ctx.grid.lowest - zero_point, ctx.grid.highest - zero_point
         if _has_kernel(x, scale, ctx.grid):
             inside, for_scale, outside = kernels_for("cpu").fake_quantize_backward(x, gradient, scale, low, high)
@@ -58,6 +64,6 @@ class _FakeQuantize(torch.autograd.Function):
 
 def fake_quantize(x: Tensor, scale: Tensor, zero_point: Tensor, grid: Format) -> Tensor:
     """Round `x` to the grid and back. Gradients reach `x` inside the range, and the scale and zero point."""
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() or x.is_cuda:  # On CUDA the kernel also pays without a backward pass.
         return _FakeQuantize.apply(x, scale, zero_point, grid)
     return _rounded(x, scale, zero_point, grid)

@@ -208,4 +208,7 @@ def kernels_for(device_type: str) -> Any:
     compiler, module = _KERNELS[device_type]
     if importlib.util.find_spec(compiler) is None:
         return None
-    return importlib.import_module(f"fxquant.formats.{module}")
+    kernels = importlib.import_module(f"fxquant.formats.{module}")
+    if device_type == "cuda" and not kernels.can_compile():
+        return None
+    return kernels
