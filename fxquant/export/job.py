@@ -29,7 +29,6 @@ from fxquant.graph.module import Captured, opaque_modules
 from fxquant.graph.ops import Op, ops
 from fxquant.graph.state import rounding_once, unwrap
 from fxquant.graph.trees import map_tensors, tensors_in, with_tensors
-from fxquant.nn.live_norms import refuse_live_norms
 from fxquant.nn.quantizers import why_uncalibrated
 from fxquant.tracing.caches import forget_caches
 
@@ -50,7 +49,6 @@ def require_captured(student: Any) -> Captured:
         raise ModelError(
             f"cannot export a {type(student).__name__}: pass the result of quantize, fold_batchnorm or capture"
         )
-    refuse_live_norms(student)
     return student
 
 
