@@ -8,6 +8,7 @@ runs the graph.
 import argparse
 import copy
 import gc
+import operator
 import time
 from collections.abc import Callable
 from typing import Any
@@ -87,6 +88,19 @@ def torch_replacing_in_a_copy(graph: fx.GraphModule) -> int:
     return torch_replacing(copy.deepcopy(graph))
 
 
+def editing_by_hand(graph: fx.GraphModule) -> int:
+    """The same edits with no pattern and no checks: the least that a rewriter which uses torch.fx can take."""
+    products = graph.graph.find_nodes(op="call_function", target=operator.mul)
+    for product in products:
+        act, other = product.all_input_nodes
+        with graph.graph.inserting_before(product):
+            product.replace_all_uses_with(graph.graph.call_function(fused, (act.args[0], other)))
+        graph.graph.erase_node(product)
+        graph.graph.erase_node(act)
+    graph.recompile()
+    return len(products)
+
+
 def our_finding(graph: fx.GraphModule) -> int:
     return len(find_matches(graph, like(swiglu)))
 
@@ -108,6 +122,7 @@ TASKS = [
     ("in place: `rewrite`, `replace_pattern`", our_replacing, torch_replacing),
     ("in a copy: `Rewrite`, `deepcopy` and `replace_pattern`", our_replacing_in_a_copy, torch_replacing_in_a_copy),
     ("`Rewrite`, `replace_pattern` in place", our_replacing_in_a_copy, torch_replacing),
+    ("the edits alone, by hand, `replace_pattern`", editing_by_hand, torch_replacing),
 ]
 
 
