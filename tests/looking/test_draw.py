@@ -10,6 +10,8 @@ from torch import fx, nn
 
 import fxquant as fq
 from fxquant.looking import draw
+from fxquant.looking.boxes import Box, Row
+from fxquant.looking.folding import fold
 from fxquant.patterns import GROUPS, find_matches, relu
 
 pytest.importorskip("pygraphviz")
@@ -101,6 +103,16 @@ def test_the_levels_of_a_unet_fold_and_keep_their_skip_edge():
     assert drawing.svg.count("4 \N{MULTIPLICATION SIGN} similar") == 2 and "Similar blocks differ" in drawing.svg
     assert boxes(drawing)[0] == ["downs.0, downs.1, downs.2, downs.3"] and len(boxes(drawing)) == 6
     assert len(elements(drawing, "edge")) == 7 + 1
+
+
+def test_a_folded_block_has_the_worst_noise_and_the_edges_of_all_its_repeats():
+    ends = [Box("end", [Row([name], "input")]) for name in "xy"]
+    layers = [
+        Box("ops", [Row([str(n)], "conv", (n,), noise=n % 7 / 10)], [n - 1 if n > 2 else 0]) for n in range(2, 30)
+    ]
+    layers[-1].sources.append(1)
+    (_, _, layer), _ = fold([*ends, *layers])
+    assert layer.rows[0].noise == 0.6 and layer.rows[0].shape is None and layer.sources == [0, 1]
 
 
 def test_a_dense_block_folds():

@@ -150,6 +150,23 @@ def test_inputs_that_come_late_are_computed_first_unless_they_need_a_result():
     assert "computed from its own" in fq.refusals(result)[0][1]
 
 
+def with_noise(_, x):
+    return x * x.exp(), x * torch.rand(4)
+
+
+def with_a_write(_, x):
+    other = x.exp()
+    first = x * x.sin()
+    other[0] = 0
+    return first, x * other.cos()
+
+
+@pytest.mark.parametrize(("forward", "reason"), [(with_noise, "has a side effect"), (with_a_write, "writes in place")])
+def test_a_late_input_is_not_computed_earlier_if_that_changes_it(forward, reason):
+    products = p.rule(p.siblings(p.mul("products")))(lambda products: None)
+    assert reason in p.why_unmatched(captured(forward), products)
+
+
 def test_a_merging_rule_takes_as_many_rounds_as_it_needs():
     drop_second = p.rule(p.relu >> p.relu)(lambda: nn.ReLU())
     assert count(Rewrite(drop_second)(row(*[nn.ReLU() for _ in range(8)])), nn.ReLU) == 1

@@ -149,3 +149,9 @@ def test_a_layer_whose_weight_is_an_argument_must_have_the_same_bias_and_setting
 def test_a_size_is_compared_at_every_match_of_a_graph_without_an_example():
     graph = torch.fx.symbolic_trace(lambda x: (x / x.sum(), x / x.size(0), x / x.exp()))
     assert len(p.find_matches(graph, p.like(lambda x: x / x.size(0)))) == 1
+
+
+def test_a_parameter_of_the_example_matches_only_a_constant():
+    gain = nn.Parameter(torch.ones(4))
+    graph = fq.capture(Net(lambda self, x: x.exp() * self.gain + x.exp() * x, gain=gain), X)
+    assert len(p.find_matches(graph, p.like(lambda x: x.exp() * gain))) == 1

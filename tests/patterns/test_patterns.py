@@ -171,7 +171,7 @@ def test_weights_stay_tied_through_a_rule():
 
 
 def test_an_edit_of_a_tied_weight_does_not_reach_the_other_layer():
-    @p.rule(p.conv("c") >> p.op(torch.neg))
+    @p.rule(p.conv("c") >> p.op("neg"))
     def absorb_sign(c):
         for parameter in c.module.parameters():
             parameter.data.neg_()
@@ -179,7 +179,9 @@ def test_an_edit_of_a_tied_weight_does_not_reach_the_other_layer():
 
     model = Net(lambda self, x: self.second(self.first(x).neg()), first=conv(3, 3), second=conv(3, 3)).eval()
     model.second.weight = model.first.weight
-    assert_equivalent(model, Rewrite(absorb_sign)(fq.capture(model, images())), images())
+    result = Rewrite(absorb_sign)(fq.capture(model, images()))
+    assert "neg" not in result.code
+    assert_equivalent(model, result, images())
 
 
 def test_the_operands_of_a_scaled_sum_keep_their_order():
