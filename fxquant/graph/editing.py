@@ -6,9 +6,13 @@ from typing import Any
 from torch import fx, nn
 
 from fxquant.graph import analysis, dataflow
+from fxquant.graph.checkpointing import CHECKPOINT
 from fxquant.graph.info import info_of
 from fxquant.graph.module import ANCHOR, Captured, Scope, fetch, join
 from fxquant.internals.torch import buffer_dict, child_dict, member_dicts, parameter_dict, set_member_dicts
+
+PLACE_IN_MODEL = ("owner", "source", CHECKPOINT)
+"""The keys of a node's `meta` that a node which stands in for it takes over."""
 
 
 def _ancestors(paths: Iterable[str]) -> set[str]:
@@ -46,7 +50,7 @@ class Editor:
         name = self._wanted_path(target).replace(".", "_")
         with self.graph.graph.inserting_before(before):
             node = self.graph.graph.create_node("call_module", target, args, name=name)
-        node.meta.update({key: like.meta[key] for key in ("owner", "source", "shape", "dtype") if key in like.meta})
+        node.meta.update({key: like.meta[key] for key in (*PLACE_IN_MODEL, "shape", "dtype") if key in like.meta})
         return node
 
     def insert_after(self, source: fx.Node, target: str, readers: Iterable[fx.Node]) -> fx.Node:

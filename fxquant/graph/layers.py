@@ -147,8 +147,11 @@ def norm_gain(norm: Any) -> Tensor:
     return gain if norm.weight is None else gain * norm.weight
 
 
-def folded(layer: Any, norm: Any = None) -> tuple[Tensor, Tensor]:
-    """The rows and bias of `layer` followed by `norm` in eval mode. It never divides by gamma, which may be zero."""
+def folded(layer: Any, norm: Any = None, row_gains: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The rows and bias of `layer` followed by `norm` in eval mode. It never divides by gamma, which may be zero.
+
+    `row_gains` go into the rows in place of the norm's own gains.
+    """
     rows = Geometry.of(layer).to_rows(widened(layer.weight))
     bias = rows.new_zeros(len(rows)) if layer.bias is None else widened(layer.bias)
     if norm is None:
@@ -157,7 +160,7 @@ def folded(layer: Any, norm: Any = None) -> tuple[Tensor, Tensor]:
     bias = (bias - norm.running_mean) * gain
     if norm.bias is not None:
         bias = bias + norm.bias
-    return rows * gain[:, None], bias
+    return rows * (gain if row_gains is None else row_gains)[:, None], bias
 
 
 @torch.no_grad()

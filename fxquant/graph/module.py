@@ -16,6 +16,7 @@ from torch import fx, nn
 from fxquant.errors import Error
 from fxquant.graph.arguments import unread_places
 from fxquant.graph.calls import BatchAxes, Call
+from fxquant.graph.checkpointing import checkpointed_forward
 from fxquant.graph.info import INFO, info_of
 from fxquant.graph.pickling import add_rows, copy_nodes, rows_of
 from fxquant.graph.redaction import with_made_up_values, without_folders
@@ -164,7 +165,7 @@ def _generate_code(graph: Any) -> Any:
     """Also drops fx's wrapper around calls, which prints each error, even one that is caught."""
     code = fx.GraphModule.recompile(graph)
     cls = type(graph)
-    cls.forward = TraceableForward(cls.forward)
+    cls.forward = TraceableForward(cls.forward, checkpointed_forward(graph.graph, cls.forward))
     if cls is not Captured and "__call__" in vars(cls):
         del cls.__call__
     return code

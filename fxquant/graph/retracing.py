@@ -16,7 +16,7 @@ from fxquant.errors import ModelError
 from fxquant.graph.nodes import run_python
 from fxquant.internals.torch import is_fx_tracing
 
-_CARRIED_META = ("owner", "source", "only_checks", "matters_at_one", "is_static", "declined")
+_CARRIED_META = ("owner", "source", "only_checks", "matters_at_one", "is_static", "declined", "checkpoint")
 """What stays true of a node whatever a pass does next. Shapes do not, and are recorded again."""
 
 
@@ -26,13 +26,18 @@ class TraceableForward:
     TorchScript reads the function's source, and error messages find a node by the function's file and line.
     """
 
-    def __init__(self, forward: Callable[..., Any]) -> None:
+    def __init__(self, forward: Callable[..., Any], checkpointed: Callable[..., Any] | None = None) -> None:
         self.forward = forward
+        self.checkpointed = checkpointed
+        """What takes the place of `forward` in train mode, if the model had gradient checkpoints."""
 
     def __get__(self, graph: fx.GraphModule | None, owner: type | None = None) -> Any:
+        forward = self.forward
+        if self.checkpointed is not None and graph is not None and graph.training:
+            forward = self.checkpointed
         if graph is not None and torch.compiler.is_dynamo_compiling():  # In torch 2.11 it cannot bind a method.
-            return functools.partial(self.forward, graph)
-        function = _taking_proxies(self.forward) if is_fx_tracing() else self.forward
+            return functools.partial(forward, graph)
+        function = _taking_proxies(self.forward) if is_fx_tracing() else forward
         return function.__get__(graph, owner)
 
 

@@ -22,6 +22,7 @@ _KEPT_META = (
     "only_checks",
     "runs_on_integers",
     "runs_in_float",
+    "checkpoint",
 )
 _PUBLIC_METHODS = frozenset(name for name in dir(Tensor) if not name.startswith("_"))
 _DUNDER_METHODS = frozenset({"__len__", "__reversed__", "__contains__"})  # The rest are traced as `operator` functions.

@@ -128,9 +128,13 @@ def _hooks_of(module: nn.Module) -> list[Any]:
 
 def _writable_tensors_of(modules: list[nn.Module]) -> list[Tensor]:
     """The buffers, and the tensors in plain attributes, that a call may write to."""
-    writers = [module for module in modules if not getattr(type(module), "never_writes_buffers", False)]
+    writers = [module for module in modules if not _never_writes_buffers(module)]
     held = [value for module in writers for value in (*module.buffers(recurse=False), *vars(module).values())]
     return [value for value in held if isinstance(value, Tensor)]
+
+
+def _never_writes_buffers(module: nn.Module) -> bool:
+    return vars(module).get("never_writes_buffers", getattr(type(module), "never_writes_buffers", False))
 
 
 def _refill(container: Any, content: Any) -> None:

@@ -6,11 +6,13 @@ Whatever loads SymPy, Dynamo, Inductor or ONNX is imported on use. Importing thi
 import copy
 import functools
 import io
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor, fx, nn
 from torch._higher_order_ops import utils as higher_order_utils
 from torch.utils._python_dispatch import _disable_current_modes
@@ -464,3 +466,35 @@ def inductor_cache_folder() -> str:
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 
     return cache_dir()
+
+
+# Gradient checkpointing. Models import `checkpoint` by name, so only what it calls can be replaced.
+
+
+@contextmanager
+def checkpoints_as(context: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    """In this thread, `torch.utils.checkpoint.checkpoint` only calls its function, inside `context()`."""
+    home: Any = torch.utils.checkpoint
+    name = "_checkpoint_without_reentrant_generator"
+    if hasattr(home, f"{name}_impl"):
+        name = f"{name}_impl"
+    usual_steps, usual_function = getattr(home, name), home.CheckpointFunction
+    thread = threading.get_ident()
+
+    def own_steps() -> Iterator[None]:
+        with context():
+            yield
+
+    def steps(*args: Any, **kwargs: Any) -> Iterator[None]:
+        return own_steps() if threading.get_ident() == thread else usual_steps(*args, **kwargs)
+
+    class Reentrant(usual_function):  # type: ignore[misc, valid-type]
+        @staticmethod
+        def apply(function: Callable[..., Any], preserves_rng: bool, *args: Any) -> Any:
+            if threading.get_ident() != thread:
+                return usual_function.apply(function, preserves_rng, *args)
+            with context():
+                return function(*args)
+
+    with patched(home, name, steps), patched(home, "CheckpointFunction", Reentrant):
+        yield

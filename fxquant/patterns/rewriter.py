@@ -12,7 +12,7 @@ from torch import fx, nn
 from fxquant.errors import Error, PassError, summary
 from fxquant.graph.calls import Call
 from fxquant.graph.dataflow import readers, writes_in_place
-from fxquant.graph.editing import Editor
+from fxquant.graph.editing import PLACE_IN_MODEL, Editor
 from fxquant.graph.module import Captured, Scope, join, regions, shallow_copy
 from fxquant.graph.nodes import Leaf
 from fxquant.graph.ops import Op, all_ops, may_hold_tensors
@@ -286,7 +286,7 @@ def _hand_on_notes(replaced: list[Op], made: list[fx.Node], *, is_part: bool) ->
     """The new nodes take the place of the old in the model's tree, and in the report."""
     first = replaced[0].node.meta
     for node in made:
-        node.meta.update({key: first[key] for key in ("owner", "source") if key in first})
+        node.meta.update({key: first[key] for key in PLACE_IN_MODEL if key in first})
     if made:
         made[0].meta["declined"] = {name: reason for op in replaced for name, reason in op.declined.items()}
     if len(made) == 1 and is_part:  # The rest of the group is still there.

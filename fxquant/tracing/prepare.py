@@ -42,10 +42,11 @@ def bake_weights(model: nn.Module) -> None:
         if parametrize.is_parametrized(module):
             # `remove_parametrizations` would edit a class that the caller's model shares with this copy.
             values = {name: getattr(module, name).detach().clone() for name in module.parametrizations}  # type: ignore[union-attr]
+            trains = {name: any(x.requires_grad for x in module.parametrizations[name].parameters()) for name in values}  # type: ignore[index, union-attr]
             module.__class__ = parametrize.type_before_parametrizations(module)
             del module.parametrizations
             for name, value in values.items():
-                module.register_parameter(name, nn.Parameter(value))
+                module.register_parameter(name, nn.Parameter(value, trains[name]))
         for hook in list(forward_pre_hooks(module).values()):
             if isinstance(hook, prune.BasePruningMethod):
                 prune.remove(module, pruned_tensor_name(hook))

@@ -27,6 +27,7 @@ from fxquant.graph.trees import LITERALS, Place, describe, leaves, leaves_by_pla
 from fxquant.graph.unread import Unread, WasRead
 from fxquant.internals.patching import patched
 from fxquant.internals.torch import child_dict, forward_hooks, forward_pre_hooks, is_scripted, set_member_dicts
+from fxquant.tracing.checkpoints import marking_checkpoints
 from fxquant.tracing.recorder import Recorder, versions_of
 from fxquant.tracing.shadows import SHADOWS
 from fxquant.tracing.symbols import Depends, NeedsShadow, Symbol, Untraceable, plain
@@ -221,6 +222,7 @@ class _Run:
                 shadow.namespace[shadow.name] = SHADOWS[shadow.name]
                 stack.callback(shadow.namespace.pop, shadow.name)
             stack.enter_context(frozen(root))
+            stack.enter_context(marking_checkpoints(recorder.graph))
             self._prepare_modules()
             self._randomness = _python_randomness()
             try:
