@@ -130,7 +130,8 @@ def _compare(wanted: ExampleStep | ExampleValue, op: Op, bound: _Bound) -> list[
     orders = _compare_arguments(wanted, op)
     if not orders:
         return Miss(op, None, f"has other arguments than the example's `{wanted.atom.text}`")
-    if form and sorted(args) == sorted({node for _, node in orders[0]}):  # A size among them needs comparing anew.
+    tensors = {node for _, node in orders[0]}
+    if form and len(tensors) == len(args) and tensors == set(args):  # A size among them needs comparing anew.
         wanted.known_calls[form] = [[(part, args.index(node)) for part, node in order] for order in orders]
     return orders
 

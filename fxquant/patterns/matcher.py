@@ -156,8 +156,8 @@ class Matcher:
                 return Skip(f"the output of `{op.name}` also feeds {reader}", follower)
         if len(readable) > 1 and not is_only_finding:
             late = late_sources(sizes.nodes, inputs_of(sizes.nodes))
-            if reason := why_not_movable(self.graph, late, sizes.nodes):
-                return Skip(reason, last)
+            if problem := why_not_movable(self.graph, late, sizes.nodes):
+                return Skip(problem, last)
         return self._write_hazard(members, insertion_point(sizes.nodes)) if len(members) > 1 else None
 
     def _write_hazard(self, members: list[Op], anchor: fx.Node) -> Skip | None:

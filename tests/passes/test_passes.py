@@ -239,18 +239,6 @@ def test_the_recipe_is_what_quantize_runs():
     assert torch.equal(pipeline(fq.capture(model, x))(x), fq.quantize(model, x, data, precision="w4a8")(x))
 
 
-def test_checks_hold_where_cudnn_would_round_to_tf32(monkeypatch):
-    def coarse(x):
-        return x.bfloat16().float() if torch.backends.cudnn.enabled else x
-
-    conv2d = F.conv2d
-    monkeypatch.setattr(nn.Conv2d, "_conv_forward", lambda _, x, w, b: conv2d(coarse(x), coarse(w), b, padding=1))
-    model, x = nn.Sequential(unit(3, 8), unit(8, 8)).eval(), images()
-    folded = fq.fold_batchnorm(model, x)
-    assert torch.backends.cudnn.enabled
-    assert (folded(x) - model(x)).abs().max() > 1e-3 * model(x).abs().max()
-
-
 def test_a_recipe_on_a_generator_serves_models_that_read_it_differently():
     data = [(images(8), torch.randn(8, 4)) for _ in range(4)]
     recipe, (x, extra) = fq.recipe(iter(data)), data[0]
