@@ -44,6 +44,7 @@ nav:
       - targets.md
       - runtimes.md
       - adding-algorithms.md
+      - own-quantizers.md
       - testing.md
   - Reference:
       - benchmarks.md
