@@ -1,6 +1,6 @@
 """Plants bugs in the galleries' passes, one at a time, and counts those that `check_pass` finds at its default budget.
 
-python -m benchmarks.planted_bugs [--no-shrink] [--only GLOB]
+python -m benchmarks.planted_bugs [--held-out] [--no-shrink] [--seed N] [--only GLOB]
 """
 
 import argparse
@@ -84,15 +84,56 @@ SUBJECTS = [
     ),
 ]
 
+# These bugs were written after the kit had been tuned on those above.
+HELD_OUT = [
+    SUBJECTS[0]._replace(
+        bugs={
+            "stops after one round": ("range(1000)", "range(1)"),
+            "transposed conv taken": (
+                "type(op.module) is nn.Conv2d",
+                "type(op.module) in (nn.Conv2d, nn.ConvTranspose2d)",
+            ),
+        }
+    ),
+    SUBJECTS[1]._replace(
+        bugs={
+            "one tap for the kernel": ("layer.weight.sum((2, 3))", "layer.weight[:, :, 0, 0]"),
+            "mean not scaled": ("norm.running_mean * gain", "norm.running_mean"),
+        }
+    ),
+    SUBJECTS[2]._replace(
+        bugs={
+            "half precision": ("for layer in layers]))", "for layer in layers]).half().float())"),
+            "results not contiguous": ("parts[index].contiguous()", "parts[index]"),
+        }
+    ),
+    Subject(
+        "patterns/fuse_by_example.py",
+        lambda names: names["fuse_swiglu"],
+        lambda rule: networks(containing=rule),
+        {"overwrites its input": ("return swiglu(a, b)", "return F.silu(a, inplace=True) * b")},
+    ),
+    Subject(
+        "patterns/repvgg.py",
+        lambda names: names["merge_branches"],
+        lambda rule: networks(containing=rule),
+        {
+            "kernel off centre": ("[1] * 4", "[0, 2, 0, 2]"),
+            "identity of one group": (".weight, merged.groups)", ".weight)"),
+            "branches not compared": ("!= (narrow.module.stride, narrow.module.groups)", "is None"),
+        },
+    ),
+]
 
-def failure_of(subject: Subject, source: str, shrink: bool) -> Exception | None:
+
+def failure_of(subject: Subject, source: str, seed: int, shrink: bool) -> Exception | None:
     names: dict[str, Any] = {"__name__": "planted"}
     exec(compile(source, subject.path, "exec"), names)
     step = subject.step(names)
     examples = subject.examples(step)
     try:
         with contextlib.redirect_stdout(io.StringIO()):
-            check_pass(step, examples, shrink=shrink)
+            check_pass(step, examples, seed=seed, shrink=shrink)
     except Exception as error:
         return error
     return None
@@ -107,21 +148,23 @@ def modules_in(failure: Exception) -> int | None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-shrink", action="store_true", help="report the first failing network, which is quicker")
+    parser.add_argument("--held-out", action="store_true", help="plant the bugs that the kit was not tuned on")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", default="*", help="a glob of the galleries' files")
     options = parser.parse_args()
     found = planted = 0
-    for subject in SUBJECTS:
+    for subject in HELD_OUT if options.held_out else SUBJECTS:
         if not fnmatch.fnmatch(subject.path, options.only):
             continue
         source = (ROOT / subject.path).read_text()
-        if failure := failure_of(subject, source, shrink=False):
+        if failure := failure_of(subject, source, options.seed, shrink=False):
             print(f"{subject.path} fails with no bug planted, so it is not counted: {failure}", flush=True)
             continue
         for name, (right, wrong) in subject.bugs.items():
             if source.count(right) != 1:
                 raise SystemExit(f"{subject.path} must hold {right!r} exactly once")
             started = time.process_time()
-            failure = failure_of(subject, source.replace(right, wrong), shrink=not options.no_shrink)
+            failure = failure_of(subject, source.replace(right, wrong), options.seed, shrink=not options.no_shrink)
             modules = modules_in(failure) if failure else None
             verdict = "missed" if modules is None else f"found with {modules} modules"
             print(f"{subject.path}, {name}: {verdict}, in {time.process_time() - started:.1f} CPU seconds", flush=True)

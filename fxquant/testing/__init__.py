@@ -1,8 +1,9 @@
 """Property tests for passes, rules and exports. Needs the `testing` extra.
 
-Read checks.py first, which tests a pass; exports.py tests files. strategies.py, attention.py and awkward.py draw the
-networks, each of which is its own source code (network.py). builder.py writes that code, and planting.py writes a
-pattern into it. replay.py prints a failure as a script.
+Read checks.py first, which tests a pass; exports.py tests files. Both use search.py, and replay.py prints a failure as
+a script. strategies.py, attention.py and awkward.py draw the networks, each of which is its own source code
+(network.py). writer.py writes that code, builder.py knows the blocks, and planting.py writes a pattern among them
+from the ops of catalog.py.
 """
 
 import importlib.util
@@ -12,11 +13,11 @@ if importlib.util.find_spec("hypothesis") is None:
 
 from fxquant.testing.attention import transformers
 from fxquant.testing.awkward import awkward_networks
-from fxquant.testing.builder import FEATURES
 from fxquant.testing.checks import assert_equivalent, check_pass
 from fxquant.testing.exports import check_export
 from fxquant.testing.network import Network
 from fxquant.testing.strategies import groups, layers, networks, randomized
+from fxquant.testing.writer import FEATURES
 
 __all__ = [
     "FEATURES",

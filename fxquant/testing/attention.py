@@ -1,16 +1,18 @@
 """A strategy for small transformers, which take tokens and a padding mask."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from hypothesis import strategies as st
-from hypothesis.errors import InvalidArgument
 
-from fxquant.testing.builder import Builder, Value, check_features
+from fxquant.testing.builder import Builder
 from fxquant.testing.network import Network
-from fxquant.testing.strategies import shown
+from fxquant.testing.replay import shown
+from fxquant.testing.writer import Value, check_features, check_positive
 
 _VOCABULARY = 11
 _MAX_LENGTH = 6
+_LEFT_OUT = 12
+"""One in so many of the usual parts is missing, so that a failing transformer can shrink to the parts that matter."""
 _SAMPLE = """
 def sample(size):
     lengths = torch.randint(1, {length} + 1, (size, 1))
@@ -31,82 +33,88 @@ class _TransformerBuilder(Builder):
         self.norm_style = self.pick("LayerNorm", "LayerNorm", "RMSNorm", "written")
         self.norms_come_first = self.pick(True, True, False)
 
-    def linear(self, x: Value, channels: int) -> Value:
-        call = self.layer(x, channels, may_resize=False)
-        if self.maybe("shared_modules", 12):
-            self.extra_outputs.append(self.assign(call.format(f"-{x.name}"), channels).name)
-        return self.assign(call.format(x.name), channels)
-
     def norm(self, x: Value) -> Value:
+        return self.unless_left_out(lambda x: self.maybe_read_twice(self._norm(x)), x, one_in=_LEFT_OUT)
+
+    def _norm(self, x: Value) -> Value:
         eps = self.pick(1e-5, 0.01)
-        if self.norm_style == "written":
-            weight = self.module("gain", f"nn.Parameter(torch.rand({x.channels}) + 0.5)")
-            y = self.assign(f"{x.name} * torch.rsqrt({x.name}.pow(2).mean(-1, keepdim=True) + {eps})", x.channels)
-            return self.maybe_read_twice(self.assign(f"{weight} * {y.name}", x.channels))
-        return self.maybe_read_twice(self.assign(f"{self.channel_norm(self.norm_style, x, eps)}({x.name})", x.channels))
+        if self.norm_style != "written":
+            return self.assign(f"{self.last_axis_norm(self.norm_style, x, eps)}({x.name})", x.channels)
+        weight = self.module("gain", f"nn.Parameter(torch.rand({x.channels}) + 0.5)")
+        y = self.assign(f"{x.name} * torch.rsqrt({x.name}.pow(2).mean(-1, keepdim=True) + {eps})", x.channels)
+        return self.assign(f"{weight} * {y.name}", x.channels)
+
+    def projection(self, x: Value, channels: int) -> Value:
+        return self.unless_left_out(lambda x: self.bare_layer(x, channels), x, one_in=_LEFT_OUT)
+
+    def query_key_value(self, x: Value) -> list[str]:
+        if not self.one_in(3):
+            return [self.projection(x, self.width).name for _ in range(3)]
+        merged = self.projection(x, 3 * self.width)
+        if merged is x:
+            return [x.name] * 3
+        parts = self.assign(f"{merged.name}.chunk(3, -1)", self.width)
+        return [f"{parts.name}[{index}]" for index in range(3)]
 
     def attention(self, x: Value) -> Value:
-        if self.pick(False, False, True):
-            merged = self.linear(x, 3 * self.width)
-            parts = self.assign(f"{merged.name}.chunk(3, -1)", self.width)
-            projections = [f"{parts.name}[{index}]" for index in range(3)]
-        else:
-            projections = [self.linear(x, self.width).name for _ in range(3)]
+        projections = self.query_key_value(x)
         split = f"reshape(batch, length, {self.heads}, {self.head_width}).transpose(1, 2)"
         query, key, values = (self.assign(f"{name}.{split}", self.head_width).name for name in projections)
-        if self.pick(False, True):
+        if self.one_in(2):
             scores = self.assign(f"{query} @ {key}.transpose(-2, -1) / {self.head_width}**0.5", 0)
             weights = self.assign(f"{scores.name}.masked_fill(~visible, {self.pick('-1e4', '-torch.inf')})", 0)
             mixed = f"({weights.name}.softmax(-1) @ {values})"
         else:
             mixed = f"F.scaled_dot_product_attention({query}, {key}, {values}, visible)"
         joined = self.assign(f"{mixed}.transpose(1, 2).reshape(batch, length, {self.width})", self.width)
-        return self.linear(joined, self.width)
+        return self.projection(joined, self.width)
 
     def mlp(self, x: Value) -> Value:
-        hidden = self.activation(self.linear(x, self.pick(4, 8)))
-        if self.pick(False, True):
-            hidden = self.assign(f"{hidden.name} * {self.linear(x, hidden.channels).name}", hidden.channels)
-        return self.linear(hidden, self.width)
+        hidden = self.activation(self.bare_layer(x, self.pick(4, 8)))
+        if self.one_in(2):
+            hidden = self.assign(f"{hidden.name} * {self.bare_layer(x, hidden.channels).name}", hidden.channels)
+        return self.bare_layer(hidden, self.width)
+
+    def residual(self, branch: Callable[[Value], Value], x: Value) -> Value:
+        y = branch(self.norm(x) if self.norms_come_first else x)
+        total = self.assign(f"{x.name} + {y.name}", self.width)
+        return total if self.norms_come_first else self.norm(total)
 
     def block(self, x: Value) -> Value:
-        for branch in (self.attention, self.mlp):
-            y = branch(self.norm(x) if self.norms_come_first else x)
-            x = self.assign(f"{x.name} + {y.name}", self.width)
-            if not self.norms_come_first:
-                x = self.norm(x)
-        return x
+        x = self.residual(self.attention, x)
+        return self.unless_left_out(lambda x: self.residual(self.mlp, x), x, one_in=_LEFT_OUT)
 
-    def network(self, blocks: int) -> Network:
+    def with_positions(self, x: Value) -> Value:
+        positions = self.module("positions", f"nn.Embedding({_MAX_LENGTH}, {self.width})")
+        return self.assign(f"{x.name} + {positions}(torch.arange(length))", self.width)
+
+    def logits(self, x: Value, embedding: str) -> Value:
+        x = self.norm(x)
+        head = self.module("head", f"nn.Linear({self.width}, {_VOCABULARY}, bias=False)")
+        if self.one_in(2) and "shared_modules" in self.features:  # Half of all language models tie their heads.
+            self.init.append(f"{head}.weight = {embedding}.weight")
+        return self.assign(f"{head}({x.name})", _VOCABULARY)
+
+    def network(self, max_blocks: int) -> Network:
         self.forward += ["batch, length = tokens.shape", "visible = mask[:, None, None, :]"]
-        if self.pick(False, True):
+        if self.one_in(2):
             self.forward.append("visible = visible & torch.ones(length, length, dtype=torch.bool).tril()")
         embedding = self.module("embedding", f"nn.Embedding({_VOCABULARY}, {self.width})")
         y = self.assign(f"{embedding}(tokens)", self.width)
-        if self.pick(False, True):
-            positions = self.module("positions", f"nn.Embedding({_MAX_LENGTH}, {self.width})")
-            y = self.assign(f"{y.name} + {positions}(torch.arange(length))", self.width)
-        for _ in range(blocks):
-            y = self.block(y)
-        if self.pick(False, True, True):
-            head = self.module("head", f"nn.Linear({self.width}, {_VOCABULARY}, bias=False)")
-            if self.maybe("shared_modules", 2):
-                self.init.append(f"{head}.weight = {embedding}.weight")
-            y = self.assign(f"{head}({self.norm(y).name})", _VOCABULARY)
-        self.return_outputs(y)
+        y = self.unless_left_out(self.with_positions, y, one_in=2)
+        y = self.blocks(y, max_blocks)
+        y = self.unless_left_out(lambda y: self.logits(y, embedding), y, one_in=3)
         sample = _SAMPLE.format(length=self.number(3, _MAX_LENGTH), vocabulary=_VOCABULARY)
-        return Network.with_sample(self.init, self.forward, "tokens, mask", sample, self.number(0, 99))
+        return Network.with_sample(self.init, self.forward_returning(y), "tokens, mask", sample, self.seed())
 
 
 def transformers(*, max_blocks: int = 2, without: Collection[str] = ()) -> st.SearchStrategy[Network]:
-    """Encoders and decoders of `(tokens, mask)`. They shrink toward one block with one head."""
-    if max_blocks < 1:
-        raise InvalidArgument(f"max_blocks={max_blocks!r} must be at least 1")
+    """Encoders and decoders of `(tokens, mask)`. They shrink toward an embedding and one head with no layers."""
+    check_positive(max_blocks=max_blocks)
     check_features(without)
 
     @st.composite
     def drawn(draw: st.DrawFn) -> Network:
-        builder = _TransformerBuilder(draw, without)
-        return shown(builder.network(builder.number(1, max_blocks)))
+        return shown(_TransformerBuilder(draw, without).network(max_blocks))
 
     return drawn()

@@ -1,27 +1,22 @@
 """A strategy for networks whose options and sizes exporters and runtimes tend to get wrong."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import torch
 from hypothesis import assume
 from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 
-from fxquant.errors import unless_out_of_memory
-from fxquant.testing.builder import Builder, Value
-from fxquant.testing.network import Network
-from fxquant.testing.strategies import shown
+from fxquant.testing.builder import Builder
+from fxquant.testing.network import Network, output_shape
+from fxquant.testing.replay import shown
+from fxquant.testing.writer import Value, check_positive, keywords
 
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 # For each rank, the shortest and the longest side of an example. More axes get shorter sides, to stay quick.
 _SIDES = {1: (12, 60), 2: (9, 20), 3: (6, 10)}
 _MAX_CHANNELS = 6
-
-
-def _written(**options: Any) -> str:
-    """The options that are set, as keyword arguments."""
-    return "".join(f", {key}={value!r}" for key, value in options.items() if value is not None)
+_WITHOUT = {"second_readers", "shared_modules", "transposed", "outliers"}
+"""A network has one output, grows at most once, and keeps its channels in ranges that 8 bits can hold together."""
 
 
 class _AwkwardBuilder(Builder):
@@ -50,7 +45,7 @@ class _AwkwardBuilder(Builder):
         kernel = self.per_axis(1, 4)
         stride = self.pick(1, 1, 2, 3)
         dilation = self.pick(1, 1, 2)
-        options = _written(
+        options = keywords(
             stride=stride,
             dilation=dilation,
             groups=self.pick(None, x.channels),
@@ -61,7 +56,7 @@ class _AwkwardBuilder(Builder):
 
     def transposed_conv(self, x: Value) -> str:
         stride = int(self.growth(self.number(1, 3)))
-        options = _written(
+        options = keywords(
             stride=stride,
             padding=self.number(0, 1),
             output_padding=self.number(0, stride - 1),
@@ -74,15 +69,15 @@ class _AwkwardBuilder(Builder):
     def pool(self, x: Value) -> str:
         kind = self.pick("Avg", "Max")
         kernel = self.number(1, 4)
-        options = _written(
+        options = keywords(
             stride=self.pick(None, 1, 2, 3), padding=self.number(0, kernel // 2), ceil_mode=self.pick(None, True, True)
         )
         if kind == "Max":
-            options += _written(dilation=self.pick(None, None, 2))
+            options += keywords(dilation=self.pick(None, None, 2))
         else:
-            options += _written(count_include_pad=self.pick(None, False))
+            options += keywords(count_include_pad=self.pick(None, False))
             if self.rank > 1:
-                options += _written(divisor_override=self.pick(None, None, 3))
+                options += keywords(divisor_override=self.pick(None, None, 3))
         return self.call_of_new("pool", f"nn.{kind}Pool{self.rank}d({kernel}{options})", x)
 
     def adaptive_pool(self, x: Value) -> str:
@@ -95,15 +90,15 @@ class _AwkwardBuilder(Builder):
             smooth.append("bicubic")
         mode = self.pick("nearest", "nearest", "nearest-exact", "area", *smooth)
         if mode not in smooth:
-            return _written(mode=mode)
+            return keywords(mode=mode)
         antialias = self.pick(None, None, True) if self.rank == 2 else None
-        return _written(mode=mode, align_corners=self.pick(None, True), antialias=antialias)
+        return keywords(mode=mode, align_corners=self.pick(None, True), antialias=antialias)
 
     def resize(self, x: Value) -> str:
         if self.pick(False, True):
             return f"F.interpolate({x.name}, {self.per_axis(2, 2 * _SIDES[self.rank][1])}{self.mode()})"
         factor = self.growth(self.pick(2, 0.5, 3, 1.5, 0.7, 1.3, 1 / 3))
-        options = _written(scale_factor=factor, recompute_scale_factor=self.pick(None, None, True))
+        options = keywords(scale_factor=factor, recompute_scale_factor=self.pick(None, None, True))
         return f"F.interpolate({x.name}{options}{self.mode()})"
 
     def skip(self, x: Value) -> str:
@@ -147,35 +142,24 @@ class _AwkwardBuilder(Builder):
         steps: list[Callable[[Value], str]] = [self.conv, self.pool, self.resize, self.piece, self.pad, self.skip]
         steps += [self.adaptive_pool, self.transposed_conv, self.statistics, self.pool, self.resize]
         y = self.assign(self.pick(*steps)(x), x.channels)
-        return self.group(y) if self.pick(False, True) else y
-
-
-def _runs(network: Network) -> bool:
-    with unless_out_of_memory(), torch.no_grad():
-        y = network.model(*network.inputs)
-        return bool(y.numel() and y.isfinite().all())
-    return False
+        return self.unless_left_out(self.group, y, one_in=2)
 
 
 def awkward_networks(*, max_steps: int = 3, ranks: Sequence[int] = (2, 1, 3)) -> st.SearchStrategy[Network]:
     """Convs with pools, resizings, pads, slices and norms between them, of unusual options. They take any size."""
     if not ranks or not set(ranks) <= _SIDES.keys():
         raise InvalidArgument(f"ranks={ranks!r} must hold some of 1, 2 and 3")
-    if max_steps < 1:
-        raise InvalidArgument(f"max_steps={max_steps!r} must be at least 1")
+    check_positive(max_steps=max_steps)
 
     @st.composite
     def drawn(draw: st.DrawFn) -> Network:
-        builder = _AwkwardBuilder(
-            draw, ranks, _MAX_CHANNELS, without={"second_readers", "shared_modules", "transposed"}
-        )
-        y = builder.group(builder.input)
+        builder = _AwkwardBuilder(draw, ranks, _MAX_CHANNELS, _WITHOUT)
+        x = Value("x", builder.any_channels())
+        y = builder.group(x)
         for _ in range(builder.number(1, max_steps)):
             y = builder.step(y)
-        y = builder.assign(builder.layer(y, 2, may_resize=False).format(y.name), 2)
-        shape = (2, builder.input.channels, *builder.per_axis(*_SIDES[builder.rank]))
-        network = Network.from_lines(builder.init, [*builder.forward, f"return {y.name}"], shape, builder.number(0, 99))
-        assume(_runs(network))
+        network = builder.finish(builder.bare_layer(y, 2), [x.channels, *builder.per_axis(*_SIDES[builder.rank])])
+        assume(output_shape(network) is not None)
         return shown(network)
 
     return drawn()

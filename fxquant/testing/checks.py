@@ -5,7 +5,6 @@ import warnings
 from typing import Any
 
 import torch
-from hypothesis import HealthCheck, Phase, Verbosity, given, settings
 from hypothesis import strategies as st
 from torch import Tensor, fx, nn
 from torch.fx.passes.infra.pass_base import PassResult
@@ -22,7 +21,8 @@ from fxquant.passes.base import adopt
 from fxquant.patterns import Rule, UnmatchedRuleWarning
 from fxquant.patterns.rules import as_rules, module_types
 from fxquant.testing.network import Network
-from fxquant.testing.replay import CallSite, Pair, script
+from fxquant.testing.replay import CallSite, Pair, script, show
+from fxquant.testing.search import find_failure, model_and_inputs
 from fxquant.testing.strategies import networks
 from fxquant.tracing import capture
 
@@ -102,20 +102,6 @@ def _snapshot(module: nn.Module) -> Any:
     return code, dict(sorted(state.items()))
 
 
-def search_settings(max_examples: int, shrink: bool) -> settings:
-    """The settings of a search that is the same on every run, and that reports its failure itself."""
-    return settings(
-        max_examples=max_examples,
-        derandomize=True,
-        deadline=None,
-        database=None,
-        verbosity=Verbosity.quiet,
-        report_multiple_bugs=False,
-        suppress_health_check=list(HealthCheck),
-        phases=[Phase.generate, Phase.shrink] if shrink else [Phase.generate],
-    )
-
-
 def check_pass(
     step: Any,
     examples: st.SearchStrategy[Any] | None = None,
@@ -123,6 +109,7 @@ def check_pass(
     max_examples: int = 100,
     tolerance: float = 1e-4,
     idempotent: bool = True,
+    seed: int = 0,
     shrink: bool = True,
 ) -> None:
     """Assert that a pass or a rule keeps outputs, leaves its input alone, is idempotent, and ever does anything.
@@ -134,6 +121,7 @@ def check_pass(
             or a `PassResult`.
         examples: a strategy of `Network`s or of `(model, inputs)` pairs; `networks()` by default.
         idempotent: False allows a second run to change the graph again.
+        seed: another seed gives other networks.
         shrink: False reports the first failing network as it is, which is quicker.
     """
     __tracebackhide__ = True
@@ -143,49 +131,51 @@ def check_pass(
     else:
         own_types = []
         run = Pipeline(step) if isinstance(step, type) else step
-    assert_kept = assert_equivalent if getattr(run, "exact", True) else _assert_same_form
     site = CallSite("check_pass(step, examples)")
+    has_changed: list[bool] = []
     unchanged: list[Captured] = []
-    tried: list[Any] = []
 
-    @search_settings(max_examples, shrink)
-    @given(networks() if examples is None else examples)
-    def holds(network: Any) -> None:
-        tried.append(network)
-        model, inputs = (network.model, network.inputs) if isinstance(network, Network) else network
+    def check(example: Any) -> None:
+        __tracebackhide__ = True
+        model, inputs = model_and_inputs(example)
         graph: Captured = Normalize()(capture(model, inputs, leaves=own_types))
-        before = _snapshot(graph)
-        result = _result_of(run, graph)
-        assert not difference(before, _snapshot(graph), 0), "the pass changed the graph that it was given"
-        assert isinstance(result, fx.GraphModule), f"the pass returned {result!r}, not a GraphModule"
-        result.graph.lint()
-        after = _snapshot(result)
-        if not difference(before, after, 0):
+        # The example has a batch of two, so a pass that relies on that size fails on the other batch.
+        other_batches = example.batches(count=1, size=3) if isinstance(example, Network) else []
+        has_changed.append(_check_on_graph(run, graph, [inputs, *other_batches], tolerance, idempotent))
+        if not any(has_changed):
             unchanged.append(graph)
-        with quantizers_off(result), torch.no_grad():
-            assert_kept(graph, result, inputs, tolerance=tolerance)
-            if isinstance(network, Network):
-                (batch,) = network.batches(count=1, size=3)  # The example has a batch of another size.
-                assert_kept(graph, result, batch, tolerance=tolerance)
-        if idempotent:
-            again = _snapshot(_result_of(run, result))
-            assert not difference(after, again, tolerance), (
-                "the pass is not idempotent; if it is not meant to be, give `idempotent=False`"
-            )
 
-    try:
-        with warnings.catch_warnings(action="ignore", category=UnmatchedRuleWarning):
-            holds()
-    except Exception as error:
-        if tried:
-            code = _replay_script(site, tried[-1], tolerance, idempotent)
-            print(code)
-            error.add_note(code)
-        raise
-    assert len(unchanged) < len(tried), (
-        f"the pass changed none of {len(tried)} networks, so nothing was tested; give it `examples`"
+    with warnings.catch_warnings(action="ignore", category=UnmatchedRuleWarning):
+        failure = find_failure(check, networks() if examples is None else examples, max_examples, seed, shrink)
+    if failure:
+        show(_replay_script(site, failure.example, tolerance, idempotent), failure.error)
+        raise failure.error
+    assert any(has_changed), (
+        f"the pass changed none of {len(unchanged)} networks, so nothing was tested; give it `examples`"
         + _nearest_miss(run, unchanged)
     )
+
+
+def _check_on_graph(run: Any, graph: Captured, batches: list[Any], tolerance: float, idempotent: bool) -> bool:
+    """Assert each property of a pass on one graph. Returns whether the pass made a change."""
+    __tracebackhide__ = True
+    before = _snapshot(graph)
+    result = _result_of(run, graph)
+    assert not difference(before, _snapshot(graph), 0), "the pass changed the graph that it was given"
+    assert isinstance(result, fx.GraphModule), f"the pass returned {result!r}, not a GraphModule"
+    result.graph.lint()
+    after = _snapshot(result)
+    has_changed = difference(before, after, 0) is not None
+    assert_kept = assert_equivalent if getattr(run, "exact", True) else _assert_same_form
+    with quantizers_off(result):
+        for inputs in batches:
+            assert_kept(graph, result, inputs, tolerance=tolerance)
+    if idempotent and has_changed:  # A second run on an unchanged graph would only repeat the first.
+        again = _snapshot(_result_of(run, result))
+        assert not difference(after, again, tolerance), (
+            "the pass is not idempotent; if it is not meant to be, give `idempotent=False`"
+        )
+    return has_changed
 
 
 def _result_of(run: Any, graph: fx.GraphModule) -> Any:

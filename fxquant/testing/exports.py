@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import hypothesis
 import torch
 from hypothesis import strategies as st
 from torch import Tensor, nn
@@ -27,10 +26,10 @@ from fxquant.graph.trees import map_tensors, tensors_in
 from fxquant.nn import quantizers_off
 from fxquant.targets import Target
 from fxquant.testing.awkward import awkward_networks
-from fxquant.testing.checks import search_settings
 from fxquant.testing.file_formats import FORMATS, FileFormat, format_of
 from fxquant.testing.network import Network
-from fxquant.testing.replay import script
+from fxquant.testing.replay import script, show
+from fxquant.testing.search import find_failure, model_and_inputs
 from fxquant.tracing import capture
 from fxquant.workflow import quantize
 
@@ -65,44 +64,37 @@ def check_export(
         formats: `"onnx"`, the name of another built-in target, `"torchscript"`, `"program"`, `"package"`, or a `Target`
             of your own. By default all built-in ones that are installed, but for `"package"`, which is slow.
         precision: as in `quantize`, or `"float"` to export the captured graph, in which the least error shows.
+        seed: another seed gives other networks and sizes.
         shrink: False reports the first failing network as it is, which is quicker.
     """
     __tracebackhide__ = True
     chosen = _chosen_formats(formats)
     compared = Counter[str]()
-    failures: list[tuple[Any, str]] = []
+    failed_format: str | None = None
 
-    @hypothesis.seed(seed)
-    @search_settings(max_examples, shrink)
-    @hypothesis.given(awkward_networks() if examples is None else examples)
-    def holds(network: Any) -> None:
-        model, inputs = (network.model, network.inputs) if isinstance(network, Network) else network
+    def check(example: Any) -> None:
+        nonlocal failed_format
+        model, inputs = model_and_inputs(example)
         # After a failure, only the format that failed is tried, which is enough to shrink the network.
-        formats_to_try = [failures[0][1]] if failures else list(chosen)
-        for name in formats_to_try:
+        for name in [failed_format] if failed_format else chosen:
             try:
                 with isolated(seed), warnings.catch_warnings(action="ignore"):
                     was_compared = _check_file(model, Call.of(inputs), chosen[name], precision, seed)
-                compared[name] += int(was_compared)
-            except Exception:
-                failures.append((network, name))
+            except Exception as error:
+                failed_format = name
+                error.add_note(f"The format is {name!r}.")
                 raise
+            compared[name] += int(was_compared)
 
-    try:
-        holds()
-    except Exception as error:
-        if failures:
-            network, name = failures[-1]
-            error.add_note(f"The format is {name!r}.")
-            if isinstance(network, Network):
-                # A target of the user's own has no source here, so the script asks for it by a variable.
-                written = repr(name) if chosen[name] == FORMATS.get(name) else "target"
-                call = f"check_export(just(failing), formats=[{written}], precision={precision!r}, seed={seed})"
-                imports = ["from hypothesis.strategies import just", "from fxquant.testing import check_export"]
-                code = script(network, imports, call)
-                print(code)
-                error.add_note(code)
-        raise
+    failure = find_failure(check, awkward_networks() if examples is None else examples, max_examples, seed, shrink)
+    if failure:
+        if failed_format and isinstance(failure.example, Network):
+            # A target of the user's own has no source here, so the script asks for it by a variable.
+            written = repr(failed_format) if chosen[failed_format] == FORMATS.get(failed_format) else "target"
+            call = f"check_export(just(failing), formats=[{written}], precision={precision!r}, seed={seed})"
+            imports = ["from hypothesis.strategies import just", "from fxquant.testing import check_export"]
+            show(script(failure.example, imports, call), failure.error)
+        raise failure.error
     assert compared.total(), "every network was refused, so nothing was tested"
     return compared
 

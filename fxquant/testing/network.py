@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fxquant.errors import unless_out_of_memory
 from fxquant.graph.state import isolated
+from fxquant.graph.trees import tensors_in
 
 _TEMPLATE = """\
 import torch
@@ -106,3 +108,12 @@ class Network:
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         """Hypothesis prints an example through this method."""
         printer.text(repr(self))
+
+
+def output_shape(network: Network) -> tuple[int, ...] | None:
+    """The shape of the first output. None if the network raises an error, or an output is empty or not finite."""
+    with unless_out_of_memory(), torch.no_grad():
+        outputs = tensors_in(network.model(*(x.clone() for x in network.inputs)))
+        if all(y.numel() and y.isfinite().all() for y in outputs):
+            return tuple(outputs[0].shape)
+    return None

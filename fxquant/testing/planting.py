@@ -1,154 +1,173 @@
 """Writes ops that a pattern matches into a generated network.
 
-A pattern's tests are plain functions, so they cannot be inverted. Each is put to a catalog of ops instead, and the
-matcher has the last word on the finished network.
+A pattern's tests are plain functions, so they cannot be inverted. Each is put to a catalog of ops instead. The network
+is run as it grows, so that each op fits the shape before it, and the matcher has the last word on the result.
 """
 
 import functools
-import math
-from typing import NamedTuple
+import random
+from collections.abc import Collection, Sequence
+from typing import cast
 
-from hypothesis.errors import InvalidArgument
+from hypothesis import find
+from hypothesis import strategies as st
+from hypothesis.errors import InvalidArgument, NoSuchExample
 
 from fxquant.errors import unless_out_of_memory
-from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op
-from fxquant.passes import Normalize
 from fxquant.patterns import Pattern, find_matches
 from fxquant.patterns.core import ChainPattern, EitherPattern, OpPattern, OptionalPattern, RefinedPattern, Test
 from fxquant.patterns.example import ExampleStep, ExampleValue, LikePattern
 from fxquant.patterns.ready import ReadyPattern
 from fxquant.patterns.several import RepeatPattern, SiblingsPattern
-from fxquant.testing.builder import Builder, Value
-from fxquant.testing.network import Network
-from fxquant.tracing import capture
+from fxquant.testing import like_source
+from fxquant.testing.builder import RANKS, Builder
+from fxquant.testing.catalog import WIDTH, Entry, catalog, graph_of
+from fxquant.testing.network import Network, output_shape
+from fxquant.testing.search import quiet_settings
+from fxquant.testing.writer import Value
 
-ADVICE = "Write a model that holds the pattern, and give it to `randomized`"
-_SIDE = 4
-_ACTIVATIONS = "ReLU ReLU6 LeakyReLU SiLU GELU Hardswish Hardsigmoid Hardtanh Sigmoid Tanh ELU SELU Mish Softplus PReLU"
-
-
-class _Entry(NamedTuple):
-    """An op as source code. `{0}`, `{1}` and `{2}` are its operands, and `{module}` is what `constructor` makes."""
-
-    call: str
-    constructor: str = ""
-
-    @property
-    def arity(self) -> int:
-        return sum(f"{{{index}}}" in self.call for index in range(3))
+_ADVICE = "Write a model that holds the pattern, and give it to `randomized`"
+_TRIES = 30
+"""A pattern that matches in none of so many networks is refused."""
+_REMEMBERED = 1024
+"""The verdicts that are kept. Shrinking draws the same few hundred networks over and over."""
 
 
-def _entries(rank: int, width: int) -> list[_Entry]:
-    modules = []
-    if rank:
-        sizes = ["1", "3, padding=1", "3, padding=2, dilation=2", "1, stride=2"]
-        sizes += [f"1, groups={width}", f"3, padding=1, groups={width}"]
-        for size in sizes:
-            for layer in ("Conv", "ConvTranspose"):
-                modules += [f"nn.{layer}{rank}d({width}, {width}, {size}{bias})" for bias in ("", ", bias=False")]
-        modules += [f"nn.{kind}Pool{rank}d(3, 1, 1)" for kind in ("Max", "Avg")]
-        modules += [f"nn.AdaptiveAvgPool{rank}d(1)", "nn.Upsample(scale_factor=2)", f"nn.GroupNorm(1, {width}, 0.1)"]
-    else:
-        modules += [f"nn.Linear({width}, {width}{bias})" for bias in ("", ", bias=False")]
-        modules += [f"trained(nn.{norm}({width}, 0.1))" for norm in ("LayerNorm", "RMSNorm")]
-    modules += [f"trained(nn.BatchNorm{max(rank, 1)}d({width}{rest}))" for rest in ("", ", eps=0.1", ", affine=False")]
-    modules += [f"nn.{name}()" for name in _ACTIVATIONS.split()]
-    modules += ["nn.Softmax(1)", "nn.Dropout()", "nn.Identity()", "nn.Flatten()"]
-    calls = ["{0} + {1}", "{0} - {1}", "{0} * {1}", "torch.maximum({0}, {1})", "torch.minimum({0}, {1})"]
-    calls += ["torch.cat([{0}, {1}], 1)", "-{0}", "{0}.abs()", "{0}.erf()", "{0}.square()", "{0}.clamp(-1, 1)"]
-    calls += ["{0}.flip(1)", "{0}.mean(-1, keepdim=True)", "{0}.reshape({0}.shape)"]
-    if rank:
-        calls.append("F.scaled_dot_product_attention({0}, {1}, {2})")
-    if rank > 1:
-        calls += ["{0} @ {1}", "{0}.transpose(-2, -1)"]
-    return [_Entry("{module}({0})", module) for module in modules] + [_Entry(call) for call in calls]
+def planted(
+    pattern: Pattern, max_blocks: int, ranks: Sequence[int], max_channels: int, without: Collection[str]
+) -> st.SearchStrategy[Network]:
+    """Networks in which `pattern` matches. Raises `InvalidArgument` at once if none can be written."""
+    if not isinstance(pattern, Pattern):
+        raise InvalidArgument(f"containing={pattern!r} must be a pattern or a rule")
+    lacks = {rank: _lacking(pattern, rank) for rank in ranks}
+    if all(lacks.values()):
+        missing = " or ".join(map(str, dict.fromkeys(lacks.values())))
+        raise InvalidArgument(
+            f"containing={pattern!r} cannot be planted: the kit cannot write {missing} with ranks={list(lacks)}. "
+            + _ADVICE
+        )
+    usable_ranks = [rank for rank in ranks if not lacks[rank]]
 
-
-def _graph_of(network: Network) -> Captured:
-    return Normalize()(capture(network.model, network.inputs))
-
-
-@functools.cache
-def _catalog(rank: int, width: int) -> dict[_Entry, Op]:
-    """Each entry with the op that it becomes in a normalized graph."""
-    entries = _entries(rank, width)
-    init = [f"self.op{index} = {entry.constructor}" for index, entry in enumerate(entries) if entry.constructor]
-    calls = [entry.call.format("x", "y", "z", module=f"self.op{index}") for index, entry in enumerate(entries)]
-    forward = ["y, z = x.sin(), x.cos()", f"return {', '.join(calls)}"]
-    graph = _graph_of(Network.from_lines(init, forward, (2, width, *[_SIDE] * rank)))
-    results = graph.graph.output_node().all_input_nodes
-    return {entry: Op(graph, node) for entry, node in zip(entries, results, strict=True)}
-
-
-def _is_number(argument: object) -> bool:
-    return isinstance(argument, (int, float)) and math.isfinite(argument)
-
-
-def _operands(step: ExampleStep) -> list[object]:
-    """The tensors that a step of an example takes, and the number in `x * 0.5`."""
-    operands = []
-    for name in sorted(step.arguments, key=lambda name: name != "input"):
-        argument = step.arguments[name]
-        if isinstance(argument, (ExampleStep, ExampleValue)) or (name in ("input", "other") and _is_number(argument)):
-            operands.append(argument)
-        elif name == "tensors":
-            operands += argument
-    return operands
-
-
-class Menu:
-    """The entries of the catalog that the parts of a pattern accept, at one rank and width."""
-
-    def __init__(self, rank: int, width: int) -> None:
-        self.catalog = _catalog(rank, width)
-        self.shape = (width, *[_SIDE] * rank)
-
-    def keeps_shape(self, entry: _Entry) -> bool:
-        return tuple(self.catalog[entry].shape or ())[1:] == self.shape
-
-    def entries(self, atom: OpPattern, arity: int = 0) -> list[_Entry]:
-        arity = arity or len(atom.operands)
-        entries = [entry for entry, op in self.catalog.items() if atom.test(op) and arity in (0, entry.arity)]
-        for condition in atom.conditions:
-            # A test that no entry passes may be about the op's neighbours, which the catalog does not have.
-            entries = [entry for entry in entries if self._passes(condition, entry)] or entries
-        return [entry for entry in entries if self.keeps_shape(entry)] or entries
-
-    def _passes(self, condition: Test, entry: _Entry) -> bool:
-        with unless_out_of_memory():
-            return bool(condition(self.catalog[entry]))
-        return False
-
-    def lacking(self, pattern: Pattern) -> str | None:
-        """A part of `pattern` that is needed and cannot be written, or None."""
-        if isinstance(pattern, OptionalPattern) or (isinstance(pattern, RepeatPattern) and not pattern.at_least):
+    @st.composite
+    def candidates(draw: st.DrawFn) -> Network | None:
+        try:
+            return _Planter(draw, usable_ranks, max_channels, without).network(pattern, max_blocks)
+        except _DoesNotFit:
             return None
-        if isinstance(pattern, EitherPattern):
-            return self.lacking(pattern.second) and self.lacking(pattern.first)
-        if isinstance(pattern, ReadyPattern):
-            return self.lacking(pattern.inner)
-        if isinstance(pattern, LikePattern):
-            if any(part in pattern.stored for step in pattern.steps for part in _operands(step)):
-                return "a stored tensor"
-            lacks = (step.atom.wanted for step in pattern.steps if not self.entries(step.atom, len(_operands(step))))
-            return next(lacks, None)
-        if isinstance(pattern, OpPattern):
-            if pattern.is_consumed and not self.entries(pattern):
-                return pattern.wanted
-        elif not isinstance(pattern, (ChainPattern, RefinedPattern, RepeatPattern, SiblingsPattern)):
-            return f"a {type(pattern).__name__}"
-        return next(filter(None, map(self.lacking, pattern.parts())), None)
+
+    @functools.lru_cache(_REMEMBERED)
+    def matches_in(source: str) -> bool:
+        network = Network(source)
+        return output_shape(network) is not None and bool(find_matches(graph_of(network), pattern))
+
+    def holds(network: Network | None) -> bool:
+        return network is not None and matches_in(network.source)
+
+    try:
+        find(candidates(), holds, settings=quiet_settings(_TRIES, shrink=False), random=random.Random(0))
+    except NoSuchExample:
+        raise InvalidArgument(
+            f"containing={pattern!r} cannot be planted: it matched in none of {_TRIES} networks written for it, so it "
+            f"may need options, shapes, values or neighbours that the kit does not write. {_ADVICE}"
+        ) from None
+    return cast("st.SearchStrategy[Network]", candidates().filter(holds))
 
 
-class Planter:
-    """Writes one pattern that reads `source`. Every value in it has as many channels as `source`."""
+def _passes(condition: Test, op: Op) -> bool:
+    with unless_out_of_memory():
+        return bool(condition(op))
+    return False
 
-    def __init__(self, builder: Builder, source: Value) -> None:
-        self.builder = builder
-        self.source = source
-        self.menu = Menu(builder.rank, source.channels)
-        self.has_kept_shape = True
+
+def _entries(atom: OpPattern, rank: int) -> list[Entry]:
+    """The entries of the catalog that `atom` accepts."""
+    ops, x, _ = catalog(rank)
+    entries = [entry for entry, op in ops.items() if atom.test(op) and len(atom.operands) in (0, entry.arity)]
+    for condition in atom.conditions:
+        # A test that no entry passes may be about the op's neighbours, which the catalog does not have.
+        entries = [entry for entry in entries if _passes(condition, ops[entry])] or entries
+    # An op that changes the shape seldom fits the ops after it. But a rule for layers must meet strides and crops.
+    return [entry for entry in entries if ops[entry].shape == x.shape or ops[entry].is_layer] or entries
+
+
+def _entries_like(step: ExampleStep, rank: int) -> list[Entry]:
+    """The entries of the catalog that compute a step of a `like` pattern."""
+    arity = len(like_source.operands_of(step))
+    return [
+        entry
+        for entry, op in catalog(rank).ops.items()
+        if step.atom.test(op) and entry.arity == arity and (step.is_layer or like_source.has_settings_of(op, step))
+    ]
+
+
+def _lacking(pattern: Pattern, rank: int) -> str | None:
+    """A part of `pattern` that is needed and cannot be written, or None."""
+    if isinstance(pattern, OptionalPattern) or (isinstance(pattern, RepeatPattern) and not pattern.at_least):
+        return None
+    if isinstance(pattern, EitherPattern):
+        return _lacking(pattern.second, rank) and _lacking(pattern.first, rank)
+    if isinstance(pattern, ReadyPattern):
+        return _lacking(pattern.inner, rank)
+    if isinstance(pattern, LikePattern):
+        for step in pattern.steps:
+            can_be_called = not step.is_layer and like_source.call_forms(step.operation)
+            if not can_be_called and not _entries_like(step, rank):
+                return step.atom.wanted
+        return None
+    if isinstance(pattern, OpPattern):
+        if pattern.is_consumed and not _entries(pattern, rank):
+            return pattern.wanted
+    elif not isinstance(pattern, (ChainPattern, RefinedPattern, RepeatPattern, SiblingsPattern)):
+        return f"a {type(pattern).__name__}"
+    return next(filter(None, (_lacking(part, rank) for part in pattern.parts())), None)
+
+
+@functools.lru_cache(_REMEMBERED)
+def _output_shape(source: str) -> tuple[int, ...] | None:
+    return output_shape(Network(source))
+
+
+class _DoesNotFit(Exception):
+    """No op that the pattern accepts runs on what has been written so far."""
+
+
+class _Planter(Builder):
+    """Writes one pattern among random blocks. The match reads `source`."""
+
+    def network(self, pattern: Pattern, max_blocks: int) -> Network:
+        # The pattern's tests are known to pass at the catalog's width, so that is the usual one.
+        width = self.any_channels() if self.one_in(3) else min(WIDTH, self.max_channels)
+        self.sample_shape = [width, *[self.number(3, 5)] * self.rank]  # Equal sides suit a matmul or a transpose.
+        blocks_before = self.number(0, max_blocks - 1)
+
+        def lead_in(x: Value) -> Value:
+            return self.maybe_read_twice(self.group(self.optional_blocks(x, blocks_before - 1), width))
+
+        self.source = Value("x", width)
+        if blocks_before:
+            self.source = self.unless_left_out(lead_in, self.source, one_in=4)
+        y = self.plant(pattern, self.source, {})
+        if len(self.shape_of(y.name)) == self.rank + 2:
+            y = self.optional_blocks(self.maybe_read_twice(y), max_blocks - 1 - blocks_before)
+        return self.finish(y, self.sample_shape)
+
+    def try_out(self, expression: str, constructor: str = "") -> tuple[int, ...] | None:
+        """The shape of `expression` after the lines so far, or None if it fails. It may call `self.trial`."""
+        init = [*self.init, f"self.trial = {constructor or None}"]
+        trial = Network.from_lines(init, [*self.forward, f"return {expression}"], (2, *self.sample_shape))
+        return _output_shape(trial.source)
+
+    def shape_of(self, expression: str) -> tuple[int, ...]:
+        shape = self.try_out(expression)
+        if shape is None:
+            raise _DoesNotFit
+        return shape
+
+    def rank_of(self, expression: str) -> int:
+        """The rank of the catalog that suits `expression`, which differs from the network's after a `flatten`."""
+        rank = len(self.shape_of(expression)) - 2
+        return rank if rank in RANKS else self.rank
 
     def plant(self, pattern: Pattern, x: Value, named: dict[str, Value]) -> Value:
         """`x` flows into `pattern`. `named` holds what has been written for each capture, as a name means one op."""
@@ -157,16 +176,14 @@ class Planter:
         if isinstance(pattern, ChainPattern):
             return self.plant(pattern.second, self.plant(pattern.first, x, named), named)
         if isinstance(pattern, EitherPattern):
-            choices = [part for part in pattern.parts() if not self.menu.lacking(part)]
-            return self.plant(self.builder.pick(*choices), x, named)
+            choices = [part for part in pattern.parts() if not _lacking(part, self.rank)]
+            return self.plant(self.pick(*choices), x, named)
         if isinstance(pattern, OptionalPattern):
-            is_there = not self.menu.lacking(pattern.inner) and self.builder.pick(False, True)
+            is_there = not _lacking(pattern.inner, self.rank) and self.one_in(2)
             return self.plant(pattern.inner, x, named) if is_there else x
         if isinstance(pattern, RefinedPattern):
             fed = [self.plant(operand, x, named) for operand in pattern.operands]
-            if isinstance(pattern.inner, LikePattern) and len(fed) == len(pattern.inner.inputs):
-                return self._example(pattern.inner, fed)
-            return self.plant(pattern.inner, fed[0] if fed else x, named)
+            return self._with_inputs(pattern.inner, fed, named) if fed else self.plant(pattern.inner, x, named)
         if isinstance(pattern, ReadyPattern):
             return self.plant(pattern.inner, x, {})
         if isinstance(pattern, LikePattern):
@@ -174,19 +191,28 @@ class Planter:
         assert isinstance(pattern, (RepeatPattern, SiblingsPattern))
         return self._several(pattern, x)
 
+    def _with_inputs(self, pattern: Pattern, inputs: list[Value], named: dict[str, Value]) -> Value:
+        """Plant a pattern of several ops whose `.of` has been written as `inputs`."""
+        if isinstance(pattern, LikePattern) and len(inputs) == len(pattern.inputs):
+            return self._example(pattern, inputs)
+        if isinstance(pattern, ReadyPattern):
+            return self.plant(pattern.inner, inputs[0], dict(zip(pattern.inputs, inputs, strict=False)))
+        return self.plant(pattern, inputs[0], named)
+
     def _several(self, pattern: RepeatPattern | SiblingsPattern, x: Value) -> Value:
-        if self.menu.lacking(pattern.inner):
+        if _lacking(pattern.inner, self.rank):
             return x
-        count = pattern.at_least + self.builder.pick(0, 1)
+        count = pattern.at_least + self.number(0, 1)
         if isinstance(pattern, RepeatPattern):
             for _ in range(count):
                 x = self.plant(pattern.inner, x, {})
             return x
         first, *others = (self.plant(pattern.inner, x, {}) for _ in range(count))
-        self.builder.extra_outputs += [other.name for other in others]
+        self.extra_outputs += [other.name for other in others]
         return first
 
     def _value(self, name: str | None, x: Value, named: dict[str, Value]) -> Value:
+        """Each new name gets a tensor of its own."""
         if name is None:
             return x
         if name not in named:
@@ -195,60 +221,86 @@ class Planter:
 
     def _side_input(self) -> Value:
         channels = self.source.channels
-        call = self.builder.layer(self.source, channels, may_resize=False)
-        return self.builder.assign(call.format(self.source.name), channels)
+        return self.assign(self.layer(self.source, channels).format(self.source.name), channels)
+
+    def _parameter(self, x: Value) -> Value:
+        """A weight for each position on the last axis of `x`."""
+        return Value(self.module("weight", f"nn.Parameter(torch.rand({self.shape_of(x.name)[-1]}) + 0.5)"), x.channels)
 
     def _atom(self, atom: OpPattern, x: Value, named: dict[str, Value]) -> Value:
-        if not atom.is_consumed:
-            return self._value(atom.name, x, named)
         if atom.name in named:
             return named[atom.name]
-        entry = self.builder.pick(*self.menu.entries(atom))
-        operands = [self.plant(operand, x, named) for operand in atom.operands]
-        if not operands:
-            operands = [x, *(self._side_input() for _ in range(entry.arity - 1))]
-        y = self._write(entry, [operand.name for operand in operands])
+        if atom.is_consumed:
+            y = self._op(atom, x, named)
+        elif self._wants_a_parameter(atom):
+            y = self._parameter(x)
+        else:
+            y = self._value(atom.name, x, named)
         if atom.name:
             named[atom.name] = y
         return y
 
-    def _example(self, pattern: LikePattern, inputs: list[Value]) -> Value:
-        written: dict[object, Value] = dict(zip(pattern.inputs, inputs, strict=True))
+    def _wants_a_parameter(self, value: OpPattern) -> bool:
+        _, x, parameter = catalog(self.rank)
+        return any(_passes(test, parameter) and not _passes(test, x) for test in value.conditions)
 
-        def text_of(part: object) -> str:
-            if not isinstance(part, (ExampleStep, ExampleValue)):
-                return repr(part)
-            if isinstance(part, ExampleStep) and part not in written:
-                operands = [text_of(operand) for operand in _operands(part)]
-                written[part] = self._write(self.builder.pick(*self.menu.entries(part.atom, len(operands))), operands)
+    def _op(self, atom: OpPattern, x: Value, named: dict[str, Value]) -> Value:
+        operands = [self.plant(operand, x, named) for operand in atom.operands] or [x]
+        entries = self._in_drawn_order(_entries(atom, self.rank_of(operands[0].name)))
+        operands += [self._side_input() for _ in range(entries[0].arity - len(operands))]
+        return self._first_that_runs(entries, [operand.name for operand in operands])
+
+    def _example(self, pattern: LikePattern, inputs: list[Value]) -> Value:
+        written: dict[ExampleStep | ExampleValue, Value] = dict(zip(pattern.inputs, inputs, strict=True))
+
+        def name_of(part: ExampleStep | ExampleValue) -> str:
+            if part in written:
+                return written[part].name
+            if isinstance(part, ExampleStep):
+                written[part] = self._step(part, name_of)
+            elif part.literal is None:
+                written[part] = self._parameter(inputs[0] if inputs else self.source)
+            else:
+                written[part] = self.assign(f"torch.tensor({part.literal.tolist()}, dtype={part.literal.dtype})", 0)
             return written[part].name
 
-        return Value(text_of(pattern.last), self.source.channels)
+        name_of(pattern.last)
+        return written[pattern.last]
 
-    def _write(self, entry: _Entry, operands: list[str]) -> Value:
-        builder = self.builder
-        module = builder.module("planted", entry.constructor) if entry.constructor else ""
-        if "trained(" in entry.constructor and "affine" not in entry.constructor:
-            builder.maybe_odd_gamma(module)
-        if module and builder.maybe("shared_modules", 8):
-            builder.extra_outputs.append(builder.assign(f"{module}(-{self.source.name})", self.source.channels).name)
-        self.has_kept_shape &= self.menu.keeps_shape(entry)
-        return builder.assign(entry.call.format(*operands, module=module), self.source.channels)
+    def _step(self, step: ExampleStep, name_of: like_source.NameOf) -> Value:
+        """An op of the catalog if there is one, since those come as modules too. Otherwise the example's own call."""
+        operands = [like_source.text_of(operand, name_of) for operand in like_source.operands_of(step).values()]
+        entries = _entries_like(step, self.rank_of(operands[0]) if step.is_layer else self.rank)
+        if entries:
+            return self._first_that_runs(self._in_drawn_order(entries), operands)
+        return self._first_that_runs([Entry(call) for call in like_source.calls_of(step, name_of)], [])
 
+    def _in_drawn_order(self, entries: list[Entry]) -> list[Entry]:
+        if not entries:
+            raise _DoesNotFit
+        start = self.number(0, len(entries) - 1)
+        return entries[start:] + entries[:start]
 
-def ranks_for(pattern: Pattern, ranks: list[int], width: int) -> list[int]:
-    """Those of `ranks` at which the catalog has every op that `pattern` needs."""
-    lacks = {rank: Menu(rank, width).lacking(pattern) for rank in ranks}
-    if all(lacks.values()):
-        reasons = ", ".join(f"{lack} at rank {rank}" for rank, lack in lacks.items())
-        raise InvalidArgument(f"containing={pattern!r} cannot be planted: the kit cannot write {reasons}. {ADVICE}")
-    return [rank for rank, lack in lacks.items() if not lack]
+    def _first_that_runs(self, entries: list[Entry], operands: list[str]) -> Value:
+        for entry in entries:
+            if entry.arity != len(operands):
+                continue
+            constructor = entry.constructor_for(self.shape_of(operands[0])) if entry.constructor else ""
+            shape = self.try_out(entry.call.format(*operands, module="self.trial"), constructor)
+            if shape is not None:
+                module = self._module_with_hazards(entry, operands[0]) if constructor else ""
+                return self.assign(entry.call.format(*operands, module=module), shape[1] if len(shape) > 1 else 0)
+        raise _DoesNotFit
 
-
-def holds(network: Network, pattern: Pattern) -> bool:
-    """Whether the network runs, which ops that change shapes can prevent, and `pattern` matches in it."""
-    has_run = False
-    with unless_out_of_memory():
-        network.model(*(x.clone() for x in network.inputs))
-        has_run = True
-    return has_run and bool(find_matches(_graph_of(network), pattern))
+    def _module_with_hazards(self, entry: Entry, operand: str) -> str:
+        constructor = entry.constructor_for(self.shape_of(operand))
+        module = self.module("planted", constructor)
+        if constructor.startswith(("nn.Conv", "nn.Linear")):
+            self.maybe_odd_weights(module)
+        if constructor.startswith("trained(") and "affine" not in constructor:
+            self.maybe_odd_gamma(module)
+        # The second call reads the source, since a second reader of the operand would break the match.
+        if self.has("shared_modules") and self.shape_of(operand) == self.shape_of(self.source.name):
+            second_call = entry.call.format(f"(-{self.source.name})", module=module)
+            self.extra_outputs.append(self.assign(second_call, self.source.channels).name)
+        return module

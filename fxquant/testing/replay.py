@@ -7,6 +7,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from hypothesis import Verbosity, settings
+from hypothesis.control import current_build_context
+
 _IMPORTS = "from fxquant.testing import Network, check_pass"
 
 
@@ -97,3 +100,16 @@ def script(example: Any, definitions: list[str], last: str = "") -> str:
     if last:
         parts.append(last)
     return "\n".join(dict.fromkeys(parts))
+
+
+def show(code: str, error: Exception) -> None:
+    """Print the script that repeats `error`, and attach it for a caller who catches the error."""
+    print(code)
+    error.add_note(code)
+
+
+def shown(example: Any) -> Any:
+    """Print the example as a script, if Hypothesis is drawing it for the last time, to report a failure."""
+    if current_build_context().is_final and settings().verbosity != Verbosity.quiet:
+        print(script(example, []))
+    return example

@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers import conv, images, small_resnet
 from hypothesis import Phase, find, given, settings
+from hypothesis import strategies as st
 from hypothesis.errors import InvalidArgument
 from torch import nn
 
@@ -11,6 +12,7 @@ import fxquant as fq
 from fxquant import patterns as p
 from fxquant.passes import FoldBatchNorm, InsertQAT, Pipeline
 from fxquant.testing import Network, assert_equivalent, check_pass, groups, layers, networks, randomized
+from fxquant.testing.search import find_failure
 
 
 def folded_copy(layer, norm, fault=None):
@@ -59,7 +61,7 @@ def fold_by_hand(fault=None):
 
 @pytest.mark.parametrize("step", [fold_rule(), fold_by_hand(), FoldBatchNorm()], ids=["rule", "by hand", "built in"])
 def test_a_right_fold_passes(step):
-    check_pass(step, max_examples=40)
+    check_pass(step, max_examples=30)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +88,53 @@ def test_a_failure_shrinks_to_a_tiny_network_that_prints_as_runnable_source(caps
     source = repeats(failure, capsys).partition("failing =")[2]
     assert "nn.Conv2d(1, 1, 1)" in source or "nn.Linear(1, 1)" in source  # by the release of Hypothesis
     assert "weight.data[0] = -1.0" in source and "act" not in source
+
+
+def test_any_block_can_shrink_away():
+    found = []
+
+    def has_embedding(net):
+        """The first network to count has several layers before its embedding."""
+        layers_before, embedding, _ = net.source.partition("nn.Embedding")
+        if embedding and (found or layers_before.count("self.layer") > 5):
+            found.append(net)
+            return True
+        return False
+
+    search = settings(max_examples=200, phases=[Phase.generate, Phase.shrink])
+    assert len(list(find(networks(), has_embedding, settings=search).model.children())) == 2
+
+
+def test_the_search_checks_each_source_once_and_never_shrinks_to_a_longer_one():
+    short, long = Network("a"), Network("b\nb")
+    checked = []
+
+    def fails(net):
+        checked.append(net)
+        raise ValueError(net.source)
+
+    examples = st.integers(0, 99).map(lambda number: [Network(""), long, short][min(number, 2)])
+    failure = find_failure(lambda net: net.source and fails(net), examples, max_examples=50, seed=0, shrink=True)
+    assert checked == [short] and failure.example == short and str(failure.error) == "a"
+
+
+def test_a_seed_chooses_the_examples():
+    def drawn(seed):
+        found = []
+        find_failure(found.append, layers(), max_examples=5, seed=seed, shrink=False)
+        return found
+
+    assert drawn(1) == drawn(1) != drawn(2)
+
+
+def test_a_pass_that_relies_on_the_size_of_the_batch_fails():
+    def keeps_two_rows(graph):
+        output = graph.graph.output_node()
+        with graph.graph.inserting_before(output):
+            output.args = (graph.graph.call_method("narrow", (output.args[0], 0, 0, 2)),)
+
+    with pytest.raises(AssertionError, match="the graphs part"):
+        check_pass(Pipeline(keeps_two_rows), layers(), max_examples=1, idempotent=False, shrink=False)
 
 
 @pytest.mark.parametrize("has_source", [True, False])

@@ -1,24 +1,29 @@
 import pytest
 import torch
-from hypothesis import given, settings
+import torch.nn.functional as F
+from hypothesis import Phase, find, given, settings
 from hypothesis.errors import InvalidArgument
 from torch import nn
 
 import fxquant as fq
 from fxquant import patterns as p
 from fxquant.passes import Normalize
+from fxquant.patterns.ready import ReadyPattern
 from fxquant.testing import assert_equivalent, check_pass, networks, transformers
 
 x = p.value("x")
+GAIN = nn.Parameter(torch.ones(1))
 PATTERNS = [
     p.batch_norm >> p.conv.where(lambda conv: conv.module.groups > 1) >> p.optional(p.op(nn.Tanh)),
     p.add.of(x >> p.conv >> p.op(nn.ELU), x) | p.op("cumsum"),
     p.siblings(p.linear >> p.op(nn.Mish), at_least=3),
     p.repeat(p.op("flip") >> p.mul, at_least=2),
     p.like(lambda a, b: (a * 0.5).tanh() - b),
-    p.gated_mlp,
-    p.attention,
-    p.squeeze_excite,
+    p.like(lambda x: (F.leaky_relu(1 - x, 0.2)[:, :1] * GAIN).to(x.dtype).view(x.shape[0], -1)),
+    p.conv >> p.linear,
+    p.conv >> p.op(nn.Flatten) >> p.linear >> p.batch_norm,
+    p.attention.of(x >> p.linear, x >> p.op(nn.Tanh), x),
+    *(each for each in vars(p).values() if isinstance(each, ReadyPattern)),
 ]
 
 
@@ -42,11 +47,24 @@ def test_a_wrong_rule_fails_on_its_planted_pattern():
         check_pass(wrong, networks(containing=wrong, ranks=[0]), shrink=False)
 
 
+def test_a_planted_layer_comes_with_options_and_hazards():
+    sources = []
+
+    @settings(max_examples=40)
+    @given(networks(containing=p.conv, ranks=[2], max_blocks=1))
+    def keep(net):
+        sources.append(net.source)
+
+    keep()
+    for text in ("stride=2", "groups=", ", 3)", "weight.data[0] = 0.0", "(-x)"):
+        assert any(text in source for source in sources), text
+
+
 @pytest.mark.parametrize(
     ("pattern", "cause"),
     [
-        (p.op(nn.LSTM), "cannot write `LSTM` at rank 2"),
-        (p.conv >> p.linear, "a linear at rank 2, a conv at rank 0"),
+        (p.op(nn.LSTM), r"cannot write `LSTM` with ranks=\[2, 0\]"),
+        (p.like(nn.Sequential(nn.Conv3d(1, 1, 1))), "cannot write a conv"),
         (p.relu.where(lambda _: False), "matched in none"),
         (nn.ReLU, "must be a pattern or a rule"),
     ],
@@ -68,6 +86,12 @@ def test_a_transformer_ignores_its_padding_and_is_captured(net):
     graph = Normalize()(fq.capture(net.model, net.inputs))
     assert not fq.opaque_modules(graph) and p.find_matches(graph, p.attention)
     assert_equivalent(net.model, graph, (tokens, mask))
+
+
+def test_a_transformer_shrinks_to_the_parts_that_matter():
+    search = settings(phases=[Phase.generate, Phase.shrink])
+    net = find(transformers(), lambda net: "weight = self.embedding" in net.source, settings=search)
+    assert [type(module) for module in net.model.children()] == [nn.Embedding, nn.Linear]
 
 
 def test_bad_bounds_of_transformers_are_named():

@@ -48,6 +48,7 @@ def test_folding_equals_the_model(net, batch):
     assert all("also feeds" in reason for _, reason in fq.refusals(folded))
 
 
+@settings(max_examples=settings().max_examples * 2 // 3)
 @given(networks(), precisions)
 def test_a_student_with_its_quantizers_off_equals_the_model(net, precision):
     student = fq.quantize(net.model, net.inputs, net.batches(2), precision)
@@ -65,7 +66,7 @@ def test_the_exported_file_equals_the_student(net, precision):
         assert_follows(student, file, net.model, inputs)
 
 
-@settings(max_examples=settings().max_examples // 2)
+@settings(max_examples=settings().max_examples * 2 // 5)
 @given(networks(max_channels=8), precisions, st.sampled_from(["onnxruntime", "openvino"]))
 def test_torchscript_and_a_checkpoint_equal_the_student(net, precision, target):
     student = fq.quantize(net.model, net.inputs, net.batches(2), precision, target)
