@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.graph import analysis
+from fxquant.graph.cuda_settings import differentiable_in_eval_mode
 from fxquant.graph.module import Captured, fetch
 from fxquant.nn import QuantLayer, quantizers_off
 from fxquant.running.heap import trim_now_and_then
@@ -52,7 +53,7 @@ class Evaluator:
         module = fetch(graph, str(node.target))
         args, kwargs = analysis.arguments(graph, node, values)
         if not isinstance(module, QuantLayer):
-            with self._mode_of(node, module):
+            with self._mode_of(node, module), differentiable_in_eval_mode(module):
                 return module(*args, **kwargs)
         trim_now_and_then()  # One batch of a large model can take long, and free much memory on its way.
         x, *quantizers = args
