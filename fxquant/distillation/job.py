@@ -71,7 +71,7 @@ class Distillation:
         self.options, self.resume, self.chosen = options, resume, chosen
         self.student = run.student.model
         self.ranks = resume.ranks
-        self._outputs = Outputs(self.student, trusts_python=True)
+        self.outputs = Outputs(self.student, trusts_python=True)
 
         found = ops(self.student)
         self.layers = [op for op in found if is_model_layer(op)]
@@ -100,12 +100,12 @@ class Distillation:
     def student_outputs(self, calls: SpillList, batches: Sequence[int]) -> Iterator[_NamedTensors]:
         evaluator = self.run.student.evaluator()
         for batch in trimming(batches):
-            yield self._outputs.run(self.student, self._student_call(calls, batch), seeded(evaluator, batch))
+            yield self.outputs.run(self.student, self._student_call(calls, batch), seeded(evaluator, batch))
 
     def error(self, actual: Iterable[_NamedTensors], expected: Iterable[_NamedTensors]) -> float:
         """The loss of the student's outputs, summed over batches and ranks."""
         pairs = zip(actual, expected, strict=True)
-        return self.ranks.total(sum(float(self._outputs.loss(*pair, self.options.loss)) for pair in pairs))
+        return self.ranks.total(sum(float(self.outputs.loss(*pair, self.options.loss)) for pair in pairs))
 
     def error_on(self, calls: SpillList, batches: Sequence[int]) -> Callable[[], float]:
         """A function that gives the student's present error on these batches. The teacher runs only once, now."""
@@ -157,7 +157,7 @@ class Distillation:
 
     def train_block(self, block: Block, sweep: Sweep, trainer: Trainer) -> str | None:
         """Returns the reason if the block stays as it was."""
-        segment = analysis.Segment((op.node for op in block.ops), self._outputs.nodes)
+        segment = analysis.Segment((op.node for op in block.ops), self.outputs.nodes)
         compared = [node.name for node in sorted(after_layers(block.ops))]
 
         def loss_on(loss: Loss | None, batch: int, evaluator: Evaluator) -> Tensor:
@@ -166,7 +166,7 @@ class Distillation:
             expected = sweep.teacher.one(block.end, batch)
             actual = segment.run(self.student, inputs, evaluate=seeded(evaluator, batch))
             if loss is None:
-                return self._outputs.loss(self._outputs.among(actual), self._outputs.among(expected))
+                return self.outputs.loss(self.outputs.among(actual), self.outputs.among(expected))
             return summed(loss, _values_of(compared, actual), _values_of(compared, expected))
 
         loss = self.options.loss

@@ -1,6 +1,6 @@
 """Takes each graph of a student through a schedule, in the order in which the graphs run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 
 import torch
@@ -28,15 +28,10 @@ def distill_in_place(
     student: Captured, teacher: Captured, data: Batches, options: DistillOptions, schedule: Schedule
 ) -> None:
     """`teacher` has the student's graph, and computes in float. It may be the student itself."""
-    chosen = chosen_blocks(student, options.blocks)
-    resume = ResumeFolder(options.checkpoint, data.ranks, lambda: sources_of(student, teacher, data, options, chosen))
     run = PairedRun(student, teacher)
     undone: list[str] = []
     with closing(Cache(_memory_budget(student, options.memory))) as cache, torch.no_grad(), run.restoring_state():
-        for number, inputs in enumerate(inputs_by_graph(run, data, cache)):
-            job = Distillation(f"graph{number}", run.of_graph(inputs.path), inputs, cache, options, resume, chosen)
-            if not job.total_batches:
-                continue
+        for job in jobs_of(run, data, options, cache):
             if job.layers:
                 undone += schedule(job) or []
             elif job.solvable:
@@ -46,6 +41,17 @@ def distill_in_place(
     info_of(student).is_distilled = True
     if options.effort == "thorough" and data.ranks.rank == 0:
         warn_of_undone(student, options, undone)
+
+
+def jobs_of(run: PairedRun, data: Batches, options: DistillOptions, cache: Cache) -> Iterator[Distillation]:
+    """A job for each graph that the data reaches. The caller finishes each before it asks for the next."""
+    student, teacher = run.student.model, run.teacher.model
+    chosen = chosen_blocks(student, options.blocks)
+    resume = ResumeFolder(options.checkpoint, data.ranks, lambda: sources_of(student, teacher, data, options, chosen))
+    for number, inputs in enumerate(inputs_by_graph(run, data, cache)):
+        job = Distillation(f"graph{number}", run.of_graph(inputs.path), inputs, cache, options, resume, chosen)
+        if job.total_batches:
+            yield job
 
 
 def _memory_budget(student: Captured, memory: int) -> int:

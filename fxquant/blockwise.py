@@ -1,0 +1,118 @@
+"""`blocks`: hands a student to a training loop of the user's own, one block at a time."""
+
+import weakref
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fxquant.distillation.block_module import BlockFunction, BlockModule
+from fxquant.distillation.job import Distillation
+from fxquant.distillation.options import DistillOptions
+from fxquant.distillation.schedule import jobs_of
+from fxquant.errors import ModelError
+from fxquant.graph.module import Captured
+from fxquant.graph.state import isolated
+from fxquant.nn.quantizers import why_uncalibrated
+from fxquant.running.batches import Batches
+from fxquant.running.cache import MEMORY_BUDGET, Cache, Cached
+from fxquant.running.paired import PairedRun, stateless
+from fxquant.workflow import require_student, teacher_of, working_student
+
+
+class BlockBatches(Sequence[Any]):
+    """Pairs of a block's input and its target. Each reading gives fresh tensors, and their space goes with the list."""
+
+    def __init__(self, cache: Cache, pairs: Iterable[tuple[Any, Any]]) -> None:
+        self._cache = cache
+        self._entries: list[Cached] = []
+        weakref.finalize(self, _release, cache, self._entries)
+        self._entries.extend(map(cache.put, pairs))
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self._cache.get(entry) for entry in self._entries[index]]
+        return self._cache.get(self._entries[index])
+
+
+def _release(cache: Cache, entries: list[Cached]) -> None:
+    for entry in entries:
+        cache.release(entry)
+
+
+@dataclass(frozen=True)
+class Block:
+    """A few layers of a student, with what they receive and what they should give."""
+
+    name: str
+    module: nn.Module
+    """The student's own modules, and no copies."""
+    batches: Sequence[tuple[Any, Any]]
+    """Pairs of input and target. Each is a lone tensor where there is only one, and otherwise a tuple."""
+
+
+def blocks(
+    model: nn.Module, student: fx.GraphModule, data: Any, *, blocks: Iterable[Any] = (), memory: int = MEMORY_BUDGET
+) -> Iterator[Block]:
+    """Each block of `student` in turn, to be trained in place. No sample is held out, and nothing is undone.
+
+    A block's inputs come from the student as trained so far, and its targets from `model`. `blocks` and `memory` are as
+    for `Distill`.
+    """
+    own = require_student(student)
+    if problem := why_uncalibrated(own):
+        raise ModelError(f"blocks needs a calibrated student, but {problem}")
+    options = DistillOptions("thorough", blocks, memory=memory)
+    return _between_turns_of_user(_blocks(model, own, data, options), own)
+
+
+def _between_turns_of_user(found: Generator[Block, None, None], student: Captured) -> Iterator[Block]:
+    """Our settings hold only while a block is found, so the user's loop has its own gradients and random numbers."""
+    with closing(found):
+        while True:
+            with _keeping_modes(student), isolated(seed=0), torch.no_grad(), stateless(student):
+                student.eval()
+                block = next(found, None)
+            if block is None:
+                return
+            with _keeping_modes(student):  # `block.module.train()` would leave a part of the student in train mode.
+                yield block
+
+
+@contextmanager
+def _keeping_modes(student: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in student.modules()}
+    try:
+        yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def _blocks(model: nn.Module, student: Captured, data: Any, options: DistillOptions) -> Generator[Block, None, None]:
+    # A block may outlive the loop, so the pairs have a cache of their own, which closes when the last block goes.
+    of_pairs, of_sweeps = Cache(options.memory // 2), Cache(options.memory // 2)
+    with Batches.opened(data, split=False, only_judges=True) as batches, closing(of_sweeps):
+        untrained = working_student(student, batches)
+        batches.read_for(untrained)
+        run = PairedRun(student, teacher_of(model, untrained).graph)
+        del untrained
+        for job in jobs_of(run, batches, options, of_sweeps):
+            if job.layers:
+                yield from _blocks_of(job, of_pairs)
+
+
+def _blocks_of(job: Distillation, cache: Cache) -> Iterator[Block]:
+    with closing(job.sweep(job.calls)) as sweep:
+        for block in job.blocks(sweep, job.all_batches):
+            function = BlockFunction(job.student, block, job.outputs, sweep.student.one(block.start, 0))
+            inputs = map(function.inputs_among, sweep.student.at(block.start, job.all_batches))
+            targets = map(function.results_among, sweep.teacher.at(block.end, job.all_batches))
+            batches = BlockBatches(cache, zip(inputs, targets, strict=True))
+            yield Block(job.name_of(block), BlockModule(function), batches)
