@@ -6,7 +6,7 @@ and `signals.py` say how an output's error is measured.
 """
 
 from fxquant.algorithms.histogram import Histogram
-from fxquant.algorithms.learned_rounding import LayerCodes, Rounding, SoftCodes, StraightThrough
+from fxquant.algorithms.learned_rounding import Freezing, LayerCodes, Rounding, SoftCodes, StraightThrough
 from fxquant.algorithms.moments import Moments
 from fxquant.algorithms.ranges import Ifmr, MinMax, Mse, Percentile, RangeEstimator
 from fxquant.algorithms.scales import fit_scales
@@ -16,6 +16,7 @@ from fxquant.formats import Rounded
 __all__ = [
     "Annealing",
     "Arq",
+    "Freezing",
     "Gptq",
     "Histogram",
     "Ifmr",

@@ -10,6 +10,11 @@ from fxquant.algorithms.lookup import looked_up
 from fxquant.errors import ConfigError
 from fxquant.formats import Format
 
+_LEAN = 0.45  # A free code starts up to this many gaps toward its float weight, and so still rounds as the solver did.
+_FREEZING_EVERY = 3  # Ranking the codes takes about as long as the rest of a step.
+_ALL_FROZEN_AT = 0.9  # In the last steps, scales and biases adapt to the final codes.
+_FREEZING_POWER = 2.5  # The first codes lie near the grid and go quickly. The last are far from it, and need time.
+
 
 @dataclass(frozen=True)
 class LayerCodes:
@@ -77,10 +82,7 @@ class Rounding(nn.Module):
 
 
 class SoftCodes(Rounding):
-    """The solver's codes as real numbers, which are pulled back onto the grid ever harder as training goes on.
-
-    Straight-through gradients do worse: from a good rounding they push every code over its boundary in turn.
-    """
+    """The solver's codes as real numbers, which are pulled back onto the grid ever harder as training goes on."""
 
     def start(self, codes: LayerCodes) -> None:
         # The parameter counts gaps between codes, so that one rate suits every part of every grid.
@@ -113,7 +115,37 @@ class StraightThrough(SoftCodes):
         self.positions.clamp_(*self.ends)
 
 
-ROUNDINGS = {"soft_codes": SoftCodes, "straight_through": StraightThrough}
+class Freezing(SoftCodes):
+    """A growing share of each row's codes is rounded for good, the nearest to the grid first.
+
+    The codes that are still free make up for that rounding. So they come to move by whole steps, where a pull on all
+    codes at once takes nearly every code back to where it was.
+    """
+
+    def start(self, codes: LayerCodes) -> None:
+        super().start(codes)
+        leaning = codes.solved + (codes.exact - codes.solved).clamp(-_LEAN * self.gaps, _LEAN * self.gaps)
+        leaning = leaning.where(codes.nearest(leaning) == codes.solved, codes.solved)  # The gap below may be smaller.
+        self.positions = nn.Parameter(leaning / self.gaps)
+        self.is_frozen = torch.zeros_like(leaning, dtype=torch.bool)
+        self.frozen_codes = codes.solved
+
+    def forward(self) -> Tensor:
+        return self.frozen_codes.where(self.is_frozen, super().forward())
+
+    def after_step(self, step: int, steps: int) -> None:
+        self.positions.clamp_(*self.ends)
+        if step % _FREEZING_EVERY:
+            return
+        progress = min(1.0, (step + _FREEZING_EVERY) / (_ALL_FROZEN_AT * steps))
+        share = 1 - (1 - progress) ** _FREEZING_POWER
+        self.frozen_codes = self.commit()
+        distances = (self.frozen_codes / self.gaps - self.positions).abs_().masked_fill_(self.is_frozen, -1)
+        count = max(1, round(share * distances.shape[1]))
+        self.is_frozen = self.is_frozen | (distances <= distances.kthvalue(count, 1, keepdim=True).values)
+
+
+ROUNDINGS = {"soft_codes": SoftCodes, "freezing": Freezing, "straight_through": StraightThrough}
 
 
 def as_rounding(rounding: Any) -> Rounding:

@@ -1,11 +1,12 @@
 """A loss or an optimizer of the user's asks for further arguments by naming them."""
 
 import inspect
+import numbers
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fxquant.algorithms.metrics import Loss
 from fxquant.errors import ConfigError
@@ -33,25 +34,35 @@ def asked_by(option: str, function: Any, given: Sequence[str], offered: Sequence
     return asked
 
 
-class _AskingLoss(partial[Any]):
+class _BoundLoss(partial[Any]):
     """A loss of two tensors, whose other arguments have values for now."""
 
     asked: list[str]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        value = super().__call__(*args, **kwargs)
+        if problem := why_not_a_number(value):
+            raise ConfigError(f"the loss returned {problem}")
+        return value
+
+
+def why_not_a_number(value: Any) -> str | None:
+    if isinstance(value, Tensor):
+        return None if value.numel() == 1 else f"a tensor of shape {list(value.shape)}, and not one number"
+    return None if isinstance(value, numbers.Real) else f"a {type(value).__name__}, and not a number"
 
 
 def loss_at(loss: Loss, step: int, steps: int, block: str) -> Loss:
     """`loss` as a function of two tensors alone. The result can be given again, for another step or block."""
     offered = {"step": step, "steps": steps, "block": block}
     asked = asked_by_loss(loss)
-    if not asked:
-        return loss
-    result = _AskingLoss(loss, **{name: offered[name] for name in asked})
+    result = _BoundLoss(loss, **{name: offered[name] for name in asked})
     result.asked = asked
     return result
 
 
 def asked_by_loss(loss: Loss) -> list[str]:
-    if isinstance(loss, _AskingLoss):
+    if isinstance(loss, _BoundLoss):
         return loss.asked
     return asked_by("loss", loss, ("student_output", "teacher_output"), ("step", "steps", "block"))
 

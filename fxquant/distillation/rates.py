@@ -1,9 +1,13 @@
 """Which of a block's tensors are trained, and the learning rate that suits each under Adam."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from fxquant.algorithms.learned_rounding import Rounding, StraightThrough
 from fxquant.distillation.descent import Trained
@@ -61,10 +65,48 @@ def _of_layer(name: str, layer: QuantLayer, rounding: Rounding | None, bias: Ten
 
 def _users_own(name: str, quantizer: Quantizer, relative_rate: float) -> Iterator[Trained]:
     """Nothing is known of such a parameter but its size. One that starts at zero is taken to be of size one."""
-    for key, parameter in quantizer.named_parameters():
-        if parameter.requires_grad and key not in _STOCK_PARAMETERS:
-            size = float(parameter.abs().mean()) or 1.0
-            yield Trained(f"{name}.{key}", parameter, relative_rate * size)
+    for key, parameter in _own_parameters(quantizer):
+        size = float(parameter.abs().mean()) or 1.0
+        plain_key = key.replace("parametrizations.", "").removesuffix(".original")
+        yield Trained(f"{name}.{plain_key}", parameter, relative_rate * size)
+
+
+def _own_parameters(quantizer: Quantizer) -> list[tuple[str, nn.Parameter]]:
+    found = quantizer.named_parameters(remove_duplicate=False)
+    return [(key, parameter) for key, parameter in found if parameter.requires_grad and key not in _STOCK_PARAMETERS]
+
+
+class _TimesStart(nn.Module):
+    """A tensor as its starting value times `exp` of what is trained."""
+
+    def __init__(self, start: Tensor) -> None:
+        super().__init__()
+        self.start = start.detach().clone()
+
+    def forward(self, exponent: Tensor) -> Tensor:
+        return self.start * exponent.exp()
+
+    def right_inverse(self, value: Tensor) -> Tensor:
+        return torch.log(value / self.start)
+
+
+@contextmanager
+def scales_as_exponents(quantizers: Iterable[Quantizer]) -> Iterator[None]:
+    """Inside, a user's parameter of several positive numbers holds the logs of their ratios to what they were.
+
+    The steps of a layer's channels can differ a hundredfold, and one rate for all would take the smallest below zero.
+    """
+    found = [(quantizer, *named) for quantizer in quantizers for named in _own_parameters(quantizer)]
+    holders = Counter(parameter for *_, parameter in found)
+    with ExitStack() as stack:
+        for quantizer, key, parameter in found:
+            path, _, name = key.rpartition(".")
+            is_plain = holders[parameter] == 1 and "parametrizations" not in path
+            if is_plain and parameter.numel() > 1 and (parameter > 0).all():
+                holder = quantizer.get_submodule(path)
+                parametrize.register_parametrization(holder, name, _TimesStart(parameter))
+                stack.callback(parametrize.remove_parametrizations, holder, name)
+        yield
 
 
 def _coarseness(grid: Scheme | Format | None) -> float:

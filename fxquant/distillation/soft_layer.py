@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fxquant.algorithms.learned_rounding import LayerCodes, Rounding
+from fxquant.distillation.asking import why_not_a_number
 from fxquant.errors import PassError
 from fxquant.nn import ActivationQuantizer, QuantLayer
 from fxquant.running.ranks import Ranks
@@ -80,10 +81,8 @@ def penalty_of(roundings: Mapping[str, Rounding], step: int, steps: int) -> Tens
     total: Tensor | float = 0.0
     for name, rounding in roundings.items():
         penalty = rounding.penalty(step, steps)
-        if isinstance(penalty, Tensor) and penalty.numel() != 1:
-            raise _error(rounding, name, f"`penalty` returned a tensor of shape {list(penalty.shape)}, not one number")
-        if not isinstance(penalty, Tensor | float | int):
-            raise _error(rounding, name, f"`penalty` returned a {type(penalty).__name__}, and not a number")
+        if problem := why_not_a_number(penalty):
+            raise _error(rounding, name, f"`penalty` returned {problem}")
         total = total + penalty
     return total
 

@@ -2,6 +2,7 @@
 
 import warnings
 
+from fxquant.distillation.asking import asked_by_optimizer
 from fxquant.distillation.job import Distillation
 from fxquant.distillation.options import DistillOptions
 from fxquant.distillation.trainer import takes_a_rounding
@@ -34,4 +35,7 @@ def warn_of_undone(student: Captured, options: DistillOptions, lines: list[str])
     if len(lines) > _MOST_LINES:
         lines = [*lines[:_MOST_LINES], f"and {len(lines) - _MOST_LINES} more"]
     first = f"Training with your {' and '.join(own)} has had no effect on these parts of the student:"
-    warnings.warn("\n  ".join([first, *lines]), AccuracyWarning, stacklevel=2)
+    message = "\n  ".join([first, *lines])
+    if options.optimizer is not None and "rates" not in asked_by_optimizer(options.optimizer):
+        message += "\nA block's parameters differ widely in size. If the optimizer names `rates`, it gets one for each"
+    warnings.warn(message, AccuracyWarning, stacklevel=2)
