@@ -45,6 +45,7 @@ nav:
       - runtimes.md
       - adding-algorithms.md
       - own-quantizers.md
+      - own-training.md
       - testing.md
   - Reference:
       - benchmarks.md

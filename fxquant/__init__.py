@@ -4,6 +4,7 @@
 """
 
 from fxquant import algorithms, formats, nn, passes, patterns, targets
+from fxquant.blockwise import blocks
 from fxquant.cutting import cut
 from fxquant.errors import (
     AccuracyError,
@@ -64,6 +65,7 @@ __all__ = [
     "Scheme",
     "Target",
     "algorithms",
+    "blocks",
     "capture",
     "choose_precisions",
     "cut",
