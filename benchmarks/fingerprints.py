@@ -51,7 +51,9 @@ def outputs_of(model, inputs):
 
 def of_student(student, inputs):
     nodes = [(node.name, node.op, [source.name for source in node.all_input_nodes]) for node in student.graph.nodes]
-    state = [part for name, tensor in student.state_dict().items() for part in (name, tensor)]
+    # A layer's snapshot of its norm only repeats tensors of that norm.
+    tensors = {name: x for name, x in student.state_dict().items() if not name.endswith("norm_snapshot")}
+    state = [part for name, tensor in tensors.items() for part in (name, tensor)]
     return digest(nodes, *state, *outputs_of(student, inputs))
 
 

@@ -96,6 +96,7 @@ def _weight_errors(layer: QuantLayer) -> tuple[Tensor, Tensor]:
     Learned corrections are left out. They make up for the errors of other layers, and alone they would be errors too.
     """
     quantizer = layer.weight_quantizer
-    rows, bias = layer.float_rows()
+    rows, bias, drift = layer.rows_to_round()
     scales = quantizer.by_column(quantizer.scales())
-    return quantizer.grid.snap_(rows / scales, quantizer.zero_points).mul_(scales).sub_(rows), bias
+    errors = quantizer.grid.snap_(rows / scales, quantizer.zero_points).mul_(scales).sub_(rows)
+    return errors if drift is None else errors.mul_(drift[:, None]), bias

@@ -23,6 +23,7 @@ from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.spread import Spread
 from fxquant.graph.trees import tensors_in
 from fxquant.nn import ActivationQuantizer, OwnWeightQuantizer, QuantEmbedding, Quantizer, QuantLayer, QuantRecurrent
+from fxquant.nn.freezing import freeze_with_layers
 from fxquant.placement.planning import SIGMOID_SATURATES
 from fxquant.running.batches import Batches
 from fxquant.running.data_checks import require_variation, warn_if_unlike_training
@@ -70,6 +71,7 @@ def calibrate(model: Captured, data: Batches, estimator: RangeEstimator, keep: C
         if layer.weight_quantizer not in keep and data.ranks.total(layer in reached_layers):
             round_to_nearest(layer)
     _round_stored(model, keep)
+    freeze_with_layers(model)
 
 
 @torch.no_grad()
@@ -89,6 +91,7 @@ def calibrate_without_data(model: Captured) -> None:
     for layer in layers:
         round_to_nearest(layer)
     _round_stored(model)
+    freeze_with_layers(model)
 
 
 def round_to_nearest(layer: QuantLayer) -> None:

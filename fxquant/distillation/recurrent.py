@@ -41,6 +41,6 @@ class RecurrentProblem:
         """Where a few outlier features would leave the others no steps, the module is kept from the integer kernel."""
         ranks.add_up(self._energies)
         signals, noises = self._energies.T
-        self._module.rounds_inputs &= bool((noises <= _MOST_NOISE * signals).all())
+        self._module.rounds_inputs *= bool((noises <= _MOST_NOISE * signals).all())
         for key, problem in self._problems.items():
             problem.finish(f"{name}.{key}", ranks)

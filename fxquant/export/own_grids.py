@@ -67,7 +67,7 @@ def _why_not_allowed(scheme: Scheme, scale: Tensor, zero_point: Tensor) -> str |
 
 
 def _why_off_grid(layer: QuantLayer, quantizer: OwnWeightQuantizer) -> str | None:
-    steps = quantizer.steps_of(layer.float_rows()[0])
+    steps = quantizer.steps_of(layer.rows_to_round()[0])
     is_off = ~is_near(steps, quantizer.grid.snap(steps, quantizer.zero_points))
     if not is_off.any():
         return None

@@ -13,12 +13,15 @@ from fxquant.formats import Precision, Rounded, round_through
 from fxquant.graph.layers import Geometry, folded, norm_gain, widened
 from fxquant.graph.nodes import Leaf, Wrapper
 from fxquant.graph.state import MANY_WEIGHTS, ROUNDED
+from fxquant.internals.torch import buffer_dict
+from fxquant.nn import absorbed
 from fxquant.nn.blocks import BlockRotation
 from fxquant.nn.own import OwnWeightQuantizer, require_usable
 from fxquant.nn.quantizers import ActivationQuantizer
 from fxquant.nn.weights import WeightQuantizer
 
 _LARGEST_BIAS = 2.0**30  # Half of int32's range leaves room for the products that are added to the bias.
+_LEAST_PRUNED_SHARE = 0.01  # Weights that were stored in half precision have far fewer zeros.
 _LEAST_DENOMINATOR = 1000  # A multiplier's denominator is at least this, so that it moves by at most 0.1%.
 
 
@@ -41,10 +44,22 @@ def _away_from_ties(multipliers: Tensor) -> Tensor:
     return denominators / ((denominators / 2).floor() * 2 + 1)
 
 
+def is_pruned(weight: Tensor) -> bool:
+    """Whether it has more zeros than chance gives. This also finds a mask that was made permanent."""
+    zeros = weight.numel() - int(weight.detach().count_nonzero())
+    return _LEAST_PRUNED_SHARE * weight.numel() <= zeros < weight.numel()
+
+
+def _by_row(factors: Tensor, scales: Tensor) -> Tensor:
+    """A factor for each row, made to broadcast over scales that may be those of groups."""
+    return factors if scales.dim() == 1 else factors[:, None]
+
+
 class QuantLayer(Wrapper, Leaf):
     """A layer and the BatchNorm after it, if any, computed from quantized, folded weights.
 
-    The float weights stay the master copy. The norm's statistics are frozen, and its gamma and beta train.
+    The float weights stay the master copy. The norm's gamma and beta train, and its statistics are frozen unless the
+    layer `is_live`.
     Channel equalization is applied on the fly: the layer takes `x / input_factors` and gives
     `(y + output_shift) / output_factors`.
     """
@@ -61,6 +76,10 @@ class QuantLayer(Wrapper, Leaf):
     """Whether an embedding reads its codes too, which must therefore stay the nearest."""
     is_chosen = False
     """Whether the user set its precision, so that only `min_snr_db=NUMBER` may widen it."""
+    is_live = False
+    """Whether, in train mode, its BatchNorm normalizes by each batch."""
+    kept_weights: Tensor
+    """Only a pruned layer has this mask, in rows. It holds floats, since averages of weights take in all buffers."""
     input_factors: Tensor
     output_factors: Tensor
 
@@ -77,6 +96,7 @@ class QuantLayer(Wrapper, Leaf):
         rows = folded(layer)[0].detach()
         self.weight_quantizer = WeightQuantizer(rows, Precision.of(precision).weights)
         self.precision = Precision.of(precision)
+        self.note_norm()
         self.register_buffer("input_factors", rows.new_ones(self.geometry.in_channels))
         self.register_buffer("output_factors", rows.new_ones(self.geometry.out_channels))
 
@@ -101,6 +121,7 @@ class QuantLayer(Wrapper, Leaf):
         if type(self.weight_quantizer) is not quantizer_type:
             rows = folded(self.layer)[0].detach()
             self.weight_quantizer = quantizer_type(rows, scheme, self.weight_quantizer.pair_limit).train(self.training)
+            self.note_norm()
         self.weight_quantizer.use(precision.weight_scheme)
 
     def share_scale_before_norm(self) -> None:
@@ -129,13 +150,80 @@ class QuantLayer(Wrapper, Leaf):
         """A copy of the module through which the layer's input has passed, ahead of any `input_factors`."""
         return getattr(self, "input_rotation", None)
 
-    def float_rows(self) -> tuple[Tensor, Tensor]:
-        """The weight matrix and bias before any rounding."""
-        rows, bias = folded(self.layer, self.norm)
+    def float_rows(self, row_gains: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The weight matrix and bias before any rounding. `row_gains` go into the matrix in place of the norm's."""
+        rows, bias = folded(self.layer, self.norm, row_gains)
+        rows = self._without_pruned(rows)
         if self.rotation:
             rows, bias = self.rotation.absorbed(self.geometry, rows, bias)
-        rows = self.geometry.scale_inputs(rows, self.input_factors).div_(self.output_factors[:, None])
-        return rows, (bias + self.output_shift) / self.output_factors
+        return self._equalized(rows), (bias + self.output_shift) / self.output_factors
+
+    def _equalized(self, rows: Tensor) -> Tensor:
+        return self.geometry.scale_inputs(rows, self.input_factors).div_(self.output_factors[:, None])
+
+    def keep_zeros(self) -> None:
+        """From now on, the weights that are zero stay zero. A layer of zeros alone is not pruned, but untrained."""
+        is_kept = self.geometry.to_rows(self.layer.weight.detach()) != 0
+        if is_kept.any() and not is_kept.all():
+            self.register_buffer("kept_weights", is_kept.to(self.layer.weight.dtype))
+
+    def pruned(self) -> Tensor | None:
+        """Which weights of its rows must stay zero. It is None if the layer is not pruned."""
+        kept = buffer_dict(self).get("kept_weights")
+        return None if kept is None else kept == 0
+
+    def _without_pruned(self, rows: Tensor) -> Tensor:
+        pruned = self.pruned()
+        return rows if pruned is None else rows.masked_fill(pruned, 0)
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether nothing trains that the model has of this layer and its norm."""
+        modules = [self.layer] if self.norm is None else [self.layer, self.norm]
+        return not any(x.requires_grad for module in modules for x in module.parameters(recurse=False))
+
+    @property
+    def follows_norm(self) -> bool:
+        """Whether each row has free scales of its own, which can take up a change of the norm's gain."""
+        scheme = self.weight_quantizer.scheme
+        is_free = scheme.per != "tensor" and scheme.takes_any_scale
+        return is_free and not self.rotation and self._snapshot is not None
+
+    @property
+    def can_go_live(self) -> bool:
+        return self.follows_norm and absorbed.can_measure(self.norm)
+
+    @property
+    def _snapshot(self) -> Any:
+        return buffer_dict(self.weight_quantizer).get(absorbed.SNAPSHOT)
+
+    @torch.no_grad()
+    def note_norm(self) -> None:
+        """Take the norm as it now is for the one that the grid belongs to."""
+        if self.norm is None:
+            return
+        absorbed.give_momentum(self.norm)
+        if self._snapshot is None:
+            self.weight_quantizer.register_buffer(absorbed.SNAPSHOT, absorbed.snapshot_of(self.norm))
+        else:
+            self._snapshot.copy_(absorbed.snapshot_of(self.norm))
+
+    @torch.no_grad()
+    def refold(self) -> None:
+        """Move the norm's drift into the quantizer's own scales, so that these fit `float_rows` again."""
+        _, _, drift = self.rows_to_round()
+        if drift is not None:
+            quantizer = self.weight_quantizer
+            quantizer.base_steps.mul_(_by_row(drift, quantizer.base_steps))
+            quantizer.bias_corrections.mul_(drift)
+            self.note_norm()
+
+    def rows_to_round(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The rows that the weight quantizer gets, the float bias, and a factor on each row's scale, if any."""
+        if not self.follows_norm:
+            return *self.float_rows(), None
+        gains = absorbed.gains_since(self._snapshot, self.norm)
+        return *self.float_rows(gains.rounded), gains.drift
 
     def gains(self) -> Tensor:
         """By how much each row's scale exceeds the one that its scheme speaks of."""
@@ -157,6 +245,7 @@ class QuantLayer(Wrapper, Leaf):
     def store(self, rounded: Rounded) -> None:
         """From now on compute with these weights, which are given as rows. The master weights stay as they are."""
         quantizer = self.weight_quantizer
+        self.note_norm()
         rows, bias = self.float_rows()
         size = quantizer.scheme.group_size or rows.shape[1]
 
@@ -180,19 +269,27 @@ class QuantLayer(Wrapper, Leaf):
 
     def integers(self, source: ActivationQuantizer | None, sink: ActivationQuantizer | None = None) -> Integers:
         """`source` quantized the input, and sets the int32 grid of the bias. `sink` will quantize the output."""
-        rows, bias = self.float_rows()
-        bias = bias + self.weight_quantizer.bias_corrections
+        rows, bias, drift = self.rows_to_round()
+        corrections = self.weight_quantizer.bias_corrections
+        bias = bias + (corrections if drift is None else corrections * drift)
         if source is None or not source.enabled or not self.precision.is_integer:
-            codes, scales = self.weight_quantizer(rows, may_overwrite=True)
+            codes, scales = self._rounded(rows, drift)
             return Integers(codes, scales, bias, None)
         input_scale = source.scale_and_zero_point()[0].detach()
         smallest_scales = bias.detach().abs() / (input_scale * _LARGEST_BIAS)
-        codes, scales = self.weight_quantizer(rows, smallest_scales, may_overwrite=True)
+        codes, scales = self._rounded(rows, drift, smallest_scales)
         if sink is not None and sink.enabled and self.weight_quantizer.scheme.takes_any_scale:
             output_scale = sink.scale_and_zero_point()[0].detach()
             scales = scales * _away_from_ties(scales.detach() * input_scale / output_scale)
         bias_scales = scales.detach() * input_scale
         return Integers(codes, scales, round_through(bias / bias_scales), bias_scales)
+
+    def _rounded(self, rows: Tensor, drift: Tensor | None, smallest: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The codes and the scales. `rows` may be overwritten."""
+        if drift is not None and smallest is not None:
+            smallest = smallest / drift.detach()
+        codes, scales = self.weight_quantizer(rows, smallest, may_overwrite=True)
+        return self._without_pruned(codes), scales if drift is None else scales * _by_row(drift, scales)
 
     def weights(
         self, source: ActivationQuantizer | None = None, sink: ActivationQuantizer | None = None
@@ -239,15 +336,40 @@ class QuantLayer(Wrapper, Leaf):
             x = self.geometry.pad(x)
         if x.element_size() < 4 and not torch.is_autocast_enabled(x.device.type):
             # Half precision cannot hold the values of the grid.
-            return self.geometry.apply(widened(x), filters, bias).to(x.dtype)
-        return self.geometry.apply(x, filters, bias)
+            return self.geometry.apply(widened(x), filters, bias, allows_tf32=self.training).to(x.dtype)
+        return self.geometry.apply(x, filters, bias, allows_tf32=self.training)
 
     def forward(
         self, x: Tensor, source: ActivationQuantizer | None = None, sink: ActivationQuantizer | None = None
     ) -> Tensor:
+        if self.norm is not None and self.norm.training:
+            was_reset = absorbed.was_reset(self.norm)
+            if (self.is_live or was_reset) and self.can_go_live:
+                return self._by_batch(x)
+            if was_reset:  # Other statistics would take these weights off their grid.
+                absorbed.restore_statistics(self.norm, self._snapshot)
         if not self.weight_quantizer.enabled and self.computes_from_master(x):
             return self.from_master(x)
         return self.compute(x, *self._weights_once(source, sink))
+
+    def _by_batch(self, x: Tensor) -> Tensor:
+        """The layer with its rounded weights unfolded again, and then its norm in train mode."""
+        norm: Any = self.norm
+        quantizer = self.weight_quantizer
+        rows, bias = folded(self.layer)
+        rows = self._without_pruned(rows)
+        if quantizer.enabled:
+            with torch.no_grad():
+                gain = absorbed.gains_since(self._snapshot, norm).rounded
+                # The running mean takes over the work of these corrections, as fast as it forgets its past.
+                quantizer.bias_corrections.mul_(0 if norm.momentum is None else 1 - norm.momentum)
+            codes, scales = self._rounded(self._equalized(rows * gain[:, None]), None)
+            unfolding = self.output_factors / gain.masked_fill(gain == 0, 1)
+            rows = codes * quantizer.by_column(scales * _by_row(unfolding, scales))
+        else:
+            rows = self._equalized(rows) * self.output_factors[:, None]
+        y = self.compute(x, self.geometry.to_filters(rows), bias)
+        return absorbed.normalized(norm, y, self.output_shift, self.output_factors)
 
     def extra_repr(self) -> str:
         return str(self.precision)

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 from fxquant.formats import IntFormat, PairLimit, Precision, Scheme
 from fxquant.graph.nodes import Leaf, Wrapper
 from fxquant.internals.torch import parameter_dict, set_member_dicts
-from fxquant.nn.layer import QuantLayer
+from fxquant.nn.layer import QuantLayer, is_pruned
 
 _WEIGHTS_ONLY = Precision(Scheme(IntFormat(8, signed=True), "channel", symmetric=True), None)
 
@@ -33,6 +33,8 @@ class _Recurrent(Wrapper, Leaf):
         own = object.__new__(type(self.recurrent))
         vars(own).update(vars(self.recurrent))
         set_member_dicts(own, parameters=parameter_dict(self.recurrent) | self.weights())
+        if _values(input).is_cuda and torch.is_grad_enabled() and not own.training:
+            own.training, own.dropout = True, 0.0  # In eval mode, cuDNN keeps nothing for a backward pass.
         return self.run(own, input, hx)
 
     def run(self, recurrent: Any, input: Any, hx: Any) -> Any:
@@ -44,6 +46,8 @@ def _layer_for(weight: nn.Parameter, pair_limit: int | None) -> QuantLayer:
     linear = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
     linear.weight = weight
     layer = QuantLayer(linear, None, _WEIGHTS_ONLY)
+    if is_pruned(weight):
+        layer.keep_zeros()
     if pair_limit:
         layer.weight_quantizer.pair_limit = PairLimit(pair_limit, weight.shape[1])
     return layer
@@ -68,7 +72,8 @@ class QuantRecurrent(_Recurrent):
     def __init__(self, recurrent: nn.LSTM | nn.GRU, pair_limit: int | None = None) -> None:
         super().__init__()
         device = next(recurrent.parameters()).device
-        self.register_buffer("rounds_inputs", torch.tensor(pair_limit is not None, device=device))
+        # This flag is a float, since an average of weights subtracts buffers.
+        self.register_buffer("rounds_inputs", torch.tensor(float(pair_limit is not None), device=device))
         parameter_dict(self).update(parameter_dict(recurrent))  # The parameters keep the names that they had.
         self.recurrent = recurrent
         self.matrices = nn.ModuleDict()

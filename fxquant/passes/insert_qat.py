@@ -14,6 +14,7 @@ from fxquant.graph.ops import Op, all_ops, ops
 from fxquant.graph.state import require_module
 from fxquant.internals.torch import is_quantized_by_torch
 from fxquant.nn import ActivationQuantizer, QuantLayer
+from fxquant.nn.layer import is_pruned
 from fxquant.passes.base import Pass
 from fxquant.passes.rewrite import explain_kept_norms
 from fxquant.passes.stored_weights import Stored, find_stored, lift_tables
@@ -71,6 +72,7 @@ class InsertQAT(Pass):
         precisions.update({op.name: self.precision.at_least(8) for op in end_layers(model, lambda op: op.is_layer)})
         precisions.update(chosen)
         is_default = self.precision.is_named and self.precision == Precision.of("w8a8")
+        keeps_zeros = any(is_pruned(op.module.weight) for op in layers)
 
         @rule(layer_group.pattern)
         def quantize_layer(layer: Op, norm: Op | None, act: Op | None) -> Replace | Skip:
@@ -81,6 +83,8 @@ class InsertQAT(Pass):
                 return skip
             quantized = QuantLayer(layer.module, norm.module if norm else None, precision)
             quantized.is_chosen = layer.name in chosen or not is_default
+            if keeps_zeros:  # Pruning a whole model by one threshold leaves some layers only a few zeros.
+                quantized.keep_zeros()
             return Replace(quantized, [layer, norm])
 
         for prefix, graph in regions(model):

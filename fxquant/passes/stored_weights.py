@@ -132,7 +132,8 @@ def _why_float(module: Any, calls: list[Op]) -> str | None:
 def _most_rows_have_outliers(matrix: Tensor) -> bool:
     step = max(1, len(matrix) // _SAMPLED_ROWS)
     rows = matrix[::step].float().abs()
-    has_outlier = rows.amax(1) > _MOST_UNEVEN * rows.median(1).values
+    medians = rows.where(rows > 0, math.nan).nanmedian(1).values  # A pruned weight needs no steps.
+    has_outlier = rows.amax(1) > _MOST_UNEVEN * medians
     return bool(has_outlier.float().mean() > 0.5)
 
 
@@ -145,6 +146,6 @@ def _tied_head(embedding: Any, model: Captured) -> QuantLayer | None:
         scheme = layer.precision.weight_scheme
         has_8_bits = scheme.bits == 8 if scheme.scale_format else scheme.format == IntFormat(8, signed=True)
         is_plain = layer.norm is None and has_8_bits and scheme.quantizer is None
-        if is_plain and torch.equal(layer.weight, embedding.weight):
+        if is_plain and layer.pruned() is None and torch.equal(layer.weight, embedding.weight):
             return layer
     return None

@@ -17,10 +17,9 @@ from fxquant.graph.module import Captured, first_float, regions
 from fxquant.graph.state import isolated, require_module, unwrap
 from fxquant.graph.trees import map_tensors
 from fxquant.integrations.transformers.fallback import PythonFallback, has_generate
-from fxquant.nn.live_norms import refuse_live_norms
 from fxquant.patterns import Rule
 from fxquant.patterns.rules import as_rules
-from fxquant.saving import format1, format2, format4, format5
+from fxquant.saving import format1, format2, format4, format5, format6
 from fxquant.saving.modules import ModuleReader, ModuleWriter
 from fxquant.saving.probes import reliable_answers, require_answers
 from fxquant.saving.rehearsal import rehearse_load
@@ -37,7 +36,6 @@ FORMAT = 7
 def save(student: fx.GraphModule, path: str | os.PathLike[str]) -> Path:
     """Write the student, whole or not at all, for `load`. The file holds no code, no pickle and none of your data."""
     student = require_student(unwrap(student) if isinstance(student, nn.Module) else student)
-    refuse_live_norms(student)
     with isolated(seed=0):
         writer = ModuleWriter(student)
         try:
@@ -85,6 +83,8 @@ def load(
             student = rebuild(description, tensors, model, example, rules, extensions)
             if number <= 5:
                 format5.upgrade(student)
+            if number <= 6:
+                format6.upgrade(student)
             if has_generate(unwrap(model)):
                 work = working_copy(model)
                 bake_weights(work)

@@ -105,6 +105,16 @@ def test_all_gradients_come_from_its_own_backward_pass():
     assert all(x.grad is not None for x in student.parameters() if x.requires_grad)
 
 
+@pytest.mark.filterwarnings("ignore:Training with your quantizer")
+def test_distillation_mends_a_bad_start():
+    model, data, x = network(), batches(8), images(8)
+    student = student_of(model, None, Uniform)
+    own_modules(student)[0].step.data *= 3
+    distilled = fq.distill(model, student, data, effort="thorough", steps=10, augment=False)
+    assert own_modules(distilled)[0].step < own_modules(student)[0].step
+    assert snr(model, distilled, x) > snr(model, student, x)
+
+
 def test_a_solver_only_corrects_the_bias_of_a_quantizer_that_has_its_own_start():
     model = network()
     layer = student_of(model, FromWeights, None, solver="gptq").get_submodule("1.0")

@@ -17,10 +17,11 @@ import torch.nn.functional as F
 from helpers import Net, conv, small_resnet, unit
 from safetensors.torch import save_file
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fxquant as fq
 from fxquant import amct
-from fxquant.formats import Format, IntFormat, Precision
+from fxquant.formats import Format, IntFormat, Precision, round_through
 from fxquant.graph.calls import Call
 from fxquant.graph.trees import tensors_in
 from fxquant.patterns import op, rule
@@ -321,7 +322,49 @@ SINCE_FORMAT_6 = {
         lambda: unit(3, 4, stride=4), with_defaults(target=replace(fq.targets.TENSORRT, name="orin"))
     )
 }
-LATER = SINCE_FORMAT_3 | SINCE_FORMAT_4 | SINCE_FORMAT_5 | SINCE_FORMAT_6
+
+
+class LearnedStep(nn.Module):
+    def __init__(self, start):
+        super().__init__()
+        self.step = nn.Parameter(start.scale)
+        self.register_buffer("zero_point", start.zero_point)
+        self.ends = start.lowest, start.highest
+
+    def forward(self, x):
+        codes = (x / self.step).clamp(*(end - self.zero_point for end in self.ends))
+        return round_through(codes) * self.step
+
+    def scale_and_zero_point(self):
+        return self.step, self.zero_point
+
+
+def checkpointed():
+    def forward(self, x):
+        return self.head(checkpoint(self.body, self.stem(x), use_reentrant=False))
+
+    return Net(forward, stem=unit(3, 4, stride=2), body=unit(4, 8), head=pooled())
+
+
+def with_own_quantizers(model, example, data):
+    """Its stem is frozen, its body is pruned, and it has trained with live norms."""
+    model.stem.requires_grad_(False)
+    model.body[0].weight.data[:, ::2] = 0
+    weights = fq.Scheme(IntFormat(4, signed=True), "channel", quantizer=LearnedStep)
+    own = Precision(weights, fq.Scheme(IntFormat(4, signed=False), quantizer=LearnedStep))
+    student = fq.quantize(model, example, data, overrides={"body": own}, min_snr_db=None)
+    fq.nn.live_norms(student)
+    return trained(student, data)
+
+
+SINCE_FORMAT_7 = {
+    "own_quantizer": Case(checkpointed, with_own_quantizers, needs={"extensions": [LearnedStep]}),
+    "blocks": Case(
+        lambda: nn.Sequential(nn.AvgPool2d(4), nn.Flatten(), nn.Linear(48, 32), nn.Linear(32, 32), nn.Linear(32, 4)),
+        with_defaults(overrides={"2": "nvfp4", "3": "mxfp4", "4": "wnf4"}, min_snr_db=None),
+    ),
+}
+LATER = SINCE_FORMAT_3 | SINCE_FORMAT_4 | SINCE_FORMAT_5 | SINCE_FORMAT_6 | SINCE_FORMAT_7
 CASES = FEATURES | ARCHITECTURES | LATER
 
 

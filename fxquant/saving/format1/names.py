@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from fxquant.errors import CheckpointError
 from fxquant.graph.module import Captured, join
 from fxquant.nn import Quantizer
+from fxquant.nn.absorbed import SNAPSHOT
 
 
 def present_names(student: Captured, saved_quantizers: Iterable[str], saved_tensors: Iterable[str]) -> dict[str, str]:
@@ -18,6 +19,7 @@ def present_names(student: Captured, saved_quantizers: Iterable[str], saved_tens
         owner, _, attribute = name.rpartition(".")
         saved_names[join(owners.get(owner, owner), attribute)] = name
     state = [*dict(student.named_parameters()), *dict(student.named_buffers())]
+    state = [name for name in state if not name.endswith(SNAPSHOT)]  # Format 1 had none.
     tensors = _paired(sorted(saved_names, key=_counters), sorted(state, key=_counters), _without_counters)
     return {saved_names[name]: present for name, present in tensors.items()}
 
