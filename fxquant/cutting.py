@@ -17,7 +17,7 @@ from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, CapturedGraph
 from fxquant.graph.ops import Op, ops
 from fxquant.graph.state import ORIGIN, isolated, unwrap
-from fxquant.nn import ADDED_AFTER_AN_OP, ActivationQuantizer, QuantLayer
+from fxquant.nn import ADDED_AFTER_AN_OP, ActivationQuantizer, BlockRotation, QuantLayer
 from fxquant.nn.channels import ChannelScale, ChannelShift
 from fxquant.tracing.capture import capture
 from fxquant.tracing.flatten import flattened, holds
@@ -160,7 +160,7 @@ def _inputs_of(graph: Captured, name: str) -> list[fx.Node]:
     members = {op.node for op in inside}
     found: dict[fx.Node, None] = {}
     for source in (op.at(node) for op in inside for node in op.node.all_input_nodes):
-        while isinstance(source.module, (ActivationQuantizer, ChannelScale)):
+        while isinstance(source.module, (ActivationQuantizer, BlockRotation, ChannelScale)):
             source = source.at(source.operands[0])
         if source.node not in members and source.shape is not None and not source.is_constant:
             _require_unscaled(source, name)

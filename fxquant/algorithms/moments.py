@@ -72,7 +72,7 @@ def patches(geometry: Geometry, view: Tensor, picked: Tensor) -> Tensor:
     return found.permute(2, 0, 1, 3).reshape(geometry.groups, len(picked), -1)
 
 
-def _are_usual(geometry: Geometry, rows: Tensor) -> Tensor:
+def are_usual(geometry: Geometry, rows: Tensor) -> Tensor:
     """False for outliers. One massive token, or padding with a sentinel, would decide the fit for all other rows."""
     norms = torch.linalg.vector_norm(rows, dim=1)
     live = norms[norms > 0]
@@ -148,7 +148,7 @@ class Moments:
         picked = (torch.arange(count) * positions + torch.randint(positions - count + 1, (count,))) // count
         found = patches(geometry, view, picked)
         if geometry.groups == 1:
-            is_usual = _are_usual(geometry, found[0])
+            is_usual = are_usual(geometry, found[0])
             if not is_usual.all():
                 found, picked = found[:, is_usual], picked[is_usual.cpu()]
         y = None

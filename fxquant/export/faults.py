@@ -17,7 +17,7 @@ from fxquant.graph.copying import clone
 from fxquant.graph.editing import Editor
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, ops
-from fxquant.nn import ActivationQuantizer, ChannelScale
+from fxquant.nn import ActivationQuantizer, BlockRotation, ChannelScale
 
 _GROWTH = 4
 """Each beginning is at most this many times as long as the last right one.
@@ -71,7 +71,7 @@ def _steps(model: Captured) -> list[list[Op]]:
         is_read = bool(op.node.users or op.node.meta.get("writes"))
         if op.spelling is None or op.is_constant or not (has_tensors and is_read):
             continue
-        is_added = isinstance(op.module, (ActivationQuantizer, ChannelScale))
+        is_added = isinstance(op.module, (ActivationQuantizer, BlockRotation, ChannelScale))
         follows = bool(steps) and steps[-1][-1].node in op.node.all_input_nodes
         if follows and (is_added or op.bounds or (op.kind == "getitem" and steps[-1][-1].shape is None)):
             steps[-1].append(op)

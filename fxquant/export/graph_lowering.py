@@ -8,7 +8,7 @@ from torch import fx, nn
 from fxquant.errors import ExportError
 from fxquant.export.embeddings import IntegerEmbedding, TiedIntegerEmbedding
 from fxquant.export.fusion import fold_smoothing, join_siblings
-from fxquant.export.lowering import DynamicGrid, FixedGrid, IntegerLayer, Primitives
+from fxquant.export.lowering import BlockGrid, DynamicGrid, FixedGrid, IntegerLayer, Primitives, require_held
 from fxquant.graph import analysis, dataflow
 from fxquant.graph.editing import Editor, swap_modules
 from fxquant.graph.info import info_of
@@ -19,6 +19,7 @@ from fxquant.graph.ops import Op, ops
 from fxquant.internals.torch import child_dict, member_dicts
 from fxquant.nn import (
     ActivationQuantizer,
+    BlockQuantizer,
     ChannelClip,
     DynamicQuantizer,
     QuantEmbedding,
@@ -124,7 +125,9 @@ def _is_view_of_same_type(op: Op) -> bool:
     return op.spelling == "view" and op.dtype == op.at(op.operands[0]).dtype
 
 
-def _lowered_quantizer(quantizer: ActivationQuantizer, primitives: Primitives) -> FixedGrid | DynamicGrid:
+def _lowered_quantizer(quantizer: ActivationQuantizer, primitives: Primitives) -> Leaf:
+    if isinstance(quantizer, BlockQuantizer):
+        return BlockGrid(quantizer)
     if isinstance(quantizer, DynamicQuantizer):
         return DynamicGrid(quantizer, primitives)
     return FixedGrid(quantizer, primitives)
@@ -132,6 +135,7 @@ def _lowered_quantizer(quantizer: ActivationQuantizer, primitives: Primitives) -
 
 def _lower_layer(op: Op, grids: dict[Any, Any], editor: Editor, primitives: Primitives) -> IntegerLayer:
     """Make the op call an `IntegerLayer`. `grids` has the lowered form of each activation quantizer."""
+    require_held(op, primitives)
     source, sink = quantizers_of(op)
     output_readers = [op.at(reader).module for reader in dataflow.readers(output_of(op).node)]
     output_grid = grids.get(sink) if output_readers == [sink] else None

@@ -9,6 +9,7 @@ A *code* is a value as the file stores it. The real value is `(code - zero_point
 
 import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from fxquant.graph.layers import Geometry
 from fxquant.graph.nodes import Leaf
 from fxquant.graph.ops import Op
 from fxquant.internals.torch import buffer_dict, set_member_dicts
-from fxquant.nn import ActivationQuantizer, DynamicQuantizer, QuantLayer
+from fxquant.nn import ActivationQuantizer, BlockQuantizer, DynamicQuantizer, QuantLayer
 from fxquant.nn.layer import Integers
 from fxquant.placement.grids import RUNS_IN_FLOAT
 from fxquant.targets.kernel import X86_PAIR_LIMIT
@@ -41,6 +42,8 @@ class Primitives:
     """Whether Linear layers that read one tensor, as Q, K and V do, become one `IntegerLayer`."""
     may_round_float_inputs: bool = False
     """Whether the file may use kernels that round a float input to 8 bits, although the student does not."""
+    holds_block_formats: bool = False
+    """Whether the file stores MXFP4 and its kin at their own width. Otherwise a student with them is refused."""
 
     def prepare(self, layer: "IntegerLayer") -> Any:
         """Look at a layer, or replace its tensors, before tracing hides their values. The result is `layer.note`."""
@@ -61,9 +64,7 @@ class Primitives:
         """Quantize `x` to the codes of `grid`, and dequantize it again. `scale` and `zero_point` broadcast over `x`."""
         offset = zero_point.float()
         steps = (x / scale).clamp(grid.lowest - offset, grid.highest - offset)
-        if isinstance(grid, Float8Format):
-            return steps.to(_storage(grid)).float() * scale
-        return grid.nearest(steps) * scale
+        return _nearest(grid, steps) * scale
 
     def dequantize(self, codes: Tensor, scales: Tensor, zero_points: Tensor | None = None, group: int = 0) -> Tensor:
         """The real values of a weight or a bias.
@@ -101,6 +102,22 @@ def _storage(grid: Format) -> torch.dtype:
             "fxquant.save keeps it, and fp8_e4m3 and fp8_e5m2 export"
         )
     return grid.storage
+
+
+def _nearest(grid: Format, steps: Tensor) -> Tensor:
+    """As `grid.nearest`, in operators that a file can hold."""
+    return steps.to(_storage(grid)).float() if isinstance(grid, Float8Format) else grid.nearest(steps)
+
+
+def require_held(layer: Op, primitives: Primitives) -> None:
+    """Refuse a layer in a block format, unless the file holds those."""
+    precision = layer.module.precision
+    has_blocks = any(scheme and scheme.scale_format for scheme in (precision.weight_scheme, precision.input_scheme))
+    if has_blocks and not primitives.holds_block_formats:
+        raise ExportError(
+            f"`{layer.name}` is {precision}, and this kind of file has no block formats. "
+            "export_onnx writes them for the targets 'onnxruntime' and 'openvino', and fxquant.save keeps them"
+        )
 
 
 class FixedGrid(Leaf):
@@ -165,6 +182,17 @@ class DynamicGrid(Leaf):
         return self.quantizer(x, self.primitives.requantize)
 
 
+class BlockGrid(Leaf):
+    """An activation quantizer in a block format. It finds the scales and rounds with torch's ordinary operators."""
+
+    def __init__(self, quantizer: BlockQuantizer) -> None:
+        super().__init__()
+        self.quantizer = quantizer
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.quantizer.rounded(x, partial(self.quantizer.scheme.round, nearest=_nearest))
+
+
 class IntegerLayer(Leaf):
     """A conv, a transposed conv or a Linear, as codes and scales. BatchNorm and equalization are folded in.
 
@@ -183,6 +211,7 @@ class IntegerLayer(Leaf):
     """The codes, `[out_channels, in_channels // groups, *kernel]`, in the `storage` type of their format.
 
     A transposed conv has this layout too; `geometry.to_weight` gives torch's. Narrow codes are not packed.
+    The codes of a block format are float32.
     """
     weight_scale: Tensor
     """Float32: a scalar, or `[out_channels]`. With a `group_size`, it has the shape of `weight`, but for one entry for
@@ -222,7 +251,7 @@ class IntegerLayer(Leaf):
         self,
         op: Op,
         integers: Integers,
-        input_grid: FixedGrid | DynamicGrid | None,
+        input_grid: FixedGrid | DynamicGrid | BlockGrid | None,
         output_grid: FixedGrid | None,
         primitives: Primitives,
     ) -> None:
@@ -256,7 +285,7 @@ class IntegerLayer(Leaf):
                 return values[0].clone()
             return values
 
-        storage = _storage(quantizer.grid)
+        storage = torch.float32 if quantizer.scheme.scale_format else _storage(quantizer.grid)
         zero_points = quantizer.wts_offsets.round().expand_as(scales)
         has_room_to_subtract = storage.is_signed and quantizer.grid.bits < 8 * storage.itemsize
         needs_zero_points = bool(zero_points.any()) and not has_room_to_subtract
@@ -272,6 +301,8 @@ class IntegerLayer(Leaf):
     def sibling_kind(self) -> Any:
         """A key that is equal for layers that can be `joined`, and None for a layer that cannot be."""
         if self.geometry.kernel or self.is_tied or self.output_grid or self.weight_scale.dim() == 0:
+            return None
+        if self.precision.weight_scheme.has_tensor_scale:  # Each of the layers has its own.
             return None
         return self.precision, self.runs_in_float, self.has_pair_limit, self.input_grid, self.weight_zero_point is None
 

@@ -73,11 +73,11 @@ Nearest = Callable[[Format, Tensor], Tensor]
 """Rounds values that lie within a format's range. An exporter brings a function that its files can hold."""
 
 
-def _nearest(grid: Format, x: Tensor) -> Tensor:
+def own_nearest(grid: Format, x: Tensor) -> Tensor:
     return grid.nearest(x)
 
 
-def block_scales(peaks: Tensor, elements: Format, scale_format: Format, nearest: Nearest = _nearest) -> BlockScales:
+def block_scales(peaks: Tensor, elements: Format, scale_format: Format, nearest: Nearest = own_nearest) -> BlockScales:
     """The scales that the format's standard gives to all the blocks of one tensor, from their largest magnitudes."""
     if isinstance(scale_format, ExponentFormat):
         return BlockScales(scale_format.scales_for(peaks, elements))
@@ -116,7 +116,9 @@ def in_blocks(x: Tensor, size: int) -> Tensor:
     return x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
 
 
-def round_blocks(x: Tensor, size: int, elements: Format, scale_format: Format, nearest: Nearest = _nearest) -> Tensor:
+def round_blocks(
+    x: Tensor, size: int, elements: Format, scale_format: Format, nearest: Nearest = own_nearest
+) -> Tensor:
     """`x` rounded to nearest, in blocks along its last axis."""
     width = x.shape[-1]
     blocks = in_blocks(x, size)

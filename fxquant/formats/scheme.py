@@ -8,7 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.errors import ConfigError
-from fxquant.formats.blocks import E8M0, ExponentFormat, block_scales, has_tensor_scale, round_blocks
+from fxquant.formats.blocks import (
+    E8M0,
+    ExponentFormat,
+    Nearest,
+    block_scales,
+    has_tensor_scale,
+    own_nearest,
+    round_blocks,
+)
 from fxquant.formats.float8 import E4M3FN
 from fxquant.formats.format import Format, IntFormat, is_stored_as_integers
 from fxquant.graph.layers import widened
@@ -73,11 +81,11 @@ class Scheme:
         if self.quantizer is not None:
             raise ConfigError("a quantizer of your own chooses its own scales, so it cannot have a scale_format")
 
-    def round(self, x: Tensor) -> Tensor:
+    def round(self, x: Tensor, nearest: Nearest = own_nearest) -> Tensor:
         """`x` rounded to nearest in this block format, with blocks along its last axis."""
         if self.scale_format is None:
             raise ConfigError(f"only a block format rounds a tensor by itself, and {self} has no scale_format")
-        return round_blocks(widened(x.detach()), int(self.per), self.format, self.scale_format).to(x.dtype)
+        return round_blocks(widened(x.detach()), int(self.per), self.format, self.scale_format, nearest).to(x.dtype)
 
     def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         """The scale and the unrounded zero point for a range that holds zero.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fxquant.formats.blocks import round_blocks
+from fxquant.formats.blocks import in_blocks
 from fxquant.graph.layers import Geometry, widened
 from fxquant.graph.nodes import Leaf
 from fxquant.nn.quantizers import DynamicQuantizer
@@ -14,14 +14,22 @@ from fxquant.nn.quantizers import DynamicQuantizer
 class BlockQuantizer(DynamicQuantizer):
     """Rounds each block of channels with a scale that it finds from that block. Gradients pass straight through."""
 
-    def forward(self, x: Tensor, quantize: Callable[..., Tensor] = round_blocks) -> Tensor:
-        if not self.enabled:
+    def forward(self, x: Tensor, quantize: Callable[..., Tensor] | None = None) -> Tensor:
+        """`quantize(blocks, scales, zero_points, grid)` takes the place of the format's own rounding."""
+        if not self.enabled or (type(x) is Tensor and not x.numel()):  # An empty tensor has no peak.
             return x
-        if type(x) is Tensor and not x.numel():  # An empty tensor has no peak.
-            return x
-        tokens = widened(x.detach()).movedim(self.axis, -1)
-        rounded = quantize(tokens, self.scheme.group_size, self.grid, self.scheme.scale_format)
-        rounded = rounded.movedim(-1, self.axis).to(x.dtype)
+        if quantize is None:
+            return self.rounded(x, self.scheme.round)
+
+        def by_caller(tokens: Tensor) -> Tensor:
+            blocks = in_blocks(tokens, int(self.scheme.per))
+            peaks = blocks.abs().amax(-1, keepdim=True)
+            return quantize(blocks, *self.scheme.fit(-peaks, peaks), self.grid).flatten(-2)[..., : tokens.shape[-1]]
+
+        return self.rounded(x, by_caller)
+
+    def rounded(self, x: Tensor, round_last_axis: Callable[[Tensor], Tensor]) -> Tensor:
+        rounded = round_last_axis(x.detach().movedim(self.axis, -1)).movedim(-1, self.axis)
         return rounded + (x - x.detach()) if x.requires_grad and torch.is_grad_enabled() else rounded
 
 

@@ -6,6 +6,7 @@ import torch
 
 from fxquant.equalization.equalize import equalize
 from fxquant.equalization.output_ranges import keep_parts_apart, take_offsets_off
+from fxquant.equalization.rotation import rotate_blocks
 from fxquant.graph.module import Captured
 from fxquant.passes.base import TargetPass
 from fxquant.running.batches import Batches
@@ -16,6 +17,7 @@ class Equalize(TargetPass):
     """Divide the channels of a tensor by factors that lessen its rounding noise, and undo that in its readers.
 
     Before that, it takes a large offset off an output, and gives the unlike parts of an output their own ranges.
+    After it, the inputs of layers in a narrow block format are centred, scaled and rotated.
     Without data it only adds the modules that would hold the factors.
     """
 
@@ -30,4 +32,6 @@ class Equalize(TargetPass):
         elif self.data and self.target.joins_outputs_in_float:
             keep_parts_apart(model, self.data.for_ranges(model), self.target)
         equalize(model, self.data, self.target)
+        if self.data:
+            rotate_blocks(model, self.data.for_ranges(model))
         return model

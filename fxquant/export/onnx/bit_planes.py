@@ -36,7 +36,7 @@ def pack_narrow_weights(graph: ir.Graph) -> None:
 
         del graph.initializers[name]
         tape = ir.tape.Tape()
-        unpacked = _stored_as_planes(graph, tape, name, unsigned, bits)
+        unpacked = stored_as_planes(graph, tape, name, unsigned, bits)
         restored = tape.op("Add", [unpacked, constant(graph, f"{name}.offsets", offsets)])
         as_int8 = tape.op("Cast", [restored], {"to": ir.DataType.INT8})
         graph.insert_before(graph[0], tape.nodes)
@@ -44,7 +44,7 @@ def pack_narrow_weights(graph: ir.Graph) -> None:
             use.node.replace_input_with(use.idx, as_int8)
 
 
-def _stored_as_planes(graph: ir.Graph, tape: ir.tape.Tape, name: str, codes: np.ndarray, bits: int) -> ir.Value:
+def stored_as_planes(graph: ir.Graph, tape: ir.tape.Tape, name: str, codes: np.ndarray, bits: int) -> ir.Value:
     """Add the planes of these unsigned codes to the graph. Returns the codes as the tape's nodes unpack them."""
 
     def literal(values: Any, dtype: Any = np.int64) -> ir.Value:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fxquant.export.lowering import IntegerLayer, Primitives
 from fxquant.export.onnx.nodes import symbolic
+from fxquant.export.onnx.small_formats import has_onnx_type, is_small_format, weights_of
 from fxquant.formats import Float8Format, Format
 
 
@@ -17,9 +18,13 @@ def fusion_barrier(x: Tensor) -> Tensor:
 class QuantizeDequantize(Primitives):
     """The nodes are written explicitly, because torch's own translation drops ranges narrower than 8 bits."""
 
+    holds_block_formats = True
+
     def requantize(self, x: Tensor, scale: Tensor, zero_point: Tensor, grid: Format) -> Tensor:
         stored = grid.storage or zero_point.dtype
         x = x.float()
+        if not has_onnx_type(grid):
+            return super().requantize(x, scale, zero_point, grid)
         is_narrow = grid.is_uniform and grid.bits < 8
         is_onnx_type = isinstance(grid, Float8Format) or (grid.is_uniform and grid.bits in (8, 16))
         if not is_narrow and not is_onnx_type:
@@ -53,6 +58,10 @@ class QuantizeDequantize(Primitives):
         return symbolic("DequantizeLinear", inputs, torch.float32, **attributes)
 
     def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
+        if is_small_format(layer.precision.weight_scheme):
+            if layer.precision.activations:  # ONNX Runtime would round float weights again behind a DequantizeLinear.
+                x = fusion_barrier(x)
+            return layer.geometry.apply(x, weights_of(layer), layer.bias)
         if layer.runs_in_float and not layer.weight.is_floating_point():
             # ONNX Runtime would otherwise give these weights to an integer kernel, which can saturate on them.
             x = fusion_barrier(x)
@@ -61,6 +70,8 @@ class QuantizeDequantize(Primitives):
 
 class DirectWeights(QuantizeDequantize):
     """For a compiler that wants one DequantizeLinear, with no zero point, between a layer and its stored codes."""
+
+    holds_block_formats = False
 
     def prepare(self, layer: IntegerLayer) -> None:
         """Store a transposed conv's codes in ONNX's layout, so that no node has to rearrange them."""

@@ -22,6 +22,7 @@ from fxquant.export.onnx.optimizer import deduplicate, optimize
 from fxquant.export.onnx.pools import pad_for_ceil_mode
 from fxquant.export.onnx.primitives import QuantizeDequantize
 from fxquant.export.onnx.sizes import SIZE_TRANSLATIONS
+from fxquant.export.onnx.small_formats import store_small_formats
 from fxquant.export.refusals import untranslatable
 from fxquant.graph.module import Captured
 from fxquant.nn import WeightQuantizer
@@ -39,6 +40,8 @@ class Dialect:
     """Last edits to the graph that only this runtime needs, or gains by."""
     rounds_float_input: Callable[[ir.Node], bool] = lambda node: False
     """Whether a node's kernel rounds an input that the student leaves float."""
+    has_microscaling_types: bool = False
+    """Whether the runtime reads FLOAT4E2M1 and FLOAT8E8M0. Otherwise block formats are stored in bytes."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,8 @@ def build(job: ExportJob, dialect: Dialect, attempt: Attempt) -> WrittenModel:
     make_guards_raise(model.graph)
     pad_for_ceil_mode(model.graph)
     DeduplicateHashedInitializersPass()(model)  # A tied embedding is then stored once.
+    schemes = [each.scheme for each in job.model.modules() if isinstance(each, WeightQuantizer)]
+    store_small_formats(model, schemes, dialect.has_microscaling_types)
     rounds_float_inputs = any(map(dialect.rounds_float_input, model.graph))
     stack_traces = {node.name: node.metadata_props.get("pkg.torch.onnx.stack_trace", "") for node in model.graph}
     finish(model, _packs_weights(job.model), dialect.tunings)

@@ -18,7 +18,7 @@ from fxquant.graph.ops import ops
 from fxquant.graph.train_mode import set_mode
 from fxquant.graph.trees import tensors_in
 from fxquant.integrations.transformers.fallback import fallback_of
-from fxquant.nn import ActivationQuantizer, ChannelScale, Quantizer, quantizers_off
+from fxquant.nn import ActivationQuantizer, BlockRotation, ChannelScale, Quantizer, quantizers_off
 from fxquant.tracing import capture
 
 _TRIED = [(2, 0, 5), (2, 5, 1), (3, 4, 3), (1, 0, 1), (1, 1, 1), (1, 9, 2)]
@@ -122,7 +122,7 @@ def _captured(step: _Step, example: Call) -> Captured:
     for _, region in regions(graph):  # Layers that share an input have each been given its quantizer.
         first: dict[Any, fx.Node] = {}
         for op in ops(region):
-            if not isinstance(op.module, (ActivationQuantizer, ChannelScale)):
+            if not isinstance(op.module, (ActivationQuantizer, BlockRotation, ChannelScale)):
                 continue
             same = first.setdefault((op.module, op.node.args), op.node)
             if same is not op.node:

@@ -82,6 +82,8 @@ def _is_weight_only_by_row(layer: IntegerLayer) -> bool:
 def _suits_nbits_kernel(layer: IntegerLayer) -> bool:
     scheme = layer.precision.weight_scheme
     has_plain_codes = type(scheme.format) is IntFormat and scheme.format.signed and scheme.bits in _NBITS_WIDTHS
+    if scheme.scale_format:  # The kernel wants float scales, which would make the file larger than the format.
+        return False
     has_float_input = layer.precision.activations is None
     return has_plain_codes and has_float_input and not layer.geometry.kernel and scheme.group_size in _NBITS_GROUP_SIZES
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import onnx
 import onnx_ir as ir
 
 from fxquant.export import Draft, Outcome, isolation
@@ -9,6 +10,7 @@ from fxquant.export.job import Run
 from fxquant.export.onnx.codes import dequantizer_of, filters_of
 from fxquant.export.onnx.constants import integers
 from fxquant.export.onnx.reader import OnnxReader
+from fxquant.export.onnx.small_formats import holds_microscaling_types
 from fxquant.export.onnx.writing import Dialect
 from fxquant.runtimes.onnxruntime.check import problem_as_written
 from fxquant.runtimes.openvino import run
@@ -40,7 +42,7 @@ def pad_depth_apart(graph: ir.Graph) -> None:
 class OpenVINO(OnnxReader):
     package = "openvino"
     extra = "openvino"
-    dialect = Dialect(tunings=(pad_depth_apart,))
+    dialect = Dialect(tunings=(pad_depth_apart,), has_microscaling_types=True)
 
     def require_package(self) -> None:
         """The file is standard ONNX, so ONNX Runtime's check can stand alone."""
@@ -49,8 +51,10 @@ class OpenVINO(OnnxReader):
         return isolation.on_tensors(isolation.start(run.load, path))
 
     def check(self, draft: Draft) -> str | None:
-        problem = problem_as_written(draft)
-        if problem or not self.is_installed:
+        if holds_microscaling_types(ir.load(draft.path, "protobuf").graph):
+            super().require_package()  # ONNX Runtime has no kernels for FP4 on the CPU.
+            onnx.checker.check_model(draft.path)
+        elif (problem := problem_as_written(draft)) or not self.is_installed:
             return problem
         if problem := draft.find_problem(self.name, self.load, Outcome.beyond_arithmetic):
             return problem
