@@ -99,6 +99,7 @@ class Moments:
         blocks: a slice of the inputs and their centred covariance, for each block of a layer too wide for one.
         error_mean: `[groups, 1, rows]`, as are the `error_variances`.
         with_errors: `[groups, K, rows]`, the covariance of inputs and errors. It is empty if there are several blocks.
+        pruned: `[groups, rows, K]`, true for the weights that must stay zero. It is None if the layer is not pruned.
     """
 
     def __init__(self, geometry: Geometry, weight: Tensor, bias: Tensor, needs: str, widest: int) -> None:
@@ -106,6 +107,7 @@ class Moments:
         self._weight = weight
         self._bias = bias[:, None]
         self.count = 0
+        self.pruned: Tensor | None = None
         groups, rows, width = weight.shape
         self.blocks: list[tuple[slice, Tensor]] = []
         if needs == "covariance":

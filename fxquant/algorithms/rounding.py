@@ -54,15 +54,25 @@ def _panels(width: int) -> list[slice]:
 
 
 class Rounder:
-    """Rounds one block of a layer's columns. It takes over the `covariance` of those inputs, and damps it."""
+    """Rounds one block of a layer's columns. It takes over the `covariance` of those inputs, and damps it.
+
+    The range of a `pruned` weight is zero alone, so the other weights make up for what it cannot hold.
+    """
 
     def __init__(
-        self, covariance: Tensor, damping: float, scheme: Scheme, limit: PairLimit | None, tunes_scales: bool
+        self,
+        covariance: Tensor,
+        damping: float,
+        scheme: Scheme,
+        limit: PairLimit | None,
+        tunes_scales: bool,
+        pruned: Tensor | None = None,
     ) -> None:
         self.scheme = scheme
         self.grid = scheme.format
         self.limit = limit
         self.tunes_scales = tunes_scales
+        self.pruned = pruned
         self.covariance = covariance
         self.variances = covariance.diagonal(dim1=1, dim2=2)
         self.order = self.variances.sum(0).argsort(descending=True, stable=True)
@@ -133,7 +143,12 @@ class Rounder:
         return Codes(*(x.unflatten(2, (-1, rows)).take_along_dim(winners, 2)[:, :, 0] for x in found))
 
     def _ends(self, zero_points: Tensor) -> tuple[Tensor, Tensor]:
-        return self.grid.lowest - zero_points, self.grid.highest - zero_points
+        low, high = self.grid.lowest - zero_points, self.grid.highest - zero_points
+        if self.pruned is None:
+            return low, high
+        trials = max(1, zero_points.shape[2] // self.pruned.shape[2])
+        pruned = self.pruned.repeat(1, 1, trials)
+        return low.where(~pruned, 0), high.where(~pruned, 0)
 
     @functools.cached_property
     def _coupling(self) -> Tensor:
@@ -206,7 +221,10 @@ class Rounder:
 
     def _grids(self, scales: Tensor, zero_points: Tensor, order: Any = slice(None)) -> list[tuple[Tensor, ...]]:
         """For each input: its scales, and its lowest and highest codes."""
-        parts = (scales, *self._ends(zero_points))
+        low, high = self._ends(zero_points)
+        if self.pruned is not None:
+            scales = scales.expand_as(low)
+        parts = (scales, low, high)
         if scales.shape[1] == 1:
             return [tuple(x.contiguous() for x in parts)] * len(self.order)
         return list(zip(*(x[:, order].contiguous().split(1, 1) for x in parts), strict=True))

@@ -74,7 +74,8 @@ class Gptq:
             limit = pair_limit
             if pair_limit and not is_one_block:
                 limit = pair_limit._replace(run=covariance.shape[1])
-            rounder = Rounder(covariance / typical, damping, scheme, limit, tunes_scales)
+            pruned = None if moments.pruned is None else moments.pruned[:, :, columns].mT
+            rounder = Rounder(covariance / typical, damping, scheme, limit, tunes_scales, pruned)
             found = self.round(rounder, *(_for_rounder(x, columns) for x in (wanted, scales, zero_points)))
             del rounder  # It holds several matrices of the size of the covariance.
             codes[:, :, columns] = found.codes.mT

@@ -46,6 +46,8 @@ class LayerProblem:
         self.weight = rows.div_(self.gains[:, None]).reshape(geometry.groups, -1, rows.shape[1])
         self.bias = (bias / self.gains).view(geometry.groups, -1)
         self.moments = Moments(geometry, self.weight, self.bias, self.needs or solver.needs, budget.widest)
+        if (pruned := layer.pruned()) is not None:
+            self.moments.pruned = pruned.reshape_as(self.weight)
         fewest = budget.depthwise_patches if geometry.is_depthwise else budget.patches
         inputs = min(rows.shape[1], budget.widest)
         self.patches = math.ceil(max(fewest, budget.patches_per_input * inputs) / parts)
