@@ -63,7 +63,8 @@ def _can_be_rotated(op: Op, calls: Counter[object]) -> bool:
 
 
 def _is_untouched(layer: QuantLayer) -> bool:
-    is_free = not layer.is_tied and not layer.weight_quantizer.enabled
+    """A rotation would fill in the zeros of a pruned layer, and a tied embedding could not read the rotated codes."""
+    is_free = not layer.is_tied and layer.pruned() is None and not layer.weight_quantizer.enabled
     return is_free and layer.rotation is None and bool((layer.input_factors == 1).all())
 
 

@@ -171,6 +171,8 @@ class Scheme:
             return f"{self.format.name} in blocks of {self.per} with {self.scale_format.name} scales"
         unit = f"group of {self.per}" if self.group_size else self.per
         flags = [name.replace("_", " ") for name in ("symmetric", "power_of_two", "dynamic") if getattr(self, name)]
+        if self.quantizer is not None:
+            flags.append(f"by {getattr(self.quantizer, '__name__', type(self.quantizer).__name__)}")
         return ", ".join([f"{self.format.name} per {unit}", *flags])
 
 
