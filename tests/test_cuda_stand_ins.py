@@ -4,6 +4,8 @@ from contextlib import closing, suppress
 
 import pytest
 import torch
+from helpers import Net
+from torch import nn
 
 import fxquant as fq
 from fxquant.graph.cuda_settings import without_tf32
@@ -90,3 +92,35 @@ def test_tf32_is_off_inside_and_as_the_user_chose_afterwards(choose):
         torch.set_float32_matmul_precision("highest")
         for switch, default in zip(SWITCHES, defaults, strict=True):
             switch.fp32_precision = default
+
+
+@pytest.mark.parametrize(("kind", "function"), [(nn.GRU, "gru"), (nn.RNN, "rnn_tanh")])
+def test_cudnn_runs_no_rnn_in_eval_mode_that_needs_a_backward_pass(kind, function, monkeypatch):
+    usual, with_cudnn = getattr(torch, function), []
+
+    def noting_cudnn(*args):
+        results = usual(*args)
+        if results[0].requires_grad:
+            is_enabled = BACKENDS.cudnn.enabled
+            results[0].register_hook(lambda _: with_cudnn.append(is_enabled))
+        return results
+
+    monkeypatch.setattr(torch._VF, function, noting_cudnn, raising=False)
+    layers = {"first": nn.Linear(4, 8), "second": nn.Linear(8, 8), "rnn": kind(8, 8), "head": nn.Linear(8, 3)}
+    model = Net(lambda self, x: self.head(self.rnn(self.second(self.first(x).relu()))[0]), **layers).eval()
+    x = torch.randn(16, 3, 4)
+    fq.distill(model, fq.quantize(model, x, x, min_snr_db=None), x, steps=2)
+    assert with_cudnn and not any(with_cudnn) and BACKENDS.cudnn.enabled
+
+
+def test_a_triton_that_cannot_compile_is_not_used(monkeypatch):
+    pytest.importorskip("triton")
+    from fxquant.formats import float8, gpu_kernels
+
+    def refuse(*_):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(torch, "ones", lambda *_, **__: None)
+    monkeypatch.setattr(gpu_kernels, "fake_quantize", refuse)
+    with pytest.warns(UserWarning, match="Triton cannot compile.*C compiler"):
+        assert float8.kernels_for.__wrapped__("cuda") is None

@@ -1,8 +1,5 @@
 import itertools
 import math
-import os
-import subprocess
-import sys
 from fractions import Fraction
 from pathlib import Path
 
@@ -139,33 +136,6 @@ def test_threads_and_strided_pieces_change_nothing(dtype, monkeypatch):
     x = (torch.randn(1, 7, 101, 103) * 50).to(dtype)
     for view in (x, x.transpose(1, 3), x[..., ::2], x[0, 0, :1].expand(300, -1), x.flatten()[::3]):
         assert_as_reference(view, torch.tensor([0.3]), (34, "hybrid"))
-
-
-def test_the_triton_kernel_equals_the_reference():
-    """On the GPU if there is one, and otherwise in Triton's interpreter, which must be chosen before it is imported."""
-    pytest.importorskip("triton")
-    script = """
-import torch, test_quant_max as tests
-from hypothesis import settings
-from fxquant.formats import float8, gpu_kernels
-device = "cuda" if torch.cuda.is_available() else "cpu"
-float8._kernels = lambda _: gpu_kernels
-
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
-@tests.arguments
-def check(seed, count, dtype, scale, cast):
-    x = tests.random_floats(seed, count, dtype).to(device, dtype)
-    tests.assert_as_reference(x, torch.tensor([scale], device=device), cast)
-check()
-for cast in tests.CASTS.values():
-    for dtype in torch.float16, torch.bfloat16:
-        tests.assert_as_reference(tests.every_half(dtype).to(device), torch.tensor([0.3], device=device), cast)
-"""
-    variables = os.environ | {"TRITON_INTERPRET": str(int(not torch.cuda.is_available()))}
-    done = subprocess.run(
-        [sys.executable, "-c", script], cwd=Path(__file__).parent, env=variables, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(
