@@ -20,6 +20,8 @@ class SoftLayer:
     def __init__(self, name: str, layer: QuantLayer, rounding: Rounding, input_mean: Tensor) -> None:
         self.name, self.layer, self._input_mean = name, layer, input_mean
         self.quantizer = layer.weight_quantizer
+        layer.refold()
+        self._pruned = layer.pruned()
         self._float_rows, bias = layer.float_rows()
         self._codes = codes_of(layer, self._float_rows)
         self._mean_at_start = self._output_mean(self._codes.solved)
@@ -54,6 +56,8 @@ class SoftLayer:
         return (sums * self._input_mean).sum(2).flatten()
 
     def _scaled(self, codes: Tensor) -> Tensor:
+        if self._pruned is not None:
+            codes = codes.masked_fill(self._pruned, 0)
         return codes * self.quantizer.by_column(self.quantizer.scales())
 
 
