@@ -6,7 +6,7 @@ and `signals.py` say how an output's error is measured.
 """
 
 from fxquant.algorithms.histogram import Histogram
-from fxquant.algorithms.learned_rounding import Freezing, LayerCodes, Rounding, SoftCodes, StraightThrough
+from fxquant.algorithms.learned_rounding import LayerCodes, Progressive, Rounding, SoftCodes, StraightThrough
 from fxquant.algorithms.moments import Moments
 from fxquant.algorithms.ranges import Ifmr, MinMax, Mse, Percentile, RangeEstimator
 from fxquant.algorithms.scales import fit_scales
@@ -16,7 +16,6 @@ from fxquant.formats import Rounded
 __all__ = [
     "Annealing",
     "Arq",
-    "Freezing",
     "Gptq",
     "Histogram",
     "Ifmr",
@@ -26,6 +25,7 @@ __all__ = [
     "Mse",
     "Nearest",
     "Percentile",
+    "Progressive",
     "RangeEstimator",
     "Ridge",
     "Rounded",

@@ -11,9 +11,9 @@ from fxquant.errors import ConfigError
 from fxquant.formats import Format
 
 _LEAN = 0.45  # A free code starts up to this many gaps toward its float weight, and so still rounds as the solver did.
-_FREEZING_EVERY = 3  # Ranking the codes takes about as long as the rest of a step.
-_ALL_FROZEN_AT = 0.9  # In the last steps, scales and biases adapt to the final codes.
-_FREEZING_POWER = 2.5  # The first codes lie near the grid and go quickly. The last are far from it, and need time.
+_FIXING_EVERY = 3  # Ranking the codes takes about as long as the rest of a step.
+_ALL_FIXED_AT = 0.9  # In the last steps, scales and biases adapt to the final codes.
+_FIXING_POWER = 2.5  # The first codes lie near the grid and go quickly. The last are far from it, and need time.
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class StraightThrough(SoftCodes):
         self.positions.clamp_(*self.ends)
 
 
-class Freezing(SoftCodes):
+class Progressive(SoftCodes):
     """A growing share of each row's codes is rounded for good, the nearest to the grid first.
 
     The codes that are still free make up for that rounding. So they come to move by whole steps, where a pull on all
@@ -127,25 +127,25 @@ class Freezing(SoftCodes):
         leaning = codes.solved + (codes.exact - codes.solved).clamp(-_LEAN * self.gaps, _LEAN * self.gaps)
         leaning = leaning.where(codes.nearest(leaning) == codes.solved, codes.solved)  # The gap below may be smaller.
         self.positions = nn.Parameter(leaning / self.gaps)
-        self.is_frozen = torch.zeros_like(leaning, dtype=torch.bool)
-        self.frozen_codes = codes.solved
+        self.is_fixed = torch.zeros_like(leaning, dtype=torch.bool)
+        self.fixed_codes = codes.solved
 
     def forward(self) -> Tensor:
-        return self.frozen_codes.where(self.is_frozen, super().forward())
+        return self.fixed_codes.where(self.is_fixed, super().forward())
 
     def after_step(self, step: int, steps: int) -> None:
         self.positions.clamp_(*self.ends)
-        if step % _FREEZING_EVERY:
+        if step % _FIXING_EVERY:
             return
-        progress = min(1.0, (step + _FREEZING_EVERY) / (_ALL_FROZEN_AT * steps))
-        share = 1 - (1 - progress) ** _FREEZING_POWER
-        self.frozen_codes = self.commit()
-        distances = (self.frozen_codes / self.gaps - self.positions).abs_().masked_fill_(self.is_frozen, -1)
+        progress = min(1.0, (step + _FIXING_EVERY) / (_ALL_FIXED_AT * steps))
+        share = 1 - (1 - progress) ** _FIXING_POWER
+        self.fixed_codes = self.commit()
+        distances = (self.fixed_codes / self.gaps - self.positions).abs_().masked_fill_(self.is_fixed, -1)
         count = max(1, round(share * distances.shape[1]))
-        self.is_frozen = self.is_frozen | (distances <= distances.kthvalue(count, 1, keepdim=True).values)
+        self.is_fixed = self.is_fixed | (distances <= distances.kthvalue(count, 1, keepdim=True).values)
 
 
-ROUNDINGS = {"soft_codes": SoftCodes, "freezing": Freezing, "straight_through": StraightThrough}
+ROUNDINGS = {"soft_codes": SoftCodes, "progressive": Progressive, "straight_through": StraightThrough}
 
 
 def as_rounding(rounding: Any) -> Rounding:

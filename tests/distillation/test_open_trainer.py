@@ -10,7 +10,7 @@ from torch import nn
 
 import fxquant as fq
 from examples.algorithms.lsq import LSQ
-from fxquant.algorithms import Freezing, LayerCodes, Rounding, SoftCodes, StraightThrough
+from fxquant.algorithms import LayerCodes, Progressive, Rounding, SoftCodes, StraightThrough
 from fxquant.distillation.descent import adam
 from fxquant.distillation.trainer import Trainer
 from fxquant.formats import IntFormat, Precision
@@ -124,7 +124,7 @@ def test_an_argument_that_the_user_has_bound_is_left_alone():
     assert seen == {32}
 
 
-def test_every_parameter_of_a_quantizer_trains_unless_it_is_frozen():
+def test_every_parameter_of_a_quantizer_trains_unless_it_is_fixed():
     class Gained(fq.nn.ActivationQuantizer):
         def forward(self, x):
             return super().forward(x) * (self.gain + self.fixed if self.enabled else 1)
@@ -249,10 +249,10 @@ def one_narrow_layer(precision, row_sizes=1):
 def test_each_stock_rounding_gains_on_other_grids(precision):
     model, student, x = one_narrow_layer(precision)
     gains = {}
-    for name, rounding in {"soft": SoftCodes(), "freezing": Freezing(), "straight": Hasty()}.items():
+    for name, rounding in {"soft": SoftCodes(), "progressive": Progressive(), "straight": Hasty()}.items():
         result = Distill([x], "thorough", solver="nearest", rounding=rounding, steps=30)(student)
         gains[name] = snr(model, result, x) - snr(model, student, x)
-    assert gains["freezing"] > 1 and gains["straight"] > 0.5 and gains["soft"] > -0.1
+    assert gains["progressive"] > 1 and gains["straight"] > 0.5 and gains["soft"] > -0.1
 
 
 def test_a_quantizer_of_ones_own_trains_each_of_its_steps_by_its_size():
