@@ -307,3 +307,12 @@ def test_a_convolution_without_tf32_is_torchs_convolution(output_padding):
     assert torch.equal(
         internals.convolution_without_tf32(x, weight, bias, ([2], [1], [3], 2), output_padding), expected
     )
+
+
+def test_recompiling_sets_the_code_fields():
+    graph = torch.fx.symbolic_trace(torch.nn.Sequential(torch.nn.Tanh()))
+    left = {name: value for name, value in vars(graph).items() if name not in internals.CODE_FIELDS}
+    vars(graph).clear()
+    vars(graph).update(left)
+    graph.recompile()
+    assert "_code" in vars(graph).keys() - left.keys() <= set(internals.CODE_FIELDS)
