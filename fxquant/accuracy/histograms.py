@@ -77,7 +77,7 @@ def _some_of(rows: Tensor) -> slice:
 def _codes_of_layer(layer: QuantLayer) -> Tensor:
     """The float weights, each against the range of its own channel or group."""
     quantizer = layer.weight_quantizer
-    rows, _ = layer.float_rows()
+    rows, _, _ = layer.rows_to_round()
     picked = _some_of(rows)
     return rows[picked] / quantizer.by_column(quantizer.scales(), picked) + quantizer.zero_points_of(picked)
 
