@@ -100,8 +100,8 @@ def _blocks(model: nn.Module, student: Captured, data: Any, options: DistillOpti
     of_pairs, of_sweeps = Cache(options.memory // 2), Cache(options.memory // 2)
     with Batches.opened(data, split=False, only_judges=True) as batches, closing(of_sweeps):
         untrained = working_student(student, batches)
+        run = PairedRun(student, teacher_of(model, untrained, data=batches))
         batches.read_for(untrained)
-        run = PairedRun(student, teacher_of(model, untrained).graph)
         del untrained
         for job in jobs_of(run, batches, options, of_sweeps):
             if job.layers:

@@ -34,7 +34,7 @@ def report(
     """
     with Batches.opened(data, split=False, only_judges=True) as batches, isolated(seed=0):
         working = working_student(student, batches, output_kinds)
-        teacher = teacher_of(model, working, rules)
+        teacher = teacher_of(model, working, rules, data=batches)
         return measure(working, teacher, batches, metrics or {}, type(unwrap(model)).__name__, data_name)
 
 

@@ -1,14 +1,15 @@
 """The main jobs, each a short pipeline of public passes."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any
 
 from torch import fx, nn
 
 from fxquant.accuracy.evidence import OutputKinds, decide_output_kinds
-from fxquant.accuracy.teacher import Teacher, are_tied, mismatch, share_weights
+from fxquant.accuracy.teacher import has_other_basis, mismatch, share_weights, tied_leaves, why_not_its_model
+from fxquant.accuracy.tying import tie
 from fxquant.algorithms import RangeEstimator, WeightSolver
 from fxquant.algorithms.metrics import Loss
 from fxquant.distillation.options import training_settings
@@ -35,14 +36,19 @@ from fxquant.passes import (
     Pass,
     Pipeline,
     PlaceQuantizers,
+    Recover,
     Repair,
     Rewrite,
     RoundToNearest,
+    Tie,
+    Transform,
 )
+from fxquant.passes.base import as_pass
 from fxquant.passes.insert_qat import Overrides, by_exact_name, check_quantizable
 from fxquant.passes.repair import MinSnr
 from fxquant.patterns import GROUPS, Match, Rule, find_matches
 from fxquant.patterns.rules import as_rules, module_types
+from fxquant.running.paired import Teacher
 from fxquant.running.synthetic import synthetic_data
 from fxquant.running.unserved_batches import unserved
 from fxquant.targets import DEFAULT_TARGET, Target
@@ -50,6 +56,8 @@ from fxquant.tracing.capture import capture, capture_below
 from fxquant.tracing.programs import as_module
 
 _MOST_CAPTURES = 4  # A new graph can miss other batches in turn, and each capture takes as long as the first.
+
+Passes = Iterable[Pass | Callable[[Any], Any]] | Pass | Callable[[Any], Any]
 
 
 def find_groups(graph: fx.GraphModule, rules: Any = GROUPS) -> list[Match]:
@@ -76,6 +84,7 @@ def recipe(
     solver: str | WeightSolver | None = None,
     min_snr_db: MinSnr = "auto",
     output_kinds: OutputKinds = None,
+    passes: Passes = (),
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Pipeline:
     """The pipeline that `quantize` runs on the captured model, to print, edit and call."""
@@ -84,11 +93,17 @@ def recipe(
     shaping: list[Pass] = [Normalize(batches)]
     if rules:
         shaping += [Rewrite(rules), Normalize()]
+    if passes := as_passes(passes):
+        shaping += [Transform(*passes), Normalize()]
     shaping += [InsertQAT(precision, overrides, output_kinds), FitTarget(target), PlaceQuantizers(target)]
+    if rules or passes:
+        shaping.append(Tie(batches))
     if batches is None:
         if effort != "fast" or solver not in (None, "nearest") or min_snr_db not in ("auto", None):
             raise ConfigError("effort, solver and min_snr_db need data; with data=None, weights are rounded to nearest")
         return Pipeline(*shaping, RoundToNearest(), verify=True)
+    if passes or not all(rule.exact for rule in rules):
+        shaping.append(Recover(batches))
     fitting = Distill(batches, effort, solver=solver, checkpoint=checkpoint)
     return Pipeline(
         *shaping,
@@ -98,6 +113,15 @@ def recipe(
         Repair(batches, min_snr_db, ranges=ranges, distill=fitting),
         verify=True,
     )
+
+
+def as_passes(passes: Passes | None) -> list[Any]:
+    """A lone pass counts as a list of one. A rule is applied as `Rewrite` does."""
+    if passes is None:
+        return []
+    if callable(passes) or isinstance(passes, (str, Rule)) or not isinstance(passes, Iterable):
+        passes = [passes]
+    return [Rewrite(step) if isinstance(step, Rule) else as_pass(step) for step in passes]
 
 
 def quantize(
@@ -114,6 +138,7 @@ def quantize(
     solver: str | WeightSolver | None = None,
     min_snr_db: MinSnr = "auto",
     output_kinds: OutputKinds = None,
+    passes: Passes = (),
     trainable: bool = False,
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Captured:
@@ -135,6 +160,8 @@ def quantize(
             widened. By default only a few are, where an 8-bit student is under 20 dB. None switches the check off.
         output_kinds: what the outputs mean, as one word for all or a dict by name: `"values"`, `"classes"`,
             `"tokens"` or `"embedding"`. By default it is read from the model, and is `"values"` where nothing tells.
+        passes: your own passes, or functions of a `GraphModule`, for the normalized float graph. They may change what
+            it computes, as pruning does. The student is then fitted to `model`, to win back what they lost.
         trainable: see `capture`.
         checkpoint: a folder that keeps each finished stage, and from which a run that was cut short goes on.
     """
@@ -154,23 +181,24 @@ def quantize(
             solver=solver,
             min_snr_db=min_snr_db,
             output_kinds=output_kinds,
+            passes=passes,
             checkpoint=checkpoint,
         )
-        return pipeline.apply(capture_for(model, example_inputs, batches, rules, trainable))
+        return pipeline.apply(capture_for(model, example_inputs, batches, module_types(rules), trainable))
 
 
 def capture_for(
-    model: nn.Module, example_inputs: Any, data: Batches | None, rules: list[Rule], trainable: bool
+    model: nn.Module, example_inputs: Any, data: Batches | None, leaves: list[type[nn.Module]], trainable: bool
 ) -> Captured:
     """A graph that serves every size in the data, and holds every layer that the data reaches."""
     model = as_module(model)
     check_quantizable(model)
     example = Call.of(example_inputs)
     if data is None:
-        return capture(model, example, trainable=trainable, leaves=module_types(rules))
+        return capture(model, example, trainable=trainable, leaves=leaves)
     samples = data.samples(model, example)
     for _ in range(_MOST_CAPTURES):
-        graph = capture(model, example, trainable=trainable, leaves=module_types(rules), more_inputs=samples)
+        graph = capture(model, example, trainable=trainable, leaves=leaves, more_inputs=samples)
         missed = unserved(graph, model, example, data, samples)
         if not missed:
             break
@@ -196,16 +224,19 @@ def distill(
     `effort` is `"fast"` unless `blocks`, `loss`, `optimizer`, `rounding`, `steps` or `augment` ask for training. All
     are as for `Distill`. If you choose `ranges`, a `solver`, a `rounding` or an `optimizer`, its result is returned
     even if `student` was better.
-    A student that has since been trained needs the `rules` that it was made with.
+    `rules` are needed only for a student that a release before 0.10 made with them, and that has since been trained.
     """
     with Batches.opened(data) as batches, isolated(seed=0):
         if not effort:
             effort = "thorough" if training_settings({"blocks": blocks, "loss": loss, **options}) else "fast"
         fitting = Distill(batches, effort, blocks=blocks, loss=loss, **options)
         given = working_student(student, batches, output_kinds)
-        teacher = teacher_of(model, given, rules)
-        calibrated = Calibrate(fitting.data, ranges or "mse").apply(clone(teacher.graph))
-        fresh = fitting.apply(calibrated, teacher.graph)
+        teacher = teacher_of(model, given, rules, data=batches)
+        fitting = fitting.against(teacher.model)
+        in_float = teacher.graph
+        if teacher.model is not None and info_of(in_float).ties is not None:
+            in_float = Recover(batches).against(teacher.model).apply(clone(in_float))
+        fresh = fitting.apply(Calibrate(batches, ranges or "mse").apply(clone(in_float)), in_float)
         reference = teacher.graph if teacher.model is None else teacher.model
         # Starting afresh suits new data, but throws away what earlier training found.
         is_method_chosen = ranges or fitting.options.has_chosen_method
@@ -213,7 +244,7 @@ def distill(
             return fresh
         if teacher.model is None:
             return fitting.in_subfolder("as-given").apply(given, teacher.graph)
-        # `Distill` guards only against getting further from `teacher.graph`, which here is not the model.
+        # `Distill` guards only against getting further from `teacher.graph`, which here need not be the model.
         continued = fitting.in_subfolder("as-given").apply(clone(given), teacher.graph)
         return min(continued, given, key=lambda each: fitting.error(each, reference))
 
@@ -234,30 +265,54 @@ def working_student(student: Any, data: Batches, output_kinds: OutputKinds = Non
 
 
 def teacher_of(
-    model: nn.Module, student: fx.GraphModule, rules: Iterable[Rule] = (), graph: Captured | None = None
+    model: nn.Module,
+    student: fx.GraphModule,
+    rules: Iterable[Rule] = (),
+    graph: Captured | None = None,
+    data: Batches | None = None,
 ) -> Teacher:
-    """What `student` is fitted to and judged against. `graph` is the captured model, if that is at hand already."""
+    """What `student` is fitted to and judged against. `graph` is the captured model, if that is at hand already.
+
+    `data` is what the teacher will run on. It must not have been read yet.
+    """
     own = _in_float(require_student(student))
     rules = as_rules(rules)
-    example = own.example or Call()
+    info = info_of(own)
+    leaves = [*module_types(rules), *tied_leaves(own, model)]
     if graph is None:
-        graph = capture(model, example, trainable=info_of(own).trainable, leaves=module_types(rules))
+        # Only a model that the student is tied to runs on all the data, so no other capture needs to look at the data.
+        graph = capture_for(model, own.example or Call(), None if info.ties is None else data, leaves, info.trainable)
     try:
-        capture_below(graph, _inner_examples(own), module_types(rules))
+        capture_below(graph, _inner_examples(own), leaves)
+        problem = None if info.ties is None else why_not_its_model(own, graph)
+        if info.ties is not None and problem is None:
+            return Teacher(own, graph)
         if mismatch(graph, own) is None:
             return Teacher(own)
-        # The student has been trained since, or a pass has changed what it computes.
+        if info.ties is None:
+            return _teacher_without_ties(own, graph, rules, data)
+    except (AttributeError, RuntimeError, ValueError) as error:
+        if isinstance(error, ModelError):
+            raise
+        problem = summary(error)
+    raise ModelError(f"the student was not made from this model: {problem}")
+
+
+def _teacher_without_ties(own: Captured, graph: Captured, rules: list[Rule], data: Batches | None) -> Teacher:
+    """For a student that differs from the model: it has been trained, or a pass changed it and recorded no ties."""
+    try:
         restored = _with_weights_of(graph, own, rules)
         problem = mismatch(graph, restored)
     except (AttributeError, RuntimeError, ValueError) as error:
         problem = summary(error)
-    if problem is None and are_tied(own, restored):
+    if problem is None and not has_other_basis(own, restored):
         return Teacher(restored, graph)
-    if problem is None or (not all(rule.exact for rule in rules) and share_weights(own, graph)):
+    if problem is None or (share_weights(own, graph) and why_not_its_model(own, graph) is None):
+        tie(own, graph, data)
         return Teacher(own, graph)
     raise ModelError(
         f"the student was not made from this model: with the model's weights it gives {problem}. "
-        "If it was made with rules of your own, pass them as rules="
+        "If a release before 0.10 made it with rules of your own, pass them as rules="
     )
 
 

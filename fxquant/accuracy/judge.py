@@ -59,7 +59,7 @@ def _compare(run: PairedRun, batches: GraphBatches, metrics: Metrics | None) -> 
     outputs = None if student.is_opaque else Outputs(student, trusts_python=True)
     graph_decides = outputs is not None and not outputs.is_direct
     if run.teacher.model is student and not graph_decides and not opaque_modules(student):
-        return Judgement(_rows_of_each_graph(student, batches, metrics), [])
+        return Judgement(_rows_of_each_graph(run, batches, metrics), [])
 
     returned = _compare_returned(run, batches, metrics)
     if returned.are_all_floats and not graph_decides:
@@ -69,7 +69,7 @@ def _compare(run: PairedRun, batches: GraphBatches, metrics: Metrics | None) -> 
     undecided = {}
     if outputs is not None and graph_decides:
         undecided = {row.name: row for row in returned.as_floats if row.name in outputs.undecided}
-    rows = [undecided.get(row.name, row) for row in _rows_of_each_graph(student, batches, metrics)]
+    rows = [undecided.get(row.name, row) for row in _rows_of_each_graph(run, batches, metrics)]
     return Judgement(rows, [row for row in returned.as_decisions if row.name not in undecided])
 
 
@@ -111,9 +111,11 @@ def _compare_returned(run: PairedRun, batches: GraphBatches, metrics: Metrics | 
     return _Returned(floats.rows(), [row for row in rows if row], all(batches.ranks.gather(are_all_floats)))
 
 
-def _rows_of_each_graph(student: Captured, batches: GraphBatches, metrics: Metrics | None) -> list[OutputRow]:
+def _rows_of_each_graph(run: PairedRun, batches: GraphBatches, metrics: Metrics | None) -> list[OutputRow]:
+    student, teacher = run.student.model, run.teacher.model
+    model = teacher if isinstance(teacher, Captured) and teacher is not student else None
     tallies = Tallies(batches.axes, batches.ranks, metrics)
-    for call, pairs in pairs_of_each_graph(student, _shuffled(batches), in_full=metrics is not None):
+    for call, pairs in pairs_of_each_graph(student, _shuffled(batches), in_full=metrics is not None, model=model):
         tallies.add(pairs, call)
     return tallies.rows()
 

@@ -16,13 +16,12 @@ from fxquant.accuracy.judge import judge
 from fxquant.accuracy.result import LayerRow, Report
 from fxquant.accuracy.stored import stored_quantizers
 from fxquant.accuracy.tally import Metric
-from fxquant.accuracy.teacher import Teacher
 from fxquant.distillation.blocks import is_model_layer
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.comparing import Noise
 from fxquant.graph.info import info_of
-from fxquant.graph.module import Captured
+from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import Op, all_ops, ops
 from fxquant.graph.trees import tensors_in
 from fxquant.nn import ActivationQuantizer, QuantLayer
@@ -30,12 +29,13 @@ from fxquant.placement import quantizers_of
 from fxquant.running.batches import Batches
 from fxquant.running.cache import Cache
 from fxquant.running.float_runs import calls_by_graph
-from fxquant.running.paired import PairedRun, seeded
+from fxquant.running.paired import PairedRun, Teacher, seeded
 from fxquant.running.progress import progress
 from fxquant.running.reading import GraphBatches
+from fxquant.running.ties import tied_nodes
 
 _SHAPES_SHOWN = 4  # The shapes of more inputs would make the report's heading too long.
-_FLOAT_BYTES = 4  # A bias or a scale is stored in 32 bits.
+_FLOAT_BYTES = 4  # A bias is stored in 32 bits.
 
 
 @dataclass
@@ -74,9 +74,9 @@ def measure(
 ) -> Report:
     outputs, decisions = judge(student, data, teacher.model, metrics)
     measures = _Measures()
-    run = PairedRun(student, teacher.graph)
+    run = PairedRun(student, teacher)
     with closing(Cache()) as cache, run.restoring_state():
-        for path, _, calls in calls_by_graph(teacher.graph, data, cache):
+        for path, _, calls in calls_by_graph(teacher, data, cache):
             _compare(run.of_graph(path), calls, measures)
 
     found = all_ops(student)
@@ -85,7 +85,8 @@ def measure(
     for name, layers in layers_at(student).items():
         shares.update(dict.fromkeys((op.name for op in layers), shares[name]))
     layers_once = {op.module: op for op in found if is_model_layer(op)}.values()
-    rows = [_row(op, measures, min(shares[op.name], 1), snr_db) for op in layers_once]
+    untied = _untied_layers(teacher.graph)
+    rows = [_row(op, measures, min(shares[op.name], 1), snr_db, op.name not in untied) for op in layers_once]
     float_layers, share_in_float = float_work(student)
     return Report(
         rows,
@@ -103,6 +104,15 @@ def measure(
         float_work=share_in_float,
         histograms=_histograms(found, measures),
     )
+
+
+def _untied_layers(student: Captured) -> set[str]:
+    names = set()
+    for prefix, graph in regions(student):
+        tied = tied_nodes(graph)
+        if tied is not None:
+            names.update(op.name for op in ops(graph, prefix) if op.node not in tied)
+    return names
 
 
 def _histograms(found: list[Op], measures: _Measures) -> list[histograms.Histogram]:
@@ -148,13 +158,13 @@ def _described(batches: GraphBatches, name: str) -> str:
     return f"{text}: {name}" if name else text
 
 
-def _row(op: Op, measures: _Measures, share: float, snr_db: float) -> LayerRow:
+def _row(op: Op, measures: _Measures, share: float, snr_db: float, is_tied: bool) -> LayerRow:
     """`share` is the layer's share of the noise in the outputs, whose ratio is `snr_db`."""
     layer = op.module
     quantizer = quantizers_of(op)[0]
     seen = measures.seen[quantizer]
     weights = layer.weight.numel()
-    biases_and_scales = layer.geometry.out_channels + layer.weight_quantizer.wts_scales.numel()
+    bias_and_scale_bytes = _FLOAT_BYTES * layer.geometry.out_channels + layer.weight_quantizer.scale_bytes
     return LayerRow(
         name=op.name,
         group=op.node.meta.get("group", op.kind),
@@ -163,10 +173,11 @@ def _row(op: Op, measures: _Measures, share: float, snr_db: float) -> LayerRow:
         snr_db=measures.noises[layer].decibels,
         alone_db=snr_db + Noise(1, share).decibels,
         gain_db=Noise(1, 1 - share).decibels,
-        size_bytes=math.ceil(weights * layer.precision.weights.bits / 8) + _FLOAT_BYTES * biases_and_scales,
+        size_bytes=math.ceil(weights * layer.precision.weights.bits / 8) + bias_and_scale_bytes,
         clipped=seen.clipped / max(1, seen.count),
         input_range=quantizer.ends() if quantizer and not quantizer.scheme.dynamic else (0.0, 0.0),
         input_seen=(seen.low, seen.high),
+        is_tied=is_tied,
     )
 
 

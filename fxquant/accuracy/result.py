@@ -30,6 +30,8 @@ class LayerRow:
     """The share of its input's values that lay outside `input_range`."""
     input_range: tuple[float, float]
     input_seen: tuple[float, float]
+    is_tied: bool = True
+    """Whether the model has this output. If a pass pruned or rotated it, `snr_db` is against the layer's float form."""
 
 
 @dataclass(frozen=True)

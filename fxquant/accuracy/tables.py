@@ -30,6 +30,8 @@ def summary_lines(report: "Report") -> list[str]:
     ]
     if report.float_layers:
         lines.append(f"In float: {listed(report.float_layers)}, with {report.float_work:.1%} of the multiply-adds")
+    if not all(row.is_tied for row in report.layers):
+        lines.append("An SNR in brackets is against the layer's own float form, since the model has no such tensor")
     score = f"Scored on {report.data}; output SNR {report.worst_db:.1f} dB"
     tenths = [row.worst_tenth_db for row in report.outputs if row.worst_tenth_db < report.worst_db]
     if tenths:
@@ -71,7 +73,7 @@ def _layer_cells(row: "LayerRow", rank: int) -> list[str]:
         f"{row.weights:,}",
         f"{row.size_bytes:,}",
         f"{row.clipped:.3%}",
-        f"{row.snr_db:.1f}",
+        f"{row.snr_db:.1f}" if row.is_tied else f"({row.snr_db:.1f})",
         f"{row.gain_db:.1f}",
         str(rank),
     ]

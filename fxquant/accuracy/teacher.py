@@ -1,6 +1,7 @@
-"""The user's model as a student's teacher, and which of the student's tensors are still the model's."""
+"""Whether a model is the one that a student was made from, and whether the student can take its weights again."""
 
-from typing import NamedTuple
+import math
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -8,11 +9,18 @@ from torch import Tensor, fx, nn
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.comparing import Noise
-from fxquant.graph.module import Captured, fetch, regions
+from fxquant.graph.info import info_of
+from fxquant.graph.module import Captured, fetch, join, opaque_modules, regions
 from fxquant.graph.ops import ops
-from fxquant.graph.state import isolated, preserved
+from fxquant.graph.state import isolated, preserved, unwrap
 from fxquant.graph.tolerance import real_difference
+from fxquant.graph.trees import named_tensors, without_caches
 from fxquant.nn import QuantLayer
+from fxquant.tracing.tracer import is_leaf
+
+_SIGNED_LAYERS = 16
+_SIGNS_PER_LAYER = 64
+_LEAST_AGREEMENT = 0.75  # The signs of models that were trained apart agree by chance, which is half of the time.
 
 # Training moves inner tensors about as far as the outputs. A change of basis moves them much further.
 _FURTHER_DB = 12.0
@@ -20,14 +28,55 @@ _SURELY_TIED_DB = 40.0  # Tensors this close are the same tensors, however much 
 _RUINED_DB = 20.0  # With outputs below this, the student's own weights are no better a teacher in any basis.
 
 
-class Teacher(NamedTuple):
-    graph: Captured
-    """The student's graph in float, which layers are solved and compared against.
+def weight_signs(model: nn.Module) -> dict[str, str]:
+    """The signs of a few weights of a few layers. They survive a cast and most of a fine-tuning, unlike a digest."""
+    weights = [(name, x) for name, x in model.named_parameters() if x.dim() > 1 and x.numel()]
+    return {name: _signs(x) for name, x in weights[:: math.ceil(len(weights) / _SIGNED_LAYERS) or 1]}
 
-    It has the model's weights if the student's tensors are tied to the model's, and otherwise the student's own.
-    """
-    model: nn.Module | None = None
-    """What every verdict is against. None if the student, with its quantizers off, computes the same."""
+
+def _signs(weight: Tensor) -> str:
+    picked = torch.arange(0, weight.numel(), math.ceil(weight.numel() / _SIGNS_PER_LAYER), device=weight.device)
+    return "".join("+" if is_positive else "-" for is_positive in (weight.detach().take(picked) > 0).tolist())
+
+
+def tied_leaves(student: Captured, model: nn.Module) -> list[type[nn.Module]]:
+    """The types of the modules whose results are tied. A rule kept them whole, and so must the next capture."""
+    if not isinstance(model, nn.Module):
+        return []
+    modules = dict(unwrap(model).named_modules())
+    paths = {
+        join(prefix, label.rpartition("#")[0])
+        for prefix, graph in regions(student)
+        for label in (info_of(graph).ties or {}).values()
+    }
+    whole = paths - dict(regions(student)).keys() - opaque_modules(student).keys()
+    return [type(module) for path, module in modules.items() if path in whole and not is_leaf(module)]
+
+
+def why_not_its_model(student: Captured, model: Captured) -> str | None:
+    """Why `model` is not the model that `student` was tied to, or None."""
+    if signs := info_of(student).weight_signs:
+        weights = dict(model.named_parameters(remove_duplicate=False))
+        found = {name: _signs(weights[name]) for name in signs if name in weights}
+        agreeing = sum(a == b for name in found for a, b in zip(signs[name], found[name], strict=False))
+        if agreeing < _LEAST_AGREEMENT * sum(map(len, signs.values())):
+            return "its passes or rules began with other weights"
+    example = student.example
+    problem = example and why_outputs_differ_in_form(example.dry_run(model), example.dry_run(student))
+    return f"it gives {problem}" if problem else None
+
+
+def why_outputs_differ_in_form(expected: Any, actual: Any) -> str | None:
+    """Why `actual` cannot be compared with `expected`, whatever their values. A KV cache is no output."""
+    wanted, given = (named_tensors(without_caches(result), "output") for result in (expected, actual))
+    if wanted.keys() != given.keys():
+        return f"the outputs {list(given)} instead of {list(wanted)}"
+    # After a decision such as NMS, the number of results depends on the values.
+    may_hold_decisions = not all(x.is_floating_point() for x in wanted.values())
+    for name, x in wanted.items():
+        if x.shape != given[name].shape and not may_hold_decisions:
+            return f"an `{name}` of shape {list(given[name].shape)} instead of {list(x.shape)}"
+    return None
 
 
 def mismatch(model: Captured, other: Captured) -> str | None:
@@ -45,13 +94,13 @@ def mismatch(model: Captured, other: Captured) -> str | None:
     return None
 
 
-def are_tied(student: Captured, restored: Captured) -> bool:
-    """False if `student`, in float, gives the outputs that it does with the model's weights, but by other tensors."""
+def has_other_basis(student: Captured, restored: Captured) -> bool:
+    """Whether `student`, in float, gives the outputs that it does with the model's weights, but by other tensors."""
     for prefix, graph in regions(student):
         example = graph.example
         if example and _has_other_basis(graph, fetch(restored, prefix), example):
-            return False
-    return True
+            return True
+    return False
 
 
 def _has_other_basis(graph: Captured, restored: Captured, example: Call) -> bool:

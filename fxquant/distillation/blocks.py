@@ -11,10 +11,12 @@ from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops, ops
 from fxquant.nn import QuantLayer
 from fxquant.patterns import Pattern, Rule, find_matches
+from fxquant.running.ties import tied_nodes
 
 # Layers that train together can make up for each other's errors, but a long block is slow and overfits little data.
 _FEWEST_LAYERS = 2
 _MOST_LAYERS = 8
+_MOST_LAYERS_TO_A_TIE = 16  # A block waits this long for tied tensors. After a rotation there may be none.
 
 
 def is_own_layer(op: Op) -> bool:
@@ -65,10 +67,12 @@ def _blocks_named_by(block: Any, model: Captured) -> list[list[Op]]:
 def find_blocks(graph: Captured, chosen: dict[fx.Node, int]) -> list[list[Op]]:
     """Cut before a layer where one tensor carries everything, as after a residual sum, or where a block is full.
 
-    Cuts also go before and after each of the caller's `chosen` blocks, and never within one.
+    Cuts also go before and after each of the caller's `chosen` blocks, and never within one. Any other cut
+    waits until all the tensors that cross it are tied to the model's, so that the block's targets are the model's.
     """
     found = ops(graph)
-    bottlenecks = _bottlenecks(found)
+    crossing = _crossing(found)
+    before_a_tie = _before_a_tie(found, crossing, tied_nodes(graph))
     last_nodes = {chosen[op.node]: op.node for op in found if op.node in chosen}
     blocks: list[list[Op]] = [[]]
     layers = 0
@@ -76,7 +80,8 @@ def find_blocks(graph: Captured, chosen: dict[fx.Node, int]) -> list[list[Op]]:
     follows_chosen = False
     for op in found:
         if is_model_layer(op):
-            is_complete = layers >= _MOST_LAYERS or (layers >= _FEWEST_LAYERS and op.node in bottlenecks)
+            is_long_enough = layers >= _MOST_LAYERS or (layers >= _FEWEST_LAYERS and len(crossing[op.node]) <= 1)
+            is_complete = is_long_enough and op.node not in before_a_tie
             if layers and chosen_until is None and (is_complete or follows_chosen or op.node in chosen):
                 blocks.append([])
                 layers = 0
@@ -91,19 +96,34 @@ def find_blocks(graph: Captured, chosen: dict[fx.Node, int]) -> list[list[Op]]:
     return blocks
 
 
-def _bottlenecks(found: list[Op]) -> set[fx.Node]:
-    """The nodes before which at most one float tensor that comes from a layer is alive.
+def _before_a_tie(found: list[Op], crossing: dict[fx.Node, set[fx.Node]], tied: set[fx.Node] | None) -> set[fx.Node]:
+    """The layers before which an untied tensor is alive, though soon afterwards all are tied, or the graph ends."""
+    if tied is None:
+        return set()
+    waiting: set[fx.Node] = set()
+    untied_run: list[fx.Node] = []
+    for op in found:
+        if op.node.op == "output" or (is_own_layer(op) and crossing[op.node] <= tied):
+            if len(untied_run) < _MOST_LAYERS_TO_A_TIE:
+                waiting.update(untied_run)
+            untied_run = []
+        elif is_own_layer(op):
+            untied_run.append(op.node)
+    return waiting
+
+
+def _crossing(found: list[Op]) -> dict[fx.Node, set[fx.Node]]:
+    """For each node, the float tensors that come from a layer and are alive before it.
 
     Masks and positions come from no layer. They run beside every block, and must not join blocks together.
     """
     last_reads = {op.node: max(readers(op.node), default=op.node) for op in found}
     from_layers = after_layers(found)
-    bottlenecks = set()
+    crossing = {}
     alive: set[fx.Node] = set()
     for op in found:
-        if len(alive) <= 1:
-            bottlenecks.add(op.node)
+        crossing[op.node] = set(alive)
         if op.is_float and op.node in from_layers:
             alive.add(op.node)
         alive -= {source for source in (op.node, *op.node.all_input_nodes) if last_reads[source] <= op.node}
-    return bottlenecks
+    return crossing

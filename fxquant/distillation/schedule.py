@@ -17,7 +17,7 @@ from fxquant.graph.module import Captured
 from fxquant.nn.quantizers import quantizers_in
 from fxquant.running.batches import Batches
 from fxquant.running.cache import Cache
-from fxquant.running.paired import PairedRun
+from fxquant.running.paired import PairedRun, Teacher
 from fxquant.running.replay import inputs_by_graph
 
 Schedule = Callable[[Distillation], list[str] | None]
@@ -25,7 +25,7 @@ Schedule = Callable[[Distillation], list[str] | None]
 
 
 def distill_in_place(
-    student: Captured, teacher: Captured, data: Batches, options: DistillOptions, schedule: Schedule
+    student: Captured, teacher: Captured | Teacher, data: Batches, options: DistillOptions, schedule: Schedule
 ) -> None:
     """`teacher` has the student's graph, and computes in float. It may be the student itself."""
     run = PairedRun(student, teacher)
@@ -45,9 +45,8 @@ def distill_in_place(
 
 def jobs_of(run: PairedRun, data: Batches, options: DistillOptions, cache: Cache) -> Iterator[Distillation]:
     """A job for each graph that the data reaches. The caller finishes each before it asks for the next."""
-    student, teacher = run.student.model, run.teacher.model
-    chosen = chosen_blocks(student, options.blocks)
-    resume = ResumeFolder(options.checkpoint, data.ranks, lambda: sources_of(student, teacher, data, options, chosen))
+    chosen = chosen_blocks(run.student.model, options.blocks)
+    resume = ResumeFolder(options.checkpoint, data.ranks, lambda: sources_of(run, data, options, chosen))
     for number, inputs in enumerate(inputs_by_graph(run, data, cache)):
         job = Distillation(f"graph{number}", run.of_graph(inputs.path), inputs, cache, options, resume, chosen)
         if job.total_batches:

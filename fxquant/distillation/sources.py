@@ -17,11 +17,10 @@ from fxquant.graph.state import own_attributes
 from fxquant.graph.trees import describe, fingerprint, tensors_in
 from fxquant.nn.quantizers import quantizers_in, quantizers_off
 from fxquant.running.batches import Batches
+from fxquant.running.paired import PairedRun
 
 
-def sources_of(
-    student: Captured, teacher: Captured, data: Batches, options: DistillOptions, chosen: dict[fx.Node, int]
-) -> dict[str, Any]:
+def sources_of(run: PairedRun, data: Batches, options: DistillOptions, chosen: dict[fx.Node, int]) -> dict[str, Any]:
     """By the name that a message gives it. Results on one batch stand for the code of leaves, hooks and formats."""
 
     def behaviour(model: Captured) -> list[str]:
@@ -29,8 +28,11 @@ def sources_of(
         results = [call.dry_run(model) for call in itertools.islice(data.calls(student), 1)]
         return data.ranks.gather(fingerprint([tensors, results]))
 
+    student, teacher = run.student.model, run.teacher.model
     with quantizers_off(teacher):
-        model = behaviour(teacher)
+        model: list[Any] = behaviour(teacher)
+    if run.tied_to is not None:
+        model += [behaviour(run.tied_to), [info_of(graph).ties for _, graph in regions(teacher)]]
     settings = [describe(own_attributes(quantizer)) for quantizer in quantizers_in(student)]
     return {
         "data": data.ranks.gather(fingerprint(data.calls(student))),

@@ -52,6 +52,10 @@ class StudentInfo:
     is_distilled: bool = field(default=False, metadata=_INHERITED | _SAVED)
     repairs: list[tuple[str, str, str]] = field(default_factory=list, metadata=_INHERITED | _SAVED)
     """The name, new precision and reason of each layer that was widened."""
+    ties: dict[str, str] | None = field(default=None, metadata=_INHERITED | _SAVED)
+    """By the name of a node, the node of the model's that it is tied to. None if no pass or rule of the user's ran."""
+    weight_signs: dict[str, str] | None = field(default=None, metadata=_INHERITED | _SAVED)
+    """The signs of a few weights of the model that `ties` refer to. They tell that model from others of its class."""
 
     def inherit(self, source: "StudentInfo") -> None:
         """Take over from the graph whose place this one takes. What is set here already stays."""

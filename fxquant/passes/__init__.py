@@ -12,6 +12,7 @@ from fxquant.passes.insert_qat import InsertQAT
 from fxquant.passes.normalize import Normalize
 from fxquant.passes.pipeline import Pipeline
 from fxquant.passes.place import FitTarget, PlaceQuantizers
+from fxquant.passes.recover import Recover, Tie, Transform
 from fxquant.passes.repair import Repair
 from fxquant.passes.rewrite import FoldBatchNorm, Rewrite
 from fxquant.running.batches import Batches
@@ -28,8 +29,11 @@ __all__ = [
     "Pass",
     "Pipeline",
     "PlaceQuantizers",
+    "Recover",
     "Repair",
     "Rewrite",
     "RoundToNearest",
+    "Tie",
+    "Transform",
     "UseDelayedScaling",
 ]

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, fx
 
@@ -18,6 +18,8 @@ from fxquant.graph.state import isolated, preserved
 from fxquant.graph.trees import tensors_in
 from fxquant.integrations.transformers.fallback import hand_over_generate
 from fxquant.targets import DEFAULT_TARGET, Target, as_target
+
+AnyPass = TypeVar("AnyPass", bound="Pass")
 
 
 def adopt(graph: fx.GraphModule) -> Captured:
@@ -42,8 +44,10 @@ class Pass:
     """The user's model, once `against` has named it."""
     judges = False
     """Whether the pass compares the student with the user's model, which a pipeline then keeps for it."""
+    needs_original = False
+    """Whether it needs that model even if all passes are exact, since they may still have changed the basis."""
 
-    def against(self, model: Captured) -> "Pass":
+    def against(self: AnyPass, model: Captured | None) -> AnyPass:
         """A copy of a pass that `judges`, which compares with `model`. Earlier passes may have been inexact."""
         result = copy.copy(self)
         result.original = model

@@ -28,7 +28,7 @@ from fxquant.passes.base import Pass
 from fxquant.running.batches import Batches
 from fxquant.running.cache import MEMORY_BUDGET
 from fxquant.running.outputs import losses_by_kind, stored_kind
-from fxquant.running.paired import PairedRun
+from fxquant.running.paired import PairedRun, Teacher
 
 _SCHEDULES = {"fast": fast, "thorough": thorough}
 
@@ -58,7 +58,7 @@ class RoundToNearest(Pass):
 
 
 class Distill(Pass):
-    """Fit a calibrated student to its own float self, block by block.
+    """Fit a calibrated student to its own float self, block by block. Training aims at the model's tensors.
 
     Args:
         effort: `"fast"` is closed form; `"thorough"` adds a search and gradient training.
@@ -74,6 +74,8 @@ class Distill(Pass):
         memory: bytes of cached activations to hold in memory. Past it, they go to a temporary file.
         checkpoint: a folder that keeps each finished stage, and from which a run that was cut short goes on.
     """
+
+    judges = True
 
     def __init__(
         self,
@@ -99,7 +101,10 @@ class Distill(Pass):
         if problem := why_uncalibrated(model):
             raise PassError(f"Distill needs a calibrated student, but {problem}")
         self.data.read_for(model)  # Reading runs the student, so it must come before anything watches the student.
-        distill_in_place(model, teacher or model, self.data, self.options, _SCHEDULES[self.options.effort])
+        # `Recover` has solved the float layers against the model already. Training can still come nearer to it.
+        tied_to = None if self.options.effort == "fast" else self.original
+        schedule = _SCHEDULES[self.options.effort]
+        distill_in_place(model, Teacher(teacher or model, tied_to), self.data, self.options, schedule)
         return model
 
     def in_subfolder(self, name: str) -> "Distill":

@@ -41,6 +41,10 @@ class Pipeline(Pass):
     def judges(self) -> bool:  # type: ignore[override]
         return any(as_pass(step).judges for step in self.passes)
 
+    @property
+    def needs_original(self) -> bool:  # type: ignore[override]
+        return any(as_pass(step).needs_original for step in self.passes)
+
     def apply(self, model: Captured) -> Captured:
         self.timings = []
         original = self._original_for_judges(model)
@@ -63,7 +67,7 @@ class Pipeline(Pass):
         """None where verification shows that the student, with its quantizers off, stays equal to the model."""
         if self.original is not None:
             return self.original
-        stays_equal = self.exact and self.verify
+        stays_equal = self.exact and self.verify and not self.needs_original
         return clone(model) if self.judges and not stays_equal else None
 
     def _run(self, step: Pass, model: Captured, original: Captured | None) -> Captured:

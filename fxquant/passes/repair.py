@@ -71,7 +71,7 @@ class Repair(Pass):
         if self.policy is None or not self.policy.applies_to(model):
             return model
         decide_output_kinds(model)
-        fitter = _Fitter(self.data, self.estimator, self.distill)
+        fitter = _Fitter(self.data, self.estimator, self.distill.against(self.original))
         student, warning = Repairer(self.policy, fitter, self.data, self.original).run(model)
         if warning:
             warnings.warn("\n".join(warning), AccuracyWarning, stacklevel=2)

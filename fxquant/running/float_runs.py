@@ -17,7 +17,7 @@ from fxquant.nn import quantizers_off
 from fxquant.running.batches import Batches
 from fxquant.running.cache import Cache, SpillList
 from fxquant.running.evaluation import Evaluator
-from fxquant.running.paired import PairedRun, Side, seeded, stateless
+from fxquant.running.paired import PairedRun, Side, Teacher, seeded, stateless
 from fxquant.running.progress import progress
 
 Handler = Callable[[Captured, Call], Any]
@@ -91,9 +91,10 @@ def record_calls(teacher: Side[Captured], data: Batches, cache: Cache) -> Record
     return Recording(calls, places, list(finished))
 
 
-def calls_by_graph(model: Captured, data: Batches, cache: Cache) -> list[tuple[str, Captured, SpillList]]:
+def calls_by_graph(teacher: Captured | Teacher, data: Batches, cache: Cache) -> list[tuple[str, Captured, SpillList]]:
     """Each graph's path, the graph, and what it receives when the model runs in float. Inner graphs come first."""
-    received = record_calls(PairedRun(model).teacher, data, cache).calls
+    model = teacher.graph if isinstance(teacher, Teacher) else teacher
+    received = record_calls(PairedRun(model, teacher).teacher, data, cache).calls
     return [(path, graph, received[path] if path else data.calls(model)) for path, graph in reversed(regions(model))]
 
 

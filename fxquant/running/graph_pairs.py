@@ -20,6 +20,7 @@ from fxquant.nn import QuantLayer
 from fxquant.running.float_runs import redirected
 from fxquant.running.outputs import Outputs
 from fxquant.running.paired import PairedRun
+from fxquant.running.ties import TiedEvaluator, ties_by_graph
 
 
 class OutputPair(NamedTuple):
@@ -42,10 +43,13 @@ class OutputPair(NamedTuple):
 
 
 def pairs_of_each_graph(
-    student: Captured, calls: Iterable[Call], in_full: bool
+    student: Captured, calls: Iterable[Call], in_full: bool, model: Captured | None = None
 ) -> Iterator[tuple[Call, list[OutputPair]]]:
-    """Each call, and the judged tensors of the graphs that it ran. Unless `in_full`, long texts are sampled."""
-    pairing = _Pairing(student, in_full)
+    """Each call, and the judged tensors of the graphs that it ran. Unless `in_full`, long texts are sampled.
+
+    The tensors that are tied are compared with those of `model`.
+    """
+    pairing = _Pairing(student, model, in_full)
     with redirected(student, pairing.run_both):
         for call in calls:
             call.on(student)
@@ -53,14 +57,15 @@ def pairs_of_each_graph(
 
 
 class _Pairing:
-    def __init__(self, student: Captured, in_full: bool) -> None:
+    def __init__(self, student: Captured, model: Captured | None, in_full: bool) -> None:
         self._in_full = in_full
         self._run = PairedRun(student)
         self._student_evaluator = self._run.student.evaluator()
         self._paths = {graph: path for path, graph in regions(student)}
         # The student has turns of its own below an opaque module, so that module's quantizers must stay on.
         plain = [op for op in all_ops(student) if op.module is None or OPAQUE not in vars(op.module)]
-        self._teacher_evaluator = self._run.student.evaluator(in_float={op.node for op in plain})
+        ties = {} if model is None else ties_by_graph(student, model)
+        self._teacher_evaluator = TiedEvaluator(ties, in_float={op.node for op in plain})
         self._outputs = {graph: Outputs(graph) for graph in self._paths}
         self._is_students_turn = False
         self._student_versions: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}

@@ -3,7 +3,8 @@
 Whatever runs the two together starts from a `PairedRun`, which sees to three things:
 
 - Both sides draw the same random numbers.
-- The teacher computes in float. It is the user's model, or the student itself with its quantizers off.
+- The teacher computes in float. It is the user's model, or the student itself with its quantizers off, or
+  the student with the model's tensors at its tied nodes (`ties.py`).
 - The buffers and attributes that the model's own Python changes are put back.
 
 The order in which the data goes through the two is up to the caller. It may call a side whole (`Side.outputs`), run
@@ -11,10 +12,10 @@ part of a side without a break (`Side.turn`), or stop and go on at any node (`se
 """
 
 import zlib
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
@@ -27,9 +28,19 @@ from fxquant.graph.state import ORIGIN, isolated, preserved
 from fxquant.graph.trees import named_tensors, without_caches
 from fxquant.nn import quantizers_off
 from fxquant.running.evaluation import EVERY_NODE, Evaluate, Evaluator
+from fxquant.running.ties import GraphTies, TiedEvaluator, ties_by_graph
 
 Model = TypeVar("Model", bound=nn.Module)
 _NEVER_DRAWING = ("torch.nn.", "fxquant.nn.")  # In eval mode, the modules of these packages draw no random numbers.
+
+
+class Teacher(NamedTuple):
+    """What a student is fitted to and judged against."""
+
+    graph: Captured
+    """The student's graph, to be run in float. If it records ties, its tied nodes give the tensors of `model`."""
+    model: Captured | None = None
+    """The user's model, which every verdict is against. None if `graph` computes the same."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,8 @@ class Side(Generic[Model]):
 
     model: Model
     is_teacher: bool
+    ties: Mapping[Captured, GraphTies] = field(default_factory=dict)
+    """For a teacher that runs node by node, where its graphs take the tensors of the user's model."""
 
     def outputs(self, call: Call) -> dict[str, Tensor]:
         """What the model returns, by name and without a KV cache. The call has a fixed seed, and leaves no state."""
@@ -46,6 +59,8 @@ class Side(Generic[Model]):
 
     def evaluator(self, in_float: Container[fx.Node] = ()) -> Evaluator:
         """For this side's nodes. The teacher's all run in float, and the student's do if they are in `in_float`."""
+        if self.ties:
+            return TiedEvaluator(self.ties)
         return Evaluator(in_float=EVERY_NODE if self.is_teacher else in_float)
 
     @contextmanager
@@ -61,13 +76,22 @@ class Side(Generic[Model]):
 class PairedRun:
     """Without a `teacher`, the student is its own. To run node by node, a teacher needs the student's graph."""
 
-    def __init__(self, student: Captured, teacher: nn.Module | None = None) -> None:
+    def __init__(self, student: Captured, teacher: nn.Module | Teacher | None = None) -> None:
+        ties = {}
+        self.tied_to: Captured | None = None
+        """The user's model, if the teacher takes tensors from it."""
+        if isinstance(teacher, Teacher):
+            teacher, model = teacher
+            ties = {} if model is None else ties_by_graph(teacher, model)
+            self.tied_to = model if ties else None
         self.student: Side[Captured] = Side(student, is_teacher=False)
-        self.teacher: Side[Any] = Side(student if teacher is None else teacher, is_teacher=True)
+        self.teacher: Side[Any] = Side(student if teacher is None else teacher, is_teacher=True, ties=ties)
 
     def of_graph(self, path: str) -> "PairedRun":
         """The run of one graph within the two models, such as a child of an opaque module."""
-        return PairedRun(fetch(self.student.model, path), fetch(self.teacher.model, path))
+        run = PairedRun(fetch(self.student.model, path), fetch(self.teacher.model, path))
+        run.teacher = replace(run.teacher, ties=self.teacher.ties)
+        return run
 
     @contextmanager
     def restoring_state(self) -> Iterator[None]:
@@ -76,6 +100,8 @@ class PairedRun:
             stack.enter_context(stateless(self.student.model))
             if self.teacher.model is not self.student.model:
                 stack.enter_context(stateless(self.teacher.model))
+            if self.tied_to is not None:
+                stack.enter_context(stateless(self.tied_to))
             yield
 
 

@@ -18,10 +18,10 @@ from fxquant.graph.copying import clone
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import all_ops
 from fxquant.graph.state import isolated
-from fxquant.passes import Calibrate, Distill, Equalize, FitTarget, PlaceQuantizers, Repair, Rewrite
+from fxquant.passes import Calibrate, Distill, Equalize, FitTarget, PlaceQuantizers, Repair, Rewrite, Tie
 from fxquant.passes.insert_qat import by_exact_name
 from fxquant.patterns import Rule
-from fxquant.patterns.rules import as_rules
+from fxquant.patterns.rules import as_rules, module_types
 from fxquant.running.batches import Batches, share_of
 from fxquant.running.data_checks import require_variation
 from fxquant.search.budgets import Widths, within_error, within_size
@@ -34,7 +34,7 @@ from fxquant.search.widths import (
     why_not_run,
 )
 from fxquant.targets import DEFAULT_TARGET, Target, as_target
-from fxquant.workflow import capture_for, recipe
+from fxquant.workflow import Passes, as_passes, capture_for, recipe
 
 _TEACHER_PRECISION = f"w{MEASURED_WIDTH}a8"
 
@@ -51,6 +51,7 @@ def choose_precisions(
     target: str | Target = DEFAULT_TARGET,
     rules: Iterable[Rule] = (),
     output_kinds: OutputKinds = None,
+    passes: Passes = (),
 ) -> dict[str, str]:
     """`overrides` for `quantize` that give each layer a weight width, from the noise that it was measured to cause.
 
@@ -61,18 +62,21 @@ def choose_precisions(
             target runs it. It is a `ConfigError` to name a width at which the target runs no layer.
         activation_bits: for every layer, but the first and last keep at least 8.
         output_kinds: as for `quantize`.
+        passes: as for `quantize`. What they lose counts toward `snr_db`.
     """
     rules = as_rules(rules)
+    passes = as_passes(passes)
     target = as_target(target)
     check_activation_bits(activation_bits)
     widths = checked_widths(widths)
     _check_budget(bits, snr_db, widths or list(WEIGHT_WIDTHS))
     with Batches.opened(data) as batches, isolated(seed=0), torch.no_grad():
-        graph = capture_for(model, example_inputs, batches, rules, trainable=False)
+        graph = capture_for(model, example_inputs, batches, module_types(rules), trainable=False)
         require_variation(graph, batches)
         if not batches.ranks.total(len(batches.held_out(graph))):
             raise DataError("the search holds data out, so it needs at least two samples or batches")
-        search = _Search(graph, batches, target, rules, output_kinds, widths, activation_bits)
+        options = {"rules": rules, "passes": passes, "output_kinds": output_kinds}
+        search = _Search(graph, batches, target, options, widths, activation_bits)
         layers = search.measure()
         if bits is not None:
             return search.overrides(within_size(layers, bits))
@@ -98,14 +102,13 @@ class _Search:
         graph: Captured,
         data: Batches,
         target: Target,
-        rules: list[Rule],
-        output_kinds: OutputKinds,
+        options: dict[str, Any],
         widths: list[int] | None,
         activation_bits: int,
     ) -> None:
         self._graph = graph
         self._data = data
-        self._options: dict[str, Any] = {"target": target, "rules": rules, "output_kinds": output_kinds}
+        self._options: dict[str, Any] = {"target": target, **options}
         self._widest = f"w{max(widths or WEIGHT_WIDTHS)}a{activation_bits}"
         # Each layer is solved on half of the batches, and its effect is measured on the other half.
         fitted = data.fitted(graph)
@@ -124,7 +127,7 @@ class _Search:
     def _without_kernels(self, target: Target) -> Captured:
         """The model's layers as `QuantLayer`s, before the target has had a chance to refuse their precision."""
         whole = recipe(self._solving, _TEACHER_PRECISION, **self._options)
-        inserting = whole.without(FitTarget, PlaceQuantizers, Equalize, Calibrate, Distill, Repair)
+        inserting = whole.without(FitTarget, PlaceQuantizers, Tie, Equalize, Calibrate, Distill, Repair)
         inserting.verify = False  # The teacher's pipeline verifies the same passes.
         inserting.passes.append(Rewrite(target.rules, warn=False))
         with isolated(seed=0):
@@ -136,7 +139,8 @@ class _Search:
     def measure(self) -> dict[str, LayerNoise]:
         overrides = self.overrides(self._teacher_widths)
         whole = recipe(self._solving, _TEACHER_PRECISION, overrides=overrides, **self._options)
-        teacher = whole.without(Calibrate, Distill, Repair).apply(clone(self._graph))
+        whole.passes = [step for step in whole if type(step) not in (Calibrate, Distill, Repair)]  # `Recover` stays.
+        teacher = whole.apply(clone(self._graph))
         return measure_layers(teacher, self._candidates, self._solving, self._unseen)
 
     def noise_of(self, chosen: Widths) -> float:

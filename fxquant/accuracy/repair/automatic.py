@@ -5,6 +5,7 @@ from fxquant.accuracy.repair import explaining
 from fxquant.accuracy.repair.policy import Policy, Remedies, RepairResult, Stage, Verdict
 from fxquant.accuracy.repair.widening import BADLY_HURT_DB, FEW_LAYERS, Plan, can_widen, model_layers
 from fxquant.accuracy.verdict import GOOD_DB, all_good, hardly_varying, lost_answers, readings
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
 from fxquant.nn.quantizers import why_uncalibrated
 from fxquant.running.batches import Batches
@@ -31,7 +32,11 @@ class AutomaticPolicy(Policy):
 
     def judge(self, student: Captured, data: Batches, original: Captured | None) -> Verdict:
         # No widening undoes what an inexact pass did, so the student is compared with its own float form.
-        return _verdict(student, data, reference=None)
+        verdict = _verdict(student, data, reference=None)
+        if original is None or info_of(student).ties is None or all_good(verdict.judgement):
+            return verdict
+        # Training against the model may have taken the student past its float form.
+        return max(verdict, _verdict(student, data, original), key=lambda each: each.figure)
 
     def repair(self, first: Verdict, remedies: Remedies) -> Verdict:
         if _is_narrow(first.student) or all_good(first.judgement) or first.figure >= GOOD_DB:

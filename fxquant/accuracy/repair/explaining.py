@@ -6,12 +6,12 @@ from fxquant.accuracy.measure import measure
 from fxquant.accuracy.repair.policy import RepairResult, Verdict
 from fxquant.accuracy.repair.widening import can_widen, model_layers
 from fxquant.accuracy.tables import MOST_LISTED, listed
-from fxquant.accuracy.teacher import Teacher
 from fxquant.accuracy.verdict import finding
 from fxquant.errors import AccuracyError
 from fxquant.formats import Precision
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
+from fxquant.running.paired import Teacher
 from fxquant.targets import target_of
 
 SLOWING_SHARE = 0.25

@@ -1,0 +1,87 @@
+"""The passes that let a user's own passes change what the model computes, and that win back what those lose."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fxquant.accuracy.teacher import why_outputs_differ_in_form
+from fxquant.accuracy.tying import tie
+from fxquant.distillation.recovery import recover
+from fxquant.errors import ConfigError, PassError
+from fxquant.graph.info import info_of
+from fxquant.graph.module import Captured
+from fxquant.passes.base import Pass
+from fxquant.passes.distill import Distill
+from fxquant.passes.pipeline import Pipeline
+from fxquant.running.batches import Batches
+
+
+class Transform(Pipeline):
+    """Passes that may change the function, the basis or the inner shapes, whether or not they say so.
+
+    The outputs must keep their structure and their shapes, or they could not be compared with the model's.
+    """
+
+    def __init__(self, *passes: Pass | Callable[[Any], Any]) -> None:
+        super().__init__(*passes)
+
+    @property
+    def exact(self) -> bool:  # type: ignore[override]
+        return False
+
+    def apply(self, model: Captured) -> Captured:
+        example = model.example
+        if example is None:
+            return super().apply(model)
+        before = example.dry_run(model)
+        model = super().apply(model)
+        if problem := why_outputs_differ_in_form(before, example.dry_run(model)):
+            raise PassError(f"after {self}, the model gives {problem}; only the values of its outputs may change")
+        return model
+
+    def __repr__(self) -> str:
+        return f"Transform({', '.join(map(repr, self.passes))})"
+
+
+class Tie(Pass):
+    """Record which of the student's tensors are still the model's. It compares values, on `data` or on the example."""
+
+    judges = needs_original = True
+
+    def __init__(self, data: Any = None) -> None:
+        self.data = None if data is None else Batches.of(data)
+
+    def apply(self, model: Captured) -> Captured:
+        tie(model, _original_of(self), self.data)
+        return model
+
+
+class Recover(Distill):
+    """Fit the student's float weights to the model's tied tensors. A student that equals the model stays as it is.
+
+    It is distillation in float, so `Pipeline.without(Distill)` leaves it out too.
+    """
+
+    exact = False
+    needs_original = True
+
+    def __init__(self, data: Any) -> None:
+        super().__init__(data)
+
+    def apply(self, model: Captured, teacher: Any = None) -> Captured:
+        original = _original_of(self)
+        if info_of(model).ties is None:
+            tie(model, original, self.data)
+        recover(model, original, self.data)
+        return model
+
+    def __repr__(self) -> str:
+        return "Recover()"
+
+
+def _original_of(step: Pass) -> Captured:
+    if step.original is None:
+        raise ConfigError(
+            f"{step.name} compares with the model. Run it in the Pipeline that changes the model, "
+            f"or name the captured model: {step.name}(data).against(graph)(student)"
+        )
+    return step.original
