@@ -40,6 +40,7 @@ nav:
       - capture.md
       - patterns.md
       - passes.md
+      - lossy-passes.md
       - looking.md
       - targets.md
       - runtimes.md
