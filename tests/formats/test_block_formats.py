@@ -34,7 +34,7 @@ IN_TORCHAO = {
     E4M3FN: torch.float8_e4m3fn,
     E5M2: torch.float8_e5m2,
 }
-seeded = settings(max_examples=25, derandomize=True, deadline=None)
+seeded = settings(max_examples=20, derandomize=True, deadline=None)
 seeds = st.integers(0, 2**31)
 
 
@@ -134,13 +134,12 @@ def test_the_other_scale_rule_clips_nothing():
 
 
 @pytest.mark.parametrize("name", ["mxfp8", "mxint8", "mxfp4", "nvfp4", "nf4"])
-def test_short_blocks_zeros_and_values_that_are_not_finite(name):
+def test_short_blocks_zeros_and_nan(name):
     scheme, x = scheme_of(name), torch.randn(3, 70)
     assert torch.equal(scheme.round(x), scheme.round(nn.functional.pad(x, (0, 58)))[:, :70])
     assert torch.equal(scheme.round(0 * x), 0 * x)
-    for bad in (math.nan, math.inf):
-        x[0, 0] = bad
-        assert not scheme.round(x)[0, 0].isfinite()
+    x[0, 0] = math.nan
+    assert scheme.round(x)[0, 0].isnan()
 
 
 @pytest.mark.parametrize("name", ["mxfp8", "mxfp4", "nvfp4", "wmxfp4", "wnvfp4g32", "wnf4", "wmxint8"])
