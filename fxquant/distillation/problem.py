@@ -100,5 +100,6 @@ class BiasProblem(LayerProblem):
         weight_errors = self.weight.sub_(rounded_rows.reshape_as(self.weight))
         mean_error = Ridge().drift(self.moments) + self.moments.input_mean @ weight_errors.mT
         wanted_bias = self.bias + mean_error[:, 0]
-        _, float_bias = self.layer.float_rows()
-        self.layer.weight_quantizer.bias_corrections.copy_(wanted_bias.flatten() * self.gains - float_bias)
+        _, float_bias, drift = self.layer.rows_to_round()
+        corrections = wanted_bias.flatten() * self.gains - float_bias
+        self.layer.weight_quantizer.bias_corrections.copy_(corrections if drift is None else corrections / drift)
