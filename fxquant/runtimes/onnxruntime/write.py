@@ -39,6 +39,7 @@ class RunInOnnxRuntime(OnnxReader):
 class OnnxRuntime(RunInOnnxRuntime):
     """With the runtime's own operators, where those are faster."""
 
+    runs_at_real_speed = True
     dialect = Dialect(CpuKernels, CpuDecompositions, CPU_TUNINGS, _rounds_float_input)
 
 

@@ -42,6 +42,7 @@ def pad_depth_apart(graph: ir.Graph) -> None:
 class OpenVINO(OnnxReader):
     package = "openvino"
     extra = "openvino"
+    runs_at_real_speed = True
     dialect = Dialect(tunings=(pad_depth_apart,), has_microscaling_types=True)
 
     def require_package(self) -> None:
