@@ -15,6 +15,7 @@ from fxquant.graph.ops import Op, all_ops, lies_under, ops
 from fxquant.internals.torch import is_scripted
 from fxquant.nn import (
     ActivationQuantizer,
+    BlockRotation,
     ChannelGain,
     QuantEmbedding,
     Quantizer,
@@ -83,6 +84,8 @@ def sizes(student: Captured, layer_bytes: int) -> tuple[int, int]:
         elif isinstance(module, QuantRecurrent):
             quantized_bytes += _recurrent_bytes(module)
     for op in all_ops(student):
+        if isinstance(op.module, BlockRotation):
+            quantized_bytes += _FLOAT_BYTES * (op.module.offsets.numel() + op.module.factors.numel())
         if op.module is not None and not _is_quantized(op):  # A weight that a float op shares is stored in float too.
             replaced.difference_update(op.module.parameters(recurse=False))
     parameters = set(student.parameters()) - _added_parameters(student)
