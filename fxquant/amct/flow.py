@@ -223,6 +223,7 @@ def _configure(layer: Op, config: LayerConfig) -> None:
     if config.weight_algorithm != "ulq_distill":
         weights.learns_steps = False
     weights.wts_scales.requires_grad_(weights.learns_steps)
+    inputs.requires_grad_()  # AMCT learns the ranges of a frozen model too.
     if config.fixed_min:
         inputs.limits = (0.0, inputs.limits[1])
     if config.clips:
