@@ -223,7 +223,7 @@ class OwnWeightQuantizer(WeightQuantizer):
         if self.own is None:
             return True
         scales = 2 * self.base_steps
-        zero_points = self.wts_offsets
+        zero_points = self.wts_offsets.detach()
         if self.scheme.has_zero_points:
             zero_points = zero_points + torch.where(zero_points < self.grid.highest, 1, -1)
         every_code = torch.linspace(self.grid.lowest, self.grid.highest, self.corrections.shape[1]).to(scales)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.utils.hooks import RemovableHandle
 
 from fxquant.graph.batch_axes import leading_axes
 from fxquant.graph.calls import BatchAxes, Call
@@ -30,10 +31,19 @@ def working_copy(model: nn.Module) -> nn.Module:
     result = clone(as_module(unwrap(model)))
     for module in list(result.modules()):
         undo_compile(module)
+        _keep_handles_copyable(module)
         if not is_scripted(module):
             children = child_dict(module)
             children.update({name: as_module(unwrap(child)) for name, child in children.items() if child is not None})
     return set_mode(result, False)
+
+
+def _keep_handles_copyable(module: nn.Module) -> None:
+    """torch cannot copy a hook's handle once the module is gone that it was for, and capture replaces such modules."""
+    for value in own_attributes(module).values():
+        for item in value if isinstance(value, (list, tuple)) else [value]:
+            if isinstance(item, RemovableHandle):
+                item.extra_dict_ref = ()
 
 
 def bake_weights(model: nn.Module) -> None:

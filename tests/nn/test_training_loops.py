@@ -1,6 +1,7 @@
 """A student in the training loops of other libraries."""
 
 import copy
+import gc
 import subprocess
 import sys
 
@@ -107,19 +108,32 @@ def timm_model():
     return model, model.set_grad_checkpointing, {"x": images(4, 16)}
 
 
-def transformers_model():
+def transformers_model(kind, task):
     import transformers
 
     sizes = {"hidden_size": 16, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=32, **sizes))
+    config = transformers.AutoConfig.for_model(kind, vocab_size=32, **sizes)
+    model = getattr(transformers, f"AutoModelFor{task}").from_config(config)
     return model, model.gradient_checkpointing_enable, {"input_ids": torch.randint(32, (4, 12))}
 
 
-@pytest.mark.parametrize("build", [timm_model, transformers_model])
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize(
+    "build",
+    [
+        timm_model,
+        lambda: transformers_model("bert", "SequenceClassification"),
+        lambda: transformers_model("llama", "CausalLM"),
+    ],
+    ids=["timm", "bert", "llama"],
+)
 def test_a_librarys_switch_for_gradient_checkpoints_reaches_the_student(build):
     model, switch_on, inputs = build()
     switch_on()
-    student = fq.quantize(model.eval(), inputs, None, "w8a8-dynamic", min_snr_db=None).train()
+    student = fq.quantize(model.eval(), inputs, None, "w8a8-dynamic", min_snr_db=None)
+    gc.collect()  # The handles of transformers' hooks now refer to modules that are gone.
+    student = copy.deepcopy(student).train()
+    student(**inputs)  # A language model checks its Python at the first call.
     calls = []
     layers = [module for module in student.modules() if isinstance(module, fq.nn.QuantLayer)]
     layers[2].register_forward_pre_hook(lambda *_: calls.append(1))
