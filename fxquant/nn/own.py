@@ -76,10 +76,9 @@ def require_usable(scheme: Scheme) -> None:
     """Refuse a scheme whose own quantizer could not be heeded, or could not be saved."""
     if scheme.quantizer is None:
         return
-    if scheme.dynamic or scheme.scale_format:
+    if scheme.dynamic:
         raise ConfigError(
-            f"the quantizer {_name_of(scheme.quantizer)} finds its own scales, so its scheme can be neither dynamic "
-            "nor have a scale_format"
+            f"the quantizer {_name_of(scheme.quantizer)} finds its own scales, so its scheme cannot be dynamic"
         )
     if _name_of(scheme.quantizer) == "<lambda>":
         raise ConfigError(
