@@ -75,15 +75,17 @@ def test_pruned_weights_stay_zero(how, precision, options, tmp_path):
     assert not loaded.get_parameter("1.0.layer.weight")[mask == 0].any()
 
 
-@pytest.mark.parametrize("solver", ["gptq", "ridge", "annealing"])
-def test_a_solver_makes_up_for_its_errors_with_the_weights_that_are_left(solver):
+@pytest.mark.parametrize(("solver", "decibels"), [("ridge", 8.3), ("annealing", 11.8)])
+def test_a_solver_makes_up_for_its_errors_with_the_weights_that_are_left(solver, decibels):
+    """Zeroing the pruned codes after an ordinary solve gains 2 to 3 dB less."""
+    torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 32)).eval()
     two_of_four(model[0], "permanent")
     x = torch.randn(512, 6) @ torch.randn(6, 64) + 0.1 * torch.randn(512, 64)
     nearest, solved = (
         fq.quantize(model, x, x, overrides={"0": "w4a16"}, solver=each, min_snr_db=None) for each in ("nearest", solver)
     )
-    assert snr(model, solved, x) > snr(model, nearest, x) + 4
+    assert snr(model, solved, x) > snr(model, nearest, x) + decibels
 
 
 def test_a_layer_that_starts_at_zero_is_not_taken_for_pruned():

@@ -12,7 +12,7 @@ from fxquant.targets import target_of
 STORED = Path(__file__).parents[1] / "stored"
 FILES = sorted(STORED.glob("format*/*.safetensors"))
 NO_FILE_HOLDS = {"mixed", "fcos"}  # HiFloat8, and post-processing that cannot be scripted
-AS_ONNX = {"opaque_model", "openvino_multiplier", "amct"}
+AS_ONNX = {"opaque_model", "openvino_multiplier", "amct", "blocks"}
 RUNTIMES = {name: name for name in fq.targets.TARGETS} | {"orin": "tensorrt"}
 
 
