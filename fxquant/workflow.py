@@ -119,9 +119,9 @@ def as_passes(passes: Passes | None) -> list[Any]:
     """A lone pass counts as a list of one. A rule is applied as `Rewrite` does."""
     if passes is None:
         return []
-    if callable(passes) or isinstance(passes, (str, Rule)) or not isinstance(passes, Iterable):
-        passes = [passes]
-    return [Rewrite(step) if isinstance(step, Rule) else as_pass(step) for step in passes]
+    is_lone = callable(passes) or isinstance(passes, str) or not isinstance(passes, Iterable)
+    steps: Any = [passes] if is_lone else passes
+    return [Rewrite(step) if isinstance(step, Rule) else as_pass(step) for step in steps]
 
 
 def quantize(
@@ -235,7 +235,9 @@ def distill(
         fitting = fitting.against(teacher.model)
         in_float = teacher.graph
         if teacher.model is not None and info_of(in_float).ties is not None:
-            in_float = Recover(batches).against(teacher.model).apply(clone(in_float))
+            # A student that was distilled before has had its chance to train, and little more is to be won.
+            may_train = effort != "fast" or not info_of(given).is_distilled
+            in_float = Recover(batches, may_train=may_train).against(teacher.model).apply(clone(in_float))
         fresh = fitting.apply(Calibrate(batches, ranges or "mse").apply(clone(in_float)), in_float)
         reference = teacher.graph if teacher.model is None else teacher.model
         # Starting afresh suits new data, but throws away what earlier training found.

@@ -107,7 +107,7 @@ def measure(
 
 
 def _untied_layers(student: Captured) -> set[str]:
-    names = set()
+    names: set[str] = set()
     for prefix, graph in regions(student):
         tied = tied_nodes(graph)
         if tied is not None:

@@ -49,7 +49,7 @@ _LEAST_GAIN = 1e-6  # A BatchNorm with a smaller gain has switched its channel o
 
 
 @torch.no_grad()
-def recover(student: Captured, model: Captured, data: Batches) -> None:
+def recover(student: Captured, model: Captured, data: Batches, may_train: bool) -> None:
     """Change the master weights of `student`, where that brings its held-out outputs nearer to those of `model`."""
     if not _differ(student, model, data):
         return
@@ -59,7 +59,7 @@ def recover(student: Captured, model: Captured, data: Batches) -> None:
         with run.restoring_state():
             for job in jobs_of(run, data, DistillOptions(), cache):
                 if own_layers := [op for op in ops(job.student) if op.module in layers]:
-                    _recover_graph(job, own_layers, is_whole_model=job.student is student)
+                    _recover_graph(job, own_layers, may_train, is_whole_model=job.student is student)
         data.ranks.follow_first(*(x for layer in layers for x in _Weights(layer).parameters()))
 
 
@@ -70,7 +70,7 @@ def _differ(student: Captured, model: Captured, data: Batches) -> bool:
     return bool(data.ranks.total(differs))
 
 
-def _recover_graph(job: Distillation, layers: list[Op], is_whole_model: bool) -> None:
+def _recover_graph(job: Distillation, layers: list[Op], may_train: bool, is_whole_model: bool) -> None:
     error = job.error_on(job.calls, job.held_out)
     modules = [op.module for op in layers]
     lost = error()
@@ -79,7 +79,7 @@ def _recover_graph(job: Distillation, layers: list[Op], is_whole_model: bool) ->
     parameters = [x for module in modules for x in _Weights(module).parameters()]
     is_needed = left > max(_SHARE_LEFT * lost, _SMALL_ERROR * job.ranks.total(len(job.held_out)))
     is_affordable = sum(x.numel() for x in parameters) <= _MOST_TRAINED_WEIGHTS
-    if is_needed and is_affordable and all(x.element_size() >= 4 for x in parameters):
+    if may_train and is_needed and is_affordable and all(x.element_size() >= 4 for x in parameters):
         _kept_if_better(job, modules, partial(retrain, job, parameters, is_whole_model), error, _CLEARLY_LESS * left)
 
 
@@ -165,7 +165,7 @@ def _refittable(student: Captured) -> list[nn.Module]:
     """The model's layers, quantized or not, whose parameters serve one call and nothing else."""
     found = all_ops(student)
     uses = Counter(x for op in found if _is_layer(op) for x in op.module.parameters())
-    holders = Counter(x for module in student.modules() for x in module.parameters(recurse=False))
+    holders: Counter[Tensor] = Counter(x for module in student.modules() for x in module.parameters(recurse=False))
     read = {id(fetch(op.graph, str(op.node.target))) for op in found if op.node.op == "get_attr"}
     layers = (op.module for op in found if _is_layer(op) and op.node.users and not getattr(op.module, "is_tied", False))
     return [

@@ -58,20 +58,22 @@ class Tie(Pass):
 class Recover(Distill):
     """Fit the student's float weights to the model's tied tensors. A student that equals the model stays as it is.
 
-    It is distillation in float, so `Pipeline.without(Distill)` leaves it out too.
+    Layers are solved in closed form. With `may_train`, they are then trained if much of the loss is left.
+    This is distillation in float, so `Pipeline.without(Distill)` leaves it out too.
     """
 
     exact = False
     needs_original = True
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, *, may_train: bool = True) -> None:
         super().__init__(data)
+        self.may_train = may_train
 
     def apply(self, model: Captured, teacher: Any = None) -> Captured:
         original = _original_of(self)
         if info_of(model).ties is None:
             tie(model, original, self.data)
-        recover(model, original, self.data)
+        recover(model, original, self.data, self.may_train)
         return model
 
     def __repr__(self) -> str:

@@ -60,8 +60,8 @@ def _scaling_at(op: Op, earlier: dict[fx.Node, Scaling]) -> Scaling | None:
     if not all(node in earlier for node in op.node.all_input_nodes):
         return None
     if isinstance(module, ChannelScale):
-        factors, shift = earlier[op.operands[0]]
-        return Scaling.of(module.factors if factors is None else factors * module.factors, shift)
+        given = earlier[op.operands[0]]
+        return Scaling.of(module.factors if given.factors is None else given.factors * module.factors, given.shift)
     scaled = [node for node in op.node.all_input_nodes if earlier[node].factors is not None]
     if not scaled:
         return Scaling()

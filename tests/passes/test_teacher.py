@@ -154,6 +154,13 @@ def test_the_floats_before_a_decision_are_judged_against_the_model():
         fq.quantize(model, x, x, passes=PruneChannels(0.9), min_snr_db=25)
 
 
+@pytest.mark.parametrize("precision", ["w8a8", "w4a8"])
+def test_what_is_not_won_back_is_warned_of_against_the_model(precision):
+    model, x = mlp(16, 32, 8), torch.randn(32, 16)
+    with pytest.warns(fq.AccuracyWarning, match="^With the passes or rules that change"):
+        fq.quantize(model, x, x, precision, overrides={"0": precision}, passes=PruneChannels(0.75))
+
+
 def test_a_rule_is_not_needed_again_after_training():
     class Gain(nn.Module):
         def forward(self, x):

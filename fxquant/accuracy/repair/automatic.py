@@ -7,7 +7,7 @@ from fxquant.accuracy.repair.widening import BADLY_HURT_DB, FEW_LAYERS, Plan, ca
 from fxquant.accuracy.verdict import GOOD_DB, all_good, hardly_varying, lost_answers, readings
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
-from fxquant.nn.quantizers import why_uncalibrated
+from fxquant.nn.quantizers import quantizers_off, why_uncalibrated
 from fxquant.running.batches import Batches
 
 _REPAIRED_DB = 28.0  # A repair that has begun aims this high, since few samples judge it.
@@ -49,9 +49,10 @@ class AutomaticPolicy(Policy):
 
     def conclude(self, outcome: RepairResult) -> list[str]:
         doubts = _doubts(outcome)
+        lost_by_passes = _lost_by_passes(outcome)
         if not doubts and not outcome.is_repaired:
-            return []
-        return [*explaining.account(outcome), *doubts]
+            return lost_by_passes
+        return [*explaining.account(outcome), *doubts, *lost_by_passes]
 
 
 def _verdict(student: Captured, data: Batches, reference: Captured | None) -> Verdict:
@@ -117,8 +118,19 @@ def _doubts(outcome: RepairResult) -> list[str]:
         return [*lost, explaining.advice(verdict.student, is_narrow)]
     if is_narrow:
         return []
-    if outcome.original is not None:
-        against_model = _verdict(verdict.student, verdict.data, outcome.original)
-        if not all_good(against_model.judgement):
-            return [explaining.changed_by_passes(against_model, outcome.samples)]
     return hardly_varying(verdict.judgement.outputs)
+
+
+def _lost_by_passes(outcome: RepairResult) -> list[str]:
+    """A line if the student is poor against the model, and rounding is not the only cause."""
+    if outcome.original is None:
+        return []
+    student, data = outcome.final.student, outcome.final.data
+    against_model = _verdict(student, data, outcome.original)
+    if all_good(against_model.judgement):
+        return []
+    if not all_good(outcome.final.judgement):
+        with quantizers_off(student):
+            if all_good(judge(student, data, outcome.original)):
+                return []
+    return [explaining.changed_by_passes(against_model, outcome.samples)]
