@@ -14,6 +14,7 @@ from fxquant.graph.info import info_of
 from fxquant.passes import Distill, Normalize, Pipeline, Recover, Repair
 from fxquant.patterns import Replace, op, rule
 from passes.channel_pruning import PruneChannels
+from passes.hadamard_rotation import Rotate, small_llama
 from passes.low_rank import LowRank
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxquant.AccuracyWarning")
@@ -177,6 +178,18 @@ def test_a_rule_is_not_needed_again_after_training():
     for name in "03":
         student.get_submodule(name).weight.data.normal_()
     assert snr(model, student, x) < 10 < 25 < snr(model, fq.distill(model, student, x), x)
+
+
+def test_a_rotated_language_model_with_split_layers_generates_after_loading(tmp_path):
+    model, tokens = small_llama(), torch.randint(3, 40, (4, 8))
+    passes = [Rotate(), LowRank(1, "*.up_proj")]
+    student = fq.recipe(tokens, passes=passes).without(Distill, Repair)(fq.capture(model, tokens))
+    loaded = fq.load(model, tokens, fq.save(student, tmp_path / "student.fxq"))
+    untied = [
+        row.name.removeprefix("model.layers.0.") for row in fq.report(model, loaded, tokens).layers if not row.is_tied
+    ]
+    assert untied == ["self_attn.o_proj", "mlp.up_proj.0", "mlp.down_proj"]
+    assert torch.equal(loaded.generate(tokens, max_new_tokens=1)[:, -1], loaded(tokens).logits[:, -1].argmax(1))
 
 
 def test_the_search_counts_what_a_pass_loses():

@@ -15,6 +15,7 @@ from fxquant.graph.comparing import difference
 from fxquant.graph.copying import clone
 from fxquant.graph.dataflow import readers
 from fxquant.graph.editing import swap_modules
+from fxquant.graph.layers import WEIGHTED
 from fxquant.graph.module import FALLBACK, Captured, fetch, first_float, join, outside_graphs, shallow_copy
 from fxquant.graph.nodes import Assemble, Observer, Wrapper
 from fxquant.graph.ops import Op, all_ops
@@ -184,7 +185,19 @@ def _replaced_path(op: Op, originals: dict[str, nn.Module]) -> str:
     # A subclass of nn.Embedding is traced through, so its quantized embedding lies one level below it.
     outer = op.name.rpartition(".")[0]
     is_embedding = isinstance(originals.get(outer), nn.Embedding) and hasattr(op.module, "padding_idx")
-    return outer if is_embedding else ""
+    # A layer that a pass has split lies in parts below its path. The last part takes its place, behind the others.
+    is_part = isinstance(originals.get(outer), WEIGHTED) and _is_layer(op)
+    return outer if is_embedding or (is_part and not _leads_to_part_of(op, outer)) else ""
+
+
+def _is_layer(op: Op) -> bool:
+    return op.is_layer or op.kind == "quant_layer"
+
+
+def _leads_to_part_of(op: Op, path: str) -> bool:
+    """Whether the result of `op` goes to a layer below `path`, by way of modules that passes added."""
+    added = filter(_is_added_by_pass, op.readers)
+    return any(each.name.startswith(f"{path}.") if _is_layer(each) else _leads_to_part_of(each, path) for each in added)
 
 
 def _steps_before(op: Op, layers: dict[fx.Node, Op]) -> list[Op]:
@@ -232,7 +245,7 @@ class _Chain(Wrapper):
 
     def __init__(self, before: list[Op], layer: Op, after: list[Op]) -> None:
         super().__init__()
-        self.before = nn.Sequential(*(op.module for op in before))
+        self.before = nn.Sequential(*(_Chain([], op, []) if _is_layer(op) else op.module for op in before))
         self.after = nn.Sequential(*(op.module for op in after))
         self.main = layer.module
         given = [x for x in layer.node.args[1:] if isinstance(x, fx.Node) and x.op == "get_attr"]
