@@ -1,81 +1,208 @@
-"""The training recipe of `examples/train_with_labels.py`, against no training and Brevitas's QAT at twice the steps."""
+"""`finetune` on Fashion-MNIST, against `quantize` alone, and against Brevitas's and torchao's QAT in the same CPU time.
+
+The float models and each result are kept in `--folder`, so a run can be cut short, or shared among processes.
+"""
 
 import argparse
 import copy
+import itertools
+import json
 import statistics
+import time
 from collections import defaultdict
-from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import torch
-from brevitas.graph.calibrate import calibration_mode
-from brevitas.graph.quantize import layerwise_quantize
-from brevitas.nn import QuantConv2d, QuantLinear
-from brevitas.quant import ShiftedUint8WeightPerChannelFloatMSE, Uint8ActPerTensorFloat
 from tabulate import tabulate
-from torch import Tensor, nn
+from torch import nn
 
 import fxquant as fq
-from examples import train_with_labels as recipe
-from fxquant.algorithms.metrics import divergences
+from benchmarks.qat_networks import NETWORKS
+from benchmarks.qat_rivals import RIVALS, Loop, run_loops
+from examples.train_with_labels import FOLDER, Labelled, accuracy, batches, fashion_mnist, logits_of_file
 
-UNTRAINED = "fxquant, no training"
-
-
-def with_brevitas(model: nn.Module, images: Tensor, precision: str) -> nn.Module:
-    """With our widths, learned scales, and BatchNorms that stay float and go on training."""
-    widths, student = fq.formats.Precision.of(precision), copy.deepcopy(model)
-    first, *_, last = (each for each in student.modules() if isinstance(each, (nn.Conv2d, nn.Linear)))
-    options = {
-        "weight_quant": ShiftedUint8WeightPerChannelFloatMSE,
-        "weight_bit_width": lambda module: 8 if module in (first, last) else widths.weights.bits,
-        "input_quant": Uint8ActPerTensorFloat,
-        "input_bit_width": lambda module: 8 if module in (first, last) else widths.activations.bits,
-        "input_high_percentile_q": 99.9,
-    }
-    student = layerwise_quantize(student, {nn.Conv2d: (QuantConv2d, options), nn.Linear: (QuantLinear, options)})
-    with torch.no_grad(), calibration_mode(student):
-        student(images)
-    return student
+_FLOAT_RATES = {"MobileNet": 0.01, "ResNet": 0.01, "ViT": 0.003}
+_CALIBRATION_IMAGES = 512
+_TIMED_STEPS = 10
+_BESIDE_THE_STEPS = 0.1  # `finetune`'s verdict and statistics take less than this share of the time of its steps.
 
 
-def results(
-    model: nn.Module, training: recipe.Labelled, images: Tensor, precision: str, rates: list[float]
-) -> Iterator[tuple[str, Tensor]]:
-    data = recipe.distorted(training[0])
-    student = fq.quantize(model, images[:2], data, precision, min_snr_db=None)
-    yield UNTRAINED, recipe.scores_of_file(student, images)
-    recipe.train_student(student, model, training)
-    yield f"fxquant, {recipe.STEPS} steps", recipe.scores_of_file(student, images)
-    for rate in rates:
-        rival = with_brevitas(model, data, precision)
-        recipe.train(rival, [{"params": rival.parameters(), "lr": rate}], training, 2 * recipe.STEPS, model)
-        yield f"Brevitas, {2 * recipe.STEPS} steps at {rate:g}", rival(images).detach()
+class Results:
+    """Rows of figures, as lines of JSON."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def add(self, **row: Any) -> None:
+        print(row, flush=True)
+        with self.path.open("a") as file:
+            file.write(json.dumps(row) + "\n")
+
+    def where(self, **wanted: Any) -> list[dict[str, Any]]:
+        rows = map(json.loads, self.path.read_text().splitlines()) if self.path.exists() else ()
+        return [row for row in rows if wanted.items() <= row.items()]
+
+
+class Benchmark:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options, self.device = options, torch.device(options.device)
+        self.results = Results(options.folder / "results.jsonl")
+        self.training = fashion_mnist(options.data, "train")
+        self.on_device = self.training[0].to(self.device), self.training[1].to(self.device)
+        self.images, self.labels = fashion_mnist(options.data, "t10k")
+        self.calibration = self.training[0][:_CALIBRATION_IMAGES]
+
+    def float_model(self, network: str, seed: int) -> nn.Module:
+        """It is on the CPU."""
+        torch.manual_seed(seed)
+        model, path = NETWORKS[network](), self.options.folder / f"{network}-{seed}.pt"
+        if not path.exists():
+            model.to(self.device, memory_format=torch.channels_last)
+            groups = [{"params": list(model.parameters()), "share": 1.0}]
+            steps, rate = self.options.float_steps, _FLOAT_RATES[network]
+            run_loops([Loop(model, groups, self.on_device, steps, rate, weight_decay=0.05)])
+            self.results.add(network=network, seed=seed, method="float", accuracy=self.simulated(model))
+            torch.save(model.state_dict(), path)
+            model = NETWORKS[network]()
+        model.load_state_dict(torch.load(path, "cpu"))
+        return model.eval()
+
+    @torch.no_grad()
+    def simulated(self, model: nn.Module) -> float:
+        logits = [model.eval()(x.to(self.device)).cpu() for x in self.images.split(250)]
+        return accuracy(torch.cat(logits), self.labels)
+
+    def ours(self, network: str, precision: str, seed: int) -> None:
+        case = {"network": network, "precision": precision, "seed": seed}
+        if self.results.where(**case, method="finetune"):
+            return
+        model, start = self.float_model(network, seed), time.process_time()
+        student = fq.quantize(model, self.calibration[:2], self.calibration, precision, min_snr_db=None)
+        order = torch.randperm(len(self.training[1]))  # `finetune` has its own seed, so ours must set the order.
+        data = batches(*(x[order] for x in self.training))
+        trained = fq.finetune(model, student.to(self.device), data, self.options.steps)
+        cost = {"steps": self.options.steps, "seconds": time.process_time() - start, "device": self.device.type}
+        for method, each, more in (("quantize", student, {}), ("finetune", trained, cost)):
+            logits = logits_of_file(each.cpu(), self.images)
+            self.results.add(**case, method=method, accuracy=accuracy(logits, self.labels), **more)
+
+    def time_steps(self, network: str) -> None:
+        """On the CPU: how many steps each rival can take in the time of `quantize` and `finetune`."""
+        model, ends = NETWORKS[network]().eval(), []
+
+        def timed(batch: Labelled) -> Labelled:
+            ends.append(time.process_time())
+            return batch
+
+        start = time.process_time()
+        student = fq.quantize(model, self.calibration[:2], self.calibration, "w2a4", min_snr_db=None)
+        quantizing = time.process_time() - start
+        fq.finetune(model, student, map(timed, batches(*self.training)), 4 * _TIMED_STEPS, evaluate=lambda _: 0)
+        step = _median_gap(ends[_TIMED_STEPS : 3 * _TIMED_STEPS])  # The first batches are read ahead.
+        ours = quantizing + (1 + _BESIDE_THE_STEPS) * self.options.steps * step
+        for rival, make in RIVALS.items():
+            student, groups = make(model, self.calibration[:16], "w2a4")
+            seconds = {}
+            for is_channels_last in (False, True):
+                student, teacher = (_in_format(each, is_channels_last) for each in (student, copy.deepcopy(model)))
+                loop, ends = Loop(student, groups, self.training, _TIMED_STEPS, 1e-4, teacher), []
+                for _ in range(loop.steps):
+                    loop.step()
+                    ends.append(time.process_time())
+                seconds[is_channels_last] = _median_gap(ends)
+            faster = min(seconds, key=seconds.get)
+            steps = round(ours / seconds[faster])
+            self.results.add(network=network, timed=rival, steps=steps, is_channels_last=faster, seconds=ours)
+
+    def theirs(self, rival: str, network: str, cases: list[dict[str, Any]]) -> None:
+        """Each case holds a precision, a seed and a rate."""
+        cases = [case for case in cases if not self.results.where(**case, network=network, method=rival)]
+        at_once = len(cases) if self.device.type == "cuda" else 1
+        while cases:
+            timing, loops = self.results.where(network=network, timed=rival)[0], []
+            for case in cases[:at_once]:
+                model = self.float_model(network, case["seed"])
+                student, groups = RIVALS[rival](model, self.calibration, case["precision"])
+                student, model = (_in_format(x.to(self.device), timing["is_channels_last"]) for x in (student, model))
+                loops.append(Loop(student, groups, self.on_device, timing["steps"], case["rate"], model))
+            run_loops(loops)
+            for loop in loops:
+                figures = {"steps": loop.steps, "accuracy": self.simulated(loop.model)}
+                self.results.add(**cases.pop(0), network=network, method=rival, **figures)
+
+    def tuned(self, rival: str, network: str) -> None:
+        """Each rate is tried on the first seed, and the best is used for the others."""
+        if not self.results.where(network=network, timed=rival):
+            self.time_steps(network)
+        first, *others = self.options.seeds
+        pairs = itertools.product(self.options.precisions, self.options.rates)
+        self.theirs(rival, network, [{"precision": name, "seed": first, "rate": rate} for name, rate in pairs])
+        cases = []
+        for name in self.options.precisions:
+            tried = self.results.where(network=network, precision=name, seed=first, method=rival)
+            best = max(tried, key=lambda row: row["accuracy"])
+            cases += [{"precision": name, "seed": seed, "rate": best["rate"]} for seed in others]
+        self.theirs(rival, network, cases)
+
+
+def _median_gap(times: list[float]) -> float:
+    return statistics.median(later - earlier for earlier, later in itertools.pairwise(times))
+
+
+def _in_format(model: nn.Module, is_channels_last: bool) -> nn.Module:
+    return model.to(memory_format=torch.channels_last) if is_channels_last else model
+
+
+def table(results: Results) -> str:
+    """The points that each method loses from its own seed's float model. A rival's best rate counts."""
+    floats = {(row["network"], row["seed"]): row["accuracy"] for row in results.where(method="float")}
+    lost: dict[tuple[str, str], Any] = defaultdict(lambda: defaultdict(dict))
+    for row in results.where():
+        if "precision" in row:
+            by_seed = lost[row["network"], row["precision"]][row["method"]]
+            points = 100 * (floats[row["network"], row["seed"]] - row["accuracy"])
+            by_seed[row["seed"]] = min(points, by_seed.get(row["seed"], points))
+
+    def cell(by_seed: dict[int, float]) -> str:
+        values = list(by_seed.values())
+        spread = f" ({min(values):.2f} to {max(values):.2f})" if len(values) > 1 else ""
+        return f"{statistics.fmean(values):.2f}{spread}" if values else ""
+
+    methods, rows = ["quantize", "finetune", *RIVALS], []
+    for (network, precision), found in sorted(lost.items()):
+        seeds = {seed for by_seed in found.values() for seed in by_seed}
+        in_float = statistics.fmean(floats[network, seed] for seed in seeds)
+        rows.append([network, precision.upper(), len(seeds), f"{in_float:.1%}", *(cell(found[x]) for x in methods)])
+    return tabulate(rows, ["network", "precision", "seeds", "float", *methods], "github", disable_numparse=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="each splits and trains anew")
-    parser.add_argument("--precisions", nargs="+", default=["w4a4", "w2a4"])
-    parser.add_argument("--rates", nargs="*", type=float, default=[0.03], help="of Brevitas")
-    options, found = parser.parse_args(), defaultdict(list)
-    for seed in options.seeds:
-        torch.manual_seed(seed)
-        training, (images, labels) = recipe.digits()
-        model = recipe.float_model(training)
-        exact = model(images).detach()
-        found["float", ""].append((recipe.accuracy(exact, labels), 0.0))
-        for precision in options.precisions:
-            for name, scores in results(model, training, images, precision, options.rates):
-                found[precision, name].append((recipe.accuracy(scores, labels), divergences(exact, scores).mean()))
-    rows = []
-    for key, pairs in found.items():
-        accuracies, errors = ([float(x) for x in each] for each in zip(*pairs, strict=True))
-        spread = f"{min(accuracies):.1%} to {max(accuracies):.1%}"
-        before = found.get((key[0], UNTRAINED), ())
-        gains = ", ".join(f"{100 * (own - other):+.1f}" for own, (other, _) in zip(accuracies, before, strict=False))
-        rows.append([*key, f"{statistics.fmean(accuracies):.1%} ({spread})", gains, f"{statistics.fmean(errors):.3f}"])
-    headers = ["precision", "method", "accuracy (lowest to highest)", "points over no training, by seed", "KL"]
-    print(tabulate(rows, headers, "github", disable_numparse=True))
+    parser.add_argument("--data", type=Path, default=FOLDER, help="a folder with Fashion-MNIST's four .gz files")
+    parser.add_argument("--folder", type=Path, required=True, help="for the float models and the results")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--networks", nargs="+", choices=list(NETWORKS), default=list(NETWORKS))
+    parser.add_argument("--precisions", nargs="+", default=["w4a4", "w2a4", "w2a2"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="each trains another float model")
+    parser.add_argument("--methods", nargs="*", choices=["finetune", *RIVALS], default=["finetune", *RIVALS])
+    parser.add_argument("--rates", nargs="+", type=float, default=[0.001, 0.003, 0.01], help="to try for the rivals")
+    parser.add_argument("--steps", type=int, default=2000, help="of finetune")
+    parser.add_argument("--float-steps", type=int, default=3000)
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(1)
+    benchmark = Benchmark(options)
+    for network in options.networks:
+        for seed in options.seeds:
+            benchmark.float_model(network, seed)
+        if "finetune" in options.methods:
+            for precision, seed in itertools.product(options.precisions, options.seeds):
+                benchmark.ours(network, precision, seed)
+        for rival in RIVALS:
+            if rival in options.methods:
+                benchmark.tuned(rival, network)
+    print(table(benchmark.results))
 
 
 if __name__ == "__main__":

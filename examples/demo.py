@@ -18,7 +18,7 @@ from torch import Tensor
 from torchvision import transforms
 
 import fxquant as fq
-from fxquant.cli.images import find_images, read_batches
+from fxquant.cli.images import ImageReader, find_images, read_batches
 from fxquant.cli.pixels import read_image
 
 MODEL = "resnet18.a1_in1k"
@@ -86,7 +86,7 @@ def main() -> None:
     model = timm.create_model(MODEL, pretrained=True).eval()
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     if halves:
-        calibration, scoring = (torch.cat(list(read_batches(paths, prepare))) for paths in halves)
+        calibration, scoring = (torch.cat(list(read_batches(paths, ImageReader(paths, prepare)))) for paths in halves)
     else:
         credits = dict.fromkeys((FOR_CALIBRATION | FOR_SCORING).values())
         print(f"Using crops of scikit-image's photographs, by {', '.join(credits)}.")

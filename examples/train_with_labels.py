@@ -1,127 +1,105 @@
-"""Quantize a small net to 2-bit weights, and win its accuracy back by training with labels and the teacher together.
+"""Quantize a small MobileNet to 2-bit weights, and win its accuracy back with `fq.finetune`.
 
-The data is scikit-learn's copy of "Optical Recognition of Handwritten Digits" (E. Alpaydin, 1998; UCI repository).
+The data is Fashion-MNIST (H. Xiao, K. Rasul and R. Vollgraf, 2017; copyright Zalando SE, MIT licence). On Debian and
+Ubuntu, `apt install dataset-fashion-mnist` brings it.
 """
 
 import argparse
+import gzip
+import itertools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 import torch
 import torch.nn.functional as F
-from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 import fxquant as fq
 
 Labelled = tuple[Tensor, Tensor]
-STEPS, LAST_STEPS = 300, 60
-TEMPERATURE = 2.0
+FOLDER = Path("/usr/share/datasets/fashion-mnist")
+CLASSES = 10
+BATCH = 64
 
 
-def distorted(images: Tensor) -> Tensor:
-    """Turned, stretched and shifted at random. As they come, the digits are too easy to tell methods apart."""
-    moves = torch.eye(2, 3) + (torch.rand(len(images), 2, 3) - 0.5) * 0.5
-    return F.grid_sample(images, F.affine_grid(moves, images.shape, align_corners=False), align_corners=False)
+def fashion_mnist(folder: Path, part: str) -> Labelled:
+    """The images and labels of the part "train" or "t10k"."""
+
+    def read(name: str, header_bytes: int) -> Tensor:
+        content = gzip.decompress((folder / f"{part}-{name}-ubyte.gz").read_bytes())
+        return torch.tensor(np.frombuffer(content, np.uint8, offset=header_bytes))
+
+    return read("images-idx3", 16).view(-1, 1, 28, 28) / 255, read("labels-idx1", 8).long()
 
 
-def digits() -> tuple[Labelled, Labelled]:
-    """1,000 to train on, and ten distortions of each of the other 797 to score."""
-    pixels, classes = load_digits(return_X_y=True)
-    images, labels = torch.tensor(pixels / 16).float().view(-1, 1, 8, 8), torch.tensor(classes)
-    training, scoring = torch.randperm(len(labels)).split(1000)
-    return (images[training], labels[training]), (distorted(images[scoring.repeat(10)]), labels[scoring.repeat(10)])
-
-
-def draws(data: Labelled) -> Iterator[Labelled]:
+def batches(images: Tensor, labels: Tensor) -> Iterator[Labelled]:
+    """Shuffled batches without end. A DataLoader or a list would serve as well."""
     while True:
-        chosen = torch.randint(len(data[0]), (64,))
-        yield distorted(data[0][chosen]), data[1][chosen]
+        order = torch.randperm(len(labels), device=labels.device)
+        for chosen in order[: len(order) // BATCH * BATCH].split(BATCH):
+            yield images[chosen], labels[chosen]
 
 
-def small_net() -> nn.Module:
-    """Narrow and depthwise, so that few bits hurt."""
-
-    def unit(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Module:
-        conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
-        return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU())
-
-    body = [unit(1, 8, 3), unit(8, 8, 3, groups=8), unit(8, 16, 1), unit(16, 16, 3, 2, groups=16), unit(16, 16, 1)]
-    return nn.Sequential(*body, unit(16, 16, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 10))
+def conv_unit(inputs: int, outputs: int, kernel: int, stride: int = 1, groups: int = 1) -> nn.Sequential:
+    conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, groups=groups, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU())
 
 
-def train(model: nn.Module, groups: list[dict], data: Labelled, steps: int, teacher: nn.Module | None = None) -> None:
-    """Adam, with rates that rise for a tenth of the steps and then fall to zero along a cosine."""
-    optimizer = torch.optim.Adam(groups, fused=True)
-    rates = [group["lr"] for group in groups]
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rates, steps, pct_start=0.1, cycle_momentum=False)
-    model.train()
-    for _, (x, labels) in zip(range(steps), draws(data), strict=False):
-        scores = model(x)
-        loss = F.cross_entropy(scores, labels)
-        if teacher is not None:
-            with torch.no_grad():
-                answers = (teacher(x) / TEMPERATURE).softmax(1)
-            loss = loss + TEMPERATURE**2 * F.cross_entropy(scores / TEMPERATURE, answers)
-        model.zero_grad()
-        loss.backward()
+def mobilenet() -> nn.Module:
+    units = [conv_unit(1, 16, 3, 2)]
+    for inputs, outputs, stride in ((16, 32, 1), (32, 64, 2), (64, 64, 1)):
+        units += [conv_unit(inputs, inputs, 3, stride, groups=inputs), conv_unit(inputs, outputs, 1)]
+    return nn.Sequential(*units, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, CLASSES))
+
+
+def train_in_float(model: nn.Module, training: Labelled, steps: int) -> nn.Module:
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, steps, pct_start=0.1, cycle_momentum=False)
+    for images, labels in itertools.islice(batches(*training), steps):
+        optimizer.zero_grad()
+        F.cross_entropy(model(images), labels).backward()
         optimizer.step()
         schedule.step()
-    model.eval()
+    return model.eval()
 
 
-def rate_of(name: str, parameter: Tensor, student: nn.Module) -> float:
-    """Weights and ranges move by a share of their size. The coarser the grids, the farther all must go."""
-    size = float(parameter.detach().abs().mean())
-    bits = {path: x.precision.weights.bits for path, x in student.named_modules() if isinstance(x, fq.nn.QuantLayer)}
-    is_coarse = min(bits.values()) < 4
-    if name.endswith("layer.weight"):
-        return size * (0.15 if bits[name.removesuffix(".layer.weight")] < 4 else 0.04 if is_coarse else 0.02)
-    rate = 0.03 * size if "acts_clip" in name else 0.01 if name.endswith("wts_scales") else 0.02
-    return rate if is_coarse else rate / 4
-
-
-def train_student(student: nn.Module, teacher: nn.Module, data: Labelled) -> None:
-    with fq.nn.live_norms(student):
-        trained = ((name, x) for name, x in student.named_parameters() if x.requires_grad)
-        groups = {name: {"params": [x], "lr": rate_of(name, x, student)} for name, x in trained}
-        # Codes flip for as long as weights or scales move at all, so the rest gets the last word.
-        rest = [dict(group) for name, group in groups.items() if not name.endswith(("layer.weight", "wts_scales"))]
-        train(student, list(groups.values()), data, STEPS - LAST_STEPS, teacher)
-        train(student, rest, data, LAST_STEPS, teacher)
-
-
-def float_model(data: Labelled) -> nn.Module:
-    model = small_net()
-    train(model, [{"params": model.parameters(), "lr": 0.02}], data, 2000)
-    return model
-
-
-def scores_of_file(student: nn.Module, images: Tensor) -> Tensor:
+def logits_of_file(student: nn.Module, images: Tensor) -> Tensor:
     with tempfile.TemporaryDirectory() as folder:
-        path = fq.export_onnx(student, images[:2], Path(folder, "digits.onnx"), input_names=["x"])
-        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return torch.from_numpy(session.run(None, {"x": images.numpy()})[0])
+        path = fq.export_onnx(student, images[:2], Path(folder, "fashion.onnx"), input_names=["x"])
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = torch.get_num_threads()
+        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return torch.cat([torch.from_numpy(session.run(None, {"x": x.numpy()})[0]) for x in images.split(500)])
 
 
-def accuracy(scores: Tensor, labels: Tensor) -> float:
-    return float((scores.argmax(1) == labels).double().mean())
+def accuracy(logits: Tensor, labels: Tensor) -> float:
+    return float((logits.argmax(1) == labels).double().mean())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=FOLDER, help="a folder with the four .gz files")
     parser.add_argument("--precision", default="w2a4")
-    precision = parser.parse_args().precision
+    parser.add_argument("--steps", type=int, default=2000, help="in float, and again after quantizing")
+    options = parser.parse_args()
+    if not options.data.is_dir():
+        parser.error(f"`{options.data}` is no folder; install dataset-fashion-mnist, or give --data")
     torch.manual_seed(0)
-    training, (images, labels) = digits()
-    model = float_model(training)
-    print(f"float: {accuracy(model(images), labels):.1%}")
-    student = fq.quantize(model, images[:2], distorted(training[0]), precision, min_snr_db=None)
-    print(f"{precision}, after quantize: {accuracy(scores_of_file(student, images), labels):.1%}")
-    train_student(student, model, training)
-    print(f"{precision}, after {STEPS} steps: {accuracy(scores_of_file(student, images), labels):.1%}")
+    training = fashion_mnist(options.data, "train")
+    images, labels = fashion_mnist(options.data, "t10k")
+
+    model = train_in_float(mobilenet(), training, options.steps)
+    with torch.no_grad():
+        print(f"float: {accuracy(torch.cat([model(x) for x in images.split(500)]), labels):.1%}")
+
+    student = fq.quantize(model, images[:2], training[0][:512], options.precision, min_snr_db=None)
+    print(f"{options.precision}, after quantize: {accuracy(logits_of_file(student, images), labels):.1%}")
+
+    student = fq.finetune(model, student, batches(*training), options.steps)
+    print(f"{options.precision}, after finetune: {accuracy(logits_of_file(student, images), labels):.1%}")
 
 
 if __name__ == "__main__":

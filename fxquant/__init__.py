@@ -30,6 +30,7 @@ from fxquant.exporting import (
     export_program,
     export_torchscript,
 )
+from fxquant.finetuning import finetune, param_groups
 from fxquant.formats import Scheme, decode_float8, quant_max
 from fxquant.graph import Leaf, opaque_modules
 from fxquant.looking import diff, draw
@@ -81,12 +82,14 @@ __all__ = [
     "export_program",
     "export_torchscript",
     "find_groups",
+    "finetune",
     "fold_batchnorm",
     "formats",
     "load",
     "nn",
     "observe",
     "opaque_modules",
+    "param_groups",
     "passes",
     "patterns",
     "quant_max",

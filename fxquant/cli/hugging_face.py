@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fxquant.errors import ConfigError, ModelError, summary
 from fxquant.files import keep
+from fxquant.finetuning.objective import is_causal
 
 PREFIX = "hf:"
 
@@ -91,10 +92,6 @@ def input_of(model: Any, name: str) -> str:
             "and image models; use fxquant.quantize from Python"
         )
     return str(model.main_input_name)
-
-
-def is_causal(model: Any) -> bool:
-    return model.can_generate() and not model.config.is_encoder_decoder and model.main_input_name == "input_ids"
 
 
 class Processor:

@@ -54,21 +54,38 @@ def _counted(unreadable: list[Path]) -> str:
     return f"{len(unreadable)} in a format that cannot be read ({counts}); convert them to JPEG or PNG"
 
 
-def read_batches(
-    paths: list[Path], prepare: Callable[[Image.Image], Tensor], given_white: float | None = None
-) -> Iterator[Tensor]:
-    """A file that cannot be read is named and left out. `given_white` is for pictures of more than 8 bits."""
-    white = given_white or white_of(paths)
-    if white and not given_white:
-        print(f"fxquant: in pictures of more than 8 bits, took {white:g} for white (see --white)", file=sys.stderr)
-    waiting: list[Tensor] = []
-    for path in paths:
+class ImageReader:
+    """Reads and prepares pictures. `given_white` is for those of more than 8 bits, or else is found in `paths`."""
+
+    def __init__(
+        self, paths: list[Path], prepare: Callable[[Image.Image], Tensor], given_white: float | None = None
+    ) -> None:
+        self.prepare, self.is_white_known = prepare, given_white is not None
+        self.white = given_white or white_of(paths)
+        if self.white and not given_white:
+            message = f"in pictures of more than 8 bits, took {self.white:g} for white (see --white)"
+            print(f"fxquant: {message}", file=sys.stderr)
+        self._skipped: set[Path] = set()
+
+    def __call__(self, path: Path) -> Tensor | None:
+        """A file that cannot be read is named, the first time."""
+        if path in self._skipped:
+            return None
         try:
-            image = read_image(path, white, is_white_known=given_white is not None)
+            image = read_image(path, self.white, is_white_known=self.is_white_known)
         except Exception as error:  # Pillow's decoders raise errors of many kinds.
             print(f"fxquant: skipped `{path}`: {summary(error)}", file=sys.stderr)
+            self._skipped.add(path)
+            return None
+        return self.prepare(image)
+
+
+def read_batches(paths: list[Path], read: ImageReader) -> Iterator[Tensor]:
+    """A file that cannot be read is left out."""
+    waiting: list[Tensor] = []
+    for x in map(read, paths):
+        if x is None:
             continue
-        x = prepare(image)
         if len(waiting) == BATCH or (waiting and waiting[0].shape != x.shape):
             yield torch.stack(waiting)
             waiting = []

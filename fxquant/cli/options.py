@@ -20,6 +20,7 @@ _NEEDS = {
     "count": ("images", "text"),
     "report": ("images", "text"),
     "checkpoint": ("images", "text"),
+    "finetune": ("images", "text"),
     "length": ("text",),
     "samples": ("text",),
     "white": ("images",),
@@ -158,6 +159,7 @@ def _add_quantize_options(parser: argparse.ArgumentParser) -> None:
     add("--report", type=_file_of(".html", ".json"), action="append", default=[], help=".html, .json; repeatable")
     add("--effort", default="fast", help="fast (default) or thorough")
     add("--min-snr-db", type=_decibels, default="auto", help="widen layers until each output has it; or none")
+    add("--finetune", type=_positive, metavar="STEPS", help="then train, with labels from the names of subfolders")
     add("--checkpoint", help="a folder from which a run that was cut short goes on")
     add("--device", default="cpu", help="such as cuda, which under torchrun is each rank's own GPU")
 

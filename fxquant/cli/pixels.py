@@ -34,7 +34,7 @@ def white_of(paths: Iterable[Path]) -> float | None:
     peaks = []
     are_floats = True
     for path in paths:
-        with suppress(Exception), Image.open(path) as image:  # `read_batches` names a picture that is damaged.
+        with suppress(Exception), Image.open(path) as image:  # `ImageReader` names a picture that is damaged.
             if _is_deep(image):
                 peaks.append(float(_values(image).max()))
                 are_floats &= image.mode == "F"

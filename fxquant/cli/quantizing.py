@@ -11,6 +11,7 @@ import torch
 
 import fxquant as fq
 from fxquant.cli.files import kind_of, target_for
+from fxquant.cli.finetuning import training_data
 from fxquant.cli.inputs import keep_imported_code
 from fxquant.cli.logits import fewer_logits, with_all_logits
 from fxquant.cli.sampling import spread
@@ -41,12 +42,15 @@ def quantize(options: argparse.Namespace) -> None:
     example = _example_from(samples[0], subject, options.device)
     fewer = fewer_logits(subject.model, samples[0])
     data, held_out = _split([_with(sample, fewer) for sample in samples], subject.wanted)
+    training = training_data(subject, data, held_out, options) if options.finetune else None
     keep_imported_code()
     _require_writable([*options.output, *options.report])  # Only now are all the files known that the run reads.
 
     has_data = bool(options.images or options.text)
     batches = Batches(data, joins_rows=not options.length) if has_data else None
     student = _student(subject, _with(example, fewer), batches, target, options)
+    if options.finetune:
+        student = fq.finetune(subject.model, student, training, options.finetune, checkpoint=options.checkpoint)
     if int(os.environ.get("RANK", 0)) != 0:  # Under `torchrun`, only the first process writes.
         return
     _write(with_all_logits(student, fewer, example), example, subject, options.output)

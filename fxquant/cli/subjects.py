@@ -13,11 +13,12 @@ from torch import nn
 from fxquant.cli import hugging_face
 from fxquant.cli.embedders import Modules
 from fxquant.cli.files import KINDS, kind_of
-from fxquant.cli.images import find_images, read_batches
+from fxquant.cli.images import ImageReader, find_images, read_batches
 from fxquant.cli.models import Prepare, Size, load_model, with_size
 from fxquant.cli.text_samples import LINES, ROWS, causal_batches, encoder_batches, longest_text
 from fxquant.cli.texts import read_text
 from fxquant.errors import ConfigError
+from fxquant.finetuning.objective import is_causal
 from fxquant.graph.trees import map_tensors
 
 IMAGES = 256
@@ -36,6 +37,7 @@ class Subject(NamedTuple):
     onnx_options: dict[str, Any]
     preparation: str = ""
     """What is done to a picture, which whoever runs the file must do too."""
+    read: ImageReader | None = None
 
     @property
     def noun(self) -> str:
@@ -85,12 +87,13 @@ def _with_spare(count: int, spare: float) -> int:
 
 def _of_images(model: nn.Module, prepare: Prepare, paths: list[Path], count: int, white: float | None) -> Subject:
     batches: Iterable[Any]
+    read = ImageReader(paths, prepare, white)
     if paths:
-        batches = read_batches(paths, prepare, white)
+        batches = read_batches(paths, read)
     else:
         noise = torch.randint(256, (256, 256, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
         batches = [prepare(Image.fromarray(noise.numpy()))[None]]
-    return Subject(model, batches, count, takes_text=False, onnx_options={}, preparation=str(prepare))
+    return Subject(model, batches, count, takes_text=False, onnx_options={}, preparation=str(prepare), read=read)
 
 
 def _of_text(model: Any, modules: Modules, text: str, options: argparse.Namespace, spare: float) -> Subject:
@@ -101,7 +104,7 @@ def _of_text(model: Any, modules: Modules, text: str, options: argparse.Namespac
     if modules.max_seq_length:
         tokenizer.model_max_length = modules.max_seq_length
     longest = longest_text(model, tokenizer)
-    if hugging_face.is_causal(model) and not modules.has_pooling:
+    if is_causal(model) and not modules.has_pooling:
         count = options.count or ROWS
         rows = causal_batches(model, tokenizer, longest, text, options, _with_spare(count, spare))
         return Subject(model, rows, count, takes_text=True, onnx_options={"kv_cache": True})

@@ -16,7 +16,7 @@ from PIL import Image
 import fxquant as fq
 from fxquant.cli import main
 from fxquant.cli.files import kind_of
-from fxquant.cli.images import find_images, read_batches
+from fxquant.cli.images import ImageReader, find_images, read_batches
 from fxquant.cli.models import load_model
 from fxquant.cli.pixels import read_image
 from fxquant.files import keep, keeping, staged
@@ -293,7 +293,8 @@ RAMP = np.linspace(0, 1, 48 * 64).reshape(48, 64)
 
 def greys(paths, white=None):
     """Each picture that is not left out, from 0 to 1."""
-    return torch.cat(list(read_batches(paths, lambda image: torch.tensor(np.asarray(image)[..., 0] / 255), white)))
+    read = ImageReader(paths, lambda image: torch.tensor(np.asarray(image)[..., 0] / 255), white)
+    return torch.cat(list(read_batches(paths, read)))
 
 
 @pytest.mark.parametrize(

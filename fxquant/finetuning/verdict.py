@@ -1,0 +1,94 @@
+"""Whether a trained student is better than the one that it started from, on data that it has not seen."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from fxquant.errors import ConfigError
+from fxquant.finetuning.data import Chunk
+from fxquant.finetuning.objective import Objective
+from fxquant.graph.copying import clone
+from fxquant.graph.state import isolated, rounding_once
+from fxquant.running.progress import progress
+from fxquant.running.ranks import Ranks
+
+Evaluate = Callable[[Any], float]
+"""It takes a student, and gives a figure that is higher for a better one."""
+
+_ENOUGH_FOR_ACCURACY = 1000  # On fewer samples, a loss of one point of accuracy would pass unseen.
+# These two are in standard errors. A stricter limit on the loss would throw away most real gains on small data.
+_LEAST_FALL = 0.5
+_BEYOND_CHANCE = 2.0
+
+
+class Verdict(NamedTuple):
+    is_better: bool
+    figures: str
+    """What was measured, as part of a sentence."""
+
+
+class Change(NamedTuple):
+    """The mean of a figure before and after training, and the standard error of the difference."""
+
+    before: float
+    after: float
+    error: float
+
+    @staticmethod
+    def of(rows: list[tuple[int, float, float]]) -> "Change":
+        """Each row holds a chunk's number of samples, and its figure before and after."""
+        samples, before, after = torch.tensor(rows, dtype=torch.float64).unbind(1)
+        weights = samples / samples.sum()
+        deviations = after - before - weights.dot(after - before)
+        variance = (weights * deviations).square().sum() * len(rows) / max(len(rows) - 1, 1)
+        return Change(float(weights.dot(before)), float(weights.dot(after)), float(variance.sqrt()))
+
+    @property
+    def rise(self) -> float:
+        return self.after - self.before
+
+
+def score(evaluate: Evaluate, student: nn.Module, ranks: Ranks) -> float:
+    """The mean over the ranks. `evaluate` gets a copy, which it may move or change."""
+    with isolated(seed=0):
+        figure = evaluate(clone(student))
+    try:
+        return ranks.total(float(figure)) / ranks.size
+    except (TypeError, ValueError, RuntimeError):
+        raise ConfigError(f"evaluate(student) must return one number, not a {type(figure).__name__}") from None
+
+
+def by_score(before: float, after: float) -> Verdict:
+    return Verdict(math.isfinite(after) and after >= before, f"`evaluate` went from {before:.6g} to {after:.6g}")
+
+
+def by_held_out(
+    given: nn.Module, trained: nn.Module, chunks: Iterable[Chunk], objective: Objective, ranks: Ranks
+) -> Verdict:
+    """The loss must fall, and the accuracy must not fall by more than its standard error."""
+    own = []
+    with isolated(seed=0), torch.no_grad(), rounding_once(given), rounding_once(trained):
+        for batch, samples in progress(chunks, "judging"):
+            lesson = objective.lesson(batch)
+            pairs = zip(objective.terms(given, lesson), objective.terms(trained, lesson), strict=True)
+            own.append([None if a is None or b is None else (samples, float(a), float(b)) for a, b in pairs])
+    rows = [row for each in ranks.gather(own) for row in each]
+    if not rows:
+        return Verdict(False, "no held-out sample was left to judge by")
+    columns = ([row for row in column if row] for column in zip(*rows, strict=True))
+    loss, from_teacher, accuracy = (Change.of(column) if column else None for column in columns)
+    assert loss is not None
+    count = sum(row[0][0] for row in rows)
+
+    figures = f"on {count:,} held-out samples, the loss went from {loss.before:.4g} to {loss.after:.4g}"
+    is_better = loss.rise < -_LEAST_FALL * loss.error
+    if accuracy and from_teacher:
+        figures += f" and the accuracy from {accuracy.before:.1%} to {accuracy.after:.1%}"
+        is_better &= accuracy.rise >= -accuracy.error
+        if count < _ENOUGH_FOR_ACCURACY:
+            # A few labels can lower the loss just by making the student surer of itself. The model is a steadier guide.
+            is_better &= from_teacher.rise <= 0 or accuracy.rise > _BEYOND_CHANCE * accuracy.error
+    return Verdict(is_better, figures)
