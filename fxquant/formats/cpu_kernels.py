@@ -65,7 +65,7 @@ def _numbers(*scalars: Tensor) -> list[np.float32]:
 
 def _in_memory_order(result: Tensor, *inputs: Tensor) -> list[Tensor]:
     """The inputs and then the result, all contiguous, with their axes in the order of the result's memory."""
-    order = result.dim_order()
+    order = sorted(range(result.dim()), key=result.stride, reverse=True)  # `dim_order` takes longer than the kernel.
     return [*(x.permute(order).contiguous() for x in inputs), result.permute(order)]
 
 
