@@ -26,7 +26,10 @@ BLOCK_FORMATS = {
 }
 """Each name is a precision for weights and activations, and with a `w` in front for weights alone."""
 _WITHOUT_BLOCKS = Scheme(IntFormat(8, signed=True), "channel", symmetric=True)
-"""The weights of a depthwise conv. Each output reads one channel, so there are no channels to make a block of."""
+"""The weights of a conv whose outputs read too few channels to make a block of, as a depthwise conv's do."""
+# In a smaller block, the scale would cost over a bit for each weight. An image's three channels would also lose much:
+# as MXFP8, they alone give DeiT-Tiny a KL divergence of 0.02.
+_SMALLEST_BLOCK = 8
 
 
 class _DynamicScale(NamedTuple):
@@ -103,14 +106,14 @@ def _name_of(scheme: Scheme) -> str:
 
 
 def _blocks_in(scheme: Scheme, geometry: Geometry) -> Scheme | None:
-    """A block format with blocks that fit the layer, or None if no block of two channels or more does.
+    """A block format with blocks that fit the layer, or None if only tiny blocks do.
 
     A short block may end a row, but no block may reach into the next kernel position or the next group of a conv.
     """
     if geometry.groups == 1 and math.prod(geometry.kernel) == 1:
         return scheme
-    channels = geometry.in_channels // geometry.groups
-    sizes = [size for size in range(2, int(scheme.per) + 1) if channels % size == 0]
+    channels, largest = geometry.in_channels // geometry.groups, int(scheme.per)
+    sizes = [size for size in range(min(_SMALLEST_BLOCK, largest), largest + 1) if channels % size == 0]
     return replace(scheme, per=sizes[-1]) if sizes else None
 
 

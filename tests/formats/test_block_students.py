@@ -76,7 +76,7 @@ def test_blocks_fit_convs_of_any_width_and_train_save_and_export(tmp_path):
     layers = [unit(3, 48), unit(48, 48, groups=48), unit(48, 40, kernel=2), conv(40, 8, 1)]
     model, x = nn.Sequential(*layers).eval(), images(16, 4)
     student = fq.quantize(model, x, x, "mxfp4", "openvino", overrides={"3": "mxfp4"}, min_snr_db=None)
-    assert precisions(student) == ["mxfp8g3", "w8", "mxfp4g24", "mxfp4"]
+    assert precisions(student) == ["w8", "w8", "mxfp4g24", "mxfp4"]
     student = fq.distill(model, student, x, "thorough", solver="ridge", steps=2)
     assert snr(model, student, x) > 12
     with quantizers_off(student):
