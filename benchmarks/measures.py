@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 
-def in_turns(jobs: Mapping[str, Callable[[], Any]], rounds: int = 50) -> dict[str, float]:
+def in_turns(
+    jobs: Mapping[str, Callable[[], Any]], rounds: int = 50, clock: Callable[[], float] = time.perf_counter
+) -> dict[str, float]:
     """The lower quartile of the seconds. Taking turns lets a busy moment slow all alike."""
     times: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(rounds):
         for name, job in jobs.items():
             job()  # the others have just emptied the cache
-            started = time.perf_counter()
+            started = clock()
             job()
-            times[name].append(time.perf_counter() - started)
+            times[name].append(clock() - started)
     return {name: float(np.quantile(own, 0.25)) for name, own in times.items()}
 
 

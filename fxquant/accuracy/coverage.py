@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fxquant.accuracy.stored import STORED
 from fxquant.distillation.blocks import is_own_layer
+from fxquant.formats import Precision
 from fxquant.graph.layers import WEIGHTED
 from fxquant.graph.module import Captured, fetch, join, opaque_modules, outside_graphs, regions
 from fxquant.graph.ops import Op, all_ops, lies_under, ops
@@ -141,10 +142,13 @@ def _all_weights(student: Captured) -> dict[Tensor, str]:
 
 
 def _computes_in_float(layer: Op, target: Target) -> bool:
-    """A float input makes a float product. So do 16 bits on either side, on a target that has float ops."""
     if not isinstance(layer.module, QuantLayer) or not layer.module.weight_quantizer.enabled:
         return True
-    precision = layer.module.precision
+    return runs_in_float(layer.module.precision, target)
+
+
+def runs_in_float(precision: Precision, target: Target) -> bool:
+    """A float input makes a float product. So do 16 bits on either side, on a target that has float ops."""
     if precision.activations is None:
         return not precision.weight_scheme.group_size  # Weights in groups have a kernel that rounds its own input.
     return max(precision.activations.bits, precision.weights.bits) > 8 and target.allows_float

@@ -23,17 +23,20 @@ def account(outcome: RepairResult) -> list[str]:
     student = outcome.final.student
     lines = [finding(outcome.final.worst, outcome.samples)]
     if outcome.is_repaired:
-        lines.append(_repairs_made(outcome))
+        lines.append(repairs_made(outcome, finding(outcome.first.worst, outcome.samples)))
     if slowed_layers(student):
-        lines.append(_cost_in_speed(student))
+        lines.append(cost_in_speed(student))
     return lines
 
 
 def refusal(outcome: RepairResult, *, opening: str = "", closing: list[str]) -> AccuracyError:
     """The account, with the rounding that is most to blame. `opening` goes in front of its first line."""
-    student, data = outcome.final.student, outcome.final.data
     first_line, *other_lines = account(outcome)
-    lines = [opening + first_line, *_main_cause(outcome.final), *other_lines, *closing]
+    return error_with_report(outcome, [opening + first_line, *main_cause(outcome.final), *other_lines, *closing])
+
+
+def error_with_report(outcome: RepairResult, lines: list[str]) -> AccuracyError:
+    student, data = outcome.final.student, outcome.final.data
     report = measure(student, Teacher(student, outcome.original), data, {}, "", outcome.samples)
     return AccuracyError("\n".join(lines), student, report)
 
@@ -64,12 +67,12 @@ def slowed_layers(student: Captured) -> list[str]:
     return [name for name in float_layers if name in repaired]
 
 
-def _repairs_made(outcome: RepairResult) -> str:
+def repairs_made(outcome: RepairResult, state_before: str) -> str:
     student = outcome.final.student
     repairs = info_of(student).repairs
     before, after = _precisions(outcome.first.student), _precisions(student)
     slowed = slowed_layers(student)
-    lines = [f"Before these layers were widened, {finding(outcome.first.worst, outcome.samples)}:"]
+    lines = [f"Before these layers were widened, {state_before}:"]
     for name, precision, reason in repairs[:MOST_LISTED]:
         if name in after:
             change = _change(before[name], after[name], runs_in_float=name in slowed)
@@ -105,7 +108,7 @@ def _change(before: Precision, after: Precision, runs_in_float: bool) -> str:
     return ", ".join(clauses)
 
 
-def _cost_in_speed(student: Captured) -> str:
+def cost_in_speed(student: Captured) -> str:
     names, share = float_work(student)
     text = f"The file computes {listed(names)} in float, which is {share:.0%} of its multiply-adds"
     if share > SLOWING_SHARE:
@@ -113,7 +116,7 @@ def _cost_in_speed(student: Captured) -> str:
     return text
 
 
-def _main_cause(verdict: Verdict) -> list[str]:
+def main_cause(verdict: Verdict) -> list[str]:
     """One line on the rounding that causes the most noise in the worst output, or no line if that is not known."""
     if verdict.worst is None:
         return []

@@ -5,19 +5,25 @@ from collections.abc import Callable
 from torch import nn
 
 from fxquant.accuracy.stored import stored_quantizers
-from fxquant.nn.quantizers import why_uncalibrated
+from fxquant.nn.quantizers import Quantizer, why_uncalibrated
 
+FREED_REASON = "rounding its weights caused much of the noise"
 _LEAST_GAIN_DB = 3.0  # In float such a module is four times as large, so the noise must at least be halved.
 _BEARABLE_DB = 1.0  # A module that costs less than this stays in 8 bits.
 
 
-def free_harmful(student: nn.Module, before_db: float, figure: Callable[[], float]) -> list[str]:
-    """Leave the harmful modules in float, and return their names. `figure` judges the student as it then is."""
-    candidates = {
+def still_stored(student: nn.Module) -> dict[str, list[Quantizer]]:
+    """The quantizers of each embedding and recurrent layer that has not been left in float, by its name."""
+    return {
         name: quantizers
         for name, quantizers in stored_quantizers(student).items()
         if all(quantizer.enabled for quantizer in quantizers)
     }
+
+
+def free_harmful(student: nn.Module, before_db: float, figure: Callable[[], float]) -> list[str]:
+    """Leave the harmful modules in float, and return their names. `figure` judges the student as it then is."""
+    candidates = still_stored(student)
     if not candidates:
         return []
 

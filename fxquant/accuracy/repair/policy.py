@@ -51,6 +51,13 @@ class Stage:
 class Remedies(Protocol):
     """What a policy can have done to a student. Each remedy returns the verdict that it was given if it did nothing."""
 
+    @property
+    def original(self) -> Captured | None:
+        """As in `RepairResult`."""
+
+    def carry_out(self, plan: Plan, verdict: Verdict, number: int) -> Verdict:
+        """A widened copy of the student, fitted again. `number` names its checkpoint folder."""
+
     def free_stored_layers(self, verdict: Verdict) -> Verdict:
         """Leave in float the embeddings and recurrent layers that do much harm."""
 
@@ -79,6 +86,8 @@ class Policy(ABC):
 
     passing_db: float
     """The figure from which a student needs no repair."""
+    checks_idle_inputs = True
+    """Whether an input that is zero in all the data may be a `DataError`."""
 
     @abstractmethod
     def applies_to(self, student: Captured) -> bool:

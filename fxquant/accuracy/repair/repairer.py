@@ -1,12 +1,13 @@
 """Runs one repair under a policy: the first verdict, the rounds of widening, and the conclusion."""
 
 import itertools
+from contextlib import ExitStack
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
 from fxquant.accuracy.blame import noise_shares
 from fxquant.accuracy.repair.dynamic import helpful_schemes
-from fxquant.accuracy.repair.freeing import free_harmful
+from fxquant.accuracy.repair.freeing import FREED_REASON, free_harmful
 from fxquant.accuracy.repair.idle_inputs import require_real_inputs
 from fxquant.accuracy.repair.policy import Policy, RepairResult, Stage, Verdict
 from fxquant.accuracy.repair.widening import BADLY_HURT_DB, Plan, plan_widenings
@@ -14,6 +15,7 @@ from fxquant.accuracy.verdict import is_good
 from fxquant.formats import Precision, Scheme
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
+from fxquant.nn import quantizers_off
 from fxquant.running.batches import Batches
 
 _FEWEST_VALUES = 8  # An output with fewer held-out values cannot condemn a student.
@@ -21,7 +23,6 @@ _MANY_VALUES = 64  # A figure from fewer values can be off by `_CHANCE_DB`.
 _CHANCE_DB = 6.0
 _FEW_BATCHES = 10  # Data of this size holds few samples out, and is quick to judge as a whole.
 _LOWEST_FIGURE_DB = -30.0  # A student that gives NaN has a figure of -inf, which no plan could make up for.
-_FREED_REASON = "rounding its weights caused much of the noise"
 
 
 class Fitter(Protocol):
@@ -41,7 +42,7 @@ class Repairer:
         self._policy = policy
         self._fitter = fitter
         self._data = data
-        self._original = original
+        self.original = original
         # Finding these schemes takes a run over the data, and one stage often starts where another one stopped.
         self._helpful_schemes: WeakKeyDictionary[Verdict, dict[str, Scheme]] = WeakKeyDictionary()
 
@@ -50,12 +51,13 @@ class Repairer:
         first = self._first_verdict(student)
         final = self._policy.repair(first, self)
         samples = "samples of the data" if first.data is self._data else "held-out samples"
-        warning = self._policy.conclude(RepairResult(first, final, samples, self._original))
-        require_real_inputs(final.student, self._data, final.data, final.figure)
+        warning = self._policy.conclude(RepairResult(first, final, samples, self.original))
+        if self._policy.checks_idle_inputs:
+            require_real_inputs(final.student, self._data, final.data, final.figure)
         return final.student, warning
 
     def _judge(self, student: Captured, data: Batches) -> Verdict:
-        return self._policy.judge(student, data, self._original)
+        return self._policy.judge(student, data, self.original)
 
     def _first_verdict(self, student: Captured) -> Verdict:
         """Judge on the held-out batches. Where those are few, judge on all the data too, and take the worse verdict."""
@@ -78,7 +80,7 @@ class Repairer:
         if not freed:
             return verdict
         info = info_of(student)
-        info.repairs = [*info.repairs, *((name, "float", _FREED_REASON) for name in freed)]
+        info.repairs = [*info.repairs, *((name, "float", FREED_REASON) for name in freed)]
         return self._judge(self._fitter.solved_again(student, 0), verdict.data)
 
     def widen(self, verdict: Verdict, stage: Stage) -> Verdict:
@@ -89,7 +91,7 @@ class Repairer:
             plan = self._plan(verdict, stage, round_number)
             if plan is None or not stage.is_worthwhile(plan):
                 break
-            verdict = self._carry_out(plan, verdict, round_number)
+            verdict = self.carry_out(plan, verdict, round_number)
             if verdict.figure > best.figure + stage.least_gain_db:
                 best = verdict
         return best
@@ -108,14 +110,17 @@ class Repairer:
         plan = plan_widenings(verdict.student, shares, dynamic, most_noise, stage.most_layers, stage.overrules)
         return plan if plan.widenings else None
 
-    def _carry_out(self, plan: Plan, verdict: Verdict, round_number: int) -> Verdict:
+    def carry_out(self, plan: Plan, verdict: Verdict, number: int) -> Verdict:
         earlier_reasons = {name: reason for name, _, reason in info_of(verdict.student).repairs}
-        student = self._fitter.widened(
-            verdict.student,
-            {name: widening.precision for name, widening in plan.widenings.items()},
-            len(earlier_reasons) + round_number,
-            must_refit=verdict.figure < BADLY_HURT_DB,
-        )
+        with ExitStack() as stack:
+            for name in plan.freed:
+                stack.enter_context(quantizers_off(verdict.student.get_submodule(name)))
+            student = self._fitter.widened(
+                verdict.student,
+                {name: widening.precision for name, widening in plan.widenings.items()},
+                len(earlier_reasons) + number,
+                must_refit=verdict.figure < BADLY_HURT_DB or bool(plan.freed),
+            )
         info_of(student).repairs = _repairs_after(plan, earlier_reasons)
         return self._judge(student, verdict.data)
 
@@ -129,7 +134,7 @@ def _is_telling(held_out: Verdict) -> bool:
 
 def _repairs_after(plan: Plan, earlier_reasons: dict[str, str]) -> list[tuple[str, str, str]]:
     """Layers come in the order in which they run, and then what was left in float. Each keeps its first reason."""
-    reasons = {name: widening.reason for name, widening in plan.widenings.items()} | earlier_reasons
+    reasons = {name: widening.reason for name, widening in plan.widenings.items()} | plan.freed | earlier_reasons
     layers = [(name, str(precision), reasons[name]) for name, precision in plan.precisions.items() if name in reasons]
     freed = [(name, "float", reasons[name]) for name in sorted(reasons.keys() - plan.precisions.keys())]
     return layers + freed

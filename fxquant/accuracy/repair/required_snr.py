@@ -4,7 +4,7 @@ from fxquant.accuracy.coverage import float_work
 from fxquant.accuracy.judge import judge
 from fxquant.accuracy.repair import explaining
 from fxquant.accuracy.repair.policy import Policy, Remedies, RepairResult, Stage, Verdict
-from fxquant.accuracy.repair.widening import FEW_LAYERS, Plan, can_widen, model_layers
+from fxquant.accuracy.repair.widening import FEW_LAYERS, Plan, can_widen, is_quantized, model_layers
 from fxquant.accuracy.verdict import all_good, readings
 from fxquant.errors import ConfigError
 from fxquant.graph.module import Captured
@@ -58,8 +58,7 @@ class RequiredSnrPolicy(Policy):
 
 
 def _is_still_quantized(plan: Plan) -> bool:
-    """With 16-bit weights on float inputs in every layer, the student would be the float model in all but name."""
-    return any(precision.weights.bits <= 8 or precision.activations for precision in plan.precisions.values())
+    return any(map(is_quantized, plan.precisions.values()))
 
 
 def _is_much_slower(student: Captured) -> bool:

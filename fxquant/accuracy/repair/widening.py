@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torch import fx
 
@@ -39,17 +39,24 @@ class Plan:
     """The share of the noise that is expected to remain."""
     may_be_first_to_slow: bool
     """Whether this round is allowed to slow a layer down, and no earlier repair has slowed one."""
+    freed: dict[str, str] = field(default_factory=dict)
+    """The embeddings and recurrent layers to leave in float, each with the reason."""
 
 
 def model_layers(student: Captured) -> list[Op]:
     return [op for op in all_ops(student) if is_model_layer(op)]
 
 
+def is_quantized(precision: Precision) -> bool:
+    """With 16-bit weights on float inputs, a layer is the float layer in all but name."""
+    return precision.weights.bits <= 8 or precision.activations is not None
+
+
 def can_widen(student: Captured) -> bool:
     """Whether the student's target runs any of its layers at a wider precision."""
     target = target_of(student)
     return any(
-        _wider(layer, layer.module.precision, for_weights, target)
+        next_wider(layer, layer.module.precision, for_weights, target)
         for layer in model_layers(student)
         for for_weights in (False, True)
     )
@@ -117,7 +124,7 @@ class _Planner:
             return [self.layers[name]]
         layers = self._at_quantizers[name]
         if not layers and not self._target.allows_float:
-            layers = _layers_before(next(op for op in self._ops if op.name == name))
+            layers = layers_before(next(op for op in self._ops if op.name == name))
         return list({layer.name: layer for layer in layers}.values())
 
     def _widening(self, layer: Op, name: str, share: float) -> Widening | None:
@@ -132,13 +139,13 @@ class _Planner:
             return None
         wider = as_dynamic(layer, current, self._dynamic.get(name), self._target)
         if wider is None:
-            wider = _wider(layer, current, for_weights, self._target)
+            wider = next_wider(layer, current, for_weights, self._target)
         if wider is None:
             return None
-        return Widening(wider, earlier.reason if earlier else _reason(share, for_weights, current, wider))
+        return Widening(wider, earlier.reason if earlier else reason_for(share, for_weights, current, wider))
 
 
-def _reason(share: float, for_weights: bool, current: Precision, wider: Precision) -> str:
+def reason_for(share: float, for_weights: bool, current: Precision, wider: Precision) -> str:
     percent = f"{share:.1%}" if share < 0.01 else f"{share:.0%}"
     if not for_weights:
         return f"rounding its input or output caused {percent} of the noise"
@@ -148,7 +155,7 @@ def _reason(share: float, for_weights: bool, current: Precision, wider: Precisio
     return reason
 
 
-def _layers_before(op: Op) -> list[Op]:
+def layers_before(op: Op) -> list[Op]:
     """The nearest layer on each path to `op`. On a target without float ops, other ops take their layer's width."""
     layers: list[Op] = []
     pending = [op]
@@ -164,7 +171,7 @@ def _layers_before(op: Op) -> list[Op]:
     return sorted(layers, key=lambda layer: layer.node)
 
 
-def _wider(layer: Op, precision: Precision, for_weights: bool, target: Target) -> Precision | None:
+def next_wider(layer: Op, precision: Precision, for_weights: bool, target: Target) -> Precision | None:
     """The first candidate that the target has a kernel for."""
     candidates = _for_noisy_weights(precision) if for_weights else _for_noisy_inputs(precision)
     for candidate in candidates:
