@@ -3,11 +3,13 @@
 import os
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from torch import fx, nn
 
 from fxquant.accuracy.evidence import OutputKinds, decide_output_kinds
+from fxquant.accuracy.scoring import Evaluate, ScoredEvaluate, check_bound
 from fxquant.accuracy.teacher import has_other_basis, mismatch, share_weights, tied_leaves, why_not_its_model
 from fxquant.accuracy.tying import tie
 from fxquant.algorithms import RangeEstimator, WeightSolver
@@ -21,7 +23,7 @@ from fxquant.graph.examples import give_example
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import all_ops
-from fxquant.graph.state import isolated
+from fxquant.graph.state import isolated, require_module, unwrap
 from fxquant.nn import Quantizer, QuantLayer
 from fxquant.nn.quantizers import quantizers_in
 from fxquant.passes import (
@@ -49,8 +51,10 @@ from fxquant.passes.repair import MinSnr
 from fxquant.patterns import GROUPS, Match, Rule, find_matches
 from fxquant.patterns.rules import as_rules, module_types
 from fxquant.running.paired import Teacher
+from fxquant.running.ranks import Ranks
 from fxquant.running.synthetic import synthetic_data
 from fxquant.running.unserved_batches import unserved
+from fxquant.runtimes.timing import seconds_of_files
 from fxquant.targets import DEFAULT_TARGET, Target
 from fxquant.tracing.capture import capture, capture_below
 from fxquant.tracing.programs import as_module
@@ -83,11 +87,15 @@ def recipe(
     ranges: str | RangeEstimator = "mse",
     solver: str | WeightSolver | None = None,
     min_snr_db: MinSnr = "auto",
+    evaluate: Evaluate | None = None,
+    max_drop: float | None = None,
     output_kinds: OutputKinds = None,
     passes: Passes = (),
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Pipeline:
     """The pipeline that `quantize` runs on the captured model, to print, edit and call."""
+    check_bound(evaluate, max_drop)
+    repair = partial(Repair, evaluate=evaluate, max_drop=max_drop, stopwatch=seconds_of_files)
     batches = None if data is None else Batches.of(data)
     rules = as_rules(rules)
     shaping: list[Pass] = [Normalize(batches)]
@@ -101,7 +109,8 @@ def recipe(
     if batches is None:
         if effort != "fast" or solver not in (None, "nearest") or min_snr_db not in ("auto", None):
             raise ConfigError("effort, solver and min_snr_db need data; with data=None, weights are rounded to nearest")
-        return Pipeline(*shaping, RoundToNearest(), verify=True)
+        checks = [] if evaluate is None else [repair(None)]
+        return Pipeline(*shaping, RoundToNearest(), *checks, verify=True)
     if passes or not all(rule.exact for rule in rules):
         shaping.append(Recover(batches))
     fitting = Distill(batches, effort, solver=solver, checkpoint=checkpoint)
@@ -110,7 +119,7 @@ def recipe(
         Equalize(batches, target),
         Calibrate(batches, ranges),
         fitting,
-        Repair(batches, min_snr_db, ranges=ranges, distill=fitting),
+        repair(batches, min_snr_db, ranges=ranges, distill=fitting),
         verify=True,
     )
 
@@ -137,6 +146,8 @@ def quantize(
     ranges: str | RangeEstimator = "mse",
     solver: str | WeightSolver | None = None,
     min_snr_db: MinSnr = "auto",
+    evaluate: Evaluate | None = None,
+    max_drop: float | None = None,
     output_kinds: OutputKinds = None,
     passes: Passes = (),
     trainable: bool = False,
@@ -158,6 +169,10 @@ def quantize(
             default it follows `effort`.
         min_snr_db: a signal-to-noise ratio that each output must reach on held-out samples, for which layers are
             widened. By default only a few are, where an 8-bit student is under 20 dB. None switches the check off.
+        evaluate: `evaluate(model)`, a number such as the accuracy, which is higher for a better model. It is called
+            ten times at most, on copies of `model` and of students.
+        max_drop: the most that a student may score below `model`, in the units of `evaluate`. Layers are widened for
+            that, at the least cost in the file's time, or `AccuracyError` is raised.
         output_kinds: what the outputs mean, as one word for all or a dict by name: `"values"`, `"classes"`,
             `"tokens"` or `"embedding"`. By default it is read from the model, and is `"values"` where nothing tells.
         passes: your own passes, or functions of a `GraphModule`, for the normalized float graph. They may change what
@@ -166,10 +181,15 @@ def quantize(
         checkpoint: a folder that keeps each finished stage, and from which a run that was cut short goes on.
     """
     rules = as_rules(rules)
+    check_bound(evaluate, max_drop)
     if data is None and effort == "fast" and min_snr_db in ("auto", None):
         data = synthetic_data(model, example_inputs, precision)
     opened = nullcontext() if data is None else Batches.opened(data)
     with opened as batches, isolated(seed=0):
+        if evaluate is not None:  # The model is scored first, so that a fault in `evaluate` shows before the long work.
+            require_module(model)
+            ranks = Ranks() if batches is None else batches.ranks
+            evaluate = ScoredEvaluate.on(unwrap(as_module(model)), evaluate, ranks)
         pipeline = recipe(
             batches,
             precision,
@@ -180,6 +200,8 @@ def quantize(
             ranges=ranges,
             solver=solver,
             min_snr_db=min_snr_db,
+            evaluate=evaluate,
+            max_drop=max_drop,
             output_kinds=output_kinds,
             passes=passes,
             checkpoint=checkpoint,

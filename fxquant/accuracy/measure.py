@@ -14,6 +14,7 @@ from fxquant.accuracy.blame import layers_at, noise_shares
 from fxquant.accuracy.coverage import float_work, left_float, quantized_share, sizes
 from fxquant.accuracy.judge import judge
 from fxquant.accuracy.result import LayerRow, Report
+from fxquant.accuracy.scoring import Scores
 from fxquant.accuracy.stored import stored_quantizers
 from fxquant.accuracy.tally import Metric
 from fxquant.distillation.blocks import is_model_layer
@@ -103,6 +104,7 @@ def measure(
         float_layers=float_layers,
         float_work=share_in_float,
         histograms=_histograms(found, measures),
+        scores=Scores.of(student),
     )
 
 

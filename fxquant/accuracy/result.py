@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fxquant.accuracy import page
 from fxquant.accuracy.histograms import Histogram
+from fxquant.accuracy.scoring import Scores
 from fxquant.accuracy.tables import summary_lines, tables
 from fxquant.errors import ConfigError
 from fxquant.files import staged
@@ -104,6 +105,8 @@ class Report:
     """The share of `float_layers` in the multiply-adds of all conv and Linear layers."""
     histograms: list[Histogram] = field(default_factory=list)
     """What the HTML page draws of each quantized tensor. The text and the JSON leave them out."""
+    scores: Scores | None = None
+    """What `evaluate` gave when `quantize` made the student, if it had `max_drop`."""
 
     @property
     def worst_db(self) -> float:

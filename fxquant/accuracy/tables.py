@@ -32,6 +32,8 @@ def summary_lines(report: "Report") -> list[str]:
         lines.append(f"In float: {listed(report.float_layers)}, with {report.float_work:.1%} of the multiply-adds")
     if not all(row.is_tied for row in report.layers):
         lines.append("An SNR in brackets is against the layer's own float form, since the model has no such tensor")
+    if report.scores:
+        lines.append(f"When the student was made, {report.scores}")
     score = f"Scored on {report.data}; output SNR {report.worst_db:.1f} dB"
     tenths = [row.worst_tenth_db for row in report.outputs if row.worst_tenth_db < report.worst_db]
     if tenths:

@@ -52,6 +52,8 @@ class StudentInfo:
     is_distilled: bool = field(default=False, metadata=_INHERITED | _SAVED)
     repairs: list[tuple[str, str, str]] = field(default_factory=list, metadata=_INHERITED | _SAVED)
     """The name, new precision and reason of each layer that was widened."""
+    scores: dict[str, Any] | None = field(default=None, metadata=_INHERITED | _SAVED)
+    """The fields of the `Scores` that `evaluate` gave. None if it was not called, or the student was fitted since."""
     ties: dict[str, str] | None = field(default=None, metadata=_INHERITED | _SAVED)
     """By the name of a node, the node of the model's that it is tied to. None if no pass or rule of the user's ran."""
     weight_signs: dict[str, str] | None = field(default=None, metadata=_INHERITED | _SAVED)

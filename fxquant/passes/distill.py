@@ -43,6 +43,7 @@ class Calibrate(Pass):
     def apply(self, model: Captured) -> Captured:
         calibrate(model, self.data.for_ranges(model), self.estimator)
         info_of(model).is_distilled = False
+        info_of(model).scores = None
         return model
 
     def __repr__(self) -> str:
@@ -105,6 +106,7 @@ class Distill(Pass):
         tied_to = None if self.options.effort == "fast" else self.original
         schedule = _SCHEDULES[self.options.effort]
         distill_in_place(model, Teacher(teacher or model, tied_to), self.data, self.options, schedule)
+        info_of(model).scores = None
         return model
 
     def in_subfolder(self, name: str) -> "Distill":

@@ -14,10 +14,12 @@ import torch
 from fxquant.accuracy.evidence import decide_output_kinds
 from fxquant.accuracy.repair.automatic import AutomaticPolicy
 from fxquant.accuracy.repair.dynamic import is_dynamic
+from fxquant.accuracy.repair.metric import MetricPolicy, Stopwatch
 from fxquant.accuracy.repair.policy import Policy
 from fxquant.accuracy.repair.repairer import Repairer
 from fxquant.accuracy.repair.required_snr import RequiredSnrPolicy
 from fxquant.accuracy.repair.widening import model_layers
+from fxquant.accuracy.scoring import Evaluate, check_bound
 from fxquant.accuracy.stored import stored_quantizers
 from fxquant.algorithms import RangeEstimator
 from fxquant.algorithms.ranges import as_estimator
@@ -46,6 +48,9 @@ class Repair(Pass):
     Args:
         min_snr_db: `"auto"` repairs a few layers where an output of an 8-bit student is under 20 dB, and any
             number under 12. It raises `AccuracyError` under 6 dB. A number is met or raises. None does nothing.
+        evaluate: with `max_drop`, as for `quantize`. They take the place of `"auto"`, and hold beside a number.
+            `data` may then be None, for a student that is only checked.
+        stopwatch: gives the seconds of a few students' files, or None. Without it, their time is estimated.
         ranges: the estimator for new quantizers.
         distill: the pass that fits a repaired student again, if it had been distilled.
     """
@@ -59,10 +64,18 @@ class Repair(Pass):
         *,
         ranges: str | RangeEstimator = "mse",
         distill: Distill | None = None,
+        evaluate: Evaluate | None = None,
+        max_drop: float | None = None,
+        stopwatch: Stopwatch | None = None,
     ) -> None:
-        self.min_snr_db = min_snr_db
+        check_bound(evaluate, max_drop)
+        self.min_snr_db, self.max_drop = min_snr_db, max_drop
         self.policy = _policy_for(min_snr_db)
-        self.data = Batches.of(data)
+        if evaluate is not None and max_drop is not None:
+            self.policy = MetricPolicy(evaluate, float(max_drop), self.policy, stopwatch)
+        self._has_data = data is not None
+        is_only_checked = data is None and evaluate is not None and min_snr_db in ("auto", None)
+        self.data = Batches.of([] if is_only_checked else data)
         self.estimator = as_estimator(ranges)
         self.distill = distill or Distill(self.data)
 
@@ -71,14 +84,18 @@ class Repair(Pass):
         if self.policy is None or not self.policy.applies_to(model):
             return model
         decide_output_kinds(model)
-        fitter = _Fitter(self.data, self.estimator, self.distill.against(self.original))
-        student, warning = Repairer(self.policy, fitter, self.data, self.original).run(model)
+        if isinstance(self.policy, MetricPolicy) and not self._has_data:
+            student, warning = model, self.policy.check_without_data(model, self.original)
+        else:
+            fitter = _Fitter(self.data, self.estimator, self.distill.against(self.original))
+            student, warning = Repairer(self.policy, fitter, self.data, self.original).run(model)
         if warning:
             warnings.warn("\n".join(warning), AccuracyWarning, stacklevel=2)
         return student
 
     def __repr__(self) -> str:
-        return f"Repair(min_snr_db={self.min_snr_db!r})"
+        bound = "" if self.max_drop is None else f", max_drop={self.max_drop!r}"
+        return f"Repair(min_snr_db={self.min_snr_db!r}{bound})"
 
 
 def _policy_for(min_snr_db: Any) -> Policy | None:

@@ -24,6 +24,7 @@ def test_a_function_that_returns_a_new_graph_keeps_every_inherited_field():
     student = fq.quantize(FrozenNorm(nn.BatchNorm1d(4), nn.Linear(4, 4)).eval(), x, x, trainable=True)
     info = info_of(student)
     info.repairs = [("1", "w8a8", "a reason")]
+    info.scores = {"model": 0.9}
     info.ties, info.weight_signs = {"output": ":output#0"}, {"1.weight": "+-"}
     info.target = replace(info.target, name="not the default")
     unset = [name for name in INHERITED if getattr(info, name) == getattr(StudentInfo(), name)]
