@@ -142,6 +142,21 @@ class Annealing(Ridge):
         return rounder.thoroughly(*problem)
 
 
+class ByScheme:
+    """The usual solver: `Ridge`, but `Gptq` for a block format.
+
+    On block formats, the regression does harm: DeiT-Tiny in NVFP4 has twice the KL divergence with it.
+    """
+
+    needs: Any = "covariance"
+
+    def __call__(
+        self, weight: Tensor, bias: Tensor, moments: Any, scheme: Scheme, pair_limit: PairLimit | None
+    ) -> Rounded:
+        solver = Gptq() if scheme.scale_format else Ridge()
+        return solver(weight, bias, moments, scheme, pair_limit)
+
+
 SOLVERS = {"ridge": Ridge, "annealing": Annealing, "gptq": Gptq, "nearest": Nearest, "arq": Arq}
 
 

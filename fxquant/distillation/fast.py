@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from fxquant.algorithms import Ridge
+from fxquant.algorithms.solvers import ByScheme
 from fxquant.distillation.job import Distillation
 from fxquant.distillation.snapshot import Snapshot
 from fxquant.distillation.solving import FRUGAL, USUAL
@@ -22,7 +22,7 @@ def fast(job: Distillation) -> None:
     with closing(job.sweep(job.calls)) as sweep:
         for stream in sweep:
             stream.unfinished = set(job.training) - set(judged)
-        job.solve("fast", sweep, job.solvable, job.training, Ridge(), USUAL if is_narrow else FRUGAL)
+        job.solve("fast", sweep, job.solvable, job.training, ByScheme(), USUAL if is_narrow else FRUGAL)
 
         # If a shared layer ran in float at its earlier calls, the sweep's values are not those of the solved student.
         solved = job.sweep(job.calls).student if sweep.student.in_float else sweep.student

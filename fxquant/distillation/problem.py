@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fxquant.algorithms.moments import Moments
-from fxquant.algorithms.solvers import SOLVERS, Ridge, WeightSolver, why_invalid
+from fxquant.algorithms.solvers import SOLVERS, ByScheme, Ridge, WeightSolver, why_invalid
 from fxquant.errors import PassError
 from fxquant.formats import Rounded
 from fxquant.nn import QuantLayer
@@ -81,7 +81,7 @@ class LayerProblem:
 
     def _require_valid(self, result: Rounded, name: str) -> None:
         # The check makes several copies of the weights, and a property test already holds the built-in solvers to it.
-        if type(self.solver) in SOLVERS.values():
+        if type(self.solver) in (*SOLVERS.values(), ByScheme):
             return
         if problem := why_invalid(result, self.weight, self.layer.weight_quantizer.scheme):
             raise PassError(f"for `{name}`, the solver {type(self.solver).__name__} returned {problem}")
