@@ -1,7 +1,7 @@
 """`blocks`: hands a student to a training loop of the user's own, one block at a time."""
 
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import fx, nn
 
 from fxquant.distillation.block_module import BlockFunction, BlockModule
+from fxquant.distillation.blocks import find_narrow_blocks
 from fxquant.distillation.job import Distillation
 from fxquant.distillation.options import DistillOptions
 from fxquant.distillation.schedule import jobs_of
@@ -19,7 +20,7 @@ from fxquant.graph.state import isolated
 from fxquant.nn.quantizers import why_uncalibrated
 from fxquant.running.batches import Batches
 from fxquant.running.cache import MEMORY_BUDGET, Cache, Cached
-from fxquant.running.paired import PairedRun, stateless
+from fxquant.running.paired import PairedRun, Teacher
 from fxquant.workflow import require_student, teacher_of, working_student
 
 
@@ -68,21 +69,35 @@ def blocks(
     own = require_student(student)
     if problem := why_uncalibrated(own):
         raise ModelError(f"blocks needs a calibrated student, but {problem}")
-    options = DistillOptions("thorough", blocks, memory=memory)
-    return _between_turns_of_user(_blocks(model, own, data, options), own)
+    return _blocks(model, own, data, DistillOptions("thorough", blocks, memory=memory))
 
 
-def _between_turns_of_user(found: Generator[Block, None, None], student: Captured) -> Iterator[Block]:
-    """Our settings hold only while a block is found, so the user's loop has its own gradients and random numbers."""
-    with closing(found):
-        while True:
-            with _keeping_modes(student), isolated(seed=0), torch.no_grad(), stateless(student):
-                student.eval()
-                block = next(found, None)
-            if block is None:
-                return
+def _blocks(model: nn.Module, student: Captured, data: Any, options: DistillOptions) -> Iterator[Block]:
+    # A block may outlive the loop, so the pairs have a cache of their own, which closes when the last block goes.
+    of_pairs, of_sweeps = Cache(options.memory // 2), Cache(options.memory // 2)
+    with Batches.opened(data, split=False, only_judges=True) as batches, closing(of_sweeps):
+        with isolated(seed=0):
+            run = PairedRun(student, _teacher(model, student, batches))
+        jobs = (job for job in jobs_of(run, batches, options, of_sweeps) if job.layers)
+        found = (block for job in jobs for block in _blocks_of(job, of_pairs))
+        while block := _next_block(found, run):
             with _keeping_modes(student):  # `block.module.train()` would leave a part of the student in train mode.
                 yield block
+
+
+def _teacher(model: nn.Module, student: Captured, batches: Batches) -> Teacher:
+    working = working_student(student, batches)
+    teacher = teacher_of(model, working, data=batches)
+    batches.read_for(working)  # This copy has a real example, which a student that was pickled lacks.
+    return teacher
+
+
+def _next_block(found: Iterator[Block], run: PairedRun) -> Block | None:
+    """Our settings hold only in here, so that the user's loop has its own gradients and random numbers."""
+    student = run.student.model
+    with _keeping_modes(student), isolated(seed=0), torch.no_grad(), run.restoring_state():
+        student.eval()
+        return next(found, None)
 
 
 @contextmanager
@@ -95,22 +110,9 @@ def _keeping_modes(student: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def _blocks(model: nn.Module, student: Captured, data: Any, options: DistillOptions) -> Generator[Block, None, None]:
-    # A block may outlive the loop, so the pairs have a cache of their own, which closes when the last block goes.
-    of_pairs, of_sweeps = Cache(options.memory // 2), Cache(options.memory // 2)
-    with Batches.opened(data, split=False, only_judges=True) as batches, closing(of_sweeps):
-        untrained = working_student(student, batches)
-        run = PairedRun(student, teacher_of(model, untrained, data=batches))
-        batches.read_for(untrained)
-        del untrained
-        for job in jobs_of(run, batches, options, of_sweeps):
-            if job.layers:
-                yield from _blocks_of(job, of_pairs)
-
-
 def _blocks_of(job: Distillation, cache: Cache) -> Iterator[Block]:
     with closing(job.sweep(job.calls)) as sweep:
-        for block in job.blocks(sweep, job.all_batches):
+        for block in job.blocks(sweep, job.all_batches, find_narrow_blocks):
             function = BlockFunction(job.student, block, job.outputs, sweep.student.one(block.start, 0))
             inputs = map(function.inputs_among, sweep.student.at(block.start, job.all_batches))
             targets = map(function.results_among, sweep.teacher.at(block.end, job.all_batches))

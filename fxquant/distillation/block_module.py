@@ -4,7 +4,8 @@ import copy
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor, fx, nn
 
 from fxquant.distillation.blocks import after_layers
 from fxquant.distillation.job import Block
@@ -34,8 +35,7 @@ class BlockFunction:
         self.paths.update(str(node.target) for node in nodes if node.op == "call_module")
 
         earlier = [node for node in sorted(read.difference(nodes)) if node.op != "get_attr"]
-        # An argument of the model that holds no tensor is a setting, which the graph has fixed.
-        settings = [node for node in earlier if node.op == "placeholder" and not tensors_in(first_values[node.name])]
+        settings = [node for node in earlier if _is_setting(node, first_values[node.name])]
         self._settings = {node.name: first_values[node.name] for node in settings}
         self.input_names = [node.name for node in earlier if node not in settings]
 
@@ -91,6 +91,13 @@ class BlockModule(nn.Module):
             child_dict(holder)[name] = member
         else:
             holder.register_parameter(name, member)
+
+
+def _is_setting(node: fx.Node, value: Any) -> bool:
+    """Whether the value is the same on all batches. The graph has fixed each argument that holds no tensor."""
+    if node.op == "placeholder":
+        return not tensors_in(value)
+    return isinstance(value, torch.dtype | torch.device)
 
 
 def _outermost(paths: Iterable[str]) -> list[str]:

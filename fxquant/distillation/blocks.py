@@ -1,5 +1,6 @@
 """Cuts a graph into blocks: the runs of ops that are trained together."""
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -71,7 +72,7 @@ def find_blocks(graph: Captured, chosen: dict[fx.Node, int]) -> list[list[Op]]:
     waits until all the tensors that cross it are tied to the model's, so that the block's targets are the model's.
     """
     found = ops(graph)
-    crossing = _crossing(found)
+    crossing = _crossing(found, after_layers(found))
     before_a_tie = _before_a_tie(found, crossing, tied_nodes(graph))
     last_nodes = {chosen[op.node]: op.node for op in found if op.node in chosen}
     blocks: list[list[Op]] = [[]]
@@ -96,6 +97,36 @@ def find_blocks(graph: Captured, chosen: dict[fx.Node, int]) -> list[list[Op]]:
     return blocks
 
 
+def find_narrow_blocks(graph: Captured, chosen: dict[fx.Node, int]) -> list[list[Op]]:
+    """As `find_blocks`, but a cut may also lie some ops before a layer, if one tensor carries everything there.
+
+    That is before the norm of a transformer's attention or MLP. Each block then maps one hidden state to the next.
+    """
+    found, tied = ops(graph), tied_nodes(graph)
+    crossing = _crossing(found, after_layers(found) | _before_first_layers(found))
+    usual_cuts = {block[0].node for block in find_blocks(graph, chosen)}
+    cuts = [0]
+    layers = 0
+    narrow_at: int | None = None
+    for position, op in enumerate(found):
+        if len(crossing[op.node]) <= 1 and (tied is None or crossing[op.node] <= tied):
+            narrow_at = position
+        if not is_model_layer(op):
+            continue
+        if chosen:
+            is_cut = op.node in usual_cuts
+        elif narrow_at is None:
+            is_cut = op.node in usual_cuts and layers >= _MOST_LAYERS
+        else:
+            is_cut = layers >= _FEWEST_LAYERS
+        if is_cut and layers:
+            cuts.append(position if narrow_at is None else narrow_at)
+            layers = 0
+        layers += 1
+        narrow_at = None
+    return [found[start:end] for start, end in itertools.pairwise([*cuts, len(found)])]
+
+
 def _before_a_tie(found: list[Op], crossing: dict[fx.Node, set[fx.Node]], tied: set[fx.Node] | None) -> set[fx.Node]:
     """The layers before which an untied tensor is alive, though soon afterwards all are tied, or the graph ends."""
     if tied is None:
@@ -112,18 +143,27 @@ def _before_a_tie(found: list[Op], crossing: dict[fx.Node, set[fx.Node]], tied: 
     return waiting
 
 
-def _crossing(found: list[Op]) -> dict[fx.Node, set[fx.Node]]:
-    """For each node, the float tensors that come from a layer and are alive before it.
+def _before_first_layers(found: list[Op]) -> set[fx.Node]:
+    """What the first layers' inputs are computed from, such as the embeddings that begin a residual stream."""
+    from_layers = after_layers(found)
+    before: set[fx.Node] = set()
+    for op in reversed(found):
+        if (is_own_layer(op) or op.node in before) and not reads_only_size(op.node):
+            before.update(set(op.node.all_input_nodes) - from_layers)
+    return {node for node in before if node.op != "get_attr"}
 
-    Masks and positions come from no layer. They run beside every block, and must not join blocks together.
+
+def _crossing(found: list[Op], counted: set[fx.Node]) -> dict[fx.Node, set[fx.Node]]:
+    """For each node, the float tensors among `counted` that are alive before it.
+
+    Masks and positions come from no layer, and are not counted. They run beside every block, and would join them all.
     """
     last_reads = {op.node: max(readers(op.node), default=op.node) for op in found}
-    from_layers = after_layers(found)
     crossing = {}
     alive: set[fx.Node] = set()
     for op in found:
         crossing[op.node] = set(alive)
-        if op.is_float and op.node in from_layers:
+        if op.is_float and op.node in counted:
             alive.add(op.node)
         alive -= {source for source in (op.node, *op.node.all_input_nodes) if last_reads[source] <= op.node}
     return crossing

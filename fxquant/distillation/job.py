@@ -23,6 +23,7 @@ from fxquant.distillation.trainer import Task, Trainer
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.info import info_of
+from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import QuantLayer, QuantRecurrent
 from fxquant.running.cache import Cache, SpillList
@@ -35,6 +36,7 @@ from fxquant.running.replay import GraphInputs
 from fxquant.running.sweep import Sweep
 
 _NamedTensors = dict[str, Tensor]
+_FindBlocks = Callable[[Captured, dict[fx.Node, int]], list[list[Op]]]
 _EXACT_BITS = 16  # Weights of this many bits are all but exact, and no solver improves them.
 
 
@@ -141,10 +143,10 @@ class Distillation:
                         pool.append(augmented(call))
         return [*batches, *range(first_variation, len(pool))]
 
-    def blocks(self, sweep: Sweep, batches: Sequence[int]) -> Iterator[Block]:
+    def blocks(self, sweep: Sweep, batches: Sequence[int], find: _FindBlocks = find_blocks) -> Iterator[Block]:
         """Each block, once the sweep has taken the batches to its start."""
         start = 0
-        for number, block_ops in enumerate(progress(find_blocks(self.student, self.chosen), "distilling blocks")):
+        for number, block_ops in enumerate(progress(find(self.student, self.chosen), "distilling blocks")):
             block = Block(f"block{number}", start, block_ops)
             for stream in sweep:
                 stream.advance(start, batches)

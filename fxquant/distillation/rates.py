@@ -76,6 +76,14 @@ def _own_parameters(quantizer: Quantizer) -> list[tuple[str, nn.Parameter]]:
     return [(key, parameter) for key, parameter in found if parameter.requires_grad and key not in _STOCK_PARAMETERS]
 
 
+def frozen_with_layers(layers: Iterable[QuantLayer], quantizers: Iterable[Quantizer]) -> list[Tensor]:
+    """A frozen layer's quantizers are frozen whole. Distillation leaves the master weights alone, and so fits those."""
+    if all(layer.layer.weight.requires_grad for layer in layers):
+        return []
+    frozen = [each for each in quantizers if not any(x.requires_grad for x in each.parameters())]
+    return [x for quantizer in frozen for x in quantizer.parameters() if x.is_floating_point()]
+
+
 class _TimesStart(nn.Module):
     """A tensor as its starting value times `exp` of what is trained."""
 

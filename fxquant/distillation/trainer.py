@@ -16,7 +16,7 @@ from fxquant.algorithms.learned_rounding import Rounding, SoftCodes
 from fxquant.algorithms.metrics import Loss
 from fxquant.distillation.asking import loss_at
 from fxquant.distillation.descent import Descent, MakeOptimizer, adam, requiring_gradients
-from fxquant.distillation.rates import scales_as_exponents, trained_tensors
+from fxquant.distillation.rates import frozen_with_layers, scales_as_exponents, trained_tensors
 from fxquant.distillation.snapshot import Snapshot
 from fxquant.distillation.soft_layer import SoftLayer, penalty_of
 from fxquant.graph.layers import widened
@@ -108,7 +108,11 @@ class Trainer:
 
         start = Snapshot(task.modules.values(), self.cache)
         quantizers = [*task.ranges.values(), *(layer.weight_quantizer for layer in task.layers.values())]
-        with _dropping_quantization(task.ranges.values()), scales_as_exponents(quantizers):
+        with (
+            _dropping_quantization(task.ranges.values()),
+            requiring_gradients(frozen_with_layers(task.layers.values(), quantizers)),
+            scales_as_exponents(quantizers),
+        ):
             self.fit(task, inputs, abs(before))
         after = self._held_out_loss(task, Evaluator())
         start.finish(keep=after < before)

@@ -1,3 +1,4 @@
+import copy
 import gc
 import tempfile
 
@@ -6,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from helpers import Net, batches, conv, small_resnet, snr, unit
 from text_models import llama, token_batches
+from torch import nn
 
 import fxquant as fq
 from fxquant.graph.trees import tensors_in
@@ -28,8 +30,8 @@ def joined(block, side):
 
 
 def test_a_loop_of_ones_own_trains_the_student(subject):
-    model, _, data = subject
-    student, x, names = calibrated(model, data), torch.cat(data), []
+    model, student, data = copy.deepcopy(subject)
+    x, names = torch.cat(data), []
     before, expected, given = snr(model, student, x), model(x), x
     for block in fq.blocks(model, student, data):
         names.append(block.name)
@@ -47,8 +49,7 @@ def test_a_loop_of_ones_own_trains_the_student(subject):
 
 
 def test_targets_are_the_models_even_if_the_student_is_ruined(subject):
-    model, _, data = subject
-    student = calibrated(model, data)
+    model, student, data = copy.deepcopy(subject)
     student.get_submodule("1.b.0").weight.data.normal_()
     *_, last = fq.blocks(model, student, data)
     torch.testing.assert_close(joined(last, 1), model(torch.cat(data)))
@@ -76,7 +77,7 @@ def test_files_last_only_as_long_as_a_block_does(subject, monkeypatch):
 
 
 def opaque():
-    return Net(lambda self, x: self.body(x) * (1 if x.isfinite().all() else 0), body=small_resnet())
+    return Net(lambda self, x: self.body(x) * (1 if x.isfinite().all() else 0), body=nn.Sequential(unit(), conv(4)))
 
 
 def writes_through_a_view():
@@ -96,9 +97,8 @@ def writes_through_a_view():
     [
         (opaque, lambda: batches(2, size=4), ()),
         (writes_through_a_view, lambda: batches(2, size=4), ["b"]),
-        (lambda: llama(2), lambda: token_batches(1, use_cache=False), ()),
     ],
-    ids=["opaque", "in place", "llama"],
+    ids=["opaque", "in place"],
 )
 def test_in_float_each_block_turns_its_inputs_into_its_targets(build, data, chosen):
     model, data = build(), data()
@@ -111,6 +111,18 @@ def test_in_float_each_block_turns_its_inputs_into_its_targets(build, data, chos
         assert torch.equal(*(tensors_in(result)[0] for result in results))
         torch.testing.assert_close(results[0], targets, rtol=0.2, atol=0.2)
     assert held >= {module for module in student.modules() if isinstance(module, fq.nn.QuantLayer)}
+
+
+def test_a_transformers_blocks_map_one_hidden_state_to_the_next():
+    model, data = llama(tie_word_embeddings=False), token_batches(1, use_cache=False)
+    student = fq.quantize(model, data[0], None, "w8g16")
+    _, mlp, head = found = list(fq.blocks(model, student, data))
+    assert [block.name for block in found] == ["model.layers.0.self_attn", "model.layers.0.mlp", "lm_head"]
+    assert joined(mlp, 0).shape == joined(mlp, 1).shape == (16, 12, 32)
+    torch.testing.assert_close(joined(head, 1), model(**data[0]).logits)
+    for block in found:
+        inputs, target = block.batches[0]
+        torch.testing.assert_close(block.module(inputs), target, rtol=0.2, atol=0.2)
 
 
 def test_bad_arguments_are_named(subject):

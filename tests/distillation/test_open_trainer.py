@@ -242,6 +242,7 @@ def one_narrow_layer(precision, row_sizes=1):
     torch.manual_seed(0)
     model, x = nn.Sequential(nn.Linear(64, 32)).eval(), torch.randn(256, 4) @ torch.randn(4, 64)
     model[0].weight.data *= row_sizes
+    model.requires_grad_(False)  # That freezes the quantizers too, but not for distillation.
     return model, fq.recipe([x], overrides={"0": precision}).without(Distill, Repair)(fq.capture(model, x)), x
 
 
@@ -264,3 +265,4 @@ def test_a_quantizer_of_ones_own_trains_each_of_its_steps_by_its_size():
     before, after = ([part.step for part in each.modules() if type(part) is LSQ] for each in (student, result))
     changes = torch.cat([(new / old).flatten() for old, new in zip(before, after, strict=True)]).log().abs()
     assert len(changes) == 32 + 1 and changes.min() > 0 and changes.max() < 0.3
+    assert not any(step.requires_grad for step in after)
