@@ -4,7 +4,8 @@ from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
 
-from fxquant.algorithms import Annealing, Ridge, SoftCodes
+from fxquant.algorithms import Annealing, SoftCodes, WeightSolver
+from fxquant.algorithms.solvers import ByScheme
 from fxquant.distillation.descent import adam
 from fxquant.distillation.fast import fast
 from fxquant.distillation.job import Distillation
@@ -15,6 +16,7 @@ from fxquant.distillation.trainer import Trainer
 from fxquant.distillation.undone import untrainable_layers
 from fxquant.errors import DataError
 from fxquant.formats import Precision
+from fxquant.graph.ops import Op
 from fxquant.nn.quantizers import quantizers_in
 from fxquant.running.cache import SpillList
 
@@ -62,7 +64,7 @@ def thorough(job: Distillation) -> list[str]:
     start = Snapshot(quantizers_in(job.student), job.cache)
     error_at_start = error()
     with closing(job.sweep(job.calls)) as sweep:
-        job.solve("start", sweep, job.solvable, job.training, Ridge(), USUAL)
+        job.solve("start", sweep, job.solvable, job.training, ByScheme(), USUAL)
     error_to_beat = min(error_at_start, error())
 
     undone = untrainable_layers(job)
@@ -70,7 +72,7 @@ def thorough(job: Distillation) -> list[str]:
         for block in job.blocks(sweep, range(len(pool))):
             called_once = [op for op in block.ops if job.layer_calls[op.module] == 1]
             with closing(sweep.fork(block.start)) as fork:
-                job.solve(block.name, fork, called_once, training, Annealing(), LAVISH)
+                job.solve(block.name, fork, called_once, training, _solver_for(called_once), LAVISH)
             if reason := job.train_block(block, sweep, trainer):
                 undone.append(f"`{job.name_of(block)}`: {reason}")
 
@@ -81,6 +83,12 @@ def thorough(job: Distillation) -> list[str]:
     fast(job)
     whole = f"all from `{job.layers[0].name}` to `{job.layers[-1].name}`"
     return [f"{whole}: the held-out loss is {trained_error:.4g} with training and {error_to_beat:.4g} without", *undone]
+
+
+def _solver_for(layers: list[Op]) -> WeightSolver:
+    """The search begins with a regression, which does harm on block formats."""
+    has_block_format = any(op.module.precision.weight_scheme.scale_format for op in layers)
+    return ByScheme() if has_block_format else Annealing()
 
 
 def _gains_by_long_training(precision: Precision) -> bool:
