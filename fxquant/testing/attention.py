@@ -39,7 +39,8 @@ class _TransformerBuilder(Builder):
     def _norm(self, x: Value) -> Value:
         eps = self.pick(1e-5, 0.01)
         if self.norm_style != "written":
-            return self.assign(f"{self.last_axis_norm(self.norm_style, x, eps)}({x.name})", x.channels)
+            bias = self.pick(None, None, False) if self.norm_style == "LayerNorm" else None
+            return self.assign(f"{self.last_axis_norm(self.norm_style, x, eps, bias)}({x.name})", x.channels)
         weight = self.module("gain", f"nn.Parameter(torch.rand({x.channels}) + 0.5)")
         y = self.assign(f"{x.name} * torch.rsqrt({x.name}.pow(2).mean(-1, keepdim=True) + {eps})", x.channels)
         return self.assign(f"{weight} * {y.name}", x.channels)

@@ -124,9 +124,9 @@ class Builder(Writer):
             return self.assign(f"F.batch_norm({x.name}, {tensors}, eps={name}.eps)", x.channels)
         return self.assign(f"{name}({x.name})", x.channels)
 
-    def last_axis_norm(self, kind: str, x: Value, eps: float) -> str:
+    def last_axis_norm(self, kind: str, x: Value, eps: float, bias: bool | None = None) -> str:
         """Declare a LayerNorm or an RMSNorm, and return its name."""
-        name = self.module("norm", f"trained(nn.{kind}({x.channels}, eps={eps}))")
+        name = self.module("norm", f"trained(nn.{kind}({x.channels}, eps={eps}{keywords(bias=bias)}))")
         self.maybe_odd_gamma(name)
         return name
 

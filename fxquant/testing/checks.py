@@ -12,6 +12,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 from fxquant.graph import analysis, dataflow
 from fxquant.graph.calls import Call
 from fxquant.graph.comparing import difference
+from fxquant.graph.copying import clone
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, constant_nodes
 from fxquant.graph.trees import leaves, map_tensors, tensors_in
@@ -19,12 +20,15 @@ from fxquant.nn import quantizers_off
 from fxquant.passes import Normalize, Pipeline, Rewrite
 from fxquant.passes.base import adopt
 from fxquant.patterns import Rule, UnmatchedRuleWarning
+from fxquant.patterns.rewriter import settle
 from fxquant.patterns.rules import as_rules, module_types
 from fxquant.testing.network import Network
 from fxquant.testing.replay import CallSite, Pair, script, show
 from fxquant.testing.search import find_failure, model_and_inputs
 from fxquant.testing.strategies import networks
 from fxquant.tracing import capture
+
+_OTHER_EXAMPLES = "give `examples` that hold a match, such as `networks(containing=pattern)`"
 
 
 def assert_equivalent(expected: nn.Module, actual: nn.Module, inputs: Any, *, tolerance: float = 1e-4) -> None:
@@ -114,6 +118,7 @@ def check_pass(
 ) -> None:
     """Assert that a pass or a rule keeps outputs, leaves its input alone, is idempotent, and ever does anything.
 
+    Of several rules, each must match in some network.
     A step with `exact = False` may change the values of the outputs, but not their shapes, dtypes or finiteness.
 
     Args:
@@ -126,14 +131,16 @@ def check_pass(
     """
     __tracebackhide__ = True
     if isinstance(step, (Rule, list, tuple)):
-        own_types = module_types(as_rules(step))
-        run = Pipeline(Rewrite(step))
+        rules = as_rules(step)
+        run = Pipeline(Rewrite(rules))
     else:
-        own_types = []
+        rules = step.rules if isinstance(step, Rewrite) else []
         run = Pipeline(step) if isinstance(step, type) else step
+    own_types = module_types(rules)
     site = CallSite("check_pass(step, examples)")
     has_changed: list[bool] = []
-    unchanged: list[Captured] = []
+    graphs: list[Captured] = []
+    unmatched = list(rules)
 
     def check(example: Any) -> None:
         __tracebackhide__ = True
@@ -142,17 +149,26 @@ def check_pass(
         # The example has a batch of two, so a pass that relies on that size fails on the other batch.
         other_batches = example.batches(count=1, size=3) if isinstance(example, Network) else []
         has_changed.append(_check_on_graph(run, graph, [inputs, *other_batches], tolerance, idempotent))
-        if not any(has_changed):
-            unchanged.append(graph)
+        if unmatched:
+            matched = settle(clone(graph), rules)
+            unmatched[:] = [rule for rule in unmatched if rule not in matched]
+        if unmatched or not any(has_changed):
+            graphs.append(graph)
 
     with warnings.catch_warnings(action="ignore", category=UnmatchedRuleWarning):
         failure = find_failure(check, networks() if examples is None else examples, max_examples, seed, shrink)
     if failure:
         show(_replay_script(site, failure.example, tolerance, idempotent), failure.error)
         raise failure.error
-    assert any(has_changed), (
-        f"the pass changed none of {len(unchanged)} networks, so nothing was tested; give it `examples`"
-        + _nearest_miss(run, unchanged)
+    if not any(has_changed):
+        if rules and not unmatched:
+            advice = "each match was left as it was. A rule must return a module or a `Replace` to change the graph"
+        else:
+            advice = _OTHER_EXAMPLES + _nearest_miss(run, graphs)
+        raise AssertionError(f"the pass changed none of {len(graphs)} networks, so nothing was tested; {advice}")
+    assert not unmatched, (
+        f"the rules {unmatched} matched in none of {len(graphs)} networks, so they were not tested; {_OTHER_EXAMPLES}"
+        + _nearest_miss(Rewrite(unmatched), graphs)
     )
 
 

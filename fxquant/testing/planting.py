@@ -283,7 +283,7 @@ class _Planter(Builder):
 
     def _first_that_runs(self, entries: list[Entry], operands: list[str]) -> Value:
         for entry in entries:
-            if entry.arity != len(operands):
+            if entry.arity != len(operands) or (entry.is_functional and "functional" not in self.features):
                 continue
             constructor = entry.constructor_for(self.shape_of(operands[0])) if entry.constructor else ""
             shape = self.try_out(entry.call.format(*operands, module="self.trial"), constructor)

@@ -7,7 +7,7 @@ from torch.fx.experimental.optimization import fuse
 from torch.fx.passes.infra.pass_base import PassResult
 
 from fxquant import patterns as p
-from fxquant.passes import Pass
+from fxquant.passes import Pass, Rewrite
 from fxquant.testing import check_pass, groups, layers
 
 
@@ -60,3 +60,26 @@ def test_transformer_classes_and_pass_results_are_taken():
     for step in (Negate, doubles):
         with pytest.raises(AssertionError, match="the graphs part"):
             check(step)
+
+
+@pytest.mark.parametrize("wrap", [list, Rewrite])
+def test_each_of_several_rules_must_match(wrap):
+    @p.rule(p.layer("layer"), exact=False)
+    def squash(layer):
+        return nn.Sequential(layer.module, nn.Tanh())
+
+    @p.rule(p.op(nn.Tanh), exact=False)
+    def after_squash():
+        return nn.Softsign()
+
+    @p.rule(p.layer >> p.op(nn.Mish))
+    def never():
+        return nn.Identity()
+
+    with pytest.raises(AssertionError, match=r"rules \[never\] matched in none.*expected `Mish` after"):
+        check(wrap([squash, after_squash, never]), idempotent=False)
+
+
+def test_a_rule_that_matches_and_returns_nothing_is_told_so():
+    with pytest.raises(AssertionError, match=r"changed none.*each match was left as it was"):
+        check(p.rule(p.layer)(lambda: None))

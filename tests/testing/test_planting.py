@@ -98,3 +98,28 @@ def test_bad_bounds_of_transformers_are_named():
     for options in ({"max_blocks": 0}, {"without": {"loops"}}):
         with pytest.raises(InvalidArgument, match=next(iter(options))):
             transformers(**options)
+
+
+def sources_of(examples, count):
+    sources = []
+
+    @settings(max_examples=count, derandomize=True)
+    @given(examples)
+    def keep(net):
+        sources.append(net.source)
+
+    keep()
+    return "".join(sources)
+
+
+def test_planted_layers_are_not_all_square():
+    assert "2 * " in sources_of(networks(containing=p.linear, ranks=[0], max_blocks=1), 10)
+
+
+def test_layer_norms_come_in_the_forms_that_models_have():
+    options = {"containing": p.op(nn.LayerNorm), "ranks": [2], "max_blocks": 1}
+    planted = sources_of(networks(**options), 25)
+    for text in ("bias=False", "elementwise_affine=False", "LayerNorm((", "F.layer_norm"):
+        assert text in planted, text
+    assert "F.layer_norm" not in sources_of(networks(**options, without={"functional"}), 25)
+    assert any("LayerNorm" in line and "bias=False" in line for line in sources_of(transformers(), 20).splitlines())
