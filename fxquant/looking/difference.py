@@ -109,19 +109,21 @@ class _Side:
         """What the node reads, as often as it reads it."""
         return [self.attributes.get(source, source) for source in nodes_in((node.args, node.kwargs))]
 
-    def source_names(self, node: fx.Node, with_modules: bool = False) -> str:
+    def source_names(self, node: fx.Node, with_modules: bool = False) -> list[str]:
         """A quantized layer is handed the quantizers around it, which is seldom worth reading."""
         shown = [source for source in self.sources(node) if with_modules or source not in self.modules]
-        return ", ".join(source if isinstance(source, str) else self.names[source] for source in shown)
+        return [source if isinstance(source, str) else self.names[source] for source in shown]
 
     def lacking_in(self, other: "_Side", paired: set[fx.Node]) -> list[Change]:
         """This side's ops and modules that `other` lacks. The parts of a module that is listed are not."""
         changes = []
         for node, name in self.names.items():
             if node not in paired:
-                sources = self.source_names(node)
+                sources = ", ".join(self.source_names(node))
                 changes.append(Change(name, self.action(node) + (f" of {sources}" if sources else "")))
         listed = {change.name for change in changes}
+        # A module that took the place of a function is a change of that op.
+        listed |= {self.names[node] for node in paired if node.op == "call_module"} - other.modules.keys()
         for name, contents in self.modules.items():
             if name in other.modules:
                 if contents.type_name != other.modules[name].type_name and contents.type_name:
@@ -185,9 +187,16 @@ def _op_changes(old: _Side, new: _Side, node: fx.Node, partners: dict[fx.Node, f
         changes.append(f"{old.action(partner)} -> {new.action(node)}")
     if _as_old(new.sources(node), partners) != old.sources(partner):
         with_modules = old.source_names(partner) == new.source_names(node)
-        was, now = old.source_names(partner, with_modules), new.source_names(node, with_modules)
-        changes.append(f"reads {was or 'nothing'} -> {now or 'nothing'}")
+        changes.append(_rewiring(old.source_names(partner, with_modules), new.source_names(node, with_modules)))
     return changes
+
+
+def _rewiring(was: list[str], now: list[str]) -> str:
+    """A source that stays in its place is shown as `_`, since long names would push the change off the line."""
+    if len(was) == len(now) and was != now:
+        pairs = [("_", "_") if old == new else (old, new) for old, new in zip(was, now, strict=True)]
+        was, now = [old for old, _ in pairs], [new for _, new in pairs]
+    return f"reads {', '.join(was) or 'nothing'} -> {', '.join(now) or 'nothing'}"
 
 
 def _module_changes(old: ModuleContents, new: ModuleContents) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,7 @@ from fxquant.looking import folding
 from fxquant.looking.boxes import boxes_around, boxes_of, flowing
 from fxquant.looking.contents import name_of, ops_by_graph, require_graph
 from fxquant.looking.svg import svg_of
-from fxquant.patterns import Match, Pattern, Rule, find_matches
+from fxquant.patterns import Match, Pattern, Rule, UnmatchedRuleWarning, find_matches, why_unmatched
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,7 +64,10 @@ def draw(
         noise = _noise_shares(report)
         if unknown := noise.keys() - {op.name for op in everything}:
             raise ConfigError(f"the report is of another model: this one has no layer `{min(unknown)}`")
-        boxes = boxes_of(model, _highlighted(highlight, model, everything), noise)
+        highlighted = _highlighted(highlight, model, everything)
+        if not highlighted and isinstance(highlight, (Pattern, Rule)):
+            warnings.warn(f"nothing is highlighted: {why_unmatched(model, highlight)}", UnmatchedRuleWarning, 2)
+        boxes = boxes_of(model, highlighted, noise)
     boxes, blocks = folding.fold(boxes) if fold else (boxes, [])
     return Drawing(svg_of(boxes, blocks))
 

@@ -93,3 +93,16 @@ def test_a_pipeline_prints_what_each_pass_did_in_place(capsys):
     printed = capsys.readouterr().out
     assert printed.startswith("double: 0 added, 0 removed, 1 changed\n~ 0: weight moved by 100%")
     assert printed.endswith("FoldBatchNorm: no change\n")
+
+
+def test_a_module_in_place_of_a_function_is_one_change():
+    before = fq.capture(Net(lambda self, x: x.sigmoid() + x), X)
+    after = fq.passes.Rewrite(fq.patterns.rule(fq.patterns.op("sigmoid"))(lambda: nn.Tanh()))(before)
+    found = diff(before, after)
+    assert not found.added and not found.removed and found.changed == [("sigmoid", "sigmoid -> Tanh")]
+
+
+def test_only_the_operands_that_changed_are_named():
+    before = fx.symbolic_trace(lambda x, y, z: x - y)
+    after = fx.symbolic_trace(lambda x, y, z: x - z)
+    assert diff(before, after).changed == [("sub", "reads _, y -> _, z")]

@@ -155,3 +155,8 @@ def test_bad_input_and_a_missing_library_are_explained(model, tmp_path, monkeypa
     monkeypatch.setitem(sys.modules, "pygraphviz", None)
     with pytest.raises(fq.ConfigError, match=r"fxquant\[draw\]"):
         draw(graph)
+
+
+def test_a_pattern_that_highlights_nothing_warns(model):
+    with pytest.warns(fq.patterns.UnmatchedRuleWarning, match="nothing is highlighted.*expected a relu"):
+        draw(fq.capture(model, X), highlight=relu >> relu)
