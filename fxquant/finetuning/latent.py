@@ -23,7 +23,7 @@ _LEAST_DEVIATION = 1e-12
 _EPSILON = 1e-5
 
 
-def latent_layers(student: Captured) -> list["LatentLayer"]:
+def latent_layers(student: Captured, freedom: float) -> list["LatentLayer"]:
     """A form for each layer that can have one. Frozen and shared weights, and a user's quantizers, stay as they are."""
     holders = Counter(x for module in student.modules() for x in module.parameters(recurse=False))
     sources: dict[QuantLayer, Any] = {}
@@ -36,7 +36,7 @@ def latent_layers(student: Captured) -> list["LatentLayer"]:
             source: Any = op.node.args[1] if len(op.node.args) > 1 else op.node.kwargs.get("source")
             sources.setdefault(layer, source and op.graph.get_submodule(source.target))
     with torch.no_grad():
-        return [LatentLayer(layer, source) for layer, source in sources.items()]
+        return [LatentLayer(layer, source, freedom) for layer, source in sources.items()]
 
 
 class LatentLayer(nn.Module):
@@ -48,7 +48,7 @@ class LatentLayer(nn.Module):
     running_mean: Tensor
     running_var: Tensor
 
-    def __init__(self, layer: QuantLayer, source: ActivationQuantizer | None) -> None:
+    def __init__(self, layer: QuantLayer, source: ActivationQuantizer | None, freedom: float) -> None:
         super().__init__()
         self._layer = (layer,)  # The tuple keeps the layer from becoming a child module.
         quantizer = layer.weight_quantizer
@@ -69,7 +69,7 @@ class LatentLayer(nn.Module):
         if bias_scales is not None:
             bias = bias * bias_scales
         steps = quantizer.by_column(scales)
-        self.latent = nn.Parameter(self._near(codes, layer.float_rows()[0] / steps))
+        self.latent = nn.Parameter(self._near(codes, layer.float_rows()[0] / steps, freedom))
         self.first_shift, self.deviation = self._mean_and_deviation(codes * steps, bias, source)
         self.scales = scales
         self.unit_steps = steps / self.deviation[:, None]
@@ -142,13 +142,18 @@ class LatentLayer(nn.Module):
         layer.store(Rounded(self.codes(), steps, self.zero_points, bias))
 
     def _move_master_weights(self, wanted_rows: Tensor) -> None:
-        """Each entry of the float rows is one master weight times a factor. Autograd knows which, and by how much."""
+        """The float rows are `A @ weight`, where A scales, reorders and perhaps rotates. Autograd knows A.
+
+        `A.T @ A` is diagonal, so the change is `A.T @ (wanted_rows - rows)` over `A.T @ A @ ones`.
+        """
         weight = self.layer.layer.weight
         with torch.enable_grad():
             rows = self.layer.float_rows()[0]
-            (factors,) = torch.autograd.grad(rows, weight, torch.ones_like(rows), retain_graph=True)
-            (products,) = torch.autograd.grad(rows, weight, wanted_rows - rows.detach())
-        weight += (products / factors / factors).nan_to_num(0, 0, 0)
+            missing = (wanted_rows - rows).detach().requires_grad_()
+            (change,) = torch.autograd.grad(rows, weight, missing, create_graph=True)
+            (of_ones,) = torch.autograd.grad(change, missing, torch.ones_like(change), retain_graph=True)
+            (diagonal,) = torch.autograd.grad(rows, weight, of_ones)
+        weight += (change / diagonal).nan_to_num(0, 0, 0)
 
     def _folded(self, gain: Tensor) -> tuple[Tensor, Tensor]:
         """With the running statistics: the factor on each row's unit steps, and the bias."""
@@ -163,9 +168,12 @@ class LatentLayer(nn.Module):
             return y.contiguous(memory_format=torch.channels_last)
         return y
 
-    def _near(self, codes: Tensor, exact: Tensor) -> Tensor:
-        """The latent weights that give these codes, and lie nearest to the float weights."""
-        reach = _NEAR_THE_EDGE * self.gap
+    def _near(self, codes: Tensor, exact: Tensor, freedom: float) -> Tensor:
+        """The latent weights that give these codes, and lie towards the float weights.
+
+        A weight near the edge soon flips, which undoes a solver's work. A run with little `freedom` cannot mend that.
+        """
+        reach = freedom * _NEAR_THE_EDGE * self.gap
         latent = codes + (exact - codes).nan_to_num(0).clamp(-reach, reach)
         return latent.where(self.grid.snap(latent, self.zero_points) == codes, codes).contiguous()
 

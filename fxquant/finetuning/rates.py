@@ -22,7 +22,7 @@ _RANGES = 0.008
 _USUAL_STEPS = 1000
 _USUAL_BATCH = 64
 _USUAL_LR = 1e-3  # With this `lr`, `param_groups` gives the rates of a usual run.
-_FEWEST_STEPS = 300  # A shorter run gets no higher rates, since its codes would have no time to settle.
+_FEWEST_STEPS = 300  # A shorter run gets no higher rates, since its codes have little time to settle.
 _COARSEST_BITS, _FINEST_BITS = 2, 8
 
 
@@ -35,7 +35,10 @@ class Rates:
         self.coarseness = max((_coarseness(each.grid.bits) for each in quantizers), default=_coarseness(_FINEST_BITS))
         # Large steps shake out what the model knew, and data that is small beside the model cannot teach that again.
         weights = sum(x.numel() for x in student.parameters() if x.dim() > 1)
-        self.pace = (_USUAL_STEPS / max(steps, _FEWEST_STEPS)) ** (1 / 3) * min(samples / max(weights, 1), 1) ** (1 / 3)
+        ampleness = min(samples / max(weights, 1), 1)
+        self.pace = (ampleness * _USUAL_STEPS / max(steps, _FEWEST_STEPS)) ** (1 / 3)
+        self.freedom = (ampleness * min(steps / _FEWEST_STEPS, 1)) ** (1 / 3)
+        """From 0 to 1: how well the run can make up for codes that flip by chance."""
 
     def of_weights(self, layer: QuantLayer) -> float:
         """A code changes only when its weight has moved half a step. A fine layer must keep up with coarse ones."""

@@ -47,13 +47,13 @@ class Training:
         self.last_stage = steps - round(steps * _LAST_STAGE)
         """The number of steps after which `settle` is due."""
         self.is_live = self.is_settled = False
-        self.latents = latent_layers(student)
+        rates = Rates(student, steps, samples)
+        self.latents = latent_layers(student, rates.freedom)
         self.ranges = StackedRanges(student)
         with_form = {each.layer for each in self.latents}
         self.other_layers = [x for x in student.modules() if isinstance(x, QuantLayer) and x not in with_form]
         self.norms = self._trainable_norms()
 
-        rates = Rates(student, steps, samples)
         replaced = {x for layer in with_form for x in layer.parameters()}
         by_tensor: dict[Tensor, float | Tensor] = {x: r for x, r in rates.by_parameter().items() if x not in replaced}
         for each in self.latents:

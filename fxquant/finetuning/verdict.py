@@ -1,27 +1,20 @@
 """Whether a trained student is better than the one that it started from, on data that it has not seen."""
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from fxquant.errors import ConfigError
 from fxquant.finetuning.data import Chunk
 from fxquant.finetuning.objective import Objective
-from fxquant.graph.copying import clone
 from fxquant.graph.state import isolated, rounding_once
 from fxquant.running.progress import progress
 from fxquant.running.ranks import Ranks
 
-Evaluate = Callable[[Any], float]
-"""It takes a student, and gives a figure that is higher for a better one."""
-
 _ENOUGH_FOR_ACCURACY = 1000  # On fewer samples, a loss of one point of accuracy would pass unseen.
-# These two are in standard errors. A stricter limit on the loss would throw away most real gains on small data.
-_LEAST_FALL = 0.5
-_BEYOND_CHANCE = 2.0
+_LEAST_FALL = 0.5  # In standard errors of the loss. A stricter limit would throw away most real gains on small data.
 
 
 class Verdict(NamedTuple):
@@ -49,16 +42,6 @@ class Change(NamedTuple):
     @property
     def rise(self) -> float:
         return self.after - self.before
-
-
-def score(evaluate: Evaluate, student: nn.Module, ranks: Ranks) -> float:
-    """The mean over the ranks. `evaluate` gets a copy, which it may move or change."""
-    with isolated(seed=0):
-        figure = evaluate(clone(student))
-    try:
-        return ranks.total(float(figure)) / ranks.size
-    except (TypeError, ValueError, RuntimeError):
-        raise ConfigError(f"evaluate(student) must return one number, not a {type(figure).__name__}") from None
 
 
 def by_score(before: float, after: float) -> Verdict:
@@ -90,5 +73,5 @@ def by_held_out(
         is_better &= accuracy.rise >= -accuracy.error
         if count < _ENOUGH_FOR_ACCURACY:
             # A few labels can lower the loss just by making the student surer of itself. The model is a steadier guide.
-            is_better &= from_teacher.rise <= 0 or accuracy.rise > _BEYOND_CHANCE * accuracy.error
+            is_better &= from_teacher.rise <= from_teacher.error or accuracy.rise > accuracy.error
     return Verdict(is_better, figures)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxquant.accuracy.scoring import Evaluate, score
 from fxquant.errors import AccuracyWarning, ConfigError, ModelError
 from fxquant.finetuning.checkpoint import Checkpoint
 from fxquant.finetuning.data import Reader, TrainingData
@@ -16,8 +17,9 @@ from fxquant.finetuning.objective import Objective, TaskLoss
 from fxquant.finetuning.run import Run
 from fxquant.finetuning.streams import StreamedData
 from fxquant.finetuning.training import Training
-from fxquant.finetuning.verdict import Evaluate, by_held_out, by_score, score
+from fxquant.finetuning.verdict import by_held_out, by_score
 from fxquant.graph.copying import clone
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, first_float
 from fxquant.graph.state import isolated, require_module, unwrap
 from fxquant.graph.train_mode import set_mode
@@ -77,6 +79,7 @@ def finetune(
         with training.running():
             Run(training, source, saved).to_the_end()
         training.finish()
+        info_of(trained).scores = None  # They are those of the student before training.
 
         if evaluate:
             verdict = by_score(before, score(evaluate, trained, ranks))

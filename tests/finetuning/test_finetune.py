@@ -108,6 +108,15 @@ def test_the_student_computes_what_was_trained(precision):
     assert F.mse_loss(student(x), in_training) < 0.1 * F.mse_loss(start, in_training)
 
 
+def test_the_master_weights_of_a_rotated_layer_follow_its_codes():
+    model = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32), nn.Linear(32, 4)).eval()
+    x = torch.randn(64, 32) * torch.logspace(-1, 1, 32)
+    student = fq.quantize(model, x[:2], x, "nvfp4", overrides={"0": "nvfp4"}, min_snr_db=None)
+    assert student.get_submodule("0").input_rotation.size > 1
+    layer = fq.finetune(model, student, x, 3, evaluate=any_result).get_submodule("0")
+    assert layer.weight_quantizer.corrections.abs().max() <= 1
+
+
 class Noisy(TensorDataset):
     """It augments, so no sample comes twice."""
 
@@ -183,7 +192,7 @@ def test_frozen_layers_and_pruned_zeros_stay():
     model[:2].requires_grad_(False)
     prune.l1_unstructured(model[3], "weight", 0.5)
     student = coarse(model, x, "w4a4")
-    trained = fq.finetune(model, student, in_batches(x, y), 12, evaluate=any_result)
+    trained = fq.finetune(model, student, in_batches(x, y), 20, evaluate=any_result)
     for name, before in student.named_parameters():
         assert before.requires_grad == trained.get_parameter(name).requires_grad
         assert before.requires_grad or torch.equal(before, trained.get_parameter(name)), name
