@@ -70,8 +70,9 @@ class PythonFallback:
             if problem:
                 raise ModelError(
                     "this student has no `generate` and no cache, since the model uses some layer's weights without "
-                    "calling that layer, as mixtures of experts and state-space models do. It still runs and exports "
-                    f"with the example's arguments. Around its layers, the model's own Python gives {problem}"
+                    "calling that layer, as mixtures of experts and state-space models do, or a pass merged layers. "
+                    "It still runs and exports with the example's arguments. "
+                    f"Around its layers, the model's own Python gives {problem}"
                 )
             self._checked_structure = structure
         return self._assembled()
