@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fxquant.formats.format import Format
@@ -111,7 +112,7 @@ def split_scales(scales: Tensor, scale_format: Format) -> BlockScales | None:
 def in_blocks(x: Tensor, size: int) -> Tensor:
     """`[..., blocks, size]`. Zeros fill a last block that is short."""
     if missing := -x.shape[-1] % size:
-        x = torch.cat([x, x.new_zeros(*x.shape[:-1], missing)], -1)  # OpenVINO crashes on a Pad behind a Transpose.
+        x = F.pad(x, (0, missing))
     return x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
 
 

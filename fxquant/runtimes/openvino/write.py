@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from fxquant.export import Draft, Outcome, isolation
 from fxquant.export.job import Run
-from fxquant.export.onnx.codes import dequantizer_of, filters_of
+from fxquant.export.onnx.codes import dequantizer_of, filters_of, producer_of
 from fxquant.export.onnx.constants import integers
 from fxquant.export.onnx.reader import OnnxReader
 from fxquant.export.onnx.small_formats import holds_microscaling_types
@@ -39,11 +39,27 @@ def pad_depth_apart(graph: ir.Graph) -> None:
         node.attributes["pads"] = ir.AttrInt64s("pads", [0, *pads[1:3], 0, *pads[4:]])
 
 
+def shield_pointwise_weights(graph: ir.Graph) -> None:
+    """OpenVINO crashes where it turns a 1x1 conv with scaled codes behind a Transpose into a matrix product.
+
+    The maximum of the weights and themselves changes no value, and hides that they are scaled codes.
+    """
+    for node in list(graph):
+        if node.op_type != "Conv" or set(node.attributes.get_ints("kernel_shape") or ()) != {1}:
+            continue
+        weights = node.inputs[1]
+        source = producer_of(weights)
+        if source and source.op_type == "Mul":
+            shield = ir.node("Max", [weights, weights])
+            node.prepend(shield)
+            node.replace_input_with(1, shield.outputs[0])
+
+
 class OpenVINO(OnnxReader):
     package = "openvino"
     extra = "openvino"
     runs_at_real_speed = True
-    dialect = Dialect(tunings=(pad_depth_apart,), has_microscaling_types=True)
+    dialect = Dialect(tunings=(pad_depth_apart, shield_pointwise_weights), has_microscaling_types=True)
 
     def require_package(self) -> None:
         """The file is standard ONNX, so ONNX Runtime's check can stand alone."""
