@@ -49,7 +49,9 @@ class _FakeQuantize(torch.autograd.Function):
         x, scale, zero_point = ctx.saved_tensors
         if x.is_cuda and _has_kernel(x, scale, ctx.grid):
             ends = ctx.grid.lowest, ctx.grid.highest
-            return *kernels_for("cuda").fake_quantize_backward(x, gradient, scale, zero_point, *ends), None
+            found = kernels_for("cuda").fake_quantize_backward(x, gradient, scale, zero_point, *ends)
+            for_x, for_scale, for_zero_point = found
+            return for_x, for_scale, for_zero_point, None
         low, high = ctx.grid.lowest - zero_point, ctx.grid.highest - zero_point
         if _has_kernel(x, scale, ctx.grid):
             inside, for_scale, outside = kernels_for("cpu").fake_quantize_backward(x, gradient, scale, low, high)
