@@ -286,7 +286,8 @@ def test_a_measured_time_overrules_the_estimate():
 
 def test_files_are_timed_only_in_a_real_runtime():
     student = fq.quantize(chain(1), DATA[:2], DATA)
-    assert 0 < seconds_of_files([student])[0] < math.inf
+    measured = next(filter(None, (seconds_of_files([student]) for _ in range(10))))  # A busy machine gives None.
+    assert 0 < measured[0] < math.inf
     info_of(student).target = replace(info_of(student).target, runtime="tensorrt")
     assert seconds_of_files([student]) is None
 

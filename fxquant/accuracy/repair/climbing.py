@@ -4,7 +4,6 @@ A metric is noisy, and need not improve from rung to rung. So the order only say
 only once it has been tried.
 """
 
-import math
 from collections.abc import Callable
 
 from fxquant.accuracy.repair.ladder import Ladder, Rung
@@ -12,9 +11,11 @@ from fxquant.accuracy.repair.ladder import Ladder, Rung
 Trial = Callable[[Rung], float | None]
 """Builds and evaluates a rung's student. It gives None if the student is good, or else `max_drop` over its drop."""
 
-_TRIALS_FOR_DESCENT = 3  # The top rung is tried while this many trials are left, so that a way down remains.
-_GENTLEST_STEP = 0.6  # A step that leaves more of the noise would be lost in the noise of the metric.
+_TRIALS_FOR_DESCENT = 2  # The top rung is tried while this many trials are left, so that a way down remains.
+_GENTLEST_STEP = 0.8  # A step that leaves more of the noise would be lost in the noise of the metric.
 _BOLDEST_STEP = 0.2  # A drop that is many times too large often has one cause, so a small step may be enough.
+_NEAR_MISS = 0.25  # A drop of up to four times the bound may be a few unlucky answers.
+_FIRST_STEP_IN_TIME = 0.05  # After a near miss, a step adds at most this share of the time, and then twice that.
 _WORTH_A_TRIAL = 0.02  # A trial solves the student again, so it must be able to save this share of the file's time.
 
 
@@ -31,7 +32,10 @@ def climb(ladder: Ladder, trial: Trial, trials: int, allowed_share: float, start
     while good is None:
         if bad == len(rungs) - 1:
             return
-        index = len(rungs) - 1 if trials <= _TRIALS_FOR_DESCENT + 1 else _next_up(rungs, bad, allowed_share, steps)
+        if trials <= _TRIALS_FOR_DESCENT + 1:
+            index = len(rungs) - 1
+        else:
+            index = _next_up(rungs, bad, allowed_share, steps, start_time)
         trials, steps = trials - 1, steps + 1
         missed = trial(rungs[index])
         if missed is None:
@@ -43,7 +47,7 @@ def climb(ladder: Ladder, trial: Trial, trials: int, allowed_share: float, start
         return best.added_time - rung.added_time >= _WORTH_A_TRIAL * (start_time + best.added_time)
 
     while trials and (between := [i for i in range(bad + 1, good) if is_worth_a_trial(rungs[i], rungs[good])]):
-        middle = ((rungs[bad].added_time if bad >= 0 else 0) + rungs[good].added_time) / 2
+        middle = (_added_time(rungs, bad) + rungs[good].added_time) / 2
         index = min(between, key=lambda i: abs(rungs[i].added_time - middle))
         trials -= 1
         if trial(rungs[index]) is None:
@@ -56,11 +60,23 @@ def climb(ladder: Ladder, trial: Trial, trials: int, allowed_share: float, start
         trial(last_step)
 
 
-def _next_up(rungs: list[Rung], bad: int, allowed_share: float, steps: int) -> int:
+def _next_up(rungs: list[Rung], bad: int, allowed_share: float, steps: int, start_time: float) -> int:
     """The drop is taken to grow with the noise. Each miss shows that to be less true, so the step grows."""
-    if math.isnan(allowed_share):
-        allowed_share = 0.0
-    step = min(max(allowed_share, _BOLDEST_STEP ** (steps + 1)), _GENTLEST_STEP ** (steps + 1))
-    most_noise = step * (rungs[bad].plan.noise_left if bad >= 0 else 1)
     above = range(bad + 1, len(rungs))
-    return next((index for index in above if rungs[index].plan.noise_left <= most_noise), above[-1])
+
+    def first_that_leaves(share: float) -> int:
+        most_noise = share * (rungs[bad].plan.noise_left if bad >= 0 else 1)
+        return next((index for index in above if rungs[index].plan.noise_left <= most_noise), above[-1])
+
+    share = min(max(allowed_share, _BOLDEST_STEP ** (steps + 1)), _GENTLEST_STEP ** (2**steps))
+    enough = first_that_leaves(share)
+    if allowed_share < _NEAR_MISS:
+        return enough
+    most_time = _added_time(rungs, bad) + 2**steps * _FIRST_STEP_IN_TIME * start_time
+    affordable = max((index for index in above if rungs[index].added_time <= most_time), default=above[0])
+    return min(enough, max(affordable, first_that_leaves(_GENTLEST_STEP)))
+
+
+def _added_time(rungs: list[Rung], index: int) -> float:
+    """The index -1 stands for the student as it is."""
+    return rungs[index].added_time if index >= 0 else 0.0

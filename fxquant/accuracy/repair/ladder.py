@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fxquant.accuracy.blame import layers_at
-from fxquant.accuracy.repair.costs import layer_time, stored_time
+from fxquant.accuracy.repair.costs import estimated_time, layer_time, stored_time
 from fxquant.accuracy.repair.dynamic import as_dynamic
 from fxquant.accuracy.repair.freeing import FREED_REASON, still_stored
 from fxquant.accuracy.repair.widening import (
@@ -34,7 +34,8 @@ _LEAST_SHARE = 1e-6  # A rounding that seems harmless on a few samples may still
 _LEFT_BY_A_BIT = 0.25  # One more bit halves the step.
 _LEFT_BY_DYNAMIC = 0.25  # Dynamic scales are offered only where they leave a third of the noise or less.
 _LEFT_BY_FLOAT_INPUT = 0.5  # A float input frees the weights from the pair limit.
-_LEAST_TIME = 1.0  # A move that costs nothing must not divide by zero.
+_LEAST_TIME = 0.1
+"""A move counts as at least this share of a mean layer's time. Otherwise any gain would be worth 16-bit weights."""
 
 
 class Rung(NamedTuple):
@@ -97,6 +98,7 @@ class Ladder:
             for name in rounding.layers:
                 self._at_layer[name].append(rounding)
         self._all_noise = sum(each.share for each in self._roundings) + sum(self._stored_shares.values())
+        self._least_time = _LEAST_TIME * estimated_time(student) / (len(self._calls) + len(self._stored_shares))
         self.rungs = self._rungs()
 
     def part_of(self, rung: Rung, lower: Rung) -> Rung:
@@ -181,11 +183,11 @@ class Ladder:
             for each in self._roundings_at(widenings)
         )
         time = sum(self._time(name, after[name]) - self._time(name, before[name]) for name in widenings)
-        return _Move(widenings, gain, max(time, _LEAST_TIME))
+        return _Move(widenings, gain, max(time, self._least_time))
 
     def _freeing(self, name: str) -> _Move:
         time = stored_time(self._student, name, in_float=True) - stored_time(self._student, name, in_float=False)
-        return _Move({}, self._stored_shares[name], max(time, _LEAST_TIME), name)
+        return _Move({}, self._stored_shares[name], max(time, self._least_time), name)
 
     def _time(self, name: str, precision: Precision) -> float:
         return sum(layer_time(op, precision, self._target) for op in self._calls[name])

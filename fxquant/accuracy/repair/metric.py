@@ -2,6 +2,7 @@
 
 import logging
 import math
+import statistics
 import zlib
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -33,6 +34,7 @@ Stopwatch = Callable[[list[Captured]], list[float] | None]
 
 _MOST_CALLS = 10  # An `evaluate` may take minutes.
 _UNCHANGED_DB = 80.0  # A float form that is this near to the model differs from it only by float rounding.
+_ESTIMATES = 3  # Each estimate of the shares of the noise takes four backward passes.
 _TIMED_STUDENTS = 2  # Each student that is timed must be exported first.
 _CLEARLY_FASTER = 0.85  # A smaller lead may be chance, and would make the result differ from run to run.
 _LEAST_TIMED = 1e7  # A file with less work than this takes well under a millisecond, most of it overhead.
@@ -155,19 +157,19 @@ class MetricPolicy(Policy):
             return None
 
         if can_widen(start.student) or still_stored(start.student):
-            ladder = self._ladder(start, remedies.original)
+            ladder = self._ladder(start, remedies)
             trials = _MOST_CALLS - evaluator.calls
             climb(ladder, trial, trials, evaluator.allowed_share(unwidened.score), unwidened.time)
         return good or [nearest]
 
-    def _ladder(self, verdict: Verdict, original: Captured | None) -> Ladder:
+    def _ladder(self, verdict: Verdict, remedies: Remedies) -> Ladder:
         student, data = verdict.student, verdict.data
         stored_shares = {}
         for name in still_stored(student):
             with quantizers_off(student.get_submodule(name)):
-                gain_db = self.judge(student, data, original).figure - verdict.figure
+                gain_db = self.judge(student, data, remedies.original).figure - verdict.figure
             stored_shares[name] = 1 - 10 ** (-gain_db / 10) if gain_db > 0 else 0.0
-        return Ladder(student, noise_shares(student, data), stored_shares, helpful_schemes(student, data))
+        return Ladder(student, _steady_shares(student, remedies.data), stored_shares, helpful_schemes(student, data))
 
     def _quickest(self, first: Verdict, finalists: list[_Tried]) -> tuple[_Tried, float | None]:
         """With the time of its file over that of the first student's, if the files could be timed.
@@ -215,6 +217,15 @@ class MetricPolicy(Policy):
             advice = "With data=None nothing tells which layers to widen. Give data, or choose a wider precision"
             raise AccuracyError("\n".join([_out_of_reach(scores), advice, *_doubts_of_units(scores)]), student)
         return _announce(scores, [])
+
+
+def _steady_shares(student: Captured, data: Batches) -> dict[str, float]:
+    """The mean over a few batches. A wrong order wastes whole trials, so it gets more data than a usual repair's."""
+    batches = range(len(data.calls(student)))
+    parts = [data.part(student, batches[start : start + 1]) for start in range(_ESTIMATES)]
+    estimates = [shares for part in parts if (shares := noise_shares(student, part))]
+    names = dict.fromkeys(name for shares in estimates for name in shares)
+    return {name: statistics.fmean(shares.get(name, 0.0) for shares in estimates) for name in names}
 
 
 def _score_after_passes(verdict: Verdict, original: Captured | None, evaluator: _Evaluator) -> float | None:

@@ -55,6 +55,10 @@ class Remedies(Protocol):
     def original(self) -> Captured | None:
         """As in `RepairResult`."""
 
+    @property
+    def data(self) -> Batches:
+        """All the data."""
+
     def carry_out(self, plan: Plan, verdict: Verdict, number: int) -> Verdict:
         """A widened copy of the student, fitted again. `number` names its checkpoint folder."""
 

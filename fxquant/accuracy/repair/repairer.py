@@ -41,7 +41,7 @@ class Repairer:
     def __init__(self, policy: Policy, fitter: Fitter, data: Batches, original: Captured | None) -> None:
         self._policy = policy
         self._fitter = fitter
-        self._data = data
+        self.data = data
         self.original = original
         # Finding these schemes takes a run over the data, and one stage often starts where another one stopped.
         self._helpful_schemes: WeakKeyDictionary[Verdict, dict[str, Scheme]] = WeakKeyDictionary()
@@ -50,10 +50,10 @@ class Repairer:
         """The student to keep, and the lines of a warning if one is due."""
         first = self._first_verdict(student)
         final = self._policy.repair(first, self)
-        samples = "samples of the data" if first.data is self._data else "held-out samples"
+        samples = "samples of the data" if first.data is self.data else "held-out samples"
         warning = self._policy.conclude(RepairResult(first, final, samples, self.original))
         if self._policy.checks_idle_inputs:
-            require_real_inputs(final.student, self._data, final.data, final.figure)
+            require_real_inputs(final.student, self.data, final.data, final.figure)
         return final.student, warning
 
     def _judge(self, student: Captured, data: Batches) -> Verdict:
@@ -61,13 +61,13 @@ class Repairer:
 
     def _first_verdict(self, student: Captured) -> Verdict:
         """Judge on the held-out batches. Where those are few, judge on all the data too, and take the worse verdict."""
-        held_out = self._judge(student, self._data.part(student, self._data.held_out(student)))
+        held_out = self._judge(student, self.data.part(student, self.data.held_out(student)))
         if not _is_telling(held_out):
-            return self._judge(student, self._data)
-        has_many_batches = self._data.ranks.total(len(self._data.calls(student))) > _FEW_BATCHES
+            return self._judge(student, self.data)
+        has_many_batches = self.data.ranks.total(len(self.data.calls(student))) > _FEW_BATCHES
         if has_many_batches and not self._is_close_call(held_out):
             return held_out
-        on_all = self._judge(student, self._data)
+        on_all = self._judge(student, self.data)
         return held_out if held_out.figure <= on_all.figure else on_all
 
     def _is_close_call(self, verdict: Verdict) -> bool:
