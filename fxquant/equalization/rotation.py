@@ -8,12 +8,14 @@ import copy
 import itertools
 import math
 from collections import Counter
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from fxquant.algorithms.moments import are_usual
 from fxquant.algorithms.solvers import LEFT_BY_DISTILLATION
+from fxquant.formats import E8M0, ExponentFormat, Scheme
 from fxquant.graph.dataflow import readers
 from fxquant.graph.editing import Editor
 from fxquant.graph.layers import Geometry, widened
@@ -79,6 +81,11 @@ def _floored(energies: Tensor) -> Tensor:
     return energies + (_FLOOR * live.median() if len(live) else 1)
 
 
+def _for_even_blocks(scheme: Scheme) -> Scheme:
+    """Where a block's values are of like size, the standard's scale clips several, and so shrinks the whole tensor."""
+    return replace(scheme, scale_format=ExponentFormat(rounds_peak=True)) if scheme.scale_format == E8M0 else scheme
+
+
 class _Site:
     """A block quantizer, the layers that read it, and what the data has shown of its input."""
 
@@ -113,10 +120,11 @@ class _Site:
         weights = [op.module.float_rows() for op in self._layers]
         tokens = torch.cat(seen).to(weights[0][0])
         ones = tokens.new_ones(tokens.shape[1])
+        scheme = self.quantizer.module.scheme
         best = None
-        least = self._noise(BlockRotation(0 * ones, ones, 1, -1), tokens, weights) / _LEAST_GAIN
+        least = self._noise(BlockRotation(0 * ones, ones, 1, -1), scheme, tokens, weights) / _LEAST_GAIN
         for candidate in self._candidates([rows for rows, _ in weights]):
-            noise = self._noise(candidate, tokens, weights)
+            noise = self._noise(candidate, _for_even_blocks(scheme), tokens, weights)
             if noise < least:
                 best, least = candidate, noise
         if best is not None:
@@ -141,10 +149,12 @@ class _Site:
             candidates.append(BlockRotation(offsets.to(factors), factors / factors.median(), size, -1))
         return candidates
 
-    def _noise(self, rotation: BlockRotation, tokens: Tensor, weights: list[tuple[Tensor, Tensor]]) -> float:
+    def _noise(
+        self, rotation: BlockRotation, inputs: Scheme, tokens: Tensor, weights: list[tuple[Tensor, Tensor]]
+    ) -> float:
         """The variance that rounding the input and the weights adds to the layers' outputs."""
         rotated = rotation(tokens)
-        input_errors = (self.quantizer.module.scheme.round(rotated) - rotated).square().mean(0)
+        input_errors = (inputs.round(rotated) - rotated).square().mean(0)
         variances = rotated.var(0, correction=0)
         noise = 0.0
         for op, (rows, bias) in zip(self._layers, weights, strict=True):
@@ -157,6 +167,7 @@ class _Site:
         return noise
 
     def insert(self, rotation: BlockRotation, editor: Editor) -> None:
+        self.quantizer.module.scheme = _for_even_blocks(self.quantizer.module.scheme)
         for op in self._layers:
             op.module.input_rotation = copy.deepcopy(rotation).train(op.module.training)
         path = editor.add(rotation, f"{self._layers[0].path}_rotation")

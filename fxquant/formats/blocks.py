@@ -22,25 +22,34 @@ class ExponentFormat(Format):
     """E8M0, the scales of OCP's MX formats: the powers of two from 2**-127 to 2**127.
 
     The standard takes the scale that puts a block's peak into the top binade of the elements, where the peak may be
-    clipped. With `clips=False`, the scale is the smallest that clips nothing, as in NVIDIA's kernels.
+    clipped. With `clips=False`, the scale is the smallest that clips nothing, as in NVIDIA's kernels. With
+    `rounds_peak=True`, it doubles only for a peak that is nearer to the next binade than to the highest element.
     """
 
     clips: bool = True
+    rounds_peak: bool = False
 
     bits = 8
     highest = 2.0**E8M0_BIAS
     smallest = 2.0**-E8M0_BIAS
 
     def __post_init__(self) -> None:
-        vars(self).update(name="e8m0" if self.clips else "e8m0-ceil")
+        name = "e8m0"
+        if not self.clips:
+            name = "e8m0-ceil"
+        elif self.rounds_peak:
+            name = "e8m0-round"
+        vars(self).update(name=name)
 
     def scales_for(self, peaks: Tensor, elements: Format) -> Tensor:
         # A logarithm is inexact next to a power of two, so a comparison settles each exponent.
         peaks = peaks.clamp(min=_SMALLEST_NORMAL)
         exponents = peaks.log2().round()
-        exponents = exponents - (exponents.exp2() > peaks).to(peaks.dtype) - math.floor(math.log2(elements.highest))
-        if not self.clips:
-            exponents = exponents + (peaks > exponents.exp2() * elements.highest).to(peaks.dtype)
+        top = math.floor(math.log2(elements.highest))
+        exponents = exponents - (exponents.exp2() > peaks).to(peaks.dtype) - top
+        if self.rounds_peak or not self.clips:
+            limit = (elements.highest + 2 ** (top + 1)) / 2 if self.clips else elements.highest
+            exponents = exponents + (peaks > exponents.exp2() * limit).to(peaks.dtype)
         return exponents.clamp(-E8M0_BIAS, E8M0_BIAS).exp2()
 
 

@@ -127,10 +127,11 @@ def test_small_floats_are_those_of_the_mx_standard(grid, dtype, highest, float_t
     assert torch.equal(grid.nearest(x.clone()), torch.from_numpy(x.numpy().astype(dtype).astype(x.numpy().dtype)))
 
 
-def test_the_other_scale_rule_clips_nothing():
+def test_the_other_scale_rules_clip_less():
     x = torch.tensor([[6.0, 0.5], [6.5, 0.6], [7.9, 3.0]])
     assert Scheme(E2M1, 2, scale_format=E8M0).round(x).tolist() == [[6, 0.5], [6, 0.5], [6, 3]]
     assert Scheme(E2M1, 2, scale_format=ExponentFormat(clips=False)).round(x).tolist() == [[6, 0.5], [6, 1], [8, 3]]
+    assert Scheme(E2M1, 2, scale_format=ExponentFormat(rounds_peak=True)).round(x)[1:].tolist() == [[6, 0.5], [8, 3]]
 
 
 @pytest.mark.parametrize("name", ["mxfp8", "mxint8", "mxfp4", "nvfp4", "nf4"])
