@@ -180,7 +180,7 @@ def table(results: Results) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=FOLDER, help="a folder with Fashion-MNIST's four .gz files")
-    parser.add_argument("--folder", type=Path, required=True, help="for the float models and the results")
+    parser.add_argument("--folder", type=Path, default=Path("build/qat"), help="for the float models and the results")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--networks", nargs="+", choices=list(NETWORKS), default=list(NETWORKS))
     parser.add_argument("--precisions", nargs="+", default=["w4a4", "w2a4", "w2a2"])

@@ -27,16 +27,14 @@ from fxquant.running.ranks import Ranks
 
 _WARM_UP = 0.03  # Of the steps. The rates then fall to zero along a line.
 _LAST_STAGE = 0.1  # In this share of the steps the codes and the statistics are final, and the rest adapts to them.
-_HARDENING = (
-    0.6  # Over this share of the steps, the weights' rounding sets in, so that they can find their places first.
-)
+# Over this share of the steps, the weights' rounding sets in, so that they can find their places first.
+_HARDENING = 0.6
 _DAMPENING = 0.3  # At the end, a latent weight is pulled to its code with this share of its rate.
 _LEAST_PULL = 0.05  # The pull outlasts the rate by this share of its peak.
 _LEAST_SAMPLES = 4  # A smaller batch has no statistics of its own.
 _FINE_BITS = 8  # So fine a grid needs no hardening, and a code that oscillates on it does no harm.
-_TOLERATED_RISE = (
-    0.25  # If their own statistics raise the loss by a larger share, the batches are too small, or sorted.
-)
+# If their own statistics raise the loss by a larger share, the batches are too small, or sorted.
+_TOLERATED_RISE = 0.25
 
 
 class Training:
