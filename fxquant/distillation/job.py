@@ -182,7 +182,7 @@ class Distillation:
             return [float(loss_on(with_slope, batch, evaluator)) for batch in batches]
 
         sweep.teacher.advance(block.end, {*trainer.training, *trainer.held_out})
-        task = Task(self.name_of(block), self._trained_modules(block), loss, loss_on)
+        task = Task(self.name_of(block), self._trained_modules(block), loss, loss_on, _before_max_pools(block))
         work, method = partial(trainer.train, task), partial(rehearsed, trainer, task)
         stage = f"{self.name}-{block.name}-trained"
         return self.resume.stage(stage, task.modules.values(), work, starting_losses, method)
@@ -190,6 +190,12 @@ class Distillation:
     def _trained_modules(self, block: Block) -> dict[str, nn.Module]:
         """A layer that is called more than once serves other blocks too, and so is not trained."""
         return {op.name: op.module for op in block.ops if op.module is not None and self.layer_calls[op.module] <= 1}
+
+
+def _before_max_pools(block: Block) -> set[nn.Module]:
+    """A maximum picks the values that stayed float over the clamped ones, so clamping would seem to cost nothing."""
+    quantizers = (op for op in block.ops if op.kind == "quantize")
+    return {op.module for op in quantizers if any(reader.kind == "max_pool" for reader in op.readers)}
 
 
 def _values_of(names: list[str], values: analysis.Values) -> list[Tensor]:

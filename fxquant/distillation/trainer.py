@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -36,6 +36,8 @@ class Task(NamedTuple):
     loss: Loss | None
     loss_on: Callable[[Loss | None, int, Evaluator], Tensor]
     """A loss on a batch, by its number, when the student's nodes are evaluated in the given way."""
+    always_quantized: Container[nn.Module] = ()
+    """Quantizers that must not be dropped in training."""
 
     @property
     def layers(self) -> dict[str, QuantLayer]:
@@ -109,7 +111,7 @@ class Trainer:
         start = Snapshot(task.modules.values(), self.cache)
         quantizers = [*task.ranges.values(), *(layer.weight_quantizer for layer in task.layers.values())]
         with (
-            _dropping_quantization(task.ranges.values()),
+            _dropping_quantization(x for x in task.ranges.values() if x not in task.always_quantized),
             requiring_gradients(frozen_with_layers(task.layers.values(), quantizers)),
             scales_as_exponents(quantizers),
         ):

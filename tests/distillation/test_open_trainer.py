@@ -266,3 +266,18 @@ def test_a_quantizer_of_ones_own_trains_each_of_its_steps_by_its_size():
     changes = torch.cat([(new / old).flatten() for old, new in zip(before, after, strict=True)]).log().abs()
     assert len(changes) == 32 + 1 and changes.min() > 0 and changes.max() < 0.3
     assert not any(step.requires_grad for step in after)
+
+
+def test_a_max_pool_reads_only_quantized_values_in_training():
+    """Among values of which half stay float, a maximum would pick those that the range would have clamped."""
+    model = nn.Sequential(conv(3, 8), nn.ReLU(), conv(8, 8), nn.ReLU(), nn.MaxPool2d(2), conv(8, 8), conv(8, 4)).eval()
+    student = fq.quantize(model, batches()[0], batches(), "w4a4", min_snr_db=None)
+    levels = []
+
+    def count_levels(_, inputs):
+        if inputs[0].requires_grad:
+            levels.append(len(inputs[0].unique()))
+
+    student.get_submodule("4").register_forward_pre_hook(count_levels)
+    Distill(batches(), "thorough", solver="nearest", steps=2)(student)
+    assert levels and max(levels) <= 16
