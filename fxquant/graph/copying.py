@@ -40,6 +40,8 @@ def clone(model: AnyModule) -> AnyModule:
     except Exception as error:
         raise ModelError(f"the model cannot be copied ({summary(error)}), and fxquant only works on a copy") from error
     for module in result.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()  # cuDNN wants the weights in one buffer, and copying has parted them.
         holders: list[dict[Any, Any]] = [vars(module), forward_hooks(module), forward_pre_hooks(module)]
         for holder in holders:
             for key, value in list(holder.items()):

@@ -307,6 +307,8 @@ class QuantLayer(Wrapper, Leaf):
 
     def _weights_once(self, *quantizers: ActivationQuantizer | None) -> tuple[Tensor, Tensor]:
         """As `weights`, but kept inside `rounding_once`. For a small input, rounding is most of the work."""
+        if torch.compiler.is_dynamo_compiling():  # In torch 2.11 it cannot read a context variable.
+            return self.weights(*quantizers)
         kept = (ROUNDED.get() or {}).get(self)
         if kept is None or not self.weight_quantizer.enabled:
             return self.weights(*quantizers)

@@ -57,9 +57,9 @@ def default_tf32():
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_student_is_as_good_as_one_from_the_cpu_and_survives_saving(precision, tmp_path):
     model, data, x = mixed_net(), batches(), images(64)
-    from_cpu = snr(model, fq.quantize(model, x[:2], data, precision), x)
+    from_cpu = snr(model, fq.quantize(model, x[:2], data, precision, min_snr_db=None), x)
     model, x = model.to(CUDA), x.to(CUDA)
-    student = fq.quantize(model, x[:2], on_cuda(data), precision)
+    student = fq.quantize(model, x[:2], on_cuda(data), precision, min_snr_db=None)
     assert_all_on_cuda(student)
     assert snr(model, student, x) > from_cpu - 2
     assert fq.report(model, student, data).output_snr_db > from_cpu - 4
