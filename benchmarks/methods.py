@@ -104,7 +104,7 @@ def scores(model: nn.Module, calib: Tensor, val: Tensor, exact: Tensor, *method:
     undone = [str(each.message) for each in caught if "has had no effect" in str(each.message)]
     for message in undone:
         print(message, file=sys.stderr)
-    logits = logits_of_file(student, val)
+    logits = logits_of_file(student.cpu(), val)
     remark = "partly or wholly undone" if undone else ""
     return [with_interval(divergences(exact, logits)), agreement(exact, logits), f"{seconds:.0f}", remark]
 
@@ -124,6 +124,7 @@ def options_of_command() -> argparse.Namespace:
     parser.add_argument("--size", type=int, default=224, help="the side of an image")
     parser.add_argument("--calib", type=int, help="the number of calibration images; by default all")
     parser.add_argument("--steps", type=int, help="for each block; by default as for effort='thorough'")
+    parser.add_argument("--device", default="cpu", help="where the students are made; the files run on the CPU")
     options = parser.parse_args()
     for name in options.methods:  # A mistyped name should not come to light after an hour.
         try:
@@ -138,10 +139,11 @@ def main() -> None:
     for name in options.models:
         subject = Subject(name, options.images)
         model = subject.model()
-        calib = images_of(subject, "calib", options.calib, options.size)
+        calib = images_of(subject, "calib", options.calib, options.size).to(options.device)
         val = images_of(subject, "val", None, options.size)
         with torch.no_grad():
             exact = torch.cat([model(batch) for batch in val.split(BATCH)])
+        model.to(options.device)
         print(f"{name}: {len(calib)} images to fit and {len(val)} to score, of {options.size} pixels", flush=True)
         for precision in options.precisions:
             for method in options.methods:

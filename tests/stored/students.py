@@ -357,7 +357,17 @@ def with_own_quantizers(model, example, data):
     return trained(student, data)
 
 
+def drop_hidden_channels(graph):
+    first, second = graph.get_submodule("2"), graph.get_submodule("4")
+    first.weight.data, first.bias.data = first.weight.data[:12], first.bias.data[:12]
+    second.weight.data = second.weight.data[:, :12]
+
+
 SINCE_FORMAT_7 = {
+    "tied": Case(
+        lambda: nn.Sequential(nn.AvgPool2d(4), nn.Flatten(), nn.Linear(48, 16), nn.Tanh(), nn.Linear(16, 4)),
+        with_defaults(passes=[drop_hidden_channels], min_snr_db=None),
+    ),
     "own_quantizer": Case(checkpointed, with_own_quantizers, needs={"extensions": [LearnedStep]}),
     "blocks": Case(
         lambda: nn.Sequential(nn.AvgPool2d(4), nn.Flatten(), nn.Linear(48, 32), nn.Linear(32, 32), nn.Linear(32, 4)),
