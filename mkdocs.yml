@@ -35,6 +35,7 @@ nav:
       - distributed.md
       - command.md
       - float8.md
+      - block-formats.md
       - amct.md
   - Extending:
       - capture.md
