@@ -21,11 +21,13 @@ import torch
 from tabulate import tabulate
 from torch import Tensor, nn
 
+import fxquant as fq
 from benchmarks.measures import in_turns
 from benchmarks.options import parser_with_images
 from benchmarks.rivals import write_float
 from benchmarks.subjects import BATCH, Subject, open_file
 from fxquant.algorithms.metrics import divergences
+from fxquant.export import isolation
 
 MODELS = ["mobilenetv3_small_100.lamb_in1k", "efficientnet_b0.ra_in1k"]
 HEADERS = ["tool", "CPU seconds", "calls", "time / float", "score", "unseen score", "unseen KL"]
@@ -57,8 +59,6 @@ def logits_of(run: Callable[[np.ndarray], np.ndarray], images: Tensor) -> Tensor
 
 
 def with_fxquant(subject: Subject, task: Task, options: argparse.Namespace, _: Path, path: Path) -> dict[str, float]:
-    import fxquant as fq
-
     calls = 0
 
     def top1(model: nn.Module) -> float:
@@ -68,10 +68,11 @@ def with_fxquant(subject: Subject, task: Task, options: argparse.Namespace, _: P
         return float((answers == task.labels).double().mean())
 
     model, example, data = subject.model(), task.calibration[:1], task.calibration.split(BATCH)
-    started = cpu_seconds()
-    student = fq.quantize(model, example, data, target=options.runtime, evaluate=top1, max_drop=options.max_drop)
-    fq.export_onnx(student, example, path)
-    return {"seconds": cpu_seconds() - started, "calls": calls}
+    started = time.process_time()
+    with isolation.in_this_process():  # The time of the worker, which checks the file, must count too.
+        student = fq.quantize(model, example, data, target=options.runtime, evaluate=top1, max_drop=options.max_drop)
+        fq.export_onnx(student, example, path)
+    return {"seconds": time.process_time() - started, "calls": calls}
 
 
 def with_nncf(_: Subject, task: Task, options: argparse.Namespace, source: Path, path: Path) -> dict[str, float]:
@@ -96,7 +97,7 @@ def with_nncf(_: Subject, task: Task, options: argparse.Namespace, source: Path,
     calibration = nncf.Dataset([{"x": image[None].numpy()} for image in task.calibration])
     labelled = [(image[None].numpy(), int(label)) for image, label in zip(task.images, task.labels, strict=True)]
     validation = nncf.Dataset(labelled, lambda sample: {"x": sample[0]})
-    started = cpu_seconds()
+    started = time.process_time()
     if options.runtime == "onnxruntime":
         model, save = onnx.load(source), onnx.save
     else:
@@ -106,15 +107,10 @@ def with_nncf(_: Subject, task: Task, options: argparse.Namespace, source: Path,
         model, calibration, validation, top1, max_drop=options.max_drop, subset_size=len(task.calibration)
     )
     save(result, path)
-    return {"seconds": cpu_seconds() - started, "calls": calls}
+    return {"seconds": time.process_time() - started, "calls": calls}
 
 
 TOOLS = {"nncf": with_nncf, "fxquant": with_fxquant}
-
-
-def cpu_seconds() -> float:
-    """With those of the children that have ended, since fxquant checks a file in a process of its own."""
-    return sum(os.times()[:4])
 
 
 def make(tool: str, subject: Subject, options: argparse.Namespace, source: Path, path: Path) -> None:

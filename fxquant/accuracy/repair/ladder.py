@@ -160,7 +160,7 @@ class Ladder:
     def _move_at(self, rounding: _Rounding, precisions: Mapping[str, Precision]) -> _Move | None:
         """Widen the layers that hold the rounding's noise up. None if the target cannot."""
         left = self._noise_left(rounding, precisions)
-        widenings = {}
+        changed = {}
         for name in rounding.layers:
             current = precisions[name]
             if self._left_by_layer(rounding, name, current) < left:
@@ -171,17 +171,23 @@ class Ladder:
             wider = wider or next_wider(layer, current, rounding.is_of_weights, self._target)
             if wider is None:
                 return None
-            share = rounding.share / self._all_noise
-            widenings[name] = Widening(wider, reason_for(share, rounding.is_of_weights, current, wider))
+            changed[name] = wider
+        after = {**precisions, **changed}
+        widenings = {name: Widening(after[name], self._reason(name, precisions, after)) for name in changed}
         move = self._move(widenings, precisions)
         return move if move.gain > 0 else None
 
+    def _reason(self, name: str, before: Mapping[str, Precision], after: Mapping[str, Precision]) -> str:
+        """A move for a layer's weights may gain most by its float input, so the largest gain is named."""
+        rounding = max(self._at_layer[name], key=lambda each: self._gain(each, before, after))
+        return reason_for(rounding.share / self._all_noise, rounding.is_of_weights, before[name], after[name])
+
+    def _gain(self, rounding: _Rounding, before: Mapping[str, Precision], after: Mapping[str, Precision]) -> float:
+        return rounding.share * (self._noise_left(rounding, before) - self._noise_left(rounding, after))
+
     def _move(self, widenings: dict[str, Widening], before: Mapping[str, Precision]) -> _Move:
         after = {**before, **{name: widening.precision for name, widening in widenings.items()}}
-        gain = sum(
-            each.share * (self._noise_left(each, before) - self._noise_left(each, after))
-            for each in self._roundings_at(widenings)
-        )
+        gain = sum(self._gain(each, before, after) for each in self._roundings_at(widenings))
         time = sum(self._time(name, after[name]) - self._time(name, before[name]) for name in widenings)
         return _Move(widenings, gain, max(time, self._least_time))
 
