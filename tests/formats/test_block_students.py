@@ -110,7 +110,7 @@ def test_layers_that_read_one_tensor_share_its_rounding():
         ("wmxfp4", 4.25, "openvino", {"FLOAT4E2M1", "FLOAT8E8M0"}),
         ("wnvfp4", 4.5, "openvino", {"FLOAT4E2M1", "FLOAT8E4M3FN"}),
     ],
-    ids=str,
+    ids=lambda value: "+".join(sorted(value)) if isinstance(value, set) else str(value),
 )
 def test_a_file_has_the_size_of_its_format_and_the_report_says_so(precision, bits, target, types, tmp_path):
     if target == "openvino":
