@@ -71,7 +71,8 @@ def with_fxquant(subject: Subject, task: Task, options: argparse.Namespace, _: P
     started = time.process_time()
     with isolation.in_this_process():  # The time of the worker, which checks the file, must count too.
         student = fq.quantize(model, example, data, target=options.runtime, evaluate=top1, max_drop=options.max_drop)
-        fq.export_onnx(student, example, path)
+        # OpenVINO gets a batch of one, as it does from NNCF.
+        fq.export_onnx(student, example, path, free_batch=options.runtime != "openvino")
     return {"seconds": time.process_time() - started, "calls": calls}
 
 
