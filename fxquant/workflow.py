@@ -206,6 +206,9 @@ def quantize(
             passes=passes,
             checkpoint=checkpoint,
         )
+        for step in pipeline:
+            if isinstance(step, Transform) and isinstance(model, nn.Module):
+                step.users_model = model
         return pipeline.apply(capture_for(model, example_inputs, batches, module_types(rules), trainable))
 
 

@@ -73,22 +73,23 @@ class Pass:
             if example_inputs is not None:
                 give_example(model, Call.of(example_inputs))
             result = self.apply(model)
-            self.update_shapes(result)
+            self.tidy_up_after(result)
             generate_postponed_code(result)
             return result
 
-    def update_shapes(self, model: Captured) -> None:
-        """Make the shapes of the nodes right again, after this pass has run on `model`."""
-        if not self._may_leave_stale_shapes():
+    def tidy_up_after(self, model: Captured) -> None:
+        """Make the mode of the modules and the shapes of the nodes right again, after this pass has run on `model`."""
+        if not self._is_users():
             annotate_new_nodes(model)
             return
+        model.eval()  # A module that the pass has made, such as a Dropout or a BatchNorm, begins in train mode.
         try:
             annotate_again(model)
         except Exception as error:
             if not info_of(model).is_made_up:  # A model may well refuse the invented example of a pickle.
                 raise PassError(f"{self} failed: its result does not run on the example: {summary(error)}") from error
 
-    def _may_leave_stale_shapes(self) -> bool:
+    def _is_users(self) -> bool:
         """The built-in passes tend the shapes of what they change, which spares `quantize` a run for each pass."""
         return not type(self).__module__.startswith("fxquant.")
 
@@ -153,7 +154,7 @@ class _Function(Pass):
             result.run(*bind(model, model.example.copy()).values())
         return None
 
-    def _may_leave_stale_shapes(self) -> bool:
+    def _is_users(self) -> bool:
         return True
 
     @property

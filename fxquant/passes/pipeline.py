@@ -78,7 +78,7 @@ class Pipeline(Pass):
         else:
             model = step.apply(model)
         self.timings.append((repr(step), time.perf_counter() - started))
-        step.update_shapes(model)
+        step.tidy_up_after(model)
         if before is not None:
             print(f"{step.name}: {diff(before, model)}")
         return model

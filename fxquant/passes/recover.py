@@ -3,16 +3,23 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
 from fxquant.accuracy.teacher import why_outputs_differ_in_form
 from fxquant.accuracy.tying import tie
 from fxquant.distillation.recovery import recover
 from fxquant.errors import ConfigError, PassError
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
+from fxquant.passes.additions import absorb_additions
 from fxquant.passes.base import Pass
 from fxquant.passes.distill import Distill
 from fxquant.passes.pipeline import Pipeline
 from fxquant.running.batches import Batches
+
+_SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Transform(Pipeline):
@@ -20,6 +27,9 @@ class Transform(Pipeline):
 
     The outputs must keep their structure and their shapes, or they could not be compared with the model's.
     """
+
+    users_model: nn.Module | None = None
+    """The module that the graph was captured from. An edit of it would change the teacher, and miss the student."""
 
     def __init__(self, *passes: Pass | Callable[[Any], Any]) -> None:
         super().__init__(*passes)
@@ -31,15 +41,38 @@ class Transform(Pipeline):
     def apply(self, model: Captured) -> Captured:
         example = model.example
         if example is None:
-            return super().apply(model)
+            return self._transformed(model)
         before = example.dry_run(model)
-        model = super().apply(model)
+        model = self._transformed(model)
         if problem := why_outputs_differ_in_form(before, example.dry_run(model)):
             raise PassError(f"after {self}, the model gives {problem}; only the values of its outputs may change")
         return model
 
+    def _transformed(self, model: Captured) -> Captured:
+        before = _summary_of(self.users_model)
+        model = super().apply(model)
+        absorb_additions(model)
+        after = _summary_of(self.users_model)
+        if changed := [name for name in before | after if before.get(name) != after.get(name)]:
+            raise PassError(
+                f"{self} changed `{changed[0]}` of your model, which is the teacher. A pass must edit the graph that "
+                "it is given, as in `graph.get_submodule(name)`. Build or load the model again"
+            )
+        return model
+
     def __repr__(self) -> str:
         return f"Transform({', '.join(map(repr, self.passes))})"
+
+
+def _summary_of(model: nn.Module | None) -> dict[str, object]:
+    """By name, something cheap that changes when a module is replaced or a parameter is edited."""
+    if model is None:
+        return {}
+    summary: dict[str, object] = {name: type(module) for name, module in model.named_modules()}
+    for name, x in model.named_parameters():
+        if not is_lazy(x) and not x.is_meta and x.dtype in _SUMMABLE:
+            summary[name] = x.shape, str(x.detach().sum().item())  # As text, NaN equals itself.
+    return summary
 
 
 class Tie(Pass):
