@@ -1,5 +1,6 @@
 """`blocks`: hands a student to a training loop of the user's own, one block at a time."""
 
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -69,6 +70,12 @@ def blocks(
     own = require_student(student)
     if problem := why_uncalibrated(own):
         raise ModelError(f"blocks needs a calibrated student, but {problem}")
+    if not any(parameter.requires_grad for parameter in own.parameters()):
+        warnings.warn(
+            "no parameter of the student requires a gradient, so `backward` will fail. What is frozen in the model is "
+            "frozen in its student: call model.requires_grad_() before quantize",
+            stacklevel=2,
+        )
     return _blocks(model, own, data, DistillOptions("thorough", blocks, memory=memory))
 
 

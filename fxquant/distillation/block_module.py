@@ -14,7 +14,7 @@ from fxquant.graph.analysis import Segment, Values
 from fxquant.graph.module import Captured, Scope, fetch
 from fxquant.graph.trees import map_tensors, tensors_in
 from fxquant.internals.torch import child_dict
-from fxquant.running.outputs import Outputs
+from fxquant.running.outputs import Outputs, kv_cache_nodes
 
 
 class BlockFunction:
@@ -25,7 +25,7 @@ class BlockFunction:
         self._graph = graph
         self._outputs = outputs if nodes[-1].op == "output" else None
         self._segment = Segment(nodes, outputs.nodes)
-        self._compared = [node.name for node in sorted(after_layers(block.ops))]
+        self._compared = [node.name for node in sorted(after_layers(block.ops) - kv_cache_nodes(graph))]
 
         read = {source for node in nodes for source in node.all_input_nodes}
         if self._outputs:

@@ -12,6 +12,7 @@ from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops, ops
 from fxquant.nn import QuantLayer
 from fxquant.patterns import Pattern, Rule, find_matches
+from fxquant.running.outputs import kv_cache_nodes
 from fxquant.running.ties import tied_nodes
 
 # Layers that train together can make up for each other's errors, but a long block is slow and overfits little data.
@@ -103,7 +104,8 @@ def find_narrow_blocks(graph: Captured, chosen: dict[fx.Node, int]) -> list[list
     That is before the norm of a transformer's attention or MLP. Each block then maps one hidden state to the next.
     """
     found, tied = ops(graph), tied_nodes(graph)
-    crossing = _crossing(found, after_layers(found) | _before_first_layers(found))
+    # A KV cache is alive until the graph returns, and would join all the blocks.
+    crossing = _crossing(found, (after_layers(found) | _before_first_layers(found)) - kv_cache_nodes(graph))
     usual_cuts = {block[0].node for block in find_blocks(graph, chosen)}
     cuts = [0]
     layers = 0

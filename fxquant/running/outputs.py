@@ -116,6 +116,18 @@ def returned_nodes(graph: Captured) -> dict[str, fx.Node]:
     return below(graph.graph.output_node().args[0], "output")
 
 
+def kv_cache_nodes(graph: Captured) -> set[fx.Node]:
+    """The nodes whose values the graph returns as its KV cache."""
+    found: set[fx.Node] = set()
+    for op in ops(graph):
+        if isinstance(op.module, Assemble):
+            (result,) = op.module.template
+            answer = named_tensors(without_caches(result), "output")
+            pairs = zip(named_tensors(result, "output"), op.node.args, strict=False)
+            found.update(node for name, node in pairs if name not in answer and isinstance(node, fx.Node))
+    return found
+
+
 def _has_layers(op: Op) -> bool:
     return op.module is not None and any(isinstance(inner, QuantLayer) for inner in op.module.modules())
 

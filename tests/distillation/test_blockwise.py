@@ -113,8 +113,9 @@ def test_in_float_each_block_turns_its_inputs_into_its_targets(build, data, chos
     assert held >= {module for module in student.modules() if isinstance(module, fq.nn.QuantLayer)}
 
 
-def test_a_transformers_blocks_map_one_hidden_state_to_the_next():
-    model, data = llama(tie_word_embeddings=False), token_batches(1, use_cache=False)
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_a_transformers_blocks_map_one_hidden_state_to_the_next(use_cache):
+    model, data = llama(tie_word_embeddings=False), token_batches(1, use_cache=use_cache)
     student = fq.quantize(model, data[0], None, "w8g16")
     _, mlp, head = found = list(fq.blocks(model, student, data))
     assert [block.name for block in found] == ["model.layers.0.self_attn", "model.layers.0.mlp", "lm_head"]
@@ -123,6 +124,12 @@ def test_a_transformers_blocks_map_one_hidden_state_to_the_next():
     for block in found:
         inputs, target = block.batches[0]
         torch.testing.assert_close(block.module(inputs), target, rtol=0.2, atol=0.2)
+
+
+def test_a_student_with_nothing_to_train_gets_a_warning(subject):
+    model, student, data = copy.deepcopy(subject)
+    with pytest.warns(UserWarning, match="no parameter of the student requires a gradient"):
+        fq.blocks(model, student.requires_grad_(False), data)
 
 
 def test_bad_arguments_are_named(subject):
