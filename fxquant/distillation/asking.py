@@ -64,6 +64,8 @@ def loss_at(loss: Loss, step: int, steps: int, block: str) -> Loss:
 def asked_by_loss(loss: Loss) -> list[str]:
     if isinstance(loss, _BoundLoss):
         return loss.asked
+    if isinstance(loss, type) and issubclass(loss, nn.Module):
+        raise ConfigError(f"loss is the class {loss.__name__}; pass an instance, as in `loss={loss.__name__}()`")
     return asked_by("loss", loss, ("student_output", "teacher_output"), ("step", "steps", "block"))
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, MultiplicativeLR
+from torch.optim.lr_scheduler import LRScheduler, MultiplicativeLR, ReduceLROnPlateau
 
 from fxquant.distillation.asking import asked_by_optimizer
 from fxquant.errors import ConfigError
@@ -43,6 +43,7 @@ class Descent:
         self._tensors, self._ranks = tensors, ranks
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         self._needs_closure = closure is not None and closure.default is closure.empty
+        self._latest_value = torch.zeros(())
 
     @staticmethod
     def of(make_optimizer: MakeOptimizer, trained: list[Trained], steps: int, block: str, ranks: Ranks) -> "Descent":
@@ -64,7 +65,9 @@ class Descent:
         else:
             self._backward(objective)
             self.optimizer.step()
-        if self._scheduler is not None:
+        if isinstance(self._scheduler, ReduceLROnPlateau):
+            self._scheduler.step(self._ranks.total(float(self._latest_value)))
+        elif self._scheduler is not None:
             self._scheduler.step()
         self._drop_gradients()
 
@@ -79,7 +82,8 @@ class Descent:
                 if tensor.grad is None:
                     tensor.grad = torch.zeros_like(tensor)
                 self._ranks.add_up(tensor.grad)
-        return value.detach()
+        self._latest_value = value.detach()
+        return self._latest_value
 
     def _drop_gradients(self) -> None:
         for tensor in self._tensors:

@@ -209,6 +209,7 @@ def broken(**methods):
         ({"optimizer": torch.optim.SGD([torch.zeros(1)])}, "takes a function that makes an optimizer"),
         ({"optimizer": lambda parameters: None}, "must return a torch optimizer"),
         ({"optimizer": lambda parameters: torch.optim.SGD([torch.zeros(1)])}, "other tensors"),
+        ({"loss": nn.MSELoss}, "pass an instance"),
         ({"loss": lambda ours, theirs, epoch: 0}, "may also name .*'epoch'"),
         ({"loss": lambda ours, theirs: (ours - theirs).abs()}, "one number"),
     ],
@@ -216,6 +217,18 @@ def broken(**methods):
 def test_a_bad_method_is_named(options, message):
     with pytest.raises(fq.Error, match=message):
         trained(steps=1, **options)
+
+
+def test_a_scheduler_that_waits_for_a_plateau_gets_the_loss():
+    schedulers = []
+
+    def on_plateau(parameters):
+        optimizer = torch.optim.Adam(parameters, 1e-3)
+        schedulers.append(torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer))
+        return optimizer, schedulers[-1]
+
+    trained(optimizer=on_plateau)
+    assert schedulers[-1].last_epoch == 3 and 0 < schedulers[-1].best < 100
 
 
 def test_a_method_of_training_is_refused_where_nothing_trains():
