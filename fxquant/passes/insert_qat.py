@@ -72,7 +72,7 @@ class InsertQAT(Pass):
         precisions.update({op.name: self.precision.at_least(8) for op in end_layers(model, lambda op: op.is_layer)})
         precisions.update(chosen)
         is_default = self.precision.is_named and self.precision == Precision.of("w8a8")
-        keeps_zeros = any(is_pruned(op.module.weight) for op in layers)
+        keeps_zeros = any(is_pruned(op.module.weight) for op in layers if op.module is not None)
 
         @rule(layer_group.pattern)
         def quantize_layer(layer: Op, norm: Op | None, act: Op | None) -> Replace | Skip:
