@@ -16,8 +16,7 @@ from fxquant.targets import Target, target_of
 
 _ON_INTEGERS = 0.3  # On a CPU, an 8-bit product is three to four times as fast as a float one.
 _PER_WEIGHT_BYTE = 2.5  # A core reads a byte from memory in the time of a few multiply-adds.
-_PER_ACTIVATION = 12.0  # At any width, an activation is scaled, converted, and passed through the ops between layers.
-_PER_ACTIVATION_BYTE = 1.5  # Activations mostly stay in the cache.
+_PER_ACTIVATION_BYTE = 4.0  # An activation is also written, converted, and passed through the ops between the layers.
 _FLOAT_BYTES = 4
 _SHARE_LOOKED_UP = 0.1  # A call reads only some of an embedding's rows.
 
@@ -36,10 +35,10 @@ def layer_time(layer: Op, precision: Precision, target: Target) -> float:
         activation_bytes = _FLOAT_BYTES
     else:
         products *= _ON_INTEGERS * math.ceil(weight_bytes) * (math.ceil(activation_bytes) if scheme else 1)
-    moving = (inputs + outputs) * (_PER_ACTIVATION + _PER_ACTIVATION_BYTE * activation_bytes)
+    moved = (inputs + outputs) * activation_bytes
     if scheme and scheme.dynamic:
-        moving += inputs * _PER_ACTIVATION_BYTE  # Finding the scales takes one more pass over the input.
-    return products + _PER_WEIGHT_BYTE * weights * weight_bytes + moving
+        moved += inputs  # Finding the scales takes one more pass over the input.
+    return products + _PER_WEIGHT_BYTE * weights * weight_bytes + _PER_ACTIVATION_BYTE * moved
 
 
 def stored_time(student: Captured, name: str, in_float: bool) -> float:
