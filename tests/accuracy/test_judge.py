@@ -385,5 +385,5 @@ def test_options_that_would_do_nothing_are_refused():
         fq.quantize(model, ids, ids, overrides={nn.Embedding: "w4g16"})
     student = fq.quantize(model, ids, ids, overrides={"*": "w4a8"})
     for option in ({"steps": 5}, {"augment": torch.clone}):
-        with pytest.raises(fq.ConfigError, match="need effort='thorough'"):
+        with pytest.raises(fq.ConfigError, match="needs effort='thorough'"):
             fq.distill(model, student, ids, "fast", **option)

@@ -40,26 +40,45 @@ def pad_depth_apart(graph: ir.Graph) -> None:
 
 
 def shield_pointwise_weights(graph: ir.Graph) -> None:
-    """OpenVINO crashes where it turns a 1x1 conv with scaled codes behind a Transpose into a matrix product.
-
-    The maximum of the weights and themselves changes no value, and hides that they are scaled codes.
-    """
+    """OpenVINO crashes where it turns a 1x1 conv with scaled codes behind a Transpose into a matrix product."""
     for node in list(graph):
         if node.op_type != "Conv" or set(node.attributes.get_ints("kernel_shape") or ()) != {1}:
             continue
-        weights = node.inputs[1]
-        source = producer_of(weights)
+        source = producer_of(node.inputs[1])
         if source and source.op_type == "Mul":
-            shield = ir.node("Max", [weights, weights])
-            node.prepend(shield)
-            node.replace_input_with(1, shield.outputs[0])
+            _shield(node, 1)
+
+
+def shield_scaled_pixels(graph: ir.Graph) -> None:
+    """With a dynamic batch, OpenVINO's conv is wrong on a single pixel if a quantizer with channel factors is fused.
+
+    The first conv of a squeeze-excite block is such a conv.
+    """
+    for node in list(graph):
+        source = producer_of(node.inputs[0]) if node.op_type == "QuantizeLinear" else None
+        if source and source.op_type == "Mul" and _is_one_pixel(source.outputs[0]):
+            _shield(source, 0)
+
+
+def _is_one_pixel(value: ir.Value) -> bool:
+    sizes = () if value.shape is None else value.shape[2:]
+    return set(sizes) == {1}
+
+
+def _shield(node: ir.Node, position: int) -> None:
+    """The maximum of an input and itself changes no value, and hides from OpenVINO where that input comes from."""
+    shield = ir.node("Max", [node.inputs[position]] * 2)
+    node.prepend(shield)
+    node.replace_input_with(position, shield.outputs[0])
 
 
 class OpenVINO(OnnxReader):
     package = "openvino"
     extra = "openvino"
     runs_at_real_speed = True
-    dialect = Dialect(tunings=(pad_depth_apart, shield_pointwise_weights), has_microscaling_types=True)
+    dialect = Dialect(
+        tunings=(pad_depth_apart, shield_pointwise_weights, shield_scaled_pixels), has_microscaling_types=True
+    )
 
     def require_package(self) -> None:
         """The file is standard ONNX, so ONNX Runtime's check can stand alone."""
