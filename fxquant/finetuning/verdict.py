@@ -74,4 +74,7 @@ def by_held_out(
         if count < _ENOUGH_FOR_ACCURACY:
             # A few labels can lower the loss just by making the student surer of itself. The model is a steadier guide.
             is_better &= from_teacher.rise <= from_teacher.error or accuracy.rise > accuracy.error
+        else:
+            # A student that starts near the model must move away from it to gain accuracy, which can raise the loss.
+            is_better |= accuracy.rise > accuracy.error and math.isfinite(loss.after)
     return Verdict(is_better, figures)

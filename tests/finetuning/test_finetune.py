@@ -16,9 +16,10 @@ from torch.nn.utils import prune
 from torch.utils.data import DataLoader, TensorDataset
 
 import fxquant as fq
-from fxquant.finetuning.data import Reader
+from fxquant.finetuning.data import Chunk, Reader
 from fxquant.finetuning.objective import Objective
 from fxquant.finetuning.training import Training
+from fxquant.finetuning.verdict import by_held_out
 from fxquant.graph.copying import clone
 from fxquant.running.ranks import Ranks
 
@@ -63,6 +64,10 @@ def codes(student, name):
 
 def cross_entropy(outputs, batch):
     return F.cross_entropy(outputs, batch[1])
+
+
+def always(logits):
+    return Net(lambda self, x: logits)
 
 
 def any_result(student):
@@ -176,6 +181,17 @@ def test_a_worse_student_is_not_returned():
         with pytest.warns(fq.AccuracyWarning, match="returned as it was"):
             result = fq.finetune(model, student, in_batches(x[:128], y[:128]), 6, **options)
         assert is_same(result, student) and result is not student
+
+
+@pytest.mark.parametrize(("right_before", "is_kept"), [(70, True), (100, False)])
+def test_many_labels_can_keep_a_student_that_moved_away_from_the_model(right_before, is_kept):
+    labels = torch.zeros(100, dtype=torch.long)
+    answers = torch.where(torch.arange(100)[:, None] < right_before, 1, -1) * torch.tensor([0.1, -0.1])
+    model, student, *_ = task()
+    objective = Objective(always(answers), student, Reader(model, student), None)
+    chunks = [Chunk((torch.zeros(100, 2, 4, 4), labels), 100)] * 10
+    sure = always(torch.tensor([9.0, -9.0]).expand(100, 2))
+    assert by_held_out(objective.teacher, sure, chunks, objective, Ranks()).is_better == is_kept
 
 
 def test_batches_of_one_class_each_leave_the_statistics_frozen():
