@@ -127,20 +127,24 @@ class ScoredEvaluate:
 
     @staticmethod
     def on(model: nn.Module, evaluate: Evaluate, ranks: Ranks) -> "ScoredEvaluate":
-        """An `evaluate` that runs the user's model in place of its argument would pass every student."""
-        of_model, of_argument = _Witness(), _Witness()
-
-        def watched(argument: nn.Module) -> float:
-            with of_model.watching(model), of_argument.watching(argument):
-                return evaluate(argument)
-
-        result = float_score(watched, model, ranks)
-        if of_model.has_run and not of_argument.has_run:
-            raise ConfigError("evaluate ran your model itself, and not the model that it was given as its argument")
-        return ScoredEvaluate(evaluate, result)
+        return ScoredEvaluate(evaluate, float_score(watched(evaluate, model, "model"), model, ranks))
 
     def __call__(self, model: nn.Module) -> float:
         return self.evaluate(model)
+
+
+def watched(evaluate: Evaluate, original: nn.Module, name: str) -> Evaluate:
+    """An `evaluate` that runs the user's `original` in place of its argument would pass every student."""
+
+    def checked(argument: nn.Module) -> float:
+        of_original, of_argument = _Witness(), _Witness()
+        with of_original.watching(original), of_argument.watching(argument):
+            result = evaluate(argument)
+        if of_original.has_run and not of_argument.has_run:
+            raise ConfigError(f"evaluate ran your {name} itself, and not the {name} that it was given as its argument")
+        return result
+
+    return checked
 
 
 class _Witness:

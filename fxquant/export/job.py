@@ -15,7 +15,7 @@ from fxquant.export.graph_lowering import lower
 from fxquant.export.interface import FreeDims, Interface, Sizes, checked_names, is_in_order, output_names_of
 from fxquant.export.intermediates import IntermediateOutputs
 from fxquant.export.lowering import Primitives
-from fxquant.export.messages import quiet, warn
+from fxquant.export.messages import quiet
 from fxquant.export.own_grids import fix_own_grids
 from fxquant.export.refusals import refusal
 from fxquant.export.sizes import awkward_sizes, smallest_sizes
@@ -31,6 +31,7 @@ from fxquant.graph.state import rounding_once, unwrap
 from fxquant.graph.trees import map_tensors, tensors_in, with_tensors
 from fxquant.nn.quantizers import why_uncalibrated
 from fxquant.tracing.caches import forget_caches
+from fxquant.tracing.source_lines import warn
 
 Run = Callable[[list[Tensor]], Any]
 """A loaded file. It takes the inputs as a flat list, and returns the outputs in order."""

@@ -4,11 +4,8 @@ import contextlib
 import gc
 import io
 import logging
-import sys
 import warnings
 from collections.abc import Iterator
-
-from fxquant.tracing.source_lines import is_users
 
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 """torch's exporters make millions of small objects, and each collection would visit all of torch's objects too."""
@@ -28,13 +25,3 @@ def quiet() -> Iterator[None]:
     finally:
         logging.disable(level)
         gc.set_threshold(*thresholds)
-
-
-def warn(message: str) -> None:
-    """The warning points at the user's call, however deep in a runtime it arises."""
-    frame = sys._getframe()
-    level = 1
-    while frame.f_back and not is_users(frame.f_code.co_filename):
-        frame = frame.f_back
-        level += 1
-    warnings.warn(message, stacklevel=level)

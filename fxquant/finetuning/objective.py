@@ -1,6 +1,5 @@
 """The loss that a student trains on: the user's own, or else the labels' and the teacher's."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,11 +12,13 @@ from fxquant.algorithms.kinds import CLASSES, Kind
 from fxquant.algorithms.metrics import squared_error
 from fxquant.errors import AccuracyWarning, ConfigError, DataError, ModelError
 from fxquant.finetuning.data import Reader
+from fxquant.finetuning.numbering import NumberingCheck
 from fxquant.graph.calls import Call
 from fxquant.graph.layers import widened
 from fxquant.graph.module import Captured, first_float
 from fxquant.graph.trees import describe, map_tensors, named_tensors, without_caches
 from fxquant.running.outputs import stored_kind
+from fxquant.tracing.source_lines import warn
 
 TaskLoss = Callable[[Any, Any], Tensor]
 """It takes what the student returns, and the batch as the data gave it."""
@@ -53,10 +54,12 @@ class Objective:
         self.device = first_float(student).device
         self.is_causal = any(map(is_causal, teacher.modules()))
         self._has_warned = False
+        self._numbering = NumberingCheck()
 
     def lesson(self, batch: Any, index: int = 0) -> Lesson:
         call = self.reader(batch, index)
         if self.own:
+            _check_takes(self.own, batch)
             return Lesson(map_tensors(lambda x: x.to(self.device), batch), call, None, {})
         with torch.no_grad():
             answers = _float_outputs(call.on(self.teacher))
@@ -77,6 +80,7 @@ class Objective:
             return Terms(from_teacher, from_teacher)
 
         logits, answers, labels = _as_rows(*outputs[classified], lesson.labels)
+        self._numbering.add(answers, labels)
         counted = labels != IGNORED_LABEL
         count = counted.sum().clamp(min=1)
         from_labels = F.cross_entropy(logits, labels, reduction="sum") / count
@@ -151,7 +155,7 @@ class Objective:
         if not self._has_warned:
             self._has_warned = True
             message = f"the labels {reason}, so the student learns from the model alone. To use them, give loss="
-            warnings.warn(message, AccuracyWarning, stacklevel=2)
+            warn(message, AccuracyWarning)
 
 
 def is_causal(model: Any) -> bool:
@@ -167,7 +171,21 @@ def _float_outputs(result: Any) -> dict[str, Tensor]:
     return {name: x for name, x in outputs.items() if x.is_floating_point() and name != "output.loss"}
 
 
+def _check_takes(loss: TaskLoss, batch: Any) -> None:
+    """torch's own losses take a target, which a batch is only if it is one tensor, as for an autoencoder."""
+    if not isinstance(batch, Tensor) and str(getattr(loss, "__module__", "")).startswith(("torch.nn.", "torch._C")):
+        raise ConfigError(
+            f"loss(outputs, batch) gets the whole batch, which is {describe(batch)}, but torch's losses take a target. "
+            "Pick that out, as in loss=lambda outputs, batch: criterion(outputs, batch[1])"
+        )
+
+
 def _checked(loss: Any) -> Tensor:
+    if loss is None:
+        raise ConfigError(
+            "loss(outputs, batch) must return a tensor of one number, not None. A student has no `outputs.loss` unless "
+            "its example had labels, so compute the loss from the logits, or leave out loss="
+        )
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise ConfigError(f"loss(outputs, batch) must return a tensor of one number, not {describe(loss)}")
     return loss.reshape(())

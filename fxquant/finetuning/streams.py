@@ -7,12 +7,12 @@ those keys only ever falls, so no sample that has been trained on can be held ou
 import heapq
 import itertools
 import random
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from fxquant.errors import AccuracyWarning, DataError
 from fxquant.finetuning.data import (
@@ -28,6 +28,7 @@ from fxquant.finetuning.data import (
 from fxquant.finetuning.samples import in_batches, joined, keys_of, picked, sample_count
 from fxquant.graph.trees import fingerprint, map_tensors, tensors_in
 from fxquant.running.ranks import Ranks
+from fxquant.tracing.source_lines import warn
 
 _BATCH = 64  # A lone tensor or dict of all the samples is cut into batches of this size.
 _MOST_BYTES = 1 << 30  # The held-out samples may take so much memory, and so may the copy of a one-shot iterator.
@@ -57,7 +58,12 @@ class StreamedData:
         """A heap, with the largest held-out key first."""
 
         source = self._numbered(self._shuffled(data) if is_list else self._repeated(data))
-        ahead, keys = self._read_ahead(source)
+        try:
+            ahead, keys = self._read_ahead(source)
+        except DataError as error:
+            if advice := _how_to_batch(data):
+                raise DataError(f"{error}. {advice}") from None
+            raise
         require_batches(bool(ahead), ranks)
         everyones = ranks.gather(keys)
         self._source: Iterator[tuple[int, Any]] = itertools.chain(ahead, source)
@@ -179,7 +185,7 @@ class StreamedData:
         if is_one_shot:
             if len(kept) < count:
                 message = f"the iterator has ended, and only its first {len(kept)} batches were kept to train on again"
-                warnings.warn(f"{message}; give a DataLoader or a list", AccuracyWarning, stacklevel=2)
+                warn(f"{message}; give a DataLoader or a list", AccuracyWarning)
             yield from self._shuffled(kept)
             return
         while count:
@@ -195,6 +201,16 @@ class StreamedData:
             return [samples]
         order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
         return [picked(samples, count, places.tolist()) for places in order.tensor_split(-(-count // _BATCH))]
+
+
+def _how_to_batch(data: Any) -> str | None:
+    """Advice for data that could not be read, and looks like samples that were never put in batches."""
+    if isinstance(data, Dataset):
+        return "If this Dataset gives single samples, pass DataLoader(dataset, batch_size=64, shuffle=True)"
+    is_pair = isinstance(data, list | tuple) and len(data) == 2 and all(isinstance(x, Tensor) for x in data)
+    if is_pair and data[0].shape != data[1].shape and data[0].shape[:1] == data[1].shape[:1]:
+        return "If these are all the inputs and all the labels, pass DataLoader(TensorDataset(x, y), 64, shuffle=True)"
+    return None
 
 
 def _own_copy(batch: Any) -> Any:

@@ -45,7 +45,10 @@ class Change(NamedTuple):
 
 
 def by_score(before: float, after: float) -> Verdict:
-    return Verdict(math.isfinite(after) and after >= before, f"`evaluate` went from {before:.6g} to {after:.6g}")
+    figures = f"`evaluate` went from {before:.6g} to {after:.6g}"
+    if 0 <= after < before:
+        figures += ". If lower is better, as for a loss, return its negative"
+    return Verdict(math.isfinite(after) and after >= before, figures)
 
 
 def by_held_out(
@@ -71,10 +74,11 @@ def by_held_out(
     if accuracy and from_teacher:
         figures += f" and the accuracy from {accuracy.before:.1%} to {accuracy.after:.1%}"
         is_better &= accuracy.rise >= -accuracy.error
-        if count < _ENOUGH_FOR_ACCURACY:
-            # A few labels can lower the loss just by making the student surer of itself. The model is a steadier guide.
-            is_better &= from_teacher.rise <= from_teacher.error or accuracy.rise > accuracy.error
-        else:
+        if count >= _ENOUGH_FOR_ACCURACY:
             # A student that starts near the model must move away from it to gain accuracy, which can raise the loss.
             is_better |= accuracy.rise > accuracy.error and math.isfinite(loss.after)
+        elif is_better and from_teacher.rise > from_teacher.error and accuracy.rise <= accuracy.error:
+            # A few labels can lower the loss just by making the student surer of itself. The model is a steadier guide.
+            is_better = False
+            figures += ", but the student moved away from the model, and so few labels cannot justify that"
     return Verdict(is_better, figures)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxquant.accuracy.scoring import Evaluate, score
+from fxquant.accuracy.scoring import Evaluate, score, watched
 from fxquant.errors import AccuracyWarning, ConfigError, ModelError
 from fxquant.finetuning.checkpoint import Checkpoint
 from fxquant.finetuning.data import Reader, TrainingData
@@ -68,7 +68,7 @@ def finetune(
             source = IndexedData(data, steps, evaluate is None, ranks)
         else:
             source = StreamedData(data, objective.reader, steps, evaluate is None, ranks)
-        before = score(evaluate, given, ranks) if evaluate else 0.0
+        before = score(watched(evaluate, student, "student"), given, ranks) if evaluate else 0.0
         if math.isnan(before):
             raise ConfigError("evaluate(student) gave NaN before any training, so it cannot judge the result")
 

@@ -5,7 +5,6 @@
 
 import math
 import numbers
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -38,6 +37,7 @@ from fxquant.passes.place import FitTarget
 from fxquant.placement import place_again
 from fxquant.running.batches import Batches
 from fxquant.targets import target_of
+from fxquant.tracing.source_lines import warn
 
 MinSnr = float | Literal["auto"] | None
 
@@ -90,7 +90,7 @@ class Repair(Pass):
             fitter = _Fitter(self.data, self.estimator, self.distill.against(self.original))
             student, warning = Repairer(self.policy, fitter, self.data, self.original).run(model)
         if warning:
-            warnings.warn("\n".join(warning), AccuracyWarning, stacklevel=2)
+            warn("\n".join(warning), AccuracyWarning)
         return student
 
     def __repr__(self) -> str:

@@ -5,6 +5,7 @@ import functools
 import itertools
 import linecache
 import sys
+import warnings
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -27,6 +28,16 @@ def users_frame(start: FrameType | None = None) -> FrameType:
     while frame.f_back and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """The warning points at the user's call, however deep in fxquant or torch it arises."""
+    frame = sys._getframe()
+    level = 1
+    while frame.f_back and not is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def source_line(filename: str, number: int | None) -> str:

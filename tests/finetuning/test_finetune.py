@@ -178,9 +178,10 @@ def test_a_worse_student_is_not_returned():
 
     figures = iter([1.0, 0.99])
     for options in ({"loss": misleading}, {"loss": ruinous}, {"evaluate": lambda _: next(figures)}):
-        with pytest.warns(fq.AccuracyWarning, match="returned as it was"):
+        with pytest.warns(fq.AccuracyWarning, match="returned as it was") as caught:
             result = fq.finetune(model, student, in_batches(x[:128], y[:128]), 6, **options)
         assert is_same(result, student) and result is not student
+        assert ("return its negative" in str(caught[-1].message)) == ("evaluate" in options)
 
 
 @pytest.mark.parametrize(("right_before", "is_kept"), [(70, True), (100, False)])
@@ -310,6 +311,12 @@ def test_a_checkpoint_of_other_data_or_a_damaged_one_is_not_used(tmp_path, caplo
         (lambda x, y: {"loss": lambda outputs, batch: outputs}, "one number"),
         (lambda x, y: {"loss": lambda outputs, batch: outputs.detach().sum()}, "no gradient"),
         (lambda x, y: {"evaluate": lambda student: None}, "one number"),
+        (lambda x, y: {"evaluate": lambda _: task()[1](x).mean()}, "ran your student itself"),
+        (lambda x, y: {"data": in_batches(x, y), "loss": nn.CrossEntropyLoss()}, "whole batch"),
+        (lambda x, y: {"data": in_batches(x, y), "loss": F.cross_entropy}, "whole batch"),
+        (lambda x, y: {"loss": lambda outputs, batch: None}, "outputs.loss"),
+        (lambda x, y: {"data": (x, y)}, "TensorDataset"),
+        (lambda x, y: {"data": TensorDataset(x, y)}, "single samples"),
     ],
 )
 def test_bad_input_is_named(change, message):
@@ -320,8 +327,27 @@ def test_bad_input_is_named(change, message):
 
 def test_labels_that_are_not_used_are_named():
     model, student, x, y = task()
-    with pytest.warns(fq.AccuracyWarning, match="give loss="):
+    with pytest.warns(fq.AccuracyWarning, match="give loss=") as caught:
         fq.finetune(model, student, in_batches(x, y.float()), 1, evaluate=any_result)
+    assert caught[0].filename == __file__
+
+
+def test_labels_in_another_numbering_are_named_and_noisy_ones_are_not(recwarn):
+    model, student, x, y = task()
+    for labels in (y, y.roll(1)):
+        fq.finetune(model, student, in_batches(x, labels), 2, evaluate=any_result)
+    assert not recwarn
+    with pytest.warns(fq.AccuracyWarning, match="number the classes otherwise"):
+        fq.finetune(model, student, in_batches(x, (y + 1) % 4), 2, evaluate=any_result)
+
+
+def test_an_evaluate_may_report_on_its_argument_against_the_model():
+    model, student, x, _ = task()
+
+    def by_report(candidate):
+        return 0 * fq.report(model, candidate, x[:8]).outputs[0].snr_db
+
+    fq.finetune(model, student, x[:32], 1, evaluate=by_report)
 
 
 def test_param_groups_hold_each_parameter_once_and_train_a_student():

@@ -14,12 +14,12 @@ from fxquant.errors import ExportError
 from fxquant.export.checking import Draft
 from fxquant.export.faults import naming_the_op
 from fxquant.export.job import ExportJob
-from fxquant.export.messages import warn
 from fxquant.export.onnx.saving import save, staged_model
 from fxquant.export.onnx.writing import Attempt, Dialect, WrittenModel, build
 from fxquant.export.refusals import NO_SUCH_OPERATOR, TiedToSizes, places_in, users_line
 from fxquant.export.runtime import InputShapes, Runtime
 from fxquant.integrations.torchvision.detectors import has_detector
+from fxquant.tracing.source_lines import warn
 
 _THROUGH_EXPORT = (Attempt(), Attempt(may_round_float_inputs=False))
 _THROUGH_OLDER_EXPORTER = (

@@ -7,7 +7,6 @@ from torch import nn
 
 from fxquant.export import Draft
 from fxquant.export.job import Run
-from fxquant.export.messages import warn
 from fxquant.export.onnx.reader import OnnxReader
 from fxquant.export.onnx.writing import Dialect
 from fxquant.formats import PairLimit
@@ -18,6 +17,7 @@ from fxquant.runtimes.onnxruntime.products import CpuKernels
 from fxquant.runtimes.onnxruntime.tuning import CPU_TUNINGS
 from fxquant.targets import target_of
 from fxquant.targets.kernel import X86_PAIR_LIMIT
+from fxquant.tracing.source_lines import warn
 
 
 def _rounds_float_input(node: ir.Node) -> bool:
