@@ -88,3 +88,13 @@ def test_format_1_names_what_it_needs_and_notices_damage_and_other_code(tmp_path
     model[2] = torch.nn.MaxPool2d(4)
     with pytest.raises(fq.CheckpointError, match="it gives an error"):
         fq.load(model, images(2, 0), path)
+
+
+def test_a_pruned_model_of_format_1_keeps_the_codes_that_its_solver_filled_in():
+    """Today's students keep a model's zeros, and loading format 1 builds the student with today's layers."""
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU(), torch.nn.Linear(16, 4)).eval()
+    model[0].weight.data[:, ::2] = 0
+    stored = load_file(STORED / "pruned/answers.safetensors")
+    student = fq.load(model, stored["inputs"], STORED / "pruned/format1.safetensors")
+    assert student.get_submodule("0").integers(None).codes[:, ::2].any()
+    torch.testing.assert_close(student(stored["inputs"]), stored["answers"])

@@ -48,6 +48,7 @@ def rebuild(
     pipeline = Pipeline(*filter(None, map(known.step, description["passes"])))
     known.require_all()
     student = pipeline.apply(_capture(description, tensors, model, example))
+    _forget_zeros(student)
     _restore(student, description, tensors, known)
     if not target_of(student).kernels["conv"][0].pairs_span_positions:
         _keep_pairs_within_positions(student)
@@ -70,6 +71,13 @@ def _capture(description: dict[str, Any], tensors: dict[str, Tensor], model: nn.
     groups = sorted({name.rpartition("/")[0] for name in tensors if name.startswith("seen/")})
     seen = [_like(example, _numbered(tensors, group)) for group in groups]
     return capture_with(_KeepCaches(description["trainable"], leaves), model, example, seen)
+
+
+def _forget_zeros(student: Captured) -> None:
+    """Format 1 knew nothing of pruning, so its solvers and training have filled in the model's zeros."""
+    for module in student.modules():
+        if isinstance(module, QuantLayer) and module.pruned() is not None:
+            del module.kept_weights
 
 
 def _restore(student: Captured, description: dict[str, Any], tensors: dict[str, Tensor], known: Known) -> None:
