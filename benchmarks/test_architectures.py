@@ -6,6 +6,8 @@ import fxquant as fq
 from benchmarks import architectures, zoo
 from fxquant.passes import Distill
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", architectures.ZOO)
 def test_a_real_architecture_goes_all_the_way(name):

@@ -47,6 +47,7 @@ def on_a_device(folder):
     assert snr(on_cpu, OnnxModel(fq.export_onnx(student, x, folder / "model.onnx")), x.cpu()) > 35
 
 
+@pytest.mark.slow
 def test_a_model_that_names_a_device_without_float64_goes_all_the_way(tmp_path):
     done = subprocess.run([sys.executable, __file__, tmp_path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from stored.students import CASES, FEATURES, LATER, images, own_layers
+from stored.students import ARCHITECTURES, CASES, FEATURES, LATER, images, own_layers
 
 import fxquant as fq
 from fxquant.saving.student import FORMAT
@@ -18,6 +18,10 @@ RUNTIMES = {name: name for name in fq.targets.TARGETS} | {"orin": "tensorrt"}
 
 def label(path):
     return f"{path.parent.name}/{path.stem}"
+
+
+def as_parameter(path):
+    return pytest.param(path, id=label(path), marks=[pytest.mark.slow] if path.stem in ARCHITECTURES else [])
 
 
 def opened(path):
@@ -38,7 +42,7 @@ def test_each_format_has_its_students():
     assert latest >= {*FEATURES, *LATER}
 
 
-@pytest.mark.parametrize("path", FILES, ids=label)
+@pytest.mark.parametrize("path", [as_parameter(path) for path in FILES])
 def test_a_stored_student_gives_its_answers_saves_again_and_exports(path, tmp_path):
     student, example = opened(path), CASES[path.stem].inputs(2, 0)
     assert gives_its_answers(student, path)
