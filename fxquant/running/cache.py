@@ -16,9 +16,7 @@ from fxquant.graph.trees import map_tensors, tensors_in, with_tensors
 
 MEMORY_BUDGET = 1 << 28  # More bytes in memory mean less traffic to the disk, and a higher peak of memory.
 _PAGE = 1 << 16  # Space is reused by the page. Larger pages waste more of it, and smaller pages take more writes.
-_DEVICE_SHARE = (
-    1 / 4
-)  # A cache takes this share of a GPU's free memory. Other caches and the work itself need the rest.
+_DEVICE_SHARE = 0.25  # A cache takes this share of a GPU's free memory. Other caches and the work need the rest.
 _PLACEHOLDER = torch.empty(0)
 
 
