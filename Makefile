@@ -12,10 +12,10 @@ demo: .venv/.demo
 	$(BIN)/python examples/demo.py $(if $(IMAGES),--images "$$IMAGES")
 
 test: .venv/.dev .venv/oldest-onnxruntime
-	$(BIN)/pytest -q -n 2 -m "not slow"
+	$(BIN)/pytest -q -n 2 -m "not slow and not runtime"
 
 test-slow: .venv/.dev
-	$(BIN)/pytest -q -n 2 -m slow
+	$(BIN)/pytest -q -n 2 -m "slow or runtime"
 
 # With every dependency at its lower bound, in an environment of its own.
 test-oldest:

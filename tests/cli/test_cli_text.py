@@ -22,6 +22,8 @@ from fxquant.cli.subjects import subject_of
 from fxquant.cli.texts import read_text
 from fxquant.errors import DataError
 
+pytestmark = pytest.mark.slow
+
 TEXT = "\n".join(
     " ".join(string.ascii_letters[(line * 7 + word**2) % 52] for word in range(3 + line % 9)) for line in range(60)
 )

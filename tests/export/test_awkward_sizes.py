@@ -21,6 +21,8 @@ from fxquant.runtimes.catalog import built_in
 from fxquant.runtimes.onnxruntime import run as onnxruntime_loader
 from fxquant.testing import Network, awkward_networks, check_export
 
+pytestmark = pytest.mark.slow
+
 onnxruntime, openvino = built_in("onnxruntime"), built_in("openvino")
 SIDES = {"x": {2: "height", 3: "width"}}
 

@@ -19,6 +19,8 @@ from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.comparing import Noise
 
+pytestmark = pytest.mark.slow
+
 GREEDY = {"max_new_tokens": 5, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
 
 

@@ -21,7 +21,8 @@ def label(path):
 
 
 def as_parameter(path):
-    return pytest.param(path, id=label(path), marks=[pytest.mark.slow] if path.stem in ARCHITECTURES else [])
+    is_quick = path.parent.name in ("format1", f"format{FORMAT}") and path.stem not in ARCHITECTURES
+    return pytest.param(path, id=label(path), marks=[] if is_quick else [pytest.mark.slow])
 
 
 def opened(path):
