@@ -18,6 +18,8 @@ import fxquant as fq
 from fxquant import amct
 from fxquant.distillation.snapshot import Snapshot
 
+pytestmark = pytest.mark.slow
+
 W4 = "distill_weight_quant_config { arq_distill { dst_type: INT4 } }"
 A4 = "distill_data_quant_config { ulq_quantize { dst_type: INT4 } }"
 

@@ -21,6 +21,8 @@ from fxquant.cli.models import load_model
 from fxquant.cli.pixels import read_image
 from fxquant.files import keep, keeping, staged
 
+pytestmark = pytest.mark.slow
+
 MODEL = """
 import torch
 from torch import nn

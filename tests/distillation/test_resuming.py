@@ -20,6 +20,8 @@ from fxquant.distillation.solving import LayerProblem
 from fxquant.distillation.trainer import Trainer
 from fxquant.passes import Distill
 
+pytestmark = pytest.mark.slow
+
 
 def resumable(folder):
     torch.manual_seed(0)
@@ -53,7 +55,6 @@ def run(tmp_path):
     return lambda **options: fq.quantize(model, data[0], **{"data": data, "checkpoint": tmp_path} | options)
 
 
-@pytest.mark.slow
 def test_a_killed_distillation_goes_on_to_the_same_result(tmp_path, monkeypatch, lines):
     script = """
 import os, signal, sys, torch, test_resuming

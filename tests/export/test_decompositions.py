@@ -12,6 +12,8 @@ import fxquant as fq
 from fxquant.export.onnx import writing as writer
 from fxquant.graph.trees import tensors_in
 
+pytestmark = pytest.mark.slow
+
 LENGTH, SIZE = {"x": {1: "length"}}, {"x": {2: "height", 3: "width"}}
 
 

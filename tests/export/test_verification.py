@@ -21,6 +21,8 @@ import fxquant as fq
 from fxquant.export.onnx import saving
 from fxquant.runtimes.catalog import built_in
 
+pytestmark = pytest.mark.slow
+
 openvino = built_in("openvino")
 
 
