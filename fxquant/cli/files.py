@@ -70,7 +70,7 @@ class _RuntimeFile(Kind):
         with isolation.in_this_process():  # The command reports the file's time.
             run = self.runtime.load(path)
         if isinstance(example, dict):
-            return functools.partial(_on_tokens, run, self.runtime.input_shapes(path))
+            return functools.partial(on_tokens, run, self.runtime.input_shapes(path))
         match self.first_shape(path):
             case [1, *_]:
                 return functools.partial(_one_by_one, run)
@@ -80,7 +80,7 @@ class _RuntimeFile(Kind):
         return next(iter(self.runtime.input_shapes(path).values()), [])
 
 
-def _on_tokens(run: Run, shapes: InputShapes, **tokens: Tensor) -> list[Tensor]:
+def on_tokens(run: Run, shapes: InputShapes, **tokens: Tensor) -> list[Tensor]:
     """A file with a KV cache is given an empty cache, and only its logits are returned."""
     mask = tokens["attention_mask"]
     tokens["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)

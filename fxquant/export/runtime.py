@@ -43,6 +43,8 @@ class Runtime(ABC):
     """Whether the command writes and runs text models in this kind of file."""
     runs_at_real_speed = False
     """Whether `load` runs a file as it will be deployed, and not in an emulator, so that its time can be measured."""
+    runs_natively = True
+    """Whether `load` runs a file in the runtime itself, and not in an emulator or in another runtime."""
     raises_at_unpromised_sizes = False
     """Whether a file raises an error at sizes that `torch.export` did not vouch for."""
     declines_with: str | None = None
@@ -60,6 +62,10 @@ class Runtime(ABC):
     @abstractmethod
     def load(self, path: Path) -> Run:
         """A function from a list of input tensors to the outputs, as tensors or arrays, that reads only the file."""
+
+    def load_with_threads(self, path: Path, threads: int) -> Run:
+        """As `load`, on that many CPU threads, so that several runtimes can be timed alike."""
+        return self.load(path)
 
     def check(self, draft: Draft) -> str | None:
         """Why the file is wrong, or None. By default the loaded file must give the student's results."""

@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -28,6 +29,7 @@ Loader = Callable[..., Callable[..., Any]]
 _LAST_LINES = 8
 """Of what a runtime printed before it crashed, the error quotes this many lines."""
 _IS_ISOLATED = ContextVar("is_isolated", default=True)
+_TURN: ContextVar["_Turn | None"] = ContextVar("turn", default=None)
 
 
 class Crash(ExportError):
@@ -36,6 +38,14 @@ class Crash(ExportError):
 
 class _Retired(Exception):
     """The worker had ended by itself, after a time without work."""
+
+
+@dataclass
+class _Turn:
+    """Asks the worker to run a file again and again for `seconds`, and takes its answer."""
+
+    seconds: float
+    least_seconds: float | None = None
 
 
 class _Worker:
@@ -140,7 +150,11 @@ class _Session:
     def __call__(self, *arguments: Any) -> Any:
         if not self._worker.is_alive:
             self._load()
-        return self._worker.ask("run", self._key, arguments)
+        turn = _TURN.get()
+        if turn is None:
+            return self._worker.ask("run", self._key, arguments)
+        turn.least_seconds, result = self._worker.ask("time", self._key, (arguments, turn.seconds))
+        return result
 
 
 def start(loader: Loader, *arguments: Any) -> Callable[..., Any]:
@@ -159,6 +173,17 @@ def in_this_process() -> Iterator[None]:
         yield
     finally:
         _IS_ISOLATED.reset(token)
+
+
+def least_seconds(run: Callable[[], Any], seconds: float, is_on_cpu: bool = True) -> float:
+    """The time of `run()`, which is repeated for `seconds`. If it runs a file in the worker, only the file is timed."""
+    turn = _Turn(seconds)
+    token = _TURN.set(turn)
+    try:
+        least, _ = worker.timed(run, seconds, is_on_cpu)
+    finally:
+        _TURN.reset(token)
+    return least if turn.least_seconds is None else turn.least_seconds
 
 
 def on_tensors(run: Callable[[list[Any]], Any]) -> Callable[[list[Tensor]], list[Tensor]]:

@@ -8,6 +8,7 @@ import importlib.util
 import os
 import pickle
 import threading
+import time
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -22,6 +23,21 @@ def _module_at(path: str) -> ModuleType:
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def timed(run: Callable[[], Any], seconds: float, is_on_cpu: bool) -> tuple[float, Any]:
+    """The least time of the runs that fit into `seconds`, and the last result. Other work can only add time."""
+    times: list[float] = []
+    cpu_started, end = time.process_time(), time.perf_counter() + seconds
+    while not times or time.perf_counter() < end:
+        started = time.perf_counter()
+        result = run()
+        times.append(time.perf_counter() - started)
+    mean_cpu_seconds = (time.process_time() - cpu_started) / len(times)
+    has_fine_cpu_clock = time.process_time() < time.process_time() < time.process_time()
+    if is_on_cpu and has_fine_cpu_clock:  # On a busy machine, every run of a slow file is interrupted.
+        return min(*times, mean_cpu_seconds), result
+    return min(times), result
 
 
 def serve() -> None:
@@ -45,6 +61,9 @@ def _answer(files: dict[int, Callable[..., Any]], action: str, key: int, argumen
     try:
         if action == "run":
             return None, files[key](*arguments)
+        if action == "time":
+            inputs, seconds = arguments
+            return None, timed(lambda: files[key](*inputs), seconds, is_on_cpu=True)
         if action == "load":
             source, name, *given = arguments
             files[key] = getattr(_module_at(source), name)(*given)
