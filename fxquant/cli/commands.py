@@ -1,26 +1,22 @@
 """Runs one command, and turns whatever goes wrong into one line and an exit status."""
 
+import argparse
+import importlib
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from fxquant.cli.comparing import compare
-from fxquant.cli.inputs import keeping_what_is_read
-from fxquant.cli.inspecting import inspect
-from fxquant.cli.options import parse
-from fxquant.cli.quantizing import quantize
+from fxquant.cli.options import COMMANDS, parse
 from fxquant.errors import Error, summary
 
 _INTERRUPTED = 130  # Shells give this status to a process that SIGINT ended.
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = parse(sys.argv[1:] if arguments is None else arguments, [inspect, quantize, compare])
+    options = parse(sys.argv[1:] if arguments is None else arguments)
     try:
-        with warnings.catch_warnings(), keeping_what_is_read():
-            warnings.showwarning = _show_warning
-            options.command(options)
+        _run(options)
     except KeyboardInterrupt:
         return _INTERRUPTED
     except Exception as error:
@@ -28,6 +24,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("fxquant: error:", *message.split(), file=sys.stderr)
         return 1
     return 0
+
+
+def _run(options: argparse.Namespace) -> None:
+    """The library is imported only here, so that help and a mistake in the options need no torch."""
+    from fxquant.cli.inputs import keeping_what_is_read
+
+    command = getattr(importlib.import_module(COMMANDS[options.command].module), options.command)
+    with warnings.catch_warnings(), keeping_what_is_read():
+        warnings.showwarning = _show_warning
+        command(options)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

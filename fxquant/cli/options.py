@@ -1,4 +1,4 @@
-"""The command's options. Each is used or refused."""
+"""The command's options. Each is used or refused. Nothing here imports torch, so `--help` answers at once."""
 
 import argparse
 import math
@@ -6,13 +6,18 @@ import re
 from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from fxquant.algorithms.kinds import KINDS as OUTPUT_WORDS
-from fxquant.cli.files import KINDS
-from fxquant.cli.subjects import IMAGES
-from fxquant.cli.text_samples import ROWS
-from fxquant.targets import DEFAULT_TARGET, TARGETS
+# The library's own tables need torch, so their names are repeated here. A test holds the two equal.
+TARGETS = ("onnxruntime", "openvino", "executorch", "litert", "qnn", "tensorrt", "ascend")
+"""The default comes first."""
+SUFFIXES = (".onnx", ".pte", ".tflite", ".pt", ".pt2", ".safetensors")
+OUTPUT_KINDS = ("values", "classes", "tokens", "embedding")
+
+IMAGES = 256
+"""The default of `--count` for pictures. More would steady the ranges a little, and take longer."""
+ROWS = 64
+"""The default of `--count` for a causal model. More would mainly cost time."""
 
 _LONGEST_SIDE = 16_384  # A larger size is surely a slip, and one float picture of it would take gigabytes.
 # Each of these options has an effect only beside one of the options that it is paired with.
@@ -26,7 +31,12 @@ _NEEDS = {
     "white": ("images",),
 }
 
-Command = Callable[[argparse.Namespace], None]
+
+class Command(NamedTuple):
+    module: str
+    """The module with the function of the command's name. It is imported once the options have been read."""
+    summary: str
+    add_options: Callable[[argparse.ArgumentParser], None]
 
 
 class _Once(argparse.Action):
@@ -135,14 +145,14 @@ def _add_data_options(parser: argparse.ArgumentParser, *, required: bool) -> Non
     add("--count", type=_positive, help=f"the most samples to use (default: {IMAGES}, and {ROWS} for a causal model)")
     add("--length", type=_positive, help="the most tokens in a sample (default: as many as the file takes)")
     add("--samples", choices=["lines", "pairs"], help="for an encoder (default: pairs for a reranker)")
-    add("--output-kind", choices=list(OUTPUT_WORDS), help="what the outputs mean (default: as the model shows)")
+    add("--output-kind", choices=OUTPUT_KINDS, help="what the outputs mean (default: as the model shows)")
     add("--white", type=_above_zero, help="its value in pictures of more than 8 bits, such as 4095")
 
 
 def _add_precision_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--precision", default="w8a8", help="such as w8a8 (default), w4a8, w8a8-dynamic or w4g32")
-    add("--target", help=f"{', '.join(TARGETS)}; default: the one that an output needs, or else {DEFAULT_TARGET.name}")
+    add("--target", help=f"{', '.join(TARGETS)}; default: the one that an output needs, or else {TARGETS[0]}")
     add("--override", type=_override, action="append", default=[], metavar="NAME=PRECISION", help="repeatable")
 
 
@@ -155,7 +165,8 @@ def _add_quantize_options(parser: argparse.ArgumentParser) -> None:
     _add_data_options(parser, required=False)
     _add_precision_options(parser)
     add = parser.add_argument
-    add("-o", "--output", type=_file_of(*KINDS), action="append", required=True, help=f"{', '.join(KINDS)}; repeatable")
+    suffixes = ", ".join(SUFFIXES)
+    add("-o", "--output", type=_file_of(*SUFFIXES), action="append", required=True, help=f"{suffixes}; repeatable")
     add("--report", type=_file_of(".html", ".json"), action="append", default=[], help=".html, .json; repeatable")
     add("--effort", default="fast", help="fast (default) or thorough")
     add("--min-snr-db", type=_decibels, default="auto", help="widen layers until each output has it; or none")
@@ -166,27 +177,43 @@ def _add_quantize_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_compare_options(parser: argparse.ArgumentParser) -> None:
     _add_data_options(parser, required=True)
-    parser.add_argument("file", type=_file_of(*KINDS), help="what quantize wrote")
+    parser.add_argument("file", type=_file_of(*SUFFIXES), help="what quantize wrote")
 
 
-_OWN_OPTIONS = {"inspect": _add_inspect_options, "quantize": _add_quantize_options, "compare": _add_compare_options}
+COMMANDS = {
+    "inspect": Command(
+        "fxquant.cli.inspecting",
+        "List the groups that would be quantized, and what would stay float and why.",
+        _add_inspect_options,
+    ),
+    "quantize": Command(
+        "fxquant.cli.quantizing",
+        "Quantize on images or text, write the files, and print the report.",
+        _add_quantize_options,
+    ),
+    "compare": Command(
+        "fxquant.cli.comparing",
+        "Run a quantized file beside the float model. Use other images than it was quantized on.",
+        _add_compare_options,
+    ),
+}
 
 
-def _parser(commands: Sequence[Command]) -> argparse.ArgumentParser:
+def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="fxquant", description="Quantize an image or a text model, and see what that did.")
     parser.add_argument("--version", action="version", version=_version())
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in commands:
-        subparser = subparsers.add_parser(command.__name__, help=command.__doc__, description=command.__doc__)
-        subparser.set_defaults(command=command)
+    for name, command in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=command.summary, description=command.summary)
+        subparser.set_defaults(command=name)
         _add_model_options(subparser)
-        _OWN_OPTIONS[command.__name__](subparser)
+        command.add_options(subparser)
     return parser
 
 
-def parse(words: Sequence[str], commands: Sequence[Command]) -> argparse.Namespace:
-    """Each command is a function, whose name and docstring the user sees. The result holds it as `command`."""
-    parser = _parser(commands)
+def parse(words: Sequence[str]) -> argparse.Namespace:
+    """The result's `command` is a key of `COMMANDS`."""
+    parser = _parser()
     options = parser.parse_args(_with_sizes_joined(words))
     for name, needs in _NEEDS.items():
         if getattr(options, name, None) and not any(getattr(options, other) for other in needs):

@@ -15,7 +15,7 @@ from text_models import bert, gpt2, llama
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import fxquant as fq
-from fxquant.cli import commands, main
+from fxquant.cli import main
 from fxquant.cli.options import parse
 from fxquant.cli.pairs import as_pairs
 from fxquant.cli.subjects import subject_of
@@ -105,7 +105,7 @@ def test_a_single_score_has_no_divergence(home, capsys):
 
 
 def subject(name, *words):
-    return subject_of(parse(["compare", name, "m.onnx", "--text", "text.txt", *words], [commands.compare]))
+    return subject_of(parse(["compare", name, "m.onnx", "--text", "text.txt", *words]))
 
 
 def lengths(batches):
