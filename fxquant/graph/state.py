@@ -41,6 +41,7 @@ MANY_WEIGHTS = 1 << 16
 """From this many weights on, saving a copy of a tensor is worth some bookkeeping."""
 ROUNDED: ContextVar[dict[nn.Module, dict[Any, Any]] | None] = ContextVar("rounded", default=None)
 """Inside `rounding_once`, what each layer has rounded. Each thread has its own, since threads share the layers."""
+_IS_ISOLATED: ContextVar[bool] = ContextVar("is_isolated", default=False)
 
 
 class Origin:
@@ -74,6 +75,7 @@ def isolated(seed: int | None = None) -> Iterator[None]:
                 stack.enter_context(torch.autocast(device, enabled=False))
         if torch.cuda.is_initialized():
             stack.enter_context(without_tf32())
+        stack.callback(_IS_ISOLATED.reset, _IS_ISOLATED.set(True))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         for generator in generators:
@@ -86,6 +88,11 @@ def isolated(seed: int | None = None) -> Iterator[None]:
                 generator.manual_seed(seed)
         with torch.inference_mode(False), conditions_as(as_if_statement):
             yield
+
+
+def is_isolated() -> bool:
+    """Whether this thread is inside `isolated`, as it is during each of fxquant's own jobs."""
+    return _IS_ISOLATED.get()
 
 
 @contextmanager
