@@ -29,3 +29,9 @@ def test_each_pass_that_may_be_left_out_exists(backend):
 def test_the_private_options_exist(backend):
     options = {field.name for field in dataclasses.fields(backend.exir.EdgeCompileConfig)}
     assert {"_check_ir_validity", "_skip_dim_order"} <= options
+
+
+def test_the_pool_of_threads_can_be_read_and_set():
+    portable_lib = pytest.importorskip("executorch.extension.pybindings.portable_lib")
+    assert portable_lib._threadpool_get_thread_count() >= 1
+    assert "num_threads" in portable_lib._unsafe_reset_threadpool.__doc__

@@ -13,6 +13,7 @@ ROOT = Path(fxquant.__file__).parent
 HOMES = {"internals/torch.py", "integrations/torchvision/internals.py", "runtimes/executorch/backend.py"}
 EXEMPT = {
     "export/torch/run.py": {"torch._inductor"},  # The worker cannot import fxquant.
+    "runtimes/executorch/run.py": {"_threadpool_get_thread_count", "_unsafe_reset_threadpool"},  # Likewise.
     "saving/modules.py": {"_modules", "_parameters", "_buffers"},  # These strings are keys of the file format.
 }
 STANDARD_LIBRARY = {"_getframe", "_exit", "_asdict", "_fields", "_make", "_replace"}

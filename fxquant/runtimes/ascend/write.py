@@ -5,6 +5,7 @@ from fxquant.runtimes.onnxruntime.write import RunInOnnxRuntime
 
 class Ascend(RunInOnnxRuntime):
     name = "Ascend"
+    runs_natively = False
 
 
 RUNTIME = Ascend()

@@ -1,6 +1,7 @@
 """All that needs ExecuTorch itself: partitioning, serializing and running.
 
-ExecuTorch's private names are used only here. `tests/internals/test_executorch_names.py` states the assumptions.
+ExecuTorch's private names are used only here, but for its pool of threads in `run.py`.
+`tests/internals/test_executorch_names.py` states the assumptions.
 """
 
 from typing import Any

@@ -5,9 +5,13 @@ from pathlib import Path
 from typing import Any
 
 
-def load(path: str) -> Callable[..., Any]:
+def load(path: str, threads: int = 0) -> Callable[..., Any]:
+    """All files of a process share one pool of threads. With no `threads`, it stays as it is."""
+    from executorch.extension.pybindings import portable_lib
     from executorch.runtime import Runtime
 
+    if threads and threads != portable_lib._threadpool_get_thread_count():
+        portable_lib._unsafe_reset_threadpool(threads)
     program = Runtime.get().load_program(Path(path).read_bytes())
     method = program.load_method("forward")
 

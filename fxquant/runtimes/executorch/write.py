@@ -52,6 +52,9 @@ class ExecuTorch(Runtime):
     def load(self, path: Path) -> Run:
         return isolation.start(run.load, path)
 
+    def load_with_threads(self, path: Path, threads: int) -> Run:
+        return isolation.start(run.load, path, threads)
+
     def check(self, draft: Draft) -> str | None:
         return draft.find_problem(self.name, self.load, Outcome.beyond_arithmetic)
 

@@ -43,9 +43,18 @@ class Written:
     channels_last: bool
 
 
-def load(content: bytes, kernels: str, channels_last: bool, as_codes: bool = False) -> Run:
-    loaded = isolation.on_tensors(isolation.start(run.load, content, RESOLVERS[kernels], channels_last, as_codes))
-    return lambda tensors: loaded([x.float() for x in tensors])
+def load(content: bytes, kernels: str, channels_last: bool, as_codes: bool = False, threads: int = 1) -> Run:
+    """The layout changes on this side of the worker, so that a file's time does not include that."""
+    loaded = isolation.on_tensors(isolation.start(run.load, content, RESOLVERS[kernels], as_codes, threads))
+
+    def moved(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        return x.permute(axes) if channels_last and x.dim() == 4 else x
+
+    def in_torchs_layout(tensors: list[Tensor]) -> list[Tensor]:
+        outputs = loaded([moved(x.float(), run.TO_CHANNELS_LAST).contiguous() for x in tensors])
+        return outputs if as_codes else [moved(y, run.TO_CHANNELS_FIRST) for y in outputs]
+
+    return in_torchs_layout
 
 
 def find_problem(draft: Draft) -> str | None:

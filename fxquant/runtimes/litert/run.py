@@ -6,25 +6,25 @@ from typing import Any
 
 import numpy as np
 
-_TO_CHANNELS_LAST = (0, 2, 3, 1)
-_TO_CHANNELS_FIRST = (0, 3, 1, 2)
+TO_CHANNELS_LAST = (0, 2, 3, 1)
+TO_CHANNELS_FIRST = (0, 3, 1, 2)
 
 
-def load(content: bytes, resolver: str, channels_last: bool, as_codes: bool = False) -> Callable[..., Any]:
-    """The function takes and returns floats in torch's layout.
+def load(content: bytes, resolver: str, as_codes: bool = False, threads: int = 1) -> Callable[..., Any]:
+    """The function takes and returns floats in the file's own layout.
 
     With `as_codes`, it returns the inputs and then the outputs, as the file holds them.
     """
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     kernels = OpResolverType[resolver]
-    interpreter = Interpreter(model_content=content, num_threads=1, experimental_op_resolver_type=kernels)
+    interpreter = Interpreter(model_content=content, num_threads=threads, experimental_op_resolver_type=kernels)
     interpreter.allocate_tensors()
     inputs = interpreter.get_input_details()
     outputs = interpreter.get_output_details()
 
     def run(arrays: list[Any]) -> list[Any]:
-        tensors = {port["index"]: _as_input(x, port, channels_last) for port, x in zip(inputs, arrays, strict=True)}
+        tensors = {port["index"]: _as_input(x, port) for port, x in zip(inputs, arrays, strict=True)}
         for index, x in tensors.items():
             interpreter.set_tensor(index, x)
         interpreter.invoke()
@@ -33,26 +33,23 @@ def load(content: bytes, resolver: str, channels_last: bool, as_codes: bool = Fa
                 tensors[port["index"]] = interpreter.get_tensor(port["index"])
         if as_codes:
             return list(tensors.values())
-        return [_as_output(tensors[port["index"]], port, channels_last) for port in outputs]
+        return [_as_output(tensors[port["index"]], port) for port in outputs]
 
     return run
 
 
-def _as_input(x: Any, port: dict[str, Any], channels_last: bool) -> Any:
-    x = x.astype(np.float32)
-    if channels_last and x.ndim == 4:
-        x = x.transpose(_TO_CHANNELS_LAST)
+def _as_input(x: Any, port: dict[str, Any]) -> Any:
     if port["dtype"] == np.int8:
         scale, zero_point = port["quantization"]
         x = (np.rint(x / np.float32(scale)) + zero_point).clip(-128, 127).astype(np.int8)
-    return np.array(x, order="C")
+    return np.asarray(x, order="C")
 
 
-def _as_output(y: Any, port: dict[str, Any], channels_last: bool) -> Any:
+def _as_output(y: Any, port: dict[str, Any]) -> Any:
     if port["dtype"] == np.int8:
         scale, zero_point = port["quantization"]
         y = (y.astype(np.float32) - zero_point) * np.float32(scale)
-    return y.transpose(_TO_CHANNELS_FIRST) if channels_last and y.ndim == 4 else y
+    return y
 
 
 def input_shapes(path: Path, channels_last: bool) -> dict[str, list[Any]]:
@@ -62,6 +59,6 @@ def input_shapes(path: Path, channels_last: bool) -> dict[str, list[Any]]:
     for port in Interpreter(model_content=path.read_bytes()).get_input_details():
         shape = port["shape"].tolist()
         if channels_last and len(shape) == 4:
-            shape = [shape[axis] for axis in _TO_CHANNELS_FIRST]
+            shape = [shape[axis] for axis in TO_CHANNELS_FIRST]
         shapes[port["name"]] = shape
     return shapes

@@ -44,6 +44,9 @@ class LiteRT(Runtime):
     def load(self, path: Path) -> Run:
         return check.load(path.read_bytes(), check.XNNPACK, self.channels_last)
 
+    def load_with_threads(self, path: Path, threads: int) -> Run:
+        return check.load(path.read_bytes(), check.XNNPACK, self.channels_last, threads=threads)
+
     def check(self, draft: Draft) -> str | None:
         problem = check.find_problem(draft)
         target = target_of(draft.job.model)

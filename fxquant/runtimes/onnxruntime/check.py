@@ -16,13 +16,13 @@ def load_as_written(path: Path) -> Run:
     return _load(path, optimizes=False)
 
 
-def load_optimized(path: Path) -> Run:
-    return _load(path, optimizes=True)
+def load_optimized(path: Path, threads: int = 0) -> Run:
+    return _load(path, optimizes=True, threads=threads)
 
 
-def _load(path: Path, optimizes: bool) -> Run:
+def _load(path: Path, optimizes: bool, threads: int = 0) -> Run:
     onnx.checker.check_model(path)
-    return isolation.on_tensors(isolation.start(run.load, path, optimizes))
+    return isolation.on_tensors(isolation.start(run.load, path, optimizes, threads))
 
 
 def problem_as_written(draft: Draft) -> str | None:

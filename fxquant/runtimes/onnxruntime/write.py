@@ -32,6 +32,9 @@ class RunInOnnxRuntime(OnnxReader):
     def load(self, path: Path) -> Run:
         return check.load_optimized(path)
 
+    def load_with_threads(self, path: Path, threads: int) -> Run:
+        return check.load_optimized(path, threads)
+
     def check(self, draft: Draft) -> str | None:
         return check.problem_optimized(draft)
 

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 
-def load(path: str) -> Callable[..., Any]:
+def load(path: str, threads: int = 0) -> Callable[..., Any]:
+    """With no `threads`, the runtime chooses."""
     os.environ["CI"] = "true"  # Importing OpenVINO would otherwise report to its makers.
     import openvino
 
-    compiled = openvino.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    compiled = openvino.Core().compile_model(path, "CPU", settings)
     request = compiled.create_infer_request()
 
     def run(arrays: list[Any]) -> list[Any]:

@@ -86,6 +86,9 @@ class OpenVINO(OnnxReader):
     def load(self, path: Path) -> Run:
         return isolation.on_tensors(isolation.start(run.load, path))
 
+    def load_with_threads(self, path: Path, threads: int) -> Run:
+        return isolation.on_tensors(isolation.start(run.load, path, threads))
+
     def check(self, draft: Draft) -> str | None:
         if holds_microscaling_types(ir.load(draft.path, "protobuf").graph):
             super().require_package()  # ONNX Runtime has no kernels for FP4 on the CPU.

@@ -65,6 +65,7 @@ class _OnTheHtp:
 class QNN(OnnxReader):
     package = "onnxruntime_qnn"
     extra = "qnn"
+    runs_natively = False
     has_dynamic_batch = False
     declines_with = "EP_FAIL"
     dialect = Dialect(HtpPrimitives, HtpDecompositions, (gather_codes,))

@@ -29,6 +29,7 @@ class TensorRtPrimitives(DirectWeights):
 
 class TensorRT(RunInOnnxRuntime):
     name = "TensorRT"
+    runs_natively = False
     dialect = Dialect(TensorRtPrimitives)
 
     def check(self, draft: Draft) -> str | None:
