@@ -28,6 +28,7 @@ from fxquant.errors import (
 if TYPE_CHECKING:
     from fxquant import algorithms, formats, nn, passes, patterns, targets
     from fxquant.blockwise import blocks
+    from fxquant.choosing import TargetComparison, TargetRow, compare_targets
     from fxquant.cutting import cut
     from fxquant.export import FreeDim, Runtime
     from fxquant.exporting import (
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
 
 _NAMES_BY_MODULE = {
     "blockwise": ("blocks",),
+    "choosing": ("TargetComparison", "TargetRow", "compare_targets"),
     "cutting": ("cut",),
     "export": ("FreeDim", "Runtime"),
     "exporting": (
@@ -102,10 +104,13 @@ __all__ = [
     "Runtime",
     "Scheme",
     "Target",
+    "TargetComparison",
+    "TargetRow",
     "algorithms",
     "blocks",
     "capture",
     "choose_precisions",
+    "compare_targets",
     "cut",
     "decode_float8",
     "diff",

@@ -81,7 +81,7 @@ def test_help_needs_no_torch(tmp_path):
 def test_the_options_name_what_the_library_has():
     assert (*TARGETS,) == options.TARGETS
     assert options.TARGETS[0] == DEFAULT_TARGET.name
-    assert (*files.KINDS,) == options.SUFFIXES
+    assert (*files.kinds(),) == options.SUFFIXES
     assert (*kinds.KINDS,) == options.OUTPUT_KINDS
 
 

@@ -99,23 +99,21 @@ def _one_by_one(run: Run, batch: Tensor) -> list[Tensor]:
     return [torch.cat(parts) for parts in zip(*results, strict=True)]
 
 
-def _kinds() -> dict[str, Kind]:
+@functools.cache  # This imports every writer, which `inspect` does not need.
+def kinds() -> dict[str, Kind]:
     """Where runtimes share a suffix, the first runs the file."""
-    kinds: dict[str, Kind] = {}
+    found: dict[str, Kind] = {}
     for name in TARGETS:
         runtime = catalog.built_in(name)
         needed = None if runtime.suffix == ".onnx" else name  # A student of any target can be written as ONNX.
-        kinds.setdefault(runtime.suffix, _RuntimeFile(runtime, needed))
+        found.setdefault(runtime.suffix, _RuntimeFile(runtime, needed))
     for runtime in catalog.torch_files().values():
-        kinds.setdefault(runtime.suffix, _RuntimeFile(runtime))
-    return kinds | {".safetensors": Kind()}
-
-
-KINDS = _kinds()
+        found.setdefault(runtime.suffix, _RuntimeFile(runtime))
+    return found | {".safetensors": Kind()}
 
 
 def kind_of(path: Path) -> Kind:
-    kind = KINDS[path.suffix.lower()]
+    kind = kinds()[path.suffix.lower()]
     kind.require_package()
     return kind
 

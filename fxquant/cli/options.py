@@ -105,6 +105,10 @@ def _override(text: str) -> tuple[str, str]:
     return name, precision
 
 
+def _names(text: str) -> list[str]:
+    return text.split(",")
+
+
 def _path(text: str) -> Path:
     return Path(text).expanduser()
 
@@ -152,27 +156,48 @@ def _add_data_options(parser: argparse.ArgumentParser, *, required: bool) -> Non
 def _add_precision_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--precision", default="w8a8", help="such as w8a8 (default), w4a8, w8a8-dynamic or w4g32")
-    add("--target", help=f"{', '.join(TARGETS)}; default: the one that an output needs, or else {TARGETS[0]}")
     add("--override", type=_override, action="append", default=[], metavar="NAME=PRECISION", help="repeatable")
+
+
+def _add_target_option(parser: argparse.ArgumentParser) -> None:
+    default = f"the one that an output needs, or else {TARGETS[0]}"
+    parser.add_argument("--target", help=f"{', '.join(TARGETS)}; default: {default}")
+
+
+def _add_fitting_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--effort", default="fast", help="fast (default) or thorough")
+    add("--min-snr-db", type=_decibels, default="auto", help="widen layers until each output has it; or none")
+    add("--checkpoint", help="a folder from which a run that was cut short goes on")
+    add("--device", default="cpu", help="such as cuda, which under torchrun is each rank's own GPU")
 
 
 def _add_inspect_options(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(images=None, text=None, count=None, length=None, samples=None, white=None)
     _add_precision_options(parser)
+    _add_target_option(parser)
 
 
 def _add_quantize_options(parser: argparse.ArgumentParser) -> None:
     _add_data_options(parser, required=False)
     _add_precision_options(parser)
+    _add_target_option(parser)
+    _add_fitting_options(parser)
     add = parser.add_argument
     suffixes = ", ".join(SUFFIXES)
     add("-o", "--output", type=_file_of(*SUFFIXES), action="append", required=True, help=f"{suffixes}; repeatable")
     add("--report", type=_file_of(".html", ".json"), action="append", default=[], help=".html, .json; repeatable")
-    add("--effort", default="fast", help="fast (default) or thorough")
-    add("--min-snr-db", type=_decibels, default="auto", help="widen layers until each output has it; or none")
     add("--finetune", type=_positive, metavar="STEPS", help="then train, with labels from the names of subfolders")
-    add("--checkpoint", help="a folder from which a run that was cut short goes on")
-    add("--device", default="cpu", help="such as cuda, which under torchrun is each rank's own GPU")
+
+
+def _add_choose_options(parser: argparse.ArgumentParser) -> None:
+    _add_data_options(parser, required=True)
+    add = parser.add_argument
+    add("-o", "--output", type=_path, required=True, metavar="FOLDER", help="it gets one file for each runtime")
+    add("--targets", type=_names, action="extend", metavar="NAME,NAME", help="default: all that run on this machine")
+    add("--threads", type=_positive, default=1, help="the CPU threads on which each file is timed (default: 1)")
+    _add_precision_options(parser)
+    _add_fitting_options(parser)
 
 
 def _add_compare_options(parser: argparse.ArgumentParser) -> None:
@@ -190,6 +215,11 @@ COMMANDS = {
         "fxquant.cli.quantizing",
         "Quantize on images or text, write the files, and print the report.",
         _add_quantize_options,
+    ),
+    "choose": Command(
+        "fxquant.cli.choosing",
+        "Quantize for each runtime that is installed, then time and score each file on this machine.",
+        _add_choose_options,
     ),
     "compare": Command(
         "fxquant.cli.comparing",

@@ -2,12 +2,10 @@
 
 import argparse
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import torch
 
 import fxquant as fq
 from fxquant.cli.files import kind_of, target_for
@@ -15,12 +13,19 @@ from fxquant.cli.finetuning import training_data
 from fxquant.cli.inputs import keep_imported_code
 from fxquant.cli.logits import fewer_logits, with_all_logits
 from fxquant.cli.sampling import spread
-from fxquant.cli.subjects import Subject, require_suitable_files, shortened_text, subject_of
+from fxquant.cli.subjects import (
+    Subject,
+    example_from,
+    print_preparation,
+    require_suitable_files,
+    samples_of,
+    subject_of,
+)
+from fxquant.cli.timing import time_lines
 from fxquant.files import keep, staged
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import own_device
 from fxquant.graph.module import Captured
-from fxquant.graph.trees import map_tensors, tensors_in
 from fxquant.passes import Batches
 from fxquant.running.holding_out import choose_held_out, extents
 from fxquant.running.ranks import Ranks
@@ -38,8 +43,8 @@ def quantize(options: argparse.Namespace) -> None:
     subject = subject_of(options, spare=_SPARE)
     require_suitable_files(subject, options.output)
 
-    samples = [sample for batch in subject.batches for sample in _samples_of(batch)]
-    example = _example_from(samples[0], subject, options.device)
+    samples = samples_of(subject)
+    example = example_from(samples[0], subject, options.device)
     fewer = fewer_logits(subject.model, samples[0])
     data, held_out = _split([_with(sample, fewer) for sample in samples], subject.wanted)
     training = training_data(subject, data, held_out, options) if options.finetune else None
@@ -63,8 +68,9 @@ def quantize(options: argparse.Namespace) -> None:
     how = f"on {len(data)} {subject.noun}s" if has_data else "without data, and so not judged"
     written = [f"{path} ({path.stat().st_size / 1e6:.2f} MB)" for path in options.output]
     print(f"quantized {how}; wrote", ", ".join([*written, *map(str, options.report)]))
-    if subject.preparation:
-        print(f"inputs are float32 {list(example.shape[1:])}, prepared by:", *subject.preparation.split())
+    for line in time_lines(options.output, target, subject, example):
+        print(line)
+    print_preparation(subject, example)
 
 
 def _require_writable(paths: Sequence[Path]) -> None:
@@ -75,21 +81,6 @@ def _require_writable(paths: Sequence[Path]) -> None:
                 raise fq.ConfigError(f"`{earlier}` and `{path}` are one file")
         with staged(path):
             pass
-
-
-def _samples_of(batch: Any) -> Iterator[Any]:
-    """Each sample as a batch of one: a tensor of one picture, or a dict of one text's tokens."""
-    call = Call.of(batch)
-    axes = (0,) * len(tensors_in(call))
-    for index in torch.arange(call.batch_size(axes)).split(1):
-        sample = call.rows(axes, index)
-        yield sample.kwargs or sample.args[0]
-
-
-def _example_from(sample: Any, subject: Subject, device: str) -> Any:
-    if subject.onnx_options.get("kv_cache"):
-        sample = shortened_text(sample)
-    return map_tensors(lambda x: x.to(device), sample)
 
 
 def _with(sample: Any, arguments: dict[str, Any]) -> Any:

@@ -12,17 +12,17 @@ from torch import nn
 
 from fxquant.cli import hugging_face
 from fxquant.cli.embedders import Modules
-from fxquant.cli.files import KINDS, kind_of
+from fxquant.cli.files import kind_of, kinds
 from fxquant.cli.images import ImageReader, find_images, read_batches
 from fxquant.cli.models import Prepare, Size, load_model, with_size
-from fxquant.cli.text_samples import LINES, ROWS, causal_batches, encoder_batches, longest_text
+from fxquant.cli.options import IMAGES, ROWS
+from fxquant.cli.text_samples import LINES, causal_batches, encoder_batches, longest_text
 from fxquant.cli.texts import read_text
 from fxquant.errors import ConfigError
 from fxquant.finetuning.objective import is_causal
-from fxquant.graph.trees import map_tensors
+from fxquant.graph.calls import Call
+from fxquant.graph.trees import map_tensors, tensors_in
 
-IMAGES = 256
-"""The default of `--count` for pictures. More would steady the ranges a little, and take longer."""
 _LONGEST_EXAMPLE = 128  # Capture and export run the example many times, so it is cut to this many tokens.
 _ANY_TEXT = "A few plain words stand in for a text, so that the model can be traced."
 
@@ -72,13 +72,35 @@ def subject_of(options: argparse.Namespace, spare: float = 0, size_of_file: Size
 def require_suitable_files(subject: Subject, paths: Sequence[Path]) -> None:
     for path in paths:
         if subject.takes_text and not kind_of(path).holds_text:
-            suffixes = " and ".join(suffix for suffix, kind in KINDS.items() if kind.holds_text)
+            suffixes = " and ".join(suffix for suffix, kind in kinds().items() if kind.holds_text)
             raise ConfigError(f"`{path}`: for a text model the command takes only {suffixes} files")
 
 
 def shortened_text(tokens: dict[str, Any]) -> dict[str, Any]:
     """The first tokens of a batch, as an example."""
     return map_tensors(lambda x: x[:, :_LONGEST_EXAMPLE], tokens)
+
+
+def samples_of(subject: Subject) -> list[Any]:
+    """Each sample as a batch of one: a tensor of one picture, or a dict of one text's tokens."""
+    samples = []
+    for call in map(Call.of, subject.batches):
+        axes = (0,) * len(tensors_in(call))
+        for index in torch.arange(call.batch_size(axes)).split(1):
+            sample = call.rows(axes, index)
+            samples.append(sample.kwargs or sample.args[0])
+    return samples
+
+
+def example_from(sample: Any, subject: Subject, device: str) -> Any:
+    if subject.onnx_options.get("kv_cache"):
+        sample = shortened_text(sample)
+    return map_tensors(lambda x: x.to(device), sample)
+
+
+def print_preparation(subject: Subject, example: Any) -> None:
+    if subject.preparation:
+        print(f"inputs are float32 {list(example.shape[1:])}, prepared by:", *subject.preparation.split())
 
 
 def _with_spare(count: int, spare: float) -> int:

@@ -8,15 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxquant.cli.options import ROWS
 from fxquant.cli.pairs import as_pairs, has_pair_limit
 from fxquant.cli.sampling import BATCH, spread
 from fxquant.cli.texts import Tokens, lines_as_tokens, lines_of, pairs_as_tokens, passages, prose_as_tokens
 from fxquant.errors import AccuracyWarning, ConfigError
 from fxquant.running.long_rows import long_row_length, rows_of_length
 
-# These are the defaults of `--count`, for an encoder and for a causal model. More would mainly cost time.
-LINES = 256
-ROWS = 64
+LINES = 256  # This is the default of `--count` for an encoder. More would mainly cost time.
 _USUAL_LENGTH = 128  # Most lines fit into this many tokens, and attention is still cheap there.
 _SHORTEST = 4  # A pair of texts needs room for the tokenizer's own tokens.
 _MOST_PASSAGES = 5  # A long passage costs as much as many lines, and serves only to reach the late positions.

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from argparse import Namespace
@@ -93,9 +94,19 @@ def test_quantize_writes_every_kind_of_file_and_compare_reads_them(home, capsys)
         and printed.err.count("skipped") == printed.err.count("broken.jpg") - 1 == 1
     )
     assert [row["precision"] for row in json.loads((home / "r.json").read_text())["layers"]] == ["w8a8", "w4a8"]
+    assert re.search(r"m.onnx takes [\d.]+ ms in ONNX Runtime .* of float's [\d.]+ ms in ONNX Runtime", printed.out)
+    assert re.search(r"m.pt takes [\d.]+ ms in TorchScript .* of float's [\d.]+ ms in PyTorch", printed.out)
     for name in files:
         assert main(["compare", "my_net.py:build", name, "--images", "images"]) == 0
         assert 15 < float(capsys.readouterr().out.splitlines()[0].split()[-1]) < 60
+
+
+def test_choose_writes_a_file_for_each_target_that_takes_the_model(home, capsys):
+    words = ["choose", "my_net:build", "--images", "images", "-o", "files", "--targets", "onnxruntime,tensorrt"]
+    assert main([*words, "--threads", "2"]) == 0
+    printed = capsys.readouterr().out
+    assert [path.name for path in (home / "files").iterdir()] == ["onnxruntime.onnx"]
+    assert "with 2 threads" in printed and "tensorrt: left out" in printed and "prepared by" in printed
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,8 @@ def test_a_text_model_is_quantized_and_compared(make, last_input, home, capsys):
     name, text = stored(make(), home / "model"), ["--text", "text.txt", "--length", "8", "--count", "16"]
     assert main(["quantize", name, *text, "-o", "m.onnx", "-o", "m.safetensors"]) == 0
     scored = r"Scored on \d+ texts that it was not quantized on, of (\d to )?\d tokens;"
-    assert re.search(scored, capsys.readouterr().out)
+    printed = capsys.readouterr().out
+    assert re.search(scored, printed) and re.search(r"m.onnx takes [\d.]+ ms in ONNX Runtime for \d+ tokens", printed)
     assert onnxruntime.InferenceSession("m.onnx").get_inputs()[-1].name == last_input
     for file in ("m.onnx", "m.safetensors"):
         assert main(["compare", name, file, *text[:3], "11"]) == 0 and 20 < decibels(capsys) < 70

@@ -1,0 +1,100 @@
+"""What `compare_targets` returns."""
+
+import math
+import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tabulate import tabulate
+
+from fxquant.accuracy.file_judge import Grade
+
+
+@dataclass(frozen=True)
+class TargetRow:
+    """One file."""
+
+    target: str
+    path: Path
+    milliseconds: float
+    """Of one run on the example."""
+    snr_db: float
+    """The least signal to noise of any of the file's outputs, against the float model's."""
+    bytes: int
+    verdict: Grade
+    """`"good"`, `"poor"` or `"ruined"`, by the limits that `quantize` uses, or `"none"` if nothing could be judged."""
+    reason: str = ""
+    """Why the verdict is not good."""
+
+
+class TargetComparison(list[TargetRow]):
+    """A list of rows, fastest first, but with ruined files last. It prints as a table.
+
+    Attributes:
+        float_milliseconds: the float model's time, by the name of the runtime that it ran in.
+        left_out: by target, the reason why it has no file.
+        method: what was timed and scored, as a sentence.
+    """
+
+    def __init__(
+        self, rows: Iterable[TargetRow], float_milliseconds: dict[str, float], left_out: dict[str, str], method: str
+    ) -> None:
+        super().__init__(sorted(rows, key=lambda row: (row.verdict == "ruined", row.milliseconds)))
+        self.float_milliseconds = float_milliseconds
+        self.left_out = left_out
+        self.method = method
+
+    @property
+    def best(self) -> TargetRow | None:
+        """The fastest good file, or else the most accurate one. None if all are ruined."""
+        for row in self:
+            if row.verdict == "good":
+                return row
+        usable = [row for row in self if row.verdict != "ruined"]
+        return max(usable, key=lambda row: -math.inf if math.isnan(row.snr_db) else row.snr_db, default=None)
+
+    def __str__(self) -> str:
+        notes = [self.method]
+        notes += [f"{row.target}: {row.verdict}, since {row.reason}" for row in self if row.reason]
+        notes += [f"{target}: left out. {indented(reason)}" for target, reason in self.left_out.items()]
+        return "\n".join([self._table(), "", *notes, self._conclusion()])
+
+    __repr__ = __str__
+
+    def _table(self) -> str:
+        fastest_float = min(self.float_milliseconds.values())
+        lines = []
+        for row in self:
+            time = [in_three_digits(row.milliseconds), f"{row.milliseconds / fastest_float:.2f}"]
+            snr_db = "" if math.isnan(row.snr_db) else f"{row.snr_db:.1f}"
+            lines.append([row.target, *time, snr_db, row.verdict, f"{row.bytes / 1e6:.2f}", str(row.path)])
+        for runtime, milliseconds in sorted(self.float_milliseconds.items(), key=lambda item: item[1]):
+            time = [in_three_digits(milliseconds), f"{milliseconds / fastest_float:.2f}"]
+            lines.append([f"float, in {runtime}", *time, "", "", "", ""])
+        headers = ["target", "ms", "of float", "SNR (dB)", "verdict", "MB", "file"]
+        alignment = ["left", "right", "right", "right", "left", "right", "left"]
+        return tabulate(lines, headers, disable_numparse=True, colalign=alignment)
+
+    def _conclusion(self) -> str:
+        best = self.best
+        if best is None:
+            return "No file is fit for use: all are ruined"
+        if best.verdict == "good":
+            text = f"Best: {best.path}, the fastest good file"
+        else:
+            text = f"No file is good. The most accurate is {best.path}"
+        runtime, milliseconds = min(self.float_milliseconds.items(), key=lambda item: item[1])
+        if best.milliseconds >= milliseconds:
+            text += f". It is no faster than the float model in {runtime}"
+        return text
+
+
+def in_three_digits(milliseconds: float) -> str:
+    decimals = 2 - math.floor(math.log10(milliseconds)) if milliseconds > 0 else 0
+    return f"{milliseconds:.{max(decimals, 0)}f}"
+
+
+def indented(reason: str) -> str:
+    """All lines but the first."""
+    return textwrap.indent(reason, "  ").lstrip()

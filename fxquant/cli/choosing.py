@@ -1,0 +1,39 @@
+"""`fxquant choose`."""
+
+import argparse
+
+from fxquant.choosing import compare_targets
+from fxquant.choosing.candidates import targets_to_compare
+from fxquant.choosing.folder import writable_folder
+from fxquant.cli.subjects import example_from, print_preparation, samples_of, subject_of
+from fxquant.errors import ConfigError
+from fxquant.graph.devices import own_device
+
+
+def choose(options: argparse.Namespace) -> None:
+    """Quantize for each runtime that is installed, then time and score each file on this machine."""
+    targets = targets_to_compare(options.targets)
+    device = str(own_device(options.device))
+    with writable_folder(options.output):  # The folder is tried before a model is loaded.
+        subject = subject_of(options)
+        if subject.onnx_options.get("kv_cache"):
+            raise ConfigError("choose writes no file with a KV cache; for a causal language model, use quantize")
+        samples = samples_of(subject)
+        example = example_from(samples[0], subject, device)
+        comparison = compare_targets(
+            subject.model.to(device),
+            example,
+            samples,
+            options.output,
+            targets=targets,
+            threads=options.threads,
+            precision=options.precision,
+            effort=options.effort,
+            overrides=dict(options.override),
+            min_snr_db=options.min_snr_db,
+            output_kinds=options.output_kind,
+            checkpoint=options.checkpoint,
+            **subject.onnx_options,
+        )
+    print(comparison)
+    print_preparation(subject, example)
