@@ -36,7 +36,9 @@ WHY_NOT_ONNX = (
     "an ONNX file is not taken as a model: fxquant runs and differentiates the model in torch, and ONNX is only what "
     "it writes. Give the torch model that the file was made from, or a .pt2 from torch.export.save"
 )
-_MODULE_FIELDS = frozenset(vars(nn.Module()))
+CACHE = "_fxquant_cache"
+"""The attribute in which a module keeps results between calls. It is no part of the module's state."""
+_MODULE_FIELDS = frozenset(vars(nn.Module())) | {CACHE}
 MANY_WEIGHTS = 1 << 16
 """From this many weights on, saving a copy of a tensor is worth some bookkeeping."""
 ROUNDED: ContextVar[dict[nn.Module, dict[Any, Any]] | None] = ContextVar("rounded", default=None)
