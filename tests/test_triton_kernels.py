@@ -8,12 +8,15 @@ import pytest
 import torch
 from kernel_checks import CASTS, ROUNDINGS, check_fake_quantize, check_quant_max, check_rounding
 
-from fxquant.algorithms import rounding
+from fxquant.algorithms import feedback, rounding
 from fxquant.formats import IntFormat, float8
 
 
 class WithKernel(rounding.Rounder):
-    _has_kernel = True
+    def quickly(self, *problem):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(feedback, "_has_kernel", lambda *_: True)
+            return super().quickly(*problem)
 
 
 def in_the_interpreter():
@@ -31,7 +34,7 @@ def in_the_interpreter():
             return *gpu_kernels.fake_quantize_backward(x, gradient, *others), None
 
     check_fake_quantize("cpu", IntFormat(4, False), torch.float32, FakeQuantize.apply)
-    float8.kernels_for = rounding.kernels_for = lambda _: gpu_kernels
+    float8.kernels_for = feedback.kernels_for = lambda _: gpu_kernels
     for cast, dtype in zip(CASTS, [torch.float16, torch.float32, torch.float32, torch.bfloat16], strict=True):
         check_quant_max("cpu", cast, dtype, 5000)
     gpu_kernels._PANEL = 8  # The interpreter is slow, and a few inputs then fill several panels.

@@ -5,15 +5,14 @@ Tensors are `[groups, K, rows]`, so that one input's weights lie side by side.
 
 import functools
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fxquant.algorithms.feedback import round_with_feedback
 from fxquant.formats import PairLimit, Scheme
-from fxquant.formats.float8 import kernels_for
 
-_PANEL = 64  # So many inputs are rounded one by one, and then one matrix product updates all the others.
 _MOST_BITS_FOR_DESCENT = 4  # With more bits, coordinate descent gains little.
 _DESCENT_SWEEPS = 2  # Each sweep costs about as much as the rounding with feedback.
 _MOST_DAMPING = 1e6  # A matrix that fails even then holds NaN, and more damping would not help.
@@ -41,16 +40,12 @@ class Codes(NamedTuple):
 def cholesky(covariance: Tensor, damping: float) -> Tensor:
     """The factor of `covariance + damping * I`, with as much more damping as it needs to succeed."""
     while True:
-        damped = covariance.clone()
+        damped = covariance.clone().mT  # The matrix is symmetric, and LAPACK would have to copy it by columns.
         damped.diagonal(dim1=1, dim2=2).add_(damping)
         factor, failures = torch.linalg.cholesky_ex(damped)
         if not failures.any() or damping > _MOST_DAMPING:
             return factor
         damping *= 10  # Float32 sums can be a little short of positive definite.
-
-
-def _panels(width: int) -> list[slice]:
-    return [slice(start, start + _PANEL) for start in range(0, width, _PANEL)]
 
 
 class Rounder:
@@ -78,8 +73,9 @@ class Rounder:
         self.order = self.variances.sum(0).argsort(descending=True, stable=True)
         self.variances += damping  # This is a view, so the covariance is damped too.
         backwards = self.order.flip(0)
-        factor = cholesky(covariance[:, backwards[:, None], backwards], 1e-6).flip(1, 2)
-        self.feedback = factor / factor.diagonal(dim1=1, dim2=2)[:, None, :]
+        reordered = covariance.index_select(1, backwards).gather(2, backwards.expand_as(covariance))
+        factor = cholesky(reordered, 1e-6).flip(1, 2)
+        self.feedback = factor.div_(factor.diagonal(dim1=1, dim2=2)[:, None, :].clone())
 
     def quickly(self, wanted: Tensor, scales: Tensor, zero_points: Tensor) -> Codes:
         """Round with error feedback, and on a coarse grid improve the result by coordinate descent."""
@@ -175,40 +171,15 @@ class Rounder:
 
         With the covariance as U D Uᵀ, input j aims at `exact[j] + errors[:j] @ U[:j, j]`, which needs no inverse.
         """
-        width = wanted.shape[1]
         places = self.order.argsort()
-        # Each input's weights in `exact` turn into their errors once they are rounded.
-        exact = wanted[:, self.order].contiguous()
-        if self._has_kernel:
-            in_order = (x if x.shape[1] == 1 else x[:, self.order] for x in (scales, *self._ends(zero_points)))
-            limit = self._partners(places), self.limit.most if self.limit else 0
-            found, _ = kernels_for("cuda").round_with_feedback(exact, exact, self.feedback, tuple(in_order), *limit)
-            return Codes(found[:, places], scales, zero_points)
-        aims = exact.clone()
-        grids = self._grids(scales, zero_points, self.order)
-        partners = self._partners(places).tolist()
-        codes: list[Tensor] = []
-        for panel in _panels(width):
-            panel_aims, errors = aims[:, panel], exact[:, panel]
-            links = self.feedback[:, panel, panel, None].unbind(1)
-            inputs = zip(panel_aims.split(1, 1), errors.split(1, 1), links, grids[panel], strict=True)
-            for aim, error, link, (scale, low, high) in inputs:
-                steps = aim / scale
-                partner = partners[len(codes)]
-                if self.limit and partner < len(codes):  # The other code of the pair is fixed already.
-                    steps.add_(codes[partner]).clamp_(-self.limit.most, self.limit.most).sub_(codes[partner])
-                code = self.grid.nearest(steps.clamp_(low, high))
-                codes.append(code)
-                error.addcmul_(code, scale, value=-1)
-                panel_aims.addcmul_(link, error)
-            aims[:, panel.stop :].baddbmm_(self.feedback[:, panel, panel.stop :].mT, errors)
-        return Codes(torch.cat(codes, 1)[:, places], scales, zero_points)
+        exact = wanted.contiguous().index_select(1, self.order)
+        grids = tuple(map(self._in_order, (scales, *self._ends(zero_points))))
+        most = self.limit.most if self.limit else 0
+        codes, _ = round_with_feedback(exact, exact, self.feedback, grids, self._partners(places), most, self.grid)
+        return Codes(codes.index_select(1, places), scales, zero_points)
 
-    @property
-    def _has_kernel(self) -> bool:
-        """On a GPU, a loop over the inputs would spend its time on launches."""
-        is_float32_on_gpu = self.covariance.is_cuda and self.covariance.dtype == torch.float32
-        return is_float32_on_gpu and self.grid.is_uniform and kernels_for("cuda") is not None
+    def _in_order(self, x: Tensor) -> Tensor:
+        return x if x.shape[1] == 1 else x.contiguous().index_select(1, self.order)
 
     def _partners(self, places: Tensor) -> Tensor:
         """For each place in the order of rounding, the place of the other input of its pair, or K if there is none."""
@@ -219,16 +190,6 @@ class Rounder:
             partners[second] = first
         return partners
 
-    def _grids(self, scales: Tensor, zero_points: Tensor, order: Any = slice(None)) -> list[tuple[Tensor, ...]]:
-        """For each input: its scales, and its lowest and highest codes."""
-        low, high = self._ends(zero_points)
-        if self.pruned is not None:
-            scales = scales.expand_as(low)
-        parts = (scales, low, high)
-        if scales.shape[1] == 1:
-            return [tuple(x.contiguous() for x in parts)] * len(self.order)
-        return list(zip(*(x[:, order].contiguous().split(1, 1) for x in parts), strict=True))
-
     def _descend(self, start: Codes, wanted: Tensor, noises: Iterable[Tensor] = ()) -> Codes:
         """Coordinate descent: give each code in turn its best value with all others fixed, and then refit the scales.
 
@@ -236,41 +197,31 @@ class Rounder:
         """
         if self.limit:  # A code could not move without its partner.
             return start
-        codes, scales = start.codes.clone(), start.scales
-        variances = self.variances[:, :, None]
-        aims = self.covariance @ wanted / variances
-        pulls = aims - self._coupling @ (codes * scales)  # Each weight would move so far if it were a real number.
+        wanted = wanted.contiguous()
+        codes, scales = start.codes, start.scales.contiguous()
+        ends = self._ends(start.zero_points.contiguous())
+        pulls = self._coupling @ torch.addcmul(wanted, codes, scales, value=-1)
         for noise in noises:
-            self._sweep(Codes(codes, scales, start.zero_points), pulls, noise)
-        for _ in range(_DESCENT_SWEEPS):
-            self._sweep(Codes(codes, scales, start.zero_points), pulls)
-            if self.tunes_scales:
+            codes, errors = self._sweep(codes, scales, ends, pulls + noise)
+            pulls.baddbmm_(self._coupling, errors)
+        aims = self._coupling @ wanted if self.tunes_scales else None
+        for sweeps_left in reversed(range(_DESCENT_SWEEPS)):
+            codes, errors = self._sweep(codes, scales, ends, pulls)
+            if sweeps_left or aims is not None:
+                pulls.baddbmm_(self._coupling, errors)
+            if aims is not None:
                 products = (aims - pulls) / scales
-                weighted = codes * variances
+                weighted = codes * self.variances[:, :, None]
                 fitted = (weighted * aims).sum(1, keepdim=True) / (weighted * products).sum(1, keepdim=True)
                 scales = fitted.where(fitted > 0, scales).clamp(scales / 2, scales * 2)
                 pulls = aims - products * scales
         return Codes(codes, scales, start.zero_points)
 
-    def _sweep(self, found: Codes, pulls: Tensor, noise: Tensor | None = None) -> None:
-        """Move each input's codes once. This changes `found.codes` and `pulls` in place."""
-        before = found.codes * found.scales
-        if self._has_kernel:  # A sweep is error feedback too, where the error of an input is its move, negated.
-            aims = before + pulls + (0 if noise is None else noise)
-            grid, unpaired = (found.scales, *self._ends(found.zero_points)), self._partners(self.order)
-            codes, errors = kernels_for("cuda").round_with_feedback(aims, before, self._coupling.mT, grid, unpaired, 0)
-            found.codes.copy_(codes)
-            pulls.baddbmm_(self._coupling, errors)
-            return
-        grids = self._grids(found.scales, found.zero_points)
-        for panel in _panels(before.shape[1]):
-            aims = before[:, panel] + pulls[:, panel] + (0 if noise is None else noise[:, panel])
-            links = self._coupling[:, panel, panel, None].unbind(2)
-            inputs = zip(found.codes[:, panel].split(1, 1), aims.split(1, 1), links, grids[panel], strict=True)
-            moves = []
-            for code, aim, link, (scale, low, high) in inputs:
-                move = self.grid.nearest((aim / scale).clamp_(low, high)).sub_(code)
-                code += move
-                moves.append(move.mul_(scale))
-                aims.addcmul_(link, move, value=-1)
-            pulls.baddbmm_(self._coupling[:, :, panel], torch.cat(moves, 1), alpha=-1)
+    def _sweep(self, codes: Tensor, scales: Tensor, ends: tuple[Tensor, ...], pulls: Tensor) -> tuple[Tensor, Tensor]:
+        """Move each input's codes once. `pulls` tell how far each weight would move if it were a real number.
+
+        A sweep is error feedback too, where the error of an input is its move, negated. Returns codes and errors.
+        """
+        weights = codes * scales
+        unpaired = self._partners(self.order)
+        return round_with_feedback(weights + pulls, weights, self._coupling.mT, (scales, *ends), unpaired, 0, self.grid)

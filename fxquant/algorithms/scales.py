@@ -12,6 +12,7 @@ from fxquant.formats.format import SMALLEST_SCALE
 
 _FINE_BITS = 7  # From this width on, a row with a free scale gains little or nothing by clipping.
 _TRIED_SHARES = 16  # Each try rounds the whole matrix once.
+_WEIGHTS_AT_ONCE = 1 << 16  # So many weights and their copies stay in the CPU's cache through all the tries.
 _END_OF_DEAD_MATRIX = 1e-2  # Where all weights are zero, any scale holds them. A small scale keeps the bias exact.
 
 
@@ -32,24 +33,26 @@ def fit_scales(
         scales = scheme.by_column(fit_block_scales(weight, scheme, importance), width)
         return scales, torch.zeros_like(scales)
     low, high = _full_range(weight, scheme, pair_limit)
-    fits = []
-    for share in shares or _shares(scheme):
-        scales, zero_points = scheme.fit(low * share, high * share)
-        fits.append((scales, zero_points.round()))
-    if len(fits) == 1:
-        scales, zero_points = fits[0]
-    else:
-        errors = torch.stack([_errors(weight, scheme, *fit, pair_limit, importance) for fit in fits])
-        best = errors.argmin(0, keepdim=True)
-        scales, zero_points = (torch.stack(each).gather(0, best)[0] for each in zip(*fits, strict=True))
-    return scheme.by_column(scales, width), scheme.by_column(zero_points, width)
+    fits = [scheme.fit(low * share, high * share) for share in shares or _shares(scheme)]
+    scales, zero_points = (torch.stack(each) for each in zip(*fits, strict=True))
+    zero_points = zero_points.round()
+    if len(fits) > 1:
+        best = _errors(weight, scheme, scales, zero_points, pair_limit, importance).min(0, keepdim=True).indices
+        scales, zero_points = scales.gather(0, best), zero_points.gather(0, best)
+    return scheme.by_column(scales[0], width), scheme.by_column(zero_points[0], width)
+
+
+def _in_groups(values: Tensor, size: int) -> Tensor:
+    """With the last axis split into groups, of which the last is filled up with zeros."""
+    if missing := -values.shape[-1] % size:
+        values = F.pad(values, (0, missing))
+    return values.unflatten(-1, (-1, size))
 
 
 def _for_each_scale(reduce: Callable[..., Tensor], values: Tensor, scheme: Scheme) -> Tensor:
     """Reduce the values that share a scale: those of a group, of a row or of the whole tensor."""
     if size := scheme.group_size:
-        padded = F.pad(values, (0, -values.shape[-1] % size))
-        return reduce(padded.unflatten(-1, (-1, size)), -1)
+        return reduce(_in_groups(values, size), -1)
     axes = tuple(range(values.dim())) if scheme.per == "tensor" else -1
     return reduce(values, axes, keepdim=True)
 
@@ -79,16 +82,33 @@ def _errors(
     pair_limit: PairLimit | None,
     importance: Tensor | None,
 ) -> Tensor:
-    """For each scale, the squared error of rounding its weights to nearest."""
-    width = weight.shape[-1]
-    steps = weight / scheme.by_column(scales, width)
-    codes = scheme.format.snap(steps, scheme.by_column(zero_points, width))
-    if pair_limit:
-        pair_limit.enforce(codes)
-    errors = codes.sub_(steps).square_()
-    if importance is not None:
-        errors.mul_(importance)
-    return _for_each_scale(torch.sum, errors, scheme) * scales.square()
+    """For each scale, the squared error of rounding its weights to nearest. The tries lie on the first axis."""
+    rows, width = weight.shape[-2:]
+    size = scheme.group_size or width
+    scales_by_row, zero_points = (x.expand(len(x), *weight.shape[:-1], x.shape[-1]) for x in (scales, zero_points))
+    rows_at_once = max(1, _WEIGHTS_AT_ONCE * rows // weight.numel()) if weight.is_cpu else rows
+    errors = torch.empty_like(scales_by_row, memory_format=torch.contiguous_format)
+
+    def laid_out(x: Tensor, part: slice) -> Tensor:
+        groups = _in_groups(x.expand_as(weight)[..., part, :], size)
+        if pair_limit or not scheme.group_size:
+            return groups
+        # A group is too short for a vectorized loop, so in memory the groups lie side by side.
+        return groups.movedim(-1, 0).contiguous().movedim(0, -1)
+
+    for start in range(0, rows, rows_at_once):
+        part = slice(start, start + rows_at_once)
+        values = laid_out(weight, part)
+        counted = None if importance is None else laid_out(importance, part)
+        tries = (x[..., part, :, None].contiguous() for x in (scales_by_row, zero_points))
+        for scale, zero_point, error in zip(*tries, errors[..., part, :], strict=True):
+            steps = values / scale
+            codes = scheme.format.snap(steps, zero_point)
+            if pair_limit:
+                pair_limit.enforce(codes.flatten(-2)[..., :width])
+            squares = codes.sub_(steps).square_()
+            error.copy_((squares if counted is None else squares.mul_(counted)).sum(-1))
+    return errors.sum_to_size(scales.shape) * scales.square()
 
 
 def _shares(scheme: Scheme) -> list[float]:

@@ -4,8 +4,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from fxquant.algorithms.feedback import round_with_feedback
 from fxquant.algorithms.rounding import Rounder
-from fxquant.formats import E4M3FN, IntFormat, PairLimit
+from fxquant.algorithms.scales import fit_scales
+from fxquant.formats import E4M3FN, IntFormat, PairLimit, Scheme
 from fxquant.formats.precision import weight_scheme
 
 ROWS = 12
@@ -57,3 +59,29 @@ def test_the_search_leaves_what_a_scheme_fixes(tunes_scales):
     rounder.scheme = replace(rounder.scheme, symmetric=True)
     found = rounder.thoroughly(wanted, scales.clone(), zero_points)
     assert not found.zero_points.any() and torch.equal(found.scales, scales) != tunes_scales
+
+
+@pytest.mark.parametrize("grid", [IntFormat(4, True), E4M3FN], ids=str)
+def test_feedback_in_panels_follows_its_formula(grid):
+    width = 150  # This is more than a panel, and no multiple of a strip.
+    aims, weights = 3 * torch.randn(2, 2, width, 3, dtype=torch.float64)
+    links, scales = 0.1 * torch.randn(2, width, width).double(), torch.rand(2, width, 3).double() + 0.5
+    low, high = (torch.full((1, 1, 1), end, dtype=torch.float64) for end in (grid.lowest, grid.highest))
+    codes, errors = round_with_feedback(aims, weights, links, (scales, low, high), torch.full((width,), width), 0, grid)
+    torch.testing.assert_close(errors, weights - codes * scales)
+    assert torch.equal(codes, grid.snap((aims + links.triu(1).mT @ errors) / scales, torch.zeros(())))
+
+
+@pytest.mark.parametrize("per", [32, "channel", "tensor"])
+def test_the_scale_search_finds_the_best_of_its_tries_in_a_matrix_of_several_parts(per):
+    scheme, shares = Scheme(IntFormat(3, False), per), (1.0, 0.7, 0.4)
+    weight, importance = torch.randn(2, 500, 80) ** 3, torch.rand(2, 1, 80)
+
+    def errors_with(shares):
+        scales, zero_points = fit_scales(weight, scheme, None, importance, shares)
+        squares = (scheme.format.snap(weight / scales, zero_points) * scales - weight).square() * importance
+        if per == "tensor":
+            return squares.sum()
+        return torch.stack([group.sum(2) for group in squares.split(scheme.group_size or 80, 2)])
+
+    torch.testing.assert_close(errors_with(shares), torch.stack([errors_with([each]) for each in shares]).amin(0))
