@@ -29,6 +29,7 @@ nav:
       - reports.md
       - devices.md
       - deploying.md
+      - choosing.md
       - detectors.md
       - text.md
       - saving.md
