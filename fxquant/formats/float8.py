@@ -68,7 +68,9 @@ class Float8Format(Format):
             return torch.stack([self._cast_into(*piece, scale, round_mode) for piece in pieces]).amax(0)
         if kernels := kernels_for(x.device.type):
             table = _table(self, round_mode, x.device)
-            return kernels.quant_max(x.contiguous(), scale.to(x.device), table, round_mode == "hybrid", y)
+            return kernels.quant_max(
+                x.contiguous(), scale.to(x.device), table, round_mode == "hybrid", y.view(self.dtype)
+            )
         y.copy_(self.encode(x.float() * scale.to(x.device), round_mode))
         return x.abs().max()[None]
 

@@ -63,7 +63,8 @@ def _cast(
 
 
 def quant_max(x: Tensor, scale: Tensor, table: Tensor, is_hybrid: bool, y: Tensor) -> Tensor:
-    """Fill the bytes `y` from a contiguous `x`, and return its largest magnitude. The CPU kernel has the same table."""
+    """Fill `y` from a contiguous `x`, and return its largest magnitude. The CPU kernel has the same table."""
+    y = y.view(torch.uint8)
     blocks = triton.cdiv(x.numel(), _BLOCK)
     is_bfloat16 = x.dtype == torch.bfloat16
     largest = x.new_empty(blocks, dtype=torch.int32)  # As integers, magnitudes keep their order, with NaN on top.

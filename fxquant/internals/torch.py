@@ -7,14 +7,24 @@ import copy
 import functools
 import io
 import threading
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, fx, nn
+from torch._C import (  # type: ignore[attr-defined]
+    _are_functorch_transforms_active,
+    _is_cow_tensor,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+)
 from torch._higher_order_ops import utils as higher_order_utils
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fxquant.internals.patching import patched
@@ -160,11 +170,6 @@ def is_view(x: Tensor) -> bool:
     return x._base is not None
 
 
-def lazy_clone(x: Tensor) -> Tensor:
-    """A copy that takes no memory until either side is written to."""
-    return torch._lazy_clone(x)
-
-
 def per_channel_quantized(codes: Tensor, scales: Tensor, zero_points: Tensor, axis: int) -> Tensor:
     """One of torch's quantized tensors, with exactly these codes."""
     return torch._make_per_channel_quantized_tensor(codes, scales, zero_points, axis)
@@ -172,6 +177,87 @@ def per_channel_quantized(codes: Tensor, scales: Tensor, zero_points: Tensor, ax
 
 def mps_generator() -> torch.Generator:
     return torch.mps._get_default_mps_generator()
+
+
+def runs_eagerly(x: Any) -> bool:
+    """Whether `x` is a plain tensor, and no compiler, tracer, mode or transform would see the operations on it."""
+    if is_dynamo_compiling() or type(x) is not Tensor:  # torch.export and make_fx work through modes.
+        return False
+    if _len_torch_dispatch_stack() or _is_tracing() or _are_functorch_transforms_active():
+        return False
+    function_modes = _len_torch_function_stack()
+    return forward_ad._current_level < 0 and (not function_modes or (function_modes == 1 and _has_default_device()))
+
+
+def _has_default_device() -> bool:
+    """`torch.set_default_device` works through a mode, which records nothing."""
+    return getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None) is not None
+
+
+# Copy-on-write. torch marks the memory of a lazy clone, and removes the mark before any write to it, even one through
+# `.data`, which `version_of` does not count. Once the clone is gone, such a write neither copies nor moves the memory.
+
+_OWN_HOLDERS = 2  # A storage is held by its tensor, and by the Python object that stands for it.
+_MARKING = threading.RLock()
+_WATCHES: "weakref.WeakValueDictionary[int, weakref.WeakSet[WriteWatch]]" = weakref.WeakValueDictionary()
+"""For each watched storage, by its id, the watches that rely on its mark."""
+
+
+def lazy_clone(x: Tensor) -> Tensor:
+    """A copy that takes no memory until either side is written to."""
+    with _MARKING:
+        if not _is_cow_tensor(x):  # The new mark would hide the write that removed the last mark.
+            for watch in _WATCHES.get(storage_id(x), ()):
+                watch.has_seen_write = True
+        return torch._lazy_clone(x)
+
+
+class WriteWatch:
+    """Tells whether CPU tensors still have the memory, the layout and the values that they had when it was made."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self.has_seen_write = False
+        self._marked: list[Tensor] = []
+        self._aliases: list[Tensor] = []
+        self._groups: list[weakref.WeakSet[WriteWatch]] = []
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        with _MARKING:
+            for x in tensors:
+                if _mark(x):
+                    self._marked.append(x)
+                    self._aliases.append(x.detach())
+                    self._groups.append(_WATCHES.setdefault(storage_id(x), weakref.WeakSet()))
+                    self._groups[-1].add(self)
+                else:
+                    self._copies.append((x, x.detach().clone()))
+
+    @property
+    def nbytes(self) -> int:
+        """The memory of the copies that it keeps of tensors which cannot be marked."""
+        return sum(values.nbytes for _, values in self._copies)
+
+    def is_unchanged(self) -> bool:
+        if not all(map(_is_cow_tensor, self._marked)) or self.has_seen_write:
+            return False
+        if not all(map(Tensor.is_set_to, self._marked, self._aliases)):
+            return False
+        return not self._copies or all(x.is_cpu and torch.equal(x, values) for x, values in self._copies)
+
+
+def _mark(x: Tensor) -> bool:
+    """Mark the memory of `x`, unless NumPy, a mapped file or another process can write to it behind torch's back."""
+    storage = x.untyped_storage()
+    if not x.numel() or storage.is_shared():
+        return False
+    # Memory that NumPy has seen is not resizable, and neither is that of `torch.load`. A NumPy array would hold it.
+    is_suspect = not storage.resizable() and not _is_cow_tensor(x)
+    if is_suspect and torch._C._storage_Use_Count(storage._cdata) > _OWN_HOLDERS:
+        return False
+    try:
+        lazy_clone(x.detach())
+    except RuntimeError:  # The memory is pinned, or belongs to a NumPy array or a mapped file.
+        return False
+    return True
 
 
 # Functions and operators

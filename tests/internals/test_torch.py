@@ -141,6 +141,42 @@ def test_a_lazy_clone_is_independent_both_ways():
     assert (x[0], first[0], second[0]) == (2, 1, 0)
 
 
+def test_a_write_watch_sees_writes_through_data_and_moves_no_memory():
+    x = torch.zeros(4)
+    address = x.data_ptr()
+    watch = internals.WriteWatch([x])
+    assert x.sum() == 0 and watch.is_unchanged() and not watch.nbytes
+    x.data[0] = 1
+    assert x.data_ptr() == address and not watch.is_unchanged()
+    assert internals.WriteWatch([x]).is_unchanged() and not watch.is_unchanged()
+
+
+def test_a_write_watch_needs_no_copy_of_a_tensor_that_torch_loaded():
+    torch.save(torch.ones(4), file := io.BytesIO())
+    assert not internals.WriteWatch([torch.load(io.BytesIO(file.getvalue()))]).nbytes
+
+
+def test_only_plain_calls_run_eagerly():
+    seen = []
+
+    def look(x):
+        seen.append(internals.runs_eagerly(x))
+        return x + 1
+
+    x = torch.ones(2)
+    look(x)
+    with torch.device("cpu"):  # Unlike `set_default_device`, this is a mode like any other.
+        look(x)
+    with Calls():
+        look(x)
+    torch.vmap(look)(x)
+    internals.make_fx(look, {})(x)
+    torch.jit.trace(look, x, check_trace=False)
+    with torch.autograd.forward_ad.dual_level():
+        look(x)
+    assert seen == [True] + [False] * 6
+
+
 def test_a_quantized_tensor_keeps_its_codes():
     codes = torch.tensor([[1, -128], [3, 127]], dtype=torch.int8)
     x = internals.per_channel_quantized(codes, torch.tensor([0.5, 2.0]).double(), torch.zeros(2).long(), 0)
