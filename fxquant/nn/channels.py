@@ -3,9 +3,10 @@
 from torch import Tensor
 
 from fxquant.graph.nodes import Leaf
+from fxquant.nn.caching import Caching, may_cache
 
 
-class ChannelClip(Leaf):
+class ChannelClip(Caching):
     """A clip such as ReLU6, on values that were divided by `factors`.
 
     No factor exceeds one, so every channel passes `fx_bounds` unchanged, and a quantizer
@@ -20,9 +21,16 @@ class ChannelClip(Leaf):
         self.fx_bounds = bounds
         self.register_buffer("factors", factors)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def _ends(self) -> tuple[Tensor, Tensor]:
         low, high = self.fx_bounds
-        return x.clamp((low / self.factors).to(x.dtype), (high / self.factors).to(x.dtype))
+        return low / self.factors, high / self.factors
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not may_cache(x):
+            return x.clamp(*(end.to(x.dtype) for end in self._ends()))
+        low, high = self.cached(self._ends)
+        # Two clamps to one tensor each are vectorized, and one clamp to two tensors is not.
+        return x.clamp(min=low.to(x.dtype)).clamp_(max=high.to(x.dtype))
 
 
 class ChannelScale(Leaf):

@@ -1,6 +1,5 @@
 """Scales the channels of a quantized tensor with a depthwise conv, which runtimes run on integers."""
 
-import torch
 from torch import Tensor, nn
 
 from fxquant.formats import IntFormat, Precision
@@ -26,5 +25,5 @@ class ChannelGain(QuantLayer):
         self.weight_quantizer.requires_grad_(False)
 
     def compute(self, x: Tensor, filters: Tensor, bias: Tensor) -> Tensor:
-        """A conv kernel is slow for one weight a channel."""
-        return torch.addcmul(self.geometry.per_channel(bias), x, self.geometry.per_channel(filters)).to(x.dtype)
+        """A conv kernel is slow for one weight a channel, and `addcmul` is not vectorized where it broadcasts."""
+        return (x * self.geometry.per_channel(filters)).add_(self.geometry.per_channel(bias)).to(x.dtype)

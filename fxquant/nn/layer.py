@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from fxquant.errors import ConfigError
 from fxquant.formats import Precision, Rounded, round_through
 from fxquant.graph.layers import Geometry, folded, norm_gain, widened
-from fxquant.graph.nodes import Leaf, Wrapper
-from fxquant.graph.state import MANY_WEIGHTS, ROUNDED
-from fxquant.internals.torch import buffer_dict
+from fxquant.graph.nodes import Wrapper
+from fxquant.graph.state import MANY_WEIGHTS, ROUNDED, is_isolated
+from fxquant.internals.torch import buffer_dict, child_dict, has_hooks
 from fxquant.nn import absorbed
 from fxquant.nn.blocks import BlockRotation
+from fxquant.nn.caching import Caching, may_cache
 from fxquant.nn.own import OwnWeightQuantizer, require_usable
 from fxquant.nn.quantizers import ActivationQuantizer
 from fxquant.nn.weights import WeightQuantizer
@@ -55,7 +56,7 @@ def _by_row(factors: Tensor, scales: Tensor) -> Tensor:
     return factors if scales.dim() == 1 else factors[:, None]
 
 
-class QuantLayer(Wrapper, Leaf):
+class QuantLayer(Wrapper, Caching):
     """A layer and the BatchNorm after it, if any, computed from quantized, folded weights.
 
     The float weights stay the master copy. The norm's gamma and beta train, and its statistics are frozen unless the
@@ -305,16 +306,19 @@ class QuantLayer(Wrapper, Leaf):
             bias = bias * bias_scales
         return self.geometry.to_filters(rows), bias
 
-    def _weights_once(self, *quantizers: ActivationQuantizer | None) -> tuple[Tensor, Tensor]:
-        """As `weights`, but kept inside `rounding_once`. For a small input, rounding is most of the work."""
+    def _rounded_weights(self, x: Tensor, *quantizers: ActivationQuantizer | None) -> tuple[Tensor, Tensor]:
+        """As `weights`, but kept from an earlier call if possible. For a small input, rounding is most of the work."""
         if torch.compiler.is_dynamo_compiling():  # In torch 2.11 it cannot read a context variable.
             return self.weights(*quantizers)
         kept = (ROUNDED.get() or {}).get(self)
-        if kept is None or not self.weight_quantizer.enabled:
+        if kept is not None:
+            if quantizers not in kept:
+                kept[quantizers] = self.weights(*quantizers)
+            return kept[quantizers]
+        # fxquant's own jobs say when to keep weights, so that a cache never adds to their peak memory.
+        if self.training or not may_cache(x) or is_isolated() or has_hooks(child_dict(self)["weight_quantizer"]):
             return self.weights(*quantizers)
-        if quantizers not in kept:
-            kept[quantizers] = self.weights(*quantizers)
-        return kept[quantizers]
+        return self.cached(self.weights, *quantizers)
 
     def computes_from_master(self, x: Tensor) -> bool:
         """Whether, in float, scaling its input and output is less work than scaling its weights."""
@@ -344,15 +348,19 @@ class QuantLayer(Wrapper, Leaf):
     def forward(
         self, x: Tensor, source: ActivationQuantizer | None = None, sink: ActivationQuantizer | None = None
     ) -> Tensor:
-        if self.norm is not None and self.norm.training:
-            was_reset = absorbed.was_reset(self.norm)
+        children = child_dict(self)  # Fetching a child as an attribute takes longer than a small layer does.
+        norm = children.get("norm")
+        if norm is not None and norm.training:
+            was_reset = absorbed.was_reset(norm)
             if (self.is_live or was_reset) and self.can_go_live:
                 return self._by_batch(x)
             if was_reset:  # Other statistics would take these weights off their grid.
-                absorbed.restore_statistics(self.norm, self._snapshot)
-        if not self.weight_quantizer.enabled and self.computes_from_master(x):
+                absorbed.restore_statistics(norm, self._snapshot)
+        if children["weight_quantizer"].enabled:
+            return self.compute(x, *self._rounded_weights(x, source, sink))
+        if self.computes_from_master(x):
             return self.from_master(x)
-        return self.compute(x, *self._weights_once(source, sink))
+        return self.compute(x, *self.weights())
 
     def _by_batch(self, x: Tensor) -> Tensor:
         """The layer with its rounded weights unfolded again, and then its norm in train mode."""

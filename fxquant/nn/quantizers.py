@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from fxquant.errors import Error
 from fxquant.formats import Format, Scheme, fake_quantize, round_through
+from fxquant.formats.fake import EagerRounding
 from fxquant.formats.precision import activation_scheme
 from fxquant.graph.layers import widened
 from fxquant.graph.nodes import Leaf
+from fxquant.nn.caching import Caching, may_cache
 
 
 class Quantizer(Leaf):
@@ -67,7 +69,7 @@ def quantizers_off(student: nn.Module) -> Iterator[nn.Module]:
             quantizer.enabled = True
 
 
-class ActivationQuantizer(Quantizer):
+class ActivationQuantizer(Quantizer, Caching):
     """A learnable range, which always holds zero and never leaves `limits`.
 
     `shape` is the shape of its ends, which broadcast over the tensor. With None, a subclass gives the scale.
@@ -118,7 +120,14 @@ class ActivationQuantizer(Quantizer):
         return float(lows.min()), float(highs.max())
 
     def forward(self, x: Tensor) -> Tensor:
-        return fake_quantize(x, *self.scale_and_zero_point(), self.grid) if self.enabled else x
+        if not self.enabled:
+            return x
+        if may_cache(x):
+            return self.cached(self._eager_rounding)(x)
+        return fake_quantize(x, *self.scale_and_zero_point(), self.grid)
+
+    def _eager_rounding(self) -> EagerRounding:
+        return EagerRounding(*self.scale_and_zero_point(), self.grid)
 
 
 def why_uncalibrated(student: nn.Module) -> str | None:
