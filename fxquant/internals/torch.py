@@ -7,6 +7,7 @@ import copy
 import functools
 import io
 import threading
+import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -513,11 +514,84 @@ def float_tensor_type() -> Any:
     return torch._C.TensorType.get().with_dtype(torch.float32)
 
 
-def cache_onnx_operator_table() -> None:
-    """From now on, this process builds the ONNX exporter's table of operators once, and not for each export."""
+@contextmanager
+def reusing_onnx_registry() -> Iterator[None]:
+    """Inside, the ONNX exporter gets a copy of one table of translations, which takes it half a second to build."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    build = ONNXRegistry.from_torchlib
+
+    def copy_of_registry(*args: Any, **kwargs: Any) -> Any:
+        registry = copy.copy(_onnx_registry(build, *args, **kwargs))
+        registry.functions = {target: list(functions) for target, functions in registry.functions.items()}
+        return registry
+
+    with patched(ONNXRegistry, "from_torchlib", staticmethod(copy_of_registry)):
+        yield
+
+
+@functools.cache
+def _onnx_registry(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """onnxscript's own list parses the source of each translation, for a field that torch does not read."""
+    from onnxscript.function_libs.torch_lib import ops, registration  # noqa: F401
     from torch.onnx._internal._lazy_import import onnxscript_apis
 
-    onnxscript_apis.get_torchlib_ops = functools.cache(onnxscript_apis.get_torchlib_ops)
+    translations = [
+        types.SimpleNamespace(qualified_name=name, function=function, is_complex=is_complex)
+        for name, entry in registration.default_registry.items()
+        if not name.startswith("internal::")
+        for is_complex, functions in ((False, entry.overloads), (True, entry.complex))
+        for function in functions
+    ]
+    with patched(onnxscript_apis, "get_torchlib_ops", lambda: translations):
+        return build(*args, **kwargs)
+
+
+def promoting_types_by_known_values() -> AbstractContextManager[Any]:
+    """Inside, the exporter's type promotion takes the `val` of a node without a rule, and does not run it."""
+    from torch.onnx._internal.fx.passes import type_promotion
+
+    interpreter = type_promotion._TypePromotionInterpreter
+    usual = interpreter.run_node
+
+    def run_node(self: Any, node: fx.Node) -> Any:
+        is_known = node.op == "call_function" and node.meta.get("val") is not None
+        if is_known and not type_promotion.get_type_promotion_rule(node, self.type_promotion_table):
+            return node.meta["val"]
+        return usual(self, node)
+
+    return patched(interpreter, "run_node", run_node)
+
+
+def writes_to_argument(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def is_always_decomposed(operator: Any) -> bool:
+    """Whether `run_decompositions` replaces the operator whatever its table holds, as it does `reshape` and `to`."""
+    from torch._export.utils import _check_valid_to_preserve, _is_cia_op
+
+    return bool(_is_cia_op(operator)) and not _check_valid_to_preserve(operator)
+
+
+@contextmanager
+def on_values_of(program: "torch.export.ExportedProgram") -> Iterator[None]:
+    """Inside, operators take the `val`s of the program's nodes, as they do when the ONNX exporter decomposes them."""
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._export.utils import _detect_fake_mode_from_gm
+    from torch.fx.experimental import _config
+
+    fake_mode: Any = _detect_fake_mode_from_gm(program.graph_module)
+    with fake_mode, enable_python_dispatcher(), _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        yield
+
+
+def compute_sizes_from_inputs(program: "torch.export.ExportedProgram") -> None:
+    """Let each dynamic size be computed once, from the sizes of the inputs, and not read from an inner tensor."""
+    from torch._export.utils import apply_runtime_assertion_pass
+
+    unused_signature: Any = types.SimpleNamespace()  # The pass writes the names of the outputs to it.
+    apply_runtime_assertion_pass(program.graph_module, unused_signature)
 
 
 # cuDNN

@@ -16,6 +16,7 @@ from fxquant.export.onnx.finishing import finish
 from fxquant.export.onnx.guards import make_guards_raise
 from fxquant.export.onnx.macro_ops import TRANSLATIONS, MacroOps
 from fxquant.export.onnx.names import name_dimensions
+from fxquant.export.onnx.node_decomposition import decomposing_by_node
 from fxquant.export.onnx.nodes import DOMAIN, OPSET
 from fxquant.export.onnx.older_exporter import traced_model
 from fxquant.export.onnx.optimizer import deduplicate, optimize
@@ -25,6 +26,7 @@ from fxquant.export.onnx.sizes import SIZE_TRANSLATIONS
 from fxquant.export.onnx.small_formats import store_small_formats
 from fxquant.export.refusals import untranslatable
 from fxquant.graph.module import Captured
+from fxquant.internals.torch import promoting_types_by_known_values, reusing_onnx_registry
 from fxquant.nn import WeightQuantizer
 from fxquant.running.progress import progress
 from fxquant.targets import target_of
@@ -106,7 +108,7 @@ def build_unfinished(job: ExportJob, primitives: Primitives) -> ir.Model:
 def _exported_model(job: ExportJob, lowered: Captured, decompositions: type[OnnxDecompositions]) -> ir.Model:
     program = job.exported(lowered, decompositions)
     try:
-        with quiet():
+        with quiet(), reusing_onnx_registry(), decomposing_by_node(program), promoting_types_by_known_values():
             exported = torch.onnx.export(
                 program,
                 input_names=job.interface.names,
