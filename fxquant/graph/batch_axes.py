@@ -33,10 +33,9 @@ def find_batch_axes(
         if _first_axis(axes) in map(_first_axis, resizable) or _separates_offsets(example, axes):
             continue
         other_size = 2 if example.batch_size(axes) == 3 else 3
-        if not example.resized(axes, other_size).is_accepted_by(model):
-            continue
-        if not are_independent(model, example, axes):
-            resizable.append(axes)
+        if not are_independent(model, example, axes):  # Otherwise the model has just taken both sizes.
+            if example.resized(axes, other_size).is_accepted_by(model):
+                resizable.append(axes)
             continue
         has_evidence = _first_axis(axes) == 0 or is_time_first or axes in seen_in_data
         data_shows_other_axes = any(other in seen_in_data for other in resizable)

@@ -17,6 +17,7 @@ from torch import Tensor
 from fxquant.graph.unread import Unread, kind_of
 
 LITERALS = (type(None), bool, int, float, complex, str, type(...), torch.dtype, torch.device)
+_LEAVES = (Tensor, Unread, enum.Enum, ModuleType, *LITERALS)
 _DIGEST = re.compile("sha256:[0-9a-f]{16}")
 
 Place = tuple[int, ...]
@@ -25,7 +26,7 @@ Place = tuple[int, ...]
 
 def parts_of(tree: Any) -> dict[Any, Any] | None:
     """The children of a container by key, or None for a leaf."""
-    if isinstance(tree, (Tensor, Unread, enum.Enum, ModuleType, *LITERALS)) or callable(tree):
+    if isinstance(tree, _LEAVES) or callable(tree):
         return None
     if isinstance(tree, (tuple, list)):
         return dict(enumerate(tree))

@@ -17,14 +17,14 @@ from fxquant.graph.editing import swap_modules
 from fxquant.graph.examples import annotate_with_own_example
 from fxquant.graph.info import info_of
 from fxquant.graph.layers import WEIGHTED
-from fxquant.graph.module import OPAQUE, Captured, CapturedGraph, fetch, regions
+from fxquant.graph.module import OPAQUE, Captured, CapturedGraph, fetch, opaque_modules, regions
 from fxquant.graph.state import ORIGIN, Origin, isolated, preserved
 from fxquant.graph.train_mode import set_mode
 from fxquant.graph.trees import describe, tensors_in
 from fxquant.integrations.transformers.fallback import PythonFallback, has_generate
 from fxquant.tracing import modes
 from fxquant.tracing.caches import forget_caches
-from fxquant.tracing.prepare import bake_weights, probes, stateful_modules, working_copy
+from fxquant.tracing.prepare import Case, bake_weights, probes, stateful_modules, working_copy
 from fxquant.tracing.programs import as_module, reword_guards
 from fxquant.tracing.size_one import mark_guards_that_matter_at_one
 from fxquant.tracing.symbols import Untraceable
@@ -62,23 +62,23 @@ def capture_with(capturer: "Capturer", model: nn.Module, example_inputs: Any, ot
         work = working_copy(model)
         example = Call.of(example_inputs)
         try:
-            example.dry_run(work)
+            result = example.dry_run(work)
         except Exception as error:
             raise DataError(f"the model does not run on example_inputs: {summary(error)}") from error
         axes = capturer.prepare(work, example, others)
-        calls = [example, *probes(work, example, axes, others)]
-        expected = [call.dry_run(work) for call in calls]
+        cases = [Case(example, result), *probes(work, example, axes, others)]
         bake_weights(work)
         for path, module in work.named_modules():
             vars(module)[ORIGIN] = Origin.of(path, module)
         # Capture may swap modules of `work`, so the model's own modules are noted first.
         fallback = PythonFallback(work) if has_generate(work) else None
-        graph = capturer.capture(work, calls, is_model=True)
+        graph = capturer.capture(work, cases, is_model=True)
         if not isinstance(graph, Captured):
             graph = Captured.around(graph, running_python(), type(graph))
         graph.set_example(example, axes)
         info_of(graph).trainable = capturer.trainable
-        _require_same_results(graph, calls, expected)
+        if opaque_modules(graph):  # Otherwise the whole of it is one trace, which has passed on these cases.
+            _require_same_results(graph, cases)
         for _, region in regions(graph):
             annotate_with_own_example(region)
             reword_guards(region)
@@ -88,8 +88,8 @@ def capture_with(capturer: "Capturer", model: nn.Module, example_inputs: Any, ot
         return graph
 
 
-def _require_same_results(graph: Captured, calls: list[Call], expected: list[Any]) -> None:
-    for call, result in zip(calls, expected, strict=True):
+def _require_same_results(graph: Captured, cases: list[Case]) -> None:
+    for call, result in cases:
         try:
             problem = difference(result, call.dry_run(graph))
         except Exception as error:
@@ -109,7 +109,7 @@ def capture_below(model: Captured, examples: dict[str, Call], leaves: Iterable[t
             child = fetch(model, path)
             if isinstance(child, Captured):
                 continue
-            result = capturer.capture(child, [example])
+            result = capturer.capture(child, _cases_of(child, [example]))
             swap_modules(model, {child: result})
             for _, region in regions(result):
                 annotate_with_own_example(region)
@@ -153,14 +153,15 @@ class Capturer:
         forget_caches(model, example, axes)
         return axes
 
-    def capture(self, module: nn.Module, calls: list[Call], is_model: bool = False) -> nn.Module:
+    def capture(self, module: nn.Module, cases: list[Case], is_model: bool = False) -> nn.Module:
         """A graph for `module`; or the module itself, opaque, with graphs for its children."""
+        calls = [case.call for case in cases]
         tracer = Tracer(module, is_model, self.leaf_types)
         stateful = [path for path in stateful_modules(module, calls[0]) if not is_leaf(fetch(module, path))]
         tracer.opaque.update(dict.fromkeys(stateful, KEEPS_STATE))
         while "" not in tracer.opaque:
             try:
-                graph = self._checked_trace(tracer, calls)
+                graph = self._checked_trace(tracer, cases)
             except Untraceable as refusal:
                 path = refusal.path
                 while path in tracer.opaque:  # That module is opaque already, so its parent is to blame.
@@ -175,20 +176,20 @@ class Capturer:
         self._capture_children(module, calls, is_model)
         return module
 
-    def _checked_trace(self, tracer: Tracer, calls: list[Call]) -> Captured:
+    def _checked_trace(self, tracer: Tracer, cases: list[Case]) -> Captured:
         """Trace and check. If a guard on sizes breaks, try the path for unequal sizes, which may serve all sizes.
 
         Much code resizes or pads only if two sizes differ, and would change nothing if it always ran.
         """
         try:
-            graph = self._trace_both_modes(tracer, calls[0])
-            self._check(tracer, graph, calls)
+            graph = self._trace_both_modes(tracer, cases[0].call)
+            self._check(tracer, graph, cases)
         except _BrokenGuard as broken:
             if not self.merges_sizes or broken.source in tracer.unequal_at:
                 raise
             tracer.unequal_at.add(broken.source)
             try:
-                return self._checked_trace(tracer, calls)
+                return self._checked_trace(tracer, cases)
             except Untraceable:
                 tracer.unequal_at.remove(broken.source)
                 raise broken from None
@@ -201,7 +202,7 @@ class Capturer:
             is_layer = isinstance(child, WEIGHTED) or not is_leaf(child, self.leaf_types)
             is_reached_into = any(other.startswith(path + ".") for other in called)
             if is_layer and not is_reached_into and any(weight.dim() > 1 for weight in child.parameters()):
-                swap_modules(parent, {child: self.capture(child, seen)})
+                swap_modules(parent, {child: self.capture(child, _cases_of(child, seen))})
 
     def _trace_both_modes(self, tracer: Tracer, call: Call) -> Captured:
         graph = tracer.trace(call)
@@ -229,15 +230,15 @@ class Capturer:
             info_of(graph).stay_in_eval = {path for path, module in tracer.root.named_modules() if not module.training}
         return graph
 
-    def _check(self, tracer: Tracer, graph: Captured, calls: list[Call]) -> None:
+    def _check(self, tracer: Tracer, graph: Captured, cases: list[Case]) -> None:
         """Raise `Untraceable` for the module to blame, if the graph does not do what the module does."""
-        for call in calls:
-            expected = _run_python(tracer, call)
+        for call, expected in cases:
             try:
                 problem = difference(expected, call.dry_run(graph, graph.forward))
             except Exception as error:
                 raise _blame_failure(graph, call, error) from error
             if problem:
+                calls = [case.call for case in cases]
                 raise Untraceable(self._blame_difference(tracer, calls), f"its trace gives {problem}")
 
     def _blame_difference(self, tracer: Tracer, calls: list[Call]) -> str:
@@ -250,14 +251,15 @@ class Capturer:
             opaque = {name.removeprefix(prefix): why for name, why in tracer.opaque.items() if name.startswith(prefix)}
             alone = Tracer(child, False, self.leaf_types, opaque)
             try:
-                self._check(alone, alone.trace(seen[0]), seen)
+                self._check(alone, alone.trace(seen[0]), _cases_of(child, seen))
             except Untraceable as refusal:
                 return f"{path}.{refusal.path}".rstrip(".")
         return ""
 
 
-def _run_python(tracer: Tracer, call: Call) -> Any:
-    return call.dry_run(tracer.root, None if tracer.is_model else tracer.root.forward)
+def _cases_of(child: nn.Module, calls: list[Call]) -> list[Case]:
+    """A child keeps its hooks, so its graph stands only for its `forward`."""
+    return [Case(call, call.dry_run(child, child.forward)) for call in calls]
 
 
 def _blame_failure(graph: Captured, call: Call, error: Exception) -> Untraceable:
@@ -304,5 +306,5 @@ def _record_calls(tracer: Tracer, calls: list[Call], only: Iterable[str] | None 
 
     with intercepted(tracer.root, record):
         for call in calls:
-            _run_python(tracer, call)
+            call.dry_run(tracer.root, None if tracer.is_model else tracer.root.forward)
     return {path: list(kept.values()) for path, kept in seen.items()}

@@ -1,6 +1,6 @@
 """The private copy of a model that capture works on, and the calls that it is checked on."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils.hooks import RemovableHandle
 
+from fxquant.errors import unless_out_of_memory
 from fxquant.graph.batch_axes import leading_axes
 from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.comparing import difference
@@ -23,6 +24,13 @@ _PROBED_BATCH_SIZES = (1, 2, 3, 5)
 """Small batches run quickly, and with several it is unlikely that a wrong reshape happens to fit them all."""
 _MAX_BATCH_SIZE = 4
 """A further input is there for its other sizes or its values, so its batch is cut to save time."""
+
+
+class Case(NamedTuple):
+    """A call, and what the module's own Python gives for it."""
+
+    call: Call
+    result: Any
 
 
 def working_copy(model: nn.Module) -> nn.Module:
@@ -66,7 +74,7 @@ def bake_weights(model: nn.Module) -> None:
                 nn.utils.remove_spectral_norm(module, hook.name)
 
 
-def probes(model: nn.Module, example: Call, axes: BatchAxes | None, more: list[Call]) -> list[Call]:
+def probes(model: nn.Module, example: Call, axes: BatchAxes | None, more: list[Call]) -> list[Case]:
     """Calls like the example that the model accepts: other values, at other batch sizes and at its own."""
     with isolated(seed=0):
         if axes:
@@ -75,7 +83,11 @@ def probes(model: nn.Module, example: Call, axes: BatchAxes | None, more: list[C
         else:  # A batch may also be a list of tensors.
             doubled = tuple(value * 2 if isinstance(value, list) else value for value in example.args)
             calls = [Call(doubled, example.kwargs).perturbed(), example.perturbed(-1.0), *more]
-    return [call for call in calls if call.is_accepted_by(model)]
+    cases = []
+    for call in calls:
+        with unless_out_of_memory():
+            cases.append(Case(call, call.dry_run(model)))
+    return cases
 
 
 def _at_other_batch_sizes(example: Call, axes: BatchAxes) -> list[Call]:
@@ -109,13 +121,20 @@ def stateful_modules(root: nn.Module, call: Call) -> list[str]:
             if not is_scripted(module) and not isinstance(module, torch.fx.GraphModule)
         }
 
-    with isolated(seed=0), preserved(root.modules()), torch.no_grad():
+    def changed_by(second: Call) -> list[str] | None:
+        """None if the module fails on the second call."""
+        with preserved(root.modules()), torch.no_grad():
+            call.on(root)
+            before = snapshot()
+            try:
+                second.on(root)
+            except Exception:
+                return None
+            return [path for path, state in snapshot().items() if difference(before.get(path), state, 0)]
+
+    with isolated(seed=0):
         other = call.perturbed()
-        second = other if other.is_accepted_by(root) else call
-        call.on(root)
-        before = snapshot()
-        try:
-            second.on(root)
-        except Exception:
-            return [""]
-        return [path for path, state in snapshot().items() if difference(before.get(path), state, 0)]
+        changed = changed_by(other)
+        if changed is None and not other.is_accepted_by(root):  # The values were at fault, and not the state.
+            changed = changed_by(call)
+    return [""] if changed is None else changed

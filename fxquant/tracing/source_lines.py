@@ -18,6 +18,7 @@ from fxquant.internals.torch import ASSERTION_CALLS
 _LIBRARIES = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parents[1]) + "/")
 
 
+@functools.lru_cache(1024)  # Each recorded node asks this of every frame.
 def is_users(filename: str) -> bool:
     """Whether the file belongs neither to torch nor to fxquant."""
     return not filename.replace("\\", "/").startswith(tuple(path.replace("\\", "/") for path in _LIBRARIES))

@@ -19,7 +19,7 @@ from fxquant.errors import summary
 from fxquant.graph.arguments import unread_places
 from fxquant.graph.calls import Call
 from fxquant.graph.dataflow import remove_dead_code
-from fxquant.graph.module import OPAQUE, Captured, Scope, shallow_copy
+from fxquant.graph.module import OPAQUE, Captured, Scope, postponing_code, shallow_copy
 from fxquant.graph.nodes import Assemble, Leaf, Observer
 from fxquant.graph.state import frozen, isolated, preserved
 from fxquant.graph.train_mode import only_switching, set_mode
@@ -145,10 +145,10 @@ class Tracer:
             else:
                 tree.add_module(name, extra.eval())
         stands_for = None if self.is_model or isinstance(self.root, fx.GraphModule) else type(self.root)
-        graph = Captured.around(tree, run.recorder.graph, stands_for)
-        graph.set_example(call)
-        remove_dead_code(graph)
-        graph.recompile()
+        with postponing_code():  # Of the traces in the two modes, only one is ever run.
+            graph = Captured.around(tree, run.recorder.graph, stands_for)
+            graph.set_example(call)
+            remove_dead_code(graph)
         return graph
 
 
