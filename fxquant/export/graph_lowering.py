@@ -1,5 +1,6 @@
 """Folds BatchNorm, and swaps a student's quantizers and layers for those that a file holds."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -189,19 +190,20 @@ def _rename_odd_members(graph: Captured) -> None:
 
 def _rename_below(module: nn.Module, depth: int, paths: list[list[str]]) -> None:
     """`paths` are the targets that lead through `module`, split at their dots. They are edited in place."""
-
-    def paths_through(name: str) -> list[list[str]]:
-        return [parts for parts in paths if parts[depth : depth + 1] == [name]]
-
+    paths_through: dict[str, list[list[str]]] = defaultdict(list)
+    for parts in paths:
+        if depth < len(parts):
+            paths_through[parts[depth]].append(parts)
     for members in member_dicts(module):
         for name in list(filter(_is_odd, members)):
             new_name = f"renamed_{name.encode().hex()}"
             members[new_name] = members.pop(name)
-            for parts in paths_through(name):
+            paths_through[new_name] = paths_through[name]
+            for parts in paths_through[name]:
                 parts[depth] = new_name
     for name, child in child_dict(module).items():
         if isinstance(child, (Scope, IntegerLayer)):
-            _rename_below(child, depth + 1, paths_through(name))
+            _rename_below(child, depth + 1, paths_through[name])
 
 
 def _is_odd(name: str) -> bool:

@@ -1,6 +1,7 @@
 """The GraphModule that capture returns and that passes edit."""
 
 import copy
+import itertools
 import json
 import keyword
 import types
@@ -92,7 +93,7 @@ def _attributes_beside_graph(module: nn.Module) -> dict[str, Any]:
 
 def first_float(module: nn.Module) -> torch.Tensor:
     """The tensor whose dtype and device count as the module's, both when tracing and for the anchor."""
-    floats = (x for x in (*module.parameters(), *module.buffers()) if x.is_floating_point())
+    floats = (x for x in itertools.chain(module.parameters(), module.buffers()) if x.is_floating_point())
     return next(floats, torch.empty(0))
 
 

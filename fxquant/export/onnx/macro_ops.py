@@ -110,6 +110,10 @@ def _macro_op(x: Tensor, index: int) -> Tensor:
     return torch.ops.fxquant.stand_in(x if x.dtype == torch.float32 else x.float(), index)
 
 
+def _is_among(argument: Any, places: dict[fx.Node, int]) -> bool:
+    return isinstance(argument, fx.Node) and argument in places
+
+
 class _StandInPrimitives(Primitives):
     """The primitives of one recorded module. They serve each call of it that is no part of a longer chain."""
 
@@ -125,7 +129,7 @@ class _StandInPrimitives(Primitives):
 
 
 class MacroOps:
-    """Construct it on a lowered student, export that inside `known()`, and give the ONNX graph to `spell_out`."""
+    """Construct it on a lowered student, export that inside `active()`, and give the ONNX graph to `expand`."""
 
     def __init__(self, lowered: Captured) -> None:
         """Edits `lowered` in place."""
@@ -157,7 +161,7 @@ class MacroOps:
         found = ops(graph)
         start = 0
         while start < len(found):
-            chain = self._longest_chain(found[start:], overwritten)
+            chain = self._longest_chain(found, start, overwritten)
             if len(chain) > 1:
                 nodes = [op.node for op in found[start : start + len(chain)]]
                 chain_input = nodes[0].all_input_nodes[0]
@@ -171,19 +175,23 @@ class MacroOps:
             start += max(1, len(chain))
         graph.recompile()
 
-    def _longest_chain(self, following: list[Op], overwritten: set[fx.Node]) -> _Chain:
-        """The most leading ops that read one tensor from outside, and of which only the last is read from outside."""
-        nodes = following[0].node.all_input_nodes[:1]  # The chain's input comes first, and then each link's node.
+    def _longest_chain(self, found: list[Op], start: int, overwritten: set[fx.Node]) -> _Chain:
+        """The most ops from `start` on that read one tensor from outside, and of which only the last is read there."""
+        places = dict.fromkeys(found[start].node.all_input_nodes[:1], 0)
+        outside_readers: set[fx.Node] = set()  # They read a link other than the last.
         links: _Chain = []
         length = 0
-        for op in following:
+        for index in range(start, len(found)):
+            op = found[index]
             operation = None if op.node in overwritten else self._operation_of(op)
-            if operation is None or not op.node.args or not all(x in nodes for x in op.node.args):
+            if operation is None or not op.node.args or not all(_is_among(x, places) for x in op.node.args):
                 break
-            links.append(_Link(operation, [nodes.index(x) for x in op.node.args]))  # type: ignore[arg-type]
-            nodes.append(op.node)
-            if all(user in nodes for inner in nodes[1:-1] for user in inner.users):
+            links.append(_Link(operation, [places[x] for x in op.node.args]))  # type: ignore[index]
+            places[op.node] = len(links)
+            outside_readers.discard(op.node)
+            if not outside_readers:
                 length = len(links)
+            outside_readers.update(op.node.users)
         return links[:length]
 
     def _operation_of(self, op: Op) -> _Operation | None:
