@@ -2,9 +2,10 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, fx
+from torch.fx.passes.dialect.common.cse_pass import CSEPass
 
 from fxquant.errors import ConfigError, PassError, summary
 from fxquant.graph.analysis import bind
@@ -46,6 +47,15 @@ class Pass:
     """Whether the pass compares the student with the user's model, which a pipeline then keeps for it."""
     needs_original = False
     """Whether it needs that model even if all passes are exact, since they may still have changed the basis."""
+    _tends_shapes: ClassVar[bool] = False
+
+    def __init_subclass__(cls, tends_shapes: bool = False, **settings: Any) -> None:
+        """`class Mine(Pass, tends_shapes=True)` promises to keep the shapes of nodes right, and modules in eval mode.
+
+        That spares a run of the model after the pass. The promise is not inherited, since a subclass may edit more.
+        """
+        super().__init_subclass__(**settings)
+        cls._tends_shapes = tends_shapes
 
     def against(self: AnyPass, model: Captured | None) -> AnyPass:
         """A copy of a pass that `judges`, which compares with `model`. Earlier passes may have been inexact."""
@@ -79,7 +89,7 @@ class Pass:
 
     def tidy_up_after(self, model: Captured) -> None:
         """Make the mode of the modules and the shapes of the nodes right again, after this pass has run on `model`."""
-        if not self._is_users():
+        if self._tends_shapes or (type(self).__module__.startswith("fxquant.") and not isinstance(self, _Function)):
             annotate_new_nodes(model)
             return
         model.eval()  # A module that the pass has made, such as a Dropout or a BatchNorm, begins in train mode.
@@ -88,10 +98,6 @@ class Pass:
         except Exception as error:
             if not info_of(model).is_made_up:  # A model may well refuse the invented example of a pickle.
                 raise PassError(f"{self} failed: its result does not run on the example: {summary(error)}") from error
-
-    def _is_users(self) -> bool:
-        """The built-in passes tend the shapes of what they change, which spares `quantize` a run for each pass."""
-        return not type(self).__module__.startswith("fxquant.")
 
     @property
     def name(self) -> str:
@@ -121,13 +127,8 @@ class _Function(Pass):
         self.exact = getattr(function, "exact", True)
 
     def apply(self, model: Captured) -> Captured:
-        hashes_arguments = self.name == "CSEPass"
-        if hashes_arguments:
-            slices_to_nodes(model.graph)
         result = self._call(model)
         result = getattr(result, "graph_module", result)  # torch.fx's own passes return a PassResult.
-        if hashes_arguments:
-            nodes_to_slices(result.graph)
         # An analysis such as `ShapeProp.propagate` returns the model's output.
         is_output = isinstance(result, (Tensor, tuple, list, Mapping)) and tensors_in(result)
         if result is None or is_output:
@@ -154,9 +155,6 @@ class _Function(Pass):
             result.run(*bind(model, model.example.copy()).values())
         return None
 
-    def _is_users(self) -> bool:
-        return True
-
     @property
     def name(self) -> str:
         return str(getattr(self.function, "__name__", type(self.function).__name__))
@@ -165,5 +163,17 @@ class _Function(Pass):
         return self.name
 
 
+class _WithoutSlices(_Function):
+    """A pass of torch's that hashes the arguments of each node, and so must see no `slice` among them."""
+
+    def _call(self, model: Captured) -> Any:
+        slices_to_nodes(model.graph)
+        result = super()._call(model)
+        nodes_to_slices(result.graph_module.graph)
+        return result
+
+
 def as_pass(step: Any) -> Pass:
-    return step if isinstance(step, Pass) else _Function(step)
+    if isinstance(step, Pass):
+        return step
+    return _WithoutSlices(step) if isinstance(step, CSEPass) else _Function(step)

@@ -13,7 +13,7 @@ from fxquant.passes.lift import Lifter
 from fxquant.running.batches import Batches
 
 
-class Normalize(Pass):
+class Normalize(Pass, tends_shapes=True):
     """Make in-place ops pure where that is safe, call convs, Linears and norms as modules, and drop what is unused.
 
     A graph that `capture` did not make has no example, and takes one from `data` if that is given.

@@ -20,7 +20,7 @@ _Outputs = dict[str, Any]
 """What each graph of a model returns for its example, by the graph's path."""
 
 
-class Pipeline(Pass):
+class Pipeline(Pass, tends_shapes=True):
     """Passes in order, as a pass. `passes` is a plain list, and `timings` holds the seconds of the last run.
 
     With `verify`, each exact pass must leave the outputs on the example as they were. With `print_diffs`, what each

@@ -12,7 +12,7 @@ from fxquant.patterns.rewriter import settle
 from fxquant.patterns.rules import accept, as_rules
 
 
-class Rewrite(Pass):
+class Rewrite(Pass, tends_shapes=True):
     """Apply rules in order until none finds anything new. With `warn`, tell of each of yours that never matched."""
 
     def __init__(self, rules: Any, *, warn: bool = True) -> None:
@@ -33,7 +33,7 @@ class Rewrite(Pass):
         return f"Rewrite({self.rules})"
 
 
-class FoldBatchNorm(Pass):
+class FoldBatchNorm(Pass, tends_shapes=True):
     """Fold each BatchNorm into the conv or Linear before it. `refusals` tells why any other was kept."""
 
     def edit(self, graph: Captured, prefix: str) -> None:
