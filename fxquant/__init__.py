@@ -170,4 +170,3 @@ if not TYPE_CHECKING:  # A type checker that saw this function would accept ever
 
 if not _is_the_command():  # The command reads its options before it pays for torch.
     importlib.import_module("fxquant.formats")  # This registers `torch.ops.fxquant.quant_max`.
-    importlib.import_module("fxquant.targets")  # It imports each runtime's table, and so must come before any.

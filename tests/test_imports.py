@@ -127,7 +127,5 @@ def test_any_module_can_be_the_first_to_be_imported():
                 bound[module].add(name)
         del bound[module]
 
-    eager = set()
-    follow("fxquant.targets", eager, {})
     for first in imports:
-        follow(first, {*eager}, {})
+        follow(first, set(), {})

@@ -7,5 +7,8 @@
 | `run.py` | loads a file, in the worker process. It does not import fxquant. |
 | `check.py` | what the runtime checks besides, or in place of, the usual comparison |
 
-No `__init__` here imports anything, so that a table is read without its writer.
+No `__init__` here imports a runtime's files, so that a table is read without its writer.
 """
+
+# `targets` imports each table, and each table imports `targets`. That works only if `targets` is the first to begin.
+from fxquant import targets  # noqa: F401
