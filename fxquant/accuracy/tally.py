@@ -161,9 +161,10 @@ def _as_real(x: Tensor) -> Tensor:
 def _masked(actual: Tensor, expected: Tensor) -> Tensor:
     """A value that both sides have exactly is taken for a constant."""
     is_masked = are_masked(expected)
-    differs = expected != actual
-    if differs.any():
-        is_masked |= ~differs & (expected.abs() > _MASK_FACTOR * expected[differs].abs().max())
+    agrees = expected == actual
+    if 0 < agrees.count_nonzero() < agrees.numel():
+        magnitudes = expected.abs()
+        is_masked |= agrees & (magnitudes > _MASK_FACTOR * magnitudes.masked_fill(agrees, 0).max())
     return is_masked
 
 

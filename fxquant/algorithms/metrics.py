@@ -32,6 +32,8 @@ def by_sample(x: Tensor) -> Tensor:
 
 def are_masked(x: Tensor) -> Tensor:
     """Logits are masked by -inf, or by a constant far below all the others. Such a value is no signal."""
+    if not x.numel() or -_MASK <= x.min() <= x.max() < torch.inf:  # The extremes rule out a mask at little cost.
+        return torch.zeros_like(x, dtype=torch.bool)
     is_low = ~x.isfinite() | (x < -_MASK)
     others_are_far = not is_low.all() and x[~is_low].abs().max() < _MASK / 10
     return is_low if others_are_far else ~x.isfinite()

@@ -116,7 +116,7 @@ class _Fitter:
     estimator: RangeEstimator
     distill: Distill
 
-    def widened(self, student: Captured, precisions: dict[str, Precision], number: int, must_refit: bool) -> Captured:
+    def widened(self, student: Captured, precisions: dict[str, Precision], must_refit: bool) -> tuple[Captured, bool]:
         student = clone(student)
         kept = _set_precisions(student, precisions)
         new = [each for each in quantizers_in(student) if isinstance(each, ActivationQuantizer) and each not in kept]
@@ -125,13 +125,13 @@ class _Fitter:
             # Dynamic scales need no data, and leave the weights as good as they were.
             for quantizer in new:
                 quantizer.enabled = True
-            return student
+            return student, False
         if not info_of(student).is_distilled:
             for layer in model_layers(student):
                 if layer.module.precision.activations and layer.name not in precisions:
                     kept.append(layer.module.weight_quantizer)
         calibrate(student, self.data.for_ranges(student), self.estimator, keep=kept)
-        return self.solved_again(student, number)
+        return student, True
 
     def solved_again(self, student: Captured, number: int) -> Captured:
         if not info_of(student).is_distilled:

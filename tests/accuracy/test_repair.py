@@ -371,3 +371,22 @@ def test_tokens_of_one_sign_get_zero_points_too(tmp_path):
 )
 def test_a_classifier_whose_probabilities_hold_is_not_made_slower_for_its_low_scores(snr_db, kl, passes):
     assert is_good(OutputRow("output", 8, snr_db, kl, 1, 1, {}, 8000, 1, 1, certainty=5)) == passes
+
+
+def test_a_badly_hurt_student_is_solved_again_only_when_its_widenings_are_found(monkeypatch):
+    """No figure shows how far the first sine is off, so the first plan stops short of the second sine."""
+    calls = []
+    for owner, name in ((repairer, "plan_widenings"), (Distill, "apply")):
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given, f=original, name=name: calls.append(name) or f(*given))
+    model = Net(
+        lambda self, x: self.head((3000 * self.fast(x)).sin() + (30 * self.slow(x.exp())).sin()),
+        fast=nn.Linear(4, 16),
+        slow=nn.Linear(4, 16),
+        head=nn.Linear(16, 8),
+    )
+    for layer in (model.fast, model.slow):  # These weights lie on the grid, so all the noise is from activations.
+        layer.weight.data = torch.eye(4).repeat(4, 1)
+    with pytest.warns(fq.AccuracyWarning, match="slow"):
+        student = fq.quantize(model, x := rows(), x)
+    assert calls.count("plan_widenings") > calls.count("apply") == 2 and snr(model, student, rows()) > 20

@@ -68,8 +68,8 @@ def _widened(before: Verdict, remedies: Remedies) -> Verdict:
     def stage(goal_db: float, most_layers: int) -> Stage:
         return Stage(goal_db, most_layers, _promises_enough, _SMALL_GAIN_DB)
 
-    best = remedies.widen(before, stage(_REPAIRED_DB, most_layers=0))  # Only dynamic scales are left to this stage.
-    best = remedies.widen(best, stage(GOOD_DB if _is_judged_on_tokens(before) else _REPAIRED_DB, few))
+    only_dynamic = stage(_REPAIRED_DB, most_layers=0)
+    best = remedies.widen(before, only_dynamic, stage(GOOD_DB if _is_judged_on_tokens(before) else _REPAIRED_DB, few))
     if before.figure < BADLY_HURT_DB and best.figure < GOOD_DB:
         best = remedies.widen(best, stage(_JUST_GOOD_DB, count // 2))
     if _is_unusable(best):

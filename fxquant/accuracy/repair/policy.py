@@ -65,8 +65,8 @@ class Remedies(Protocol):
     def free_stored_layers(self, verdict: Verdict) -> Verdict:
         """Leave in float the embeddings and recurrent layers that do much harm."""
 
-    def widen(self, verdict: Verdict, stage: Stage) -> Verdict:
-        """The best student of the stage's rounds."""
+    def widen(self, verdict: Verdict, *stages: Stage) -> Verdict:
+        """The best student of the stages' rounds. Each stage starts from the best student so far."""
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,16 @@
 """Runs one repair under a policy: the first verdict, the rounds of widening, and the conclusion."""
 
 import itertools
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from typing import Protocol
-from weakref import WeakKeyDictionary
 
 from fxquant.accuracy.blame import noise_shares
 from fxquant.accuracy.repair.dynamic import helpful_schemes
 from fxquant.accuracy.repair.freeing import FREED_REASON, free_harmful
 from fxquant.accuracy.repair.idle_inputs import require_real_inputs
 from fxquant.accuracy.repair.policy import Policy, RepairResult, Stage, Verdict
-from fxquant.accuracy.repair.widening import BADLY_HURT_DB, Plan, plan_widenings
+from fxquant.accuracy.repair.widening import BADLY_HURT_DB, Plan, model_layers, plan_widenings
 from fxquant.accuracy.verdict import is_good
 from fxquant.formats import Precision, Scheme
 from fxquant.graph.info import info_of
@@ -28,11 +28,11 @@ _LOWEST_FIGURE_DB = -30.0  # A student that gives NaN has a figure of -inf, whic
 class Fitter(Protocol):
     """Edits a student and fits it again. That takes passes, which lie above this package."""
 
-    def widened(self, student: Captured, precisions: dict[str, Precision], number: int, must_refit: bool) -> Captured:
-        """A copy whose layers of these names have these precisions. `number` names the round's checkpoint folder."""
+    def widened(self, student: Captured, precisions: dict[str, Precision], must_refit: bool) -> tuple[Captured, bool]:
+        """A calibrated copy whose layers of these names have these precisions, and whether it must be solved again."""
 
     def solved_again(self, student: Captured, number: int) -> Captured:
-        """The student with its layers solved again, if it had been distilled."""
+        """The student with its layers solved again, if it had been distilled. `number` names a checkpoint folder."""
 
 
 class Repairer:
@@ -43,8 +43,9 @@ class Repairer:
         self._fitter = fitter
         self.data = data
         self.original = original
-        # Finding these schemes takes a run over the data, and one stage often starts where another one stopped.
-        self._helpful_schemes: WeakKeyDictionary[Verdict, dict[str, Scheme]] = WeakKeyDictionary()
+        # Both take runs over the data. They are measured in float, so solving a student again does not outdate them.
+        self._helpful_schemes: dict[Hashable, dict[str, Scheme]] = {}
+        self._noise_shares: dict[Hashable, dict[str, float]] = {}
 
     def run(self, student: Captured) -> tuple[Captured, list[str]]:
         """The student to keep, and the lines of a warning if one is due."""
@@ -83,46 +84,84 @@ class Repairer:
         info.repairs = [*info.repairs, *((name, "float", FREED_REASON) for name in freed)]
         return self._judge(self._fitter.solved_again(student, 0), verdict.data)
 
-    def widen(self, verdict: Verdict, stage: Stage) -> Verdict:
-        best = verdict
-        for round_number in itertools.count(1):
-            if verdict.figure >= stage.goal_db:
-                break
-            plan = self._plan(verdict, stage, round_number)
-            if plan is None or not stage.is_worthwhile(plan):
-                break
-            verdict = self.carry_out(plan, verdict, round_number)
-            if verdict.figure > best.figure + stage.least_gain_db:
-                best = verdict
+    def widen(self, verdict: Verdict, *stages: Stage) -> Verdict:
+        if verdict.figure < BADLY_HURT_DB and info_of(verdict.student).is_distilled:
+            verdict = self._widened_in_drafts(verdict, stages)
+        return self._best_of_rounds(verdict, stages, self.carry_out)
+
+    def _widened_in_drafts(self, verdict: Verdict, stages: Sequence[Stage]) -> Verdict:
+        """Run all the rounds that help a draft, and solve the student only once, after the last of them.
+
+        The figure of a badly hurt student understates its noise, so the first plan is seldom enough. Solving takes
+        most of a round's time, and the next round would throw the solution away.
+        """
+        draft = self._best_of_rounds(verdict, stages, lambda plan, before, _: self._draft(plan, before))
+        if draft is verdict:
+            return verdict
+        solved = self._solved(draft.student, verdict, len(info_of(draft.student).repairs))
+        return solved if solved.figure > verdict.figure + stages[-1].least_gain_db else verdict
+
+    def _best_of_rounds(
+        self, best: Verdict, stages: Sequence[Stage], run_round: Callable[[Plan, Verdict, int], Verdict]
+    ) -> Verdict:
+        for stage in stages:
+            verdict = best
+            for round_number in itertools.count(1):
+                plan = self._plan(verdict, stage, round_number)
+                if plan is None:
+                    break
+                verdict = run_round(plan, verdict, round_number)
+                if verdict.figure > best.figure + stage.least_gain_db:
+                    best = verdict
         return best
 
+    def _draft(self, plan: Plan, verdict: Verdict) -> Verdict:
+        """A widened copy that is not yet solved. It is judged with float weights, which stand in for solved ones."""
+        student, _ = self._widened(plan, verdict.student, must_refit=True)
+        with ExitStack() as stack:
+            for layer in model_layers(student):
+                stack.enter_context(quantizers_off(layer.module.weight_quantizer))
+            return self._judge(student, verdict.data)
+
     def _plan(self, verdict: Verdict, stage: Stage, round_number: int) -> Plan | None:
-        """None if no layer can be widened."""
-        if verdict not in self._helpful_schemes:
-            self._helpful_schemes[verdict] = helpful_schemes(verdict.student, verdict.data)
-        dynamic = self._helpful_schemes[verdict]
+        """None if the stage's goal is reached, if no layer can be widened, or if that is not worthwhile."""
+        if verdict.figure >= stage.goal_db:
+            return None
+        student, data = verdict.student, verdict.data
+        roundings = data, *info_of(student).repairs  # Students with the same repairs round in the same places.
+        if roundings not in self._helpful_schemes:
+            self._helpful_schemes[roundings] = helpful_schemes(student, data)
+        dynamic = self._helpful_schemes[roundings]
         if not dynamic and not stage.most_layers:
             return None
-        short_outputs = [reading.output for reading in verdict.readings if reading.figure < stage.goal_db]
-        shares = noise_shares(verdict.student, verdict.data, short_outputs)
+        short_outputs = frozenset(reading.output for reading in verdict.readings if reading.figure < stage.goal_db)
+        if (roundings, short_outputs) not in self._noise_shares:
+            self._noise_shares[roundings, short_outputs] = noise_shares(student, data, short_outputs)
+        shares = self._noise_shares[roundings, short_outputs]
         # Shares are only estimates, so each round aims one decibel further than the round before.
         most_noise = 10 ** ((max(verdict.figure, _LOWEST_FIGURE_DB) - stage.goal_db - round_number) / 10)
-        plan = plan_widenings(verdict.student, shares, dynamic, most_noise, stage.most_layers, stage.overrules)
-        return plan if plan.widenings else None
+        plan = plan_widenings(student, shares, dynamic, most_noise, stage.most_layers, stage.overrules)
+        return plan if plan.widenings and stage.is_worthwhile(plan) else None
 
     def carry_out(self, plan: Plan, verdict: Verdict, number: int) -> Verdict:
-        earlier_reasons = {name: reason for name, _, reason in info_of(verdict.student).repairs}
+        must_refit = verdict.figure < BADLY_HURT_DB or bool(plan.freed)
+        student, is_unsolved = self._widened(plan, verdict.student, must_refit)
+        return self._solved(student, verdict, number) if is_unsolved else self._judge(student, verdict.data)
+
+    def _widened(self, plan: Plan, student: Captured, must_refit: bool) -> tuple[Captured, bool]:
+        earlier_reasons = {name: reason for name, _, reason in info_of(student).repairs}
+        precisions = {name: widening.precision for name, widening in plan.widenings.items()}
         with ExitStack() as stack:
             for name in plan.freed:
-                stack.enter_context(quantizers_off(verdict.student.get_submodule(name)))
-            student = self._fitter.widened(
-                verdict.student,
-                {name: widening.precision for name, widening in plan.widenings.items()},
-                len(earlier_reasons) + number,
-                must_refit=verdict.figure < BADLY_HURT_DB or bool(plan.freed),
-            )
-        info_of(student).repairs = _repairs_after(plan, earlier_reasons)
-        return self._judge(student, verdict.data)
+                stack.enter_context(quantizers_off(student.get_submodule(name)))
+            wider, is_unsolved = self._fitter.widened(student, precisions, must_refit)
+        info_of(wider).repairs = _repairs_after(plan, earlier_reasons)
+        return wider, is_unsolved
+
+    def _solved(self, student: Captured, before: Verdict, number: int) -> Verdict:
+        """Solve and judge `student`, which is a widened copy of the student of `before`."""
+        folder_number = len(info_of(before.student).repairs) + number
+        return self._judge(self._fitter.solved_again(student, folder_number), before.data)
 
 
 def _is_telling(held_out: Verdict) -> bool:
