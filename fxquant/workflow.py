@@ -51,6 +51,7 @@ from fxquant.passes.repair import MinSnr
 from fxquant.patterns import GROUPS, Match, Rule, find_matches
 from fxquant.patterns.rules import as_rules, module_types
 from fxquant.running.paired import Teacher
+from fxquant.running.progress import one_job
 from fxquant.running.ranks import Ranks
 from fxquant.running.synthetic import synthetic_data
 from fxquant.running.unserved_batches import unserved
@@ -185,7 +186,7 @@ def quantize(
     if data is None and effort == "fast" and min_snr_db in ("auto", None):
         data = synthetic_data(model, example_inputs, precision)
     opened = nullcontext() if data is None else Batches.opened(data)
-    with opened as batches, isolated(seed=0):
+    with one_job(), opened as batches, isolated(seed=0):
         if evaluate is not None:  # The model is scored first, so that a fault in `evaluate` shows before the long work.
             require_module(model)
             ranks = Ranks() if batches is None else batches.ranks
@@ -251,7 +252,7 @@ def distill(
     even if `student` was better.
     `rules` are needed only for a student that a release before 0.10 made with them, and that has since been trained.
     """
-    with Batches.opened(data) as batches, isolated(seed=0):
+    with one_job(), Batches.opened(data) as batches, isolated(seed=0):
         if not effort:
             effort = "thorough" if training_settings({"blocks": blocks, "loss": loss, **options}) else "fast"
         fitting = Distill(batches, effort, blocks=blocks, loss=loss, **options)
