@@ -17,30 +17,30 @@ BACKENDS = torch.backends
 SWITCHES = [BACKENDS.cuda.matmul, BACKENDS.cudnn.conv, BACKENDS.cudnn.rnn, BACKENDS.mkldnn.matmul]
 
 
-def test_a_cache_fills_its_share_of_a_device_then_spills_and_uses_freed_room_again(monkeypatch):
-    def on_device(stored):
-        return [isinstance(*entry.storages.values(), cache_module._OnDevice) for entry in stored._entries]
+def test_a_cache_fills_its_memory_then_spills_and_uses_freed_room_again():
+    def in_memory(stored):
+        return [isinstance(*entry.storages.values(), cache_module._InMemory) for entry in stored._entries]
 
-    monkeypatch.setattr(cache_module, "free_memory", lambda _: 4 * 1000)
     items = [torch.randn(100) for _ in range(4)]
-    with closing(Cache()) as cache:
+    with closing(Cache(1000)) as cache:
         stored = SpillList(cache, [(x.clone(),) for x in items])
-        assert on_device(stored) == [True, True, False, False]
+        assert in_memory(stored) == [True, True, False, False]
         stored[0][0].zero_()
         stored = SpillList(cache, ((x, x[1:]) for (x,) in stored.drain()))
-        assert on_device(stored) == [True, True, False, False]
+        assert in_memory(stored) == [True, True, False, False]
         for (whole, view), item in zip(stored, items, strict=True):
             assert torch.equal(whole, item) and view.data_ptr() == whole[1:].data_ptr()
-    assert not cache._on_device
+    assert not cache._in_memory
 
 
 def test_a_cache_spills_when_the_device_fills_up_behind_its_back(monkeypatch):
-    def refuse(_):
-        raise torch.OutOfMemoryError
+    def refuse(x, *_, copy=False):
+        if copy:
+            raise torch.OutOfMemoryError
+        return x
 
-    monkeypatch.setattr(cache_module, "free_memory", lambda _: 1 << 30)
-    monkeypatch.setattr(torch.Tensor, "clone", refuse)
     x = torch.randn(9)
+    monkeypatch.setattr(torch.Tensor, "to", refuse)
     assert torch.equal(SpillList(Cache(), [x])[0], x)
 
 

@@ -10,6 +10,20 @@ from fxquant.formats import Scheme
 
 BINS = 16384
 """Enough for 64 bins to each step of an 8-bit grid over the whole reach."""
+_VALUES_PER_EXTREME = 4  # A channel's extreme seldom stands alone: its neighbours are nearly as large.
+
+
+def in_memory_order(x: Tensor) -> Tensor:
+    """`x` as one contiguous row. In this order, a dense tensor need not be copied."""
+    return x.permute(sorted(range(x.dim()), key=x.stride, reverse=True)).contiguous().view(-1)
+
+
+def unaligned_step(size: int, sample: int) -> int:
+    """A step that picks about `sample` of `size` places. One that shared a factor with `size` would skip channels."""
+    step = (size // sample) | 1
+    while math.gcd(step, size) > 1:
+        step += 2
+    return step
 
 
 class Histogram:
@@ -25,25 +39,29 @@ class Histogram:
         self.extremes: list[tuple[float, float]] = []
 
     def add(self, x: Tensor) -> None:
-        memory_order = sorted(range(x.dim()), key=x.stride, reverse=True)
-        x = x.permute(memory_order).flatten()  # In this order, flattening copies nothing.
+        x = in_memory_order(x)
         low, high = map(float, torch.aminmax(x))
         self.extremes.append((low, high))
         self._cover(max(-low, high))
+        stride = unaligned_step(len(x), self.sample) if self.sample else 1
         if self.reach:
-            stride = self._stride(len(x))
-            start = int(torch.randint(stride, ()))
-            bins = (x[start::stride] / self.reach).add_(1).mul_(BINS // 2).int()
-            self.counts += torch.bincount(bins.clamp_(0, BINS - 1), minlength=BINS).cpu() * stride
+            self._count(x[int(torch.randint(stride, ())) :: stride], stride)
 
-    def _stride(self, size: int) -> int:
-        """An odd step between the values to count. If it shared a factor with `size`, it would skip whole channels."""
-        if not self.sample:
-            return 1
-        stride = (size // self.sample) | 1
-        while math.gcd(stride, size) > 1:
-            stride += 2
-        return stride
+    def weigh(self, factor: float) -> None:
+        """Make what has been counted stand for `factor` times as much data."""
+        self.counts *= factor
+
+    def add_extremes(self, ends: Tensor) -> None:
+        """See batches of which only each channel's low and high are known, as `[batches, 2, channels]`."""
+        lows, highs = ends[:, 0].amin(1).tolist(), ends[:, 1].amax(1).tolist()
+        self.extremes += zip(lows, highs, strict=True)
+        self._cover(max(-min(lows), max(highs)))
+        if self.reach:
+            self._count(ends.flatten(), _VALUES_PER_EXTREME)
+
+    def _count(self, values: Tensor, weight: float) -> None:
+        bins = (values / self.reach).add_(1).mul_(BINS // 2).int()
+        self.counts.add_(torch.bincount(bins.clamp_(0, BINS - 1), minlength=BINS).cpu(), alpha=weight)
 
     def merge(self, other: "Histogram") -> None:
         for each in (self, other):

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxquant.algorithms.positions import picked_positions
 from fxquant.errors import ConfigError
 from fxquant.graph.layers import Geometry, widened
 
@@ -15,6 +16,7 @@ from fxquant.graph.layers import Geometry, widened
 _OUTLIER_IN_LINEAR = 20
 _OUTLIER_IN_CONV = 200
 _BAND = 384  # A covariance is summed in bands of so many rows, which leave out most of its lower triangle.
+_VALUES_PER_PIECE = 1 << 18  # The patches of a grouped layer are transposed in pieces that stay in the cache.
 _PATCHES_PER_PRODUCT = 768  # Patches wait until there are so many, because one large product is faster than many small.
 
 
@@ -89,6 +91,11 @@ def _column_blocks(width: int, widest: int) -> list[slice]:
     return [slice(start, min(start + size, width)) for start in range(0, width, size)]
 
 
+def _transposed(x: Tensor) -> Tensor:
+    """A view of `x.mT`. A single row gets the strides that the fast product wants."""
+    return x.view(len(x), 1, -1) if x.shape[2] == 1 else x.mT
+
+
 class Moments:
     """Statistics of `count` patches `x`, sampled from a layer's input in the student. Each tensor has the groups first.
 
@@ -146,8 +153,7 @@ class Moments:
         groups, rows, _ = self._weight.shape
         view = windows(geometry, x)
         positions = math.prod(_positions(geometry, view))
-        count = min(positions, most)
-        picked = (torch.arange(count) * positions + torch.randint(positions - count + 1, (count,))) // count
+        picked = picked_positions(geometry, x, positions, most)
         found = patches(geometry, view, picked)
         if geometry.groups == 1:
             is_usual = are_usual(geometry, found[0])
@@ -158,18 +164,30 @@ class Moments:
             y = teacher_output.movedim(geometry.channel_axis, -1).reshape(positions, groups, rows)
             y = widened(y.index_select(0, picked.to(y.device))).transpose(0, 1)
         self.count += len(picked)
+        if groups > 1:
+            for start in range(0, len(picked), step := math.ceil(_VALUES_PER_PIECE / groups / found.shape[2])):
+                piece = slice(start, start + step)
+                self._sum(found[:, piece].contiguous(), None if y is None else y[:, piece].contiguous())
+            return
         self._waiting.append((found, y))
-        if sum(x.shape[:2].numel() for x, _ in self._waiting) >= _PATCHES_PER_PRODUCT:
+        if sum(x.shape[1] for x, _ in self._waiting) >= _PATCHES_PER_PRODUCT:
             self._sum_waiting()
 
     def _sum_waiting(self) -> None:
         xs, ys = zip(*self._waiting, strict=True)
         self._waiting.clear()
-        x = torch.cat(xs, 1)
-        if any(y is None for y in ys):
+        self._sum(torch.cat(xs, 1), None if any(y is None for y in ys) else torch.cat(ys, 1))
+
+    def _sum(self, x: Tensor, y: Tensor | None) -> None:
+        """Add patches and the teacher's outputs there. Both are overwritten.
+
+        Errors are multiplied as rows, which is several times as fast where each group has one output.
+        """
+        if y is None:
             errors = x.new_zeros(*x.shape[:2], self._weight.shape[1])
         else:
-            errors = (torch.cat(ys, 1) - self._bias).baddbmm_(x, self._weight.mT, alpha=-1)
+            errors = y.sub_(self._bias)
+            _transposed(errors).baddbmm_(self._weight, x.mT, alpha=-1)
         if self._centre is None:
             self._centre = x.mean(1, keepdim=True)
         x -= self._centre
@@ -179,7 +197,7 @@ class Moments:
         if not self.blocks:  # Otherwise the diagonals of the blocks hold the squares.
             self._input_squares += x.square().sum(1, keepdim=True)
         if len(self.blocks) == 1:
-            self.with_errors.baddbmm_(x.mT, errors)
+            _transposed(self.with_errors).baddbmm_(_transposed(errors), x)
         for columns, block in self.blocks:
             part = x[:, :, columns]
             for start in range(0, part.shape[2], _BAND):  # `finish` mirrors the upper triangle.

@@ -3,22 +3,25 @@
 import copy
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from fxquant.algorithms import RangeEstimator, fit_scales
 from fxquant.algorithms.block_scales import settle_ties
+from fxquant.algorithms.histogram import in_memory_order
+from fxquant.algorithms.ranges import MinMax, Mse
 from fxquant.errors import DataError, PassError
 from fxquant.formats import Rounded
 from fxquant.graph.calls import Call
 from fxquant.graph.dataflow import readers
 from fxquant.graph.info import info_of
 from fxquant.graph.layers import widened
-from fxquant.graph.module import Captured
+from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.spread import Spread
 from fxquant.graph.trees import tensors_in
@@ -28,10 +31,15 @@ from fxquant.placement.planning import SIGMOID_SATURATES
 from fxquant.running.batches import Batches
 from fxquant.running.data_checks import require_variation, warn_if_unlike_training
 from fxquant.running.dead_values import Watchers, without_dead_values
+from fxquant.running.extremes import can_stand_for_values, needs_range
 from fxquant.running.float_runs import observe
 from fxquant.running.ranks import Ranks
 
 _BATCHES_FOR_SPREADS = 2  # An export needs only a rough spread of the inputs, to draw the inputs that verify its file.
+_SHARE_RUN = 1 / 16  # So much data gives the bulk of a histogram, where the extremes of all the data give its tails.
+_FEWEST_PARTS_RUN = 2
+_FEWEST_PARTS = 12  # Less data than this runs whole, since that takes little longer.
+_TOLERANCE = 1e-3  # Factors change a float result by a rounding error, which later layers may magnify.
 _SMALL_LOGIT = -1.0  # If no logit is above this, a sigmoid's output uses little of the range from 0 to 1.
 
 
@@ -42,36 +50,89 @@ def calibrate(model: Captured, data: Batches, estimator: RangeEstimator, keep: C
     if not keep:
         warn_if_unlike_training(model, data)
     found = all_ops(model)
-    quantizers = [op for op in found if isinstance(op.module, ActivationQuantizer) and op.module not in keep]
-    ranges = {op.module: _Range(op, estimator) for op in quantizers}
-    layers = [op for op in found if isinstance(op.module, QuantLayer)]
-    reached_layers: set[QuantLayer] = set()
-
-    def note_reached(layer: QuantLayer, _: Any) -> None:
-        reached_layers.add(layer)
-
-    watchers = {op.node: partial(ranges[op.module].see, op.at(op.operands[0])) for op in quantizers}
-    all_watchers: Watchers = {
-        **without_dead_values(found, watchers),
-        **{op.node: partial(note_reached, op.module) for op in layers},
-    }
-    if any(each.needs_values for each in ranges.values()):
-        observe(model, data, all_watchers, "calibrating")
-    else:
-        # No range needs values, so it only matters what the data reaches. One batch usually reaches everything.
-        batches = range(len(data.calls(model)))
-        observe(model, data.part(model, batches[:1]), all_watchers, "calibrating")
-        if any(op.module not in reached_layers for op in layers) or not all(x.is_reached for x in ranges.values()):
-            observe(model, data.part(model, batches[1:]), all_watchers, "calibrating")
+    observation = _with_known_extremes(model, data, _Observation(found, estimator, keep))
+    if observation is None:
+        observation = _Observation(found, estimator, keep)
+        observation.see_all(model, data)
 
     info_of(model).input_spreads = _input_spreads(data.calls(model))
+    ranges = observation.ranges
     for quantizer in list(ranges):
         ranges.pop(quantizer).settle(data.ranks)  # Each range's histograms are freed as soon as it is settled.
-    for layer in dict.fromkeys(op.module for op in layers):
-        if layer.weight_quantizer not in keep and data.ranks.total(layer in reached_layers):
+    for layer in dict.fromkeys(op.module for op in observation.layers):
+        if data.ranks.total(layer in observation.reached_layers):
             round_to_nearest(layer)
     _round_stored(model, keep)
     freeze_with_layers(model)
+
+
+class _Observation:
+    """Watches the ranges and the layers that are not kept."""
+
+    def __init__(self, found: list[Op], estimator: RangeEstimator, keep: Collection[Quantizer]) -> None:
+        self.estimator = estimator
+        self.quantizers = [op for op in found if isinstance(op.module, ActivationQuantizer) and op.module not in keep]
+        self.layers = [
+            op for op in found if isinstance(op.module, QuantLayer) and op.module.weight_quantizer not in keep
+        ]
+        self.ranges = {op.module: _Range(op, estimator) for op in self.quantizers}
+        self.reached_layers: set[QuantLayer] = set()
+        self._found = found
+
+    def see_all(self, model: Captured, data: Batches) -> None:
+        """One batch usually reaches everything. The others then run only as far as some range needs values."""
+        batches = range(len(data.calls(model)))
+        self.see(model, data.part(model, batches[:1]))
+        if self.watchers():
+            self.see(model, data.part(model, batches[1:]))
+
+    def see(self, model: Captured, data: Batches) -> None:
+        observe(model, data, self.watchers(), "calibrating")
+
+    def watchers(self) -> Watchers:
+        """For the ranges that need values, and for all that the data has not reached yet."""
+        of_ranges = {
+            op.node: partial(self.ranges[op.module].see, op.node, op.at(op.operands[0]))
+            for op in self.quantizers
+            if needs_range(op) or not self.ranges[op.module].is_reached
+        }
+        unreached = [op for op in self.layers if op.module not in self.reached_layers]
+        of_layers = {op.node: partial(self._note_reached, op.module) for op in unreached}
+        return {**without_dead_values(self._found, of_ranges), **of_layers}
+
+    def _note_reached(self, layer: QuantLayer, _: Any) -> None:
+        self.reached_layers.add(layer)
+
+
+def _with_known_extremes(model: Captured, data: Batches, observation: _Observation) -> _Observation | None:
+    """Where an earlier pass has found the extremes of all the data, a part of the data is enough for the other values.
+
+    That part must show the extremes that were found for it, or the model has changed since, and the result is None.
+    """
+    known = data.take_extremes(model)
+    if known is None or len(known.parts) < _FEWEST_PARTS or type(observation.estimator) not in (Mse, MinMax):
+        return None
+    ranged = [op for op in observation.quantizers if needs_range(op)]
+    if len(regions(model)) > 1 or not can_stand_for_values(ranged):
+        return None
+    if not all(op.node.name in known.ends and known.ends[op.node.name].isfinite().all() for op in ranged):
+        return None
+    count = max(_FEWEST_PARTS_RUN, math.ceil(_SHARE_RUN * len(known.parts)))
+    batches = [index for part in known.parts[:count] for index in part]
+    observation.see(model, data.part(model, batches))
+    if not all(observation.ranges[op.module].has_seen(op.node, known.ends[op.node.name][:count]) for op in ranged):
+        return None
+    factor = len(known.calls) / len(batches)
+    for quantizer, calls in _by_module(ranged).items():
+        observation.ranges[quantizer].extrapolate(factor, [known.ends.pop(op.node.name)[count:] for op in calls])
+    return observation
+
+
+def _by_module(found: list[Op]) -> dict[Any, list[Op]]:
+    result = defaultdict(list)
+    for op in found:
+        result[op.module].append(op)
+    return result
 
 
 @torch.no_grad()
@@ -128,12 +189,13 @@ class _Range:
     def __init__(self, op: Op, estimator: RangeEstimator) -> None:
         quantizer: ActivationQuantizer = op.module
         self.is_reached = False
-        self.needs_values = not quantizer.is_preset and quantizer.range_shape is not None
         self._shape = quantizer.range_shape or torch.Size()
         self._quantizer = quantizer
         self._name = op.at(op.operands[0]).name
-        channels = self._shape.numel() if self.needs_values else 0
+        channels = self._shape.numel() if needs_range(op) else 0
         self._estimators = [copy.deepcopy(estimator) for _ in range(channels)]
+        self._ends_by_node: dict[fx.Node, tuple[float, float]] = {}
+        """The lowest and the highest value at each node that calls the quantizer."""
 
         reader_kinds = [op.at(node).kind for node in readers(op.node)]
         self._holds_logits = reader_kinds == ["sigmoid"] and quantizer.limits[0] < 0
@@ -141,22 +203,46 @@ class _Range:
         if self._holds_logits and quantizer.limits[1] == SIGMOID_SATURATES:
             quantizer.limits = (-SIGMOID_SATURATES, SIGMOID_SATURATES)  # An earlier calibration may have moved them.
 
-    def see(self, source: Op, x: Tensor) -> None:
+    def see(self, node: fx.Node, source: Op, x: Tensor) -> None:
         if not x.numel():
             return
         self.is_reached = True
         x = widened(x)
-        low, high = self._quantizer.limits
-        if self._holds_logits:
-            self._highest_logit = max(self._highest_logit, float(x.max()))
-            low += min(self._highest_logit, 0)
-        if not x.sum().isfinite() and not x.isfinite().all():
+        lowest, highest = map(float, torch.aminmax(in_memory_order(x)))
+        if not math.isfinite(highest - lowest):
             raise DataError(f"`{source.name}` gives NaN or Inf on this data, which cannot be quantized")
-        if not source.bounds and (low > -math.inf or high < math.inf):
+        earlier_low, earlier_high = self._ends_by_node.get(node, (lowest, highest))
+        self._ends_by_node[node] = min(lowest, earlier_low), max(highest, earlier_high)
+        low, high = self._limits_after(highest)
+        if not source.bounds and (lowest < low or highest > high):
             x = x.clamp(low, high)
         parts = x.unbind(-len(self._shape)) if len(self._estimators) > 1 else [x]
         for estimator, part in zip(self._estimators, parts, strict=False):
             estimator.add(part)
+
+    def _limits_after(self, highest: float) -> tuple[float, float]:
+        """The limits that values are clamped to, now that `highest` has been seen."""
+        low, high = self._quantizer.limits
+        if self._holds_logits:
+            self._highest_logit = max(self._highest_logit, highest)
+            low += min(self._highest_logit, 0)
+        return low, high
+
+    def has_seen(self, node: fx.Node, ends: Tensor) -> bool:
+        """Whether the values at `node` had these `Extremes.ends`, as far as they matter to a range."""
+        if node not in self._ends_by_node:
+            return False
+        lowest = 0 if self._quantizer.limits[0] >= 0 else -math.inf
+        seen = torch.tensor([self._ends_by_node[node], (float(ends.min()), float(ends.max()))]).clamp(min=lowest)
+        seen[:, 0].clamp_(max=0)
+        return bool((seen[0] - seen[1]).abs().max() <= _TOLERANCE * seen.abs().max())
+
+    def extrapolate(self, factor: float, ends_by_node: list[Tensor]) -> None:
+        """Take in the `Extremes.ends` of the batches that did not run, which make the data `factor` times as much."""
+        estimator: Any = self._estimators[0]
+        estimator.weigh(factor)
+        for ends in ends_by_node:
+            estimator.add_extremes(ends.clamp(*self._limits_after(float(ends.max()))))
 
     def settle(self, ranks: Ranks) -> None:
         """Set the range from what all ranks have seen, and turn the quantizer on if any rank reached it."""

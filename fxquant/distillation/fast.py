@@ -8,14 +8,19 @@ from fxquant.distillation.snapshot import Snapshot
 from fxquant.distillation.solving import FRUGAL, USUAL
 from fxquant.nn.quantizers import quantizers_in
 from fxquant.running.cache import SpillList
+from fxquant.running.portions import Portion
 
 _JUDGED_BATCHES = 16  # Each of these batches costs three runs, and only decides between two students.
+_FIRST_JUDGED = Portion(positions=500, samples=8, sequences=2)
+_CLEAR_GAIN = 0.7  # If solving has cut the error on the first batches to this share, the others need not run.
 
 
 def fast(job: Distillation) -> None:
     # A solver that the user chose is taken at its word, so that its result can be compared with others.
     judged = [] if job.options.solver else job.held_out[:_JUDGED_BATCHES]
-    outputs_before = SpillList(job.cache, job.student_outputs(job.calls, judged))
+    first = job.sizes.portion(judged, _FIRST_JUDGED)
+    others = [batch for batch in judged if batch not in first]
+    outputs_before = SpillList(job.cache, job.student_outputs(job.calls, first))
     start = Snapshot(quantizers_in(job.student), job.cache)
     is_narrow = any(op.module.precision.is_narrow for op in job.layers)
 
@@ -26,6 +31,15 @@ def fast(job: Distillation) -> None:
 
         # If a shared layer ran in float at its earlier calls, the sweep's values are not those of the solved student.
         solved = job.sweep(job.calls).student if sweep.student.in_float else sweep.student
-        error_before = job.error(outputs_before.drain(), sweep.teacher.outputs(judged))
-        error_after = job.error(solved.outputs(judged), sweep.teacher.outputs(judged))
-        start.finish(keep=error_after <= error_before)
+        error_before = job.error(outputs_before.drain(), sweep.teacher.outputs(first))
+        error_after = job.error(solved.outputs(first), sweep.teacher.outputs(first))
+        if error_after <= _CLEAR_GAIN * error_before or not job.ranks.total(len(others)):
+            start.finish(keep=error_after <= error_before)
+            return
+
+        error_after += job.error(solved.outputs(others), sweep.teacher.outputs(others))
+        end = Snapshot(quantizers_in(job.student), job.cache)
+        start.finish(keep=False)
+        error_before += job.error(job.student_outputs(job.calls, others), sweep.teacher.outputs(others))
+        is_solved_better = error_after <= error_before
+        end.finish(keep=not is_solved_better)

@@ -31,6 +31,7 @@ from fxquant.running.evaluation import Evaluator
 from fxquant.running.heap import trimming
 from fxquant.running.outputs import Outputs
 from fxquant.running.paired import PairedRun, seeded
+from fxquant.running.portions import Sizes
 from fxquant.running.progress import progress
 from fxquant.running.replay import GraphInputs
 from fxquant.running.sweep import Sweep
@@ -81,6 +82,7 @@ class Distillation:
         self.layer_calls = Counter(op.module for op in self.layers)
 
         self.calls = inputs.teacher_calls
+        self.sizes = Sizes(self.student, self.calls)
         self._student_calls = inputs.student_calls or ()
         self.total_batches = int(self.ranks.total(len(self.calls)))
         """The number of batches on all ranks."""
@@ -100,7 +102,7 @@ class Distillation:
         return calls[batch]
 
     def student_outputs(self, calls: SpillList, batches: Sequence[int]) -> Iterator[_NamedTensors]:
-        evaluator = self.run.student.evaluator()
+        evaluator = self.run.student.evaluator(kept=self.outputs.nodes)
         for batch in trimming(batches):
             yield self.outputs.run(self.student, self._student_call(calls, batch), seeded(evaluator, batch))
 
@@ -124,6 +126,8 @@ class Distillation:
             budget = LAVISH if isinstance(solver, Annealing) else USUAL
         else:
             layers = [op for op in layers if _gains_by_solving(op.module)]
+        if budget.most:
+            batches = self.sizes.portion(batches, budget.most)
         solve_layers(f"{self.name}-{stage}", sweep, layers, batches, solver, budget, self.resume)
 
     def with_variations(self, pool: SpillList, batches: Sequence[int], times: int) -> list[int]:

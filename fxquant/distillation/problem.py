@@ -10,6 +10,7 @@ from fxquant.algorithms.solvers import SOLVERS, ByScheme, Ridge, WeightSolver, w
 from fxquant.errors import PassError
 from fxquant.formats import Rounded
 from fxquant.nn import QuantLayer
+from fxquant.running.portions import Portion
 from fxquant.running.ranks import Ranks
 
 
@@ -23,8 +24,12 @@ class Budget(NamedTuple):
     """The same for a depthwise layer, whose covariances are small."""
     widest: int = 8192
     """Past this many inputs to an output, the inputs are cut into chunks, each with a covariance of its own."""
-    share: float = 1.0
-    """The share of the batches that may be used."""
+    samples: int = 64
+    """The fewest samples. However many patches one sample has, they are alike."""
+    positions_per_patch: int = 2
+    """For a conv, whose neighbouring patches say nearly the same. A Linear takes every position that has run."""
+    most: Portion | None = None
+    """How much of the data may run at all. With None, all of it may."""
 
 
 class LayerProblem:

@@ -18,18 +18,23 @@ from fxquant.graph.module import fetch
 from fxquant.graph.ops import Op
 from fxquant.nn import QuantRecurrent
 from fxquant.running.batches import share_of
+from fxquant.running.portions import Portion
 from fxquant.running.progress import progress
 from fxquant.running.sweep import Sweep
 
-# However many patches one sample has, they are alike. So a layer sees at least this many samples and batches.
-_FEWEST_SAMPLES = 64
-_FEWEST_BATCHES = 8
-_POSITIONS_PER_PATCH = 2  # Neighbouring patches say nearly the same.
+_FEWEST_BATCHES = 4  # Each batch of sorted data may hold one kind of sample alone.
 
 USUAL = Budget()
 LAVISH = Budget(patches_per_input=480, patches=80_000, depthwise_patches=32_000)
 """A search fits its moments more closely than a closed form does, and so needs better moments."""
-FRUGAL = Budget(patches_per_input=8, patches=5_000, depthwise_patches=2_000, widest=1600, share=0.5)
+FRUGAL = Budget(
+    patches_per_input=8,
+    patches=5_000,
+    depthwise_patches=2_000,
+    widest=1600,
+    samples=32,
+    most=Portion(positions=3_000, samples=56, sequences=8, batches=_FEWEST_BATCHES, share=0.25),
+)
 """This is enough at 8 bits, where the rounding of weights is the smaller error."""
 
 
@@ -48,7 +53,7 @@ def solve_layers(
     # Later layers must not learn an error that is about to change.
     sweep.student.in_float = {op.node for op in layers if op is not last_calls[op.module]}
     positions = {node: position for position, node in enumerate(sweep.student.graph.graph.nodes)}
-    order = share_of(batches, budget.share)
+    order = share_of(batches)
     problems: dict[nn.Module, LayerProblem | RecurrentProblem] = {}
 
     def new_problem(op: Op) -> LayerProblem | RecurrentProblem:
@@ -66,7 +71,7 @@ def solve_layers(
             for values in sweep.student.at(positions[op.node], order):
                 problem.add(_input_of(op, values), len(order))
         elif order and solver.needs != "nothing":
-            _add_patches(problem, sweep, op, positions[op.node], order, with_teacher=call_counts[op.module] == 1)
+            _add_patches(problem, sweep, op, positions[op.node], order, budget, call_counts[op.module] == 1)
 
     def gather_and_solve(op: Op) -> None:
         gather(op)
@@ -88,18 +93,19 @@ def _input_of(op: Op, values: Values) -> Any:
 
 
 def _add_patches(
-    problem: LayerProblem, sweep: Sweep, op: Op, position: int, order: list[int], with_teacher: bool
+    problem: LayerProblem, sweep: Sweep, op: Op, position: int, order: list[int], budget: Budget, with_teacher: bool
 ) -> None:
     """Takes no more batches than it needs, so that the others need not stop at a layer with large inputs."""
-    inputs = map(partial(_input_of, op), sweep.student.at(position, order))
+    inputs = map(partial(_input_of, op), sweep.student.peek(position, order))
     first = next(inputs)
-    batches_for_samples = _FEWEST_SAMPLES / max(1, len(first))
-    batches_for_patches = _POSITIONS_PER_PATCH * problem.patches / max(1, problem.moments.positions_in(first))
+    batches_for_samples = budget.samples / max(1, len(first))
+    positions_per_patch = budget.positions_per_patch if op.module.geometry.kernel else 1
+    batches_for_patches = positions_per_patch * problem.patches / max(1, problem.moments.positions_in(first))
     used = order[: math.ceil(max(_FEWEST_BATCHES, batches_for_samples, batches_for_patches))]
 
     teacher_outputs: Iterable[Tensor | None] = itertools.repeat(None, len(used))
     if with_teacher:
-        teacher_outputs = (values.get(op.node.name) for values in sweep.teacher.at(position + 1, used))
+        teacher_outputs = (values.get(op.node.name) for values in sweep.teacher.peek(position + 1, used))
     # The teacher's outputs come first in the zip, so that the student runs no batch beyond those used.
     for teacher_output, x in zip(teacher_outputs, itertools.chain([first], inputs), strict=False):
         problem.add(x, teacher_output, len(used))

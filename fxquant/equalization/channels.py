@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fxquant.algorithms.histogram import unaligned_step
 from fxquant.equalization.clipping import Magnitudes
 from fxquant.graph.layers import widened
 
@@ -27,13 +28,13 @@ The more batches were seen, the less likely a channel is to surprise. Without he
 64 images rises from 0.006 to 0.017.
 """
 _LEAST_EFFECT = 0.01  # Each channel has at least this share of the mean channel's effect on the outputs.
-_ROWS_SIDE_BY_SIDE = 16  # A reduction over long rows is far faster than one over short rows.
+_ROWS_PER_GRADIENT = 1024  # So many positions of one call tell a channel's variance and sensitivity.
 
 
 class Channels:
     """Statistics of one tensor along `axis`, counted from the end.
 
-    Show it batches with `see` and `end_batch`, and gradients with `see_gradient`. Then call `settle`.
+    Show it the peaks of batches with `see_peaks`, and gradients with `see_gradient`. Then call `settle`.
     """
 
     def __init__(self, size: int, axis: int, device: torch.device) -> None:
@@ -51,7 +52,8 @@ class Channels:
         self.variances = torch.zeros_like(self.peaks)
         self.sensitivities = torch.zeros_like(self.peaks)
         """The squared error of the outputs for noise of variance one in the channel, up to a common factor."""
-        self._batch_peaks = torch.zeros_like(self.peaks)
+        self.divisors = torch.ones_like(self.peaks)
+        """What the channels have been divided by since they were measured."""
         # The sums lie on the CPU, because some GPUs have no float64.
         self._log_sums = torch.zeros(3, 2, size, dtype=torch.float64)
         """Sums of the batches' log peaks to the powers 0, 1 and 2, each with and without `_LOG_FLOOR`."""
@@ -61,32 +63,32 @@ class Channels:
     def _by_channel(self, x: Tensor) -> Tensor:
         return widened(x.detach()).movedim(self.axis, -1).reshape(-1, len(self.peaks))
 
-    def see(self, x: Tensor) -> None:
-        if not x.numel():
-            return
-        rows = self._by_channel(x)
-        long_rows = rows.reshape(-1, math.gcd(len(rows), _ROWS_SIDE_BY_SIDE) * len(self.peaks))
-        peaks = torch.maximum(-long_rows.amin(0), long_rows.amax(0)).view(-1, len(self.peaks)).amax(0)
-        self._batch_peaks.clamp_(min=peaks)
-        if self.magnitudes:
-            self.magnitudes.add(rows)
+    def see_values(self, x: Tensor) -> None:
+        if self.magnitudes and x.numel():
+            self.magnitudes.add(self._by_channel(x))
 
-    def end_batch(self) -> None:
-        """What `see` was shown since the last time is one batch."""
-        peaks = self._batch_peaks
-        self._batch_peaks = torch.zeros_like(peaks)
-        if peaks.any():
-            self.peaks.clamp_(min=peaks)
-            logs = torch.stack([peaks.clamp(min=peaks.max() * _LOG_FLOOR), peaks.clamp(min=1e-30)]).log().cpu().double()
-            self._log_sums += torch.stack([torch.ones_like(logs), logs, logs.square()])
+    def see_peaks(self, peaks: Tensor) -> None:
+        """`peaks` is `[batches, channels]`."""
+        peaks = peaks[peaks.any(1)]
+        if len(peaks):
+            self.peaks.clamp_(min=peaks.amax(0))
+            floored = peaks.clamp(min=peaks.amax(1, keepdim=True) * _LOG_FLOOR)
+            logs = torch.stack([floored, peaks.clamp(min=1e-30)]).log_().cpu().double()
+            self._log_sums[0] += len(peaks)
+            self._log_sums[1] += logs.sum(1)
+            self._log_sums[2] += logs.square_().sum(1)
 
     def see_gradient(self, x: Tensor, gradient: Tensor) -> None:
         x, gradient = self._by_channel(x), self._by_channel(gradient)
+        count = len(x)
+        step = unaligned_step(count, _ROWS_PER_GRADIENT)
+        x, gradient = x[::step], gradient[::step]
         mean = x.mean(0)
         variance = (x - mean).square_().mean(0)
         mean, variance = mean.cpu().double(), variance.cpu().double()
-        self._sums += len(x) * torch.stack([torch.ones_like(mean), mean, variance + mean.square()])
-        self.sensitivities += x.sign().mul_(gradient).square_().sum(0)  # A zero is never rounded, so it adds nothing.
+        self._sums += count * torch.stack([torch.ones_like(mean), mean, variance + mean.square()])
+        # A zero is never rounded, so it adds nothing.
+        self.sensitivities.add_(x.sign().mul_(gradient).square_().sum(0), alpha=count / len(x))
 
     def settle(self, add_up: Callable[..., None], gather: Callable[[Any], list[Any]]) -> None:
         """Join what all ranks saw, and set `variances` and the `peaks` to expect."""
@@ -150,6 +152,7 @@ class Channels:
 
     def divide(self, factors: Tensor) -> None:
         """Become the statistics of the tensor divided by `factors`."""
+        self.divisors *= factors
         self.peaks /= factors
         self.variances /= factors.square()
         self.sensitivities *= factors.square()

@@ -9,9 +9,11 @@ from fxquant.equalization.finding import find_sites
 from fxquant.equalization.sensitivity import measure_sites
 from fxquant.equalization.sites import Site, insert_modules
 from fxquant.graph.module import Captured, regions
+from fxquant.graph.ops import ops
 from fxquant.nn import quantizers_off
 from fxquant.running.batches import Batches
 from fxquant.running.cache import Cache
+from fxquant.running.extremes import can_stand_for_values
 from fxquant.running.float_runs import calls_by_graph
 from fxquant.running.paired import stateless
 from fxquant.targets import Target
@@ -37,7 +39,11 @@ def _fit_factors(model: Captured, data: Batches, target: Target, sites_by_graph:
             if graph not in sites_by_graph:
                 continue
             sites = sites_by_graph[graph]
-            tensors = measure_sites(graph, sites, calls, data.read_for(model), is_whole_model=graph is model)
+            # The ranges of a model with one graph can come from the same pass, which spares Calibrate its own.
+            for_ranges = graph is model and len(regions(model)) == 1 and can_stand_for_values(ops(graph))
+            tensors, peak_pass = measure_sites(graph, sites, calls, data.read_for(model), graph is model, for_ranges)
             choose_factors(sites, tensors)
             if target.noise_for_speed:
                 sites_by_graph[graph] = drop_idle_gates(sites, tensors, target.noise_for_speed)
+            if for_ranges:
+                data.leave_extremes(peak_pass.after_equalizing(calls))

@@ -1,7 +1,7 @@
 """Runs the data to measure each channel of the sites' tensors: its peak, and how much the outputs depend on it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 import torch
@@ -10,58 +10,47 @@ from torch import Tensor, fx
 from fxquant.algorithms.kinds import Kind
 from fxquant.equalization import clipping
 from fxquant.equalization.channels import Channels, ChannelsByNode
+from fxquant.equalization.peaks import PeakPass
 from fxquant.equalization.sites import Site
-from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured
-from fxquant.graph.ops import ops
 from fxquant.running.batches import share_of
 from fxquant.running.cache import Cache, SpillList
-from fxquant.running.dead_values import without_dead_values
 from fxquant.running.evaluation import EVERY_NODE, Evaluator
 from fxquant.running.gradients import MEMORY_FOR_BACKWARD, DifferentiableRun
-from fxquant.running.heap import trimming
 from fxquant.running.outputs import Outputs
+from fxquant.running.portions import Portion, Sizes
 from fxquant.running.progress import progress
-from fxquant.running.reading import GraphBatches
+from fxquant.running.reading import FEWEST_BATCHES, GraphBatches
 
 # A conv has channels that fire for few images, so its peaks need all the data. Over tokens, fewer samples tell as much.
-_MOSTLY_TOKENS = 0.8  # A graph runs over tokens if more than this share of its measured tensors do.
-_TOKEN_SHARE_FOR_PEAKS = 0.6
+_TOKENS_FOR_PEAKS = Portion(positions=8_000, samples=0, sequences=8, batches=FEWEST_BATCHES)
 # A backward pass costs far more than a forward pass, so gradients come from few samples of few batches.
-_SHARE_FOR_GRADIENTS = 1 / 5
-_TOKEN_SHARE_FOR_GRADIENTS = 1 / 24
+_FOR_GRADIENTS = Portion(positions=600, samples=16, sequences=2)
 _BATCHES_FOR_GRADIENTS = 8
-_STEP_OVER_WHOLE_CALLS = 8  # Calls that cannot be cut to fewer samples are thinned out by at least this step.
 
 
 def measure_sites(
-    graph: Captured, sites: list[Site], calls: SpillList, data: GraphBatches, is_whole_model: bool
-) -> ChannelsByNode:
+    graph: Captured, sites: list[Site], calls: SpillList, data: GraphBatches, is_whole_model: bool, for_ranges: bool
+) -> tuple[ChannelsByNode, PeakPass]:
     """The settled statistics of every tensor on which the sites' factors depend. `calls` are the inputs of `graph`."""
     peaked = {op.node for site in sites for op in (*site.rounded(), *site.clips())}
     tensors = _empty_statistics(sites, peaked)
-    if _runs_over_tokens(tensors):
-        peak_share, gradient_share = _TOKEN_SHARE_FOR_PEAKS, _TOKEN_SHARE_FOR_GRADIENTS
-    else:
-        peak_share, gradient_share = 1.0, _SHARE_FOR_GRADIENTS
+    sizes = Sizes(graph, calls)
+    batches: Sequence[int] = range(len(calls))
+    if sizes.runs_over_tokens and not for_ranges:
+        batches = sizes.portion(batches, _TOKENS_FOR_PEAKS)
+    peak_pass = PeakPass(graph, tensors, peaked, for_ranges)
+    peak_pass.run(calls, batches, data.calls_per_batch)
 
-    watchers = without_dead_values(ops(graph), {node: tensors[node].see for node in peaked})
     evaluator = Evaluator(in_float=EVERY_NODE)
     outputs = Outputs(graph, trusts_python=True)
-    indices = share_of(range(len(calls)), peak_share)
-    for count, index in enumerate(progress(indices, "measuring channels"), 1):
-        analysis.run(graph, calls[index], analysis.watching(watchers), evaluator)
-        if count % data.calls_per_batch == 0 or count == len(indices):
-            for node in peaked:
-                tensors[node].end_batch()
-
-    for call in _calls_for_gradients(calls, data, gradient_share, is_whole_model):
+    for call in _calls_for_gradients(calls, sizes, data, is_whole_model):
         with closing(Cache(MEMORY_FOR_BACKWARD)) as cache:
             _add_sensitivities(DifferentiableRun(graph, call, tensors, evaluator, outputs, cache), tensors, cache)
     for channels in tensors.values():
         channels.settle(data.ranks.add_up, data.ranks.gather)
-    return tensors
+    return tensors, peak_pass
 
 
 def _empty_statistics(sites: list[Site], peaked: set[fx.Node]) -> ChannelsByNode:
@@ -88,27 +77,22 @@ def _empty_statistics(sites: list[Site], peaked: set[fx.Node]) -> ChannelsByNode
     return tensors
 
 
-def _runs_over_tokens(tensors: ChannelsByNode) -> bool:
-    sequences = [node for node, channels in tensors.items() if channels.axis == -1 and len(node.meta["shape"]) > 2]
-    return len(sequences) > _MOSTLY_TOKENS * len(tensors)
-
-
-def _calls_for_gradients(calls: SpillList, data: GraphBatches, share: float, is_whole_model: bool) -> Iterator[Call]:
-    """A few calls, cut to `share` of all the samples. The batch axes are known only for the whole model's inputs."""
+def _calls_for_gradients(calls: SpillList, sizes: Sizes, data: GraphBatches, is_whole_model: bool) -> Iterator[Call]:
+    """A few calls, cut to a few samples. The batch axes are known only for the whole model's inputs."""
+    if not len(calls):
+        return
     axes = data.axes if is_whole_model else None
-    least_step = 1 if axes else _STEP_OVER_WHOLE_CALLS
-    step = max(least_step, len(calls) // (_BATCHES_FOR_GRADIENTS * data.calls_per_batch))
-    indices = range(0, len(calls), step)
-    for call in trimming(calls[index] for index in indices):
-        if axes:
-            samples = math.ceil(call.batch_size(axes) * len(calls) * share / len(indices))
-            call = call.first(axes, max(2, samples))
-        yield call
+    positions_per_sample = sizes.positions(0) / sizes.samples(0)
+    samples = max(2, math.ceil(_FOR_GRADIENTS.positions / _BATCHES_FOR_GRADIENTS / positions_per_sample))
+    batches = sizes.portion(range(len(calls)), _FOR_GRADIENTS, samples if axes else math.inf)
+    most_calls = _BATCHES_FOR_GRADIENTS * data.calls_per_batch
+    for batch in progress(share_of(batches)[:most_calls], "weighing channels"):
+        yield calls[batch].first(axes, samples) if axes else calls[batch]
 
 
 def _add_sensitivities(run: DifferentiableRun, tensors: ChannelsByNode, cache: Cache) -> None:
     def see(node: fx.Node, gradient: Tensor) -> None:
-        tensors[node].see_gradient(cache.get(run.values.pop(node)), gradient)
+        tensors[node].see_gradient(cache.take(run.values.pop(node)), gradient)
 
     has_gradients = run.draw(_by_size, see)
     # A tensor that no gradient reached does not matter. If there are no gradients at all, every channel counts alike.

@@ -18,17 +18,20 @@ from fxquant.graph.module import Captured, first_float
 from fxquant.graph.state import isolated
 from fxquant.graph.trees import tensors_in
 from fxquant.running.cache import Cache, SpillList
+from fxquant.running.extremes import SeenExtremes
 from fxquant.running.ranks import Ranks
 from fxquant.running.reading import FEWEST_BATCHES, GraphBatches, ReadOptions, read
 from fxquant.running.source import Source
 
+_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # Its multiples lie as evenly between whole numbers as any number's can.
+
 
 def share_of(batches: Sequence[int], share: float = 1.0) -> list[int]:
-    """Shuffled, so that the first few stand for all even if the data is sorted. Little data is used whole."""
-    order = random.Random(0).sample(batches, len(batches))
-    if len(order) <= FEWEST_BATCHES:
-        return order
-    return order[: math.ceil(share * len(order))]
+    """In an order whose first few stand for all, even if the data is sorted. Little data is used whole."""
+    if len(batches) <= FEWEST_BATCHES:
+        return random.Random(0).sample(batches, len(batches))
+    places = sorted(range(len(batches)), key=lambda place: place * _GOLDEN_RATIO % 1)
+    return [batches[place] for place in places[: math.ceil(share * len(places))]]
 
 
 class Batches:
@@ -45,6 +48,8 @@ class Batches:
         self._options = ReadOptions(only_judges, joins_rows)
         self._last_read: tuple[Any, GraphBatches] | None = None
         """The identity of the graph that asked last, and its batches."""
+        self._notes: dict[str, SeenExtremes] = {}
+        """What one pass leaves for the next. The parts of this `Batches` share it."""
 
     @staticmethod
     def of(data: Any) -> "Batches":
@@ -128,6 +133,14 @@ class Batches:
 
     def mapped(self, model: Captured, change: Callable[[Call], Call]) -> "Batches":
         return self._fixed_to(self.read_for(model).mapped(change))
+
+    def leave_extremes(self, extremes: SeenExtremes) -> None:
+        self._notes["extremes"] = extremes
+
+    def take_extremes(self, model: Captured) -> SeenExtremes | None:
+        """What `leave_extremes` was given, once, if it was measured on these batches."""
+        extremes = self._notes.pop("extremes", None)
+        return extremes if extremes and extremes.calls.has_items_of(self.calls(model)) else None
 
     def _fixed_to(self, batches: GraphBatches) -> "Batches":
         """A `Batches` that gives `batches` to any graph."""

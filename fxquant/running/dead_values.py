@@ -23,7 +23,7 @@ def without_dead_values(found: Iterable[Op], watchers: Watchers) -> Watchers:
     for op in found:
         if op.node not in watchers:
             continue
-        floor = _floor_of(op)
+        floor = floor_of(op)
         reader = _only_reader(op)
         if floor is not None:
             result[op.node] = partial(_show_above, floor, watchers[op.node])
@@ -39,7 +39,7 @@ def without_dead_values(found: Iterable[Op], watchers: Watchers) -> Watchers:
     return result
 
 
-def _floor_of(op: Op) -> Tensor | None:
+def floor_of(op: Op) -> Tensor | None:
     """For a layer, or the quantizer behind it: each channel's value below which all values have the same effect."""
     layer = op.at(op.operands[0]).module if op.kind == "quantize" else op.module
     if not isinstance(layer, QuantLayer) or layer.output_floor is None:
@@ -80,7 +80,7 @@ class _Term:
         self._held: list[Tensor] = []
 
     def hold(self, x: Tensor) -> None:
-        self._held.append(x)
+        self._held.append(x.clone())  # The sum may take the memory of `x`.
 
     def show(self, total: Tensor) -> None:
         x = self._held.pop()

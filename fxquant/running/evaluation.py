@@ -10,7 +10,8 @@ from torch import Tensor, fx, nn
 from fxquant.graph import analysis
 from fxquant.graph.cuda_settings import differentiable_in_eval_mode
 from fxquant.graph.module import Captured, fetch
-from fxquant.nn import QuantLayer, quantizers_off
+from fxquant.internals.torch import child_dict
+from fxquant.nn import ActivationQuantizer, Quantizer, QuantLayer, quantizers_off
 from fxquant.running.heap import trim_now_and_then
 
 Evaluate = Callable[[Captured, fx.Node, analysis.Values], Any]
@@ -44,23 +45,30 @@ class Evaluator:
     ) -> None:
         self._in_float = in_float
         self._trained_weights = trained_weights or {}
+        self._modules: dict[fx.Node, Any] = {}
         self._held: dict[tuple[fx.Node, bool], Weights] = {}
         self._held_bytes = 0
 
     def __call__(self, graph: Captured, node: fx.Node, values: analysis.Values) -> Any:
         if node.op != "call_module":
             return analysis.evaluate(graph, node, values)
-        module = fetch(graph, str(node.target))
-        args, kwargs = analysis.arguments(graph, node, values)
+        if node not in self._modules:
+            self._modules[node] = fetch(graph, str(node.target))
+        module = self._modules[node]
+        if isinstance(module, ActivationQuantizer) and node in self._in_float and node.args:
+            return _first_argument(graph, node, values)
         if not isinstance(module, QuantLayer):
+            args, kwargs = analysis.arguments(graph, node, values)
+            if not child_dict(module) and not isinstance(module, Quantizer) and not torch.is_grad_enabled():
+                return module(*args, **kwargs)
             with self._mode_of(node, module), differentiable_in_eval_mode(module):
                 return module(*args, **kwargs)
         trim_now_and_then()  # One batch of a large model can take long, and free much memory on its way.
-        x, *quantizers = args
+        x = _first_argument(graph, node, values)
         has_float_weights = node in self._in_float or not module.weight_quantizer.enabled
         if has_float_weights and module.computes_from_master(x):
             return module.from_master(x)
-        return self.compute(module, x, *self._weights(node, module, x, quantizers))
+        return self.compute(module, x, *self._weights(graph, node, x, values))
 
     def compute(self, layer: QuantLayer, x: Tensor, *weights: Tensor) -> Tensor:
         """A subclass may look at each layer's input here."""
@@ -69,12 +77,14 @@ class Evaluator:
     def _mode_of(self, node: fx.Node, module: nn.Module) -> AbstractContextManager[Any]:
         return quantizers_off(module) if node in self._in_float else nullcontext()
 
-    def _weights(self, node: fx.Node, layer: QuantLayer, x: Tensor, quantizers: list[Any]) -> Weights:
+    def _weights(self, graph: Captured, node: fx.Node, x: Tensor, values: analysis.Values) -> Weights:
+        layer = self._modules[node]
         is_channels_last = len(layer.geometry.kernel) == 2 and x.dim() == 4 and x.stride(1) < x.stride(3)
         key = node, is_channels_last
         if key in self._held:
             return self._held[key]
 
+        (_, *quantizers), _ = analysis.arguments(graph, node, values)
         trains = torch.is_grad_enabled() and node not in self._in_float
         with self._mode_of(node, layer), torch.set_grad_enabled(trains):
             filters, bias = self._trained_weights.get(layer, layer.weights)(*quantizers)
@@ -84,3 +94,8 @@ class Evaluator:
             self._held[key] = filters, bias
             self._held_bytes += filters.nbytes
         return filters, bias
+
+
+def _first_argument(graph: Captured, node: fx.Node, values: analysis.Values) -> Any:
+    first = node.args[0]
+    return analysis.value_of(graph, first, values) if isinstance(first, fx.Node) else first

@@ -16,7 +16,7 @@ from fxquant.graph.module import Captured, regions
 from fxquant.nn import quantizers_off
 from fxquant.running.batches import Batches
 from fxquant.running.cache import Cache, SpillList
-from fxquant.running.evaluation import Evaluator
+from fxquant.running.evaluation import EVERY_NODE, Evaluator
 from fxquant.running.paired import PairedRun, Side, Teacher, seeded, stateless
 from fxquant.running.progress import progress
 
@@ -42,11 +42,20 @@ def redirected(model: fx.GraphModule, handler: Handler) -> Iterator[None]:
 
 
 def observe(model: Captured, data: Batches, watchers: Mapping[fx.Node, Callable[[Any], None]], title: str) -> None:
-    """Run the model in float on all the data, and show each watcher the values of its node."""
+    """Run the model in float on all the data, as far as the last watched node, and show each watcher its values."""
     calls = data.calls(model)
     watch = analysis.watching(watchers)
-    evaluator = Evaluator()
-    with _in_float(model, lambda graph, call: analysis.run(graph, call, watch, evaluator)):
+    evaluator = Evaluator(in_float=EVERY_NODE)
+    segments = {graph: analysis.Segment(graph.graph.nodes) for _, graph in regions(model)}
+    if model in segments and watchers and all(node.graph is model.graph for node in watchers):
+        last = max(watchers)
+        segments[model] = analysis.Segment(node for node in model.graph.nodes if node <= last)
+
+    def run_graph(graph: Captured, call: Call) -> Any:
+        values = segments[graph].run(graph, analysis.bind(graph, call), watch, evaluator)
+        return values.get(graph.graph.output_node().name)
+
+    with _in_float(model, run_graph):
         for call in progress(calls, title):
             _run_on_data(model, call)
 

@@ -3,23 +3,26 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from fxquant.algorithms.kinds import Kind
 from fxquant.algorithms.metrics import are_masked, by_sample
 from fxquant.algorithms.signals import error_weights
 from fxquant.errors import unless_out_of_memory
-from fxquant.graph import analysis
+from fxquant.graph import analysis, dataflow
 from fxquant.graph.calls import Call
 from fxquant.graph.cuda_settings import differentiable_in_eval_mode
 from fxquant.graph.layers import widened
 from fxquant.graph.module import Captured, first_float
 from fxquant.graph.ops import Op
 from fxquant.graph.state import frozen
+from fxquant.internals.torch import child_dict, has_hooks
+from fxquant.nn import Quantizer, QuantLayer
 from fxquant.running.cache import Cache, Cached
 from fxquant.running.evaluation import EVERY_NODE, Evaluator
 from fxquant.running.outputs import Outputs
@@ -48,28 +51,27 @@ class DifferentiableRun:
         # Every watched value depends on this zero, so one backward pass to it passes them all.
         self._anchor = torch.zeros((), device=first_float(graph).device, requires_grad=True)
         self._kind_of = outputs.kind
-        self._see: Callable[[fx.Node, Tensor], None]
+        # Python cannot collect a cycle through autograd's hooks. So they hold only this list, which `draw` empties.
+        self._watchers: list[Callable[[fx.Node, Tensor], None]] = []
         self.values: dict[fx.Node, Cached] = {}
+        """Two nodes may share their memory, so these must not be written to."""
+        keep = cache.put if _may_write_in_place(graph) else cache.adopt
 
         def evaluate(graph: Captured, node: fx.Node, values: analysis.Values) -> Any:
             x = evaluator(graph, node, values)
             if node in nodes and x.numel():
                 if not x.requires_grad:
                     x = x + self._anchor
-                self.values[node] = cache.put(x.detach())
-                x.register_hook(lambda gradient: self._show(node, gradient))
+                self.values[node] = keep(x.detach())
+                x.register_hook(partial(_show, self._watchers, node))
             return x
 
-        with frozen(graph), differentiable_in_eval_mode(graph), _saving_to(cache, graph):
+        with frozen(graph), differentiable_in_eval_mode(graph), _saving_to(cache, keep, graph):
             results = outputs.run(graph, call, evaluate)
         self.outputs: dict[str, Tensor] = {}
         for name, y in results.items():
             if y.requires_grad and y.numel():
                 self.outputs[name] = torch.view_as_real(y) if y.is_complex() else y
-
-    def _show(self, node: fx.Node, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            self._see(node, gradient)
 
     def draw(self, weigh: Callable[[Tensor, Kind], Tensor], see: Callable[[fx.Node, Tensor], None]) -> bool:
         """Call `see` with each node's gradient, for one random projection of the outputs.
@@ -79,26 +81,48 @@ class DifferentiableRun:
         """
         if not self.outputs:
             return False
-        self._see = see
         directions = []
         for name, output in self.outputs.items():
             y = output.detach()
             kind = self._kind_of(name)
             weights = weigh(widened(y).masked_fill(are_masked(y), 0), kind)
             directions.append((kind.direction(y) * weights).to(y.dtype))
-        with unless_out_of_memory():
+        with unless_out_of_memory(), ExitStack() as stack:
+            self._watchers.append(see)
+            stack.callback(self._watchers.clear)
             outputs = list(self.outputs.values())
             torch.autograd.grad(outputs, self._anchor, directions, retain_graph=True, allow_unused=True)
             return True
         return False
 
 
-def _saving_to(cache: Cache, graph: Captured) -> Any:
+def _show(watchers: list[Callable[[fx.Node, Tensor], None]], node: fx.Node, gradient: Tensor | None) -> None:
+    if gradient is not None:
+        for see in watchers:
+            see(node, gradient)
+
+
+def _may_write_in_place(graph: Captured) -> bool:
+    """The code of the model's own modules is not known."""
+    for node in graph.graph.nodes:
+        module = Op(graph, node).module
+        is_known = module is None or isinstance(module, (QuantLayer, Quantizer)) or _is_plain_module(module)
+        if not is_known or dataflow.writes_in_place(graph, node):
+            return True
+    return False
+
+
+def _is_plain_module(module: nn.Module) -> bool:
+    is_from_library = type(module).__module__.startswith(("torch.nn.", "fxquant."))
+    return is_from_library and not child_dict(module) and not has_hooks(module)
+
+
+def _saving_to(cache: Cache, keep: Callable[[Tensor], Cached], graph: Captured) -> Any:
     """A context in which autograd keeps its activations in `cache`. Weights are in memory anyway."""
     weights = {analysis.storage_of(x) for x in graph.parameters()}
     return torch.autograd.graph.saved_tensors_hooks(
-        lambda x: x if analysis.storage_of(x) in weights else cache.put(x.detach()),
-        lambda kept: kept if isinstance(kept, Tensor) else cache.get(kept),
+        lambda x: x if analysis.storage_of(x) in weights else keep(x.detach()),
+        lambda kept: kept if isinstance(kept, Tensor) else cache.peek(kept),
     )
 
 

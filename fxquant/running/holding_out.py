@@ -27,14 +27,15 @@ def float_samples(call: Call, axes: BatchAxes | None) -> list[Tensor]:
     else:
         moved = (x.movedim(axis, 0) for x, axis in zip(tensors, axes, strict=True) if axis is not None)
         rows = [x.reshape(len(x), -1) for x in moved]
-    return [x.float().nan_to_num(0, 0, 0) for x in rows if x.is_floating_point() and x.numel()]
+    floats = [x.float() for x in rows if x.is_floating_point() and x.numel()]
+    return [x if x.sum().isfinite() else x.nan_to_num(0, 0, 0) for x in floats]
 
 
 def extents(call: Call, axes: BatchAxes | None) -> list[Extent]:
     """The extent of each sample. With no axes, the call is one sample."""
     count = call.batch_size(axes) if axes else 1
     batched = [x for place, x in enumerate(tensors_in(call)) if axes is None or axes[place] is not None]
-    peaks_by_input = [x.abs().amax(1).cpu() for x in float_samples(call, axes)]
+    peaks_by_input = [torch.maximum(-x.amin(1), x.amax(1)).cpu() for x in float_samples(call, axes)]
     peaks = torch.stack([torch.zeros(count), *peaks_by_input]).amax(0)
     values = sum(x.numel() for x in batched)
     return [(values // count, peak) for peak in peaks.tolist()]

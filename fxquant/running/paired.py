@@ -28,6 +28,7 @@ from fxquant.graph.state import ORIGIN, isolated, preserved
 from fxquant.graph.trees import named_tensors, without_caches
 from fxquant.nn import quantizers_off
 from fxquant.running.evaluation import EVERY_NODE, Evaluate, Evaluator
+from fxquant.running.overwriting import OverwritingEvaluator
 from fxquant.running.ties import GraphTies, TiedEvaluator, ties_by_graph
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -57,11 +58,16 @@ class Side(Generic[Model]):
         with self._mode():
             return named_tensors(without_caches(call.dry_run(self.model)), "output")
 
-    def evaluator(self, in_float: Container[fx.Node] = ()) -> Evaluator:
-        """For this side's nodes. The teacher's all run in float, and the student's do if they are in `in_float`."""
+    def evaluator(self, in_float: Container[fx.Node] = (), kept: Container[fx.Node] | None = None) -> Evaluator:
+        """For this side's nodes. The teacher's all run in float, and the student's do if they are in `in_float`.
+
+        If `kept` is given, the value of any other node may be overwritten by the node that reads it.
+        """
         if self.ties:
             return TiedEvaluator(self.ties)
-        return Evaluator(in_float=EVERY_NODE if self.is_teacher else in_float)
+        if self.is_teacher:
+            in_float = EVERY_NODE
+        return Evaluator(in_float=in_float) if kept is None else OverwritingEvaluator(kept, in_float)
 
     @contextmanager
     def turn(self, batch: int = 0) -> Iterator[None]:
@@ -112,7 +118,7 @@ def seeded(evaluate: Evaluate, batch: int) -> Evaluate:
     """
 
     def evaluate_with_seed(graph: Captured, node: fx.Node, values: analysis.Values) -> Any:
-        if not _may_draw(graph, node):
+        if not may_draw(graph, node):
             return evaluate(graph, node, values)
         wants_gradients = torch.is_grad_enabled()  # `isolated` turns them on.
         with isolated(zlib.crc32(node.name.encode()) + batch), torch.set_grad_enabled(wants_gradients):
@@ -121,7 +127,7 @@ def seeded(evaluate: Evaluate, batch: int) -> Evaluate:
     return evaluate_with_seed
 
 
-def _may_draw(graph: Captured, node: fx.Node) -> bool:
+def may_draw(graph: Captured, node: fx.Node) -> bool:
     if node.op == "get_attr":
         return False
     if node.op == "call_module":

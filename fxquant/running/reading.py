@@ -23,6 +23,9 @@ from fxquant.running.source import Source
 
 FEWEST_BATCHES = 8  # The extremes of several batches tell a range estimator how far unseen values may reach.
 _VALUES_PER_BATCH = 3_300_000  # A larger activation would fall out of the CPU's cache, and be slower.
+# With so many samples to a batch, calls cost little. Batches half as large then use the cache better, and a part of
+# the data is spread over more of them.
+_ENOUGH_SAMPLES = 8
 _GPU_FACTOR = 8  # A GPU needs larger batches to be kept busy.
 _LARGEST_BATCH = 256  # Larger batches of small samples would save little time, and leave fewer batches.
 
@@ -87,7 +90,9 @@ def read(source: Source, model: Captured, options: ReadOptions) -> GraphBatches:
     with quantizers_off(model):
         axes = _independent_axes(model, example)
         calls = source.calls(model, example, is_last_time=options.serves_one_graph)
-        given = SpillList(source.cache, _checked(calls, model, axes, ranks))
+        given = SpillList(source.cache)
+        for call in _checked(calls, model, axes, ranks):
+            given.adopt(call)
         long_rows = LongRows.needed_by(model, given) if options.joins_rows and not options.only_judges else None
 
     # If all ranks were given the same data, each cuts all of it alike and then keeps a share.
@@ -115,7 +120,7 @@ def read(source: Source, model: Captured, options: ReadOptions) -> GraphBatches:
     for call, is_held_out in marked:
         if is_held_out:
             held_out.append(len(batches))
-        batches.append(call)
+        batches.adopt(call)
 
     total_batches = ranks.total(len(batches))
     calls_per_batch = 1 if long_rows else max(1, round(size * total_batches / samples))
@@ -207,4 +212,7 @@ def _batch_size(model: Captured, example: Call, axes: BatchAxes, longest: int, s
     values_per_sample *= max(1, *ranks.gather(longest / max(1, example_values)))
 
     most_values = _VALUES_PER_BATCH if tensors_in(example)[0].is_cpu else _GPU_FACTOR * _VALUES_PER_BATCH
-    return max(1, min(int(most_values / values_per_sample), samples // FEWEST_BATCHES, _LARGEST_BATCH))
+    size = int(most_values / values_per_sample)
+    if size > _ENOUGH_SAMPLES:
+        size = max(_ENOUGH_SAMPLES, size // 2)
+    return max(1, min(size, samples // FEWEST_BATCHES, _LARGEST_BATCH))

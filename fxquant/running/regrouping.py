@@ -33,8 +33,10 @@ def set_aside(calls: Iterable[Call], axes: BatchAxes | None, places: set[int], a
         rows = torch.arange(call.batch_size(axes))
         is_aside = torch.tensor([first_place + row in places for row in rows.tolist()])
         first_place += len(rows)
-        if is_aside.any():
-            aside.append(call.rows(axes, rows[is_aside]))
+        if not is_aside.any():
+            yield call
+            continue
+        aside.append(call.rows(axes, rows[is_aside]))
         if not is_aside.all():
             yield call.rows(axes, rows[~is_aside])
 

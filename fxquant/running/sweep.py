@@ -1,6 +1,7 @@
 """Takes the data through a graph of the student and through the same graph of its teacher, a stretch at a time."""
 
 import functools
+import itertools
 from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from fxquant.graph.ops import Op
 from fxquant.running.cache import Cache, Cached
 from fxquant.running.heap import trimming
 from fxquant.running.outputs import Outputs
-from fxquant.running.paired import PairedRun, Side, seeded
+from fxquant.running.paired import PairedRun, Side, may_draw, seeded
 
 Calls = Callable[[int], Call]
 """Gives the call of a batch, by its number."""
@@ -51,11 +52,21 @@ class Stream:
         self._start, self._first = start, first
         self._nodes = list(self.graph.graph.nodes)
         self._outputs = outputs or Outputs(self.graph, trusts_python=True)
+        self._may_draw = any(may_draw(self.graph, node) for node in self._nodes)
         self._waiting: dict[int, _Waiting] = {}
 
     def at(self, position: int, batches: Iterable[int]) -> Iterator[Values]:
-        """Take each batch as far as `position`, and give its values there."""
-        evaluator = self._side.evaluator(self.in_float)
+        """Take each batch as far as `position`, and give a copy of its values there."""
+        return self._at(position, batches, self._cache.put, self._cache.get)
+
+    def peek(self, position: int, batches: Iterable[int]) -> Iterator[Values]:
+        """As `at`, without the copy. The caller must not write to the values, nor keep them once the batch goes on."""
+        return self._at(position, batches, self._cache.adopt, self._cache.peek)
+
+    def _at(
+        self, position: int, batches: Iterable[int], store: Callable[[Values], Cached], load: Callable[[Cached], Values]
+    ) -> Iterator[Values]:
+        evaluator = self._side.evaluator(self.in_float, kept={*self._outputs.nodes, *self._alive_at(position)})
         only_returned = self._only_returned(position) if self.unfinished else set()
 
         @functools.cache
@@ -64,18 +75,19 @@ class Stream:
 
         for batch in trimming(batches):
             if self._waits_at(position, batch):
-                yield self._cache.get(self._waiting[batch].values)
+                yield load(self._waiting[batch].values)
                 continue
             reached, values = self._take(batch)
-            values = segment_from(reached).run(self.graph, values, evaluate=seeded(evaluator, batch))
+            evaluate = seeded(evaluator, batch) if self._may_draw else evaluator
+            values = segment_from(reached).run(self.graph, values, evaluate=evaluate)
             needed = values
             if batch in self.unfinished:
                 needed = {name: x for name, x in values.items() if name not in only_returned}
-            self._waiting[batch] = _Waiting(position, self._cache.put(needed))
+            self._waiting[batch] = _Waiting(position, store(needed))
             yield values
 
     def advance(self, position: int, batches: Iterable[int]) -> None:
-        for _ in self.at(position, [batch for batch in batches if not self._waits_at(position, batch)]):
+        for _ in self.peek(position, [batch for batch in batches if not self._waits_at(position, batch)]):
             pass
 
     def one(self, position: int, batch: int) -> Values:
@@ -104,6 +116,15 @@ class Stream:
             return self._first, self._start(batch)
         position, values = self._waiting.pop(batch)
         return position, self._cache.take(values)
+
+    def _alive_at(self, position: int) -> Iterator[fx.Node]:
+        """The nodes that have run, and whose values a later node will read."""
+        return itertools.compress(self._nodes, map(position.__le__, self._last_reads[:position]))
+
+    @functools.cached_property
+    def _last_reads(self) -> list[int]:
+        positions = {node: position for position, node in enumerate(self._nodes)}
+        return [max(map(positions.__getitem__, node.users), default=0) for node in self._nodes]
 
     def _only_returned(self, position: int) -> set[str]:
         """The names of the values that no node from `position` on computes with."""

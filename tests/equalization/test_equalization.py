@@ -21,9 +21,7 @@ def settled(batches, sensitivities):
     """The peaks that are expected after these batches."""
     channels = channels_with(sensitivities)
     channels.is_dense = True
-    for batch in batches:
-        channels.see(batch)
-        channels.end_batch()
+    channels.see_peaks(torch.cat(batches).abs())
     channels.settle(lambda *_: None, lambda peaks: [peaks])
     return channels.peaks
 
