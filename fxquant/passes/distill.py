@@ -33,7 +33,7 @@ from fxquant.running.paired import PairedRun, Teacher
 _SCHEDULES = {"fast": fast, "thorough": thorough}
 
 
-class Calibrate(Pass):
+class Calibrate(Pass, tends_shapes=True):
     """Choose each activation's range with the estimator `ranges`, round to nearest, and turn the quantizers on."""
 
     def __init__(self, data: Any, ranges: str | RangeEstimator = "mse") -> None:
@@ -50,7 +50,7 @@ class Calibrate(Pass):
         return f"Calibrate(ranges={type(self.estimator).__name__})"
 
 
-class RoundToNearest(Pass):
+class RoundToNearest(Pass, tends_shapes=True):
     """In place of `Calibrate`, for a student that needs no data: its activations are float, or have dynamic scales."""
 
     def apply(self, model: Captured) -> Captured:
@@ -58,7 +58,7 @@ class RoundToNearest(Pass):
         return model
 
 
-class Distill(Pass):
+class Distill(Pass, tends_shapes=True):
     """Fit a calibrated student to its own float self, block by block. Training aims at the model's tensors.
 
     Args:

@@ -13,7 +13,7 @@ from fxquant.running.batches import Batches
 from fxquant.targets import DEFAULT_TARGET, Target
 
 
-class Equalize(TargetPass):
+class Equalize(TargetPass, tends_shapes=True):
     """Divide the channels of a tensor by factors that lessen its rounding noise, and undo that in its readers.
 
     Before that, it takes a large offset off an output, and gives the unlike parts of an output their own ranges.

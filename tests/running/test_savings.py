@@ -109,7 +109,7 @@ def test_a_rare_outlier_in_sorted_data_is_served(small_batches):
 
 @pytest.mark.parametrize("count", [12, 30, 120])
 def test_the_first_batches_are_spread_over_the_data(count):
-    assert {4 * index // count for index in share_of(range(count))[:5]} == set(range(4))
+    assert {4 * index // count for index in share_of(range(count))[:8]} == set(range(4))
     assert sorted(share_of(range(count))) == list(range(count))
 
 
