@@ -10,18 +10,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxquant.errors import ConfigError
+from fxquant.errors import ConfigError, unless_out_of_memory
 from fxquant.graph.copying import clone
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
 from fxquant.graph.state import isolated, rounding_once
 from fxquant.internals.torch import is_scripted
+from fxquant.nn.quantizers import quantizers_in
 from fxquant.running.ranks import Ranks
 
 Evaluate = Callable[[Any], float]
 """It takes a model or a student, and gives a number that is higher for a better one."""
 
 _ROUNDING_SLACK = 1e-9  # In floats, 0.9 - 0.89 is more than 0.01.
+_CLEAR_LEAD = 0.1  # Chance can put a ruined model a little above a poor one, but hardly by this share of its score.
 
 
 @dataclass(frozen=True)
@@ -116,6 +118,44 @@ def float_score(evaluate: Evaluate, model: nn.Module, ranks: Ranks) -> float:
     if not math.isfinite(result):
         raise ConfigError(f"evaluate gave {result} for the float model, so no drop from it can be measured")
     return result
+
+
+def score_or_nan(evaluate: Evaluate, model: nn.Module, ranks: Ranks) -> float:
+    """For a model that the user did not expect `evaluate` to get, and on which it may therefore fail."""
+
+    def tolerant(copy: nn.Module) -> float:
+        with unless_out_of_memory():
+            return _as_number(evaluate(copy))
+        return math.nan
+
+    return score(tolerant, model, ranks)
+
+
+def ruined_score(evaluate: Evaluate, student: nn.Module, ranks: Ranks) -> float:
+    """The score of a copy whose weights have random signs. It keeps their sizes, so that its outputs stay finite."""
+
+    def of_ruined(copy: nn.Module) -> float:
+        of_quantizers = {x for quantizer in quantizers_in(copy) for x in quantizer.parameters()}
+        for x in copy.parameters():
+            if x.dim() > 1 and x.is_floating_point() and x not in of_quantizers:
+                x *= 2 * torch.randint_like(x, 2, dtype=torch.int8) - 1
+        return evaluate(copy)
+
+    return score_or_nan(of_ruined, student, ranks)
+
+
+def is_clearly_above(one: float, other: float) -> bool:
+    """It is false if either is NaN."""
+    return one - other > _CLEAR_LEAD * abs(other)
+
+
+def require_higher_is_better(ruined: float, intact: float) -> None:
+    """A loss or an error rate in place of a score would pass just the students that were harmed."""
+    if is_clearly_above(ruined, intact):
+        raise ConfigError(
+            f"evaluate must be higher for a better model, but it gave {intact:z.6g} for yours, and {ruined:z.6g} for a "
+            "copy that was ruined with random weights. If lower is better, as for a loss, return its negative"
+        )
 
 
 @dataclass(frozen=True)

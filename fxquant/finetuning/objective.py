@@ -1,6 +1,6 @@
 """The loss that a student trains on: the user's own, or else the labels' and the teacher's."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +12,13 @@ from fxquant.algorithms.kinds import CLASSES, Kind
 from fxquant.algorithms.metrics import squared_error
 from fxquant.errors import AccuracyWarning, ConfigError, DataError, ModelError
 from fxquant.finetuning.data import Reader
-from fxquant.finetuning.numbering import NumberingCheck
+from fxquant.finetuning.numbering import Answer, answers_in, why_misnumbered
 from fxquant.graph.calls import Call
 from fxquant.graph.layers import widened
 from fxquant.graph.module import Captured, first_float
 from fxquant.graph.trees import describe, map_tensors, named_tensors, without_caches
 from fxquant.running.outputs import stored_kind
+from fxquant.running.ranks import Ranks
 from fxquant.tracing.source_lines import warn
 
 TaskLoss = Callable[[Any, Any], Tensor]
@@ -54,7 +55,7 @@ class Objective:
         self.device = first_float(student).device
         self.is_causal = any(map(is_causal, teacher.modules()))
         self._has_warned = False
-        self._numbering = NumberingCheck()
+        self._uses_labels = True
 
     def lesson(self, batch: Any, index: int = 0) -> Lesson:
         call = self.reader(batch, index)
@@ -63,7 +64,27 @@ class Objective:
             return Lesson(map_tensors(lambda x: x.to(self.device), batch), call, None, {})
         with torch.no_grad():
             answers = _float_outputs(call.on(self.teacher))
-        return Lesson(batch, call, self._labels_in(batch, call), answers)
+        return Lesson(batch, call, self._labels_in(batch, call) if self._uses_labels else None, answers)
+
+    def check_numbering(self, batches: Iterable[Any], ranks: Ranks) -> None:
+        """If the labels of these batches do not match the model's classes, no later lesson has labels."""
+        if self.own:
+            return
+        own: dict[float, Answer] = {}
+        for index, batch in enumerate(batches):
+            lesson = self.lesson(batch, index)
+            outputs = {name: (x, x) for name, x in lesson.answers.items()}
+            if lesson.labels is None or (classified := self._classified(outputs, lesson.labels)) is None:
+                break
+            own |= answers_in(*_as_rows(*outputs[classified], lesson.labels)[1:])
+        everyones = {key: answer for each in ranks.gather(own) for key, answer in each.items()}
+        if evidence := why_misnumbered(list(everyones.values())):
+            self._uses_labels = False
+            message = (
+                f"the labels seem to number the classes otherwise than the model: {evidence}. So the student learns "
+                "from the model alone. Renumber the labels, or give loss= to train on them as they are"
+            )
+            warn(message, AccuracyWarning)
 
     def terms(self, student: nn.Module, lesson: Lesson) -> Terms:
         result = lesson.call.on(student)
@@ -80,7 +101,6 @@ class Objective:
             return Terms(from_teacher, from_teacher)
 
         logits, answers, labels = _as_rows(*outputs[classified], lesson.labels)
-        self._numbering.add(answers, labels)
         counted = labels != IGNORED_LABEL
         count = counted.sum().clamp(min=1)
         from_labels = F.cross_entropy(logits, labels, reduction="sum") / count

@@ -14,6 +14,8 @@ from fxquant.finetuning.training import Training
 from fxquant.running.progress import progress
 
 _TRIAL_BATCHES = 4
+# The labels are checked on as many batches as the run has steps, but within these bounds.
+_FEWEST_CHECKED, _MOST_CHECKED = 8, 32
 _MEASURING_BATCHES = 32  # The final statistics of the BatchNorms come from so many batches.
 _PARTS = 20  # A run logs its loss and writes its checkpoint so many times, and at least every `_MOST_SECONDS`.
 _MOST_SECONDS = 600
@@ -57,6 +59,8 @@ class Run:
 
     def _try_out(self) -> None:
         with seeded(self.ranks, "trial"):
+            checked = min(max(self.training.steps, _FEWEST_CHECKED), _MOST_CHECKED)
+            self.objective.check_numbering(self._next(checked), self.ranks)
             start = self.training.try_out([self.objective.lesson(batch) for batch in self._next(_TRIAL_BATCHES)])
         if not all(map(math.isfinite, self.ranks.gather(start))):
             raise ConfigError("the loss is NaN or infinite before any training")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fxquant.errors import ModelError, unless_out_of_memory
 from fxquant.finetuning.latent import latent_layers
 from fxquant.finetuning.objective import Lesson, Objective
-from fxquant.finetuning.optimizers import Adam, Muon, flattened
+from fxquant.finetuning.optimizers import Adam, Muon
 from fxquant.finetuning.ranges import StackedRanges
 from fxquant.finetuning.rates import Rates, size_of
 from fxquant.graph.calls import Call
@@ -23,6 +23,8 @@ from fxquant.graph.state import preserved
 from fxquant.internals.patching import patched
 from fxquant.nn import QuantLayer
 from fxquant.nn.absorbed import can_measure
+from fxquant.nn.layer import is_pruned
+from fxquant.running.backward import backward_on_all_ranks, dense_gradient
 from fxquant.running.ranks import Ranks
 
 _WARM_UP = 0.03  # Of the steps. The rates then fall to zero along a line.
@@ -54,6 +56,9 @@ class Training:
 
         replaced = {x for layer in with_form for x in layer.parameters()}
         by_tensor: dict[Tensor, float | Tensor] = {x: r for x, r in rates.by_parameter().items() if x not in replaced}
+        for x in by_tensor:
+            if x.dim() > 1 and is_pruned(x):  # A layer or an embedding that stays in float has no mask of its own.
+                by_tensor[x] = by_tensor[x] * (x != 0)
         for each in self.latents:
             by_tensor[each.shift] = rates.of_offsets * each.deviation
             by_tensor[each.log_gain] = rates.of_scales if each.layer.norm is None else rates.of_offsets
@@ -169,13 +174,11 @@ class Training:
         """Summed over the ranks. Neither optimizer heeds the size of a gradient, so that is as good as a mean."""
         if not loss.requires_grad:
             raise ModelError("the loss has no gradient: it is detached, or the outputs come from an argmax or the like")
-        gradients = [x.to_dense() for x in torch.autograd.grad(loss, tensors, materialize_grads=True)]
-        if self.ranks.size > 1:
-            total = flattened(gradients)
-            self.ranks.add_up(total)
-            parts = total.split([x.numel() for x in tensors])
-            gradients = [part.view(x.shape) for part, x in zip(parts, tensors, strict=True)]
-        return dict(zip(tensors, gradients, strict=True))
+        backward_on_all_ranks(loss, tensors, self.ranks)
+        gradients = {x: dense_gradient(x) for x in tensors}
+        for x in tensors:
+            x.grad = None
+        return gradients
 
     @torch.no_grad()
     def _mean_loss(self, lessons: Sequence[Lesson]) -> float:

@@ -8,7 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxquant.accuracy.scoring import Evaluate, score, watched
+from fxquant.accuracy.scoring import (
+    Evaluate,
+    is_clearly_above,
+    require_higher_is_better,
+    ruined_score,
+    score,
+    score_or_nan,
+    watched,
+)
 from fxquant.errors import AccuracyWarning, ConfigError, ModelError
 from fxquant.finetuning.checkpoint import Checkpoint
 from fxquant.finetuning.data import Reader, TrainingData
@@ -68,9 +76,7 @@ def finetune(
             source = IndexedData(data, steps, evaluate is None, ranks)
         else:
             source = StreamedData(data, objective.reader, steps, evaluate is None, ranks)
-        before = score(watched(evaluate, student, "student"), given, ranks) if evaluate else 0.0
-        if math.isnan(before):
-            raise ConfigError("evaluate(student) gave NaN before any training, so it cannot judge the result")
+        before = _first_score(watched(evaluate, student, "student"), given, teacher, ranks) if evaluate else 0.0
 
         saved = None if checkpoint is None else Checkpoint(checkpoint, _settings(objective, source, steps), ranks)
         trained = clone(given)
@@ -99,6 +105,18 @@ def _check_arguments(steps: Any, loss: Any, evaluate: Any) -> None:
     for name, function in {"loss(outputs, batch)": loss, "evaluate(student)": evaluate}.items():
         if function is not None and not callable(function):
             raise ConfigError(f"{name} must be a function, not {function!r}")
+
+
+def _first_score(evaluate: Evaluate, student: Captured, teacher: nn.Module, ranks: Ranks) -> float:
+    """The student's score before training. It raises if `evaluate` could not judge the result."""
+    result = score(evaluate, student, ranks)
+    if math.isnan(result):
+        raise ConfigError("evaluate(student) gave NaN before any training, so it cannot judge the result")
+    ruined = ruined_score(evaluate, student, ranks)
+    if is_clearly_above(ruined, result):  # Rounding may have ruined the student too, so the float model decides.
+        in_float = score_or_nan(evaluate, teacher, ranks)
+        require_higher_is_better(ruined, result if math.isnan(in_float) else in_float)
+    return result
 
 
 def _calibrated_copy(student: nn.Module) -> Captured:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fxquant as fq
 from fxquant.finetuning.data import Chunk, Reader
+from fxquant.finetuning.numbering import answers_in, why_misnumbered
 from fxquant.finetuning.objective import Objective
 from fxquant.finetuning.training import Training
 from fxquant.finetuning.verdict import by_held_out
@@ -176,7 +178,7 @@ def test_a_worse_student_is_not_returned():
     def ruinous(outputs, batch):
         return cross_entropy(outputs, batch) * (torch.nan if torch.is_grad_enabled() else 1)
 
-    figures = iter([1.0, 0.99])
+    figures = iter([1.0, 0.1, 0.99])  # The second is for the ruined copy.
     for options in ({"loss": misleading}, {"loss": ruinous}, {"evaluate": lambda _: next(figures)}):
         with pytest.warns(fq.AccuracyWarning, match="returned as it was") as caught:
             result = fq.finetune(model, student, in_batches(x[:128], y[:128]), 6, **options)
@@ -315,6 +317,8 @@ def test_a_checkpoint_of_other_data_or_a_damaged_one_is_not_used(tmp_path, caplo
         (lambda x, y: {"data": in_batches(x, y), "loss": nn.CrossEntropyLoss()}, "whole batch"),
         (lambda x, y: {"data": in_batches(x, y), "loss": F.cross_entropy}, "whole batch"),
         (lambda x, y: {"loss": lambda outputs, batch: None}, "outputs.loss"),
+        (lambda x, y: {"evaluate": lambda each: F.cross_entropy(each(x), y)}, "return its negative"),
+        (lambda x, y: {"evaluate": lambda each: (each(x).argmax(1) != y).float().mean()}, "return its negative"),
         (lambda x, y: {"data": (x, y)}, "TensorDataset"),
         (lambda x, y: {"data": TensorDataset(x, y)}, "single samples"),
     ],
@@ -332,13 +336,49 @@ def test_labels_that_are_not_used_are_named():
     assert caught[0].filename == __file__
 
 
-def test_labels_in_another_numbering_are_named_and_noisy_ones_are_not(recwarn):
+def test_labels_in_another_numbering_are_named_and_not_trained_on():
     model, student, x, y = task()
-    for labels in (y, y.roll(1)):
-        fq.finetune(model, student, in_batches(x, labels), 2, evaluate=any_result)
-    assert not recwarn
-    with pytest.warns(fq.AccuracyWarning, match="number the classes otherwise"):
-        fq.finetune(model, student, in_batches(x, (y + 1) % 4), 2, evaluate=any_result)
+    trained = []
+    for labels in ((y + 1) % 4, y ^ 2):
+        with pytest.warns(fq.AccuracyWarning, match="number the classes otherwise"):
+            trained.append(fq.finetune(model, student, in_batches(x, labels), 20))
+    assert is_same(*trained) and error(trained[0], model, x) < error(student, model, x)
+
+
+@pytest.mark.parametrize(
+    ("classes", "samples", "relabel", "is_misnumbered"),
+    [
+        (10, 512, lambda y: y, False),
+        (10, 512, lambda y: y.where(torch.rand(len(y)) < 0.5, y.roll(1)), False),
+        (2, 512, lambda y: y * (torch.rand(len(y)) < 0.05), False),  # The model finds a rare class far too often.
+        (1000, 64, lambda y: y, False),
+        (10, 512, lambda y: y.where(y > 1, 1 - y), True),
+        (1000, 64, lambda y: y + 1, True),
+    ],
+    ids=["right", "noisy", "unbalanced", "many classes", "two swapped", "many classes, shifted"],
+)
+def test_which_labels_count_as_misnumbered(classes, samples, relabel, is_misnumbered):
+    torch.manual_seed(0)
+    y = torch.randint(classes, (samples,))
+    logits = 2 * torch.randn(samples, classes) + 2 * math.log(5 * classes) * F.one_hot(y, classes)
+    answers = [each for batch in in_batches(logits, relabel(y)) for each in answers_in(*batch).values()]
+    assert bool(why_misnumbered(answers)) == is_misnumbered
+
+
+def test_a_student_that_is_no_better_than_a_ruined_one_may_train():
+    model, student, x, _ = task()
+    figures = iter([0.08, 0.12, 0.9, 0.5])  # They are for the student, its ruined copy, the model and the result.
+    assert not is_same(fq.finetune(model, student, x[:32], 1, evaluate=lambda _: next(figures)), student)
+
+
+@pytest.mark.parametrize("rows", [16, 512], ids=["in float", "quantized"])
+def test_a_pruned_embedding_keeps_its_zeros(rows):
+    model = nn.Sequential(nn.Embedding(rows, 16), nn.Linear(16, 4)).eval()
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    tokens = torch.randint(rows, (64, 4))
+    student = coarse(model, tokens)
+    weight = fq.finetune(model, student, tokens, 2, evaluate=any_result).get_parameter("0.weight")
+    assert torch.equal(weight != 0, model[0].weight_mask.bool()) and not torch.equal(weight, model[0].weight)
 
 
 def test_an_evaluate_may_report_on_its_argument_against_the_model():
