@@ -39,7 +39,7 @@ def trained_tensors(
 
 
 def _of_range(name: str, quantizer: ActivationQuantizer) -> Iterator[Trained]:
-    rate = _RANGE_RATE * _coarseness(quantizer.grid)
+    rate = _RANGE_RATE * _step_over_range(quantizer.grid)
     if quantizer.clips:
         low, high = quantizer.clips[:2]
         width = float((high - low).mean())
@@ -50,7 +50,8 @@ def _of_range(name: str, quantizer: ActivationQuantizer) -> Iterator[Trained]:
 
 def _of_layer(name: str, layer: QuantLayer, rounding: Rounding | None, bias: Tensor) -> Iterator[Trained]:
     quantizer, prefix = layer.weight_quantizer, f"{name}.weight_quantizer"
-    rate = _SCALE_AND_BIAS_RATE * math.hypot(_coarseness(quantizer.grid), 2 * _coarseness(layer.precision.activations))
+    noise = math.hypot(_step_over_range(quantizer.grid), 2 * _step_over_range(layer.precision.activations))
+    rate = _SCALE_AND_BIAS_RATE * noise
     yield Trained(f"{prefix}.bias_corrections", quantizer.bias_corrections, rate * float(bias.abs().mean()))
     if quantizer.learns_steps:
         yield Trained(f"{prefix}.wts_scales", quantizer.wts_scales, rate)
@@ -117,5 +118,5 @@ def scales_as_exponents(quantizers: Iterable[Quantizer]) -> Iterator[None]:
         yield
 
 
-def _coarseness(grid: Scheme | Format | None) -> float:
+def _step_over_range(grid: Scheme | Format | None) -> float:
     return 2.0**-grid.bits if grid else 0.0

@@ -53,7 +53,8 @@ def thorough(job: Distillation) -> list[str]:
     if job.total_batches < 2:
         raise DataError("effort='thorough' holds data out, so it needs at least two samples or batches")
     plan = _LONG if any(_gains_by_long_training(op.module.precision) for op in job.layers) else _SHORT
-    job.options = replace(job.options, steps=job.options.steps or plan.steps)  # A loss may ask for the steps.
+    plan = plan._replace(steps=job.options.steps or plan.steps)
+    job.options = replace(job.options, steps=plan.steps)  # A loss may ask for the steps.
     pool = SpillList(job.cache, job.calls)
     training = job.with_variations(pool, job.training, plan.variations)
     held_out = job.with_variations(pool, job.held_out, _held_out_variations(job))
@@ -109,7 +110,7 @@ def _trainer(job: Distillation, plan: _Plan, training: list[int], held_out: list
         held_out,
         job.ranks,
         job.cache,
-        steps=job.options.steps or plan.steps,
+        steps=plan.steps,
         batches_per_step=lambda positions: min(most_batches, plan.batches_per_step(positions)),
         optimizer=job.options.optimizer or adam,
         rounding=job.options.rounding or SoftCodes(),
