@@ -14,10 +14,13 @@ def picked_positions(geometry: Geometry, x: Tensor, positions: int, most: int) -
     """One of the `positions` of `x` from each of `most` stretches, or all. First tokens come again and again."""
     count = min(positions, most)
     picked = (torch.arange(count) * positions + torch.randint(positions - count + 1, (count,))) // count
-    if geometry.kernel or x.dim() != 3:
-        return picked
+    return torch.cat([picked, repeated_first_tokens(geometry, x, count)])
+
+
+def repeated_first_tokens(geometry: Geometry, x: Tensor, count: int) -> Tensor:
+    """The positions to add to `count` evenly picked ones. Only a Linear's `[batch, tokens, channels]` gets any."""
+    if geometry.kernel or x.dim() != 3 or not count:
+        return torch.arange(0)
     sequences, tokens = x.shape[:2]
-    repeats = round(count * (_SHARE_OF_FIRST_TOKENS - 1 / tokens))
-    if repeats <= 0:
-        return picked
-    return torch.cat([picked, torch.arange(repeats) % sequences * tokens])
+    repeats = max(0, round(count * (_SHARE_OF_FIRST_TOKENS - 1 / tokens)))
+    return torch.arange(repeats) % sequences * tokens
