@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler, MultiplicativeLR, ReduceLROnPl
 
 from fxquant.distillation.asking import asked_by_optimizer
 from fxquant.errors import ConfigError
+from fxquant.running.backward import backward_on_all_ranks
 from fxquant.running.ranks import Ranks
 
 MakeOptimizer = Callable[..., Optimizer | tuple[Optimizer, LRScheduler]]
@@ -72,16 +73,9 @@ class Descent:
         self._drop_gradients()
 
     def _backward(self, objective: Callable[[], Tensor]) -> Tensor:
-        self._drop_gradients()
         with torch.enable_grad():
             value = objective()
-            if value.requires_grad:
-                value.backward(inputs=self._tensors)
-        if self._ranks.size > 1:
-            for tensor in self._tensors:
-                if tensor.grad is None:
-                    tensor.grad = torch.zeros_like(tensor)
-                self._ranks.add_up(tensor.grad)
+            backward_on_all_ranks(value, self._tensors, self._ranks)
         self._latest_value = value.detach()
         return self._latest_value
 
