@@ -213,11 +213,20 @@ def test_bad_arguments_are_refused_before_the_data_is_read(evaluate, max_drop, w
 
 
 @pytest.mark.parametrize(
-    ("scores", "max_drop", "words"), [((0.9, 0.5), 1, "One point is 0.01"), ((0.2, 0.5), 0.01, "return its negative")]
+    ("scores", "max_drop", "words"),
+    [((0.9, 0.5), 1, "One point is 0.01"), ((0.2, 0.5, math.nan), 0.01, "return its negative")],
 )
 def test_a_bound_that_means_nothing_gets_a_warning(scores, max_drop, words):
     with pytest.warns(fq.AccuracyWarning, match=words):
         quantize(chain(1), scripted(*scores), max_drop)
+
+
+def test_a_loss_that_is_not_negated_is_refused_and_a_lucky_student_is_not():
+    model = chain()
+    closeness = Closeness(model)
+    with pytest.raises(fq.ConfigError, match=r"ruined with random weights.*return its negative"):
+        quantize(model, lambda each: 0.1 - closeness(each), 0.001, precision="w4a4")
+    assert Scores.of(quantize(model, scripted(0.9, 0.91, 0.1), 0.01)) == Scores(0.9, 0.91, 0.01, calls=3)
 
 
 def test_faults_of_evaluate_are_named():

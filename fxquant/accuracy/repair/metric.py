@@ -19,7 +19,16 @@ from fxquant.accuracy.repair.ladder import Ladder, Rung
 from fxquant.accuracy.repair.policy import Policy, Remedies, RepairResult, Verdict
 from fxquant.accuracy.repair.required_snr import RequiredSnrPolicy
 from fxquant.accuracy.repair.widening import can_widen
-from fxquant.accuracy.scoring import Evaluate, ScoredEvaluate, Scores, float_score, is_within, score
+from fxquant.accuracy.scoring import (
+    Evaluate,
+    ScoredEvaluate,
+    Scores,
+    float_score,
+    is_within,
+    require_higher_is_better,
+    ruined_score,
+    score,
+)
 from fxquant.accuracy.verdict import finding
 from fxquant.errors import AccuracyError, ConfigError, Error, PassError, summary
 from fxquant.graph.info import info_of
@@ -59,6 +68,7 @@ class _Evaluator:
     ) -> None:
         self._evaluate, self._max_drop, self._ranks = evaluate, max_drop, ranks
         self.calls = 1
+        self._has_tried_ruin = False
         if isinstance(evaluate, ScoredEvaluate):
             self.model_score = evaluate.model_score
         else:
@@ -74,6 +84,10 @@ class _Evaluator:
             raise
         except Exception as error:
             raise PassError(f"evaluate took the float model, but failed on a student: {summary(error)}") from error
+        if result > self.model_score and not self._has_tried_ruin:  # That is chance, or else lower is better.
+            self._has_tried_ruin = True
+            self.calls += 1
+            require_higher_is_better(ruined_score(self._evaluate, student, self._ranks), self.model_score)
         return result if math.isfinite(result) else -math.inf
 
     def is_met(self, student_score: float) -> bool:
