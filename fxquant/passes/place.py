@@ -23,7 +23,7 @@ _MOST_LISTED = 8
 """An error lists no more float ops than this, so that it stays readable."""
 
 
-class FitTarget(TargetPass):
+class FitTarget(TargetPass, tends_shapes=True):
     """Put a graph of `QuantLayer`s in the form that the target's kernels run exactly."""
 
     def apply(self, model: Captured) -> Captured:
@@ -64,7 +64,7 @@ def _computes_tuple(op: Op) -> bool:
     return allocates and op.shape is None and computes(op) and not isinstance(op.module, Assemble)
 
 
-class PlaceQuantizers(TargetPass):
+class PlaceQuantizers(TargetPass, tends_shapes=True):
     """Quantize the inputs and outputs of all that the target's table has a kernel for."""
 
     def apply(self, model: Captured) -> Captured:
