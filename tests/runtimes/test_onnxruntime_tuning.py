@@ -64,3 +64,34 @@ def test_channels_that_anything_else_reads_keep_their_number(after, tmp_path):
 def test_a_file_for_another_runtime_keeps_its_layers(tmp_path):
     filters = written(excited(14, lambda out, _: out), images(8, 32), tmp_path / "model.onnx", "openvino")[2]
     assert filters[0].shape == (14, 3, 3, 3)
+
+
+def test_a_gain_reads_neighbouring_pixels_as_channels(tmp_path):
+    model = nn.Sequential(conv(3, 6, 1), nn.SiLU(), nn.Conv2d(6, 6, 3, 2), nn.Hardswish(), conv(6, 4, 1)).eval()
+    x = images(8, 32)[..., :28]
+    student, file, filters = written(model, x, tmp_path / "model.onnx")
+    assert [len(each) for each in filters] == [6, 96, 6, 6, 4] and snr(student, file, x[:3]) > 60
+    kernels = file.kernels()
+    assert kernels["Transpose"] == 2 and kernels["QLinearConv"] == len(filters)
+
+
+def test_a_depthwise_conv_before_a_norm_is_padded_alone(tmp_path):
+    depthwise = nn.Conv2d(20, 20, 3, padding=1, groups=20)
+    model = nn.Sequential(conv(3, 20, 1), depthwise, nn.GroupNorm(1, 20), conv(20, 4, 1)).eval()
+    x = images(8, 30)
+    student, file, filters = written(model, x, tmp_path / "model.onnx")
+    assert [len(each) for each in filters] == [20, 32, 4] and snr(student, file, x) > 50
+    assert file.kernels()["QLinearConv"] == len(filters)
+
+
+def test_upsampling_gathers_whole_pixels_and_a_concat_only_copies(tmp_path):
+    def forward(self, x):
+        fine = self.fine(x)
+        return self.out(torch.cat([nn.functional.interpolate(self.coarse(fine), scale_factor=(2, 3)), fine], 1))
+
+    model = Net(forward, fine=conv(3, 8, 1), coarse=nn.Conv2d(8, 8, 1, (2, 3)), out=conv(16, 4, 1))
+    x = images(8, 24)
+    student, file, _ = written(model, x, tmp_path / "model.onnx")
+    kernels = file.kernels()
+    assert (kernels["Resize"], kernels["Gather"], kernels["Transpose"], kernels["QLinearConcat"]) == (0, 2, 2, 1)
+    assert kernels["QLinearAdd"] >= 1 and snr(student, file, x) > 60

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from fxquant.export.onnx.codes import dequantizer_of, filters_of, read_other_codes
 from fxquant.export.onnx.constants import constant
 
-_MULTIPLE = 16
+CHANNEL_MULTIPLE = 16
 # The channels grow by at most this share, because the convs on either side get slower with them.
 _MOST_GROWTH = 0.2
 _BY_CHANNEL = ("QuantizeLinear", "DequantizeLinear", "Relu", "Clip", "Sigmoid", "GlobalAveragePool", "Add", "Mul")
@@ -20,7 +20,7 @@ def widen_depthwise_convs(graph: ir.Graph) -> None:
         if node.op_type != "Conv":
             continue
         channels = _groups(node)
-        extra = -channels % _MULTIPLE
+        extra = -channels % CHANNEL_MULTIPLE
         # An odd count would change which weights are neighbours, and so undo the pair limit.
         if channels % 2 or not 0 < extra <= _MOST_GROWTH * channels:
             continue

@@ -12,7 +12,8 @@ import onnx_ir as ir
 from fxquant.export.onnx.codes import dequantizer_of, filters_of, read_other_codes
 from fxquant.export.onnx.constants import constant, integers
 
-_FEWEST_PIXELS = 32 * 32  # In a smaller image, the added nodes cost as much as they save.
+# With fewer pixels times positions of the window, the added nodes cost as much as they save.
+_FEWEST_POSITIONS = 28 * 28 * 9
 _CHANNEL_MULTIPLE = 4
 _TO_THE_END = 2**63 - 1
 
@@ -61,7 +62,8 @@ def _gains_by_stacking(conv: ir.Node, filters: np.ndarray) -> bool:
     if filters.ndim != 4 or filters.shape[1] not in _LAYOUTS or conv.attributes.get_int("group", 1) > 1:
         return False
     sides = _height_and_width(conv.inputs[0])
-    is_small = all(isinstance(side, int) for side in sides) and np.prod(sides) < _FEWEST_PIXELS
+    is_fixed = all(isinstance(side, int) for side in sides)
+    is_small = is_fixed and np.prod([*sides, *filters.shape[2:]]) < _FEWEST_POSITIONS
     # Windows that do not overlap, such as a vision transformer's patches, are quick as they are.
     overlaps = filters.shape[2] > conv.attributes.get_ints("strides", [1])[0]
     return overlaps and not is_small and "pads" in conv.attributes
