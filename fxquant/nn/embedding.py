@@ -10,7 +10,7 @@ from fxquant.formats import IntFormat, Scheme, round_through
 from fxquant.graph.bags import pooled_bags
 from fxquant.graph.layers import widened
 from fxquant.graph.nodes import Leaf
-from fxquant.nn.layer import QuantLayer
+from fxquant.nn.layer import QuantLayer, is_pruned
 from fxquant.nn.quantizers import Quantizer
 
 BYTE_SCALES = torch.exp2((torch.arange(256, dtype=torch.float64) - 180) / 5).float()
@@ -51,6 +51,13 @@ def _fits_byte_scales(weight: Tensor) -> bool:
     return bool(weight.detach().abs().max() < BYTE_SCALES[-1].item())
 
 
+def _has_pruned_rows(table: nn.Embedding | nn.EmbeddingBag) -> bool:
+    """The padding row is zero in any case, and says nothing."""
+    weight, padding = table.weight.detach(), table.padding_idx
+    parts = [weight] if padding is None else [weight[:padding], weight[padding + 1 :]]
+    return is_pruned(max(parts, key=len))
+
+
 class Table(Leaf):
     """An embedding that is called like the `nn.Embedding` or `nn.EmbeddingBag` that it stands for."""
 
@@ -76,6 +83,8 @@ class QuantEmbedding(Table):
     """An embedding with 8-bit rows. The float weights stay the master copy, and train."""
 
     fx_kind = "quant_embedding"
+    keeps_zeros = False
+    """Whether it is pruned. A weight that is zero then gets no gradient."""
 
     def __init__(self, table: nn.Embedding | nn.EmbeddingBag) -> None:
         super().__init__(table)
@@ -86,10 +95,13 @@ class QuantEmbedding(Table):
         self.num_embeddings, self.embedding_dim = table.weight.shape
         is_narrow = self.embedding_dim < _WIDE
         self.weight_quantizer.has_byte_scales = is_narrow and _fits_byte_scales(table.weight)
+        if _has_pruned_rows(table):
+            self.keeps_zeros = True
 
     def float_rows(self, indices: Tensor) -> Tensor:
         options: Any = {"scale_grad_by_freq": self.scale_grad_by_freq, "sparse": self.sparse}
-        return F.embedding(indices, self.weight, self.padding_idx, **options)
+        rows = F.embedding(indices, self.weight, self.padding_idx, **options)
+        return rows * (rows != 0) if self.keeps_zeros else rows
 
     def rows(self, indices: Tensor) -> Tensor:
         return self.weight_quantizer(self.float_rows(indices))

@@ -88,6 +88,17 @@ def test_a_solver_makes_up_for_its_errors_with_the_weights_that_are_left(solver,
     assert snr(model, solved, x) > snr(model, nearest, x) + decibels
 
 
+@pytest.mark.parametrize("is_pruned", [True, False])
+def test_only_a_pruned_embedding_keeps_its_zeros(is_pruned):
+    model = nn.Sequential(nn.Embedding(64, 64, padding_idx=0), nn.Linear(64, 4)).eval()
+    prune.random_unstructured(model[0], "weight", 0.5 if is_pruned else 4)
+    tokens = torch.arange(1, 64)[:, None]
+    student = fq.quantize(model, tokens, tokens, min_snr_db=None)
+    student(tokens).square().sum().backward()
+    torch.optim.Adam(student.parameters()).step()
+    assert torch.equal(student.get_parameter("0.weight") == 0, model[0].weight == 0) == is_pruned
+
+
 def test_a_layer_that_starts_at_zero_is_not_taken_for_pruned():
     model, x = Net(lambda self, x: self.a(x) + self.b(x), a=conv(), b=conv()), images(8)
     prune.l1_unstructured(model.a, "weight", 0.5)
