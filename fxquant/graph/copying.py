@@ -2,6 +2,7 @@
 
 import copy
 import types
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ def clone(model: AnyModule) -> AnyModule:
     for module in model.modules():
         if is_scripted(module):
             continue
+        # Each module has a dozen empty dicts of hooks, over which `deepcopy` would take half of its time.
+        memo |= {id(x): OrderedDict() for x in vars(module).values() if type(x) is OrderedDict and not (x or vars(x))}
         for name, value in own_attributes(module).items():
             if name in CODE_FIELDS:  # A graph has an entry there for each line, and its copy gets new code anyway.
                 continue

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from fxquant.export.messages import quiet
+from fxquant.export.onnx.finishing import deduplicate
 from fxquant.export.onnx.node_decomposition import decompose_nodes, decomposing_by_node
-from fxquant.export.onnx.optimizer import deduplicate, optimize
+from fxquant.export.onnx.optimizer import optimize
 from fxquant.internals.torch import promoting_types_by_known_values, reusing_onnx_registry
 
 # Each step takes a tensor [batch, 4, 6] and gives another.

@@ -1,5 +1,6 @@
 """What all runtimes that read ONNX share.
 
 Read `reader.py` first: it is the `Runtime` that they extend, and tries the exporters in turn.
-`writing.py` takes one exporter's graph to a file. The other files each edit that graph in one way.
+`writing.py` takes a graph to a file. That graph comes from `direct.py`, `exporter.py` or `older_exporter.py`, and most
+other files each edit it in one way.
 """

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
+from onnx_ir.passes import common as passes
 
 from fxquant.export.onnx.bit_planes import pack_narrow_weights
 from fxquant.export.onnx.codes import dequantizer_of, keep_on_grid, producer_of
@@ -16,18 +16,31 @@ _SAME_SCALE = 0.0025
 _MOVE_VALUES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "MaxPool")
 
 
+def deduplicate(model: ir.Model) -> None:
+    """Keep one copy of equal constants, and one of equal nodes."""
+    ir.passes.Sequential(
+        passes.NameFixPass(),
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        passes.LiftSubgraphInitializersToMainGraphPass(),
+        passes.DeduplicateInitializersPass(),
+        passes.CommonSubexpressionEliminationPass(),
+        passes.OutputFixPass(),
+        passes.NameFixPass(),
+    )(model)
+
+
 def finish(model: ir.Model, packs_weights: bool, tunings: Sequence[Callable[[ir.Graph], None]] = ()) -> None:
     """Make all the edits in place. `tunings` are further edits that only one runtime wants."""
     for step in (pool_spatial_means, shield_float_layers, carry_signed_grids, *tunings):
         step(model.graph)
-    RemoveUnusedNodesPass()(model)  # Codes that a tuning has replaced would otherwise still count as read.
+    passes.RemoveUnusedNodesPass()(model)  # Codes that a tuning has replaced would otherwise still count as read.
     add_zero_points(model.graph)
     unshare_codes(model.graph)
     if packs_weights:
         pack_narrow_weights(model.graph)
     drop_debug_information(model.graph)
-    RemoveUnusedNodesPass()(model)
-    NameFixPass()(model)
+    passes.RemoveUnusedNodesPass()(model)
+    passes.NameFixPass()(model)
 
 
 def pool_spatial_means(graph: ir.Graph) -> None:

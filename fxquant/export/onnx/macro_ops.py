@@ -14,7 +14,6 @@ import onnx_ir as ir
 import torch
 import torch.nn.functional as F
 from onnx.defs import OpSchema
-from onnxscript import values
 from torch import Tensor, fx, nn
 
 from fxquant.export.lowering import FixedGrid, IntegerLayer, Primitives
@@ -31,7 +30,7 @@ class _Elementwise(NamedTuple):
     attributes: dict[str, float] | None = None
 
 
-_ELEMENTWISE = {
+ELEMENTWISE = {
     "relu": _Elementwise(torch.relu, "Relu"),
     "sigmoid": _Elementwise(torch.sigmoid, "Sigmoid"),
     "hardsigmoid": _Elementwise(F.hardsigmoid, "HardSigmoid", {"alpha": 1 / 6, "beta": 0.5}),
@@ -97,13 +96,6 @@ SCHEMA = OpSchema(
     type_constraints=[("T", ["tensor(float)"], "")],
     attributes=[OpSchema.Attribute("index", OpSchema.AttrType.INT, "")],
 )
-
-
-def _as_onnx_node(x: Any, index: int) -> Any:
-    return values.Op(values.Opset(DOMAIN, 1), SCHEMA.name, SCHEMA)(x, index=index)
-
-
-TRANSLATIONS: dict[Any, Any] = {torch.ops.fxquant.stand_in.default: _as_onnx_node}
 
 
 def _macro_op(x: Tensor, index: int) -> Tensor:
@@ -202,9 +194,9 @@ class MacroOps:
             is_plain = not geometry.pads_first and len(op.shape or ()) == len(geometry.kernel) + 2
             return self._recordings.get(op.module) if is_plain else None
         has_options = op.node.kwargs not in ({}, {"inplace": False})
-        if op.kind in _ELEMENTWISE and not op.has_hooks and not has_options:
+        if op.kind in ELEMENTWISE and not op.has_hooks and not has_options:
             has_one_shape = all(isinstance(x, fx.Node) and op.at(x).shape == op.shape for x in op.node.args)
-            return _ELEMENTWISE[op.kind] if has_one_shape and op.dtype == torch.float32 else None
+            return ELEMENTWISE[op.kind] if has_one_shape and op.dtype == torch.float32 else None
         return self._recordings.get(op.module)
 
     @contextmanager

@@ -12,7 +12,6 @@ These rewrites of onnxscript's are left out:
 from typing import Any
 
 import onnx_ir as ir
-from onnx_ir.passes import common as passes
 from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.rules import common as rules
 
@@ -71,16 +70,3 @@ def optimize(model: ir.Model) -> None:
     for _ in range(_ROUNDS):
         optimizer.fold_constants(model, onnx_shape_inference=True, should_fold=_should_fold)
         rewriter.rewrite(model, kept)
-
-
-def deduplicate(model: ir.Model) -> None:
-    """Keep one copy of equal constants, and one of equal nodes."""
-    ir.passes.Sequential(
-        passes.NameFixPass(),
-        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
-        passes.LiftSubgraphInitializersToMainGraphPass(),
-        passes.DeduplicateInitializersPass(),
-        passes.CommonSubexpressionEliminationPass(),
-        passes.OutputFixPass(),
-        passes.NameFixPass(),
-    )(model)

@@ -4,29 +4,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import onnx_ir as ir
-import torch
 from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 
 from fxquant.export.job import ExportJob
 from fxquant.export.lowering import Primitives
-from fxquant.export.messages import quiet
 from fxquant.export.onnx.branches import separate_branches
 from fxquant.export.onnx.decompositions import OnnxDecompositions
-from fxquant.export.onnx.finishing import finish
+from fxquant.export.onnx.direct import direct_model
+from fxquant.export.onnx.finishing import deduplicate, finish
 from fxquant.export.onnx.guards import make_guards_raise
-from fxquant.export.onnx.macro_ops import TRANSLATIONS, MacroOps
+from fxquant.export.onnx.macro_ops import MacroOps
 from fxquant.export.onnx.names import name_dimensions
-from fxquant.export.onnx.node_decomposition import decomposing_by_node
-from fxquant.export.onnx.nodes import DOMAIN, OPSET
+from fxquant.export.onnx.nodes import DOMAIN
 from fxquant.export.onnx.older_exporter import traced_model
-from fxquant.export.onnx.optimizer import deduplicate, optimize
 from fxquant.export.onnx.pools import pad_for_ceil_mode
 from fxquant.export.onnx.primitives import QuantizeDequantize
-from fxquant.export.onnx.sizes import SIZE_TRANSLATIONS
 from fxquant.export.onnx.small_formats import store_small_formats
-from fxquant.export.refusals import untranslatable
 from fxquant.graph.module import Captured
-from fxquant.internals.torch import promoting_types_by_known_values, reusing_onnx_registry
 from fxquant.nn import WeightQuantizer
 from fxquant.running.progress import progress
 from fxquant.targets import target_of
@@ -76,7 +70,8 @@ def build(job: ExportJob, dialect: Dialect, attempt: Attempt) -> WrittenModel:
         if attempt.uses_older_exporter:
             model = traced_model(job, lowered, job.output_names)
         else:
-            model = _exported_model(job, lowered, dialect.decompositions)
+            direct = direct_model(job, lowered, dialect.decompositions)
+            model = direct or _exported_model(job, lowered, dialect.decompositions)
 
     next(steps)
     macro_ops.expand(model.graph)
@@ -106,23 +101,9 @@ def build_unfinished(job: ExportJob, primitives: Primitives) -> ir.Model:
 
 
 def _exported_model(job: ExportJob, lowered: Captured, decompositions: type[OnnxDecompositions]) -> ir.Model:
-    program = job.exported(lowered, decompositions)
-    try:
-        with quiet(), reusing_onnx_registry(), decomposing_by_node(program), promoting_types_by_known_values():
-            exported = torch.onnx.export(
-                program,
-                input_names=job.interface.names,
-                output_names=job.output_names,
-                opset_version=OPSET,
-                custom_translation_table=TRANSLATIONS | SIZE_TRANSLATIONS,
-                optimize=False,
-                verbose=False,
-            )
-            assert exported is not None
-            optimize(exported.model)
-    except Exception as error:
-        raise untranslatable(lowered, error) from error
-    return exported.model
+    from fxquant.export.onnx.exporter import exported_model
+
+    return exported_model(job, lowered, decompositions)
 
 
 def _packs_weights(student: Captured) -> bool:
