@@ -26,8 +26,7 @@ def give_example(model: Captured, example: Call) -> None:
 
 def annotate_again(model: Captured) -> None:
     """Record every shape anew. An edit of one graph may also have changed what the graphs after it receive."""
-    has_inner_graphs = any(prefix for prefix, _ in regions(model))
-    if has_inner_graphs and model.example is not None:
+    if model.example is not None:
         for graph, call in _first_calls_of_inner_graphs(model, model.example).items():
             graph.set_example(call)
     for _, graph in regions(model):
@@ -35,23 +34,29 @@ def annotate_again(model: Captured) -> None:
             annotate(graph, example)
 
 
+def is_annotated(graph: Captured) -> bool:
+    return all("bases" in node.meta for node in graph.graph.nodes)
+
+
 def annotate_new_nodes(model: Captured) -> None:
     """Run only the graphs that have a node without a shape."""
     for _, graph in regions(model):
-        if any("bases" not in node.meta for node in graph.graph.nodes) and (example := graph.example):
+        if not is_annotated(graph) and (example := graph.example):
             annotate(graph, example)
 
 
 def _first_calls_of_inner_graphs(model: Captured, example: Call) -> dict[Captured, Call]:
     received: dict[Captured, Call] = {}
+    inner_graphs = [graph for prefix, graph in regions(model) if prefix]
+    if not inner_graphs:
+        return received
 
     def record(graph: Any, args: Any, kwargs: Any) -> None:
         received.setdefault(graph, Call(args, kwargs).copy())
 
     with ExitStack() as stack:
-        for prefix, graph in regions(model):
-            if prefix:
-                stack.enter_context(graph.register_forward_pre_hook(record, with_kwargs=True))
+        for graph in inner_graphs:
+            stack.enter_context(graph.register_forward_pre_hook(record, with_kwargs=True))
         example.dry_run(model)
     return received
 

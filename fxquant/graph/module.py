@@ -264,7 +264,7 @@ class Captured(fx.GraphModule):
         non_persistent_names(self).add(ANCHOR)
         if axes:
             pair = example.resized(axes, 2)  # Two samples are few, and lack the accidents of a batch of one.
-            if pair.is_accepted_by(self):
+            if example.batch_size(axes) == 2 or pair.is_accepted_by(self):
                 example = pair
         info = info_of(self)
         info.example = example

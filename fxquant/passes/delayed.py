@@ -10,7 +10,7 @@ from fxquant.nn import ActivationQuantizer, DelayedScaling
 from fxquant.passes.base import Pass
 
 
-class UseDelayedScaling(Pass):
+class UseDelayedScaling(Pass, tends_shapes=True):
     """Replace each 8-bit float activation quantizer by a `DelayedScaling` with these options, started at its range."""
 
     def __init__(self, **options: Any) -> None:

@@ -38,7 +38,7 @@ def check_quantizable(model: nn.Module) -> None:
             raise ModelError(f"`{name}` holds NaN or Inf; the model's weights must be finite")
 
 
-class InsertQAT(Pass):
+class InsertQAT(Pass, tends_shapes=True):
     """Replace each conv or Linear, with its BatchNorm, by a `QuantLayer` whose quantizer is still off.
 
     `overrides` maps name globs or module types to a precision or to `"float"`; a later entry wins.

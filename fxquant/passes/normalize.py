@@ -1,9 +1,13 @@
 """The pass that gives later passes one spelling to match."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
 from torch import fx, nn
 
 from fxquant.graph.editing import Editor
-from fxquant.graph.examples import give_example
+from fxquant.graph.examples import give_example, is_annotated
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import constant_nodes, ops
 from fxquant.passes.base import Pass
@@ -28,16 +32,12 @@ class Normalize(Pass, tends_shapes=True):
         return super().apply(model)
 
     def edit(self, graph: Captured, prefix: str) -> None:
-        editor = Editor(graph)
-        _drop_identities(graph)
-        functionalize(editor)
-        editor.finish()
-
+        with _editing(graph) as editor:
+            _drop_identities(graph)
+            functionalize(editor)
         self.decompose_contractions(graph)
-
-        editor = Editor(graph)
-        Lifter(editor, self.constants(graph)).run()
-        editor.finish()
+        with _editing(graph) as editor:
+            Lifter(editor, self.constants(graph)).run()
 
     def decompose_contractions(self, graph: Captured) -> None:
         """Files of format 1 override this step, and `constants`."""
@@ -47,6 +47,18 @@ class Normalize(Pass, tends_shapes=True):
     def constants(self, graph: Captured) -> set[fx.Node]:
         """The nodes that can be the weight of a layer."""
         return constant_nodes(graph)
+
+
+@contextmanager
+def _editing(graph: Captured) -> Iterator[Editor]:
+    """Most graphs need few of these edits, and a graph whose nodes are as they were need not run for its shapes."""
+
+    def calls() -> list[Any]:
+        return [(node, node.target, node.args, node.kwargs) for node in graph.graph.nodes]
+
+    editor, before = Editor(graph), calls()
+    yield editor
+    editor.finish(annotate=calls() != before or not is_annotated(graph))
 
 
 def _drop_identities(graph: Captured) -> None:

@@ -22,7 +22,7 @@ from fxquant.running.batches import Batches
 _SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-class Transform(Pipeline):
+class Transform(Pipeline, tends_shapes=True):
     """Passes that may change the function, the basis or the inner shapes, whether or not they say so.
 
     The outputs must keep their structure and their shapes, or they could not be compared with the model's.
@@ -75,7 +75,7 @@ def _summary_of(model: nn.Module | None) -> dict[str, object]:
     return summary
 
 
-class Tie(Pass):
+class Tie(Pass, tends_shapes=True):
     """Record which of the student's tensors are still the model's. It compares values, on `data` or on the example."""
 
     judges = needs_original = True
