@@ -141,9 +141,10 @@ class Assumptions:
     def _as_function(self, expression: Any) -> Callable[[Sizes], Any]:
         """A function from sizes to the expression's value, or to None where it has none."""
         function = as_python_function(expression)
+        labels = {symbol.name: self._labels[symbol] for symbol in expression.free_symbols if symbol in self._labels}
 
         def value(sizes: Sizes) -> Any:
-            symbols = {str(symbol): sizes.get(label, self._sizes[label]) for symbol, label in self._labels.items()}
+            symbols = {name: sizes.get(label, self._sizes[label]) for name, label in labels.items()}
             with suppress(ArithmeticError, NameError, ValueError):
                 return function(symbols)
 

@@ -16,12 +16,13 @@ from fxquant.export.messages import quiet
 from fxquant.export.onnx.finishing import deduplicate
 from fxquant.export.onnx.node_decomposition import decompose_nodes, decomposing_by_node
 from fxquant.export.onnx.optimizer import optimize
-from fxquant.internals.torch import promoting_types_by_known_values, reusing_onnx_registry
+from fxquant.internals.torch import reusing_onnx_registry
 
 # Each step takes a tensor [batch, 4, 6] and gives another.
 STEPS = {
     "view": lambda x: x.flatten(1).unflatten(1, (4, 6)),
     "copy": lambda x: x.transpose(1, 2).reshape(x.shape),
+    "repeated heads": lambda x: x[:, :2, None].expand(-1, 2, 2, 6).reshape(x.shape),
     "casts": lambda x: x.double().to(torch.float32).float().type_as(x).contiguous(),
     "one tensor twice": lambda x: x.float().expand_as(x) + x.reshape_as(x.float()),
     "several results": lambda x: torch.cat(x.chunk(2, 2)[::-1], 2),
@@ -60,7 +61,7 @@ def test_the_file_is_the_one_that_torch_would_write(names):
     with quiet(), reusing_onnx_registry():
         expected_operators, expected = operators_and_result(program_of(function), x)
         program = program_of(function)
-        with decomposing_by_node(program), promoting_types_by_known_values():
+        with decomposing_by_node(program):
             operators, result = operators_and_result(program, x)
     assert not program.graph.find_nodes(op="call_function", target=torch.ops.aten.reshape.default)
     assert operators == expected_operators

@@ -16,7 +16,7 @@ from fxquant.export.onnx.optimizer import optimize
 from fxquant.export.onnx.sizes import SIZE_TRANSLATIONS
 from fxquant.export.refusals import untranslatable
 from fxquant.graph.module import Captured
-from fxquant.internals.torch import promoting_types_by_known_values, reusing_onnx_registry
+from fxquant.internals.torch import reusing_onnx_registry
 
 
 def _macro_op(x: Any, index: int) -> Any:
@@ -29,7 +29,7 @@ _TRANSLATIONS: dict[Any, Any] = {torch.ops.fxquant.stand_in.default: _macro_op, 
 def exported_model(job: ExportJob, lowered: Captured, decompositions: type[OnnxDecompositions]) -> ir.Model:
     program = job.exported(lowered, decompositions)
     try:
-        with quiet(), reusing_onnx_registry(), decomposing_by_node(program), promoting_types_by_known_values():
+        with quiet(), reusing_onnx_registry(), decomposing_by_node(program):
             exported = torch.onnx.export(
                 program,
                 input_names=job.interface.names,

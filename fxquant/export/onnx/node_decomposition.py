@@ -4,8 +4,8 @@ The exporter calls `run_decompositions`, which traces the whole program twice mo
 That is needed only where one node's meaning depends on others, as when a node writes to a tensor.
 """
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from fxquant.internals.torch import (
     is_operator,
     make_fx,
     on_values_of,
+    promoting_types_by_known_values,
     writes_to_argument,
 )
 
@@ -29,14 +30,20 @@ _DETACH_IN_PLACE = torch.ops.aten.detach_.default
 """It follows each constant that the model makes with `torch.tensor`, and changes no value."""
 
 
-def decomposing_by_node(program: ExportedProgram) -> AbstractContextManager[None]:
-    """Inside, `program.run_decompositions` edits the program in place where it can."""
+@contextmanager
+def decomposing_by_node(program: ExportedProgram) -> Iterator[None]:
+    """Inside, `program.run_decompositions` edits the program in place where it can.
+
+    A decomposition may lay its result out otherwise than the operator did. ONNX has no layouts, but a later `view` may
+    no longer run in torch, so the exporter must not run the program again.
+    """
     trace_again = program.run_decompositions
 
     def run_decompositions(table: Mapping[Any, Any]) -> ExportedProgram:
         return program if decompose_nodes(program, table) else trace_again(table)  # type: ignore[arg-type]
 
-    return patched(program, "run_decompositions", run_decompositions)
+    with patched(program, "run_decompositions", run_decompositions), promoting_types_by_known_values():
+        yield
 
 
 def decompose_nodes(program: ExportedProgram, table: Mapping[Any, Any]) -> bool:
@@ -109,13 +116,8 @@ def _traced(node: fx.Node, table: Mapping[Any, Any]) -> fx.Graph:
 
 
 def _can_replace(node: fx.Node, decomposition: fx.Graph) -> bool:
-    """The nodes after this one were traced for its layout, since `reshape` is a view for some layouts only."""
-    if not all(map(_stands_alone, decomposition.nodes)):
-        return False
-    if any(isinstance(source.meta["val"], (tuple, list)) for source in node.all_input_nodes):
-        return False  # The decomposition has a placeholder for each item.
-    (result,) = decomposition.output_node().args
-    return _layout(fx.node.map_arg(result, lambda part: part.meta.get("val"))) == _layout(node.meta["val"])
+    has_list = any(isinstance(source.meta["val"], (tuple, list)) for source in node.all_input_nodes)
+    return not has_list and all(map(_stands_alone, decomposition.nodes))  # Each item of a list would be a placeholder.
 
 
 def _inline(node: fx.Node, decomposition: fx.Graph, sources: list[fx.Node]) -> dict[fx.Node, fx.Node]:
