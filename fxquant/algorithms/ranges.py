@@ -18,6 +18,8 @@ _FINE_GRID_MARGIN = 1.5  # A grid finer than that has steps to spare, so it reac
 # every `_STEPS_PER_CLIPPING_WEIGHT` steps of the grid, which is ten times at 8 bits.
 _STEPS_PER_CLIPPING_WEIGHT = 25
 _LEAST_CLIPPING_WEIGHT = 3.0
+_CANDIDATES_AT_ONCE = 4
+_HOPELESS = 3.0  # A search ends at so many times its least error, which is more than rounding can explain.
 
 
 class RangeEstimator(Protocol):
@@ -92,7 +94,12 @@ class Mse(Histogram):
         def best(ends: Tensor, moves: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
             """The best range, and its share, when each end that `moves` is set to `shares` of the widest."""
             candidates = torch.where(moves, widest * shares[:, None], ends)
-            index = self.errors(candidates, scheme, clipping, unseen).argmin()
+            errors = torch.empty(0)
+            for some in candidates.split(_CANDIDATES_AT_ONCE):
+                errors = torch.cat([errors, self.errors(some, scheme, clipping, unseen)])
+                if errors[-1] > _HOPELESS * errors.min():  # The shares fall, and clipping only grows from here.
+                    break
+            index = errors.argmin()
             return candidates[index], shares[index]
 
         low, high, both = torch.tensor([[True, False], [False, True], [True, True]])

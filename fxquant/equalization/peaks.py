@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from functools import partial
 
+import torch
 from torch import Tensor, fx
 
 from fxquant.equalization.channels import ChannelsByNode
@@ -16,7 +17,7 @@ from fxquant.running.cache import SpillList
 from fxquant.running.dead_values import Watchers, floor_of, without_dead_values
 from fxquant.running.evaluation import EVERY_NODE
 from fxquant.running.extremes import Extremes, SeenExtremes, needs_range
-from fxquant.running.overwriting import OverwritingEvaluator
+from fxquant.running.overwriting import OverwritingEvaluator, is_idle_gain
 from fxquant.running.progress import progress
 
 _MOST_PARTS = 128  # Each part keeps two numbers for each channel, so further batches are pooled.
@@ -31,8 +32,10 @@ class PeakPass:
     def __init__(self, graph: Captured, tensors: ChannelsByNode, peaked: Collection[fx.Node], for_ranges: bool) -> None:
         self._graph, self._ops = graph, ops(graph)
         self._tensors, self._peaked = tensors, peaked
-        self._ranged = [op.node for op in self._ops if for_ranges and needs_range(op)]
+        self._ranged = {op.node for op in self._ops if for_ranges and needs_range(op)}
         self._extremes: dict[fx.Node, Extremes] = {}
+        """Nodes with the same values share theirs."""
+        self._floors: dict[fx.Node, Tensor] = {}
         self._parts: list[list[int]] = []
         self._part = 0
 
@@ -48,34 +51,42 @@ class PeakPass:
             self._part = count // size
             whole.run(self._graph, analysis.bind(self._graph, calls[index]), watch, evaluator)
         for node in self._peaked:
-            self._tensors[node].see_peaks(self._extremes[node].peaks())
+            self._tensors[node].see_peaks(self._ends(node).abs().amax(1))
 
     def _watchers(self) -> Watchers:
-        plain, floored = {}, {}
         device = first_float(self._graph).device
-        watched = {*self._peaked, *self._ranged}
-        for op in reversed(self._ops):
-            if op.node not in watched:
+        watched = [op for op in self._ops if op.node in self._peaked or op.node in self._ranged]
+        twins = {op.node: twin for op in watched if (twin := self._twin_of(op))}
+        of_values, of_extremes = {}, {}
+        for op in watched:
+            if op.node in twins:
                 continue
             channels = self._tensors[op.node] if op.node in self._peaked else None
-            if same := self._measured_next(op):
-                self._extremes[op.node] = same
-                continue
-            # A floor is cheaper on the extremes than on all the values.
-            floor = floor_of(op) if channels and not channels.magnitudes else None
-            lowest = floor.flatten() if floor is not None else 0.0 if _is_never_negative(op) else -math.inf
             axis, size = (channels.axis, len(channels.peaks)) if channels else (None, 0)
-            self._extremes[op.node] = Extremes(len(self._parts), axis, size, device, lowest)
-            (plain if floor is None else floored)[op.node] = partial(self._see, op.node)
-        return {**without_dead_values(self._ops, plain), **floored}
+            self._extremes[op.node] = Extremes(len(self._parts), axis, size, device, not _is_never_negative(op))
+            floor = floor_of(op)
+            if floor is not None and channels and not channels.magnitudes:
+                self._floors[op.node] = floor.flatten()  # That is cheaper on the extremes than on all the values.
+                of_extremes[op.node] = partial(self._see, op.node)
+            else:
+                of_values[op.node] = partial(self._see, op.node)
+        self._extremes |= {node: self._extremes[twin] for node, twin in twins.items()}
+        return {**without_dead_values(self._ops, of_values), **of_extremes}
 
-    def _measured_next(self, op: Op) -> Extremes | None:
-        """The extremes of the quantizer that alone reads a ReLU6. In float, they are the ReLU6's own."""
-        following = readers(op.node)
-        is_rectifier = op.kind != "quantize" and _is_never_negative(op)
-        if is_rectifier and len(following) == 1 and following[0] in self._peaked:
-            return self._extremes[following[0]] if op.at(following[0]).kind == "quantize" else None
-        return None
+    def _twin_of(self, op: Op) -> fx.Node | None:
+        """A quantizer that has the op's values in float: behind a ReLU6, or ahead of a gain that is still one."""
+        if op.kind != "quantize":
+            following = readers(op.node)
+            twin = following[0] if _is_never_negative(op) and len(following) == 1 else None
+        elif op.node not in self._peaked and is_idle_gain(gain := op.at(op.operands[0])):
+            twin = gain.operands[0]
+        else:
+            return None
+        return twin if twin in self._peaked and op.at(twin).kind == "quantize" else None
+
+    def _ends(self, node: fx.Node) -> Tensor:
+        ends = self._extremes[node].ends
+        return torch.maximum(ends, self._floors[node]) if node in self._floors else ends
 
     def _see(self, node: fx.Node, x: Tensor) -> None:
         self._extremes[node].see(self._part, x)
@@ -86,9 +97,9 @@ class PeakPass:
         """What the quantizers would have seen, had the channels been divided as they now are."""
         ends = {}
         for node in self._ranged:
-            ends[node.name] = self._extremes[node].ends
-            if node in self._peaked:
-                ends[node.name] /= self._tensors[node].divisors
+            divisors = self._tensors[node].divisors if node in self._peaked else 1
+            ends[node.name] = self._ends(node) / divisors
+            del self._extremes[node]
         return SeenExtremes(calls, self._parts, ends)
 
 

@@ -20,6 +20,7 @@ Weights = tuple[Tensor, Tensor]
 """A layer's filters and bias."""
 
 _MOST_HELD_BYTES = 1 << 27  # This bounds memory. The weights of further layers are rounded again for each batch.
+_MANY_TOKENS_PER_ROW = 2
 
 
 class _EveryNode:
@@ -66,7 +67,7 @@ class Evaluator:
         trim_now_and_then()  # One batch of a large model can take long, and free much memory on its way.
         x = _first_argument(graph, node, values)
         has_float_weights = node in self._in_float or not module.weight_quantizer.enabled
-        if has_float_weights and module.computes_from_master(x):
+        if has_float_weights and module.computes_from_master(x) and not _has_many_tokens(module, x):
             return module.from_master(x)
         return self.compute(module, x, *self._weights(graph, node, x, values))
 
@@ -94,6 +95,11 @@ class Evaluator:
             self._held[key] = filters, bias
             self._held_bytes += filters.nbytes
         return filters, bias
+
+
+def _has_many_tokens(layer: QuantLayer, x: Tensor) -> bool:
+    """Whether scaling the weights once is far less work than scaling each input."""
+    return x.numel() >= _MANY_TOKENS_PER_ROW * layer.layer.weight.numel()
 
 
 def _first_argument(graph: Captured, node: fx.Node, values: analysis.Values) -> Any:

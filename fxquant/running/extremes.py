@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from fxquant.algorithms.histogram import in_memory_order
-from fxquant.graph.layers import widened
 from fxquant.graph.ops import Op
 from fxquant.nn import ActivationQuantizer
 from fxquant.running.cache import SpillList
 
-_ROWS_SIDE_BY_SIDE = 16  # A reduction over long rows is far faster than one over short rows.
-_LEAST_BITS = 8
+_VECTOR = 64  # torch reduces rows far faster if their length is a multiple of this, so rows are laid side by side.
+_LEAST_BITS = 8  # A coarser range cuts into the bulk of the values, which the extremes do not show.
 _STRETCHES = 64  # A tensor with no channel axis is cut into so many stretches, whose extremes then show its tail.
 
 
@@ -31,42 +30,46 @@ def needs_range(op: Op) -> bool:
 class Extremes:
     """`ends` is `[parts, 2, channels]`: the lows and the highs. A part that has shown no values holds zeros.
 
-    With `axis=None`, stretches of memory stand for the channels. No value counts as lower than `floor`.
+    With `axis=None`, stretches of memory stand for the channels. Without `needs_lows`, the lows are zero.
     """
 
-    def __init__(
-        self, parts: int, axis: int | None, channels: int, device: torch.device, floor: Tensor | float = -math.inf
-    ) -> None:
+    def __init__(self, parts: int, axis: int | None, channels: int, device: torch.device, needs_lows: bool) -> None:
         self.ends = torch.zeros(parts, 2, _STRETCHES if axis is None else channels, device=device)
         self._axis = axis
-        self._floor = floor
-        self._needs_lows = isinstance(floor, Tensor) or floor < 0
+        self._needs_lows = needs_lows
         self._seen_parts: set[int] = set()
 
     def see(self, part: int, x: Tensor) -> None:
         if not x.numel():
             return
-        highs = self._reduced(torch.amax, x)
-        lows = self._reduced(torch.amin, x) if self._needs_lows else torch.zeros_like(highs)
-        if part in self._seen_parts:
-            lows, highs = lows.minimum(self.ends[part, 0]), highs.maximum(self.ends[part, 1])
+        lows, highs = self.ends[part]
+        view, axes = self._arranged(x)
+        self._update(highs, torch.amax, view, axes, part)
+        if self._needs_lows:
+            self._update(lows, torch.amin, view, axes, part)
         self._seen_parts.add(part)
-        self.ends[part] = widened(torch.stack([lows, highs])).clamp_(min=self._floor)
 
-    def _reduced(self, reduce: Callable[..., Tensor], x: Tensor) -> Tensor:
+    def _arranged(self, x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+        """`x` in a shape that is quick to reduce, and the axes to reduce. The result may hold each channel again."""
         if self._axis is None:
-            stretches = math.gcd(x.numel(), _STRETCHES)
-            return reduce(in_memory_order(x).view(stretches, -1), 1).repeat(_STRETCHES // stretches)
+            return in_memory_order(x).view(math.gcd(x.numel(), _STRETCHES), -1), (1,)
         channels = x.shape[self._axis]
         if x.stride(self._axis) != 1:
-            return reduce(x.reshape(-1, channels, math.prod(x.shape[self._axis :][1:])), (0, 2))
-        side_by_side = math.gcd(x.numel() // channels, _ROWS_SIDE_BY_SIDE)
-        found = reduce(x.movedim(self._axis, -1).reshape(-1, side_by_side * channels), 0)
-        return found if side_by_side == 1 else reduce(found.view(-1, channels), 0)
+            return x.reshape(-1, channels, math.prod(x.shape[self._axis :][1:])), (0, 2)
+        side_by_side = math.gcd(x.numel() // channels, _VECTOR // math.gcd(channels, _VECTOR))
+        return x.movedim(self._axis, -1).reshape(-1, side_by_side * channels), (0,)
 
-    def peaks(self) -> Tensor:
-        """`[parts, channels]`: the largest magnitudes."""
-        return self.ends.abs().amax(1)
+    def _update(
+        self, ends: Tensor, reduce: Callable[..., Tensor], view: Tensor, axes: tuple[int, ...], part: int
+    ) -> None:
+        found = reduce(view, axes)
+        if found.numel() > ends.numel():
+            found = reduce(found.view(-1, ends.numel()), 0)
+        elif found.numel() < ends.numel():
+            found = found.repeat(ends.numel() // found.numel())
+        if part in self._seen_parts:
+            found = reduce(torch.stack([found.to(ends), ends]), 0)
+        ends.copy_(found)
 
 
 def can_stand_for_values(found: Iterable[Op]) -> bool:

@@ -19,6 +19,7 @@ from fxquant.internals.torch import version_of
 from fxquant.nn import QuantLayer
 from fxquant.running.float_runs import redirected
 from fxquant.running.outputs import Outputs
+from fxquant.running.overwriting import OverwritingEvaluator
 from fxquant.running.paired import PairedRun
 from fxquant.running.ties import TiedEvaluator, ties_by_graph
 
@@ -60,13 +61,15 @@ class _Pairing:
     def __init__(self, student: Captured, model: Captured | None, in_full: bool) -> None:
         self._in_full = in_full
         self._run = PairedRun(student)
-        self._student_evaluator = self._run.student.evaluator()
         self._paths = {graph: path for path, graph in regions(student)}
         # The student has turns of its own below an opaque module, so that module's quantizers must stay on.
         plain = [op for op in all_ops(student) if op.module is None or OPAQUE not in vars(op.module)]
         ties = {} if model is None else ties_by_graph(student, model)
-        self._teacher_evaluator = TiedEvaluator(ties, in_float={op.node for op in plain})
         self._outputs = {graph: Outputs(graph) for graph in self._paths}
+        kept = {node for outputs in self._outputs.values() for node in (*outputs.nodes, *outputs.skips.values())}
+        in_float = {op.node for op in plain}
+        self._student_evaluator = self._run.student.evaluator(kept=kept)
+        self._teacher_evaluator = TiedEvaluator(ties, in_float) if ties else OverwritingEvaluator(kept, in_float)
         self._is_students_turn = False
         self._student_versions: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
         """By `_key`: a result of the teacher, which is held so that its id stays its own, and the student's result."""

@@ -15,7 +15,7 @@ from fxquant.graph import analysis, dataflow
 from fxquant.graph.module import Captured
 from fxquant.graph.op_table import kind_of_spelling
 from fxquant.graph.ops import Op
-from fxquant.nn import ActivationQuantizer, ChannelClip, QuantLayer
+from fxquant.nn import ActivationQuantizer, ChannelClip, ChannelGain, QuantLayer
 from fxquant.nn.quantizers import FixedQuantizer
 from fxquant.running.evaluation import Evaluator
 
@@ -48,6 +48,8 @@ class OverwritingEvaluator(Evaluator):
         return super().__call__(graph, node, values)
 
     def _step_for(self, op: Op) -> _Step | None:
+        if op.node in self._in_float and is_idle_gain(op):
+            return _Step(lambda x: x, op.operands[:1])
         if not _is_elementwise(op):
             return None
         if op.kind in _BINARY:
@@ -65,7 +67,7 @@ class OverwritingEvaluator(Evaluator):
         while isinstance(source, fx.Node) and len(source.users) == 1 and source not in self._kept:
             op = reader.at(source)
             if not _is_elementwise(op):
-                return isinstance(op.module, QuantLayer)
+                return isinstance(op.module, QuantLayer) and not (source in self._in_float and is_idle_gain(op))
             if not self._hands_on_input(op):
                 return True
             source = op.node.args[0]
@@ -86,6 +88,14 @@ class OverwritingEvaluator(Evaluator):
         lowest, highest = reader.module.ends()
         lows, highs = _ends_of_clip(op)
         return bool((lows <= lowest).all() and (highs >= highest).all())
+
+
+def is_idle_gain(op: Op) -> bool:
+    """Whether the op is a `ChannelGain` that changes nothing in float, as before equalization."""
+    if not isinstance(op.module, ChannelGain) or op.operands[0].op == "get_attr":
+        return False
+    rows, bias = op.module.float_rows()
+    return bool((rows == 1).all() and not bias.any())
 
 
 def _is_elementwise(op: Op) -> bool:

@@ -18,7 +18,7 @@ from fxquant.running.cache import SpillList
 from fxquant.running.holding_out import choose_held_out, extents
 from fxquant.running.long_rows import LongRows
 from fxquant.running.ranks import Ranks
-from fxquant.running.regrouping import in_fastest_layout, recut, set_aside
+from fxquant.running.regrouping import FastestLayout, recut, set_aside
 from fxquant.running.source import Source
 
 FEWEST_BATCHES = 8  # The extremes of several batches tell a range estimator how far unseen values may reach.
@@ -112,7 +112,7 @@ def read(source: Source, model: Captured, options: ReadOptions) -> GraphBatches:
         # Each batch counts the same, so a batch of short rows gets as many tokens as a long row has.
         size = max(size, long_rows.length * len(long_rows.names) // longest)
 
-    marked = _Cutter(model, cutting_axes, size, long_rows).marked_batches(given, held_out_samples)
+    marked = _Cutter(FastestLayout(model), cutting_axes, size, long_rows).marked_batches(given, held_out_samples)
     if is_repeated:
         marked = itertools.islice(marked, ranks.rank, None, ranks.size)
     batches = SpillList(source.cache)
@@ -131,7 +131,7 @@ def read(source: Source, model: Captured, options: ReadOptions) -> GraphBatches:
 class _Cutter:
     """Makes a graph's batches from the caller's batches."""
 
-    model: Captured
+    layout: FastestLayout
     axes: BatchAxes | None
     """None leaves the caller's batches whole."""
     size: int
@@ -158,7 +158,7 @@ class _Cutter:
     def _recut(self, calls: Iterable[Call]) -> Iterable[Call]:
         if not self.axes:
             return calls
-        return in_fastest_layout(self.model, recut(calls, self.axes, self.size), self.axes)
+        return (self.layout.of(call, self.axes) for call in recut(calls, self.axes, self.size))
 
 
 def _independent_axes(model: Captured, example: Call) -> BatchAxes | None:

@@ -45,7 +45,9 @@ def recut(calls: Iterable[Call], axes: BatchAxes, size: int) -> Iterator[Call]:
     """The same samples in batches of `size`. A batch is smaller where the next sample cannot join it."""
     waiting: Call | None = None
     for call in calls:
-        if waiting is not None:
+        if waiting is not None and waiting.batch_size(axes) == size:
+            yield waiting
+        elif waiting is not None:
             joined = _joined(waiting, call, axes)
             if joined is None:
                 yield waiting
@@ -74,20 +76,25 @@ def _joined(first: Call, second: Call, axes: BatchAxes) -> Call | None:
     return with_tensors(first, tensors)
 
 
-def in_fastest_layout(model: Captured, calls: Iterable[Call], axes: BatchAxes) -> Iterator[Call]:
+class FastestLayout:
     """Convs are faster with channels last, but a `view` may need the usual layout."""
-    takes_channels_last: dict[Any, bool] = {}
-    for call in calls:
-        trial = call.resized(axes, 2)
-        shapes = tuple(x.shape for x in tensors_in(trial))
-        if shapes not in takes_channels_last:
-            if not any(len(shape) == 4 for shape in shapes) or opaque_modules(model):
-                takes_channels_last[shapes] = False
-            elif len(takes_channels_last) >= _SHAPES_TRIED:
-                takes_channels_last[shapes] = all(takes_channels_last.values())
+
+    def __init__(self, model: Captured) -> None:
+        self._model = model
+        self._takes_channels_last: dict[Any, bool] = {}
+
+    def of(self, call: Call, axes: BatchAxes) -> Call:
+        pairs = zip(tensors_in(call), axes, strict=True)
+        shapes = tuple(x.shape if axis is None else x.narrow(axis, 0, 1).shape for x, axis in pairs)
+        verdicts = self._takes_channels_last
+        if shapes not in verdicts:
+            if not any(len(shape) == 4 for shape in shapes) or opaque_modules(self._model):
+                verdicts[shapes] = False
+            elif len(verdicts) >= _SHAPES_TRIED:
+                verdicts[shapes] = all(verdicts.values())
             else:
-                takes_channels_last[shapes] = _is_indifferent_to_layout(model, trial)
-        yield map_tensors(_channels_last, call) if takes_channels_last[shapes] else call
+                verdicts[shapes] = _is_indifferent_to_layout(self._model, call.resized(axes, 2))
+        return map_tensors(_channels_last, call) if verdicts[shapes] else call
 
 
 def _is_indifferent_to_layout(model: Captured, call: Call) -> bool:
