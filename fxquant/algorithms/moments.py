@@ -15,7 +15,7 @@ from fxquant.graph.layers import Geometry, widened
 # A patch is an outlier if its norm is so many times that of the smallest fifth of the patches.
 _OUTLIER_IN_LINEAR = 20
 _OUTLIER_IN_CONV = 200
-_BAND = 384  # A covariance is summed in bands of so many rows, which leave out most of its lower triangle.
+_BAND = 192  # A covariance is summed in bands of so many rows, which leave out most of its lower triangle.
 _VALUES_PER_PIECE = 1 << 18  # The patches of a grouped layer are transposed in pieces that stay in the cache.
 _PATCHES_PER_PRODUCT = 768  # Patches wait until there are so many, because one large product is faster than many small.
 
@@ -183,21 +183,21 @@ class Moments:
 
         Errors are multiplied as rows, which is several times as fast where each group has one output.
         """
-        if y is None:
-            errors = x.new_zeros(*x.shape[:2], self._weight.shape[1])
-        else:
+        errors = None
+        if y is not None:
             errors = y.sub_(self._bias)
             _transposed(errors).baddbmm_(self._weight, x.mT, alpha=-1)
         if self._centre is None:
             self._centre = x.mean(1, keepdim=True)
         x -= self._centre
         self._input_sums += x.sum(1, keepdim=True)
-        self._error_sums += errors.sum(1, keepdim=True)
-        self._error_squares += errors.square().sum(1, keepdim=True)
         if not self.blocks:  # Otherwise the diagonals of the blocks hold the squares.
             self._input_squares += x.square().sum(1, keepdim=True)
-        if len(self.blocks) == 1:
-            _transposed(self.with_errors).baddbmm_(_transposed(errors), x)
+        if errors is not None:
+            self._error_sums += errors.sum(1, keepdim=True)
+            self._error_squares += errors.square().sum(1, keepdim=True)
+            if len(self.blocks) == 1:
+                _transposed(self.with_errors).baddbmm_(_transposed(errors), x)
         for columns, block in self.blocks:
             part = x[:, :, columns]
             for start in range(0, part.shape[2], _BAND):  # `finish` mirrors the upper triangle.

@@ -87,7 +87,7 @@ class Distillation:
         self.total_batches = int(self.ranks.total(len(self.calls)))
         """The number of batches on all ranks."""
         self.all_batches = range(len(self.calls))
-        self.held_out = inputs.held_out
+        self.held_out, self.joined = inputs.held_out, inputs.joined
         self.training = sorted(set(self.all_batches) - set(self.held_out))
         if not self.ranks.total(len(self.held_out)) or not self.ranks.total(len(self.training)):
             # Only held-out samples reach this graph, or none do. All its batches must then serve both purposes.

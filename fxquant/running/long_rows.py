@@ -87,6 +87,11 @@ class LongRows:
         rows = rows_of_length(torch.cat(texts), self.length, fewest=1 if only_judges else FEWEST_ROWS)
         return [self._call_with(input_ids) for input_ids in rows.split(1)]
 
+    def has_made(self, call: Call) -> bool:
+        """The data's own rows are all shorter, but for padding."""
+        inputs = dict(zip(self.names, tensors_in(call), strict=True))
+        return inputs["input_ids"].shape == (1, self.length) and len(_texts([call], self.names)[0]) == self.length
+
     def _call_with(self, input_ids: Tensor) -> Call:
         tensors = [
             input_ids.clone() if name == "input_ids" else like.new_ones(input_ids.shape)

@@ -42,6 +42,8 @@ class GraphBatches:
     calls_per_batch: int
     """How many calls make a batch of the usual size. It is above 1 where samples of differing sizes stay apart."""
     ranks: Ranks
+    joined: tuple[int, ...] = ()
+    """The batches that are a long row of tokens, joined from the short rows of other batches."""
 
     @property
     def fitted(self) -> list[int]:
@@ -59,7 +61,8 @@ class GraphBatches:
         indices = list(indices)
         held_out = set(self.held_out)
         places = tuple(place for place, index in enumerate(indices) if index in held_out)
-        result = replace(self, calls=self.calls.picked(indices), held_out=places)
+        joined = tuple(place for place, index in enumerate(indices) if index in self.joined)
+        result = replace(self, calls=self.calls.picked(indices), held_out=places, joined=joined)
         if most_values == math.inf:
             return result
         return result.mapped(lambda call: self._shortened(call, most_values))
@@ -116,15 +119,17 @@ def read(source: Source, model: Captured, options: ReadOptions) -> GraphBatches:
     if is_repeated:
         marked = itertools.islice(marked, ranks.rank, None, ranks.size)
     batches = SpillList(source.cache)
-    held_out = []
+    held_out, joined = [], []
     for call, is_held_out in marked:
         if is_held_out:
             held_out.append(len(batches))
+        if long_rows and long_rows.has_made(call):
+            joined.append(len(batches))
         batches.adopt(call)
 
     total_batches = ranks.total(len(batches))
     calls_per_batch = 1 if long_rows else max(1, round(size * total_batches / samples))
-    return GraphBatches(batches, tuple(held_out), axes, calls_per_batch, ranks)
+    return GraphBatches(batches, tuple(held_out), axes, calls_per_batch, ranks, tuple(joined))
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,8 @@ class GraphInputs(NamedTuple):
     """The places of the calls that come from held-out samples."""
     student_calls: SpillList | None = None
     """The same calls with the errors of earlier graphs in them. None if no graph comes earlier."""
+    joined: tuple[int, ...] = ()
+    """As in `GraphBatches`. It is known only for the whole model's graph."""
 
 
 def inputs_by_graph(run: PairedRun, data: Batches, cache: Cache) -> Iterator[GraphInputs]:
@@ -55,7 +57,7 @@ def inputs_by_graph(run: PairedRun, data: Batches, cache: Cache) -> Iterator[Gra
             yield GraphInputs(path, replay.recording.calls[path], replay.held_out(path), student_calls.get(path))
             replay.solved.add(path)
     if not student.is_opaque:
-        yield GraphInputs("", data.calls(student), data.held_out(student))
+        yield GraphInputs("", data.calls(student), data.held_out(student), joined=data.read_for(student).joined)
 
 
 def _is_opaque(op: Op) -> bool:

@@ -44,6 +44,7 @@ class Stream:
         outputs: Outputs | None = None,
     ) -> None:
         self.graph = side.model
+        self.is_tied = bool(side.ties)
         self.in_float: Container[fx.Node] = ()
         """Nodes of a student that run with their quantizers off."""
         self.unfinished: Collection[int] = ()
