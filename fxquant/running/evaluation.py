@@ -46,16 +46,16 @@ class Evaluator:
     ) -> None:
         self._in_float = in_float
         self._trained_weights = trained_weights or {}
-        self._modules: dict[fx.Node, Any] = {}
+        self._called: dict[fx.Node, Any] = {}
         self._held: dict[tuple[fx.Node, bool], Weights] = {}
         self._held_bytes = 0
 
     def __call__(self, graph: Captured, node: fx.Node, values: analysis.Values) -> Any:
         if node.op != "call_module":
             return analysis.evaluate(graph, node, values)
-        if node not in self._modules:
-            self._modules[node] = fetch(graph, str(node.target))
-        module = self._modules[node]
+        if node not in self._called:
+            self._called[node] = fetch(graph, str(node.target))
+        module = self._called[node]
         if isinstance(module, ActivationQuantizer) and node in self._in_float and node.args:
             return _first_argument(graph, node, values)
         if not isinstance(module, QuantLayer):
@@ -79,7 +79,7 @@ class Evaluator:
         return quantizers_off(module) if node in self._in_float else nullcontext()
 
     def _weights(self, graph: Captured, node: fx.Node, x: Tensor, values: analysis.Values) -> Weights:
-        layer = self._modules[node]
+        layer = self._called[node]
         is_channels_last = len(layer.geometry.kernel) == 2 and x.dim() == 4 and x.stride(1) < x.stride(3)
         key = node, is_channels_last
         if key in self._held:
