@@ -227,6 +227,8 @@ class _Job:
         threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
         samples = "1 sample" if self.scorer.samples == 1 else f"{self.scorer.samples} samples"
         relation = "not quantized on" if self.scorer.is_held_out else "quantized on"
+        if not self.export_options["free_batch"] and not self.export_options["free_dims"]:
+            shapes += ", which is all that the files take,"
         return f"Timed on {shapes} with {threads}; scored on {samples} that the files were {relation}"
 
 

@@ -57,7 +57,7 @@ class TargetComparison(list[TargetRow]):
     def __str__(self) -> str:
         notes = [self.method]
         notes += [f"{row.target}: {row.verdict}, since {row.reason}" for row in self if row.reason]
-        notes += [f"{target}: left out. {indented(reason)}" for target, reason in self.left_out.items()]
+        notes += [f"{target} is left out: {indented(reason)}" for target, reason in self.left_out.items()]
         return "\n".join([self._table(), "", *notes, self._conclusion()])
 
     __repr__ = __str__
@@ -68,7 +68,7 @@ class TargetComparison(list[TargetRow]):
         for row in self:
             time = [in_three_digits(row.milliseconds), f"{row.milliseconds / fastest_float:.2f}"]
             snr_db = "" if math.isnan(row.snr_db) else f"{row.snr_db:.1f}"
-            lines.append([row.target, *time, snr_db, row.verdict, f"{row.bytes / 1e6:.2f}", str(row.path)])
+            lines.append([row.target, *time, snr_db, row.verdict, in_three_digits(row.bytes / 1e6), str(row.path)])
         for runtime, milliseconds in sorted(self.float_milliseconds.items(), key=lambda item: item[1]):
             time = [in_three_digits(milliseconds), f"{milliseconds / fastest_float:.2f}"]
             lines.append([f"float, in {runtime}", *time, "", "", "", ""])
@@ -90,9 +90,9 @@ class TargetComparison(list[TargetRow]):
         return text
 
 
-def in_three_digits(milliseconds: float) -> str:
-    decimals = 2 - math.floor(math.log10(milliseconds)) if milliseconds > 0 else 0
-    return f"{milliseconds:.{max(decimals, 0)}f}"
+def in_three_digits(number: float) -> str:
+    decimals = 2 - math.floor(math.log10(number)) if number > 0 else 0
+    return f"{number:.{max(decimals, 0)}f}"
 
 
 def indented(reason: str) -> str:

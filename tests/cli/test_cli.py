@@ -106,7 +106,7 @@ def test_choose_writes_a_file_for_each_target_that_takes_the_model(home, capsys)
     assert main([*words, "--threads", "2"]) == 0
     printed = capsys.readouterr().out
     assert [path.name for path in (home / "files").iterdir()] == ["onnxruntime.onnx"]
-    assert "with 2 threads" in printed and "tensorrt: left out" in printed and "prepared by" in printed
+    assert "with 2 threads" in printed and "tensorrt is left out" in printed and "prepared by" in printed
 
 
 @pytest.mark.parametrize(
