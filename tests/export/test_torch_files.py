@@ -145,13 +145,35 @@ def test_deit_matches(tmp_path):
     assert snr(student, scripted(student, x[:2], tmp_path), x) > snr(model, student, x) + 3 > 25
 
 
+def gated_block(self, x):
+    wide = self.depthwise(self.expand(x))
+    gate = self.excite(torch.relu(self.squeeze(wide.mean((2, 3), keepdim=True)))).sigmoid()
+    y = self.project(gate * wide)
+    return self.head(nn.functional.max_pool2d(y - self.skip(x), 2).flatten(2).transpose(1, 2)) * y.size(1)
+
+
+def gated_student():
+    torch.manual_seed(0)
+    layers = {
+        "expand": unit(3, 8, nn.SiLU),
+        "depthwise": unit(8, 8, nn.Hardswish, groups=8, padding_mode="reflect"),
+        "squeeze": conv(8, 4, 1),
+        "excite": conv(4, 8, 1),
+        "project": conv(8, 6, 1),
+        "skip": conv(3, 6),
+        "head": nn.Linear(6, 5),
+    }
+    model, x = Net(gated_block, **layers).eval(), images(16)
+    return model, fq.quantize(model, x[:2], x, min_snr_db=None), x
+
+
 def resnet_student():
     return (model := small_resnet()), quantized(model), images(5)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-@pytest.mark.parametrize("build", [resnet_student, bright_depthwise])
+@pytest.mark.parametrize("build", [resnet_student, bright_depthwise, gated_student])
 def test_a_package_is_compiled_onto_integer_kernels(build, tmp_path):
     model, student, x = build()
     loaded = torch._inductor.aoti_load_package(str(fq.export_package(student, x[:2], tmp_path / "model.pt2")))
@@ -172,3 +194,44 @@ def test_the_file_runs_from_cpp(tmp_path):
     )
     expected = student(torch.linspace(-2, 2, 192).view(1, 3, 8, 8))[0]
     assert [float(word) for word in printed.split()] == pytest.approx(expected.tolist(), abs=0.01)
+
+
+@pytest.fixture(scope="module")
+def gated():
+    return gated_student()
+
+
+def test_gates_run_on_integer_kernels_under_every_engine(gated, tmp_path, monkeypatch):
+    model, student, x = gated
+    path = fq.export_torchscript(student, x[:2], tmp_path / "model.pt")
+    code = str(torch.jit.load(path).inlined_graph)
+    assert "quantized::batch_norm2d" in code and "quantized::mul" in code
+    assert code.count("aten::_convolution") == 1  # Only the depthwise conv runs in float, and no gain is a conv.
+    for engine in {"x86", "fbgemm", "qnnpack"} & set(torch.backends.quantized.supported_engines):
+        monkeypatch.setattr(torch.backends.quantized, "engine", engine)
+        assert snr(student, torch.jit.load(path), x) > snr(model, student, x) + 10
+
+
+def test_a_program_computes_on_codes_with_ordinary_operators(gated, tmp_path):
+    model, student, x = gated
+    program = torch.export.load(fq.export_program(student, x[:2], tmp_path / "model.pt2"))
+    called = [str(node.target) for node in program.graph.nodes if node.op == "call_function"]
+    assert all(name.startswith(("aten.", "<built-in")) for name in called)
+    assert (called.count("aten.conv2d.default"), called.count("aten.div.Tensor")) == (
+        6,
+        1,
+    )  # Only the input is divided.
+    assert snr(student, program.module(), x) > snr(model, student, x) + 10
+    assert (tmp_path / "model.pt2").stat().st_size < 50_000
+
+
+def test_a_view_that_is_written_to_keeps_the_layout_of_the_model(tmp_path):
+    def forward(self, x):
+        y = self.first(x).sin()
+        y.view(len(y), -1)[:, :100] = 0
+        return self.second(y)
+
+    model, x = Net(forward, first=conv(), second=conv(4)).eval(), images(8)
+    student = quantized(model)
+    loaded = torch.export.load(fq.export_program(student, x[:2], tmp_path / "model.pt2", verify=False)).module()
+    assert snr(student, loaded, x) > snr(model, student, x) + 10

@@ -13,6 +13,7 @@ import torch
 from fxquant.internals.torch import inductor_cache_folder
 
 _ONLY_FOR_DEBUGGING = (".debug_pkl", "traced_inputs.pkl")
+_REPETITIVE = ("models/model.json", "sample_inputs/model.pt")  # A program's graph and its zeros can outweigh its codes.
 _ALIGNMENT = 64  # torch aligns each entry's data so, which lets a reader map tensors into memory.
 _HEADER_SIZE = 30  # A zip entry's header has this many bytes, before its name and its extra field.
 _EXTRA_HEADER_SIZE = 4  # An extra field begins with its tag and its size.
@@ -26,7 +27,7 @@ def write_archive(content: io.BytesIO, path: Path) -> None:
             if entry.filename.endswith(_ONLY_FOR_DEBUGGING):
                 continue
             header = zipfile.ZipInfo(entry.filename)
-            header.compress_type = entry.compress_type
+            header.compress_type = zipfile.ZIP_DEFLATED if entry.filename.endswith(_REPETITIVE) else entry.compress_type
             header.extra = _padding(file.tell() + _HEADER_SIZE + len(entry.filename))
             archive.writestr(header, _data_to_keep(entry.filename, source.read(entry)))
 

@@ -16,7 +16,8 @@ from fxquant.errors import Error, ExportError, summary
 from fxquant.export.jit import keep_shapes_dynamic, resize_exactly
 from fxquant.export.job import ExportJob
 from fxquant.export.torch.archives import write_archive
-from fxquant.export.torch.kernels import use_integer_kernels
+from fxquant.export.torch.float_codes import OnFloatCodes, TorchPrimitives
+from fxquant.export.torch.kernels import OnQuantizedTensors, has_integer_kernels
 from fxquant.export.torch.script_entry import Entry, entry_source
 from fxquant.graph.arguments import unread_places
 from fxquant.graph.calls import Call
@@ -40,9 +41,11 @@ def _guarded(result: Tensor, holds: Tensor, message: str) -> Tensor:
 
 def write_script(job: ExportJob, path: Path) -> None:
     example = job.interface.example
-    lowered = job.lowered().requires_grad_(False)
+    lowered = job.lowered(TorchPrimitives()).requires_grad_(False)
     for _, graph in regions(lowered):
-        use_integer_kernels(graph)
+        if has_integer_kernels():
+            OnQuantizedTensors(graph).rewrite()
+        OnFloatCodes(graph).rewrite()
     with with_exact_export_code():
         compiled = _compiled(lowered, "", {}, example, job.output_dtypes)
     _blank_unread_attributes(compiled)

@@ -12,14 +12,16 @@ from torch import fx
 from fxquant.errors import ExportError, summary
 from fxquant.export import isolation
 from fxquant.export.checking import Draft
+from fxquant.export.decompositions import Decompositions
 from fxquant.export.job import ExportJob, Run
-from fxquant.export.lowering import Primitives
 from fxquant.export.messages import quiet
 from fxquant.export.runtime import InputShapes, Runtime
 from fxquant.export.torch import run
 from fxquant.export.torch.archives import write_archive
-from fxquant.export.torch.onednn import OneDnnPrimitives
+from fxquant.export.torch.float_codes import OnFloatCodes, TorchPrimitives
+from fxquant.export.torch.onednn import OnOneDnn
 from fxquant.export.torch.torchscript import write_script
+from fxquant.graph.module import regions
 from fxquant.graph.trees import map_tensors, with_tensors
 from fxquant.internals.torch import aoti_compile
 from fxquant.tracing.programs import input_shapes
@@ -66,7 +68,7 @@ class Program(Runtime):
             super().produce(job, path, verify)
 
     def write(self, job: ExportJob, path: Path) -> None:
-        program = job.program(Primitives())
+        program = _program_of(job, OnFloatCodes)
         program.example_inputs = map_tensors(torch.zeros_like, program.example_inputs)  # They are the user's data.
         for graph in program.graph_module.modules():
             if isinstance(graph, fx.GraphModule):
@@ -87,6 +89,14 @@ class Program(Runtime):
         return {f"input{index}": shape for index, shape in enumerate(input_shapes(_read_program(path)))}
 
 
+def _program_of(job: ExportJob, kernels: type[OnFloatCodes]) -> torch.export.ExportedProgram:
+    lowered = job.stateless(TorchPrimitives())
+    with torch.no_grad():
+        for _, graph in regions(lowered):
+            kernels(graph).rewrite()
+    return job.exported(lowered, Decompositions)
+
+
 def _read_program(path: Path) -> torch.export.ExportedProgram:
     with path.open("rb") as file:  # Given a name, torch would insist on the suffix .pt2.
         return torch.export.load(file)
@@ -105,7 +115,7 @@ class Package(Runtime):
             super().produce(job, path, verify)
 
     def write(self, job: ExportJob, path: Path) -> None:
-        program = job.program(OneDnnPrimitives())
+        program = _program_of(job, OnOneDnn)
         content = io.BytesIO()
         try:
             aoti_compile(program, content, {"freezing": True})
