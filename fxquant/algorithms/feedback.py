@@ -1,6 +1,6 @@
 """The loop of GPTQ and of coordinate descent: round one input's weights, and pass their error on to later inputs."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ def round_with_feedback(
     width = aims.shape[1]
     # Each input's aims turn into its codes, and its weights into their errors.
     codes, errors = (x.clone(memory_format=torch.contiguous_format) for x in (aims, weights))
-    codes_by_input, errors_by_input = codes.split(1, 1), errors.split(1, 1)
+    codes_by_input, errors_by_input = _by_input(codes, width), _by_input(errors, width)
     scales, lows, highs = (_by_input(x, width) for x in grids)
     partner_of = partners.tolist()
 
@@ -59,9 +59,10 @@ def round_with_feedback(
     return codes, errors
 
 
-def _by_input(x: Tensor, width: int) -> Any:
+def _by_input(x: Tensor, width: int) -> Sequence[Tensor]:
+    """`[groups, 1, rows]` for each input. These are views if `x` is contiguous."""
     x = x.contiguous()
-    return [x] * width if x.shape[1] == 1 else x.split(1, 1)
+    return [x] * width if x.shape[1] == 1 else x[:, :, None].unbind(1)
 
 
 def _has_kernel(aims: Tensor, grid: Format) -> bool:
