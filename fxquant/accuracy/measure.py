@@ -17,6 +17,7 @@ from fxquant.accuracy.result import LayerRow, Report
 from fxquant.accuracy.scoring import Scores
 from fxquant.accuracy.stored import stored_quantizers
 from fxquant.accuracy.tally import Metric
+from fxquant.algorithms.histogram import in_memory_order
 from fxquant.distillation.blocks import is_model_layer
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
@@ -53,12 +54,18 @@ class _Seen:
         if not x.numel() or (quantizer.scheme.dynamic and not quantizer.enabled):
             return
         codes = histograms.codes_of(x, quantizer)
-        is_clipped = (codes < quantizer.grid.lowest - 0.5) | (codes > quantizer.grid.highest + 0.5)
-        self.low = min(self.low, float(x.min()))
-        self.high = max(self.high, float(x.max()))
+        low, high = torch.aminmax(in_memory_order(x))
+        self.low, self.high = min(self.low, float(low)), max(self.high, float(high))
         self.count += x.numel()
-        self.clipped += int(is_clipped.count_nonzero())
+        self.clipped += _count_outside(codes, quantizer.grid.lowest - 0.5, quantizer.grid.highest + 0.5)
         self.bins += histograms.count_bins(codes, quantizer.grid)
+
+
+def _count_outside(codes: Tensor, lowest: float, highest: float) -> int:
+    low, high = torch.aminmax(in_memory_order(codes))
+    if lowest <= low and high <= highest:  # Comparing every value takes several times as long.
+        return 0
+    return int(((codes < lowest) | (codes > highest)).count_nonzero())
 
 
 @dataclass
