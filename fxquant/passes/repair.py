@@ -42,7 +42,7 @@ from fxquant.tracing.source_lines import warn
 MinSnr = float | Literal["auto"] | None
 
 
-class Repair(Pass):
+class Repair(Pass, tends_shapes=True):
     """Judge each output on held-out samples, and give the layers that ruin it a wider form.
 
     Args:
