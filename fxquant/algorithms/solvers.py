@@ -167,6 +167,11 @@ def as_solver(solver: Any) -> WeightSolver:
     return found
 
 
+def reads_errors(solver: WeightSolver) -> bool:
+    """Whether it may look at the errors of earlier layers, for which the teacher must run."""
+    return type(solver) is not Gptq
+
+
 def why_invalid(result: Any, weight: Tensor, scheme: Scheme) -> str | None:
     """Why `scheme` cannot hold what a solver returned for `weight`."""
     if not isinstance(result, Rounded):

@@ -1,5 +1,6 @@
 """The schedule of `effort="fast"`: solve each layer once, and keep the result if it is better on held-out batches."""
 
+import math
 from contextlib import closing
 
 from fxquant.algorithms.solvers import ByScheme
@@ -7,12 +8,15 @@ from fxquant.distillation.job import Distillation
 from fxquant.distillation.snapshot import Snapshot
 from fxquant.distillation.solving import FRUGAL, USUAL
 from fxquant.nn.quantizers import quantizers_in
+from fxquant.running.batches import share_of
 from fxquant.running.cache import SpillList
+from fxquant.running.long_rows import has_learned_positions
 from fxquant.running.portions import Portion
 
 _JUDGED_BATCHES = 16  # Each of these batches costs three runs, and only decides between two students.
 _FIRST_JUDGED = Portion(positions=500, samples=8, sequences=2)
 _CLEAR_GAIN = 0.7  # If solving has cut the error on the first batches to this share, the others need not run.
+_SHARE_OF_JOINED_ROWS = 1 / 8  # Long rows only repeat the tokens of the short rows, and double the time.
 
 
 def fast(job: Distillation) -> None:
@@ -27,7 +31,7 @@ def fast(job: Distillation) -> None:
     with closing(job.sweep(job.calls)) as sweep:
         for stream in sweep:
             stream.unfinished = set(job.training) - set(judged)
-        job.solve("fast", sweep, job.solvable, job.training, ByScheme(), USUAL if is_narrow else FRUGAL)
+        job.solve("fast", sweep, job.solvable, _to_solve_on(job), ByScheme(), USUAL if is_narrow else FRUGAL)
 
         # If a shared layer ran in float at its earlier calls, the sweep's values are not those of the solved student.
         solved = job.sweep(job.calls).student if sweep.student.in_float else sweep.student
@@ -43,3 +47,16 @@ def fast(job: Distillation) -> None:
         error_before += job.error(job.student_outputs(job.calls, others), sweep.teacher.outputs(others))
         is_solved_better = error_after <= error_before
         end.finish(keep=not is_solved_better)
+
+
+def _to_solve_on(job: Distillation) -> list[int]:
+    """With relative positions and float activations, a late token is much like an early one, so few long rows do."""
+    if (
+        not job.joined
+        or has_learned_positions(job.student)
+        or any(op.module.precision.activations for op in job.layers)
+    ):
+        return job.training
+    joined = share_of([batch for batch in job.training if batch in job.joined])
+    spare = joined[math.ceil(_SHARE_OF_JOINED_ROWS * len(joined)) :]
+    return sorted(set(job.training) - set(spare))

@@ -3,16 +3,18 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
-from fxquant.algorithms.solvers import WeightSolver
+from fxquant.algorithms.input_moments import InputMoments
+from fxquant.algorithms.solvers import WeightSolver, reads_errors
 from fxquant.distillation.problem import BiasProblem, Budget, LayerProblem
 from fxquant.distillation.recurrent import RecurrentProblem
 from fxquant.distillation.resume import ResumeFolder
+from fxquant.distillation.shared_inputs import readers_by_input
 from fxquant.graph.analysis import Values, arguments
 from fxquant.graph.module import fetch
 from fxquant.graph.ops import Op
@@ -55,6 +57,11 @@ def solve_layers(
     positions = {node: position for position, node in enumerate(sweep.student.graph.graph.nodes)}
     order = share_of(batches)
     problems: dict[nn.Module, LayerProblem | RecurrentProblem] = {}
+    # A tied teacher gives the model's own tensors, and so a layer's error is not all in its input.
+    can_share = solver.needs != "nothing" and not sweep.teacher.is_tied
+    readers = readers_by_input(layers) if can_share else {}
+    sharing = {op for each in readers.values() for op in each}
+    shared_moments: dict[fx.Node, InputMoments] = {}
 
     def new_problem(op: Op) -> LayerProblem | RecurrentProblem:
         parts = resume.ranks.size * call_counts[op.module]
@@ -71,11 +78,27 @@ def solve_layers(
             for values in sweep.student.at(positions[op.node], order):
                 problem.add(_input_of(op, values), len(order))
         elif order and solver.needs != "nothing":
-            _add_patches(problem, sweep, op, positions[op.node], order, budget, call_counts[op.module] == 1)
+            with_teacher = reads_errors(solver) and call_counts[op.module] == 1
+            _add_patches(problem, sweep, op, positions[op.node], order, budget, with_teacher)
 
     def gather_and_solve(op: Op) -> None:
-        gather(op)
-        problems.pop(op.module).finish(op.name, resume.ranks)
+        if op in sharing:
+            solve_from_input(op, op.operands[0])
+        else:
+            gather(op)
+            problems.pop(op.module).finish(op.name, resume.ranks)
+
+    def solve_from_input(op: Op, source: fx.Node) -> None:
+        problem: Any = new_problem(op)
+        if source not in shared_moments:
+            # A resumed run may begin at any of the readers, and must pick the same patches.
+            with resume.seeded(f"{stage}-{source.name}-shared"):
+                shared_moments[source] = _moments_of_input(problem, sweep, op, positions[op.node], order, budget)
+            shared_moments[source].finish(resume.ranks.add_up)
+        shared_moments[source].fill(problem.moments, problem.weight)
+        if op is readers[source][-1]:
+            del shared_moments[source]
+        problem.solve(op.name)
 
     for op in progress(layers, "solving layers"):
         name = f"{stage}-{op.node.name}"
@@ -92,20 +115,41 @@ def _input_of(op: Op, values: Values) -> Any:
     return args[0] if args else kwargs["input"]
 
 
-def _add_patches(
-    problem: LayerProblem, sweep: Sweep, op: Op, position: int, order: list[int], budget: Budget, with_teacher: bool
-) -> None:
-    """Takes no more batches than it needs, so that the others need not stop at a layer with large inputs."""
+def _student_inputs(
+    problem: LayerProblem, sweep: Sweep, op: Op, position: int, order: list[int], budget: Budget
+) -> tuple[list[int], Iterator[Tensor]]:
+    """No more batches than the layer needs, so that the others need not stop here, and its input in each."""
     inputs = map(partial(_input_of, op), sweep.student.peek(position, order))
     first = next(inputs)
     batches_for_samples = budget.samples / max(1, len(first))
     positions_per_patch = budget.positions_per_patch if op.module.geometry.kernel else 1
     batches_for_patches = positions_per_patch * problem.patches / max(1, problem.moments.positions_in(first))
     used = order[: math.ceil(max(_FEWEST_BATCHES, batches_for_samples, batches_for_patches))]
+    return used, itertools.islice(itertools.chain([first], inputs), len(used))
 
+
+def _add_patches(
+    problem: LayerProblem, sweep: Sweep, op: Op, position: int, order: list[int], budget: Budget, with_teacher: bool
+) -> None:
+    used, inputs = _student_inputs(problem, sweep, op, position, order, budget)
     teacher_outputs: Iterable[Tensor | None] = itertools.repeat(None, len(used))
     if with_teacher:
         teacher_outputs = (values.get(op.node.name) for values in sweep.teacher.peek(position + 1, used))
-    # The teacher's outputs come first in the zip, so that the student runs no batch beyond those used.
-    for teacher_output, x in zip(teacher_outputs, itertools.chain([first], inputs), strict=False):
+    for teacher_output, x in zip(teacher_outputs, inputs, strict=True):
         problem.add(x, teacher_output, len(used))
+
+
+def _moments_of_input(
+    problem: LayerProblem, sweep: Sweep, op: Op, position: int, order: list[int], budget: Budget
+) -> InputMoments:
+    with_teacher = reads_errors(problem.solver)
+    moments = InputMoments(problem.weight, with_teacher)
+    if not order:
+        return moments
+    used, inputs = _student_inputs(problem, sweep, op, position, order, budget)
+    teacher_inputs: Iterable[Tensor | None] = itertools.repeat(None, len(used))
+    if with_teacher:
+        teacher_inputs = (values.get(op.operands[0].name) for values in sweep.teacher.peek(position, used))
+    for teacher_input, x in zip(teacher_inputs, inputs, strict=True):
+        moments.add(x, teacher_input, math.ceil(problem.patches / len(used)))
+    return moments

@@ -31,9 +31,15 @@ def long_row_length(model: nn.Module, most_tokens: float = math.inf, tokens_in_d
     positions = getattr(config, "max_position_embeddings", None)
     if not isinstance(positions, int) or positions < 1:
         return int(min(most_tokens, _MOST_RELATIVE, tokens_in_data / FEWEST_ROWS))
-    if _names_relative_positions(config) or not _has_position_embedding(model, positions):
-        return int(min(most_tokens, positions, _MOST_RELATIVE, tokens_in_data / FEWEST_ROWS))
-    return int(min(most_tokens, positions, _MOST_LEARNED))
+    if has_learned_positions(model):
+        return int(min(most_tokens, positions, _MOST_LEARNED))
+    return int(min(most_tokens, positions, _MOST_RELATIVE, tokens_in_data / FEWEST_ROWS))
+
+
+def has_learned_positions(model: Any) -> bool:
+    """For a model whose config has `max_position_embeddings`."""
+    config = model.config
+    return not _names_relative_positions(config) and _has_position_embedding(model, config.max_position_embeddings)
 
 
 def _names_relative_positions(config: Any) -> bool:

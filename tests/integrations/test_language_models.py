@@ -18,6 +18,7 @@ from fxquant.export.onnx import writing
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
 from fxquant.graph.comparing import Noise
+from fxquant.running.sweep import Stream
 
 pytestmark = pytest.mark.slow
 
@@ -291,3 +292,20 @@ def test_short_rows_are_joined_so_that_late_positions_hold():
     exact, found = (each(**inputs).logits for each in (model, fq.quantize(model, data[0], data, min_snr_db=None)))
     early, late = (Noise().add(exact[:, part], found[:, part]).decibels for part in (slice(16), slice(-16, None)))
     assert late > early - 3 > 20
+
+
+@pytest.mark.parametrize(
+    ("make", "precision", "solver", "batches"),
+    [(llama, "w4g16", None, [5, 5]), (llama, "w4a8", "gptq", [8]), (gpt2, "w4g16", None, [7, 7])],
+)
+def test_a_solver_runs_only_the_sides_and_the_long_rows_that_it_needs(make, precision, solver, batches, monkeypatch):
+    asked, peek = {}, Stream.peek
+
+    def noting(stream, position, wanted):
+        asked[stream] = len(wanted)
+        return peek(stream, position, wanted)
+
+    monkeypatch.setattr(Stream, "peek", noting)
+    data = token_batches(use_cache=False)
+    fq.quantize(make(), data[0], data, precision, solver=solver, min_snr_db=None)
+    assert list(asked.values()) == batches
