@@ -89,7 +89,7 @@ class Pass:
 
     def tidy_up_after(self, model: Captured) -> None:
         """Make the mode of the modules and the shapes of the nodes right again, after this pass has run on `model`."""
-        if self._tends_shapes or (type(self).__module__.startswith("fxquant.") and not isinstance(self, _Function)):
+        if self._tends_shapes:
             annotate_new_nodes(model)
             return
         model.eval()  # A module that the pass has made, such as a Dropout or a BatchNorm, begins in train mode.

@@ -88,7 +88,7 @@ class Tie(Pass, tends_shapes=True):
         return model
 
 
-class Recover(Distill):
+class Recover(Distill, tends_shapes=True):
     """Fit the student's float weights to the model's tied tensors. A student that equals the model stays as it is.
 
     Layers are solved in closed form. With `may_train`, they are then trained if much of the loss is left.

@@ -30,7 +30,7 @@ _LAYER_KERNELS = tuple(
 """Signed weights of any width had an integer kernel."""
 
 
-class _LiftFewer(Normalize):
+class _LiftFewer(Normalize, tends_shapes=True):
     def decompose_contractions(self, graph: Captured) -> None:
         """An einsum or a batched product made no layer."""
 
@@ -54,7 +54,7 @@ class _SeenOnce(History):
         self._seen[match.rule].update((op.node, Application(has_shrunk=False)) for op in (*match.ops, *made))
 
 
-class _RewriteInTurn(Rewrite):
+class _RewriteInTurn(Rewrite, tends_shapes=True):
     """Each rule had one turn, and did not see what later rules made."""
 
     def apply(self, model: Captured) -> Captured:
@@ -64,7 +64,7 @@ class _RewriteInTurn(Rewrite):
         return model
 
 
-class _PlaceFrozen(TargetPass):
+class _PlaceFrozen(TargetPass, tends_shapes=True):
     def apply(self, model: Captured) -> Captured:
         info_of(model).target = replace(self.target, rules=())
         return super().apply(model)
