@@ -40,7 +40,7 @@ def decomposing_by_node(program: ExportedProgram) -> Iterator[None]:
     trace_again = program.run_decompositions
 
     def run_decompositions(table: Mapping[Any, Any]) -> ExportedProgram:
-        return program if decompose_nodes(program, table) else trace_again(table)  # type: ignore[arg-type]
+        return program if decompose_nodes(program, table) else trace_again(table)
 
     with patched(program, "run_decompositions", run_decompositions), promoting_types_by_known_values():
         yield
