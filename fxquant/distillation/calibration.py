@@ -31,14 +31,11 @@ from fxquant.placement.planning import SIGMOID_SATURATES
 from fxquant.running.batches import Batches
 from fxquant.running.data_checks import require_variation, warn_if_unlike_training
 from fxquant.running.dead_values import Watchers, without_dead_values
-from fxquant.running.extremes import can_stand_for_values, needs_range
+from fxquant.running.extremes import can_stand_for_values, first_parts, needs_range
 from fxquant.running.float_runs import observe
 from fxquant.running.ranks import Ranks
 
 _BATCHES_FOR_SPREADS = 2  # An export needs only a rough spread of the inputs, to draw the inputs that verify its file.
-_SHARE_RUN = 1 / 16  # So much data gives the bulk of a histogram, where the extremes of all the data give its tails.
-_FEWEST_PARTS_RUN = 2
-_FEWEST_PARTS = 12  # Less data than this runs whole, since that takes little longer.
 _TOLERANCE = 1e-3  # Factors change a float result by a rounding error, which later layers may magnify.
 _SMALL_LOGIT = -1.0  # If no logit is above this, a sigmoid's output uses little of the range from 0 to 1.
 
@@ -110,14 +107,16 @@ def _with_known_extremes(model: Captured, data: Batches, observation: _Observati
     That part must show the extremes that were found for it, or the model has changed since, and the result is None.
     """
     known = data.take_extremes(model)
-    if known is None or len(known.parts) < _FEWEST_PARTS or type(observation.estimator) not in (Mse, MinMax):
+    if known is None or type(observation.estimator) not in ((Mse, MinMax) if known.is_exact else (Mse,)):
+        return None
+    count = first_parts(len(known.parts))
+    if count == len(known.parts):
         return None
     ranged = [op for op in observation.quantizers if needs_range(op)]
     if len(regions(model)) > 1 or not can_stand_for_values(ranged):
         return None
     if not all(op.node.name in known.ends and known.ends[op.node.name].isfinite().all() for op in ranged):
         return None
-    count = max(_FEWEST_PARTS_RUN, math.ceil(_SHARE_RUN * len(known.parts)))
     batches = [index for part in known.parts[:count] for index in part]
     observation.see(model, data.part(model, batches))
     if not all(observation.ranges[op.module].has_seen(op.node, known.ends[op.node.name][:count]) for op in ranged):

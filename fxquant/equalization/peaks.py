@@ -9,18 +9,26 @@ from torch import Tensor, fx
 
 from fxquant.equalization.channels import ChannelsByNode
 from fxquant.graph import analysis
+from fxquant.graph.calls import Call
 from fxquant.graph.dataflow import readers
 from fxquant.graph.module import Captured, first_float
 from fxquant.graph.ops import Op, ops
+from fxquant.nn import QuantLayer
 from fxquant.running.batches import share_of
 from fxquant.running.cache import SpillList
 from fxquant.running.dead_values import Watchers, floor_of, without_dead_values
-from fxquant.running.evaluation import EVERY_NODE
-from fxquant.running.extremes import Extremes, SeenExtremes, needs_range
+from fxquant.running.evaluation import EVERY_NODE, Evaluator
+from fxquant.running.extremes import Extremes, SeenExtremes, first_parts, needs_range
+from fxquant.running.integer_kernels import RoughEvaluator, gains_by_integers, has_exact_kernels
 from fxquant.running.overwriting import OverwritingEvaluator, is_idle_gain
 from fxquant.running.progress import progress
 
 _MOST_PARTS = 128  # Each part keeps two numbers for each channel, so further batches are pooled.
+# Integer kernels are tried where they would take this share of the products, and so many of them on the example.
+_LEAST_SHARE_OF_PRODUCTS = 0.85
+_LEAST_PRODUCTS = 100_000_000
+_MOST_ROUGH_ERROR = 0.1  # A channel's extremes may be off by this share of its peak. Between batches they vary more.
+_LEAST_PEAK = 1 / 64  # A channel that has hardly fired counts as if it had reached this share of the largest peak.
 
 
 class PeakPass:
@@ -38,6 +46,8 @@ class PeakPass:
         self._floors: dict[fx.Node, Tensor] = {}
         self._parts: list[list[int]] = []
         self._part = 0
+        self._is_rough = False
+        self._whole = analysis.Segment(graph.graph.nodes)
 
     def run(self, calls: SpillList, batches: Sequence[int], calls_per_batch: int) -> None:
         """Run the calls at `batches`, of which `calls_per_batch` count as one batch."""
@@ -45,13 +55,29 @@ class PeakPass:
         size = max(calls_per_batch, math.ceil(len(indices) / _MOST_PARTS))
         self._parts = [indices[start : start + size] for start in range(0, len(indices), size)]
         watch = analysis.watching(self._watchers())
-        whole = analysis.Segment(self._graph.graph.nodes)
-        evaluator = OverwritingEvaluator(kept=(), in_float=EVERY_NODE)
+        evaluator: Evaluator = OverwritingEvaluator(kept=(), in_float=EVERY_NODE)
         for count, index in enumerate(progress(indices, "measuring channels")):
-            self._part = count // size
-            whole.run(self._graph, analysis.bind(self._graph, calls[index]), watch, evaluator)
+            self._part, place_in_part = divmod(count, size)
+            if self._part == first_parts(len(self._parts)) and not place_in_part:
+                evaluator = self._rough_evaluator(calls, watch) or evaluator
+                self._part = count // size
+            self._run(calls[index], watch, evaluator)
         for node in self._peaked:
             self._tensors[node].see_peaks(self._ends(node).abs().amax(1))
+
+    def _run(self, call: Call, watch: analysis.Watcher, evaluator: Evaluator) -> None:
+        self._whole.run(self._graph, analysis.bind(self._graph, call), watch, evaluator)
+
+    def _rough_evaluator(self, calls: SpillList, watch: analysis.Watcher) -> Evaluator | None:
+        """An evaluator on integer kernels, if it saves much and finds the first part's extremes nearly as they are."""
+        if not _is_mostly_large_layers(self._ops) or any(self._tensors[node].magnitudes for node in self._peaked):
+            return None
+        evaluator = RoughEvaluator()
+        self._part = len(self._parts)  # This place is kept free for the trial.
+        for index in self._parts[0]:
+            self._run(calls[index], watch, evaluator)
+        self._is_rough = all(_is_near(each.ends[-1], each.ends[:-1]) for each in self._extremes.values())
+        return evaluator if self._is_rough else None
 
     def _watchers(self) -> Watchers:
         device = first_float(self._graph).device
@@ -63,7 +89,7 @@ class PeakPass:
                 continue
             channels = self._tensors[op.node] if op.node in self._peaked else None
             axis, size = (channels.axis, len(channels.peaks)) if channels else (None, 0)
-            self._extremes[op.node] = Extremes(len(self._parts), axis, size, device, not _is_never_negative(op))
+            self._extremes[op.node] = Extremes(len(self._parts) + 1, axis, size, device, not _is_never_negative(op))
             floor = floor_of(op)
             if floor is not None and channels and not channels.magnitudes:
                 self._floors[op.node] = floor.flatten()  # That is cheaper on the extremes than on all the values.
@@ -85,7 +111,7 @@ class PeakPass:
         return twin if twin in self._peaked and op.at(twin).kind == "quantize" else None
 
     def _ends(self, node: fx.Node) -> Tensor:
-        ends = self._extremes[node].ends
+        ends = self._extremes[node].ends[:-1]
         return torch.maximum(ends, self._floors[node]) if node in self._floors else ends
 
     def _see(self, node: fx.Node, x: Tensor) -> None:
@@ -100,7 +126,25 @@ class PeakPass:
             divisors = self._tensors[node].divisors if node in self._peaked else 1
             ends[node.name] = self._ends(node) / divisors
             del self._extremes[node]
-        return SeenExtremes(calls, self._parts, ends)
+        return SeenExtremes(calls, self._parts, not self._is_rough, ends)
+
+
+def _is_mostly_large_layers(found: list[Op]) -> bool:
+    layers = [op for op in found if isinstance(op.module, QuantLayer) and op.shape and op.module.layer.weight.is_cpu]
+    products = {op: math.prod(op.shape or ()) * _inputs_per_output(op.module) for op in layers}
+    large = sum(count for op, count in products.items() if gains_by_integers(op.module))
+    return large > max(_LEAST_PRODUCTS, _LEAST_SHARE_OF_PRODUCTS * sum(products.values())) and has_exact_kernels()
+
+
+def _inputs_per_output(layer: QuantLayer) -> int:
+    return layer.layer.weight.numel() // layer.geometry.out_channels
+
+
+def _is_near(rough: Tensor, exact: Tensor) -> bool:
+    """`rough` has the ends of the first part, and `exact` those of all parts so far."""
+    peaks = exact.abs().amax((0, 1))
+    errors = (rough - exact[0]).abs().amax(0) / peaks.clamp(min=peaks.max() * _LEAST_PEAK).clamp(min=1e-30)
+    return bool(errors.mean() <= _MOST_ROUGH_ERROR)
 
 
 def _is_never_negative(op: Op) -> bool:

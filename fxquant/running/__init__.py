@@ -6,5 +6,8 @@ with their state put back. `sweep.py`, `replay.py` and `graph_pairs.py` are orde
 a model. `float_runs.py` runs a model in float alone, to watch its tensors, and `gradients.py` finds how much each
 of those tensors counts. `observing.py` is the public way to watch tensors.
 
+`portions.py` says how much of the data a step runs, and `extremes.py` is what one float pass leaves for the next.
+`evaluation.py` runs one node. `overwriting.py` and `integer_kernels.py` do the same more quickly.
+
 Read `batches.py` first, and then `paired.py`.
 """

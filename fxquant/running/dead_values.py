@@ -85,4 +85,4 @@ class _Term:
     def show(self, total: Tensor) -> None:
         x = self._held.pop()
         floor = (x - total).clamp_(max=0)
-        self._watcher(torch.maximum(floor, x))
+        self._watcher(torch.maximum(floor, x, out=floor))

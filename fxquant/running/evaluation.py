@@ -19,8 +19,8 @@ Evaluate = Callable[[Captured, fx.Node, analysis.Values], Any]
 Weights = tuple[Tensor, Tensor]
 """A layer's filters and bias."""
 
-_MOST_HELD_BYTES = 1 << 27  # This bounds memory. The weights of further layers are rounded again for each batch.
-_MANY_TOKENS_PER_ROW = 2
+MOST_HELD_BYTES = 1 << 27  # This bounds memory. The weights of further layers are rounded again for each batch.
+_MANY_TOKENS_PER_ROW = 2  # From here on, an input is twice as large as the weights.
 
 
 class _EveryNode:
@@ -65,11 +65,13 @@ class Evaluator:
             with self._mode_of(node, module), differentiable_in_eval_mode(module):
                 return module(*args, **kwargs)
         trim_now_and_then()  # One batch of a large model can take long, and free much memory on its way.
-        x = _first_argument(graph, node, values)
-        has_float_weights = node in self._in_float or not module.weight_quantizer.enabled
-        if has_float_weights and module.computes_from_master(x) and not _has_many_tokens(module, x):
-            return module.from_master(x)
-        return self.compute(module, x, *self._weights(graph, node, x, values))
+        return self._layer(graph, node, module, _first_argument(graph, node, values), values)
+
+    def _layer(self, graph: Captured, node: fx.Node, layer: QuantLayer, x: Tensor, values: analysis.Values) -> Tensor:
+        has_float_weights = node in self._in_float or not layer.weight_quantizer.enabled
+        if has_float_weights and layer.computes_from_master(x) and not _has_many_tokens(layer, x):
+            return layer.from_master(x)
+        return self.compute(layer, x, *self._weights(graph, node, x, values))
 
     def compute(self, layer: QuantLayer, x: Tensor, *weights: Tensor) -> Tensor:
         """A subclass may look at each layer's input here."""
@@ -91,7 +93,7 @@ class Evaluator:
             filters, bias = self._trained_weights.get(layer, layer.weights)(*quantizers)
         if is_channels_last:  # A conv is quicker if its filters have the layout of its input.
             filters = filters.contiguous(memory_format=torch.channels_last)
-        if trains or self._held_bytes + filters.nbytes <= _MOST_HELD_BYTES:
+        if trains or self._held_bytes + filters.nbytes <= MOST_HELD_BYTES:
             self._held[key] = filters, bias
             self._held_bytes += filters.nbytes
         return filters, bias

@@ -18,6 +18,9 @@ from fxquant.running.cache import SpillList
 
 _VECTOR = 64  # torch reduces rows far faster if their length is a multiple of this, so rows are laid side by side.
 _LEAST_BITS = 8  # A coarser range cuts into the bulk of the values, which the extremes do not show.
+_SHARE_OF_FIRST_PARTS = 1 / 16  # The extremes of all parts give a histogram's tails, and these parts give the rest.
+_FEWEST_FIRST_PARTS = 2
+_FEWEST_PARTS = 12
 _STRETCHES = 64  # A tensor with no channel axis is cut into so many stretches, whose extremes then show its tail.
 
 
@@ -72,6 +75,11 @@ class Extremes:
         ends.copy_(found)
 
 
+def first_parts(parts: int) -> int:
+    """How many parts show the bulk of the values. Little data runs whole, since that takes little longer."""
+    return parts if parts < _FEWEST_PARTS else max(_FEWEST_FIRST_PARTS, math.ceil(_SHARE_OF_FIRST_PARTS * parts))
+
+
 def can_stand_for_values(found: Iterable[Op]) -> bool:
     """Whether these ops have ranges to choose, and each is one range of 8 bits or more, which cuts off little."""
     quantizers = [op.module for op in found if needs_range(op)]
@@ -85,5 +93,7 @@ class SeenExtremes:
     calls: SpillList
     parts: list[list[int]]
     """The places in `calls` that make up each part. The first few parts are spread over all the data."""
+    is_exact: bool
+    """Otherwise only the `first_parts` are, and the others are right to a few percent."""
     ends: dict[str, Tensor]
     """`Extremes.ends`, by the name of the node."""

@@ -28,6 +28,7 @@ from fxquant.graph.state import ORIGIN, isolated, preserved
 from fxquant.graph.trees import named_tensors, without_caches
 from fxquant.nn import quantizers_off
 from fxquant.running.evaluation import EVERY_NODE, Evaluate, Evaluator
+from fxquant.running.integer_kernels import StudentEvaluator
 from fxquant.running.overwriting import OverwritingEvaluator
 from fxquant.running.ties import GraphTies, TiedEvaluator, ties_by_graph
 
@@ -61,13 +62,13 @@ class Side(Generic[Model]):
     def evaluator(self, in_float: Container[fx.Node] = (), kept: Container[fx.Node] | None = None) -> Evaluator:
         """For this side's nodes. The teacher's all run in float, and the student's do if they are in `in_float`.
 
-        If `kept` is given, the value of any other node may be overwritten by the node that reads it.
+        If `kept` is given, it is quicker, and the value of any other node may be overwritten by its reader.
         """
         if self.ties:
             return TiedEvaluator(self.ties)
-        if self.is_teacher:
-            in_float = EVERY_NODE
-        return Evaluator(in_float=in_float) if kept is None else OverwritingEvaluator(kept, in_float)
+        if kept is None:
+            return Evaluator(in_float=EVERY_NODE if self.is_teacher else in_float)
+        return OverwritingEvaluator(kept, EVERY_NODE) if self.is_teacher else StudentEvaluator(kept, in_float)
 
     @contextmanager
     def turn(self, batch: int = 0) -> Iterator[None]:

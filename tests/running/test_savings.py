@@ -7,21 +7,24 @@ import pytest
 import torch
 from helpers import Net, conv, images, quantized, small_resnet, snr, unit
 from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 import fxquant as fq
 from fxquant.algorithms import MinMax
+from fxquant.equalization import peaks
 from fxquant.graph import analysis
 from fxquant.graph.calls import Call
-from fxquant.graph.trees import tensors_in
+from fxquant.graph.ops import Op
+from fxquant.graph.trees import map_tensors, tensors_in
 from fxquant.nn import ActivationQuantizer, QuantLayer
 from fxquant.passes import Batches, Calibrate, Distill, Repair
-from fxquant.running import progress, reading
+from fxquant.running import integer_kernels, progress, reading
 from fxquant.running.batches import share_of
 from fxquant.running.cache import Cache
 from fxquant.running.evaluation import EVERY_NODE, Evaluator
 from fxquant.running.overwriting import OverwritingEvaluator
-from fxquant.testing import networks
+from fxquant.testing import groups, networks
 
 
 def gated_net():
@@ -105,6 +108,57 @@ def test_a_rare_outlier_in_sorted_data_is_served(small_batches):
     x[37] *= 5
     student = fq.quantize(model, x[:2], x, min_snr_db=None)
     assert snr(model, student, x[37:38]) > 30 and snr(model, student, x[-8:]) > 25
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """Tiny layers then run on integer kernels, as large layers do."""
+    if not integer_kernels.has_exact_kernels():
+        pytest.skip("this CPU has no exact integer kernels")
+    monkeypatch.setattr(integer_kernels, "_LEAST_PRODUCTS_PER_VALUE", 0)
+    monkeypatch.setattr(integer_kernels, "_LEAST_PRODUCTS", 0)
+    monkeypatch.setattr(peaks, "_LEAST_PRODUCTS", 0)
+    calls, call = [], integer_kernels.IntegerKernel.__call__
+    monkeypatch.setattr(integer_kernels.IntegerKernel, "__call__", lambda *a, **k: calls.append(1) or call(*a, **k))
+    return calls
+
+
+@settings(max_examples=12)
+@given(groups(ranks=[0, 2]), st.sampled_from([("w8a8", "onnxruntime"), ("w8a8", "litert"), ("w4a4", "onnxruntime")]))
+def check_integer_layers(net, options):
+    precision, target = options
+    student = calibrated(net.model, net.inputs, net.batches(2), precision=precision, target=target)
+    plain, quick = Evaluator(), integer_kernels.StudentEvaluator(())
+
+    def compare(graph, node, values):
+        expected = plain(graph, node, values)
+        if isinstance(Op(graph, node).module, QuantLayer):
+            actual = quick(graph, node, values)
+            torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5 * float(expected.abs().max()))
+        return expected
+
+    def channels_last(x):
+        return x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x
+
+    with torch.no_grad():
+        analysis.run(student, map_tensors(channels_last, Call.of(net.inputs)), evaluate=compare)
+
+
+def test_integer_kernels_compute_what_the_student_does(kernel_calls):
+    check_integer_layers()
+    assert kernel_calls
+
+
+@pytest.mark.parametrize("is_even", [True, False])
+def test_rough_extremes_are_near_the_true_ones_or_are_not_used(is_even, small_batches, kernel_calls):
+    model, x = nn.Sequential(unit(3, 8), unit(8, 8), conv(8, 4)).eval(), images(48)
+    x[29] *= 4
+    if not is_even:  # Eight bits for the whole tensor then lose all channels but one.
+        model[0][1].weight.data[0] *= 1000
+        model[1][0].weight.data[:, 0] /= 1000
+    student = equalized(model, data := Batches(x))
+    assert (len(kernel_calls) > 3) == is_even and kernel_calls  # The trial runs three layers once.
+    torch.testing.assert_close(*(ranges_of(Calibrate(data)(student)) for _ in range(2)), rtol=0.15, atol=0.05)
 
 
 @pytest.mark.parametrize("count", [12, 30, 120])
