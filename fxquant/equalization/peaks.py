@@ -108,7 +108,8 @@ class PeakPass:
             twin = gain.operands[0]
         else:
             return None
-        return twin if twin in self._peaked and op.at(twin).kind == "quantize" else None
+        is_measured = twin is not None and twin in self._peaked and op.at(twin).kind == "quantize"
+        return twin if is_measured else None
 
     def _ends(self, node: fx.Node) -> Tensor:
         ends = self._extremes[node].ends[:-1]

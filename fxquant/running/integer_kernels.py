@@ -116,7 +116,7 @@ class StudentEvaluator(_KernelEvaluator):
 
     def _function_for(self, op: Op, x: Tensor, values: analysis.Values) -> Any:
         (_, *quantizers), _ = analysis.arguments(op.graph, op.node, values)
-        source = quantizers[0] if quantizers else None
+        source: Any = quantizers[0] if quantizers else None
         if self._in_float or not _has_integers(op.module, source) or not torch.equal(source(x[:1]), x[:1]):
             return None
         codes, scales, bias, bias_scales = op.module.integers(*quantizers)

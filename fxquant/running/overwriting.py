@@ -53,7 +53,8 @@ class OverwritingEvaluator(Evaluator):
         if not _is_elementwise(op):
             return None
         if op.kind in _BINARY:
-            for first, second in (op.node.args, op.node.args[::-1]):
+            operands: Any = op.node.args
+            for first, second in (operands, operands[::-1]):
                 if self._is_spare(op, first) and isinstance(second, fx.Node) and second.op != "get_attr":
                     return _Step(_BINARY[op.kind], [first, second])
             return None
@@ -113,7 +114,8 @@ def _is_elementwise(op: Op) -> bool:
 
 
 def _ends_of_clip(op: Op) -> tuple[Tensor, Tensor]:
-    low, high = op.bounds or ()
+    assert op.bounds is not None
+    low, high = op.bounds
     factors = op.module.factors if op.spelling is ChannelClip else torch.ones(())
     return low / factors, high / factors
 

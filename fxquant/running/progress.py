@@ -32,7 +32,7 @@ class _Work(threading.local):
     """What a thread is in the middle of."""
 
     def __init__(self) -> None:
-        self.depth = 0
+        self.jobs: list[object] = []
         self.loops: list[_Loop] = []
         self.started = self.last_line = 0.0
 
@@ -43,13 +43,14 @@ _work = _Work()
 @contextmanager
 def one_job() -> Iterator[None]:
     """The loops inside share one clock, so that many short loops are reported as one long loop is."""
-    if not _work.depth:
+    jobs = _work.jobs  # An abandoned loop may be closed by another thread.
+    if not jobs:
         _work.started = _work.last_line = time.monotonic()
-    _work.depth += 1
+    jobs.append(job := object())
     try:
         yield
     finally:
-        _work.depth -= 1
+        jobs.remove(job)
 
 
 def progress(items: Iterable[Item], title: str) -> Iterable[Item]:
