@@ -50,11 +50,14 @@ class LayerProblem:
         rows, bias = teacher.float_rows()
         self.weight = rows.div_(self.gains[:, None]).reshape(geometry.groups, -1, rows.shape[1])
         self.bias = (bias / self.gains).view(geometry.groups, -1)
-        self.moments = Moments(geometry, self.weight, self.bias, self.needs or solver.needs, budget.widest)
+        widest = budget.widest
+        if rows.shape[1] > widest:  # Each group has covariances of its own, and hardly any rows to pay for them.
+            widest = max(2, widest // math.isqrt(geometry.groups))
+        self.moments = Moments(geometry, self.weight, self.bias, self.needs or solver.needs, widest)
         if (pruned := layer.pruned()) is not None:
             self.moments.pruned = pruned.reshape_as(self.weight)
         fewest = budget.depthwise_patches if geometry.is_depthwise else budget.patches
-        inputs = min(rows.shape[1], budget.widest)
+        inputs = min(rows.shape[1], widest)
         self.patches = math.ceil(max(fewest, budget.patches_per_input * inputs) / parts)
 
     def add(self, x: Tensor, teacher_output: Tensor | None, batches: int) -> None:
