@@ -77,7 +77,8 @@ def test_the_bound_is_met_by_a_student_that_was_evaluated(options):
         student = quantize(model, evaluate, bound, **options)
     scores = Scores.of(student)
     assert scores.calls == len(evaluate.scores) <= 10 and scores.student in evaluate.scores
-    assert evaluate(student) == scores.student >= -bound > scores.unwidened and scores.time_ratio > 1
+    assert evaluate(student) == scores.student >= -bound > scores.unwidened
+    assert 1 < scores.time_ratio < 1.1  # Layers this small take no longer than it takes to start them.
 
 
 def test_the_file_the_report_and_the_saved_student_keep_the_score(tmp_path):

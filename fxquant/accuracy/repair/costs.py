@@ -17,6 +17,7 @@ from fxquant.targets import Target, target_of
 _ON_INTEGERS = 0.3  # On a CPU, an 8-bit product is three to four times as fast as a float one.
 _PER_WEIGHT_BYTE = 2.5  # A core reads a byte from memory in the time of a few multiply-adds.
 _PER_ACTIVATION_BYTE = 4.0  # An activation is also written, converted, and passed through the ops between the layers.
+_PER_CALL = 8e4  # A runtime takes about a microsecond to start a layer, whatever its size and precision.
 _FLOAT_BYTES = 4
 _SHARE_LOOKED_UP = 0.1  # A call reads only some of an embedding's rows.
 
@@ -60,3 +61,9 @@ def estimated_time(student: Captured) -> float:
     time = sum(layer_time(op, op.module.precision, target) for op in layers)
     is_on = still_stored(student)
     return time + sum(stored_time(student, name, in_float=name not in is_on) for name in stored_quantizers(student))
+
+
+def estimated_ratio(widened: Captured, unwidened: Captured) -> float:
+    """Of the two files' times. No widening changes the time that starts each layer, which is half of a small CNN's."""
+    overhead = _PER_CALL * sum(isinstance(op.module, QuantLayer) for op in all_ops(unwidened))
+    return (estimated_time(widened) + overhead) / (estimated_time(unwidened) + overhead)

@@ -12,7 +12,7 @@ from fxquant.accuracy.blame import noise_shares
 from fxquant.accuracy.repair import explaining
 from fxquant.accuracy.repair.automatic import AutomaticPolicy
 from fxquant.accuracy.repair.climbing import climb
-from fxquant.accuracy.repair.costs import estimated_time
+from fxquant.accuracy.repair.costs import estimated_ratio, estimated_time
 from fxquant.accuracy.repair.dynamic import helpful_schemes
 from fxquant.accuracy.repair.freeing import still_stored
 from fxquant.accuracy.repair.ladder import Ladder, Rung
@@ -139,7 +139,7 @@ class MetricPolicy(Policy):
             best, measured = self._quickest(first, finalists)
         scores = replace(
             evaluator.scores(best.score),
-            time_ratio=measured or best.time / estimated_time(first.student),
+            time_ratio=measured or estimated_ratio(best.verdict.student, first.student),
             is_timed=measured is not None,
             in_float=in_float,
         )
