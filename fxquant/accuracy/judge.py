@@ -18,9 +18,9 @@ from fxquant.graph.module import Captured, opaque_modules
 from fxquant.graph.state import rounding_once
 from fxquant.running.batches import Batches, share_of
 from fxquant.running.graph_pairs import OutputPair, pairs_of_each_graph
-from fxquant.running.heap import trimming
 from fxquant.running.outputs import Outputs, stored_kind
 from fxquant.running.paired import PairedRun
+from fxquant.running.progress import progress
 from fxquant.running.reading import GraphBatches
 
 Metrics = Mapping[str, Metric]
@@ -122,4 +122,4 @@ def _rows_of_each_graph(run: PairedRun, batches: GraphBatches, metrics: Metrics 
 
 def _shuffled(batches: GraphBatches) -> Iterator[Call]:
     """A tally takes an output's offset from its first batches, so they must stand for all."""
-    return (batches.calls[index] for index in trimming(share_of(range(len(batches.calls)))))
+    return (batches.calls[index] for index in progress(share_of(range(len(batches.calls))), "judging"))

@@ -1,7 +1,10 @@
 """The schedule of `effort="fast"`: solve each layer once, and keep the result if it is better on held-out batches."""
 
 import math
+from collections.abc import Iterator
 from contextlib import closing
+
+from torch import Tensor
 
 from fxquant.algorithms.solvers import ByScheme
 from fxquant.distillation.job import Distillation
@@ -12,6 +15,7 @@ from fxquant.running.batches import share_of
 from fxquant.running.cache import SpillList
 from fxquant.running.long_rows import has_learned_positions
 from fxquant.running.portions import Portion
+from fxquant.running.progress import progress
 
 _JUDGED_BATCHES = 16  # Each of these batches costs three runs, and only decides between two students.
 _FIRST_JUDGED = Portion(positions=500, samples=8, sequences=2)
@@ -33,18 +37,21 @@ def fast(job: Distillation) -> None:
             stream.unfinished = set(job.training) - set(judged)
         job.solve("fast", sweep, job.solvable, _to_solve_on(job), ByScheme(), USUAL if is_narrow else FRUGAL)
 
+        def expected(batches: list[int]) -> Iterator[dict[str, Tensor]]:
+            return sweep.teacher.outputs(progress(batches, "checking the solved layers"))
+
         # If a shared layer ran in float at its earlier calls, the sweep's values are not those of the solved student.
         solved = job.sweep(job.calls).student if sweep.student.in_float else sweep.student
-        error_before = job.error(outputs_before.drain(), sweep.teacher.outputs(first))
-        error_after = job.error(solved.outputs(first), sweep.teacher.outputs(first))
+        error_before = job.error(outputs_before.drain(), expected(first))
+        error_after = job.error(solved.outputs(first), expected(first))
         if error_after <= _CLEAR_GAIN * error_before or not job.ranks.total(len(others)):
             start.finish(keep=error_after <= error_before)
             return
 
-        error_after += job.error(solved.outputs(others), sweep.teacher.outputs(others))
+        error_after += job.error(solved.outputs(others), expected(others))
         end = Snapshot(quantizers_in(job.student), job.cache)
         start.finish(keep=False)
-        error_before += job.error(job.student_outputs(job.calls, others), sweep.teacher.outputs(others))
+        error_before += job.error(job.student_outputs(job.calls, others), expected(others))
         is_solved_better = error_after <= error_before
         end.finish(keep=not is_solved_better)
 
