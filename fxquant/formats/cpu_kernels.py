@@ -3,6 +3,7 @@
 Numba widens integers to 64 bits, which halves the vector width; the casts to `int32` undo that.
 """
 
+import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,20 +13,16 @@ import numba.extending
 import numpy as np
 import torch
 from llvmlite import ir  # type: ignore[import-untyped]
-from numpy import float32, int32, uint8, uint16, uint32
+from numpy import float32, int32, uint8, uint16, uint64
 from torch import Tensor
 
 _PER_THREAD = 1 << 20  # Fewer values do not pay for a thread.
 _BLOCK = 2048  # A block stays in the first cache between two loops, and its float32 sum loses little.
 _HALF_PATTERNS = 1 << 16
-_LAYOUTS = {
-    dtype: (fraction_bits, torch.finfo(dtype).tiny, torch.finfo(dtype).max)
-    for dtype, fraction_bits in {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}.items()
-}
-"""For each format that `_encode` takes: its bits of fraction, its least normal value and its highest value."""
+_FRACTION_BITS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
 _CACHE_LINE = 64
-_STRIP = 256  # The cast asks for memory in strips of so many values, which is too few to fill the queue of requests.
-_BYTES_AHEAD = 4096  # The CPU's own prefetcher stops at the end of each page.
+_STRIP = 128  # The cast asks for memory in strips of so many values, which is too few to fill the queue of requests.
+_BYTES_AHEAD = 2048  # The CPU's own prefetcher stops at the end of each page.
 
 _intrinsic: Any = numba.extending.intrinsic
 _kernel: Any = numba.njit(nogil=True, error_model="numpy")
@@ -45,8 +42,8 @@ def _prefetch(_: Any, pointer: Any) -> Any:
     """Ask for a cache line that will be read soon. Any address is allowed."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        for_reading, into_second_cache, as_data = (ir.Constant(ir.IntType(32), option) for option in (0, 2, 1))
-        operands = [args[0], for_reading, into_second_cache, as_data]
+        for_reading, into_first_cache, as_data = (ir.Constant(ir.IntType(32), option) for option in (0, 3, 1))
+        operands = [args[0], for_reading, into_first_cache, as_data]
         function_type = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
         builder.call(builder.module.declare_intrinsic("llvm.prefetch", [args[0].type], function_type), operands)
 
@@ -143,30 +140,35 @@ def fake_quantize_backward(
     return inside, scale.new_full((), for_scale), scale.new_full((), -outside * numbers[0])
 
 
-@_kernel
-def _encode(count: int, x_address: int, y_address: int, scale: Any, layout: tuple[int, float, float]) -> int:
-    """As `_cast`, for the formats that are laid out like a float32. Arithmetic is vectorized, and a lookup is not.
+@functools.cache
+def _encoder(dtype: torch.dtype) -> Any:
+    """As `_cast`, for a format that is laid out like a float32. Arithmetic is vectorized, and a lookup is not.
 
-    To add a power of two whose last bit is one step of the format rounds a value, and leaves its steps in the low bits.
+    Adding a power of two whose last bit is one step of the format rounds a value, and leaves its steps in the low bits.
+    Each format has a kernel of its own, because Numba would shift by a variable in 64 bits.
     """
-    x, y = numba.carray(_pointer(x_address), count, float32), numba.carray(_pointer(y_address), count, uint8)
-    scale, dropped_bits = float32(scale), int32(23 - layout[0]) & 31
-    least_normal, highest = float32(layout[1]).view(int32), float32(layout[2]).view(int32)
+    dropped_bits = 23 - _FRACTION_BITS[dtype]
+    least_normal, highest = (float32(value).view(int32) for value in (torch.finfo(dtype).tiny, torch.finfo(dtype).max))
     # The low byte takes off the exponent of the least normal value. It is even, so that ties still go to even.
-    to_adder = int32(dropped_bits << 23 | -(least_normal >> dropped_bits) & 0xFF)
-    largest = int32(0)
-    for start in range(0, count, _STRIP):
-        for line in range(0, 4 * _STRIP, _CACHE_LINE):
-            _prefetch(_pointer(x_address + 4 * start + _BYTES_AHEAD + line))
-        for i in range(np.uint64(start), np.uint64(min(start + _STRIP, count))):  # A signed index would be checked.
-            largest = max(largest, int32(float32(x[i]).view(int32) & 0x7FFFFFFF))
-            product = float32(x[i] * scale)
-            bits = float32(product if product == product else float32(0)).view(int32)
-            magnitude = min(int32(bits & 0x7FFFFFFF), highest)
-            exponent = max(int32(magnitude & 0x7F800000), least_normal)
-            rounded = float32(int32(magnitude).view(float32) + int32(exponent + to_adder).view(float32)).view(int32)
-            y[i] = int32(rounded + int32(uint32(exponent) >> uint32(dropped_bits))) | int32(bits >> 24) & 0x80
-    return int(largest)
+    to_adder = int32(dropped_bits << 23 | -(int(least_normal) >> dropped_bits) & 0xFF)
+
+    def encode(count: int, x_address: int, y_address: int, scale: Any) -> int:
+        x, y = numba.carray(_pointer(x_address), count, float32), numba.carray(_pointer(y_address), count, uint8)
+        scale, largest = float32(scale), int32(0)
+        for start in range(0, count, _STRIP):
+            for line in range(0, 4 * _STRIP, _CACHE_LINE):
+                _prefetch(_pointer(x_address + 4 * start + _BYTES_AHEAD + line))
+            for i in range(uint64(start), uint64(min(start + _STRIP, count))):  # A signed index would be checked.
+                largest = max(largest, int32(float32(x[i]).view(int32) & 0x7FFFFFFF))
+                product = float32(x[i] * scale)
+                bits = float32(product if product == product else float32(0)).view(int32)
+                magnitude = min(int32(bits & 0x7FFFFFFF), highest)
+                exponent = max(int32(magnitude & 0x7F800000), least_normal)
+                rounded = float32(int32(magnitude).view(float32) + int32(exponent + to_adder).view(float32))
+                y[i] = int32(rounded.view(int32) + int32(exponent >> dropped_bits)) | int32(bits >> 24) & 0x80
+        return int(largest)
+
+    return _kernel(encode)
 
 
 @_kernel
@@ -216,8 +218,8 @@ def quant_max(x: Tensor, scale: Tensor, table: Tensor, is_hybrid: bool, y: Tenso
     """Fill a contiguous `y`, which has the format's type, from `x`, and return the largest magnitude in `x`."""
     if x.dtype == torch.float32 or x.numel() < _HALF_PATTERNS:
         tensors = [_laid_out_like(y, x.float()), y]
-        if y.dtype in _LAYOUTS:
-            largest = max(_in_parallel(_encode, tensors, scale.item(), _LAYOUTS[y.dtype]))
+        if y.dtype in _FRACTION_BITS:
+            largest = max(_in_parallel(_encoder(y.dtype), tensors, scale.item()))
         else:
             largest = max(_in_parallel(_cast, tensors, scale.item(), table.numpy(), is_hybrid))
         return torch.tensor([largest], dtype=torch.int32).view(torch.float32).to(x.dtype)
