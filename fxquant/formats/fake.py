@@ -14,9 +14,16 @@ from fxquant.internals.torch import runs_eagerly
 _CUDA_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
+def with_gradient_of(x: Tensor, values: Tensor) -> Tensor:
+    """Exactly `values`, which must have no gradient, with the gradient of `x`."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return values + (x - x.detach())
+    return values
+
+
 def round_through(x: Tensor) -> Tensor:
     """Exactly `round(x)`, with the gradient of `x`."""
-    return x.detach().round() + (x - x.detach())
+    return with_gradient_of(x, x.detach().round())
 
 
 def _rounded(x: Tensor, scale: Tensor, zero_point: Tensor, grid: Format) -> Tensor:

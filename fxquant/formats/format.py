@@ -57,7 +57,10 @@ class Format:
         # Clamping to plain numbers is twice as fast.
         if zero_point.is_cpu and not zero_point.dim() and not torch.compiler.is_compiling():
             return self.nearest(steps.clamp_(self.lowest - float(zero_point), self.highest - float(zero_point)))
-        return self.nearest(steps.clamp_(self.lowest - zero_point, self.highest - zero_point))
+        low, high = self.lowest - zero_point, self.highest - zero_point
+        if steps.is_cpu and not torch.compiler.is_compiling():  # There, only a clamp to one tensor is vectorized.
+            return self.nearest(steps.clamp_(min=low).clamp_(max=high))
+        return self.nearest(steps.clamp_(low, high))
 
     def __eq__(self, other: object) -> bool:
         return type(self) is type(other) and vars(self) == vars(other)

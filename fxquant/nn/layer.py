@@ -45,6 +45,13 @@ def _away_from_ties(multipliers: Tensor) -> Tensor:
     return denominators / ((denominators / 2).floor() * 2 + 1)
 
 
+def _scale_of(quantizer: ActivationQuantizer) -> Tensor:
+    if torch.compiler.is_compiling():  # An exporter would record each switch of autograd.
+        return quantizer.scale_and_zero_point()[0].detach()
+    with torch.no_grad():
+        return quantizer.scale_and_zero_point()[0].detach()
+
+
 def is_pruned(weight: Tensor) -> bool:
     """Whether it has more zeros than chance gives. This also finds a mask that was made permanent."""
     zeros = weight.numel() - int(weight.detach().count_nonzero())
@@ -149,7 +156,7 @@ class QuantLayer(Wrapper, Caching):
     @property
     def rotation(self) -> BlockRotation | None:
         """A copy of the module through which the layer's input has passed, ahead of any `input_factors`."""
-        return getattr(self, "input_rotation", None)
+        return child_dict(self).get("input_rotation")
 
     def float_rows(self, row_gains: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The weight matrix and bias before any rounding. `row_gains` go into the matrix in place of the norm's."""
@@ -157,10 +164,13 @@ class QuantLayer(Wrapper, Caching):
         rows = self._without_pruned(rows)
         if self.rotation:
             rows, bias = self.rotation.absorbed(self.geometry, rows, bias)
-        return self._equalized(rows), (bias + self.output_shift) / self.output_factors
+        if self.is_shifted:
+            bias = bias + self.output_shift
+        return self._equalized(rows), bias / self.output_factors
 
     def _equalized(self, rows: Tensor) -> Tensor:
-        return self.geometry.scale_inputs(rows, self.input_factors).div_(self.output_factors[:, None])
+        rows, factors = self.geometry.scale_inputs(rows, self.input_factors), self.output_factors.unsqueeze(1)
+        return rows / factors if rows.requires_grad else rows.div_(factors)  # Autograd copies a view to write to it.
 
     def keep_zeros(self) -> None:
         """From now on, the weights that are zero stay zero. A layer of zeros alone is not pruned, but untrained."""
@@ -276,11 +286,11 @@ class QuantLayer(Wrapper, Caching):
         if source is None or not source.enabled or not self.precision.is_integer:
             codes, scales = self._rounded(rows, drift)
             return Integers(codes, scales, bias, None)
-        input_scale = source.scale_and_zero_point()[0].detach()
+        input_scale = _scale_of(source)
         smallest_scales = bias.detach().abs() / (input_scale * _LARGEST_BIAS)
         codes, scales = self._rounded(rows, drift, smallest_scales)
         if sink is not None and sink.enabled and self.weight_quantizer.scheme.takes_any_scale:
-            output_scale = sink.scale_and_zero_point()[0].detach()
+            output_scale = _scale_of(sink)
             scales = scales * _away_from_ties(scales.detach() * input_scale / output_scale)
         bias_scales = scales.detach() * input_scale
         return Integers(codes, scales, round_through(bias / bias_scales), bias_scales)

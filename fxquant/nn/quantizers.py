@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fxquant.errors import Error
 from fxquant.formats import Format, Scheme, fake_quantize, round_through
-from fxquant.formats.fake import EagerRounding
+from fxquant.formats.fake import EagerRounding, with_gradient_of
 from fxquant.formats.precision import activation_scheme
 from fxquant.graph.layers import widened
 from fxquant.graph.nodes import Leaf
@@ -145,8 +145,9 @@ def why_uncalibrated(student: nn.Module) -> str | None:
 
 def clamp_through(x: Tensor, low: float, high: float) -> Tensor:
     """Clamp, but let a value that training pushed outside find its way back."""
-    slope = 1.0 if low < high else 0.0  # A value that is pinned to one point gets no gradient.
-    return x.detach().clamp(low, high) + (x - x.detach()) * slope
+    if low >= high:  # A value that is pinned to one point gets a gradient of zero.
+        return x * 0 + high
+    return with_gradient_of(x, x.detach().clamp(low, high))
 
 
 class FixedQuantizer(ActivationQuantizer):

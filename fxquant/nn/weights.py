@@ -59,7 +59,10 @@ class WeightQuantizer(Quantizer):
     def by_column(self, values: Tensor, picked: Any = _ALL) -> Tensor:
         """Scales or zero points, made to broadcast over the weights, or over the `picked` rows of them."""
         rows, columns = self.corrections.shape
-        return self.scheme.by_column(values.expand_as(self.base_steps).reshape(rows, -1)[picked], columns)
+        if values.shape != self.base_steps.shape:
+            values = values.expand_as(self.base_steps)
+        values = values.reshape(rows, -1)
+        return self.scheme.by_column(values if picked is _ALL else values[picked], columns)
 
     @property
     def zero_points(self) -> Tensor:
@@ -140,10 +143,12 @@ class _Codes(torch.autograd.Function):
         return codes
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         exact, scales, low, high = ctx.saved_tensors
         for_rows = gradient / scales
-        inside = exact.clamp(low - 0.5, high + 0.5)
+        if not ctx.needs_input_grad[1]:
+            return for_rows, None, None, None
+        inside = exact.clamp(min=low - 0.5).clamp_(max=high + 0.5)  # Only a clamp to one tensor is vectorized.
         inside.mul_(inside == exact)  # A clipped code does not move with its scale.
         for_scales = -inside.mul_(for_rows).sum_to_size(scales.shape)
         return for_rows, for_scales, None, None
