@@ -183,11 +183,11 @@ def test_what_the_htp_cannot_compute_is_named_before_calibration(step, shape):
 FAULTY_LOADER = """
 import os, runpy, sys
 
-def load(path, optimizes):
+def load(path, *options):
     if b"Tanh" in open(path, "rb").read():
         print("no kernel for this", file=sys.stderr, flush=True)
         os.kill(os.getpid(), 11)
-    return runpy.run_path({path!r})["load"](path, optimizes)
+    return runpy.run_path({path!r})["load"](path, *options)
 """
 
 
