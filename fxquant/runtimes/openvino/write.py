@@ -87,7 +87,7 @@ class OpenVINO(OnnxReader):
         return isolation.on_tensors(isolation.start(run.load, path))
 
     def load_with_threads(self, path: Path, threads: int) -> Run:
-        return isolation.on_tensors(isolation.start(run.load, path, threads))
+        return isolation.on_tensors(isolation.start(run.load_to_time, path, threads))
 
     def check(self, draft: Draft) -> str | None:
         if holds_microscaling_types(ir.load(draft.path, "protobuf").graph):
