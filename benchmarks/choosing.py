@@ -78,7 +78,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as temporary:
             folder = Path(options.keep or temporary, name)
             started = time.process_time()
-            rows = fq.compare_targets(model, example, data, folder, targets=options.targets)
+            min_snr_db = None if name == "yolo" else "auto"  # Random weights magnify noise, and would be repaired.
+            rows = fq.compare_targets(model, example, data, folder, targets=options.targets, min_snr_db=min_snr_db)
             print(f"{name}, in {time.process_time() - started:.0f} CPU seconds", rows, sep="\n", flush=True)
             files = {row.target: (row.target, row.path) for row in rows}
             if name != "yolo" and not options.no_rival:

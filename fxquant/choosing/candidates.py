@@ -32,3 +32,8 @@ def why_not_timed(runtime: Runtime) -> str | None:
     if not runtime.is_installed:
         return f"{runtime.name} is not installed: {runtime.install_command}"
     return None
+
+
+def takes_channels_last(runtime: Runtime | None) -> bool:
+    """Whether its files hold images in another layout than torch's, which `load` hides."""
+    return getattr(runtime, "channels_last", False)

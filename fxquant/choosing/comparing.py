@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxquant.accuracy.file_judge import verdict_of
+from fxquant.accuracy.file_judge import Verdict, verdict_of
 from fxquant.accuracy.judge import Judgement
 from fxquant.accuracy.result import least_db
 from fxquant.accuracy.scoring import ScoredEvaluate, check_bound
 from fxquant.choosing.baselines import times_beside_float
-from fxquant.choosing.candidates import Targets, targets_to_compare, why_not_timed
+from fxquant.choosing.candidates import Targets, takes_channels_last, targets_to_compare, why_not_timed
 from fxquant.choosing.folder import (
     bytes_of,
     file_name_of,
@@ -218,18 +218,30 @@ class _Job:
         times = times_beside_float(timers, runtimes, self.float_model, example, self.threads, _ROUNDS)
         rows = []
         for name, file in files.items():
-            snr_db, verdict = least_db(file.judgement.outputs), verdict_of(file.judgement)
-            rows.append(TargetRow(name, file.path, times.of_files[name], snr_db, bytes_of(file.path), *verdict))
+            figures = times.of_files[name], least_db(file.judgement.outputs), bytes_of(file.path)
+            rows.append(TargetRow(name, file.path, *figures, *self._verdict(file), self._input_shapes(file)))
         return TargetComparison(rows, times.of_float, left_out, self._method())
 
+    def _verdict(self, file: _File) -> Verdict:
+        verdict = verdict_of(file.judgement)
+        if verdict.grade == "good" and not self.scorer.is_held_out:
+            return Verdict("none", "it was scored on samples that it was fitted to, which flatters it. Give more data")
+        return verdict
+
+    def _input_shapes(self, file: _File) -> tuple[tuple[int, ...], ...]:
+        tensors = tensors_in(self.interface.example)
+        if takes_channels_last(file.runtime):
+            tensors = [x.movedim(1, -1) if x.dim() == 4 else x for x in tensors]
+        return tuple(tuple(x.shape) for x in tensors)
+
     def _method(self) -> str:
-        shapes = ", ".join(str(list(x.shape)) for x in tensors_in(self.interface.example))
         threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
         samples = "1 sample" if self.scorer.samples == 1 else f"{self.scorer.samples} samples"
         relation = "not quantized on" if self.scorer.is_held_out else "quantized on"
+        text = f"Timed with {threads}; scored on {samples} that the files were {relation}"
         if not self.export_options["free_batch"] and not self.export_options["free_dims"]:
-            shapes += ", which is all that the files take,"
-        return f"Timed on {shapes} with {threads}; scored on {samples} that the files were {relation}"
+            text += ". Each file takes only the shape shown"
+        return text
 
 
 class _Warnings:

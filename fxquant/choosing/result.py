@@ -26,6 +26,8 @@ class TargetRow:
     """`"good"`, `"poor"` or `"ruined"`, by the limits that `quantize` uses, or `"none"` if nothing could be judged."""
     reason: str = ""
     """Why the verdict is not good."""
+    input_shapes: tuple[tuple[int, ...], ...] = ()
+    """The example's shapes as the file takes them, which may be with the channels last."""
 
 
 class TargetComparison(list[TargetRow]):
@@ -47,12 +49,13 @@ class TargetComparison(list[TargetRow]):
 
     @property
     def best(self) -> TargetRow | None:
-        """The fastest good file, or else the most accurate one. None if all are ruined."""
-        for row in self:
-            if row.verdict == "good":
-                return row
-        usable = [row for row in self if row.verdict != "ruined"]
-        return max(usable, key=lambda row: -math.inf if math.isnan(row.snr_db) else row.snr_db, default=None)
+        """The fastest good file, or else the fastest without a verdict, or the most accurate. It is never ruined."""
+        for verdict in ("good", "none"):
+            for row in self:
+                if row.verdict == verdict:
+                    return row
+        poor = [row for row in self if row.verdict == "poor"]
+        return max(poor, key=lambda row: -math.inf if math.isnan(row.snr_db) else row.snr_db, default=None)
 
     def __str__(self) -> str:
         notes = [self.method]
@@ -68,12 +71,13 @@ class TargetComparison(list[TargetRow]):
         for row in self:
             time = [in_three_digits(row.milliseconds), f"{row.milliseconds / fastest_float:.2f}"]
             snr_db = "" if math.isnan(row.snr_db) else f"{row.snr_db:.1f}"
-            lines.append([row.target, *time, snr_db, row.verdict, in_three_digits(row.bytes / 1e6), str(row.path)])
+            file = [in_three_digits(row.bytes / 1e6), " ".join(str(list(each)) for each in row.input_shapes), row.path]
+            lines.append([row.target, *time, snr_db, row.verdict, *file])
         for runtime, milliseconds in sorted(self.float_milliseconds.items(), key=lambda item: item[1]):
             time = [in_three_digits(milliseconds), f"{milliseconds / fastest_float:.2f}"]
-            lines.append([f"float, in {runtime}", *time, "", "", "", ""])
-        headers = ["target", "ms", "of float", "SNR (dB)", "verdict", "MB", "file"]
-        alignment = ["left", "right", "right", "right", "left", "right", "left"]
+            lines.append([f"float, in {runtime}", *time, "", "", "", "", ""])
+        headers = ["target", "ms", "of float", "SNR (dB)", "verdict", "MB", "input", "file"]
+        alignment = ["left", "right", "right", "right", "left", "right", "left", "left"]
         return tabulate(lines, headers, disable_numparse=True, colalign=alignment)
 
     def _conclusion(self) -> str:
@@ -82,6 +86,8 @@ class TargetComparison(list[TargetRow]):
             return "No file is fit for use: all are ruined"
         if best.verdict == "good":
             text = f"Best: {best.path}, the fastest good file"
+        elif best.verdict == "none":
+            text = f"No file is known to be good. The fastest that may be is {best.path}"
         else:
             text = f"No file is good. The most accurate is {best.path}"
         runtime, milliseconds = min(self.float_milliseconds.items(), key=lambda item: item[1])

@@ -8,10 +8,15 @@ from fxquant.choosing.folder import writable_folder
 from fxquant.cli.subjects import example_from, print_preparation, samples_of, subject_of
 from fxquant.errors import ConfigError
 from fxquant.graph.devices import own_device
+from fxquant.targets import TARGETS
 
 
 def choose(options: argparse.Namespace) -> None:
     """Quantize for each runtime that is installed, then time and score each file on this machine."""
+    for name in options.targets or ():
+        if name.strip().lower() not in TARGETS:
+            usual = ", ".join(target.name for target in targets_to_compare(None))
+            raise ConfigError(f"unknown target {name!r}: choose among {usual}")
     targets = targets_to_compare(options.targets)
     device = str(own_device(options.device))
     with writable_folder(options.output):  # The folder is tried before a model is loaded.
@@ -36,4 +41,4 @@ def choose(options: argparse.Namespace) -> None:
             **subject.onnx_options,
         )
     print(comparison)
-    print_preparation(subject, example)
+    print_preparation(subject, example, [row.path for row in comparison])

@@ -70,7 +70,7 @@ def quantize(options: argparse.Namespace) -> None:
     print(f"quantized {how}; wrote", ", ".join([*written, *map(str, options.report)]))
     for line in time_lines(options.output, target, subject, example):
         print(line)
-    print_preparation(subject, example)
+    print_preparation(subject, example, options.output)
 
 
 def _require_writable(paths: Sequence[Path]) -> None:

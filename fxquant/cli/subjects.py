@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import nn
 
+from fxquant.choosing.candidates import takes_channels_last
 from fxquant.cli import hugging_face
 from fxquant.cli.embedders import Modules
 from fxquant.cli.files import kind_of, kinds
@@ -98,9 +99,15 @@ def example_from(sample: Any, subject: Subject, device: str) -> Any:
     return map_tensors(lambda x: x.to(device), sample)
 
 
-def print_preparation(subject: Subject, example: Any) -> None:
-    if subject.preparation:
-        print(f"inputs are float32 {list(example.shape[1:])}, prepared by:", *subject.preparation.split())
+def print_preparation(subject: Subject, example: Any, paths: Sequence[Path]) -> None:
+    """`paths` are the files that were written."""
+    if not subject.preparation:
+        return
+    shapes = f"{list(example.shape[1:])}"
+    for path in paths:
+        if example.dim() == 4 and takes_channels_last(getattr(kind_of(path), "runtime", None)):
+            shapes += f", but channels last for {path}, as {list(example[0].movedim(0, -1).shape)}"
+    print(f"inputs are float32 {shapes}, prepared by:", *subject.preparation.split())
 
 
 def _with_spare(count: int, spare: float) -> int:

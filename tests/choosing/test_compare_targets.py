@@ -145,6 +145,13 @@ def test_a_warning_names_its_targets(tmp_path):
     assert len(caught) == 1 and caught[0].filename == __file__
 
 
+def test_a_file_is_not_called_good_on_the_one_sample_that_it_was_fitted_to(tmp_path):
+    runtime = InMemory()
+    runtime.channels_last = True
+    rows = fq.compare_targets(net(), X[:1], X[:1], tmp_path, targets=target("own", runtime))
+    assert rows.best.verdict == "none" and "Give more data" in str(rows) and rows.best.input_shapes == ((1, 6, 6, 3),)
+
+
 def test_samples_of_other_sizes_are_passed_over(tmp_path):
     own = target("own")
     fq.compare_targets(net(), X[:1], [X[:32], X[32:, :, :5]], tmp_path, targets=own)
