@@ -165,7 +165,10 @@ class Moments:
             y = widened(y.index_select(0, picked.to(y.device))).transpose(0, 1)
         self.count += len(picked)
         if groups > 1:
-            for start in range(0, len(picked), step := math.ceil(_VALUES_PER_PIECE / groups / found.shape[2])):
+            # Each piece passes over all the covariances, so it must not be smaller than they are.
+            width = found.shape[2]
+            step = max(math.ceil(_VALUES_PER_PIECE / groups / width), min(width, _PATCHES_PER_PRODUCT))
+            for start in range(0, len(picked), step):
                 piece = slice(start, start + step)
                 self._sum(found[:, piece].contiguous(), None if y is None else y[:, piece].contiguous())
             return
