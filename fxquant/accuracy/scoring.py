@@ -138,7 +138,7 @@ def ruined_score(evaluate: Evaluate, student: nn.Module, ranks: Ranks) -> float:
         of_quantizers = {x for quantizer in quantizers_in(copy) for x in quantizer.parameters()}
         for x in copy.parameters():
             if x.dim() > 1 and x.is_floating_point() and x not in of_quantizers:
-                x *= 2 * torch.randint_like(x, 2, dtype=torch.int8) - 1
+                x.mul_(2 * torch.randint_like(x, 2, dtype=torch.int8) - 1)
         return evaluate(copy)
 
     return score_or_nan(of_ruined, student, ranks)

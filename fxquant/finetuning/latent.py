@@ -18,6 +18,7 @@ from fxquant.graph.ops import all_ops
 from fxquant.nn import ActivationQuantizer, QuantLayer, WeightQuantizer
 
 _NEAR_THE_EDGE = 0.45  # A latent weight starts at most so many steps from its code.
+_MARGIN = 0.1  # In steps beyond the ends of the grid. What a weight learns out there is lost when it is fixed.
 _RANGE_IN_DEVIATIONS = 6  # An activation's range spans about so many standard deviations.
 _LEAST_DEVIATION = 1e-12
 _EPSILON = 1e-5
@@ -59,8 +60,8 @@ class LatentLayer(nn.Module):
         self.lowest, self.highest = self.grid.lowest - self.zero_points, self.grid.highest - self.zero_points
         self.momentum = 0.1
         self.training = False
-        self.hardness = 1.0
-        """How much of its rounding error each weight gets."""
+        self.is_rounded = True
+        """Whether it computes with the codes. Otherwise it takes the latent weights as they are."""
         self.is_settled = False
         """Whether the codes are final, and the bias is rounded as in a file."""
         self.is_channels_last = False
@@ -98,10 +99,7 @@ class LatentLayer(nn.Module):
     def forward(
         self, x: Tensor, source: ActivationQuantizer | None = None, sink: ActivationQuantizer | None = None
     ) -> Tensor:
-        codes = self.codes()
-        if not self.is_settled:  # The gradient passes straight through.
-            latent = self.latent if self.pruned is None else self.latent.masked_fill(self.pruned, 0)
-            codes = latent.add(codes - latent.detach(), alpha=self.hardness)
+        codes = self.codes() if self.is_settled else self._moving_codes()
         gain = self.deviation * self.log_gain.exp()
         if self.training:
             y = self._computed(x, codes * self.unit_steps, None)
@@ -117,11 +115,11 @@ class LatentLayer(nn.Module):
     def restrain(self, pull: float) -> None:
         """Keep the latent weights near the grid, and pull each by this share of the way to its code.
 
-        A weight whose best value lies between two codes flips between them for as long as it trains, and ends on either
-        by chance. The pull makes it stay with the better. This is the dampening of Nagel et al. (2022).
+        This is the dampening of Nagel et al. (2022). It leaves less rounding error to each weight when that is fixed.
         """
-        self.latent.lerp_(self.codes(), pull)
-        self.latent.clamp_(self.lowest - self.gap / 2, self.highest + self.gap / 2)
+        if pull:
+            self.latent.lerp_(self.codes(), pull)
+        self.latent.clamp_(self.lowest - _MARGIN * self.gap, self.highest + _MARGIN * self.gap)
 
     def write_back(self, has_new_statistics: bool) -> None:
         """Make the layer compute what this form does, with master weights and a norm that agree with that."""
@@ -140,6 +138,11 @@ class LatentLayer(nn.Module):
             excess = (layer.float_rows()[1] - bias) * layer.output_factors
             norm.running_mean += (excess / norm_gain(norm)).nan_to_num(0, 0, 0)
         layer.store(Rounded(self.codes(), steps, self.zero_points, bias))
+
+    def _moving_codes(self) -> Tensor:
+        """The gradient passes straight through any rounding."""
+        latent = self.latent if self.pruned is None else self.latent.masked_fill(self.pruned, 0)
+        return latent + (self.codes() - latent.detach()) if self.is_rounded else latent
 
     def _move_master_weights(self, wanted_rows: Tensor) -> None:
         """The float rows are `A @ weight`, where A scales, reorders and perhaps rotates. Autograd knows A.

@@ -47,6 +47,8 @@ class Terms(NamedTuple):
     """How far the outputs are from the teacher's, whatever the labels say."""
     accuracy: Tensor | None = None
     """The share of the labels that the student gets right."""
+    from_labels: Tensor | None = None
+    """The cross-entropy of the labels."""
 
 
 class Objective:
@@ -106,7 +108,7 @@ class Objective:
         from_labels = F.cross_entropy(logits, labels, reduction="sum") / count
         from_teacher = from_teacher + _divergence(logits, answers)
         loss = _TEACHER_SHARE * from_teacher + (1 - _TEACHER_SHARE) * from_labels
-        return Terms(loss, from_teacher, (logits.argmax(1) == labels).sum() / count)
+        return Terms(loss, from_teacher, (logits.argmax(1) == labels).sum() / count, from_labels)
 
     def _paired(self, outputs: dict[str, Tensor], answers: dict[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
         """Each of the student's outputs with the teacher's."""

@@ -72,14 +72,19 @@ class Muon(nn.Module):
         self.register_buffer("mean", torch.zeros_like(matrix))
         self.register_buffer("row_squares", matrix.new_zeros(len(matrix), 1))
 
-    def step(self, gradient: Tensor, share: float) -> None:
+    def step(self, gradient: Tensor, share: float, is_free: Tensor | None = None) -> None:
+        """With `is_free`, only those weights move."""
+        if is_free is not None:
+            gradient = gradient * is_free
+            self.mean *= is_free  # It would decay to subnormal numbers, on which a CPU is slow.
         self.mean.lerp_(gradient, 1 - _MOMENTUM)
         update = _orthogonalized(gradient.lerp(self.mean, _MOMENTUM))
         # Each row has a grid of its own, and so should move as fast as the others.
         self.row_squares.lerp_(update.square().mean(1, keepdim=True), 1 - _ROWS_MOMENTUM)
         update = update / self.row_squares.sqrt().add_(_TINY)
         length = self.rate * share * _ADAMS_STEP * math.sqrt(update.numel())
-        self._matrix[0].addcdiv_(update, update.norm().add_(_TINY), value=-length)
+        norm = update.norm().add_(_TINY)
+        self._matrix[0].addcdiv_(update if is_free is None else update.mul_(is_free), norm, value=-length)
 
 
 def _orthogonalized(x: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.errors import ModelError, unless_out_of_memory
-from fxquant.finetuning.latent import latent_layers
+from fxquant.finetuning.fixing import in_turns
+from fxquant.finetuning.latent import LatentLayer, latent_layers
 from fxquant.finetuning.objective import Lesson, Objective
 from fxquant.finetuning.optimizers import Adam, Muon
 from fxquant.finetuning.ranges import StackedRanges
@@ -29,12 +30,9 @@ from fxquant.running.ranks import Ranks
 
 _WARM_UP = 0.03  # Of the steps. The rates then fall to zero along a line.
 _LAST_STAGE = 0.1  # In this share of the steps the codes and the statistics are final, and the rest adapts to them.
-# Over this share of the steps, the weights' rounding sets in, so that they can find their places first.
-_HARDENING = 0.6
-_DAMPENING = 0.3  # At the end, a latent weight is pulled to its code with this share of its rate.
+_DAMPENING = 0.5  # At the end of its layer's turn, a latent weight is pulled to its code with this share of its rate.
 _LEAST_PULL = 0.05  # The pull outlasts the rate by this share of its peak.
 _LEAST_SAMPLES = 4  # A smaller batch has no statistics of its own.
-_FINE_BITS = 8  # So fine a grid needs no hardening, and a code that oscillates on it does no harm.
 # If their own statistics raise the loss by a larger share, the batches are too small, or sorted.
 _TOLERATED_RISE = 0.25
 
@@ -66,7 +64,8 @@ class Training:
         if not by_tensor:
             raise ModelError("all of the student is frozen; call requires_grad_(True) on what should train")
         self.adam = Adam(by_tensor)
-        self.muons = [Muon(each.latent, rates.of_weights(each.layer) * size_of(each.latent)) for each in self.latents]
+        self.muons = {x: Muon(x.latent, rates.of_weights(x.layer) * size_of(x.latent)) for x in self.latents}
+        self.fixings = in_turns(self.latents, self.last_stage)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -106,27 +105,23 @@ class Training:
 
     def step(self, lesson: Lesson, number: int) -> Tensor:
         """`number` counts from 1. The result is this rank's loss."""
+        moving = [] if self.is_settled else [each for each in self.latents if not self._is_fixed(each, number)]
         for each in self.latents:
-            if each.grid.bits < _FINE_BITS:
-                each.hardness = min(number / (_HARDENING * self.steps), 1)
+            each.is_rounded = each not in self.fixings
+            each.latent.requires_grad = each in moving  # The backward pass is shorter without the others.
         loss = self._loss(lesson)
-        moving = [] if self.is_settled else self.latents
         gradients = self._gradients(loss, [*self.adam.tensors, *(each.latent for each in moving)])
         share = min(number / (_WARM_UP * self.steps), 1) * (1 - (number - 1) / self.steps)
-        pull = _DAMPENING * (number / self.last_stage) ** 2 * (share + _LEAST_PULL)
         with torch.no_grad():
             self.adam.step([gradients[x] for x in self.adam.tensors], share, number)
-            for each, muon in zip(moving, self.muons, strict=False):
-                muon.step(gradients[each.latent], share)
-                each.restrain(min(pull * muon.rate / each.gap, 1) if each.grid.bits < _FINE_BITS else 0)
+            for each in moving:
+                self._move_weights(each, gradients[each.latent], share, number)
         return loss.detach()
 
     @torch.no_grad()
     def measure_statistics(self, calls: Iterable[Call]) -> None:
         """A running mean belongs to the codes of earlier steps, so it is measured again with the final codes."""
         self.ranges.refresh()
-        for each in self.latents:
-            each.hardness = 1.0
         with ExitStack() as stack:
             for norm in self.norms:
                 stack.callback(setattr, norm, "momentum", norm.momentum)
@@ -156,12 +151,26 @@ class Training:
 
     def tensors(self) -> dict[str, Tensor]:
         """All that a step changes. They are not copies, so a checkpoint can be read into them."""
-        own = nn.ModuleList([*self.latents, self.adam, *self.muons])
+        own = nn.ModuleList([*self.latents, self.adam, *self.muons.values(), *self.fixings.values()])
         kept = {x for each in self.latents for x in (each.layer.layer.weight, each.layer.weight_quantizer.corrections)}
         found: dict[str, Tensor] = {}
         for prefix, module in (("student", self.student), ("training", own)):
             found |= dict((*module.named_parameters(prefix), *module.named_buffers(prefix)))
         return {name: x.detach() for name, x in found.items() if x not in kept}
+
+    def _is_fixed(self, form: LatentLayer, number: int) -> bool:
+        return form in self.fixings and number > self.fixings[form].end
+
+    def _move_weights(self, form: LatentLayer, gradient: Tensor, share: float, number: int) -> None:
+        muon, fixing = self.muons[form], self.fixings.get(form)
+        if fixing is None:
+            muon.step(gradient, share)
+            form.restrain(0)
+            return
+        muon.step(gradient, share, fixing.is_free)
+        pull = _DAMPENING * fixing.progress(number) ** 2 * (share + _LEAST_PULL)
+        form.restrain(min(pull * muon.rate / form.gap, 1))
+        fixing.after_step(number)
 
     def _loss(self, lesson: Lesson) -> Tensor:
         is_live = self.is_live and not self.is_settled and self._has_statistics(lesson.call)

@@ -65,18 +65,20 @@ def by_held_out(
     if not rows:
         return Verdict(False, "no held-out sample was left to judge by")
     columns = ([row for row in column if row] for column in zip(*rows, strict=True))
-    loss, from_teacher, accuracy = (Change.of(column) if column else None for column in columns)
+    loss, from_teacher, accuracy, from_labels = (Change.of(column) if column else None for column in columns)
     assert loss is not None
     count = sum(row[0][0] for row in rows)
 
     figures = f"on {count:,} held-out samples, the loss went from {loss.before:.4g} to {loss.after:.4g}"
     is_better = loss.rise < -_LEAST_FALL * loss.error
-    if accuracy and from_teacher:
+    if accuracy and from_teacher and from_labels:
         figures += f" and the accuracy from {accuracy.before:.1%} to {accuracy.after:.1%}"
         is_better &= accuracy.rise >= -accuracy.error
         if count >= _ENOUGH_FOR_ACCURACY:
             # A student that starts near the model must move away from it to gain accuracy, which can raise the loss.
-            is_better |= accuracy.rise > accuracy.error and math.isfinite(loss.after)
+            # The cross-entropy shows such a gain on far fewer samples than the accuracy does.
+            fits_labels_better = from_labels.rise < -from_labels.error and accuracy.rise >= 0
+            is_better |= (fits_labels_better or accuracy.rise > accuracy.error) and math.isfinite(loss.after)
         elif is_better and from_teacher.rise > from_teacher.error and accuracy.rise <= accuracy.error:
             # A few labels can lower the loss just by making the student surer of itself. The model is a steadier guide.
             is_better = False

@@ -115,6 +115,24 @@ def test_the_student_computes_what_was_trained(precision):
     assert F.mse_loss(student(x), in_training) < 0.1 * F.mse_loss(start, in_training)
 
 
+@pytest.mark.parametrize("steps", [1, 12])
+def test_weights_are_fixed_on_their_grid_by_turns_and_stay_there(steps):
+    model, student, x, y = task()
+    student = clone(student)
+    objective = Objective(model, student, Reader(model, student), None)
+    training = Training(student, objective, steps, 10_000, Ranks())
+    small, middle, large = (training.fixings[each] for each in training.latents)
+    assert small.end <= middle.end <= large.end == training.last_stage and (steps == 1 or small.end < large.end)
+    with training.running():
+        for number, batch in enumerate(in_batches(x, y)[: training.last_stage], 1):
+            before = {each: (each.latent.clone(), ~turn.is_free) for each, turn in training.fixings.items()}
+            training.step(objective.lesson(batch), number)
+            for each, (latent, was_fixed) in before.items():
+                assert torch.equal(each.latent[was_fixed], latent[was_fixed])
+                assert training.fixings[each].is_free.sum(1).unique().numel() == 1
+                assert torch.equal(each.latent, each.codes()) == (number >= training.fixings[each].end)
+
+
 def test_the_master_weights_of_a_rotated_layer_follow_its_codes():
     model = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32), nn.Linear(32, 4)).eval()
     x = torch.randn(64, 32) * torch.logspace(-1, 1, 32)
@@ -186,15 +204,20 @@ def test_a_worse_student_is_not_returned():
         assert ("return its negative" in str(caught[-1].message)) == ("evaluate" in options)
 
 
-@pytest.mark.parametrize(("right_before", "is_kept"), [(70, True), (100, False)])
-def test_many_labels_can_keep_a_student_that_moved_away_from_the_model(right_before, is_kept):
+@pytest.mark.parametrize(
+    ("right_before", "right_after", "chunks", "is_kept"),
+    [(70, 100, 10, True), (100, 100, 10, True), (100, 100, 9, False), (100, 99, 10, False), (70, 70, 10, False)],
+)
+def test_many_labels_can_keep_a_student_that_moved_away_from_the_model(right_before, right_after, chunks, is_kept):
+    def logits(right, margin):
+        return torch.where(torch.arange(100)[:, None] < right, 1, -1) * torch.tensor([margin, -margin])
+
     labels = torch.zeros(100, dtype=torch.long)
-    answers = torch.where(torch.arange(100)[:, None] < right_before, 1, -1) * torch.tensor([0.1, -0.1])
     model, student, *_ = task()
-    objective = Objective(always(answers), student, Reader(model, student), None)
-    chunks = [Chunk((torch.zeros(100, 2, 4, 4), labels), 100)] * 10
-    sure = always(torch.tensor([9.0, -9.0]).expand(100, 2))
-    assert by_held_out(objective.teacher, sure, chunks, objective, Ranks()).is_better == is_kept
+    objective = Objective(always(logits(right_before, 0.1)), student, Reader(model, student), None)
+    held_out = [Chunk((torch.zeros(100, 2, 4, 4), labels), 100)] * chunks
+    sure = always(logits(right_after, 9.0))
+    assert by_held_out(objective.teacher, sure, held_out, objective, Ranks()).is_better == is_kept
 
 
 def test_batches_of_one_class_each_leave_the_statistics_frozen():
@@ -247,7 +270,7 @@ def test_a_model_that_refuses_channels_last_and_ends_in_a_softmax_trains():
     model, _, x, y = task()
     net = Net(lambda self, x: self.head(self.body(x).view(len(x), -1)).softmax(1), body=model[:6], head=model[7])
     student = coarse(net, x)
-    trained = fq.finetune(net, student, in_batches(x, y), 20, evaluate=any_result)
+    trained = fq.finetune(net, student, in_batches(x, y), 30, evaluate=any_result)
     assert F.nll_loss(trained(x).log(), y) < 0.9 * F.nll_loss(student(x).log(), y)
 
 
@@ -408,9 +431,10 @@ def test_param_groups_hold_each_parameter_once_and_train_a_student():
 def as_one_rank(folder):
     ranks = Ranks.of_all_ranks()
     _, _, x, y = task()
+    x, y = torch.cat([x, 0.99 * x, 1.01 * x]), y.repeat(3)  # No rank gets through all of these.
     results = {}
     for name, source in SOURCES.items():
-        student, *seen = samples_seen(source(x, y, torch.arange(len(x))))
+        student, *seen = samples_seen(source(x, y, torch.arange(len(x))), 50)
         results[name] = student.state_dict(), *seen, is_same(student, task()[1])
     torch.save(results, folder / f"{ranks.rank}.pt")
 
