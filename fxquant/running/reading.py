@@ -15,7 +15,7 @@ from fxquant.graph.trees import fingerprint, tensors_in
 from fxquant.nn import quantizers_off
 from fxquant.nn.quantizers import mixes_samples
 from fxquant.running.cache import SpillList
-from fxquant.running.holding_out import choose_held_out, extents
+from fxquant.running.holding_out import choose_held_out, extents, with_rare_features
 from fxquant.running.long_rows import LongRows
 from fxquant.running.ranks import Ranks
 from fxquant.running.regrouping import FastestLayout, recut, set_aside
@@ -107,7 +107,10 @@ def read(source: Source, model: Captured, options: ReadOptions) -> GraphBatches:
     cutting_axes = None if keeps_batches else axes
 
     own_extents = [extent for call in given for extent in extents(call, cutting_axes)]
-    held_out_samples = set() if options.only_judges else choose_held_out(own_extents, holders)
+    held_out_samples: set[int] = set()
+    if not options.only_judges:
+        spared = with_rare_features(given, cutting_axes) if cutting_axes else ()
+        held_out_samples = choose_held_out(own_extents, holders, spared)
     samples = int(holders.total(len(own_extents)))
     longest = max((values for values, _ in own_extents), default=0)
     size = _batch_size(model, example, cutting_axes, longest, samples, ranks) if cutting_axes else 1

@@ -110,6 +110,17 @@ def test_a_rare_outlier_in_sorted_data_is_served(small_batches):
     assert snr(model, student, x[37:38]) > 30 and snr(model, student, x[-8:]) > 25
 
 
+@pytest.mark.parametrize("tokens", [(), (3,)])
+def test_the_only_sample_with_a_feature_is_not_held_out(tokens):
+    x = torch.randn(128, *tokens, 64)
+    x[..., 4:] = 0
+    for feature in range(4, 64):
+        x[2 * feature, ..., feature] = 1
+    graph, data = fq.capture(nn.Linear(64, 2), x[:2]), Batches(x.split(10))
+    held_out = torch.cat([data.calls(graph)[index].args[0] for index in data.held_out(graph)])
+    assert len(held_out) >= 8 and not held_out[..., 4:].any()
+
+
 @pytest.fixture
 def kernel_calls(monkeypatch):
     """Tiny layers then run on integer kernels, as large layers do."""
