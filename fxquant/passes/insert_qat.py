@@ -69,7 +69,8 @@ class InsertQAT(Pass, tends_shapes=True):
             is_too_wide = override is not None and override.weights.bits > 8
             each.ask(None if is_too_wide else chosen.get(each.name, self.precision))
         precisions: dict[str, Precision | None] = {op.name: self.precision for op in layers}
-        precisions.update({op.name: self.precision.at_least(8) for op in end_layers(model, lambda op: op.is_layer)})
+        at_ends = _for_end_layers(self.precision)
+        precisions.update({op.name: at_ends for op in end_layers(model, lambda op: op.is_layer)})
         precisions.update(chosen)
         is_default = self.precision.is_named and self.precision == Precision.of("w8a8")
         keeps_zeros = any(is_pruned(op.module.weight) for op in layers if op.module is not None)
@@ -171,3 +172,10 @@ def _outermost_layers(
         if is_behind or is_layer(op):
             behind_a_layer.add(op.node)
     return outermost
+
+
+def _for_end_layers(precision: Precision) -> Precision:
+    """At least 8 bits. Beside FP4 that would be MXFP8, whose three fraction bits are too few for logits."""
+    if precision.is_narrow and precision.has_one_block_format:
+        return Precision(precision.weights, None).at_least(8)
+    return precision.at_least(8)
