@@ -236,6 +236,7 @@ def test_logits_that_nothing_names_keep_their_order():
 
 
 def test_a_threshold_on_a_small_difference_is_refused_where_nothing_is_wider():
+    torch.manual_seed(1)  # With some seeds the answer is nearly always the same, which only warns.
     model, x = crowded(lambda y: y), torch.randn(512, 8)
     wrapped = Net(lambda self, x: (y := self.inner(x))[:, 0] > y[:, 1], inner=model)
     with pytest.raises(fq.AccuracyError, match="of the decisions in `output` differ"):
