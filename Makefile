@@ -6,7 +6,7 @@ LOW := w4a8 w4a8-thorough w4a8-mixed w4a4 w4a4-thorough w4a4-mixed w2a4-thorough
 # On small CNNs, page faults otherwise take half of torch's time.
 export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
 
-.PHONY: demo test test-slow test-oldest test-arm test-beside-gpu lint docs zoo bench bench-8bit bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-brevitas
+.PHONY: demo test test-slow test-oldest test-arm test-beside-gpu lint docs zoo bench bench-8bit bench-speed bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-brevitas
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py $(if $(IMAGES),--images "$$IMAGES")
@@ -53,10 +53,15 @@ docs: .venv/.dev
 zoo: .venv/.dev
 	$(BIN)/python -m benchmarks.zoo $(if $(ZOO),--zoo "$(ZOO)") $(ARGS)
 
-bench: bench-8bit bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-brevitas
+bench: bench-8bit bench-speed bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-brevitas
 
 bench-8bit: .venv/.bench
 	$(BIN)/python -m benchmarks.accuracy --images "$$IMAGES" $(ARGS)
+
+bench-speed: .venv/.bench
+	$(BIN)/python -m benchmarks.making --images "$$IMAGES"
+	$(BIN)/python -m benchmarks.choosing --images "$$IMAGES"
+	$(BIN)/python -m benchmarks.calls
 
 bench-low: .venv/.bench
 	$(BIN)/python -m benchmarks.accuracy --images "$$IMAGES" --models resnet18.a1_in1k mobilenetv2_100.ra_in1k \
