@@ -80,10 +80,7 @@ class Rounder:
     def quickly(self, wanted: Tensor, scales: Tensor, zero_points: Tensor) -> Codes:
         """Round with error feedback, and on a coarse grid improve the result by coordinate descent."""
         found = self.with_feedback(wanted, scales, zero_points)
-        if self.grid.bits > _MOST_BITS_FOR_DESCENT:
-            return found
-        # Unless the scales have moved, a second sweep finds hardly any code to move.
-        return self._descend(found, wanted, sweeps=_DESCENT_SWEEPS if self.tunes_scales else 1)
+        return self._descend(found, wanted) if self.grid.bits <= _MOST_BITS_FOR_DESCENT else found
 
     def thoroughly(self, wanted: Tensor, scales: Tensor, zero_points: Tensor) -> Codes:
         """Try other scales and zero points around each row's best so far, and then anneal the codes."""
@@ -193,9 +190,7 @@ class Rounder:
             partners[second] = first
         return partners
 
-    def _descend(
-        self, start: Codes, wanted: Tensor, noises: Iterable[Tensor] = (), sweeps: int = _DESCENT_SWEEPS
-    ) -> Codes:
+    def _descend(self, start: Codes, wanted: Tensor, noises: Iterable[Tensor] = ()) -> Codes:
         """Coordinate descent: give each code in turn its best value with all others fixed, and then refit the scales.
 
         Each of `noises` disturbs one more sweep ahead of the plain sweeps.
@@ -210,7 +205,7 @@ class Rounder:
             codes, errors = self._sweep(codes, scales, ends, pulls + noise)
             pulls.baddbmm_(self._coupling, errors)
         aims = self._coupling @ wanted if self.tunes_scales else None
-        for sweeps_left in reversed(range(sweeps)):
+        for sweeps_left in reversed(range(_DESCENT_SWEEPS)):
             codes, errors = self._sweep(codes, scales, ends, pulls)
             if sweeps_left or aims is not None:
                 pulls.baddbmm_(self._coupling, errors)

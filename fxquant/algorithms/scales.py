@@ -12,9 +12,6 @@ from fxquant.formats.format import SMALLEST_SCALE
 
 _FINE_BITS = 7  # From this width on, a row with a free scale gains little or nothing by clipping.
 _TRIED_SHARES = 16  # Each try rounds the whole matrix once.
-# A small group on a grid of so many bits hardly ever gains by clipping much, so only the larger shares are tried.
-_SMALL_GROUP = 64
-_MILD_BITS = 4
 _WEIGHTS_AT_ONCE = 1 << 16  # So many weights and their copies stay in the CPU's cache through all the tries.
 _END_OF_DEAD_MATRIX = 1e-2  # Where all weights are zero, any scale holds them. A small scale keeps the bias exact.
 
@@ -119,10 +116,7 @@ def _shares(scheme: Scheme) -> list[float]:
     # Even a fine grid may gain by clipping if a whole tensor has outliers, or if the next power of two is half.
     if scheme.bits < _FINE_BITS or scheme.per == "tensor" or not scheme.takes_any_scale:
         smallest = min(0.1 * scheme.bits, 0.6)  # The coarser the grid, the more clipping pays.
-        shares = torch.linspace(1, smallest, _TRIED_SHARES).tolist()
-        if scheme.takes_any_scale and scheme.bits >= _MILD_BITS and 0 < (scheme.group_size or 0) <= _SMALL_GROUP:
-            return shares[: _TRIED_SHARES // 2]
-        return shares
+        return torch.linspace(1, smallest, _TRIED_SHARES).tolist()
     if scheme.bits == _FINE_BITS:
         return [1.0, 0.95, 0.9]
     return [1.0]
