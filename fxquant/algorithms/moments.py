@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxquant.algorithms.positions import picked_positions
+from fxquant.algorithms.positions import picked_positions, repeated_first_tokens
 from fxquant.errors import ConfigError
 from fxquant.graph.layers import Geometry, widened
 
@@ -114,6 +114,7 @@ class Moments:
         self._weight = weight
         self._bias = bias[:, None]
         self.count = 0
+        self.weighs_first_tokens = False
         self.pruned: Tensor | None = None
         groups, rows, width = weight.shape
         self.blocks: list[tuple[slice, Tensor]] = []
@@ -153,7 +154,9 @@ class Moments:
         groups, rows, _ = self._weight.shape
         view = windows(geometry, x)
         positions = math.prod(_positions(geometry, view))
-        picked = picked_positions(geometry, x, positions, most)
+        picked = picked_positions(positions, most)
+        if self.weighs_first_tokens:
+            picked = torch.cat([picked, repeated_first_tokens(geometry, x, len(picked))])
         found = patches(geometry, view, picked)
         if geometry.groups == 1:
             is_usual = are_usual(geometry, found[0])

@@ -10,11 +10,10 @@ from fxquant.graph.layers import Geometry
 _SHARE_OF_FIRST_TOKENS = 0.125
 
 
-def picked_positions(geometry: Geometry, x: Tensor, positions: int, most: int) -> Tensor:
-    """One of the `positions` of `x` from each of `most` stretches, or all. First tokens come again and again."""
+def picked_positions(positions: int, most: int) -> Tensor:
+    """One of the `positions` from each of `most` stretches, or all."""
     count = min(positions, most)
-    picked = (torch.arange(count) * positions + torch.randint(positions - count + 1, (count,))) // count
-    return torch.cat([picked, repeated_first_tokens(geometry, x, count)])
+    return (torch.arange(count) * positions + torch.randint(positions - count + 1, (count,))) // count
 
 
 def repeated_first_tokens(geometry: Geometry, x: Tensor, count: int) -> Tensor:

@@ -143,18 +143,23 @@ class Annealing(Ridge):
 
 
 class ByScheme:
-    """The usual solver: `Ridge`, but `Gptq` for a block format.
+    """The stock solver: `usual`, which is `Ridge` or a search that begins as it does, but `Gptq` for a block format.
 
     On block formats, the regression does harm: DeiT-Tiny in NVFP4 has twice the KL divergence with it.
     """
 
     needs: Any = "covariance"
 
+    def __init__(self, usual: type[Ridge] = Ridge) -> None:
+        self._usual = usual
+
+    def solver_for(self, scheme: Scheme) -> Gptq:
+        return Gptq() if scheme.scale_format else self._usual()
+
     def __call__(
         self, weight: Tensor, bias: Tensor, moments: Any, scheme: Scheme, pair_limit: PairLimit | None
     ) -> Rounded:
-        solver = Gptq() if scheme.scale_format else Ridge()
-        return solver(weight, bias, moments, scheme, pair_limit)
+        return self.solver_for(scheme)(weight, bias, moments, scheme, pair_limit)
 
 
 SOLVERS = {"ridge": Ridge, "annealing": Annealing, "gptq": Gptq, "nearest": Nearest, "arq": Arq}
@@ -170,6 +175,12 @@ def as_solver(solver: Any) -> WeightSolver:
 def reads_errors(solver: WeightSolver) -> bool:
     """Whether it may look at the errors of earlier layers, for which the teacher must run."""
     return type(solver) is not Gptq
+
+
+def weighs_first_tokens(solver: WeightSolver, scheme: Scheme) -> bool:
+    """`Gptq` gains much by that. `Ridge` loses: SmolLM2 at w4g32 then has a fifth more KL divergence."""
+    chosen = solver.solver_for(scheme) if isinstance(solver, ByScheme) else solver
+    return not reads_errors(chosen)
 
 
 def why_invalid(result: Any, weight: Tensor, scheme: Scheme) -> str | None:

@@ -4,7 +4,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
 
-from fxquant.algorithms import Annealing, SoftCodes, WeightSolver
+from fxquant.algorithms import Annealing, SoftCodes
 from fxquant.algorithms.solvers import ByScheme
 from fxquant.distillation.descent import adam
 from fxquant.distillation.fast import fast
@@ -16,7 +16,6 @@ from fxquant.distillation.trainer import Trainer
 from fxquant.distillation.undone import untrainable_layers
 from fxquant.errors import DataError
 from fxquant.formats import Precision
-from fxquant.graph.ops import Op
 from fxquant.nn.quantizers import quantizers_in
 from fxquant.running.cache import SpillList
 
@@ -73,7 +72,7 @@ def thorough(job: Distillation) -> list[str]:
         for block in job.blocks(sweep, range(len(pool))):
             called_once = [op for op in block.ops if job.layer_calls[op.module] == 1]
             with closing(sweep.fork(block.start)) as fork:
-                job.solve(block.name, fork, called_once, training, _solver_for(called_once), LAVISH)
+                job.solve(block.name, fork, called_once, training, ByScheme(Annealing), LAVISH)
             if reason := job.train_block(block, sweep, trainer):
                 undone.append(f"`{job.name_of(block)}`: {reason}")
 
@@ -84,12 +83,6 @@ def thorough(job: Distillation) -> list[str]:
     fast(job)
     whole = f"all from `{job.layers[0].name}` to `{job.layers[-1].name}`"
     return [f"{whole}: the held-out loss is {trained_error:.4g} with training and {error_to_beat:.4g} without", *undone]
-
-
-def _solver_for(layers: list[Op]) -> WeightSolver:
-    """The search begins with a regression, which does harm on block formats."""
-    has_block_format = any(op.module.precision.weight_scheme.scale_format for op in layers)
-    return ByScheme() if has_block_format else Annealing()
 
 
 def _gains_by_long_training(precision: Precision) -> bool:

@@ -3,17 +3,16 @@ import torch
 from torch import nn
 
 import fxquant as fq
-from fxquant.algorithms.positions import picked_positions
+from fxquant.algorithms.positions import repeated_first_tokens
 from fxquant.graph.layers import Geometry
 
 LINEAR = Geometry.of(nn.Linear(4, 4))
 
 
-@pytest.mark.parametrize("most", [40, 640, 5000])
-def test_first_tokens_are_about_an_eighth_of_those_picked(most):
-    picked = picked_positions(LINEAR, torch.zeros(5, 128, 4), 640, most)
-    firsts = picked[picked % 128 == 0]
-    assert 0.08 < len(firsts) / len(picked) < 0.2
+@pytest.mark.parametrize("count", [40, 640])
+def test_first_tokens_are_about_an_eighth_of_those_picked(count):
+    firsts = repeated_first_tokens(LINEAR, torch.zeros(5, 128, 4), count)
+    assert 0.1 < len(firsts) / count < 0.15
     assert firsts.unique().tolist() == [0, 128, 256, 384, 512]
 
 
@@ -21,7 +20,7 @@ def test_first_tokens_are_about_an_eighth_of_those_picked(most):
     ("layer", "shape"), [(nn.Linear(4, 4), (64, 4)), (nn.Linear(4, 4), (16, 4, 4)), (nn.Conv1d(32, 4, 1), (2, 32, 32))]
 )
 def test_rows_pixels_and_short_sequences_count_once(layer, shape):
-    assert picked_positions(Geometry.of(layer), torch.zeros(shape), 64, 100).tolist() == list(range(64))
+    assert repeated_first_tokens(Geometry.of(layer), torch.zeros(shape), 64).tolist() == []
 
 
 def test_a_first_token_unlike_the_others_is_solved_for():
