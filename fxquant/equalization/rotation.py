@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from fxquant.algorithms.moments import are_usual
-from fxquant.algorithms.positions import repeated_first_tokens
 from fxquant.algorithms.solvers import LEFT_BY_DISTILLATION
 from fxquant.formats import E8M0, ExponentFormat, Scheme
 from fxquant.graph.dataflow import readers
@@ -103,7 +102,6 @@ class _Site:
     def see(self, x: Tensor) -> None:
         geometry = self._geometries[0]
         tokens = widened(x).movedim(geometry.channel_axis, -1).reshape(-1, geometry.in_channels)
-        tokens = torch.cat([tokens, tokens[repeated_first_tokens(geometry, x, len(tokens))]])
         tokens = tokens[are_usual(geometry, tokens)]
         if not len(tokens):
             return
