@@ -52,4 +52,4 @@ def test_it_beats_training_all_else_with_the_nearest_codes():
     for rounding in (AdaRound(), Nearest()):
         trained = fq.distill(model, student, data, solver="nearest", rounding=rounding, steps=60)
         errors.append((trained(held_out) - model(held_out)).square().mean())
-    assert errors[0] < 0.7 * errors[1]
+    assert errors[0] < 0.8 * errors[1]

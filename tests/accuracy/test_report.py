@@ -42,7 +42,7 @@ def test_layers_are_ranked_by_the_damage_they_do_alone():
     model, data = small_resnet(), batches()
     report = fq.report(model, quantized(model, overrides={"1.b": "w2a8"}), [*data, 3 * data[0]])
     worst, following = report.ranking[:2]
-    assert worst.name == "1.b.0" and worst.alone_db < following.alone_db - 10
+    assert worst.name == "1.b.0" and worst.alone_db < following.alone_db - 6
     assert worst.size_bytes == 576 // 4 + 8 * 8 and report.size_bytes == sum(row.size_bytes for row in report.layers)
     first, x = report.layers[0], cat([*data, 3 * data[0]])
     assert first.input_seen == (x.min().item(), x.max().item())

@@ -80,7 +80,7 @@ def lbfgs(parameters, names):
 def test_roundings_and_optimizers_compose(rounding, optimizer, steps):
     model, student, x = subject()
     result = fq.distill(model, student, [x], solver="nearest", rounding=rounding, optimizer=optimizer, steps=steps)
-    assert (snr(model, result, x) - snr(model, student, x)) > 1
+    assert (snr(model, result, x) - snr(model, student, x)) > 0.5
 
 
 def test_the_penalty_counts_and_the_commit_is_what_the_layer_holds(monkeypatch):

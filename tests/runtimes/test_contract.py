@@ -112,6 +112,7 @@ def test_dynamic_shapes_are_refused_where_the_file_has_none(tmp_path):
 MAY_NAME_A_RUNTIME = ("runtimes/", "targets/__init__.py", "exporting.py", "__init__.py", "export/onnx_runtimes/")
 """Besides the list of runtimes and the public names, old file formats and AMCT's API fix these words."""
 MAY_NAME_A_RUNTIME += ("saving/format", "amct/")
+MAY_NAME_A_RUNTIME += ("cli/options.py",)  # `--help` lists the targets without torch, and test_imports.py checks it.
 
 
 def test_no_code_outside_a_runtimes_folder_names_it():
