@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fxquant.algorithms.block_scales import fit_block_scales
 from fxquant.formats import PairLimit, Scheme
+from fxquant.formats.blocks import in_blocks
 from fxquant.formats.format import SMALLEST_SCALE
 
 _FINE_BITS = 7  # From this width on, a row with a free scale gains little or nothing by clipping.
@@ -42,17 +42,10 @@ def fit_scales(
     return scheme.by_column(scales[0], width), scheme.by_column(zero_points[0], width)
 
 
-def _in_groups(values: Tensor, size: int) -> Tensor:
-    """With the last axis split into groups, of which the last is filled up with zeros."""
-    if missing := -values.shape[-1] % size:
-        values = F.pad(values, (0, missing))
-    return values.unflatten(-1, (-1, size))
-
-
 def _for_each_scale(reduce: Callable[..., Tensor], values: Tensor, scheme: Scheme) -> Tensor:
     """Reduce the values that share a scale: those of a group, of a row or of the whole tensor."""
     if size := scheme.group_size:
-        return reduce(_in_groups(values, size), -1)
+        return reduce(in_blocks(values, size), -1)
     axes = tuple(range(values.dim())) if scheme.per == "tensor" else -1
     return reduce(values, axes, keepdim=True)
 
@@ -90,7 +83,7 @@ def _errors(
     errors = torch.empty_like(scales_by_row, memory_format=torch.contiguous_format)
 
     def laid_out(x: Tensor, part: slice) -> Tensor:
-        groups = _in_groups(x.expand_as(weight)[..., part, :], size)
+        groups = in_blocks(x.expand_as(weight)[..., part, :], size)
         if pair_limit or not scheme.group_size:
             return groups
         # A group is too short for a vectorized loop, so in memory the groups lie side by side.

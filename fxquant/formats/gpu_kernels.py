@@ -220,15 +220,7 @@ def _round_panel(
 def round_with_feedback(
     aims: Tensor, weights: Tensor, links: Tensor, grids: tuple[Tensor, ...], partners: Tensor, most: float
 ) -> tuple[Tensor, Tensor]:
-    """Round one input after the other to integers, and return the codes and the errors `weights - codes * scales`.
-
-    Input j rounds `aims[:, j] + links[:, :j, j] @ errors[:, :j]`.
-
-    Args:
-        aims: `[groups, K, rows]`, as are the `weights`.
-        grids: the scales, the lowest codes and the highest codes, which broadcast over the weights.
-        partners: for each input, another whose code must add up with its own to at most `most`, or K for none.
-    """
+    """As `round_with_feedback` in `algorithms/feedback.py`, for a grid of integers."""
     groups, width, rows = aims.shape
     aims, errors = (x.clone(memory_format=torch.contiguous_format) for x in (aims, weights))
     codes, links = torch.empty_like(aims), links.contiguous()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fxquant.formats.blocks import in_blocks
+from fxquant.formats.fake import with_gradient_of
 from fxquant.graph.layers import Geometry, widened
 from fxquant.graph.nodes import Leaf
 from fxquant.nn.quantizers import DynamicQuantizer
@@ -30,7 +31,7 @@ class BlockQuantizer(DynamicQuantizer):
 
     def rounded(self, x: Tensor, round_last_axis: Callable[[Tensor], Tensor]) -> Tensor:
         rounded = round_last_axis(x.detach().movedim(self.axis, -1)).movedim(-1, self.axis)
-        return rounded + (x - x.detach()) if x.requires_grad and torch.is_grad_enabled() else rounded
+        return with_gradient_of(x, rounded)
 
 
 def hadamard(size: int) -> Tensor:
