@@ -28,6 +28,7 @@ _NEEDS = {
     "finetune": ("images", "text"),
     "length": ("text",),
     "samples": ("text",),
+    "column": ("text",),
     "white": ("images",),
 }
 
@@ -144,9 +145,10 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
 def _add_data_options(parser: argparse.ArgumentParser, *, required: bool) -> None:
     source = parser.add_mutually_exclusive_group(required=required)
     source.add_argument("--images", type=_path, help="a folder of images")
-    source.add_argument("--text", type=_path, help="a file of UTF-8 text")
+    source.add_argument("--text", type=_path, help="a UTF-8 file: plain text, .jsonl, .csv or .tsv")
     add = parser.add_argument
     add("--count", type=_positive, help=f"the most samples to use (default: {IMAGES}, and {ROWS} for a causal model)")
+    add("--column", action="append", metavar="NAME", help="of --text; twice for pairs, or for sources and targets")
     add("--length", type=_positive, help="the most tokens in a sample (default: as many as the file takes)")
     add("--samples", choices=["lines", "pairs"], help="for an encoder (default: pairs for a reranker)")
     add("--output-kind", choices=OUTPUT_KINDS, help="what the outputs mean (default: as the model shows)")
@@ -173,7 +175,7 @@ def _add_fitting_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_inspect_options(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(images=None, text=None, count=None, length=None, samples=None, white=None)
+    parser.set_defaults(images=None, text=None, count=None, length=None, samples=None, column=None, white=None)
     _add_precision_options(parser)
     _add_target_option(parser)
 
