@@ -22,6 +22,7 @@ from fxquant.running.cache import Cache
 from fxquant.running.float_runs import calls_by_graph
 from fxquant.running.gradients import noise_alone
 from fxquant.running.paired import stateless
+from fxquant.running.streams import Streams
 
 # Each batch takes several backward passes, and shares need only rank the roundings. So a little data will do.
 _BATCHES = 2
@@ -34,6 +35,8 @@ def noise_shares(student: Captured, data: Batches, outputs: Collection[str] = ()
     The shares add up to one. The result is empty if there is no noise, or no finite amount.
     `outputs` names the outputs that count; by default all do.
     """
+    if isinstance(data, Streams):  # Noise in a state reaches the other outputs only at later steps.
+        outputs = ()
     noises: dict[str, float] = defaultdict(float)
     for of_one_rank in data.ranks.gather(_noises(student, data, outputs)):
         for name, noise in of_one_rank.items():

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fxquant.accuracy.decisions import DecisionTally, Rankings, decision_row
 from fxquant.accuracy.fading import fading_db
@@ -16,12 +16,14 @@ from fxquant.accuracy.tally import Metric
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured, opaque_modules
 from fxquant.graph.state import rounding_once
+from fxquant.nn import quantizers_off
 from fxquant.running.batches import Batches, share_of
 from fxquant.running.graph_pairs import OutputPair, pairs_of_each_graph
 from fxquant.running.outputs import Outputs, stored_kind
 from fxquant.running.paired import PairedRun
 from fxquant.running.progress import progress
 from fxquant.running.reading import GraphBatches
+from fxquant.running.streams import Streams
 
 Metrics = Mapping[str, Metric]
 
@@ -46,7 +48,10 @@ def judge(
     batches = data.read_for(student)
     run = PairedRun(student, model)
     with run.restoring_state():
-        outputs, decisions = _compare(run, batches, metrics)
+        if isinstance(data, Streams) and data.judged_sequences():
+            outputs, decisions = _compare_over_sequences(run, data, metrics)
+        else:
+            outputs, decisions = _compare(run, batches, metrics)
     if any(row.snr_db < row.with_offset_db - _SMALL_OFFSET_DB for row in outputs):
         # This is measured for each student anew, since a repair changes its layers and their factors.
         fading = fading_db(student, data)
@@ -61,7 +66,7 @@ def _compare(run: PairedRun, batches: GraphBatches, metrics: Metrics | None) -> 
     if run.teacher.model is student and not graph_decides and not opaque_modules(student):
         return Judgement(_rows_of_each_graph(run, batches, metrics), [])
 
-    returned = _compare_returned(run, batches, metrics)
+    returned = _compare_returned(student, _results_of_batches(run, batches), batches, metrics)
     if returned.are_all_floats and not graph_decides:
         return Judgement(returned.as_floats, [])
 
@@ -73,6 +78,47 @@ def _compare(run: PairedRun, batches: GraphBatches, metrics: Metrics | None) -> 
     return Judgement(rows, [row for row in returned.as_decisions if row.name not in undecided])
 
 
+def _compare_over_sequences(run: PairedRun, data: Streams, metrics: Metrics | None) -> Judgement:
+    """Each side feeds on its own state, so that the student's errors add up as they will in use."""
+    student = run.student.model
+    batches = data.read_for(student)
+    returned = _compare_returned(student, _results_of_sequences(run, data), batches, metrics)
+    float_names = {row.name for row in returned.as_floats}
+    decisions = [row for row in returned.as_decisions if row.name not in float_names]
+    # If only decisions are returned, the floats before them are judged too, one step at a time.
+    return Judgement(returned.as_floats or _rows_of_each_graph(run, batches, metrics), decisions)
+
+
+class _Results(NamedTuple):
+    """What the teacher and the student returned for one call of the teacher's."""
+
+    call: Call
+    expected: dict[str, Tensor]
+    actual: dict[str, Tensor]
+    rankings: Rankings
+
+
+def _results_of_batches(run: PairedRun, batches: GraphBatches) -> Iterator[_Results]:
+    for call in _shuffled(batches):
+        with Rankings() as rankings:
+            expected = run.teacher.outputs(call)
+        yield _Results(call, expected, run.student.outputs(call), rankings)
+
+
+def _results_of_sequences(run: PairedRun, data: Streams) -> Iterator[_Results]:
+    feedback = data.feedback(run.student.model)
+    names = feedback.judged_outputs
+    for number, sequence in progress(list(data.judged_sequences().items()), "judging"):
+        with quantizers_off(run.teacher.model), Rankings() as rankings:
+            teachers = feedback.run(run.teacher.model, sequence, number)
+        students = feedback.run(run.student.model, sequence, number)
+        for index in share_of(range(len(sequence))):  # A tally takes the offset from its first steps.
+            (call, expected), (_, actual) = teachers[index], students[index]
+            yield _Results(
+                call, {name: expected[name] for name in names}, {name: actual[name] for name in names}, rankings
+            )
+
+
 class _Returned(NamedTuple):
     """What the two models return, on two readings."""
 
@@ -82,16 +128,14 @@ class _Returned(NamedTuple):
     """Whether the two sides always gave float outputs of the same names and shapes, so that nothing was decided."""
 
 
-def _compare_returned(run: PairedRun, batches: GraphBatches, metrics: Metrics | None) -> _Returned:
-    student = run.student.model
+def _compare_returned(
+    student: Captured, results: Iterator[_Results], batches: GraphBatches, metrics: Metrics | None
+) -> _Returned:
     floats = Tallies(batches.axes, batches.ranks, metrics)
     decisions: dict[str, DecisionTally] = defaultdict(DecisionTally)
     are_all_floats = True
     with rounding_once(student):
-        for call in _shuffled(batches):
-            with Rankings() as rankings:
-                expected = run.teacher.outputs(call)
-            actual = run.student.outputs(call)
+        for call, expected, actual, rankings in results:
             shared = [name for name in expected if name in actual]
             pairs = [OutputPair(name, stored_kind(student, name), actual[name], expected[name]) for name in shared]
 
