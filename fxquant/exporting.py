@@ -120,7 +120,12 @@ def export_litert(
 
 
 def export_executorch(
-    student: fx.GraphModule, example_inputs: Any, path: str | os.PathLike[str], *, verify: bool = True
+    student: fx.GraphModule,
+    example_inputs: Any,
+    path: str | os.PathLike[str],
+    *,
+    free_dims: FreeDims | None = None,
+    verify: bool = True,
 ) -> Path:
     """Write a student made with `target="executorch"` as a `.pte` file that runs on XNNPACK. Returns the path.
 
@@ -128,9 +133,10 @@ def export_executorch(
     flattened in order.
 
     Args:
+        free_dims: dynamic dimensions, each up to a bound, such as `{"x": {1: FreeDim("length", max=128)}}`.
         verify: run the file in ExecuTorch against the student before it is moved into place.
     """
-    return catalog.built_in("executorch").export(student, example_inputs, path, verify=verify)
+    return catalog.built_in("executorch").export(student, example_inputs, path, free_dims=free_dims, verify=verify)
 
 
 def export_torchscript(

@@ -163,7 +163,7 @@ class Draft:
             return whole_reason(crash)
         except Exception:
             return None
-        return "it gives a result although that is no multiple of what free_dims declares"
+        return "it gives a result although that is past the max, or no multiple of what free_dims declares"
 
     def _in_full(self, problem: str, runtime: str, sizes: Sizes) -> str:
         where = f" at {sizes}" if sizes else ""

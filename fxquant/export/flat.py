@@ -205,7 +205,9 @@ class FlatExport:
     def _program(self) -> ExportedProgram:
         # torch.export takes a size of zero or one for a constant.
         example = self.interface.resized({label: 2 for label, size in self.interface.sizes.items() if size < 2})
-        shapes = tuple(dict.fromkeys(dims, torch.export.Dim.DYNAMIC) for dims in self.interface.free)
+        dynamic = dict.fromkeys(self.interface.sizes, torch.export.Dim.DYNAMIC)
+        dynamic |= {label: torch.export.Dim.DYNAMIC(max=most) for label, most in self.interface.bounds.items()}
+        shapes = tuple({axis: dynamic[label] for axis, label in dims.items()} for dims in self.interface.free)
         try:
             return self._traced([x.contiguous() for x in tensors_in(example)], self.assumptions, (shapes,))
         except ExportError:

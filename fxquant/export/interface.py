@@ -25,14 +25,22 @@ _COMMON_STRIDE = 32
 
 @dataclass(frozen=True)
 class FreeDim:
-    """A free dimension whose size is always a multiple of a number. At any other size, the file raises an error."""
+    """A free dimension with conditions on its size.
+
+    Attributes:
+        multiple_of: the size is always a multiple of this. At any other size, the file raises an error.
+        max: the largest size. A `.pte` plans its memory for it, and raises an error past it. Other files ignore it.
+    """
 
     label: str
     multiple_of: int = 1
+    max: int | None = None
 
     def __post_init__(self) -> None:
         if type(self.multiple_of) is not int or self.multiple_of < 1:
             raise ConfigError(f"multiple_of must be a whole number above 0, not {self.multiple_of!r}")
+        if self.max is not None and (type(self.max) is not int or self.max < 2 or self.max % self.multiple_of):
+            raise ConfigError(f"max must be a whole number above 1, and a multiple of multiple_of, not {self.max!r}")
 
 
 FreeDims = Mapping[str, Mapping[int, str | FreeDim]]
@@ -49,6 +57,8 @@ class Interface:
     """For each tensor of the example, the label of each dynamic axis."""
     multiples: Sizes = field(default_factory=dict)
     """The `multiple_of` of each label for which that is above 1."""
+    bounds: Sizes = field(default_factory=dict)
+    """The `max` of each label that has one."""
     lacks_batch: bool = False
     """Whether a dynamic batch was asked for, and none was found."""
     implied: set[str] = field(default_factory=set)
@@ -91,6 +101,14 @@ class Interface:
             self.free[self.names.index(name)][axis % len(shape)] = dim.label
             if dim.multiple_of > 1:
                 self.multiples[dim.label] = dim.multiple_of
+            if dim.max is not None:
+                self._bound(dim.label, dim.max, size)
+
+    def _bound(self, label: str, most: int, size: int) -> None:
+        if size > most:
+            raise ConfigError(f"`{label}` is {size} in the example, which is more than its max of {most}")
+        if self.bounds.setdefault(label, most) != most:
+            raise ConfigError(f"`{label}` has both {self.bounds[label]} and {most} as its max; one label is one size")
 
     def _free_batch(self, student: Captured) -> None:
         axes = student.batch_axes
@@ -183,6 +201,10 @@ class Interface:
         """The size of each label in the example."""
         pairs = zip(tensors_in(self.example), self.free, strict=True)
         return {label: x.shape[axis] for x, dims in pairs for axis, label in dims.items()}
+
+    def within_bounds(self, sizes: Sizes) -> Sizes:
+        """`sizes`, with each cut down to its `max`."""
+        return {label: min(size, self.bounds.get(label, size)) for label, size in sizes.items()}
 
     def step(self, label: str) -> int:
         """The distance between two sizes that the dimension may have."""

@@ -203,7 +203,7 @@ class ExportJob:
         return trials
 
     def _usual_sizes(self) -> list[Sizes]:
-        """One other size for each dynamic axis that the user asked for."""
+        """One other size for each dynamic axis that the user asked for, and then all the bounds at once."""
         found = []
         for label, size in self.interface.sizes.items():
             step = self.interface.step(label)
@@ -211,6 +211,8 @@ class ExportJob:
                 found.append({label: step if size > step else 2 * step})
             elif label not in self.interface.implied:
                 found.append({label: max(2 * size, 3 * step)})
+        if self.interface.bounds:
+            return [*map(self.interface.within_bounds, found), dict(self.interface.bounds)]
         return found
 
     def like_the_data(self, call: Call) -> Call:

@@ -159,6 +159,8 @@ class Assumptions:
         as_traced = holds({})
 
         def is_other_side(sizes: Sizes) -> bool:
+            if sizes != self._interface.within_bounds(sizes):
+                return False
             return holds(sizes) is (not as_traced) and all(required(sizes) for required in self._required)
 
         labels = sorted({self._labels[symbol] for symbol in condition.free_symbols})
@@ -212,13 +214,14 @@ def awkward_sizes(interface: Interface) -> list[Sizes]:
             most = max(own, room, step) // step
             odd_count = generator.randrange(most // 3, most) | 1
             sizes[label] = step * odd_count
-        found.append(sizes)
+        found.append(interface.within_bounds(sizes))
     return found
 
 
 def undeclared_sizes(interface: Interface) -> list[Sizes]:
-    """For each declared multiple, a size at which the file must raise an error."""
-    return [{label: interface.sizes[label] + step // 2} for label, step in interface.multiples.items()]
+    """For each declared multiple and each bound, a size at which the file must raise an error."""
+    between = [{label: interface.sizes[label] + step // 2} for label, step in interface.multiples.items()]
+    return between + [{label: most + interface.step(label)} for label, most in interface.bounds.items()]
 
 
 def smallest_sizes(interface: Interface) -> list[Sizes]:
