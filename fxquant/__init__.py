@@ -43,11 +43,13 @@ if TYPE_CHECKING:
     from fxquant.finetuning import finetune, param_groups
     from fxquant.formats import Scheme, decode_float8, quant_max
     from fxquant.graph import Leaf, opaque_modules
+    from fxquant.graph.preprocessing import Preprocessing
     from fxquant.looking import diff, draw
     from fxquant.nn import quantizers_off
     from fxquant.patterns import refusals
     from fxquant.reporting import Report, report
     from fxquant.running.observing import observe
+    from fxquant.runtimes.metadata import read_metadata
     from fxquant.saving import load, save
     from fxquant.search import choose_precisions
     from fxquant.targets import FixedRange, Kernel, Target
@@ -71,11 +73,13 @@ _NAMES_BY_MODULE = {
     "finetuning": ("finetune", "param_groups"),
     "formats": ("Scheme", "decode_float8", "quant_max"),
     "graph": ("Leaf", "opaque_modules"),
+    "graph.preprocessing": ("Preprocessing",),
     "looking": ("diff", "draw"),
     "nn": ("quantizers_off",),
     "patterns": ("refusals",),
     "reporting": ("Report", "report"),
     "running.observing": ("observe",),
+    "runtimes.metadata": ("read_metadata",),
     "saving": ("load", "save"),
     "search": ("choose_precisions",),
     "targets": ("FixedRange", "Kernel", "Target"),
@@ -99,6 +103,7 @@ __all__ = [
     "Leaf",
     "ModelError",
     "PassError",
+    "Preprocessing",
     "QuantMaxError",
     "Report",
     "Runtime",
@@ -137,6 +142,7 @@ __all__ = [
     "quant_max",
     "quantize",
     "quantizers_off",
+    "read_metadata",
     "recipe",
     "refusals",
     "report",

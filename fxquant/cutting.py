@@ -51,10 +51,12 @@ def cut(model: nn.Module, example_inputs: Any, *, last: str | Sequence[str], fir
         editor = Editor(graph)
         outputs = {name: results[name] if name in results else _outputs_of(editor, name) for name in ends}
         graph.graph.output_node().args = (outputs,)
+        info = info_of(graph)
+        info.labels = info.yolo = None  # They speak of the model's outputs.
         if start:
             inputs = _inputs_of(graph, start)
             example = Call(tuple(_values_of(graph, example, inputs)))
-            info_of(graph).input_spreads = []
+            info.input_spreads, info.preprocessing = [], None
             graph.graph = _subgraph(graph, inputs, _ops_inside(graph, start)[0].node)
         else:
             graph.graph = _subgraph(graph, [], None)

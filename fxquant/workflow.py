@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,12 +24,17 @@ from fxquant.graph.examples import give_example
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import all_ops
+from fxquant.graph.preprocessing import Preprocessing
 from fxquant.graph.state import isolated, require_module, unwrap
+from fxquant.graph.trees import tensors_in
+from fxquant.integrations.descriptions import own_labels, own_preprocessing
+from fxquant.integrations.ultralytics import models as ultralytics
 from fxquant.nn import Quantizer, QuantLayer
 from fxquant.nn.quantizers import quantizers_in
 from fxquant.passes import (
     Batches,
     Calibrate,
+    Describe,
     Distill,
     Equalize,
     FitTarget,
@@ -46,6 +52,7 @@ from fxquant.passes import (
     Transform,
 )
 from fxquant.passes.base import as_pass
+from fxquant.passes.describe import Labels, class_count, picture_channels
 from fxquant.passes.insert_qat import Overrides, by_exact_name, check_quantizable
 from fxquant.passes.repair import MinSnr
 from fxquant.patterns import GROUPS, Match, Rule, find_matches
@@ -153,6 +160,8 @@ def quantize(
     passes: Passes = (),
     trainable: bool = False,
     checkpoint: str | os.PathLike[str] | None = None,
+    preprocess: Preprocessing | bool | None = None,
+    labels: Labels | None = None,
 ) -> Captured:
     """A quantized student, distilled from `model` on unlabelled `data`, in eval mode. `model` is left as it was.
 
@@ -180,18 +189,20 @@ def quantize(
             it computes, as pruning does. The student is then fitted to `model`, to win back what they lost.
         trainable: see `capture`.
         checkpoint: a folder that keeps each finished stage, and from which a run that was cut short goes on.
+        preprocess: a `Preprocessing`, or True for the own one of a model of timm's or Ultralytics'. The student's files
+            then take uint8 frames. The student itself, the example and the data still hold what the model takes.
+        labels: the name of each class, for the files to record. By default they are the model's own, if it has any.
     """
     rules = as_rules(rules)
+    describe = describing(model, preprocess, labels)
     check_bound(evaluate, max_drop)
     if data is None and effort == "fast" and min_snr_db in ("auto", None):
         data = synthetic_data(model, example_inputs, precision)
     opened = nullcontext() if data is None else Batches.opened(data)
     with one_job(), opened as batches, isolated(seed=0):
-        if evaluate is not None:  # The model is scored first, so that a fault in `evaluate` shows before the long work.
-            require_module(model)
-            ranks = Ranks() if batches is None else batches.ranks
-            evaluate = ScoredEvaluate.on(unwrap(as_module(model)), evaluate, ranks)
-        pipeline = recipe(
+        evaluate = scored_on(model, evaluate, Ranks() if batches is None else batches.ranks)
+        pipeline = recipe_for(
+            model,
             batches,
             precision,
             target,
@@ -207,17 +218,78 @@ def quantize(
             passes=passes,
             checkpoint=checkpoint,
         )
-        for step in pipeline:
-            if isinstance(step, Transform) and isinstance(model, nn.Module):
-                step.users_model = model
-        return pipeline.apply(capture_for(model, example_inputs, batches, module_types(rules), trainable))
+        graph = capture_for(model, example_inputs, batches, module_types(rules), trainable)
+        return pipeline.apply(describe.apply(graph))
+
+
+def scored_on(model: nn.Module, evaluate: Evaluate | None, ranks: Ranks) -> Evaluate | None:
+    """The model is scored first, so that a fault in `evaluate` shows before the long work."""
+    if evaluate is None:
+        return None
+    require_module(model)
+    return ScoredEvaluate.on(unwrap(as_module(model)), evaluate, ranks)
+
+
+def recipe_for(model: nn.Module, *arguments: Any, **options: Any) -> Pipeline:
+    """As `recipe`. The user's own passes also learn which model it is for."""
+    pipeline = recipe(*arguments, **options)
+    for step in pipeline:
+        if isinstance(step, Transform) and isinstance(model, nn.Module):
+            step.users_model = model
+    return pipeline
+
+
+def describing(model: nn.Module, preprocess: Preprocessing | bool | None, labels: Labels | None) -> Describe:
+    """The pass for these options of `quantize`."""
+    if preprocess is not True:
+        return Describe(None if preprocess is False else preprocess, labels)
+    own = own_preprocessing(unwrap(model))
+    if own is None:
+        raise ConfigError(
+            f"a {type(unwrap(model)).__name__} does not say how its pictures are prepared; "
+            "pass preprocess=fxquant.Preprocessing(mean, std)"
+        )
+    return Describe(own, labels)
 
 
 def capture_for(
     model: nn.Module, example_inputs: Any, data: Batches | None, leaves: list[type[nn.Module]], trainable: bool
 ) -> Captured:
-    """A graph that serves every size in the data, and holds every layer that the data reaches."""
+    """The graph that a student is made from. It knows what the model says of its classes and its pictures."""
     model = as_module(model)
+    inner = unwrap(model)
+    is_yolo = ultralytics.task_of(inner) is not None
+    if is_yolo and not trainable:
+        model = ultralytics.only_predicting(inner)
+    graph = _capture_serving(model, example_inputs, data, leaves, trainable)
+
+    info = info_of(graph)
+    if is_yolo:
+        info.yolo = ultralytics.facts_of(inner)
+    labels = own_labels(inner)
+    if labels and class_count(graph) in (None, len(labels)):  # The head may have been replaced since.
+        info.labels = labels
+    own = own_preprocessing(inner)
+    channels = picture_channels(graph.example)
+    if own and channels:
+        # A user of timm may have trained with other numbers, so only data that they explain shows them to be right.
+        first = Call.of(example_inputs) if data is None else data.first_call(model, Call.of(example_inputs))
+        if is_yolo or own.explains(tensors_in(first)[0]):
+            info.preprocessing = replace(own, in_file=False).as_dict(channels)
+    return graph
+
+
+def model_like(student: fx.GraphModule, model: nn.Module) -> nn.Module:
+    """The model without its wrappers, and with the outputs that the student has."""
+    info = info_of(student)
+    inner = unwrap(as_module(model))
+    return ultralytics.only_predicting(inner) if info.yolo and not info.trainable else inner
+
+
+def _capture_serving(
+    model: nn.Module, example_inputs: Any, data: Batches | None, leaves: list[type[nn.Module]], trainable: bool
+) -> Captured:
+    """A graph that serves every size in the data, and holds every layer that the data reaches."""
     check_quantizable(model)
     example = Call.of(example_inputs)
     if data is None:
@@ -309,7 +381,8 @@ def teacher_of(
     leaves = [*module_types(rules), *tied_leaves(own, model)]
     if graph is None:
         # Only a model that the student is tied to runs on all the data, so no other capture needs to look at the data.
-        graph = capture_for(model, own.example or Call(), None if info.ties is None else data, leaves, info.trainable)
+        served = None if info.ties is None else data
+        graph = _capture_serving(model_like(own, model), own.example or Call(), served, leaves, info.trainable)
     try:
         capture_below(graph, _inner_examples(own), leaves)
         problem = None if info.ties is None else why_not_its_model(own, graph)

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from fxquant.errors import ConfigError, ExportError
 from fxquant.export.checking import Draft, Finding, checked_verdict
+from fxquant.export.deployed import Deployed, deployed
 from fxquant.export.faults import naming_the_op
 from fxquant.export.interface import FreeDims
 from fxquant.export.job import ExportJob, Run
@@ -47,6 +48,8 @@ class Runtime(ABC):
     """Whether `load` runs a file in the runtime itself, and not in an emulator or in another runtime."""
     raises_at_unpromised_sizes = False
     """Whether a file raises an error at sizes that `torch.export` did not vouch for."""
+    normalizes_boxes = False
+    """Whether a YOLO's file gives coordinates as shares of the picture's size, since its predictor expects those."""
     declines_with: str | None = None
     """The words by which the runtime declines a file or a size. `check_export` counts that as a refusal."""
 
@@ -73,6 +76,10 @@ class Runtime(ABC):
 
     def input_shapes(self, path: Path) -> InputShapes:
         """As `load` takes them. The result is empty if the file does not say."""
+        return {}
+
+    def metadata(self, path: Path) -> dict[str, str]:
+        """The texts that `write` took from `metadata_of(job)` and stored in the file."""
         return {}
 
     def as_stored(self, x: Tensor) -> Tensor:
@@ -114,13 +121,14 @@ class Runtime(ABC):
         if free_dims and not self.takes_dynamic_shapes:
             raise ConfigError(f"a file for {self.name} takes only the example's sizes; leave free_dims out")
         with self.staged(path) as draft_path, isolated(seed=0):
+            final = deployed(Deployed(student, example_inputs, free_dims, free_batch), self.normalizes_boxes)
             job = ExportJob(
-                student,
-                example_inputs,
+                final.student,
+                final.example,
                 input_names=input_names,
                 output_names=output_names,
-                free_dims=free_dims,
-                free_batch=free_batch and self.has_dynamic_batch,
+                free_dims=final.free_dims,
+                free_batch=final.free_batch and self.has_dynamic_batch,
                 as_stored=self.as_stored,
             )
             self.produce(job, draft_path, verify)

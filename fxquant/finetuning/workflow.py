@@ -35,8 +35,7 @@ from fxquant.graph.trees import fingerprint
 from fxquant.nn.quantizers import why_uncalibrated
 from fxquant.running.ranks import Ranks
 from fxquant.tensor_files import FilePath
-from fxquant.tracing.programs import as_module
-from fxquant.workflow import require_student
+from fxquant.workflow import model_like, require_student
 
 _log = logging.getLogger("fxquant")
 
@@ -130,7 +129,7 @@ def _calibrated_copy(student: nn.Module) -> Captured:
 def _teacher_beside(model: nn.Module, student: Captured) -> nn.Module:
     """A copy in eval mode, on the student's device."""
     require_module(model)
-    teacher = set_mode(clone(unwrap(as_module(model))), False).to(first_float(student).device)
+    teacher = set_mode(clone(model_like(student, model)), False).to(first_float(student).device)
     convs = nn.ModuleList(module for module in teacher.modules() if type(module) is nn.Conv2d)
     if convs and first_float(student).is_cpu and student.example:
         convs.to(memory_format=torch.channels_last)

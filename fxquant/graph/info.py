@@ -58,6 +58,12 @@ class StudentInfo:
     """By the name of a node, the node of the model's that it is tied to. None if no pass or rule of the user's ran."""
     weight_signs: dict[str, str] | None = field(default=None, metadata=_INHERITED | _SAVED)
     """The signs of a few weights of the model that `ties` refer to. They tell that model from others of its class."""
+    preprocessing: dict[str, Any] | None = field(default=None, metadata=_INHERITED | _SAVED)
+    """The arguments of the `Preprocessing` that makes the model's input of a frame, if that is known."""
+    labels: list[str] | None = field(default=None, metadata=_INHERITED | _SAVED)
+    """The name of each class, if they are known."""
+    yolo: dict[str, Any] | None = field(default=None, metadata=_INHERITED | _SAVED)
+    """For a model of Ultralytics', what its predictor must know of it, such as the task and the stride."""
 
     def inherit(self, source: "StudentInfo") -> None:
         """Take over from the graph whose place this one takes. What is set here already stays."""

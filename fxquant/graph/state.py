@@ -18,6 +18,7 @@ from fxquant.errors import ModelError
 from fxquant.graph.branches import as_if_statement, conditions_as
 from fxquant.graph.cuda_settings import without_tf32
 from fxquant.graph.nodes import Observer
+from fxquant.integrations.ultralytics.wrapper import without_wrapper
 from fxquant.internals.torch import (
     child_dict,
     forward_hooks,
@@ -183,6 +184,7 @@ def is_onnx(model: Any) -> bool:
 
 
 def require_module(model: Any) -> None:
+    model = without_wrapper(model)
     if isinstance(model, torch.export.ExportedProgram):  # Capture makes a module of it.
         return
     if is_onnx(model):
@@ -200,7 +202,8 @@ def require_module(model: Any) -> None:
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside any DDP, DataParallel and torch.compile wrappers."""
+    """The model inside any wrappers of DDP, DataParallel, torch.compile and Ultralytics."""
+    model = without_wrapper(model)
     if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
         return unwrap(model.module)
     inner = module_inside_compiled(model) if isinstance(model, nn.Module) else None

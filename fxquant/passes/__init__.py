@@ -6,6 +6,7 @@ each checks its options, and calls the package that holds its logic. `fxquant.re
 
 from fxquant.passes.base import Pass
 from fxquant.passes.delayed import UseDelayedScaling
+from fxquant.passes.describe import Describe
 from fxquant.passes.distill import Calibrate, Distill, RoundToNearest
 from fxquant.passes.equalize import Equalize
 from fxquant.passes.insert_qat import InsertQAT
@@ -20,6 +21,7 @@ from fxquant.running.batches import Batches
 __all__ = [
     "Batches",
     "Calibrate",
+    "Describe",
     "Distill",
     "Equalize",
     "FitTarget",

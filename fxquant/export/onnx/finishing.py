@@ -31,7 +31,7 @@ def deduplicate(model: ir.Model) -> None:
 
 def finish(model: ir.Model, packs_weights: bool, tunings: Sequence[Callable[[ir.Graph], None]] = ()) -> None:
     """Make all the edits in place. `tunings` are further edits that only one runtime wants."""
-    for step in (pool_spatial_means, shield_float_layers, carry_signed_grids, *tunings):
+    for step in (read_bytes_as_codes, pool_spatial_means, shield_float_layers, carry_signed_grids, *tunings):
         step(model.graph)
     passes.RemoveUnusedNodesPass()(model)  # Codes that a tuning has replaced would otherwise still count as read.
     add_zero_points(model.graph)
@@ -41,6 +41,18 @@ def finish(model: ir.Model, packs_weights: bool, tunings: Sequence[Callable[[ir.
     drop_debug_information(model.graph)
     passes.RemoveUnusedNodesPass()(model)
     passes.NameFixPass()(model)
+
+
+def read_bytes_as_codes(graph: ir.Graph) -> None:
+    """Pixels that are cast to float and quantized with a scale of 1 are their own codes."""
+    for node in graph:
+        cast = producer_of(node.inputs[0]) if node.op_type == "QuantizeLinear" and len(node.inputs) == 3 else None
+        if not cast or cast.op_type != "Cast" or not cast.inputs[0] or cast.inputs[0].dtype != ir.DataType.UINT8:
+            continue
+        scale, zero_point = map(_stored_array, node.inputs[1:])
+        is_identity = scale.tolist() == 1 and zero_point.tolist() == 0 and zero_point.dtype == np.uint8
+        if is_identity and not node.outputs[0].is_graph_output():
+            ir.convenience.replace_all_uses_with(node.outputs[0], cast.inputs[0])
 
 
 def pool_spatial_means(graph: ir.Graph) -> None:

@@ -14,11 +14,13 @@ from fxquant.errors import ExportError
 from fxquant.export.checking import Draft
 from fxquant.export.faults import naming_the_op
 from fxquant.export.job import ExportJob
+from fxquant.export.metadata import metadata_of
 from fxquant.export.onnx.saving import save, staged_model
 from fxquant.export.onnx.writing import Attempt, Dialect, WrittenModel, build
 from fxquant.export.refusals import NO_SUCH_OPERATOR, TiedToSizes, places_in, users_line
 from fxquant.export.runtime import InputShapes, Runtime
 from fxquant.integrations.torchvision.detectors import has_detector
+from fxquant.integrations.ultralytics.files import predictor_metadata
 from fxquant.tracing.source_lines import warn
 
 _THROUGH_EXPORT = (Attempt(), Attempt(may_round_float_inputs=False))
@@ -50,7 +52,10 @@ class OnnxReader(Runtime):
     dialect = Dialect()
 
     def write(self, job: ExportJob, path: Path) -> None:
-        save(build(job, self.dialect, Attempt()).model, path)
+        _save_with_metadata(build(job, self.dialect, Attempt()).model, job, path)
+
+    def metadata(self, path: Path) -> dict[str, str]:
+        return dict(ir.load(path, "protobuf").metadata_props)
 
     def input_shapes(self, path: Path) -> InputShapes:
         shapes: InputShapes = {}
@@ -102,7 +107,7 @@ class OnnxReader(Runtime):
             written = build(job, self.dialect, attempt)
         except ExportError as error:
             return _Failure(attempt, error)
-        save(written.model, path)
+        _save_with_metadata(written.model, job, path)
         # Nothing else would show that a branch was frozen, or that a kernel rounds too coarsely.
         if verify or attempt.uses_older_exporter or job.has_python or written.rounds_float_inputs:
             try:
@@ -115,6 +120,13 @@ class OnnxReader(Runtime):
             job.intermediates.remove_from(written.model)
             save(written.model, path)
         return written.model
+
+
+def _save_with_metadata(model: ir.Model, job: ExportJob, path: Path) -> None:
+    """Ultralytics reads each of its entries as a Python literal."""
+    model.metadata_props.update(metadata_of(job))
+    model.metadata_props.update({key: str(value) for key, value in predictor_metadata(job).items()})
+    save(model, path)
 
 
 def _with_users_line(error: ExportError, written: WrittenModel) -> ExportError:
