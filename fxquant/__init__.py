@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from fxquant.patterns import refusals
     from fxquant.reporting import Report, report
     from fxquant.running.observing import observe
+    from fxquant.running.streams import Streams
     from fxquant.runtimes.metadata import read_metadata
     from fxquant.saving import load, save
     from fxquant.search import choose_precisions
@@ -80,6 +81,7 @@ _NAMES_BY_MODULE = {
     "reporting": ("Report", "report"),
     "running.observing": ("observe",),
     "runtimes.metadata": ("read_metadata",),
+    "running.streams": ("Streams",),
     "saving": ("load", "save"),
     "search": ("choose_precisions",),
     "targets": ("FixedRange", "Kernel", "Target"),
@@ -108,6 +110,7 @@ __all__ = [
     "Report",
     "Runtime",
     "Scheme",
+    "Streams",
     "Target",
     "TargetComparison",
     "TargetRow",

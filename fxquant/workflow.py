@@ -40,6 +40,7 @@ from fxquant.passes import (
     FitTarget,
     FoldBatchNorm,
     InsertQAT,
+    MarkStates,
     Normalize,
     Pass,
     Pipeline,
@@ -60,6 +61,7 @@ from fxquant.patterns.rules import as_rules, module_types
 from fxquant.running.paired import Teacher
 from fxquant.running.progress import one_job
 from fxquant.running.ranks import Ranks
+from fxquant.running.streams import Streams
 from fxquant.running.synthetic import synthetic_data
 from fxquant.running.unserved_batches import unserved
 from fxquant.runtimes.timing import seconds_of_files
@@ -111,7 +113,10 @@ def recipe(
         shaping += [Rewrite(rules), Normalize()]
     if passes := as_passes(passes):
         shaping += [Transform(*passes), Normalize()]
-    shaping += [InsertQAT(precision, overrides, output_kinds), FitTarget(target), PlaceQuantizers(target)]
+    shaping += [InsertQAT(precision, overrides, output_kinds), FitTarget(target)]
+    if isinstance(batches, Streams):
+        shaping.append(MarkStates(batches))
+    shaping.append(PlaceQuantizers(target))
     if rules or passes:
         shaping.append(Tie(batches))
     if batches is None:
@@ -168,7 +173,8 @@ def quantize(
     Args:
         example_inputs: a tensor, a tuple of positional arguments, or a dict of keyword arguments.
         data: any iterable of batches like the example; labels after the inputs are ignored. None will do for
-            dynamic and weight-only precisions, and at 8 bits for a model with BatchNorms.
+            dynamic and weight-only precisions, and at 8 bits for a model with BatchNorms. A model that
+            is given back its own state takes `Streams`.
         precision: a name such as `"w8a8"`, `"w4a8"`, `"w4g32"` or `"fp8_e4m3"`, or a `Precision` of schemes.
         target: the runtime that the student simulates.
         effort: `"fast"` is closed form; `"thorough"` adds a search and gradient distillation.

@@ -16,6 +16,7 @@ from fxquant.passes.place import FitTarget, PlaceQuantizers
 from fxquant.passes.recover import Recover, Tie, Transform
 from fxquant.passes.repair import Repair
 from fxquant.passes.rewrite import FoldBatchNorm, Rewrite
+from fxquant.passes.states import MarkStates
 from fxquant.running.batches import Batches
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "FitTarget",
     "FoldBatchNorm",
     "InsertQAT",
+    "MarkStates",
     "Normalize",
     "Pass",
     "Pipeline",
