@@ -108,9 +108,9 @@ def _needed_passes(program: torch.export.ExportedProgram, passes: None) -> XNNPA
     return manager
 
 
-def serialize(program: torch.export.ExportedProgram) -> bytes:
+def serialize(program: torch.export.ExportedProgram, constant_methods: dict[str, str] | None = None) -> bytes:
     partitioner = XnnpackPartitioner([_with_integers(each) for each in config.ALL_PARTITIONER_CONFIGS])
     options = exir.EdgeCompileConfig(preserve_ops=list(KEPT_WHOLE), _check_ir_validity=False, _skip_dim_order=True)
-    edge = exir.to_edge(_folded(program), compile_config=options)
+    edge = exir.to_edge(_folded(program), constant_methods or None, compile_config=options)
     with patched(xnnpack_preprocess, "XNNPACKPassManager", _needed_passes):
         return bytes(edge.to_backend(partitioner).to_executorch().buffer)

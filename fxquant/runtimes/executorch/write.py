@@ -9,11 +9,13 @@ from fxquant.errors import ExportError, summary
 from fxquant.export import Draft, ExportJob, Outcome, Runtime, isolation
 from fxquant.export.job import Run
 from fxquant.export.messages import quiet
+from fxquant.export.metadata import metadata_of
 from fxquant.export.runtime import InputShapes
 from fxquant.graph.info import info_of
 from fxquant.runtimes.executorch import run
 from fxquant.runtimes.executorch.decompositions import decompositions
 from fxquant.runtimes.executorch.grids import put_on_integers
+from fxquant.runtimes.executorch.metadata import read_constant_methods
 from fxquant.runtimes.executorch.primitives import XnnpackPrimitives
 from fxquant.runtimes.executorch.table import EXECUTORCH
 
@@ -44,7 +46,7 @@ class ExecuTorch(Runtime):
             with quiet():
                 program = program.run_decompositions(dict(decompositions()))
                 put_on_integers(program.graph_module)
-                content = backend.serialize(program)
+                content = backend.serialize(program, metadata_of(job))
         except Exception as error:
             raise job.refusal(f"ExecuTorch cannot lower it: {summary(error)}") from error
         path.write_bytes(content)
@@ -57,6 +59,9 @@ class ExecuTorch(Runtime):
 
     def check(self, draft: Draft) -> str | None:
         return draft.find_problem(self.name, self.load, Outcome.beyond_arithmetic)
+
+    def metadata(self, path: Path) -> dict[str, str]:
+        return read_constant_methods(path)
 
     def input_shapes(self, path: Path) -> InputShapes:
         return {f"input{index}": [*shape] for index, shape in enumerate(run.input_shapes(path))}
