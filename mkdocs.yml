@@ -32,6 +32,7 @@ nav:
       - choosing.md
       - detectors.md
       - text.md
+      - text-files.md
       - saving.md
       - distributed.md
       - command.md

@@ -1,7 +1,10 @@
 """Tiny models of transformers, built from a config."""
 
+import string
+
 import torch
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 _SIZES = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
 
@@ -36,6 +39,16 @@ def gemma():
 
 def bert():
     return _lively(transformers.BertModel(transformers.BertConfig(**_SIZES, num_hidden_layers=1)))
+
+
+def word_tokenizer(single="$A", **options):
+    """Its words are "_" and the letters."""
+    vocabulary = {word: index for index, word in enumerate("_" + string.ascii_letters)}
+    words = Tokenizer(models.WordLevel(vocabulary, "_"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    words.post_processor = processors.TemplateProcessing(single, "$A $B:1", [("Z", vocabulary["Z"])])
+    options = {"model_input_names": ["input_ids", "attention_mask"]} | options
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, **options)
 
 
 def token_batches(count=2, **more):

@@ -10,11 +10,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from fxquant.cli import adapters
 from fxquant.errors import ConfigError, ModelError, summary
 from fxquant.files import keep
 from fxquant.finetuning.objective import is_causal
 
 PREFIX = "hf:"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
 def _source(name: str) -> str:
@@ -37,6 +39,19 @@ def _loading(name: str) -> Iterator[None]:
         raise ModelError(f"cannot load `{name}`: {summary(error)}") from error
 
 
+def _adapter_config(name: str) -> Path | None:
+    return file_of(name, adapters.CONFIG)
+
+
+def _holder_of(file: str, name: str) -> str:
+    """An adapter's folder may lack the tokenizer or the processor, and then its base model has that."""
+    config = _adapter_config(name)
+    if config is None or file_of(name, file):
+        return name
+    with _loading(name):
+        return PREFIX + adapters.base_of(config)
+
+
 def _pretrained(name: str, auto_class: str, subfolder: str = "") -> Any:
     """`auto_class` is a name such as `"AutoTokenizer"`. Code from the hub never runs."""
     source = _source(name)
@@ -47,7 +62,14 @@ def _pretrained(name: str, auto_class: str, subfolder: str = "") -> Any:
 
 
 def pretrained_model(name: str, subfolder: str) -> Any:
-    """The model in float32, of the class that it was saved as."""
+    """The model in float32, of the class that it was saved as. An adapter is merged into its base model."""
+    if adapter_config := _adapter_config(name):
+        tokens = len(tokenizer_of(name, subfolder)) if file_of(name, _TOKENIZER_CONFIG) else 0
+        with _loading(name):
+            model = adapters.merged_model(_source(name), adapter_config, tokens)
+        _keep_weights(name)
+        _keep_weights(PREFIX + adapters.base_of(adapter_config))
+        return model
     config = _pretrained(name, "AutoConfig", subfolder)
     source = _source(name)
     import transformers
@@ -58,11 +80,18 @@ def pretrained_model(name: str, subfolder: str) -> Any:
         return model_class.from_pretrained(source, subfolder=subfolder, dtype=torch.float32).eval()
 
 
+def _keep_weights(name: str) -> None:
+    for path in Path(_source(name)).glob("*.safetensors"):  # Python does not see these being read.
+        if path.name.startswith(("model", "adapter_model")):
+            keep(path)
+
+
 def tokenizer_of(name: str, subfolder: str) -> Any:
+    name = _holder_of(_TOKENIZER_CONFIG, name)
     tokenizer = _pretrained(name, "AutoTokenizer", subfolder)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ConfigError(f"`{name}` has no tokenizer; save one there with save_pretrained")
-    if config := file_of(name, str(PurePosixPath(subfolder, "config.json"))):
+    if config := file_of(name, str(PurePosixPath(subfolder, "config.json"))) or _adapter_config(name):
         for file in ("tokenizer.json", *tokenizer.vocab_files_names.values()):  # Python does not see these being read.
             keep(config.with_name(file))
     return tokenizer
@@ -98,7 +127,7 @@ class Processor:
     """The model's own preparation of a picture."""
 
     def __init__(self, name: str) -> None:
-        self._own = _pretrained(name, "AutoImageProcessor")
+        self._own = _pretrained(_holder_of("preprocessor_config.json", name), "AutoImageProcessor")
         if getattr(self._own, "do_normalize", False):
             self.mean = self._own.image_mean
             self.std = self._own.image_std

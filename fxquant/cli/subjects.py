@@ -12,13 +12,13 @@ from torch import nn
 
 from fxquant.choosing.candidates import takes_channels_last
 from fxquant.cli import hugging_face
+from fxquant.cli.corpus import Corpus, PlainText, read_corpus
 from fxquant.cli.embedders import Modules
 from fxquant.cli.files import kind_of, kinds
 from fxquant.cli.images import ImageReader, find_images, read_batches
 from fxquant.cli.models import Prepare, Size, load_model, with_size
 from fxquant.cli.options import IMAGES, ROWS
 from fxquant.cli.text_samples import LINES, causal_batches, encoder_batches, longest_text
-from fxquant.cli.texts import read_text
 from fxquant.errors import ConfigError
 from fxquant.finetuning.objective import is_causal
 from fxquant.graph.calls import Call
@@ -49,9 +49,9 @@ def subject_of(options: argparse.Namespace, spare: float = 0, size_of_file: Size
     """`spare` is the share of samples to read beyond those asked for. Bad data is refused before a model is loaded."""
     count = options.count or IMAGES
     paths = find_images(options.images, _with_spare(count, spare)) if options.images else []
-    text = read_text(options.text) if options.text else ""
+    corpus = read_corpus(options.text, getattr(options, "column", None) or []) if options.text else None
     if not options.model.startswith(hugging_face.PREFIX):
-        if text:
+        if corpus:
             raise ConfigError("--text is for a model named hf:NAME, which brings its tokenizer")
         model, prepare = load_model(options, size_of_file)
         return _of_images(model, prepare, paths, count, options.white)
@@ -63,8 +63,8 @@ def subject_of(options: argparse.Namespace, spare: float = 0, size_of_file: Size
     if modules.has_pooling or hugging_face.input_of(model, options.model) == "input_ids":
         if paths:
             raise ConfigError(f"`{options.model}` takes --text")
-        return _of_text(model, modules, text or _ANY_TEXT, options, spare)
-    if text:
+        return _of_text(model, modules, corpus or PlainText(_ANY_TEXT), options, spare)
+    if corpus:
         raise ConfigError(f"`{options.model}` takes --images")
     prepare = with_size(hugging_face.Processor(options.model), options, size_of_file)
     return _of_images(model, prepare, paths, count, options.white)
@@ -125,7 +125,7 @@ def _of_images(model: nn.Module, prepare: Prepare, paths: list[Path], count: int
     return Subject(model, batches, count, takes_text=False, onnx_options={}, preparation=str(prepare), read=read)
 
 
-def _of_text(model: Any, modules: Modules, text: str, options: argparse.Namespace, spare: float) -> Subject:
+def _of_text(model: Any, modules: Modules, corpus: Corpus, options: argparse.Namespace, spare: float) -> Subject:
     for name in ("size", "mean", "std"):
         if getattr(options, name):
             raise ConfigError(f"--{name} is for pictures, and `{options.model}` takes text")
@@ -135,13 +135,13 @@ def _of_text(model: Any, modules: Modules, text: str, options: argparse.Namespac
     longest = longest_text(model, tokenizer)
     if is_causal(model) and not modules.has_pooling:
         count = options.count or ROWS
-        rows = causal_batches(model, tokenizer, longest, text, options, _with_spare(count, spare))
+        rows = causal_batches(model, tokenizer, longest, corpus, options, _with_spare(count, spare))
         return Subject(model, rows, count, takes_text=True, onnx_options={"kv_cache": True})
 
     count = options.count or LINES
     if modules.lowers_case:
-        text = text.lower()
-    batches = encoder_batches(model, tokenizer, longest, text, options, _with_spare(count, spare))
+        corpus = corpus.in_lower_case()
+    batches = encoder_batches(model, tokenizer, longest, corpus, options, _with_spare(count, spare))
     if modules.has_pooling:
         model = modules.around(model)
     free_dims = {name: {1: "length"} for name in batches[0]}

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from fxquant.cli.corpus import Corpus
 from fxquant.cli.options import ROWS
-from fxquant.cli.pairs import as_pairs, has_pair_limit
+from fxquant.cli.padding import agree_on_padding
+from fxquant.cli.pairs import as_pairs, takes_pairs
 from fxquant.cli.sampling import BATCH, spread
-from fxquant.cli.texts import Tokens, lines_as_tokens, lines_of, pairs_as_tokens, passages, prose_as_tokens
+from fxquant.cli.texts import Tokens, lines_as_tokens, pairs_as_tokens, passages, prose_as_tokens
 from fxquant.errors import AccuracyWarning, ConfigError
 from fxquant.running.long_rows import long_row_length, rows_of_length
 
@@ -43,29 +45,29 @@ def _lengths(model: Any, longest: float, asked: int | None) -> tuple[int, int]:
 
 
 def encoder_batches(
-    model: Any, tokenizer: Any, longest: float, text: str, options: argparse.Namespace, most: int
+    model: Any, tokenizer: Any, longest: float, corpus: Corpus, options: argparse.Namespace, most: int
 ) -> list[Tokens]:
     """Lines or pairs, and a few long passages that are joined from lines."""
-    if tokenizer.pad_token is None:
-        raise ConfigError(f"the tokenizer of `{options.model}` has no padding token; use fxquant.quantize from Python")
-    lines = lines_of(text)
+    agree_on_padding(model, tokenizer, options.model)
     usual_length, long_length = _lengths(model, longest, options.length)
     long_count = min(_MOST_PASSAGES, most // BATCH) if options.text and not options.length else 0
     short_count = most - long_count
-    are_pairs = options.samples == "pairs" if options.samples else has_pair_limit(model, lines)
+    are_pairs = options.samples == "pairs" if options.samples else takes_pairs(model, corpus.has_pairs)
     long = None
     if are_pairs:
-        pairs = as_pairs(lines, short_count)
+        rows = corpus.rows(tokenizer)
+        pairs = as_pairs(rows, short_count)
         short = pairs_as_tokens(pairs, tokenizer, usual_length)
         if long_count:
             long = pairs_as_tokens(_long_pairs(pairs, long_count, long_length), tokenizer, long_length)
     else:
+        lines = corpus.lines(tokenizer)
         short = lines_as_tokens(lines, tokenizer, usual_length, short_count)
         if long_count:
             joined = passages(lines, long_count, long_length)
             long = lines_as_tokens(joined, tokenizer, long_length, long_count, splits=False)
 
-    distinct = len(lines) if are_pairs else len(short["input_ids"])
+    distinct = len(rows) if are_pairs else len(short["input_ids"])
     if options.text and distinct < min(_FEWEST_SAMPLES, short_count):
         _warn_of_little(f"{distinct} samples", f"{LINES} lines")
     if long is None or long["input_ids"].shape[1] <= short["input_ids"].shape[1]:
@@ -83,13 +85,13 @@ def _long_pairs(pairs: list[tuple[str, str]], count: int, length: int) -> list[t
 
 
 def causal_batches(
-    model: Any, tokenizer: Any, longest: float, text: str, options: argparse.Namespace, most: int
+    model: Any, tokenizer: Any, longest: float, corpus: Corpus, options: argparse.Namespace, most: int
 ) -> list[dict[str, Any]]:
     """Rows of running text, with as many tokens in all as `most` rows of the usual length have."""
     if options.samples:
         raise ConfigError(f"--samples is for an encoder, and `{options.model}` reads running text")
     usual_length, long_length = _lengths(model, longest, options.length)
-    start, stretches = prose_as_tokens(text, tokenizer, usual_length, most)
+    start, stretches = prose_as_tokens(corpus.prose(tokenizer), tokenizer, usual_length, most)
     tokens = stretches.flatten()
     bodies = stretches
     if options.text and long_length > usual_length:

@@ -20,35 +20,49 @@ Tokens = dict[str, Tensor]
 
 
 def read_text(path: Path) -> str:
-    text = _contents(path).strip()
+    """All of the file, with every line end as "\\n"."""
+    content = _bytes_of(path)
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        raise DataError(f"`{path}`, line {line}: it {_OTHER_ENCODING}") from error
     if "\0" in text:  # UTF-16 without a byte-order mark may be valid UTF-8.
-        raise DataError(f"`{path}` {_OTHER_ENCODING}")
-    if not text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise DataError(f"`{path}`, line {line}: it holds a NUL, and so {_OTHER_ENCODING}")
+    if not text or text.isspace():
         raise DataError(f"`{path}` holds no text")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _bytes_of(path: Path) -> bytes:
+    too_large = f"`{path}` is larger than {_MOST_BYTES >> 30} GiB; a few hundred lines are enough"
+    try:
+        with path.open("rb") as file:
+            if path.stat().st_size > _MOST_BYTES:
+                raise DataError(too_large)
+            content = file.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise DataError(f"cannot read `{path}`: {summary(error)}") from error
+    if len(content) > _MOST_BYTES:  # A pipe or a device has no size to ask for.
+        raise DataError(too_large)
+    return content
+
+
+def stretches_of(text: str) -> str:
+    """The text, or parts from all over it if it is long."""
     step = len(text) // _STRETCHES
     if step > _STRETCH_CHARACTERS:
         return "\n".join(text[start : start + _STRETCH_CHARACTERS] for start in range(0, len(text), step))
     return text
 
 
-def _contents(path: Path) -> str:
-    too_large = f"`{path}` is larger than {_MOST_BYTES >> 30} GiB; a few hundred lines are enough"
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            if path.stat().st_size > _MOST_BYTES:
-                raise DataError(too_large)
-            text = file.read(_MOST_BYTES + 1)
-    except UnicodeDecodeError as error:
-        raise DataError(f"`{path}` {_OTHER_ENCODING}") from error
-    except OSError as error:
-        raise DataError(f"cannot read `{path}`: {summary(error)}") from error
-    if len(text) > _MOST_BYTES:  # A pipe or a device has no size to ask for.
-        raise DataError(too_large)
-    return text
-
-
 def lines_of(text: str) -> list[str]:
     return [line.strip() for line in text.split("\n") if line.strip()]
+
+
+def starts_with_bos(tokenizer: Any) -> bool:
+    return bool(tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id])
 
 
 def lines_as_tokens(lines: list[str], tokenizer: Any, length: int, most: int, splits: bool = True) -> Tokens:
@@ -81,8 +95,7 @@ def _as_tokens(tokenizer: Any, length: int, *texts: list[str], **options: Any) -
 def prose_as_tokens(text: str, tokenizer: Any, length: int, most: int) -> tuple[Tensor, Tensor]:
     """What the tokenizer begins a text with, and stretches from all of the running text that fill `length` after it."""
     ids = torch.tensor(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
-    starts_with_bos = tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]
-    first = torch.tensor([tokenizer.bos_token_id] if starts_with_bos else [], dtype=torch.long)
+    first = torch.tensor([tokenizer.bos_token_id] if starts_with_bos(tokenizer) else [], dtype=torch.long)
     if len(ids) < 2:
         raise DataError(f"the text has {len(ids)} token, and a language model needs at least two")
     width = min(length - len(first), len(ids))

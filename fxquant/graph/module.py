@@ -41,8 +41,8 @@ OPAQUE = "_fxquant_opaque"
 """The attribute of an opaque module that says why it is one."""
 ANCHOR = "_fxquant_anchor"
 """An empty buffer that follows `.to()`. Nodes read the model's dtype and device from it."""
-FALLBACK = "generate"
-"""The attribute of a language model's graph that runs the model's own Python, for calls that the graph cannot serve."""
+FALLBACK = "_fxquant_fallback"
+"""The attribute of a graph that runs the model's own Python, for calls that the graph cannot serve. Few have one."""
 
 _GRAPH_FIELDS = frozenset(vars(fx.GraphModule(nn.Module(), fx.Graph()))) - frozenset(vars(nn.Module()))
 _POSTPONES_CODE: ContextVar[bool] = ContextVar("postpones_code", default=False)
@@ -228,8 +228,9 @@ class Captured(fx.GraphModule):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name in ("device", "dtype") and FALLBACK in vars(self):  # Callers of a language model expect these.
-                return getattr(first_float(self), name)
+            fallback = vars(self).get(FALLBACK)
+            if fallback is not None and name in fallback.SUPPLIED:
+                return fallback.supply(name)
             if name in CODE_FIELDS and _has_postponed_code(self):
                 _generate_code(self)
                 return vars(self)[name]
@@ -244,9 +245,8 @@ class Captured(fx.GraphModule):
         return None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call_with_fallback = getattr(vars(self).get(FALLBACK), "forward", None)
-        if call_with_fallback is not None:
-            return call_with_fallback(super().__call__, *args, **kwargs)
+        if (fallback := vars(self).get(FALLBACK)) is not None:
+            return fallback.forward(super().__call__, *args, **kwargs)
         return super().__call__(*args, **kwargs)
 
     def get_member(self, name: str) -> Any:
@@ -292,7 +292,7 @@ class Captured(fx.GraphModule):
         return {name: value for name, value in vars(self).items() if name == "meta" or name not in _GRAPH_FIELDS}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Captured":
-        memo[id(self)] = result = _blank(info_of(self).stands_for)
+        memo[id(self)] = result = _blank(info_of(self).stands_for, type(self).__name__)
         vars(result).update(copy.deepcopy(self._state_beside_nodes(), memo))
         graph = CapturedGraph()
         copy_nodes(self.graph, graph, memo)
@@ -308,7 +308,7 @@ class Captured(fx.GraphModule):
         unread = unread_places(self, self.example) if self.example else []
         example = with_made_up_values(map_places(blank, info_of(self).example, unread))
         state["meta"] = self.meta | {INFO: replace(info_of(self), example=example, is_made_up=example is not None)}
-        return _blank, (info_of(self).stands_for,), (state, rows)
+        return _blank, (info_of(self).stands_for, type(self).__name__), (state, rows)
 
     def __setstate__(self, saved: Any) -> None:
         state, rows = saved
@@ -323,10 +323,10 @@ _TAKEN_NAMES = {*dir(Captured), *_GRAPH_FIELDS} - {*dir(nn.Module), "python_forw
 _NOT_INHERITED = _GRAPH_FIELDS | {"forward", "graph", "code"}
 
 
-def _blank(stands_for: type[nn.Module] | None) -> Captured:
+def _blank(stands_for: type[nn.Module] | None, class_name: str = "Captured") -> Captured:
     """The caller gives it its nodes."""
     with postponing_code():
-        result = Captured(nn.Module(), fx.Graph(), class_name="Captured")
+        result = Captured(nn.Module(), fx.Graph(), class_name=class_name)
     if stands_for is not None:
         result.__class__ = types.new_class(stands_for.__name__, (Captured, stands_for))
         info_of(result).stands_for = stands_for

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.errors import ConfigError
-from fxquant.graph.module import ANCHOR, FALLBACK, Captured, Scope, join, regions
+from fxquant.graph.module import ANCHOR, Captured, Scope, join, regions
 from fxquant.graph.nodes import Leaf, Wrapper
 from fxquant.graph.ops import Op, ops
 from fxquant.graph.redaction import without_folders
@@ -70,7 +70,7 @@ def _members(module: nn.Module) -> tuple[dict[str, str], dict[str, Tensor], dict
     for attribute, value in own_attributes(module).items():
         name = attribute.lstrip("_")
         is_private = name != attribute and not isinstance(getattr(type(module), name, None), property)
-        belongs_to_graph = isinstance(module, fx.GraphModule) and name in ("meta", "graph", "code", FALLBACK)
+        belongs_to_graph = isinstance(module, fx.GraphModule) and name in ("meta", "graph", "code", "generate")
         if is_private or belongs_to_graph:
             continue
         if isinstance(value, Tensor):

@@ -21,7 +21,8 @@ from fxquant.graph.module import OPAQUE, Captured, CapturedGraph, fetch, opaque_
 from fxquant.graph.state import ORIGIN, Origin, isolated, preserved
 from fxquant.graph.train_mode import set_mode
 from fxquant.graph.trees import describe, tensors_in
-from fxquant.integrations.transformers.fallback import PythonFallback, has_generate
+from fxquant.integrations.peft.merging import require_same_after_merging
+from fxquant.integrations.transformers.fallback import PythonFallback, needs_fallback
 from fxquant.tracing import modes
 from fxquant.tracing.caches import forget_caches
 from fxquant.tracing.prepare import Case, bake_weights, probes, stateful_modules, working_copy
@@ -65,13 +66,14 @@ def capture_with(capturer: "Capturer", model: nn.Module, example_inputs: Any, ot
             result = example.dry_run(work)
         except Exception as error:
             raise DataError(f"the model does not run on example_inputs: {summary(error)}") from error
+        require_same_after_merging(model, example, result)
         axes = capturer.prepare(work, example, others)
         cases = [Case(example, result), *probes(work, example, axes, others)]
         bake_weights(work)
         for path, module in work.named_modules():
             vars(module)[ORIGIN] = Origin.of(path, module)
         # Capture may swap modules of `work`, so the model's own modules are noted first.
-        fallback = PythonFallback(work) if has_generate(work) else None
+        fallback = PythonFallback(work) if needs_fallback(work) else None
         graph = capturer.capture(work, cases, is_model=True)
         if not isinstance(graph, Captured):
             graph = Captured.around(graph, running_python(), type(graph))

@@ -17,6 +17,8 @@ from fxquant.graph.copying import clone
 from fxquant.graph.state import isolated, own_attributes, preserved, require_module, unwrap
 from fxquant.graph.train_mode import set_mode
 from fxquant.graph.trees import LITERALS, describe, leaves
+from fxquant.integrations.peft.merging import with_adapters_merged
+from fxquant.integrations.transformers.preparing import drop_unused_cache
 from fxquant.internals.torch import child_dict, forward_pre_hooks, is_scripted, pruned_tensor_name, undo_compile
 from fxquant.tracing.programs import as_module
 
@@ -34,7 +36,10 @@ class Case(NamedTuple):
 
 
 def working_copy(model: nn.Module) -> nn.Module:
-    """A copy in eval mode, without the wrappers of DDP and `torch.compile` and with no ATen program, at any depth."""
+    """A copy in eval mode, without the wrappers of DDP and `torch.compile` and with no ATen program, at any depth.
+
+    Its adapters are merged, and it returns no KV cache unless it generates.
+    """
     require_module(model)
     result = clone(as_module(unwrap(model)))
     for module in list(result.modules()):
@@ -43,7 +48,9 @@ def working_copy(model: nn.Module) -> nn.Module:
         if not is_scripted(module):
             children = child_dict(module)
             children.update({name: as_module(unwrap(child)) for name, child in children.items() if child is not None})
-    return set_mode(result, False)
+    result = with_adapters_merged(set_mode(result, False))
+    drop_unused_cache(result)
+    return result
 
 
 def _keep_handles_copyable(module: nn.Module) -> None:

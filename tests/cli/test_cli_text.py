@@ -11,8 +11,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from PIL import Image
-from text_models import bert, gpt2, llama
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from text_models import bert, gpt2, llama, word_tokenizer
 
 import fxquant as fq
 from fxquant.cli import main
@@ -30,12 +29,8 @@ TEXT = "\n".join(
 
 
 def stored(model, folder, has_segments=False):
-    words = Tokenizer(models.WordLevel({word: index for index, word in enumerate("_" + string.ascii_letters)}, "_"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    words.post_processor = processors.TemplateProcessing(single="$A", pair="$A $B:1")
     names = ["input_ids", "attention_mask", *["token_type_ids"] * has_segments]
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="_", model_input_names=names)
-    tokenizer.save_pretrained(folder)
+    word_tokenizer(pad_token="_", model_input_names=names).save_pretrained(folder)
     model.save_pretrained(folder)
     return f"hf:{folder}"
 
@@ -86,7 +81,7 @@ def test_an_image_model_brings_its_processor(home, capsys):
 @pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\r\n"), ("utf-8-sig", "\n"), ("utf-8-sig", "\r")])
 def test_text_reads_the_same_however_it_was_saved(encoding, end, tmp_path):
     (path := tmp_path / "text").write_bytes(f"déjà{end}vu{end}".encode(encoding))
-    assert read_text(path) == "déjà\nvu"
+    assert read_text(path) == "déjà\nvu\n"
 
 
 @pytest.mark.parametrize("content", ["déjà".encode("cp1252"), "vu".encode("utf-16"), "vu".encode("utf-16-le"), b" \n"])
@@ -234,5 +229,5 @@ def test_an_unknown_step_of_a_sentence_transformer_is_named(pooling, more, named
 
 
 def test_queries_also_meet_passages_that_are_not_theirs():
-    pairs = as_pairs([f"{index}?\t{index}\tlabel" for index in range(400)], 100)
+    pairs = as_pairs([(f"{index}?", f"{index}", "label") for index in range(400)], 100)
     assert len(pairs) == 100 and 75 <= sum(query == f"{passage}?" for query, passage in pairs) < 80

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 
 from fxquant.errors import GuardError, ModelError, summary
@@ -17,18 +18,27 @@ from fxquant.graph.dataflow import readers
 from fxquant.graph.editing import swap_modules
 from fxquant.graph.layers import WEIGHTED
 from fxquant.graph.module import FALLBACK, Captured, fetch, first_float, join, outside_graphs, shallow_copy
-from fxquant.graph.nodes import Assemble, Observer, Wrapper
+from fxquant.graph.nodes import Assemble, Observer, Wrapper, guard
 from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.state import ORIGIN, rounding_once
 from fxquant.graph.trees import without_caches
+from fxquant.integrations.transformers.preparing import is_of_transformers
 from fxquant.internals.torch import buffer_dict, child_dict, is_scripted, parameter_dict
 
 _SETTINGS = {"config", "generation_config"}
 """The user may replace these attributes of the student, and the model's Python must then see the new values."""
+_DESCRIPTIONS = ("can_generate", "main_input_name", "base_model_prefix", "input_modalities", "output_modalities")
+"""`transformers.pipeline` reads these from the model's class."""
 
 
 class PythonFallback:
-    """The `generate` of a graph whose model has one. It keeps the model's modules for their code alone."""
+    """Lets a graph be used as its model is: with other arguments, in a pipeline, and for `generate`.
+
+    It keeps the model's modules for their code alone.
+    """
+
+    SUPPLIED = frozenset({"device", "dtype", *_DESCRIPTIONS})
+    """The attributes that the graph gets from `supply`."""
 
     def __init__(self, model: nn.Module) -> None:
         """`model` is a working copy that has not been captured."""
@@ -36,14 +46,21 @@ class PythonFallback:
         self._checked_structure = ""
 
     def attach(self, graph: Captured) -> None:
-        """Become the `generate` of `graph`."""
+        """Serve `graph`, and become its `generate` if the model has one."""
         self.graph = graph
         vars(graph)[FALLBACK] = self
+        if has_generate(self._code):
+            vars(graph)["generate"] = self
+        if is_of_transformers(self._code):  # A pipeline tells what a model does by the name of its class.
+            type(graph).__name__ = type(self._code).__name__
         for path, module in self._code.named_modules():  # Only the graph's weights count, so these can be freed.
             parameters = parameter_dict(module)
             for name, x in parameters.items():
                 if x is not None and _held(graph, join(path, name)) is not None:
                     parameters[name] = nn.Parameter(x.to("meta"), x.requires_grad)
+
+    def supply(self, name: str) -> Any:
+        return getattr(self._code if name in _DESCRIPTIONS else first_float(self.graph), name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         model: Any = self.model()
@@ -52,10 +69,22 @@ class PythonFallback:
 
     def forward(self, run_graph: Any, *args: Any, **kwargs: Any) -> Any:
         """Run the graph, or the model's Python if the graph was traced for other arguments."""
-        if self.graph.is_opaque or kwargs.keys() <= _parameter_names(type(self.graph).forward):
-            with suppress(GuardError):
-                return run_graph(*args, **kwargs)
-        return self.model()(*args, **kwargs)
+        generates = has_generate(self._code)
+        if not generates and torch.compiler.is_compiling():  # An export must hold the graph, or say why it cannot.
+            return run_graph(*args, **kwargs)
+        unknown = set() if self.graph.is_opaque else kwargs.keys() - _parameter_names(type(self.graph).forward)
+        try:
+            guard(not unknown, f"the graph was captured without the arguments {sorted(unknown)}; capture it again")
+            return run_graph(*args, **kwargs)
+        except GuardError as error:
+            refusal = error
+        try:
+            model = self.model()
+        except ModelError:
+            if generates:
+                raise
+            raise refusal from None
+        return model(*args, **kwargs)
 
     def model(self) -> nn.Module:
         """A module of the model's own class, which shares the graph's layers and tensors.
@@ -132,19 +161,27 @@ class PythonFallback:
         return found
 
 
+def python_of(graph: nn.Module) -> PythonFallback | None:
+    return vars(graph).get(FALLBACK)
+
+
 def fallback_of(graph: nn.Module) -> PythonFallback | None:
-    found = vars(graph).get(FALLBACK)
-    return found if isinstance(found, PythonFallback) else None
+    """As `python_of`, but only for a model that generates."""
+    return python_of(graph) if "generate" in vars(graph) else None
 
 
 def hand_over_generate(old: Captured, new: Captured) -> None:
     """Give `new`, which a pass has built in place of `old`, the `generate` and the settings that fx left behind."""
-    fallback = fallback_of(old)
-    if fallback is None or fallback_of(new) is not None:
+    fallback = python_of(old)
+    if fallback is None or python_of(new) is not None:
         return
     for name in _SETTINGS & vars(old).keys():
         vars(new).setdefault(name, vars(old)[name])
     PythonFallback(fallback.model_with_own_layers()).attach(new)
+
+
+def needs_fallback(model: nn.Module) -> bool:
+    return has_generate(model) or (is_of_transformers(model) and not isinstance(model, Captured))
 
 
 def has_generate(model: nn.Module) -> bool:
