@@ -11,6 +11,7 @@ import torch
 from torch import fx, nn
 
 from fxquant.errors import CheckpointError, Error, summary
+from fxquant.export.metadata import metadata_of_student
 from fxquant.graph.calls import Call
 from fxquant.graph.examples import annotate_with_own_example, give_example
 from fxquant.graph.module import Captured, first_float, regions
@@ -47,6 +48,7 @@ def save(student: fx.GraphModule, path: str | os.PathLike[str]) -> Path:
     if answers:
         tensors["answers"] = torch.stack(list(answers.values()))
     description = {"format": FORMAT, "modules": records, "answers": list(answers)}
+    description["metadata"] = metadata_of_student(student)
     write_tensors(path, description, tensors, check=functools.partial(rehearse_load, writer))
     return Path(path)
 
