@@ -17,7 +17,8 @@ from fxquant.graph.examples import annotate_with_own_example, give_example
 from fxquant.graph.module import Captured, first_float, regions
 from fxquant.graph.state import isolated, require_module, unwrap
 from fxquant.graph.trees import map_tensors
-from fxquant.integrations.transformers.fallback import PythonFallback, has_generate
+from fxquant.integrations.peft.merging import has_adapters
+from fxquant.integrations.transformers.fallback import PythonFallback, needs_fallback
 from fxquant.patterns import Rule
 from fxquant.patterns.rules import as_rules
 from fxquant.saving import format1, format2, format4, format5, format6
@@ -87,10 +88,11 @@ def load(
                 format5.upgrade(student)
             if number <= 6:
                 format6.upgrade(student)
-            if has_generate(unwrap(model)):
+            if needs_fallback(unwrap(model)) or has_adapters(model):
                 work = working_copy(model)
                 bake_weights(work)
-                PythonFallback(work).attach(student)
+                if needs_fallback(work):
+                    PythonFallback(work).attach(student)
             return student
     except Exception as error:
         raise CheckpointError(f"`{path}` cannot be loaded with this model and example: {summary(error)}") from error
