@@ -123,7 +123,7 @@ OP_TABLE = (
         traits=_PURE, options={"normalized_shape": None, "weight": None, "bias": None, "eps": 1e-5}),
     _by_name("group_norm", "GroupNorm",
         traits=_PURE, options={"num_groups": None, "weight": None, "bias": None, "eps": 1e-5}),
-    _by_name("rms_norm", "RMSNorm", traits=_PURE),
+    _by_name("rms_norm", "RMSNorm", traits=_PURE, options={"normalized_shape": None, "weight": None, "eps": None}),
     _by_name("normalize", options={"p": 2.0, "dim": 1, "eps": 1e-12}),
 
     # Activations

@@ -1,6 +1,7 @@
 """`Op` reads a node the same way whether it calls a module, a function or a method."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -133,9 +134,13 @@ class Op:
     @property
     def is_constant(self) -> bool:
         """Whether it is a parameter or a buffer, or is computed from those and from literals alone."""
-        if "constants" not in self._analyses:
-            self._analyses["constants"] = constant_nodes(self.graph)
-        return self.node in self._analyses["constants"]
+        return self.node in self.analysis("constants", lambda: constant_nodes(self.graph))
+
+    def analysis(self, name: str, compute: Callable[[], Any]) -> Any:
+        """A fact about the whole graph, which is computed once for all the ops that were listed with this one."""
+        if name not in self._analyses:
+            self._analyses[name] = compute()
+        return self._analyses[name]
 
     @property
     def constant(self) -> Any:

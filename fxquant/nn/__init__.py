@@ -8,6 +8,7 @@ from fxquant.nn.blocks import BlockQuantizer, BlockRotation
 from fxquant.nn.channels import ChannelClip, ChannelScale, ChannelShift
 from fxquant.nn.delayed import DelayedScaling
 from fxquant.nn.embedding import QuantEmbedding, RowQuantizer, TiedEmbedding
+from fxquant.nn.floor import LogitFloor
 from fxquant.nn.gain import ChannelGain
 from fxquant.nn.layer import QuantLayer
 from fxquant.nn.live_norms import live_norms
@@ -32,6 +33,7 @@ __all__ = [
     "DynamicQuantizer",
     "FixedQuantizer",
     "InverseRoot",
+    "LogitFloor",
     "OwnActivationQuantizer",
     "OwnWeightQuantizer",
     "QuantEmbedding",

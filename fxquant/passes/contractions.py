@@ -10,11 +10,9 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from fxquant.graph.dataflow import ancestors
+from fxquant.graph.equations import einsum_labels
 from fxquant.graph.module import Captured, fetch
 from fxquant.graph.ops import Op, ops
-
-_SPARE_LETTERS = "αβγδεζηθικλμνξοπρστυφχψω"
-"""They label the axes of an ellipsis, since an equation holds only Latin letters."""
 
 
 class _Product(NamedTuple):
@@ -69,18 +67,8 @@ def _of_einsum(equation: Any, *operands: Any) -> _Product | None:
         operands = tuple(operands[0])
     if len(operands) != 2 or not isinstance(equation, str):
         return None
-    inputs, arrow, result = equation.replace(" ", "").partition("->")
-    terms = inputs.split(",")
-    spans = [_ellipsis_rank(term, x) for term, x in zip(terms, operands, strict=True)]
-    outer = _SPARE_LETTERS[: max(spans)]
-    if not arrow:
-        result = "..." + "".join(sorted(letter for letter in inputs if letter.isalpha() and inputs.count(letter) == 1))
-    left, right = (term.replace("...", outer[len(outer) - span :]) for term, span in zip(terms, spans, strict=True))
-    return _Product(operands, (left, right), result.replace("...", outer))
-
-
-def _ellipsis_rank(term: str, operand: Any) -> int:
-    return _rank(operand) - len(term.replace("...", "")) if "..." in term else 0
+    (left, right), result = einsum_labels(equation, [_rank(x) for x in operands])
+    return _Product(operands, (left, right), result)
 
 
 def _of_matmul(left: Any, right: Any, bias: Any = None) -> _Product | None:

@@ -19,6 +19,7 @@ from fxquant.passes.base import Pass
 from fxquant.passes.rewrite import explain_kept_norms
 from fxquant.passes.stored_weights import Stored, find_stored, lift_tables
 from fxquant.patterns import Replace, Skip, layer_group, refusals, residual_group, rewrite, rule, why_not_absorbable
+from fxquant.targets.recurrent import ASKED, RECURRENT, Request
 
 Overrides = Mapping[Any, str | Precision]
 """By name glob or by module type."""
@@ -63,7 +64,9 @@ class InsertQAT(Pass, tends_shapes=True):
         decide_output_kinds(model, self.output_kinds)
         layers = [op for op in all_ops(model) if op.is_layer]
         stored = find_stored(model)
-        chosen = self._overridden(layers, stored)
+        recurrent = [op for op in all_ops(model) if op.spelling in RECURRENT]
+        stored_modules = {each.module for each in stored}
+        chosen = self._overridden([*layers, *(op for op in recurrent if op.module not in stored_modules)], stored)
         for each in stored:
             override = chosen.get(each.name)
             is_too_wide = override is not None and override.weights.bits > 8
@@ -73,6 +76,8 @@ class InsertQAT(Pass, tends_shapes=True):
         precisions.update({op.name: at_ends for op in end_layers(model, lambda op: op.is_layer)})
         precisions.update(chosen)
         is_default = self.precision.is_named and self.precision == Precision.of("w8a8")
+        for op in recurrent:  # A target may unroll it into layers.
+            op.node.meta[ASKED] = Request(chosen.get(op.name, self.precision), op.name in chosen or not is_default)
         keeps_zeros = any(is_pruned(op.module.weight) for op in layers if op.module is not None)
 
         @rule(layer_group.pattern)
@@ -91,7 +96,7 @@ class InsertQAT(Pass, tends_shapes=True):
         for prefix, graph in regions(model):
             rewrite(graph, [quantize_layer, residual_group], prefix)
             explain_kept_norms(graph)
-        if not stored and not any(isinstance(module, QuantLayer) for module in model.modules()):
+        if not stored and not recurrent and not any(isinstance(module, QuantLayer) for module in model.modules()):
             raise nothing_to_quantize(model)
         return model
 

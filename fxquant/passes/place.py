@@ -18,6 +18,8 @@ from fxquant.placement import Planner, float_ops, insert_quantizers
 from fxquant.placement.grids import computes, keeps_grid
 from fxquant.placement.planning import BY_TARGET, why_no_kernel
 from fxquant.targets import Kernel
+from fxquant.targets.constants import guard_growing_constants
+from fxquant.targets.recurrent import RECURRENT
 
 _MOST_LISTED = 8
 """An error lists no more float ops than this, so that it stays readable."""
@@ -30,7 +32,8 @@ class FitTarget(TargetPass, tends_shapes=True):
         super().apply(model)
         if self.target.stores_integers:
             quantize_stored(model)
-        if not any(isinstance(module, Quantizer) for module in model.modules()) and find_stored(model):
+        stays_float = find_stored(model) or any(type(module) in RECURRENT for module in model.modules())
+        if stays_float and not any(isinstance(module, Quantizer) for module in model.modules()):
             raise nothing_to_quantize(model)
         return model
 
@@ -85,6 +88,8 @@ class PlaceQuantizers(TargetPass, tends_shapes=True):
                 if isinstance(op.module, QuantLayer):
                     _, op.module.precision = self.target.kernel_of(op)
             insert_quantizers(graph, planner.place(), self.target)
+            if not self.target.allows_float:
+                guard_growing_constants(ops(graph, prefix))
         if not self.target.allows_float:
             tuples = [op for op in varying if _computes_tuple(op)]
             self._refuse_float_ops(declined, tuples + float_ops(ops(graph, prefix)))

@@ -3,7 +3,7 @@
 Read `core.py` first, which defines patterns, and then `rules.py`. `language.py`, `several.py`, `example.py` and
 `ready.py` hold more patterns. `matcher.py` finds where rules apply, `rewriter.py` edits the graph, and `settling.py`
 says when to stop. `ordering.py` and `inner_sizes.py` say whether one call can stand for a match. `misses.py` tells why
-a rule matched nowhere, and `groups.py` holds the built-in rules.
+a rule matched nowhere, and `groups.py` holds the built-in rules. `building.py` makes rules that decompose one op.
 """
 
 from fxquant.graph.ops import Op

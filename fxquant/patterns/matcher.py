@@ -19,7 +19,7 @@ from fxquant.graph.ops import Op, ops
 from fxquant.patterns.core import Capture, Found, Search
 from fxquant.patterns.inner_sizes import inner_sizes
 from fxquant.patterns.ordering import inputs_of, insertion_point, late_sources, why_not_movable
-from fxquant.patterns.rules import Outcome, Replace, Rule, Skip, accept, as_rules
+from fxquant.patterns.rules import Decompose, Outcome, Replace, Rule, Skip, accept, as_rules
 from fxquant.patterns.snapshot import Snapshot
 
 
@@ -33,6 +33,7 @@ class Match:
     replacements: list[Replace]
     arguments: list[fx.Node] = field(default_factory=list)
     """If the pattern is an example, the values of its arguments."""
+    decomposition: Decompose | None = None
 
     def __getitem__(self, name: str) -> Any:
         return self.captures[name]
@@ -128,6 +129,8 @@ class Matcher:
             return self._call(rule, found, members, tied=edited)
         if isinstance(outcome, Skip):
             return outcome
+        if isinstance(outcome, Decompose):
+            return Match(rule, own, captures, [], decomposition=outcome)
         return Match(rule, own, captures, _replacements(rule, outcome, own), list(found.arguments))
 
     @cached_property

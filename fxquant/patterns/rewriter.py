@@ -17,6 +17,7 @@ from fxquant.graph.module import Captured, Scope, join, regions, shallow_copy
 from fxquant.graph.nodes import Leaf
 from fxquant.graph.ops import Op, all_ops, may_hold_tensors
 from fxquant.internals.torch import ConvTransposeNd, child_dict
+from fxquant.patterns.building import Builder
 from fxquant.patterns.inner_sizes import inner_sizes, length_checks
 from fxquant.patterns.matcher import Match, Matcher
 from fxquant.patterns.ordering import inputs_of, insertion_point, late_sources, why_not_movable
@@ -71,12 +72,18 @@ def _apply_once(graph: Captured, rule: Rule, prefix: str, history: History) -> b
         Op(graph, node).decline(rule.name, reason)
     targets: dict[Any, str] = {}
     successors: dict[fx.Node, fx.Node] = {}
+    shared: dict[Any, Any] = {}
     identities = [_identity(match) for match in matches]  # The edits below would change them.
     for match, identity in zip(matches, identities, strict=True):
         kind = match.kind
         for op in match.ops:
             op.node.meta.setdefault("group", kind)
         removed, made = [], []
+        if match.decomposition:
+            builder = Builder(match.ops[0], editor, shared)
+            builder.replace_op(match.decomposition.write)
+            removed, made = match.ops, builder.made
+            _hand_on_notes(removed, made, is_part=False)
         for index, replacement in enumerate(match.replacements):
             replaced = sorted(filter(None, replacement.ops or match.ops), key=lambda op: op.node)
             module = replacement.module
@@ -87,14 +94,15 @@ def _apply_once(graph: Captured, rule: Rule, prefix: str, history: History) -> b
             removed += replaced
             made += _replace(editor, match, replacement, replaced, targets[identity, index], inner, successors)
         history.record(match, removed, [Op(graph, node) for node in made])
-    if targets:
+    has_changed = any(match.replacements or match.decomposition for match in matches)
+    if has_changed:
         try:
             editor.finish()
         except Error:
             raise
         except Exception as error:
             raise PassError(f"after rule `{rule}`, the graph does not run on its example: {summary(error)}") from error
-    return bool(targets)
+    return has_changed
 
 
 def _identity(match: Match) -> Any:

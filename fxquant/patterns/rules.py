@@ -35,7 +35,14 @@ class Replace:
     inline: bool = False
 
 
-Outcome = Skip | Replace | list[Replace] | nn.Module | None
+@dataclass(frozen=True)
+class Decompose:
+    """Put the nodes that `write` adds in place of the one matched op. `building.decomposition` makes such rules."""
+
+    write: Callable[[Any], Any]
+
+
+Outcome = Skip | Decompose | Replace | list[Replace] | nn.Module | None
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from fxquant.targets.norms import (
     decompose_layer_norm,
     decompose_normalize,
 )
+from fxquant.targets.roots import bound_inverse_root, multiply_by_inverse_root
 
 _PAD_MODES = {
     "ConstantPad": "constant",
@@ -87,6 +88,8 @@ INTEGER_RULES = (
     decompose_group_norm,
     decompose_instance_norm,
     decompose_normalize,
+    multiply_by_inverse_root,
+    bound_inverse_root,
     affine_as_conv,
     decompose_activation,
     expose_slopes,
