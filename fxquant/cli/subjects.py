@@ -49,7 +49,7 @@ def subject_of(options: argparse.Namespace, spare: float = 0, size_of_file: Size
     """`spare` is the share of samples to read beyond those asked for. Bad data is refused before a model is loaded."""
     count = options.count or IMAGES
     paths = find_images(options.images, _with_spare(count, spare)) if options.images else []
-    corpus = read_corpus(options.text, getattr(options, "column", None) or []) if options.text else None
+    corpus = read_corpus(options.text, options.column or []) if options.text else None
     if not options.model.startswith(hugging_face.PREFIX):
         if corpus:
             raise ConfigError("--text is for a model named hf:NAME, which brings its tokenizer")

@@ -141,7 +141,10 @@ class PythonFallback:
                     held = _held(self.graph, join(path, name))
                     if held is not None:
                         tensors[name] = held
-                    elif not x.is_meta:
+                    elif x.is_meta:  # No output needs it, as with T5's `shared`, but `model.device` may ask it.
+                        stand_in = x.new_full((), float("nan"), device=device).expand(x.shape)
+                        tensors[name] = nn.Parameter(stand_in, requires_grad=False)
+                    else:
                         tensors[name] = x.to(device)
 
     def _replacements(self, originals: dict[str, nn.Module]) -> dict[str, nn.Module]:
