@@ -7,19 +7,24 @@ that follow an op's first work in place.
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from fxquant.export.lowering import FixedGrid, IntegerLayer, Primitives
 from fxquant.export.torch.on_codes import Codes, OnCodes
-from fxquant.graph.dataflow import overwritten_nodes
+from fxquant.graph.dataflow import overwritten_nodes, readers
 from fxquant.graph.info import info_of
 from fxquant.graph.module import OPAQUE, Captured
-from fxquant.graph.op_table import Trait
+from fxquant.graph.op_table import Trait, same_operation
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ChannelScale
 
 _MOVES = Trait.RESHAPE | Trait.TRANSPOSE | Trait.SLICE
 _AVERAGES = ("avg_pool", "adaptive_avg_pool", "mean")
+_ALLOCATING = ("layer_norm", *_AVERAGES)
+_IN_PLACE = {
+    spelling: function for function in (F.relu, F.relu6, F.silu, F.hardswish) for spelling in same_operation(function)
+}
 _READS_LAYOUT = ("view", "view_as", "as_strided", "stride", "is_contiguous", torch.as_strided, torch.view_as_complex)
 
 
@@ -45,12 +50,17 @@ class _Rounding(nn.Module):
         super().__init__()
         self.unit = 1.0 if output is None else output.scale_value
         """The real value of a step of the result."""
+        self.overwrites_input = False
+        """Whether nothing else reads the input, so that the result can take its memory, which is still in the cache."""
         self.ends = None
         if output is not None:
             self.ends = tuple(float(end - output.zero_point_value) for end in (output.grid.lowest, output.grid.highest))
 
     def rounded_(self, steps: Tensor) -> Tensor:
         return steps if self.ends is None else steps.clamp_(*self.ends).round_()
+
+    def scaled(self, x: Tensor, multipliers: Tensor | float) -> Tensor:
+        return x.mul_(multipliers) if self.overwrites_input else x * multipliers
 
     def hold(self, name: str, values: Tensor | None) -> None:
         """Keep float32 values that are derived from the layer's own, and so are no part of its state."""
@@ -59,7 +69,7 @@ class _Rounding(nn.Module):
 
 class _Quantize(_Rounding):
     def forward(self, x: Tensor) -> Tensor:
-        return self.rounded_(x / self.unit)
+        return self.rounded_(x.div_(self.unit) if self.overwrites_input else x / self.unit)
 
 
 class _ScaleAndQuantize(_Rounding):
@@ -72,7 +82,7 @@ class _ScaleAndQuantize(_Rounding):
         self.hold("multipliers", 1 / (scale.factors.double() * self.unit))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.rounded_(x * self.multipliers)
+        return self.rounded_(self.scaled(x, self.multipliers))
 
 
 class _Rescale(_Rounding):
@@ -81,7 +91,7 @@ class _Rescale(_Rounding):
         self.multiplier = source.scale_value / self.unit
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.rounded_(x * self.multiplier)
+        return self.rounded_(self.scaled(x, self.multiplier))
 
 
 class _Sigmoid(_Rounding):
@@ -91,7 +101,7 @@ class _Sigmoid(_Rounding):
         self.may_clip = 1 / self.unit >= output.grid.highest - output.zero_point_value + 0.49
 
     def forward(self, x: Tensor) -> Tensor:
-        steps = (x * self.input_scale).sigmoid_().mul_(1 / self.unit)
+        steps = self.scaled(x, self.input_scale).sigmoid_().mul_(1 / self.unit)
         return self.rounded_(steps) if self.may_clip else steps.round_()
 
 
@@ -135,7 +145,7 @@ class _Gain(_Rounding):
         self.hold("bias", per_channel(layer.float_bias() / self.unit) if layer.bias.any() else None)
 
     def forward(self, x: Tensor) -> Tensor:
-        steps = x * self.gains
+        steps = self.scaled(x, self.gains)
         return self.rounded_(steps if self.bias is None else steps.add_(self.bias))
 
 
@@ -167,10 +177,9 @@ class _Layer(_Rounding):
     def forward(self, x: Tensor) -> Tensor:
         if self.geometry.pads_first:
             x = self.geometry.pad(x)
-        weight = self.weight.type_as(x)
         if self.scales_weights:
-            return self.rounded_(self.geometry.apply(x, weight.mul_(self.multipliers), self.bias))
-        return self.rounded_(self.geometry.apply(x, weight, self.bias).mul_(self.multipliers))
+            return self.rounded_(self.geometry.apply(x, self.weight * self.multipliers, self.bias))
+        return self.rounded_(self.geometry.apply(x, self.weight.type_as(x), self.bias).mul_(self.multipliers))
 
 
 def _values_in_sample(op: Op) -> int:
@@ -184,12 +193,44 @@ def _takes_any_layout(graph: Captured) -> bool:
     return not any(op.spelling in _READS_LAYOUT or (op.module and OPAQUE in vars(op.module)) for op in ops(graph))
 
 
+def _is_spare(source: Op, reader: fx.Node) -> bool:
+    """Whether the value of `source` has memory of its own at any size, which only `reader` reads."""
+    while readers(source.node) == [reader] and not source.has_hooks:
+        if not source.has(Trait.IDENTITY):
+            return isinstance(source.module, _Rounding) or _allocates_float32(source)
+        source, reader = source.at(source.operands[0]), source.node
+    return False
+
+
+def _allocates_float32(op: Op) -> bool:
+    is_known = op.has(Trait.ACTIVATION | Trait.ARITHMETIC) or op.kind in _ALLOCATING
+    return is_known and op.dtype == torch.float32 and op.bases == {op.node.name}
+
+
 class OnFloatCodes(OnCodes):
     """For an exported program, and for whatever the integer kernels of the other files leave."""
 
     def __init__(self, graph: Captured) -> None:
         super().__init__(graph)
         self._is_channels_last = _takes_any_layout(graph)
+
+    def rewrite(self) -> None:
+        super().rewrite()
+        for op in ops(self.graph):
+            if isinstance(op.module, _Rounding):
+                op.module.overwrites_input = self._may_overwrite_input(op)
+            elif op.spelling in _IN_PLACE and self._may_overwrite_input(op):
+                self._make_in_place(op)
+        self.graph.recompile()
+
+    def _may_overwrite_input(self, op: Op) -> bool:
+        source = op.at(op.operands[0])
+        return source.node not in self.overwritten and not op.has_hooks and _is_spare(source, op.node)
+
+    def _make_in_place(self, activation: Op) -> None:
+        node = activation.node
+        node.args, node.kwargs = (activation.operands[0],), {"inplace": True}
+        node.op, node.target = "call_function", _IN_PLACE[activation.spelling]
 
     def takes(self, grid: FixedGrid) -> bool:
         return grid.scheme.is_one_grid and grid.grid.is_uniform

@@ -16,6 +16,9 @@ from fxquant.graph.ops import Op
 from fxquant.internals.torch import per_channel_quantized
 
 _FINEST_DYNAMIC_STEP = 1e-4  # torch's engines choose no dynamic scale below 6.1e-5, so a finer input is amplified.
+# On fewer channels than a vector holds, the kernel of a gain takes three times as long as a product in float.
+_CHANNELS_IN_VECTOR = 64
+_MANY_PIXELS = 512
 
 
 def _codes(layer: IntegerLayer) -> Tensor:
@@ -128,7 +131,11 @@ def _takes_kernel(op: Op) -> bool:
 def _is_pointwise_on_one_pixel(op: Op) -> bool:
     geometry = op.module.geometry
     is_pointwise = geometry.kernel == geometry.stride == (1, 1) and geometry.groups == 1 and not any(geometry.padding)
-    return is_pointwise and geometry.in_channels != 3 and math.prod((op.shape or ())[2:]) == 1
+    return is_pointwise and geometry.in_channels != 3 and _pixels(op) == 1
+
+
+def _pixels(layer: Op) -> int:
+    return math.prod((layer.shape or ())[2:])
 
 
 def has_integer_kernels() -> bool:
@@ -173,6 +180,8 @@ class OnQuantizedTensors(OnCodes):
         layer: IntegerLayer = op.module
         if layer.is_elementwise and layer.is_plain_int8 and _is_batched(op):
             channels = layer.geometry.out_channels
+            if channels < _CHANNELS_IN_VECTOR and _pixels(op) >= _MANY_PIXELS:
+                return None
             return _GainKernel(layer, grid, self._zeros.setdefault(channels, torch.zeros(channels)))
         if not _takes_kernel(op):
             return None
