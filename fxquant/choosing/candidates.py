@@ -4,16 +4,17 @@ from collections.abc import Iterable
 
 from fxquant.errors import ConfigError
 from fxquant.export import Runtime
-from fxquant.runtimes.catalog import runtime_for
+from fxquant.runtimes.catalog import is_torch_file, runtime_for
 from fxquant.targets import TARGETS, Target, as_target
 
 Targets = Iterable[str | Target] | str | Target | None
 
 
 def targets_to_compare(asked: Targets) -> list[Target]:
-    """By default, each built-in target whose runtime could be installed on this machine."""
+    """By default, each built-in target whose runtime could be installed on this machine, and has integer kernels."""
     if asked is None:
-        return [target for target in TARGETS.values() if runtime_for(target).runs_natively]
+        runtimes = {target: runtime_for(target) for target in TARGETS.values()}
+        return [target for target, runtime in runtimes.items() if runtime.runs_natively and not is_torch_file(runtime)]
     if isinstance(asked, str) or not isinstance(asked, Iterable):
         asked = [asked]
     targets = [as_target(target) for target in asked]

@@ -19,10 +19,14 @@ def built_in(name: str) -> Runtime:
 
 
 def torch_files() -> dict[str, Runtime]:
-    """These have no table, and take a student of any target."""
+    """These take a student of any target."""
     from fxquant.export.torch.write import Package, Program, TorchScript
 
     return {"torchscript": TorchScript(), "program": Program(), "package": Package()}
+
+
+def is_torch_file(runtime: Runtime) -> bool:
+    return any(type(runtime) is type(each) for each in torch_files().values())
 
 
 def runtime_for(target: Target | None) -> Runtime:

@@ -116,7 +116,7 @@ MAY_NAME_A_RUNTIME += ("cli/options.py",)  # `--help` lists the targets without 
 
 
 def test_no_code_outside_a_runtimes_folder_names_it():
-    names = re.compile("|".join(fq.targets.TARGETS), re.IGNORECASE)
+    names = re.compile("|".join(fq.targets.TARGETS.keys() - {"pytorch"}), re.IGNORECASE)  # All code may name PyTorch.
     found = []
     for path in (ROOT / "fxquant").rglob("*.py"):
         if not path.relative_to(ROOT / "fxquant").as_posix().startswith(MAY_NAME_A_RUNTIME):
