@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+from fxquant.export.metadata import Metadata
+from fxquant.export.torch.metadata import add_extra_files
 from fxquant.internals.torch import inductor_cache_folder
 
 _ONLY_FOR_DEBUGGING = (".debug_pkl", "traced_inputs.pkl")
@@ -20,8 +22,9 @@ _EXTRA_HEADER_SIZE = 4  # An extra field begins with its tag and its size.
 _SHORTEST_FOLDER = 4  # Shorter text could occur among the weights by chance.
 
 
-def write_archive(content: io.BytesIO, path: Path) -> None:
+def write_archive(content: io.BytesIO, path: Path, metadata: Metadata) -> None:
     """torch's own writer ends the process when the disk is full, so it writes to memory, and Python to the disk."""
+    add_extra_files(content, metadata)
     with zipfile.ZipFile(content) as source, path.open("wb") as file, zipfile.ZipFile(file, "w") as archive:
         for entry in source.infolist():
             if entry.filename.endswith(_ONLY_FOR_DEBUGGING):

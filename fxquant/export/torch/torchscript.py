@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from fxquant.errors import Error, ExportError, summary
 from fxquant.export.jit import keep_shapes_dynamic, resize_exactly
 from fxquant.export.job import ExportJob
+from fxquant.export.metadata import metadata_of
 from fxquant.export.torch.archives import write_archive
 from fxquant.export.torch.float_codes import OnFloatCodes, TorchPrimitives
 from fxquant.export.torch.kernels import OnQuantizedTensors, has_integer_kernels
@@ -51,7 +52,7 @@ def write_script(job: ExportJob, path: Path) -> None:
     _blank_unread_attributes(compiled)
     content = io.BytesIO()
     torch.jit.save(compiled, content)
-    write_archive(content, path)
+    write_archive(content, path, metadata_of(job))
 
 
 def _compiled(

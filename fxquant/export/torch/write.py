@@ -15,10 +15,12 @@ from fxquant.export.checking import Draft
 from fxquant.export.decompositions import Decompositions
 from fxquant.export.job import ExportJob, Run
 from fxquant.export.messages import quiet
+from fxquant.export.metadata import metadata_of
 from fxquant.export.runtime import InputShapes, Runtime
 from fxquant.export.torch import run
 from fxquant.export.torch.archives import write_archive
 from fxquant.export.torch.float_codes import OnFloatCodes, TorchPrimitives
+from fxquant.export.torch.metadata import read_extra_files
 from fxquant.export.torch.onednn import OnOneDnn
 from fxquant.export.torch.torchscript import write_script
 from fxquant.graph.module import regions
@@ -40,6 +42,9 @@ class TorchScript(Runtime):
 
     def write(self, job: ExportJob, path: Path) -> None:
         write_script(job, path)
+
+    def metadata(self, path: Path) -> dict[str, str]:
+        return read_extra_files(path)
 
     def load(self, path: Path) -> Run:
         """For a model whose arguments are plain tensors."""
@@ -79,7 +84,10 @@ class Program(Runtime):
             torch.export.save(program, content)
         except RuntimeError as error:
             raise ExportError(f"torch cannot store the program: {summary(error)}") from error
-        write_archive(content, path)
+        write_archive(content, path, metadata_of(job))
+
+    def metadata(self, path: Path) -> dict[str, str]:
+        return read_extra_files(path)
 
     def load(self, path: Path) -> Run:
         loaded = _read_program(path).module()
@@ -121,7 +129,10 @@ class Package(Runtime):
             aoti_compile(program, content, {"freezing": True})
         except Exception as error:
             raise ExportError(f"AOTInductor cannot compile the model: {summary(error)}") from error
-        write_archive(content, path)
+        write_archive(content, path, metadata_of(job))
+
+    def metadata(self, path: Path) -> dict[str, str]:
+        return read_extra_files(path)
 
     def load(self, path: Path) -> Run:
         """torch insists on the suffix, so it gets a copy, which lasts as long as the result."""
