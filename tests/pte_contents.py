@@ -23,7 +23,7 @@ class Contents:
     @staticmethod
     def of(path: Path) -> "Contents":
         file = _program.deserialize_pte_binary(path.read_bytes())
-        (plan,) = file.program.execution_plan
+        (plan,) = [each for each in file.program.execution_plan if each.name == "forward"]
         graphs = [_graph(each.data) for each in file.program.backend_delegate_data]
         return Contents([op.name for op in plan.operators], graphs, file.named_data.buffers if file.named_data else [])
 

@@ -1,9 +1,12 @@
 """Edits an ATen graph so that its codes stay integers wherever ops only move them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
+
+from fxquant.internals.torch import statically_known_true
 
 aten = torch.ops.aten
 _REARRANGES = (aten.view_copy.default, aten.permute_copy.default)
@@ -24,6 +27,7 @@ Grid = tuple[Any, ...]
 def put_on_integers(module: fx.GraphModule) -> None:
     """XNNPACK runs an op on integers if it has a dequantize of its own before each input, and a quantize after it."""
     _forget_layouts(module.graph)
+    _infer_dynamic_sizes(module.graph)
     _round_before_moving(module.graph)
     grids = _drop_repeated_roundings(module.graph)
     _merge_views(module.graph)
@@ -54,9 +58,34 @@ def _forget_layouts(graph: fx.Graph) -> None:
         node.kwargs = {name: value for name, value in node.kwargs.items() if name != "memory_format"}
         if node.target is aten.clone.default and node.all_input_nodes[0].op != "placeholder":
             node.replace_all_uses_with(node.all_input_nodes[0])
-        elif node.target is aten.clone.default:  # The copy of an input may be an output, and the input cannot.
+        elif node.target is aten.clone.default and (shape := _static_shape(node.meta["val"].shape)) is not None:
+            # The copy of an input may be an output, and the input cannot.
             node.target = aten.view_copy.default
-            node.args = (node.args[0], list(node.meta["val"].shape))
+            node.args = (node.args[0], shape)
+
+
+def _static_shape(sizes: Sequence[Any]) -> list[int] | None:
+    """As XNNPACK's reshape takes it, with -1 for a dynamic size. None if there are several of those."""
+    shape = [size if isinstance(size, int) else -1 for size in sizes]
+    return shape if shape.count(-1) <= 1 else None
+
+
+def _infer_dynamic_sizes(graph: fx.Graph) -> None:
+    """A view that is told a dynamic size would run outside XNNPACK, and split the delegate in two."""
+    for node in graph.find_nodes(op="call_function", target=aten.view_copy.default):
+        if (shape := _static_shape(node.meta["val"].shape)) is not None:
+            node.args = (node.args[0], shape)
+    graph.eliminate_dead_code()
+
+
+def _have_one_shape(first: fx.Node, second: fx.Node) -> bool:
+    """Whether that holds at every size."""
+    own, other = first.meta["val"].shape, second.meta["val"].shape
+    return len(own) == len(other) and all(statically_known_true(a == b) for a, b in zip(own, other, strict=True))
+
+
+def _tensor_inputs(node: fx.Node) -> list[fx.Node]:
+    return [source for source in node.all_input_nodes if isinstance(source.meta.get("val"), torch.Tensor)]
 
 
 def _round_before_moving(graph: fx.Graph) -> None:
@@ -104,18 +133,18 @@ def _merge_views(graph: fx.Graph) -> None:
             earlier_view, source = source, source.all_input_nodes[0]
             node.replace_input_with(earlier_view, source)
         is_output = any(user.op == "output" for user in node.users)
-        if source.meta["val"].shape == node.meta["val"].shape and not (is_output and source.op == "placeholder"):
+        if _have_one_shape(source, node) and not (is_output and source.op == "placeholder"):
             node.replace_all_uses_with(source)
     graph.eliminate_dead_code()
 
 
 def _align_ranks(node: fx.Node, grids: dict[fx.Node, Grid]) -> None:
     """An operand of lower rank would make XNNPACK transpose the other operand back to channels first."""
-    for operand in node.all_input_nodes:
+    for operand in _tensor_inputs(node):
         value = operand.meta["val"]
-        if missing := node.meta["val"].dim() - value.dim():
-            shape = [1] * missing + list(value.shape)
-            view = _call(aten.view_copy.default, (operand, shape), node, value.reshape(shape))
+        missing = node.meta["val"].dim() - value.dim()
+        if missing and (shape := _static_shape([1] * missing + list(value.shape))):
+            view = _call(aten.view_copy.default, (operand, shape), node, value[(None,) * missing])
             node.replace_input_with(operand, view)
             if operand in grids:
                 grids[view] = grids[operand]

@@ -9,11 +9,12 @@ from torch import Tensor
 from fxquant.errors import ExportError
 from fxquant.export.lowering import FixedGrid, IntegerLayer, Primitives
 from fxquant.graph.layers import Geometry
-from fxquant.runtimes.executorch.table import EXECUTORCH
+from fxquant.runtimes.executorch.table import EXECUTORCH, is_by_token
 from fxquant.targets.int8 import HIGHEST_CODE, LOWEST_CODE, as_int8_code, fits_int8
 
 QUANTIZED = torch.ops.quantized_decomposed
 _INT8 = (LOWEST_CODE, HIGHEST_CODE, torch.int8)
+_LEAST_SCALE = torch.finfo(torch.float32).eps
 
 
 class XnnpackPrimitives(Primitives):
@@ -24,6 +25,8 @@ class XnnpackPrimitives(Primitives):
 
     def prepare(self, layer: IntegerLayer) -> bool:
         """Whether the layer runs on integers."""
+        if self.rounds_own_input(layer):
+            return True
         if layer.is_plain_int8 and layer.output_grid and fits_int8(layer.output_grid.scheme):
             if layer.geometry.is_transposed:
                 layer.weight = layer.without_groups()
@@ -34,6 +37,14 @@ class XnnpackPrimitives(Primitives):
                 "int8 weights, and 8-bit inputs and outputs with one scale each. Quantize with target='executorch'"
             )
         return False
+
+    def rounds_own_input(self, layer: IntegerLayer) -> bool:
+        has_int8_weights = layer.weight.dtype == torch.int8 and layer.weight_zero_point is None
+        is_by_channel = not layer.precision.weight_scheme.group_size
+        return is_by_token(layer.precision) and not layer.geometry.kernel and has_int8_weights and is_by_channel
+
+    def takes_any_rank(self, layer: IntegerLayer) -> bool:
+        return True
 
     def round(self, x: Tensor, grid: FixedGrid) -> Tensor:
         if not fits_int8(grid.scheme):
@@ -47,6 +58,8 @@ class XnnpackPrimitives(Primitives):
     def compute(self, x: Tensor, layer: IntegerLayer) -> Tensor:
         """XNNPACK has only Linear layers and 2-D convs, so the other convs are decomposed into 2-D convs."""
         geometry = layer.geometry
+        if self.rounds_own_input(layer):
+            return _on_integers(_rounded_by_token(x), geometry, layer.weight, layer)
         runs_on_integers = layer.note
         codes = layer.weight
         if not runs_on_integers:
@@ -72,6 +85,12 @@ class XnnpackPrimitives(Primitives):
             frames = planar(_stacked_frames(batch, geometry), _as_plane(geometry), codes.flatten(1, 2))
             result = frames.unflatten(0, (len(batch), -1)).transpose(1, 2)
         return result if batch is x else result[0]
+
+
+def _rounded_by_token(x: Tensor) -> Tensor:
+    """These ops say "per tensor", but they only mark the input. XNNPACK finds a scale and a zero point for each row."""
+    settings = (*QUANTIZED.choose_qparams.tensor(x, LOWEST_CODE, HIGHEST_CODE, _LEAST_SCALE, torch.int8), *_INT8)
+    return QUANTIZED.dequantize_per_tensor.tensor(QUANTIZED.quantize_per_tensor.tensor(x, *settings), *settings)
 
 
 def _on_integers(x: Tensor, geometry: Geometry, codes: Tensor, layer: IntegerLayer) -> Tensor:

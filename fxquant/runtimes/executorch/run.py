@@ -16,13 +16,11 @@ def load(path: str, threads: int = 0) -> Callable[..., Any]:
     method = program.load_method("forward")
 
     def run(tensors: list[Any], keeps_alive: Any = program) -> list[Any]:
-        return [y.clone() for y in method.execute([x.contiguous() for x in tensors])]
+        return [y.clone() for y in method.execute([in_plain_layout(x) for x in tensors])]
 
     return run
 
 
-def input_shapes(path: Path) -> list[list[int]]:
-    from executorch.runtime import Runtime
-
-    method = Runtime.get().load_program(path.read_bytes()).metadata("forward")
-    return [list(method.input_tensor_meta(index).sizes()) for index in range(method.num_inputs())]
+def in_plain_layout(x: Any) -> Any:
+    """The tensor with the strides of a new one. An axis of size one may have any stride, and still be contiguous."""
+    return x.contiguous().view(-1).view(x.shape)

@@ -3,12 +3,14 @@
 from torch import nn
 
 from fxquant.errors import ConfigError
+from fxquant.formats import IntFormat, Precision, Scheme
 from fxquant.graph.ops import Op
 from fxquant.nn import QuantLayer
 from fxquant.patterns import op, rule
 from fxquant.patterns.rules import Outcome
 from fxquant.runtimes.executorch.portable import missing_kernel
 from fxquant.targets.affine import affine_as_conv
+from fxquant.targets.device_rules import DEVICE_RULES
 from fxquant.targets.gates import GATE_RULES
 from fxquant.targets.int8 import INT8_ACTIVATIONS, INT8_WEIGHTS
 from fxquant.targets.kernel import Kernel
@@ -16,6 +18,9 @@ from fxquant.targets.kinds import LAYER_KINDS
 from fxquant.targets.target import Target
 
 _LAYER = Kernel(INT8_ACTIVATIONS, INT8_WEIGHTS)
+_BY_TOKEN = [Scheme(IntFormat(8, signed), "token", symmetric=False, dynamic=True) for signed in (True, False)]
+"""With a zero point, signed and unsigned codes give the same values."""
+_DYNAMIC_LINEARS = [Kernel(inputs, INT8_WEIGHTS, "float") for inputs in _BY_TOKEN]
 _LAYER_IN_FLOAT = Kernel(output="float")
 """Only a repair takes this kernel."""
 _ON_INTEGERS = ("add", "sub", "mul", "adaptive_avg_pool", "mean", "sigmoid", "tanh", "hardswish", "gelu", "leaky_relu")
@@ -30,6 +35,11 @@ def _lone_norm_as_conv(norm: Op) -> Outcome:
     return affine_as_conv.function(norm, None) if is_lone else None
 
 
+def is_by_token(precision: Precision) -> bool:
+    """Whether the inputs are rounded as XNNPACK does at run time: with a scale and a zero point for each token."""
+    return precision.input_scheme in _BY_TOKEN
+
+
 def _why_not(found: Op) -> str | None:
     if not isinstance(found.module, QuantLayer):
         if missing := missing_kernel(found):
@@ -37,20 +47,27 @@ def _why_not(found: Op) -> str | None:
         return None
     if found.module.geometry.is_transposed and len(found.module.geometry.kernel) == 3:
         return "it has no transposed 3-D conv"
-    if not _LAYER.completed(found.module.precision):
-        return f"it takes {_LAYER}, not {found.module.precision}. An override can keep a layer 'float'"
+    precision = found.module.precision
+    kernels = _DYNAMIC_LINEARS if is_by_token(precision) and not found.module.geometry.kernel else [_LAYER]
+    if not any(kernel.completed(precision) for kernel in kernels):
+        return (
+            f"it takes {_LAYER}, or for a Linear 'w8a8-dynamic-token-asymmetric', and not {precision}. "
+            "An override can keep a layer 'float'"
+        )
     return None
 
 
 EXECUTORCH = Target(
     "executorch",
     runtime="executorch",
-    rules=(*GATE_RULES, _lone_norm_as_conv),
+    rules=(*DEVICE_RULES, *GATE_RULES, _lone_norm_as_conv),
     kernels={
         **dict.fromkeys(LAYER_KINDS, (_LAYER, _LAYER_IN_FLOAT)),
+        "linear": (_LAYER, *_DYNAMIC_LINEARS, _LAYER_IN_FLOAT),
         **dict.fromkeys(_ON_INTEGERS + _FLOAT_BETWEEN, Kernel(INT8_ACTIVATIONS, optional=True)),
         "concat": Kernel(INT8_ACTIVATIONS, output="same", optional=True),
     },
     scales_channels_freely=False,
+    stores_integers=True,
     why_not=_why_not,
 )

@@ -15,6 +15,7 @@ from fxquant.graph.info import info_of
 from fxquant.runtimes.executorch import run
 from fxquant.runtimes.executorch.decompositions import decompositions
 from fxquant.runtimes.executorch.grids import put_on_integers
+from fxquant.runtimes.executorch.inputs import read_input_shapes, require_bounds, shapes_as_constant_method
 from fxquant.runtimes.executorch.metadata import read_constant_methods
 from fxquant.runtimes.executorch.primitives import XnnpackPrimitives
 from fxquant.runtimes.executorch.table import EXECUTORCH
@@ -24,6 +25,9 @@ class ExecuTorch(Runtime):
     suffix = ".pte"
     package = "executorch"
     extra = "executorch"
+    takes_dynamic_shapes = True
+    has_dynamic_batch = False
+    needs_bounds = True
 
     def require_package(self) -> None:
         """A release of ExecuTorch imports only with the torch that it was built for."""
@@ -35,18 +39,20 @@ class ExecuTorch(Runtime):
             raise ExportError(f"a file for {self.name} needs: {self.install_command} ({summary(error)})") from error
 
     def as_stored(self, x: Tensor) -> Tensor:
-        return x.contiguous()
+        """`contiguous()` would leave the strides of a channels-last image with one channel, and a file records them."""
+        return run.in_plain_layout(x)
 
     def write(self, job: ExportJob, path: Path) -> None:
         from fxquant.runtimes.executorch import backend
 
+        require_bounds(job.interface)
         target = info_of(job.model).target or EXECUTORCH
         program = job.program(XnnpackPrimitives(target.name))
         try:
             with quiet():
                 program = program.run_decompositions(dict(decompositions()))
                 put_on_integers(program.graph_module)
-                content = backend.serialize(program, metadata_of(job))
+                content = backend.serialize(program, metadata_of(job) | shapes_as_constant_method(job.interface))
         except Exception as error:
             raise job.refusal(f"ExecuTorch cannot lower it: {summary(error)}") from error
         path.write_bytes(content)
@@ -64,7 +70,7 @@ class ExecuTorch(Runtime):
         return read_constant_methods(path)
 
     def input_shapes(self, path: Path) -> InputShapes:
-        return {f"input{index}": [*shape] for index, shape in enumerate(run.input_shapes(path))}
+        return read_input_shapes(path)
 
 
 RUNTIME = ExecuTorch()

@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 from fxquant.graph.ops import Op
 from fxquant.patterns import Replace, op, rule
 from fxquant.targets.affine import affine_as_conv
+from fxquant.targets.device_rules import RULES_WITHOUT_FLOAT
 from fxquant.targets.formulas import with_gain_and_bias
 from fxquant.targets.gates import GATE_RULES
 from fxquant.targets.integer_rules import decompose_activation, expose_slopes, pad_as_function, square_by_product
@@ -123,6 +124,7 @@ def normalize_as_layer_norm(norm: Op) -> Replace | None:
 
 
 RULES = (
+    *RULES_WITHOUT_FLOAT,
     *GATE_RULES,
     split_off_gains,
     normalize_as_layer_norm,

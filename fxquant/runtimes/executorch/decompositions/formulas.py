@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fxquant.runtimes.executorch.decompositions.registry import aten, decomposes
+from fxquant.runtimes.executorch.decompositions.registry import aten, decomposes, require_fixed
 from fxquant.targets import formulas
 
 _SOFTPLUS_IS_LINEAR = 20.0
@@ -20,6 +20,10 @@ _POWERS: dict[float, Callable[[Tensor], Tensor]] = {
 }
 
 
+def _reduced_sizes(x: Tensor, axes: Sequence[int] | None) -> list[int]:
+    return [x.shape[axis] for axis in axes or range(x.dim())]
+
+
 def _as_rows(x: Tensor, axes: Sequence[int] | None, keepdim: bool) -> tuple[Tensor, list[int]]:
     """XNNPACK reduces only images. Returns an image of one row for each result, and the results' shape."""
     axes = sorted(axis % x.dim() for axis in axes or range(x.dim()))
@@ -27,7 +31,7 @@ def _as_rows(x: Tensor, axes: Sequence[int] | None, keepdim: bool) -> tuple[Tens
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdim or axis in others]
     if others + axes != list(range(x.dim())):
         x = x.permute(*others, *axes)
-    return x.reshape(math.prod(shape), 1, 1, -1), shape
+    return x.reshape(math.prod(shape), 1, 1, math.prod(x.shape[len(others) :])), shape
 
 
 @decomposes(aten.mean.dim)
@@ -49,6 +53,7 @@ def _mean(x: Tensor, axes: Sequence[int] | None, keepdim: bool = False, *, dtype
 def _largest(x: Tensor, axes: Sequence[int] = (), keepdim: bool = False) -> Any:
     if not x.is_floating_point() or not x.dim():
         return NotImplemented
+    require_fixed(*_reduced_sizes(x, axes))
     rows, shape = _as_rows(x, axes, keepdim)
     if rows.shape[3] > 1:
         rows = torch.max_pool2d(rows, [1, rows.shape[3]])
@@ -65,8 +70,9 @@ def _log_softmax(x: Tensor, axis: int, *_: Any) -> Tensor:
 def _sum(x: Tensor, axes: Sequence[int] | None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     if dtype or not x.is_floating_point() or not x.numel():
         return NotImplemented
-    mean = x.mean(list(axes or range(x.dim())), keepdim)
-    return mean * float(x.numel() // mean.numel())
+    sizes = _reduced_sizes(x, axes) if x.dim() else []
+    require_fixed(*sizes)
+    return x.mean(list(axes or range(x.dim())), keepdim) * float(math.prod(sizes))
 
 
 def _standardized_rows(x: Tensor, width: int, eps: float) -> Tensor:
@@ -131,10 +137,16 @@ def _attention(
     causal: bool = False,
     **options: Any,
 ) -> Tensor:
-    if mask is not None or dropout or causal or options.get("enable_gqa"):
+    """`export/decompositions/attention.py` has made the mask a finite bias, so no row of logits is all -inf."""
+    if dropout or options.get("enable_gqa"):
         return aten._scaled_dot_product_attention_math(query, key, value, mask, dropout, causal, **options)[0]
     scale = query.shape[-1] ** -0.5 if options.get("scale") is None else options["scale"]
-    return ((query * scale) @ key.transpose(-1, -2)).softmax(-1) @ value
+    logits = (query * scale) @ key.transpose(-1, -2)
+    if causal:
+        mask = torch.arange(query.shape[-2])[:, None] >= torch.arange(key.shape[-2])
+    if mask is not None:
+        logits = logits + (torch.where(mask, 0.0, torch.finfo(logits.dtype).min) if mask.dtype == torch.bool else mask)
+    return logits.softmax(-1) @ value
 
 
 decomposes(aten.hardsigmoid.default)(formulas.hardsigmoid)

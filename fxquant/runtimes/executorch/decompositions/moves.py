@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxquant.runtimes.executorch.decompositions.registry import aten, decomposes
+from fxquant.internals.torch import statically_known_true
+from fxquant.runtimes.executorch.decompositions.registry import aten, decomposes, require_fixed
 
 
 def _resized(x: Tensor, axis: int, *sizes: int) -> list[int]:
@@ -45,8 +46,11 @@ def _split(x: Tensor, sizes: Sequence[int], axis: int = 0) -> list[Tensor]:
 
 @decomposes(aten.slice.Tensor)
 def _slice(x: Tensor, axis: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
+    if step == 1:
+        return NotImplemented
+    require_fixed(x.shape[axis], start, end)
     taken = range(x.shape[axis])[start:end:step]
-    if step == 1 or not taken:
+    if not taken:
         return NotImplemented
     # The axis is cut into runs of `step` values, and the first value of each run is taken.
     axis %= x.dim()
@@ -59,6 +63,7 @@ def _slice(x: Tensor, axis: int = 0, start: int | None = None, end: int | None =
 
 @decomposes(aten.slice_scatter.default)
 def _write_slice(x: Tensor, part: Tensor, axis: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+    require_fixed(x.shape[axis], start, end)
     taken = range(x.shape[axis])[start:end]
     if step != 1 or not taken:
         return NotImplemented
@@ -93,17 +98,19 @@ def _concat(parts: Sequence[Tensor], axis: int = 0) -> Any:
 
 @decomposes(aten.expand.default)
 def _expand(x: Tensor, sizes: Sequence[int], implicit: bool = False) -> Any:
-    if not x.is_floating_point() or 0 in sizes:
+    if not x.is_floating_point() or any(statically_known_true(size == 0) for size in sizes):
         return NotImplemented
     x = x.view([1] * (len(sizes) - x.dim()) + list(x.shape))
     for axis, size in enumerate(sizes):
-        if size not in (-1, x.shape[axis]):
+        if not statically_known_true(size == -1) and not statically_known_true(size == x.shape[axis]):
+            require_fixed(size)
             x = x * torch.ones([size] + [1] * (x.dim() - 1 - axis), dtype=x.dtype)
     return x
 
 
 @decomposes(aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec, aten.upsample_nearest3d.vec)
 def _resize_nearest(x: Tensor, sizes: Sequence[int] | None, factors: Sequence[float] | None) -> Tensor:
+    require_fixed(*x.shape[2:], *(sizes or ()))
     x = x.movedim(1, -1)  # With the channels last, whole pixels are copied.
     for axis in range(x.dim() - 2, 0, -1):
         length = x.shape[axis]
@@ -122,7 +129,9 @@ def _float32(number: float) -> float:
 @decomposes(aten.pad.default)
 def _pad(x: Tensor, widths: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     sides = list(zip(range(-1, -x.dim() - 1, -1), widths[::2], widths[1::2], strict=False))
+    require_fixed(*widths)
     if mode != "constant":
+        require_fixed(*(x.shape[axis] for axis, _, _ in sides))
         for axis, before, after in sides:
             x = _gather(x, axis, _padded_indices(x.shape[axis], before, after, mode))
         return x

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxquant.runtimes.executorch.decompositions.registry import aten, decomposes
+from fxquant.runtimes.executorch.decompositions.registry import aten, decomposes, require_fixed
 from fxquant.targets.windows import per_axis
 
 
@@ -28,6 +28,7 @@ def _avg_pool(
         return x[..., :: stride[0], :: stride[1]] * (1 / (divisor or 1))
     if not ceil_mode and not divisor and not (counts_padding and any(padding)):
         return NotImplemented
+    require_fixed(*x.shape[-2:])
     # The input is padded with zeros, and each mean is then corrected by the number of values that torch counts.
     widths: list[int] = []
     counts = []
@@ -54,6 +55,7 @@ def _adaptive_avg_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
     sizes = per_axis(sizes, 2)
     if set(sizes) == {1}:
         return x.mean((-2, -1), keepdim=True)
+    require_fixed(*x.shape[-2:], *sizes)
     if not any(length % size for length, size in zip(x.shape[-2:], sizes, strict=True)):
         return F.avg_pool2d(x, [length // size for length, size in zip(x.shape[-2:], sizes, strict=True)])
     for axis, size in zip((-2, -1), sizes, strict=True):
@@ -65,6 +67,9 @@ def _adaptive_avg_pool(x: Tensor, sizes: Sequence[int]) -> Tensor:
 
 @decomposes(aten.adaptive_max_pool2d.default)
 def _adaptive_max_pool(x: Tensor, sizes: Sequence[int]) -> Any:
+    if list(sizes) == [1, 1]:
+        return x.amax((-2, -1), keepdim=True), x.flatten(-2).argmax(-1)[..., None, None]
+    require_fixed(*x.shape[-2:])
     if any(length % size for length, size in zip(x.shape[-2:], sizes, strict=True)):
         return NotImplemented
     kernel = [length // size for length, size in zip(x.shape[-2:], sizes, strict=True)]
