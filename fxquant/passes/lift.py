@@ -14,6 +14,7 @@ from fxquant.graph.editing import Editor
 from fxquant.graph.module import fetch, join, shallow_copy
 from fxquant.graph.op_table import Trait
 from fxquant.graph.ops import Op, ops
+from fxquant.graph.routers import routers_among
 from fxquant.internals.torch import buffer_dict, is_erased, parameter_dict, set_member_dicts
 
 _EXACT_EPS = 2.0**-10
@@ -30,10 +31,13 @@ class Lifter:
         self._norm_paths = {path for path, module in self.graph.named_modules() if hasattr(module, "running_var")}
 
     def run(self) -> None:
-        for op in ops(self.graph):
+        found = ops(self.graph)
+        # A router stays float, and the model's own Python must still find the weight where it was.
+        routers = routers_among(found)
+        for op in found:
             if op.kind == "conv" and op.module is not None and op.module.transposed:
                 self._crop_to_output_size(op)
-            if op.module is not None or op.node in self.constants or is_erased(op.node):
+            if op.module is not None or op.node in self.constants or op.node in routers or is_erased(op.node):
                 continue
             if op.is_layer:
                 self._lift_layer(op, op.named_arguments)

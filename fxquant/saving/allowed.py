@@ -20,6 +20,7 @@ from fxquant.graph.calls import Call
 from fxquant.graph.layers import Geometry
 from fxquant.graph.module import Scope
 from fxquant.graph.operator_libraries import import_library_of
+from fxquant.graph.routing import Combine, Dispatch
 from fxquant.graph.serialize import METHODS
 from fxquant.graph.spread import Spread
 from fxquant.internals.torch import NN_BUILTINS, is_operator
@@ -30,6 +31,7 @@ _OP_NAMESPACES = ("aten", "torchvision", "quantized_decomposed", "fxquant")
 _OWN: tuple[Any, ...] = (
     *(nodes.guard, nodes.guard_eval_mode, nodes.unpack, nodes.part_of, nodes.by_mode, nodes.when_training),
     *(nodes.Assemble, nodes.Observer, nodes.FrozenBatchNorm, Scope, Call, Geometry, Spread),
+    *(Dispatch, Combine),
     *(formats.PairLimit, formats.Scheme, FixedRange, Kernel, Target),
     *(formats.ExponentFormat, formats.FloatFormat, formats.TableFormat, WideFloatFormat),
     *(formats.Precision, formats.quant_max, formats.decode_float8, formats.round_through),

@@ -18,6 +18,8 @@ from fxquant.graph.state import isolated, own_attributes, preserved, require_mod
 from fxquant.graph.train_mode import set_mode
 from fxquant.graph.trees import LITERALS, describe, leaves
 from fxquant.integrations.peft.merging import with_adapters_merged
+from fxquant.integrations.transformers.expert_loops import unroll_expert_loops
+from fxquant.integrations.transformers.experts import separate_experts
 from fxquant.integrations.transformers.preparing import drop_unused_cache
 from fxquant.internals.torch import child_dict, forward_pre_hooks, is_scripted, pruned_tensor_name, undo_compile
 from fxquant.tracing.programs import as_module
@@ -38,7 +40,7 @@ class Case(NamedTuple):
 def working_copy(model: nn.Module) -> nn.Module:
     """A copy in eval mode, without the wrappers of DDP and `torch.compile` and with no ATen program, at any depth.
 
-    Its adapters are merged, and it returns no KV cache unless it generates.
+    Its adapters are merged, its experts are ordinary layers, and it returns no KV cache unless it generates.
     """
     require_module(model)
     result = clone(as_module(unwrap(model)))
@@ -49,6 +51,8 @@ def working_copy(model: nn.Module) -> nn.Module:
             children = child_dict(module)
             children.update({name: as_module(unwrap(child)) for name, child in children.items() if child is not None})
     result = with_adapters_merged(set_mode(result, False))
+    separate_experts(result)
+    unroll_expert_loops(result)
     drop_unused_cache(result)
     return result
 

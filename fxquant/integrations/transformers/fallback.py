@@ -99,7 +99,7 @@ class PythonFallback:
             if problem:
                 raise ModelError(
                     "this student has no `generate` and no cache, since the model uses some layer's weights without "
-                    "calling that layer, as mixtures of experts and state-space models do, or a pass merged layers, "
+                    "calling that layer, as state-space models do, or a pass merged layers, "
                     "dropped a block or replaced a function. It still runs and exports with the example's arguments. "
                     f"Around its layers, the model's own Python gives {problem}"
                 )

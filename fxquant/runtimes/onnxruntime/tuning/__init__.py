@@ -5,6 +5,7 @@ which they run. gates.py is the shortest to read first.
 """
 
 from fxquant.export.onnx.gathers import gather_codes
+from fxquant.runtimes.onnxruntime.experts import route_tokens
 from fxquant.runtimes.onnxruntime.tuning.channels import widen_depthwise_convs
 from fxquant.runtimes.onnxruntime.tuning.concats import requantize_before_concats
 from fxquant.runtimes.onnxruntime.tuning.depthwise import join_pixels_of_gains, pad_depthwise_convs
@@ -26,4 +27,5 @@ CPU_TUNINGS = (
     divide_by_roots,
     share_repeated_heads,
     gather_codes,
+    route_tokens,
 )
