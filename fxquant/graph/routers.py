@@ -23,6 +23,10 @@ def routers_among(found: Iterable[Op]) -> set[fx.Node]:
         seen.add(op.node)
         if op.is_layer or op.kind == "matmul":
             routers.add(op.node)
-        else:
+        elif not _has_matrices(op):  # A router that runs its own Python is float already.
             pending += map(op.at, op.node.all_input_nodes)
     return routers
+
+
+def _has_matrices(op: Op) -> bool:
+    return op.module is not None and any(x.dim() > 1 for x in op.module.parameters())

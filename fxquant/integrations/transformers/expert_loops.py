@@ -59,19 +59,26 @@ class UnrolledMixture(nn.Module):
         return result
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        block = shallow_copy(self, self.block_class)
+        block = _view(self, self.block_class)
         if not runs_every_token():
             return block.forward(*args, **kwargs)
         listed = child_dict(self)["experts"]
-        experts = child_dict(block)["experts"] = shallow_copy(listed, type(listed))
+        experts = child_dict(block)["experts"] = _view(listed, type(listed))
         with _EveryToken(self.token_axis) as loop:
             for name, expert in listed.named_children():
-                if any(True for _ in expert.parameters()):
+                if list(expert.parameters()):
                     child_dict(experts)[name] = _RoutedExpert(expert, self, loop)
             result = block.forward(*args, **kwargs)
         if not loop.has_routed:
             raise ValueError("no expert was chosen by a mask")
         return result
+
+
+def _view(module: nn.Module, cls: type[nn.Module]) -> nn.Module:
+    """A copy that runs the code of `cls`. A tracer puts a `forward` on each module, which would lead back to it."""
+    result = shallow_copy(module, cls)
+    vars(result).pop("forward", None)
+    return result
 
 
 class _EveryToken(TorchFunctionMode):
