@@ -142,7 +142,7 @@ class PythonFallback:
                     if held is not None:
                         tensors[name] = held
                     elif x.is_meta:  # No output needs it, as with T5's `shared`, but `model.device` may ask it.
-                        stand_in = x.new_full((), float("nan"), device=device).expand(x.shape)
+                        stand_in = x.new_zeros((), device=device).expand(x.shape)
                         tensors[name] = nn.Parameter(stand_in, requires_grad=False)
                     else:
                         tensors[name] = x.to(device)
