@@ -17,6 +17,8 @@ from fxquant.running.outputs import stored_kind
 from fxquant.running.ranks import Ranks
 
 Grade = Literal["good", "poor", "ruined", "none"]
+FLATTERED = "it was scored on samples that it was fitted to, which flatters it. Give more data"
+"""Why there is no verdict, where nothing could be held out."""
 
 
 class FileJudge:

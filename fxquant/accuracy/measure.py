@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fxquant.accuracy import histograms
 from fxquant.accuracy.blame import layers_at, noise_shares
 from fxquant.accuracy.coverage import float_work, left_float, quantized_share, sizes
+from fxquant.accuracy.file_judge import verdict_of
 from fxquant.accuracy.judge import judge
 from fxquant.accuracy.result import LayerRow, Report
 from fxquant.accuracy.scoring import Scores
@@ -80,7 +81,9 @@ class _Measures:
 def measure(
     student: Captured, teacher: Teacher, data: Batches, metrics: Mapping[str, Metric], model_name: str, data_name: str
 ) -> Report:
-    outputs, decisions = judge(student, data, teacher.model, metrics)
+    judgement = judge(student, data, teacher.model, metrics)
+    outputs, decisions = judgement
+    verdict = verdict_of(judgement)
     measures = _Measures()
     run = PairedRun(student, teacher)
     with closing(Cache()) as cache, run.restoring_state():
@@ -112,6 +115,8 @@ def measure(
         float_work=share_in_float,
         histograms=_histograms(found, measures),
         scores=Scores.of(student),
+        verdict=verdict.grade,
+        reason=verdict.reason,
     )
 
 

@@ -1,17 +1,21 @@
 """A report as HTML with bar plots, for a notebook or a file. All text is escaped here, or by `tabulate` in tables."""
 
 import math
+import re
 from html import escape
 from typing import TYPE_CHECKING, NamedTuple
 
 from fxquant.accuracy.histograms import BINS, BINS_INSIDE, BINS_OUTSIDE, TALLEST, Histogram
-from fxquant.accuracy.tables import summary_lines, tables
+from fxquant.accuracy.tables import detail_tables, layer_table, summary_lines, verdict_line, widened_table
 
 if TYPE_CHECKING:
     from fxquant.accuracy.result import Report
 
 _STYLE = """
 .fxquant { font: 14px/1.4 system-ui, sans-serif; }
+.fxquant .verdict { font-size: 18px; font-weight: 600; padding: 8px 12px; border-left: 6px solid; background: #8881; }
+.fxquant ul { padding-left: 20px; }
+.fxquant li, .fxquant .verdict { margin: 4px 0; overflow-wrap: anywhere; }
 .fxquant .plots { display: flex; flex-wrap: wrap; gap: 0 32px; }
 .fxquant figure { flex: 1 1 340px; margin: 0 0 16px; min-width: 0; }
 .fxquant figcaption { min-height: 4.5em; }
@@ -24,9 +28,10 @@ _STYLE = """
 .fxquant .histograms > div { align-self: end; font-size: 12px; overflow-wrap: anywhere; }
 .fxquant .histograms svg { display: block; height: 48px; }
 .fxquant .table { overflow-x: auto; margin: 16px 0; }
-.fxquant table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+.fxquant table { overflow-wrap: normal; border-collapse: collapse; font-variant-numeric: tabular-nums; }
 .fxquant th, .fxquant td { padding: 3px 10px; border-bottom: 1px solid #8884; text-align: left; }
 """
+_VERDICT_COLORS = {"good": "#009e73", "poor": "#e69f00", "ruined": "#d55e00"}
 _BLUE = 'fill="#0072b2" y="15%" height="70%"'
 _ORANGE = 'fill="#e69f00" y="0" height="100%"'
 
@@ -42,17 +47,28 @@ class _Bar(NamedTuple):
 
 def document(body: str, title: str) -> str:
     head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(title)}</title>'
-    frame = f'<body style="font-family: system-ui, sans-serif; margin: 24px"><h1>{escape(title)}</h1>'
+    style = "font-family: system-ui, sans-serif; margin: 24px; overflow-wrap: anywhere"
+    frame = f'<body style="{style}"><h1>{escape(title)}</h1>'
     return f'<!DOCTYPE html>\n<html lang="en"><head>{head}</head>{frame}{body}</body></html>\n'
 
 
 def fragment(report: "Report") -> str:
-    """The summary, the plots and the tables, in one element that brings its own style."""
-    summary = "<br>".join(map(escape, summary_lines(report)))
-    body = f'<p>{summary}</p><div class="plots">{"".join(_plots(report))}</div>'
-    body += "".join(f'<div class="table">{table}</div>' for table in tables(report, "html"))
-    body += _histograms(report.histograms)
+    """The verdict, the summary, the plots and the tables, in one element that brings its own style."""
+
+    def boxed(tables: list[str]) -> str:
+        return "".join(f'<div class="table">{table}</div>' for table in tables)
+
+    color = _VERDICT_COLORS.get(report.verdict, "#888")
+    body = f'<p class="verdict" style="border-color: {color}">{escape(verdict_line(report))}</p>'
+    body += "<ul>" + "".join(f"<li>{_with_code(line)}</li>" for line in summary_lines(report)) + "</ul>"
+    body += boxed([*widened_table(report, "html"), *detail_tables(report, "html")])
+    body += f'<h3>Layers</h3><div class="plots">{"".join(_plots(report))}</div>{_histograms(report.histograms)}'
+    body += "<h3>Table of layers</h3>" + boxed([layer_table(report, "html")])
     return f'<div class="fxquant"><style>{_STYLE}</style>{body}</div>'
+
+
+def _with_code(line: str) -> str:
+    return re.sub("`([^`]+)`", r"<code>\1</code>", escape(line))
 
 
 def _plots(report: "Report") -> list[str]:

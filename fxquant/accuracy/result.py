@@ -9,9 +9,12 @@ from pathlib import Path
 from fxquant.accuracy import page
 from fxquant.accuracy.histograms import Histogram
 from fxquant.accuracy.scoring import Scores
-from fxquant.accuracy.tables import summary_lines, tables
+from fxquant.accuracy.tables import text_of
 from fxquant.errors import ConfigError
 from fxquant.files import staged
+
+_FIRST_IN_JSON = ("verdict", "reason", "model", "settings", "files", "model_bytes", "float_model_bytes", "outputs")
+_LAST_IN_JSON = ("left_float", "ranking", "layers")
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,24 @@ class DecisionRow:
 
 
 @dataclass(frozen=True)
+class Time:
+    milliseconds: float
+    runtime: str
+
+
+@dataclass(frozen=True)
+class FileRow:
+    name: str
+    """Without its folder, since reports are passed on."""
+    size_bytes: int
+    time: Time | None = None
+    float_time: Time | None = None
+    timed_on: str = ""
+    """The input and the threads, in words."""
+    why_not_timed: str = ""
+
+
+@dataclass(frozen=True)
 class Report:
     layers: list[LayerRow]
     left_float: list[tuple[str, str]]
@@ -107,6 +128,14 @@ class Report:
     """What the HTML page draws of each quantized tensor. The text and the JSON leave them out."""
     scores: Scores | None = None
     """What `evaluate` gave when `quantize` made the student, if it had `max_drop`."""
+    verdict: str = "none"
+    """`"good"`, `"poor"` or `"ruined"`, by the limits that `quantize` uses, or `"none"` if nothing could be judged."""
+    reason: str = ""
+    """Why the verdict is not good."""
+    files: list[FileRow] = field(default_factory=list)
+    """What the command wrote."""
+    notes: list[str] = field(default_factory=list)
+    """Further lines of the summary, such as what the files take."""
 
     @property
     def worst_db(self) -> float:
@@ -124,7 +153,7 @@ class Report:
         return sum(row.size_bytes for row in self.layers)
 
     def __str__(self) -> str:
-        return "\n\n".join([*tables(self, "simple"), "\n".join(summary_lines(self))])
+        return text_of(self, with_details=True)
 
     __repr__ = __str__
 
@@ -142,6 +171,8 @@ class Report:
         fields["size_bytes"] = self.size_bytes
         fields["ranking"] = [row.name for row in self.ranking]
         fields["worst_db"] = self.worst_db
+        last = {name: fields.pop(name) for name in _LAST_IN_JSON}
+        fields = {name: fields.pop(name) for name in _FIRST_IN_JSON} | fields | last
         # Python writes NaN and Infinity, which are not JSON. Reading the text back turns them into None.
         finite = json.loads(json.dumps(fields), parse_constant=lambda _: None)
         return json.dumps(finite, indent=2)

@@ -1,12 +1,13 @@
 """A report as tables and a summary, which its text and its HTML page share."""
 
 import math
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tabulate import tabulate
 
 if TYPE_CHECKING:
-    from fxquant.accuracy.result import LayerRow, OutputRow, Report
+    from fxquant.accuracy.result import FileRow, LayerRow, OutputRow, Report
 
 MOST_LISTED = 8
 """A message names no more layers than this, so that it can be read at a glance."""
@@ -22,45 +23,113 @@ def listed(names: list[str]) -> str:
     return text
 
 
+def text_of(report: "Report", with_details: bool) -> str:
+    """A name may hold anything, and a terminal would obey its control characters."""
+    summary = "\n".join(map(_printable, [verdict_line(report), *summary_lines(report)]))
+    details = [*detail_tables(report, "simple"), layer_table(report, "simple")] if with_details else []
+    return "\n\n".join([summary, *widened_table(report, "simple"), *details])
+
+
+def verdict_line(report: "Report") -> str:
+    return f"Verdict: {report.verdict}, since {report.reason}" if report.reason else f"Verdict: {report.verdict}"
+
+
 def summary_lines(report: "Report") -> list[str]:
+    """What follows the verdict: the model, its size and time, and the figure of each output."""
     lines = [
         f"{report.model or 'The student'}: {report.settings}",
         f"Its parameters take {_size(report.model_bytes)}, from {_size(report.float_model_bytes)}; "
         f"{report.quantized_share:.1%} of its weights are quantized",
+        *file_lines(report.files),
+        _score_line(report),
+        *(f"`{row.name}` ({row.kind}): {_figures_of(row)}" for row in report.outputs[:MOST_LISTED]),
     ]
+    if len(report.outputs) > MOST_LISTED:
+        lines.append(f"The table of outputs has {len(report.outputs) - MOST_LISTED} more")
+    lines += [f"`{row.name}` (decision): {row.changed:.1%} of its answers changed" for row in report.decisions]
     if report.float_layers:
         lines.append(f"In float: {listed(report.float_layers)}, with {report.float_work:.1%} of the multiply-adds")
-    if not all(row.is_tied for row in report.layers):
-        lines.append("An SNR in brackets is against the layer's own float form, since the model has no such tensor")
     if report.scores:
         lines.append(f"When the student was made, {report.scores}")
-    score = f"Scored on {report.data}; output SNR {report.worst_db:.1f} dB"
+    return [*lines, *report.notes]
+
+
+def file_lines(files: list["FileRow"]) -> list[str]:
+    lines = []
+    for file in files:
+        lines.append(f"{file.name} is {_size(file.size_bytes)}")
+        if file.time and file.float_time:
+            own, of_float = file.time.milliseconds, file.float_time.milliseconds
+            lines.append(
+                f"{file.name} takes {in_three_digits(own)} ms in {file.time.runtime} for {file.timed_on}, which is "
+                f"{own / of_float:.2f} of float's {in_three_digits(of_float)} ms in {file.float_time.runtime}"
+            )
+        elif file.why_not_timed:
+            lines.append(f"{file.name} is not timed: {file.why_not_timed}")
+    return lines
+
+
+def in_three_digits(number: float) -> str:
+    decimals = 2 - math.floor(math.log10(number)) if number > 0 else 0
+    return f"{number:.{max(decimals, 0)}f}"
+
+
+def _score_line(report: "Report") -> str:
+    line = f"Scored on {report.data}; output SNR {report.worst_db:.1f} dB"
     tenths = [row.worst_tenth_db for row in report.outputs if row.worst_tenth_db < report.worst_db]
     if tenths:
-        score += f", and {min(tenths):.1f} dB on the worst tenth of the samples"
-    return [*lines, score]
+        line += f", and {min(tenths):.1f} dB on the worst tenth of the samples"
+    return line
 
 
-def tables(report: "Report", style: str) -> list[str]:
-    """`style` is a table format of `tabulate`."""
+def _figures_of(row: "OutputRow") -> str:
+    """The figures by which people judge an output of this kind, and then the user's own."""
+    as_logits = f"top-1 agreement with float {row.agreement or 0:.1%}, KL divergence {row.kl or 0:.4f}"
+    if row.kind in ("classes", "tokens") and row.kl is not None:
+        figures = [as_logits]
+    elif row.kind == "embedding" and row.cosine is not None:
+        figures = [f"cosine similarity with float {row.cosine:.5f}"]
+    else:
+        figures = [f"SNR {row.snr_db:.1f} dB", *(f"{db:.1f} dB in `{index}`" for index, db in row.parts.items())]
+        if row.kl is not None and row.may_be_logits:
+            figures.append(f"and if they are logits, {as_logits}")
+    return ", ".join([*figures, *(f"{name} {value:.4g}" for name, value in row.metrics.items())])
 
-    def table(rows: Any, headers: Any, alignment: list[str] | None = None) -> str:
-        return tabulate(rows, headers, style, disable_numparse=True, colalign=alignment)
 
+# In the functions below, `style` is a table format of `tabulate`.
+
+
+def widened_table(report: "Report", style: str) -> list[str]:
+    return [_table(report.repairs, ("widened", "to", "because"), style)] if report.repairs else []
+
+
+def detail_tables(report: "Report", style: str) -> list[str]:
+    lines = [line for row in report.outputs for line in _output_lines(row)]
+    headers = list(dict.fromkeys(key for line in lines for key in line))
+    result = [_table([[line.get(key, "") for key in headers] for line in lines], headers, style)] if lines else []
+    if report.left_float:
+        result.append(_table(report.left_float, ("left float", "reason"), style))
+    return result
+
+
+def layer_table(report: "Report", style: str) -> str:
     ranks = {row.name: rank for rank, row in enumerate(report.ranking, 1)}
     layers = [_layer_cells(row, ranks[row.name]) for row in report.layers]
     alignment = ["left"] * len(_LAYER_TEXTS) + ["right"] * len(_LAYER_NUMBERS)
     # `tabulate` fails on an alignment for a table without rows.
-    result = [table(layers, _LAYER_TEXTS + _LAYER_NUMBERS, alignment if layers else None)]
-    if report.repairs:
-        result.append(table(report.repairs, ("widened", "to", "because")))
-    if report.left_float:
-        result.append(table(report.left_float, ("left float", "reason")))
-    result.append(table([line for row in report.outputs for line in _output_lines(row)], "keys"))
-    if report.decisions:
-        changes = [(row.name, f"{row.changed:.1%}") for row in report.decisions]
-        result.append(table(changes, ("decision", "answers changed")))
-    return result
+    table = _table(layers, _LAYER_TEXTS + _LAYER_NUMBERS, style, alignment if layers else None)
+    if all(row.is_tied for row in report.layers):
+        return table
+    return f"An SNR in brackets is against the layer's own float form, since the model has no such tensor\n{table}"
+
+
+def _table(rows: Iterable[Sequence[str]], headers: Sequence[str], style: str, alignment: Any = None) -> str:
+    cells = [[_printable(cell) for cell in row] for row in rows]
+    return tabulate(cells, [_printable(name) for name in headers], style, disable_numparse=True, colalign=alignment)
+
+
+def _printable(text: str) -> str:
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in str(text))
 
 
 def _size(count: int) -> str:

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxquant.accuracy.file_judge import Verdict, verdict_of
+from fxquant.accuracy.file_judge import FLATTERED, Verdict, verdict_of
 from fxquant.accuracy.judge import Judgement
 from fxquant.accuracy.result import least_db
-from fxquant.accuracy.scoring import ScoredEvaluate, check_bound
+from fxquant.accuracy.scoring import check_bound
 from fxquant.choosing.baselines import times_beside_float
 from fxquant.choosing.candidates import Targets, takes_channels_last, targets_to_compare, why_not_timed
 from fxquant.choosing.folder import (
@@ -33,15 +33,19 @@ from fxquant.choosing.result import TargetComparison, TargetRow, indented
 from fxquant.choosing.scoring import Scorer, require_fitting_data
 from fxquant.errors import ConfigError, DataError, Error, ExportError, nearest, summary
 from fxquant.export import Runtime
+from fxquant.export.deployed import as_files_take
 from fxquant.export.interface import FreeDims, Interface
 from fxquant.export.job import in_float32
 from fxquant.graph.calls import Call
 from fxquant.graph.copying import clone
 from fxquant.graph.devices import copy_on_cpu
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
-from fxquant.graph.state import isolated, require_module, unwrap
+from fxquant.graph.preprocessing import Preprocessing, is_frames
+from fxquant.graph.state import isolated, require_module
 from fxquant.graph.trees import map_tensors, tensors_in
-from fxquant.passes import Pipeline, Transform
+from fxquant.passes import Pipeline
+from fxquant.passes.describe import Labels
 from fxquant.patterns.rules import as_rules, module_types
 from fxquant.running.batches import Batches
 from fxquant.running.progress import progress
@@ -49,9 +53,8 @@ from fxquant.runtimes.catalog import runtime_for
 from fxquant.runtimes.timing import Timer, file_timer
 from fxquant.targets import Target
 from fxquant.tracing.prepare import working_copy
-from fxquant.tracing.programs import as_module
 from fxquant.tracing.source_lines import warn
-from fxquant.workflow import as_passes, capture_for, recipe
+from fxquant.workflow import as_passes, capture_for, describing, model_like, recipe, recipe_for, scored_on
 
 _ROUNDS = 12  # Files may differ by a few percent, and these rounds are cheap beside quantizing.
 
@@ -69,6 +72,8 @@ def compare_targets(
     free_dims: FreeDims | None = None,
     free_batch: bool | None = None,
     trainable: bool = False,
+    preprocess: Preprocessing | bool | None = None,
+    labels: Labels | None = None,
     **options: Any,
 ) -> TargetComparison:
     """Quantize for each runtime that is installed, then time and score each file on this machine.
@@ -85,11 +90,12 @@ def compare_targets(
         input_names: with `output_names` and `free_dims`, as for `export_onnx`.
         free_batch: whether the ONNX files take any batch size. OpenVINO is slower if any size is dynamic, so by default
             they do only where `free_dims` is given.
-        options: with `trainable`, those of `quantize`, such as `precision`. They hold for every target.
+        options: with `trainable`, `preprocess` and `labels`, those of `quantize`. They hold for every target.
     """
     chosen = targets_to_compare(targets)
     _check_arguments(data, threads, options)
     require_module(model)
+    describe = describing(model, preprocess, labels)
     example = Call.of(example_inputs)
     if free_batch is None:
         free_batch = bool(free_dims)
@@ -104,7 +110,7 @@ def compare_targets(
     with Batches.opened(data, split=False) as batches, writable_folder(folder) as place, isolated(seed=0):
         options = _for_all_targets(options, model, batches)
         recipes = {target.name: _recipe_for(target, model, batches, options) for target in chosen}
-        graph = capture_for(model, example, batches, module_types(options["rules"]), trainable)
+        graph = describe.apply(capture_for(model, example, batches, module_types(options["rules"]), trainable))
         interface = Interface.of(graph, example, input_names, free_dims, free_batch=False)
         require_fitting_data(interface, graph, batches.as_given(graph, example))
         job = _Job(model, graph, batches, interface, place, threads, export_options)
@@ -150,19 +156,13 @@ def _why_left_out(target: Target, free_dims: FreeDims | None) -> str | None:
 def _for_all_targets(options: dict[str, Any], model: nn.Module, batches: Batches) -> dict[str, Any]:
     """Rules and passes may come from an iterator, and `evaluate` need score the model only once."""
     result = options | {"rules": as_rules(options.get("rules", ())), "passes": as_passes(options.get("passes"))}
-    if options.get("evaluate") is not None:
-        result["evaluate"] = ScoredEvaluate.on(unwrap(as_module(model)), options["evaluate"], batches.ranks)
-    return result
+    return result | {"evaluate": scored_on(model, options.get("evaluate"), batches.ranks)}
 
 
 def _recipe_for(target: Target, model: nn.Module, batches: Batches, options: dict[str, Any]) -> Pipeline:
     if options.get("checkpoint"):
         options = options | {"checkpoint": Path(options["checkpoint"], file_name_of(target.name))}
-    pipeline = recipe(batches, target=target, **options)
-    for step in pipeline:
-        if isinstance(step, Transform) and isinstance(model, nn.Module):
-            step.users_model = model
-    return pipeline
+    return recipe_for(model, batches, target=target, **options)
 
 
 class _File(NamedTuple):
@@ -186,12 +186,16 @@ class _Job:
 
     @cached_property
     def float_model(self) -> nn.Module:
-        return copy_on_cpu(working_copy(self.model)).float()
+        return copy_on_cpu(working_copy(model_like(self.graph, self.model))).float()
 
     @cached_property
     def scorer(self) -> Scorer:
         """It is made once the first student has read the data, so that the data is cut as `quantize` would cut it."""
         return Scorer(self.float_model, self.graph, self.data, self.interface)
+
+    @property
+    def _example_of_files(self) -> Call:
+        return as_files_take(info_of(self.graph), self.interface.example)
 
     def file_for(self, target: Target, pipeline: Pipeline) -> _File:
         runtime, example = runtime_for(target), self.interface.example
@@ -205,7 +209,7 @@ class _Job:
             judgement = self.scorer.judgement(student, runtime, runtime.load_with_threads(path, self.threads))
             kept = without_duplicate(path, target.name, runtime.suffix)
             with torch.no_grad():
-                timer = file_timer(runtime, runtime.load_with_threads(kept, self.threads), example)
+                timer = file_timer(runtime, runtime.load_with_threads(kept, self.threads), self._example_of_files)
         except BaseException:  # A file that has no row must not pass for a result.
             remove(path)
             raise
@@ -225,13 +229,13 @@ class _Job:
     def _verdict(self, file: _File) -> Verdict:
         verdict = verdict_of(file.judgement)
         if verdict.grade == "good" and not self.scorer.is_held_out:
-            return Verdict("none", "it was scored on samples that it was fitted to, which flatters it. Give more data")
+            return Verdict("none", FLATTERED)
         return verdict
 
     def _input_shapes(self, file: _File) -> tuple[tuple[int, ...], ...]:
-        tensors = tensors_in(self.interface.example)
+        tensors = tensors_in(self._example_of_files)
         if takes_channels_last(file.runtime):
-            tensors = [x.movedim(1, -1) if x.dim() == 4 else x for x in tensors]
+            tensors = [x.movedim(1, -1) if x.dim() == 4 and not is_frames(x) else x for x in tensors]
         return tuple(tuple(x.shape) for x in tensors)
 
     def _method(self) -> str:

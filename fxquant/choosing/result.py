@@ -9,6 +9,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from fxquant.accuracy.file_judge import Grade
+from fxquant.accuracy.tables import in_three_digits
 
 
 @dataclass(frozen=True)
@@ -94,11 +95,6 @@ class TargetComparison(list[TargetRow]):
         if best.milliseconds >= milliseconds:
             text += f". It is no faster than the float model in {runtime}"
         return text
-
-
-def in_three_digits(number: float) -> str:
-    decimals = 2 - math.floor(math.log10(number)) if number > 0 else 0
-    return f"{number:.{max(decimals, 0)}f}"
 
 
 def indented(reason: str) -> str:

@@ -15,9 +15,11 @@ from fxquant.accuracy.verdict import all_good
 from fxquant.errors import DataError, ExportError
 from fxquant.export import Runtime
 from fxquant.export.checking import outputs_of
+from fxquant.export.deployed import as_files_take, in_pixels
 from fxquant.export.interface import Interface
 from fxquant.export.job import Run, in_float32
 from fxquant.graph.calls import BatchAxes, Call
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
 from fxquant.graph.trees import map_tensors, named_tensors, tensors_in, without_caches
 from fxquant.running.batches import Batches, share_of
@@ -115,7 +117,9 @@ class Scorer:
         file_judge = FileJudge(student, self._axes)
         has_decided = not student.is_opaque and not Outputs(student, trusts_python=True).is_direct
         for batch in self._batches:
-            outputs = outputs_of(run, inputs_for(runtime, batch.call.copy()))
+            outputs = outputs_of(run, inputs_for(runtime, as_files_take(info_of(student), batch.call.copy())))
+            if runtime.normalizes_boxes:
+                outputs = in_pixels(info_of(student), outputs, batch.call)
             if len(outputs) != len(batch.names):
                 raise ExportError(f"the file gives {len(outputs)} outputs, and the model {len(batch.names)}")
             actual = dict(zip(batch.names, outputs, strict=True))

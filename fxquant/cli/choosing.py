@@ -5,7 +5,8 @@ import argparse
 from fxquant.choosing import compare_targets
 from fxquant.choosing.candidates import targets_to_compare
 from fxquant.choosing.folder import writable_folder
-from fxquant.cli.subjects import example_from, print_preparation, samples_of, subject_of
+from fxquant.cli.describing import Description
+from fxquant.cli.subjects import example_from, samples_of, subject_of
 from fxquant.errors import ConfigError
 from fxquant.graph.devices import own_device
 from fxquant.targets import TARGETS
@@ -23,6 +24,7 @@ def choose(options: argparse.Namespace) -> None:
         subject = subject_of(options)
         if subject.onnx_options.get("kv_cache"):
             raise ConfigError("choose writes no file with a KV cache; for a causal language model, use quantize")
+        description = Description.of(subject, options)
         samples = samples_of(subject)
         example = example_from(samples[0], subject, device)
         comparison = compare_targets(
@@ -38,7 +40,8 @@ def choose(options: argparse.Namespace) -> None:
             min_snr_db=options.min_snr_db,
             output_kinds=options.output_kind,
             checkpoint=options.checkpoint,
+            preprocess=description.preprocess,
+            labels=description.labels,
             **subject.onnx_options,
         )
-    print(comparison)
-    print_preparation(subject, example, [row.path for row in comparison])
+    print(comparison, *description.input_lines(example, [row.path for row in comparison]), sep="\n")

@@ -4,6 +4,7 @@ import argparse
 import math
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,8 +20,11 @@ from fxquant.accuracy.result import least_db
 from fxquant.accuracy.verdict import lost_answers
 from fxquant.cli.files import kind_of
 from fxquant.cli.subjects import require_suitable_files, shortened_text, subject_of
+from fxquant.export.deployed import as_files_take, in_pixels
 from fxquant.graph.calls import Call
+from fxquant.graph.info import info_of
 from fxquant.graph.trees import map_tensors, named_tensors, tensors_in, without_caches
+from fxquant.workflow import capture_for
 
 
 @torch.no_grad()
@@ -28,6 +32,7 @@ def compare(options: argparse.Namespace) -> None:
     """Run a quantized file beside the float model. Use other images than it was quantized on."""
     if not options.file.is_file():
         raise fq.ConfigError(f"`{options.file}` does not exist")
+    options.recorded = _recorded_preprocessing(options.file) if options.images else None
     size_of_file = kind_of(options.file).picture_size(options.file) if options.images else None
     subject = subject_of(options, size_of_file=size_of_file)
     require_suitable_files(subject, [options.file])
@@ -50,6 +55,11 @@ def compare(options: argparse.Namespace) -> None:
     print(f"verdict: {verdict_of(judgement)}", *lost_answers(judgement.outputs, "samples"), sep="\n")
 
 
+def _recorded_preprocessing(path: Path) -> fq.Preprocessing | None:
+    record = fq.read_metadata(path).get("preprocessing")
+    return record and fq.Preprocessing(record["mean"], record["std"], in_file=record["in_file"])
+
+
 class _Timed:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
@@ -70,14 +80,17 @@ class _Comparison:
         self.file = _Timed(kind_of(options.file).open(options.file, model, example))
         self._path = options.file
         self._are_texts = bool(options.text)
-        graph = fq.capture(model, shortened_text(example) if self._are_texts else example)
+        self._runtime = getattr(kind_of(options.file), "runtime", None)  # A saved student is called as the model is.
+        graph = capture_for(model, shortened_text(example) if self._are_texts else example, None, [], trainable=False)
+        self._info = info_of(graph)
+        self._info.preprocessing = options.recorded and options.recorded.as_dict(example.shape[1])
         decide_output_kinds(graph, options.output_kind)
         self.judge = FileJudge(graph, (0,) * len(tensors_in(example)))
 
     def add(self, batch: Any) -> None:
         call = Call.of(batch)
         expected = named_tensors(self.model(call), "output")
-        actual = self._named_like(expected, tensors_in(self.file(call)))
+        actual = self._named_like(expected, self._outputs_of_file(call))
         rankings = Rankings()
         if not all(y.is_floating_point() for y in expected.values()):
             with rankings:  # Watching slows the model down, so this run is not the timed one.
@@ -86,6 +99,12 @@ class _Comparison:
             actual = _without_padding(actual, batch["attention_mask"])
             expected = _without_padding(expected, batch["attention_mask"])
         self.judge.add(call, actual, expected, rankings.lengths)
+
+    def _outputs_of_file(self, call: Call) -> list[Tensor]:
+        if self._runtime is None:
+            return tensors_in(self.file(call))
+        outputs = tensors_in(self.file(as_files_take(self._info, call)))
+        return in_pixels(self._info, outputs, call) if self._runtime.normalizes_boxes else outputs
 
     def _named_like(self, expected: dict[str, Tensor], actual: list[Tensor]) -> dict[str, Tensor]:
         """A file's outputs have no names, and come in the order of the model's."""

@@ -42,6 +42,8 @@ class Kind:
 
     def picture_size(self, path: Path) -> tuple[int, int] | None:
         """The height and width that the file was made for, if it says."""
+        if "height" in (recorded := fq.read_metadata(path).get("preprocessing", {})):
+            return (recorded["height"], recorded["width"]) if recorded["height"] and recorded["width"] else None
         match self.first_shape(path):
             case [_, _, int(height), int(width)]:
                 return height, width

@@ -4,25 +4,26 @@ import argparse
 import importlib.util
 import pkgutil
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torchvision
-from PIL import Image, ImageOps
-from torch import Tensor, nn
+from PIL import Image
+from torch import nn
 from torchvision import transforms
 
+from fxquant.cli import yolo
+from fxquant.cli.preparation import Prepare, ResizeAndCentreCrop, preprocessing_of
 from fxquant.cli.weights import load_fine_tuned, read_checkpoint
 from fxquant.errors import ConfigError, ModelError, summary
-from fxquant.graph.state import WHY_NOT_ONNX, is_onnx
+from fxquant.graph.state import WHY_NOT_ONNX, is_onnx, unwrap
 from fxquant.graph.train_mode import set_mode
+from fxquant.integrations.ultralytics.models import only_predicting, task_of
 from fxquant.internals.patching import patched
 from fxquant.tracing.programs import as_module, input_shapes
 
-Prepare = Callable[[Image.Image], Tensor]
 Size = tuple[int, int]
 
 _IMAGENET_MEAN = [0.485, 0.456, 0.406]
@@ -30,20 +31,14 @@ _IMAGENET_STD = [0.229, 0.224, 0.225]
 _MAX_ERROR_LENGTH = 300  # torch's error for a wrong checkpoint lists every key, and the first few show the cause.
 
 
-class ResizeAndCentreCrop(NamedTuple):
-    height: int
-    width: int
-
-    def __call__(self, picture: Image.Image) -> Image.Image:
-        return ImageOps.fit(picture, (self.width, self.height), Image.Resampling.BILINEAR)
-
-
 def load_model(options: argparse.Namespace, size_of_file: Size | None = None) -> tuple[nn.Module, Prepare]:
     if is_onnx(options.model):
         raise ModelError(WHY_NOT_ONNX)
     if options.model.endswith(".pt2"):
         return _from_program(options, size_of_file)
-    source, name = _source_and_name(options.model)
+    source, name = source_and_name(options.model)
+    if not source and name.endswith(".pt"):
+        raise ConfigError(f"name a YOLO as {yolo.SOURCE}:{name}, and give the weights of another model with --weights")
     if options.weights == "random" and source not in ("", "timm", "torchvision"):
         raise ConfigError(f"--weights random is for timm and torchvision; `{options.model}` makes its own weights")
     try:
@@ -52,13 +47,19 @@ def load_model(options: argparse.Namespace, size_of_file: Size | None = None) ->
             model, prepare = _from_timm(name, options.weights is None, stored.arguments if stored else {})
         elif source == "torchvision":
             model, prepare = _from_torchvision(name, options.weights is None)
+        elif source == yolo.SOURCE:
+            model, prepare = yolo.from_checkpoint(name), None
         else:
             model, prepare = _from_function(source, name)
         if stored:
             load_fine_tuned(model, stored.state)
     except Exception as error:
         raise ModelError(f"cannot load `{options.model}`: {_details(error)}") from error
-    return set_mode(model, False), with_size(prepare, options, size_of_file)
+    if task_of(model) and prepare is None:
+        prepare = yolo.preprocessing_for(model, options, size_of_file)
+    else:
+        prepare = with_size(prepare, options, size_of_file)
+    return only_predicting(set_mode(model, False)), prepare
 
 
 def _from_program(options: argparse.Namespace, size_of_file: Size | None) -> tuple[nn.Module, Prepare]:
@@ -90,10 +91,11 @@ def _details(error: Exception) -> str:
     return summary(error)
 
 
-def _source_and_name(text: str) -> tuple[str, str]:
+def source_and_name(text: str) -> tuple[str, str]:
     """A colon may also occur in a path, as in `C:/net.py:build`, and in a name of timm's, as in `timm:hf-hub:a/b`."""
-    if text.startswith("timm:"):
-        return "timm", text.removeprefix("timm:")
+    source, colon, name = text.partition(":")
+    if colon and source in ("timm", yolo.SOURCE):
+        return source, name
     source, _, name = text.rpartition(":")
     return source, name
 
@@ -104,7 +106,15 @@ def _always_gives(prepare: Prepare, size: Size) -> bool:
 
 
 def with_size(prepare: Prepare | None, options: argparse.Namespace, size_of_file: Size | None) -> Prepare:
-    """The model's own preprocessing, unless the options or a file's input size call for another."""
+    """The model's own preprocessing, unless the options or a file's input size call for another.
+
+    `options.recorded` is the `Preprocessing` of the file that is compared, if that has one.
+    """
+    recorded = None if options.mean or options.std else getattr(options, "recorded", None)
+    if recorded and (size := options.size or size_of_file):
+        own = preprocessing_of(prepare) if prepare else None
+        if own is None or (own.mean, own.std) != (recorded.mean, recorded.std):
+            return _plain_preprocessing(size, list(recorded.mean), list(recorded.std))
     if options.mean or options.std:
         if not (options.size or size_of_file):
             raise ConfigError("--mean and --std replace the model's own preprocessing, and so need --size too")
@@ -158,7 +168,7 @@ def _from_function(source: str, name: str) -> tuple[nn.Module, Prepare | None]:
     sys.path.insert(0, str(folder))
     made = pkgutil.resolve_name(f"{module_name}:{name}")()
     model, prepare = made if isinstance(made, tuple) else (made, None)
-    model = as_module(model)
+    model = unwrap(as_module(model))
     if not isinstance(model, nn.Module):
         raise ModelError(f"it returned a {type(model).__name__}, not a model or (model, transform)")
     if not prepare and hasattr(model, "pretrained_cfg"):

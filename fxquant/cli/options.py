@@ -24,6 +24,7 @@ _LONGEST_SIDE = 16_384  # A larger size is surely a slip, and one float picture 
 _NEEDS = {
     "count": ("images", "text"),
     "report": ("images", "text"),
+    "layers": ("images", "text"),
     "checkpoint": ("images", "text"),
     "finetune": ("images", "text"),
     "length": ("text",),
@@ -134,7 +135,8 @@ def _add_model_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "model",
-        help="timm:NAME, hf:NAME, torchvision:NAME, FILE.pt2, or MODULE:FUNCTION that returns (model, transform)",
+        help="timm:NAME, hf:NAME, torchvision:NAME, ultralytics:FILE.pt, FILE.pt2, "
+        "or MODULE:FUNCTION that returns (model, transform)",
     )
     add("--weights", help="a state_dict or training checkpoint in place of the pretrained weights, or 'random'")
     add("--size", type=_size, metavar="HEIGHT [WIDTH]", help="resize and crop to this")
@@ -174,6 +176,12 @@ def _add_fitting_options(parser: argparse.ArgumentParser) -> None:
     add("--device", default="cpu", help="such as cuda, which under torchrun is each rank's own GPU")
 
 
+def _add_file_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--preprocess", action="store_true", help="files take uint8 frames, channels last, and normalize them")
+    add("--labels", type=_path, metavar="FILE", help="the name of a class on each line (default: the model's own)")
+
+
 def _add_inspect_options(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(images=None, text=None, count=None, length=None, samples=None, column=None, white=None)
     _add_precision_options(parser)
@@ -185,10 +193,12 @@ def _add_quantize_options(parser: argparse.ArgumentParser) -> None:
     _add_precision_options(parser)
     _add_target_option(parser)
     _add_fitting_options(parser)
+    _add_file_options(parser)
     add = parser.add_argument
     suffixes = ", ".join(SUFFIXES)
     add("-o", "--output", type=_file_of(*SUFFIXES), action="append", required=True, help=f"{suffixes}; repeatable")
     add("--report", type=_file_of(".html", ".json"), action="append", default=[], help=".html, .json; repeatable")
+    add("--layers", action="store_true", help="also print the tables of outputs and layers")
     add("--finetune", type=_positive, metavar="STEPS", help="then train, with labels from the names of subfolders")
 
 
@@ -200,6 +210,7 @@ def _add_choose_options(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=_positive, default=1, help="the CPU threads on which each file is timed (default: 1)")
     _add_precision_options(parser)
     _add_fitting_options(parser)
+    _add_file_options(parser)
 
 
 def _add_compare_options(parser: argparse.ArgumentParser) -> None:

@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import fxquant as fq
+from fxquant.accuracy.file_judge import FLATTERED
+from fxquant.accuracy.tables import file_lines, text_of
+from fxquant.cli.describing import Description, public_name
 from fxquant.cli.files import kind_of, target_for
 from fxquant.cli.finetuning import training_data
 from fxquant.cli.inputs import keep_imported_code
@@ -16,12 +19,11 @@ from fxquant.cli.sampling import spread
 from fxquant.cli.subjects import (
     Subject,
     example_from,
-    print_preparation,
     require_suitable_files,
     samples_of,
     subject_of,
 )
-from fxquant.cli.timing import time_lines
+from fxquant.cli.timing import file_rows
 from fxquant.files import keep, staged
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import own_device
@@ -42,6 +44,7 @@ def quantize(options: argparse.Namespace) -> None:
     _require_writable([*options.output, *options.report])
     subject = subject_of(options, spare=_SPARE)
     require_suitable_files(subject, options.output)
+    description = Description.of(subject, options)
 
     samples = samples_of(subject)
     example = example_from(samples[0], subject, options.device)
@@ -53,24 +56,25 @@ def quantize(options: argparse.Namespace) -> None:
 
     has_data = bool(options.images or options.text)
     batches = Batches(data, joins_rows=not options.length) if has_data else None
-    student = _student(subject, _with(example, fewer), batches, target, options)
+    student = _student(subject, _with(example, fewer), batches, target, description, options)
     if options.finetune:
         student = fq.finetune(subject.model, student, training, options.finetune, checkpoint=options.checkpoint)
     if int(os.environ.get("RANK", 0)) != 0:  # Under `torchrun`, only the first process writes.
         return
     _write(with_all_logits(student, fewer, example), example, subject, options.output)
-    if has_data:
-        report = _report(subject, student, held_out, data)
-        print(report)
+    report = _report(subject, student, held_out, data) if has_data else None
+    files = file_rows(options.output, target, subject, student, example)
+    inputs = description.input_lines(example, options.output)
+    if report is None:
+        print("Verdict: none, since there was no data to judge on", *file_lines(files), *inputs, sep="\n")
+    else:
+        report = replace(report, model=public_name(options.model), files=files, notes=inputs)
+        print(text_of(report, with_details=options.layers))
         for path in options.report:
             report.save(path)
 
     how = f"on {len(data)} {subject.noun}s" if has_data else "without data, and so not judged"
-    written = [f"{path} ({path.stat().st_size / 1e6:.2f} MB)" for path in options.output]
-    print(f"quantized {how}; wrote", ", ".join([*written, *map(str, options.report)]))
-    for line in time_lines(options.output, target, subject, example):
-        print(line)
-    print_preparation(subject, example, options.output)
+    print(f"\nquantized {how}; wrote", ", ".join(path.name for path in (*options.output, *options.report)))
 
 
 def _require_writable(paths: Sequence[Path]) -> None:
@@ -96,7 +100,12 @@ def _split(samples: list[Any], wanted: int) -> tuple[list[Any], list[Any]]:
 
 
 def _student(
-    subject: Subject, example: Any, data: Batches | None, target: str, options: argparse.Namespace
+    subject: Subject,
+    example: Any,
+    data: Batches | None,
+    target: str,
+    description: Description,
+    options: argparse.Namespace,
 ) -> Captured:
     try:
         return fq.quantize(
@@ -110,6 +119,8 @@ def _student(
             min_snr_db=options.min_snr_db,
             output_kinds=options.output_kind,
             checkpoint=options.checkpoint,
+            preprocess=description.preprocess,
+            labels=description.labels,
         )
     except fq.DataError as error:
         if data is not None:
@@ -130,6 +141,8 @@ def _report(subject: Subject, student: Captured, held_out: list[Any], data: list
     noun = subject.noun if len(samples) == 1 else f"{subject.noun}s"
     relation = "that it was not quantized on" if held_out else "that it was quantized on"
     report = fq.report(subject.model, student, samples)
+    if report.verdict == "good" and not held_out:
+        report = replace(report, verdict="none", reason=FLATTERED)
     return replace(report, data=f"{len(samples)} {noun} {relation}, {_size_of(samples, subject)}")
 
 

@@ -1,19 +1,25 @@
-"""The lines of `quantize`'s summary that give each file's time beside the float model's."""
+"""The size and the time of each file that `quantize` wrote, beside the float model's."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from fxquant.accuracy.result import FileRow, Time
 from fxquant.choosing.baselines import TORCH, times_beside_float
 from fxquant.choosing.candidates import why_not_timed
-from fxquant.choosing.result import in_three_digits
+from fxquant.choosing.folder import bytes_of
 from fxquant.cli.files import kind_of, on_tokens
 from fxquant.cli.subjects import Subject
 from fxquant.errors import summary
 from fxquant.export import Runtime
+from fxquant.export.deployed import as_files_take
 from fxquant.graph.calls import Call
+from fxquant.graph.info import info_of
+from fxquant.graph.module import Captured
+from fxquant.graph.redaction import without_folders
 from fxquant.graph.trees import map_tensors, with_tensors
 from fxquant.runtimes.catalog import onnx_reader_for
 from fxquant.runtimes.timing import Timer, file_timer
@@ -23,18 +29,21 @@ _THREADS = 1  # A time on one thread holds on a busy machine too.
 _ROUNDS = 3  # The summary is a guide, and must add little to the command's time.
 
 
-def time_lines(paths: Sequence[Path], target: str, subject: Subject, example: Any) -> list[str]:
+def file_rows(paths: Sequence[Path], target: str, subject: Subject, student: Captured, example: Any) -> list[FileRow]:
     """The files are written already, so nothing that goes wrong here is an error."""
-    runtimes = {str(path): runtime for path in paths if (runtime := _runtime_of(path, target))}
-    reasons = {name: reason for name, runtime in runtimes.items() if (reason := why_not_timed(runtime))}
-    lines = [f"{name} is not timed: {reason}" for name, reason in reasons.items()]
-    timed = {name: runtime for name, runtime in runtimes.items() if name not in reasons}
-    if not timed:
-        return lines
+    rows = {path: FileRow(path.name, bytes_of(path)) for path in paths}
+    timed = {}
+    for path in paths:
+        runtime = _runtime_of(path, target)
+        if runtime and (reason := why_not_timed(runtime)):
+            rows[path] = replace(rows[path], why_not_timed=reason)
+        elif runtime:
+            timed[path] = runtime
     try:
-        return _measured_lines(timed, subject, Call.of(map_tensors(Tensor.cpu, example))) + lines
+        measured = _measured(timed, subject, student, Call.of(map_tensors(Tensor.cpu, example))) if timed else {}
     except Exception as error:
-        return [f"the files are not timed: {summary(error)}"]
+        measured = {path: {"why_not_timed": without_folders(summary(error))} for path in timed}
+    return [replace(row, **measured.get(path, {})) for path, row in rows.items()]
 
 
 def _runtime_of(path: Path, target: str) -> Runtime | None:
@@ -44,22 +53,24 @@ def _runtime_of(path: Path, target: str) -> Runtime | None:
     return getattr(kind_of(path), "runtime", None)
 
 
-def _measured_lines(runtimes: dict[str, Runtime], subject: Subject, example: Call) -> list[str]:
-    timers = {name: _timer(Path(name), runtime, example) for name, runtime in runtimes.items()}
+def _measured(
+    runtimes: dict[Path, Runtime], subject: Subject, student: Captured, example: Call
+) -> dict[Path, dict[str, Any]]:
+    """The fields of each file's row."""
+    for_files = as_files_take(info_of(student), example)
+    timers = {str(path): _timer(path, runtime, for_files) for path, runtime in runtimes.items()}
     # A float file without a KV cache would not do the same work.
     for_float = [] if subject.onnx_options.get("kv_cache") else runtimes.values()
     times = times_beside_float(timers, for_float, subject.model.cpu(), example, _THREADS, _ROUNDS)
 
     sample = f"{example.kwargs['input_ids'].shape[1]} tokens" if subject.takes_text else "one image"
-    lines = []
-    for name, runtime in runtimes.items():
+    fields = {}
+    for path, runtime in runtimes.items():
         float_runtime = runtime.name if runtime.name in times.of_float else TORCH
-        of_file, of_float = times.of_files[name], times.of_float[float_runtime]
-        lines.append(
-            f"{name} takes {in_three_digits(of_file)} ms in {runtime.name} for {sample} on one thread, which is "
-            f"{of_file / of_float:.2f} of float's {in_three_digits(of_float)} ms in {float_runtime}"
-        )
-    return lines
+        of_file = Time(times.of_files[str(path)], runtime.name)
+        of_float = Time(times.of_float[float_runtime], float_runtime)
+        fields[path] = {"time": of_file, "float_time": of_float, "timed_on": f"{sample} on one thread"}
+    return fields
 
 
 def _timer(path: Path, runtime: Runtime, example: Call) -> Timer:

@@ -14,7 +14,7 @@ from fxquant.graph import dataflow
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.examples import give_example
-from fxquant.graph.info import info_of
+from fxquant.graph.info import StudentInfo, info_of
 from fxquant.graph.module import Captured, CapturedGraph, Scope, first_float
 from fxquant.graph.preprocessing import WHITE, Preprocessing, is_frames
 from fxquant.graph.spread import Spread
@@ -42,7 +42,7 @@ def deployed(given: Deployed, normalizes_boxes: bool) -> Deployed:
     """The caller's student is not changed. With `normalizes_boxes`, a YOLO's coordinates are shares of the picture."""
     student = require_captured(given.student)
     info = info_of(student)
-    preprocessing = preprocessing_in_file(student)
+    preprocessing = _preprocessing_in_file(info)
     if preprocessing is None and info.yolo is None:
         return given
 
@@ -71,10 +71,21 @@ def deployed(given: Deployed, normalizes_boxes: bool) -> Deployed:
     return Deployed(student, frames, free_dims, given.free_batch)
 
 
-def preprocessing_in_file(student: fx.GraphModule) -> Preprocessing | None:
-    """None if the student's files take what the student takes."""
-    stored = info_of(student).preprocessing
-    return Preprocessing(**stored) if stored and stored["in_file"] else None
+def as_files_take(info: StudentInfo, call: Call) -> Call:
+    """A call of the student, with its pictures as frames if its files take those."""
+    preprocessing = _preprocessing_in_file(info)
+    return call if preprocessing is None else map_tensors(preprocessing.to_frames, call)
+
+
+def in_pixels(info: StudentInfo, outputs: list[Tensor], call: Call) -> list[Tensor]:
+    """The student's outputs for `call`, from those of a file whose runtime `normalizes_boxes`."""
+    if info.yolo is None:
+        return outputs
+    return [outputs[0] * pixels_per_unit(info, outputs[0], call), *outputs[1:]]
+
+
+def _preprocessing_in_file(info: StudentInfo) -> Preprocessing | None:
+    return Preprocessing(**info.preprocessing) if info.preprocessing and info.preprocessing["in_file"] else None
 
 
 def _along_frames(free_dims: FreeDims | None) -> FreeDims | None:
@@ -136,8 +147,7 @@ def _return_predictions(student: Captured, example: Call, normalizes_boxes: bool
         nodes = [part.node if isinstance(part, fx.Proxy) else part for part in parts]
         if normalizes_boxes and info.yolo["task"] != "classify":
             y = tensors_in(example.dry_run(student))[0]
-            factors = pixels_per_unit(info.yolo, len(info.labels or ()), y, *tensors_in(example)[0].shape[2:])
-            student.register_buffer("units_per_pixel", 1 / factors)
+            student.register_buffer("units_per_pixel", 1 / pixels_per_unit(info, y, example))
             nodes[0] = student.graph.call_function(torch.mul, (nodes[0], student.graph.get_attr("units_per_pixel")))
     output.args = (tuple(nodes) if is_pair else nodes[0],)
     dataflow.remove_dead_code(student)

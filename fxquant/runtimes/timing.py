@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from fxquant.errors import Error
 from fxquant.export import Runtime, isolation
+from fxquant.export.deployed import as_files_take
 from fxquant.export.job import Run
 from fxquant.export.messages import quiet
 from fxquant.graph.calls import Call
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
 from fxquant.graph.trees import tensors_in
 from fxquant.runtimes.catalog import runtime_for
@@ -41,7 +43,7 @@ def seconds_of_files(students: list[Captured]) -> list[float] | None:
             for index, student in enumerate(students):
                 path = Path(folder, f"{index}{runtime.suffix}")
                 runtime.export(student, example, path, free_batch=False, verify=False)
-                timers.append(file_timer(runtime, runtime.load(path), example))
+                timers.append(file_timer(runtime, runtime.load(path), as_files_take(info_of(student), example)))
             first, second = in_turns(timers), in_turns(timers)
         except (Error, ImportError):  # A student that cannot be exported here is of use all the same.
             return None

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fxquant.graph.info import info_of
+from fxquant.graph.calls import Call
+from fxquant.graph.info import StudentInfo, info_of
 from fxquant.graph.preprocessing import is_frames
 from fxquant.graph.trees import tensors_in
 
@@ -31,11 +32,13 @@ def predictor_metadata(job: "ExportJob") -> dict[str, Any]:
     }
 
 
-def pixels_per_unit(facts: dict[str, Any], classes: int, y: Tensor, height: int, width: int) -> Tensor:
-    """What turns the predictions `y` from shares of the picture's size into pixels. It broadcasts over `y`.
+def pixels_per_unit(info: StudentInfo, y: Tensor, call: Call) -> Tensor:
+    """What turns the predictions `y` for `call` from shares of the picture's size into pixels. It broadcasts over `y`.
 
-    `facts` are those of `facts_of`. Only the coordinates of boxes and keypoints have another factor than 1.
+    Only the coordinates of boxes and keypoints have another factor than 1.
     """
+    facts, classes = info.yolo or {}, len(info.labels or ())
+    height, width = tensors_in(call)[0].shape[2:]
     if facts["task"] == "classify":
         return torch.ones(1)
     axis = 2 if facts["end2end"] else 1
