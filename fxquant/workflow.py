@@ -16,7 +16,7 @@ from fxquant.accuracy.tying import tie
 from fxquant.algorithms import RangeEstimator, WeightSolver
 from fxquant.algorithms.metrics import Loss
 from fxquant.distillation.options import training_settings
-from fxquant.errors import ConfigError, ModelError, summary
+from fxquant.errors import ConfigError, DataError, ModelError, summary
 from fxquant.formats import Precision
 from fxquant.graph.calls import Call
 from fxquant.graph.copying import clone
@@ -24,7 +24,7 @@ from fxquant.graph.examples import give_example
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import all_ops
-from fxquant.graph.preprocessing import Preprocessing
+from fxquant.graph.preprocessing import Preprocessing, is_frames
 from fxquant.graph.state import isolated, require_module, unwrap
 from fxquant.graph.trees import tensors_in
 from fxquant.integrations.descriptions import own_labels, own_preprocessing
@@ -201,6 +201,11 @@ def quantize(
     """
     rules = as_rules(rules)
     describe = describing(model, preprocess, labels)
+    if preprocess and any(map(is_frames, tensors_in(example_inputs))):
+        raise DataError(
+            "only the files take uint8 frames. The example and the data are what the model takes, which "
+            "fxquant.Preprocessing(mean, std)(frames) gives"
+        )
     check_bound(evaluate, max_drop)
     if data is None and effort == "fast" and min_snr_db in ("auto", None):
         data = synthetic_data(model, example_inputs, precision)

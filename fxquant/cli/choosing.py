@@ -45,3 +45,4 @@ def choose(options: argparse.Namespace) -> None:
             **subject.onnx_options,
         )
     print(comparison, *description.input_lines(example, [row.path for row in comparison]), sep="\n")
+    description.print_unknown_transform(subject)

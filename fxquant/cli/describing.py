@@ -43,6 +43,11 @@ class Description(NamedTuple):
         channels_last = [path for path in paths if takes_channels_last(getattr(kind_of(path), "runtime", None))]
         return [input_line(self.preprocess, example, channels_last)]
 
+    def print_unknown_transform(self, subject: Subject) -> None:
+        """It is no part of the report, since the text of a user's own object may hold a path."""
+        if subject.preparation and (self.preprocess is None or self.preprocess.resize is None):
+            print("The model's own transform is", *subject.preparation.split())
+
 
 def public_name(model: str) -> str:
     """The model as the user named it, but without the folders of a file."""

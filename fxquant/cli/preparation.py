@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image, ImageOps
@@ -23,16 +23,16 @@ _ONLY_ON_VALUES += ("Normalize", "Grayscale")
 _PROCESSOR_SETTINGS = ("size", "crop_size", "crop_pct", "resample")
 
 
-class ResizeAndCentreCrop:
-    def __init__(self, height: int, width: int) -> None:
-        self.height, self.width = height, width
+class ResizeAndCentreCrop(NamedTuple):
+    height: int
+    width: int
 
     def __call__(self, picture: Image.Image) -> Image.Image:
         return ImageOps.fit(picture, (self.width, self.height), Image.Resampling.BILINEAR)
 
     @property
     def in_words(self) -> str:
-        return f"resize to cover {self.height} x {self.width} (bilinear), then crop the centre"
+        return f"{self}, which is bilinear and keeps the aspect ratio"
 
 
 def preprocessing_of(prepare: Prepare, in_file: bool = False) -> Preprocessing | None:
@@ -74,7 +74,9 @@ def input_line(preprocessing: Preprocessing | None, example: Tensor, channels_la
         return f"Inputs are {shapes}, prepared by the model's own transform"
     steps = [preprocessing.resize or "the resizing of the model's own transform"]
     if not preprocessing.in_file:
-        steps.append(f"(pixel / 255 - {list(preprocessing.mean)}) / {list(preprocessing.std)}")
+        mean, std = list(preprocessing.mean), list(preprocessing.std)
+        only_scales = set(mean) == {0} and set(std) == {1}
+        steps.append("pixel / 255" if only_scales else f"(pixel / 255 - mean) / std, with mean={mean}, std={std}")
     return f"Inputs are {shapes} in {preprocessing.colors}, prepared by: {'; then '.join(steps)}"
 
 

@@ -74,7 +74,9 @@ def quantize(options: argparse.Namespace) -> None:
             report.save(path)
 
     how = f"on {len(data)} {subject.noun}s" if has_data else "without data, and so not judged"
-    print(f"\nquantized {how}; wrote", ", ".join(path.name for path in (*options.output, *options.report)))
+    written = [f"{file.name} ({file.size_bytes / 1e6:.2f} MB)" for file in files]
+    print(f"\nquantized {how}; wrote", ", ".join([*written, *(path.name for path in options.report)]))
+    description.print_unknown_transform(subject)
 
 
 def _require_writable(paths: Sequence[Path]) -> None:

@@ -10,7 +10,6 @@ from torch import Tensor
 from fxquant.accuracy.result import FileRow, Time
 from fxquant.choosing.baselines import TORCH, times_beside_float
 from fxquant.choosing.candidates import why_not_timed
-from fxquant.choosing.folder import bytes_of
 from fxquant.cli.files import kind_of, on_tokens
 from fxquant.cli.subjects import Subject
 from fxquant.errors import summary
@@ -31,7 +30,7 @@ _ROUNDS = 3  # The summary is a guide, and must add little to the command's time
 
 def file_rows(paths: Sequence[Path], target: str, subject: Subject, student: Captured, example: Any) -> list[FileRow]:
     """The files are written already, so nothing that goes wrong here is an error."""
-    rows = {path: FileRow(path.name, bytes_of(path)) for path in paths}
+    rows = {path: FileRow(path.name, _bytes_of(path)) for path in paths}
     timed = {}
     for path in paths:
         runtime = _runtime_of(path, target)
@@ -44,6 +43,11 @@ def file_rows(paths: Sequence[Path], target: str, subject: Subject, student: Cap
     except Exception as error:
         measured = {path: {"why_not_timed": without_folders(summary(error))} for path in timed}
     return [replace(row, **measured.get(path, {})) for path, row in rows.items()]
+
+
+def _bytes_of(path: Path) -> int:
+    """A large ONNX file has its weights beside it."""
+    return sum(file.stat().st_size for file in (path, path.with_name(f"{path.name}.data")) if file.is_file())
 
 
 def _runtime_of(path: Path, target: str) -> Runtime | None:
