@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,8 @@ class Kind:
 
     target: str | None = None
     """The target that such a file needs, if it needs one."""
+    best_target: str | None = None
+    """The target with which such a file is fastest. It is None for a saved student."""
     holds_text = True
 
     def require_package(self) -> None:
@@ -53,6 +55,7 @@ class Kind:
 @dataclass
 class _RuntimeFile(Kind):
     runtime: fq.Runtime
+    best_target: str = DEFAULT_TARGET.name
     target: str | None = None
 
     def __post_init__(self) -> None:
@@ -107,8 +110,8 @@ def kinds() -> dict[str, Kind]:
     found: dict[str, Kind] = {}
     for name in TARGETS:
         runtime = catalog.built_in(name)
-        needed = None if runtime.suffix == ".onnx" else name  # A student of any target can be written as ONNX.
-        found.setdefault(runtime.suffix, _RuntimeFile(runtime, needed))
+        takes_any_target = runtime.suffix == ".onnx" or catalog.is_torch_file(runtime)
+        found.setdefault(runtime.suffix, _RuntimeFile(runtime, name, None if takes_any_target else name))
     for runtime in catalog.torch_files().values():
         found.setdefault(runtime.suffix, _RuntimeFile(runtime))
     return found | {".safetensors": Kind()}
@@ -120,8 +123,8 @@ def kind_of(path: Path) -> Kind:
     return kind
 
 
-def target_for(paths: Iterable[Path], chosen: str | None) -> str:
-    """The target that the user chose, or else the one that these files need."""
+def target_for(paths: Sequence[Path], chosen: str | None) -> str:
+    """The target that the user chose, or else the one that these files need, or else the one that suits them all."""
     targets = {path: target for path in paths if (target := kind_of(path).target)}
     needed = sorted(set(targets.values()))
     if len(needed) > 1:
@@ -129,4 +132,5 @@ def target_for(paths: Iterable[Path], chosen: str | None) -> str:
     for path, own in targets.items():
         if chosen not in (None, own):
             warnings.warn(f"`{path}` is meant for --target {own}, and may be refused after quantizing", stacklevel=1)
-    return chosen or next(iter(needed), DEFAULT_TARGET.name)
+    candidates = needed or sorted({best for path in paths if (best := kind_of(path).best_target)})
+    return chosen or (candidates[0] if len(candidates) == 1 else DEFAULT_TARGET.name)

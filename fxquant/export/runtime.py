@@ -38,6 +38,8 @@ class Runtime(ABC):
     takes_dynamic_shapes = False
     package: str | None = None
     extra: str | None = None
+    needs_bounds = False
+    """Whether a file takes a dynamic size only up to the `max` of its `FreeDim`. Otherwise that is ignored."""
     keeps_branches = False
     """Whether a file holds every branch of an opaque module, so that such a module forces no check."""
     holds_text_models = False
@@ -131,6 +133,8 @@ class Runtime(ABC):
                 free_batch=final.free_batch and self.has_dynamic_batch,
                 as_stored=self.as_stored,
             )
+            if not self.needs_bounds:
+                job.interface.bounds.clear()
             self.produce(job, draft_path, verify)
         return Path(path)
 
