@@ -13,6 +13,7 @@ from fxquant.runtimes.executorch.table import EXECUTORCH
 from fxquant.runtimes.litert.table import LITERT
 from fxquant.runtimes.onnxruntime.table import ONNXRUNTIME
 from fxquant.runtimes.openvino.table import OPENVINO
+from fxquant.runtimes.pytorch.table import PYTORCH
 from fxquant.runtimes.qnn.table import QNN
 from fxquant.runtimes.tensorrt.table import TENSORRT
 from fxquant.targets.gates import GATE_RULES
@@ -20,7 +21,9 @@ from fxquant.targets.integer_rules import INTEGER_RULES
 from fxquant.targets.kernel import FixedRange, Kernel
 from fxquant.targets.target import Target
 
-TARGETS = {target.name: target for target in (ONNXRUNTIME, OPENVINO, EXECUTORCH, LITERT, QNN, TENSORRT, ASCEND)}
+TARGETS = {
+    target.name: target for target in (ONNXRUNTIME, OPENVINO, EXECUTORCH, LITERT, QNN, TENSORRT, ASCEND, PYTORCH)
+}
 DEFAULT_TARGET = ONNXRUNTIME
 
 
@@ -55,6 +58,7 @@ __all__ = [
     "LITERT",
     "ONNXRUNTIME",
     "OPENVINO",
+    "PYTORCH",
     "QNN",
     "TARGETS",
     "TENSORRT",
