@@ -11,6 +11,7 @@ from fxquant.errors import ConfigError, ModelError, nearest
 from fxquant.formats import IntFormat, Precision
 from fxquant.graph.module import Captured, opaque_modules, regions
 from fxquant.graph.ops import Op, all_ops, ops
+from fxquant.graph.routers import WHY_FLOAT, routers_among
 from fxquant.graph.state import require_module
 from fxquant.internals.torch import is_quantized_by_torch
 from fxquant.nn import ActivationQuantizer, QuantLayer
@@ -75,6 +76,7 @@ class InsertQAT(Pass, tends_shapes=True):
         at_ends = _for_end_layers(self.precision)
         precisions.update({op.name: at_ends for op in end_layers(model, lambda op: op.is_layer)})
         precisions.update(chosen)
+        routers = routers_among(all_ops(model))
         is_default = self.precision.is_named and self.precision == Precision.of("w8a8")
         for op in recurrent:  # A target may unroll it into layers.
             op.node.meta[ASKED] = Request(chosen.get(op.name, self.precision), op.name in chosen or not is_default)
@@ -83,6 +85,8 @@ class InsertQAT(Pass, tends_shapes=True):
         @rule(layer_group.pattern)
         def quantize_layer(layer: Op, norm: Op | None, act: Op | None) -> Replace | Skip:
             precision = precisions[layer.name]
+            if layer.node in routers and layer.name not in chosen:
+                return Skip(WHY_FLOAT)
             if precision is None:
                 return Skip("an override keeps it float")
             if skip := why_not_absorbable(layer, norm):
