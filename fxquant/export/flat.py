@@ -66,7 +66,7 @@ class Flat(nn.Module):
         return tuple(y.to(dtype).contiguous() for y, dtype in zip(results, self.dtypes, strict=True))
 
     def _check_sizes(self, tensors: tuple[Tensor, ...], inputs: list[Tensor]) -> None:
-        """Tie together the axes of one label. Make `inputs` raise at a size that is no declared multiple."""
+        """Tie together the axes of one label. Make `inputs` raise at a size that was not declared."""
         sizes: dict[str, Any] = {}
         for index, labels in enumerate(self.interface.free):
             for axis, label in labels.items():
@@ -77,6 +77,9 @@ class Flat(nn.Module):
                     rest = torch.zeros((), dtype=torch.long) + size % self.interface.multiples[label]
                     inputs[index] = raising_unless(inputs[index], rest == 0)
                 sizes[label] = size
+        bounds = self.interface.bounds
+        if len(bounds) > 1:  # ExecuTorch bounds only the number of a tensor's values, so one size could pass its own.
+            self.conditions += [torch.zeros((), dtype=torch.long) + sizes[label] <= bounds[label] for label in bounds]
 
 
 class _Unwrapped(Flat):
