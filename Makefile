@@ -6,7 +6,7 @@ LOW := w4a8 w4a8-thorough w4a8-mixed w4a4 w4a4-thorough w4a4-mixed w2a4-thorough
 # On small CNNs, page faults otherwise take half of torch's time.
 export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
 
-.PHONY: demo test test-slow test-oldest test-arm test-beside-gpu lint docs zoo bench bench-8bit bench-speed bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-brevitas
+.PHONY: demo test test-slow test-oldest test-arm test-consumers test-beside-gpu lint docs zoo bench bench-8bit bench-speed bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-brevitas
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py $(if $(IMAGES),--images "$$IMAGES")
@@ -39,6 +39,14 @@ test-arm: .venv/.dev build/arm/.ready
 
 build/arm/.ready: tests/arm/set_up.sh | .venv/.dev
 	tests/arm/set_up.sh $(@D) $(BIN)/pip
+	touch $@
+
+# Exported folders in Optimum, sentence-transformers, onnxruntime-genai and transformers.js. The last needs Node and npm.
+test-consumers: .venv/.dev build/consumers/.ready
+	$(BIN)/pytest -q tests/consumers/folders.py
+
+build/consumers/.ready: tests/consumers/set_up.sh | .venv/.dev
+	tests/consumers/set_up.sh $(@D) $(BIN)/pip
 	touch $@
 
 lint: .venv/.dev

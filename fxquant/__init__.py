@@ -37,6 +37,7 @@ if TYPE_CHECKING:
         export_litert,
         export_onnx,
         export_package,
+        export_pretrained,
         export_program,
         export_torchscript,
     )
@@ -68,6 +69,7 @@ _NAMES_BY_MODULE = {
         "export_litert",
         "export_onnx",
         "export_package",
+        "export_pretrained",
         "export_program",
         "export_torchscript",
     ),
@@ -129,6 +131,7 @@ __all__ = [
     "export_litert",
     "export_onnx",
     "export_package",
+    "export_pretrained",
     "export_program",
     "export_torchscript",
     "find_groups",

@@ -8,13 +8,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from fxquant.errors import ConfigError
+from fxquant.errors import ConfigError, ExportError
+from fxquant.export.folders import staged_folder
 from fxquant.export.interface import FreeDims
 from fxquant.export.job import require_captured
+from fxquant.export.lengths import text_lengths
+from fxquant.export.runtime import Runtime
+from fxquant.graph.calls import Call
 from fxquant.graph.info import info_of
 from fxquant.graph.state import isolated
 from fxquant.runtimes import catalog
 from fxquant.targets import Target
+from fxquant.tracing.source_lines import warn
 
 
 def export_file(
@@ -33,7 +38,8 @@ def export_file(
     That may be a `Runtime` of your own. If the target names none, the file is ONNX. The options are those of
     `export_onnx`.
     """
-    return catalog.runtime_for(_target_of(student)).export(
+    return _export(
+        catalog.runtime_for(_target_of(student)),
         student,
         example_inputs,
         path,
@@ -56,20 +62,26 @@ def export_onnx(
     free_batch: bool = True,
     verify: bool = True,
     kv_cache: bool = False,
+    last_logits: bool = False,
 ) -> Path:
     """Fold BatchNorm and write the student, or any captured float graph, as ONNX. Returns the path.
 
     The file takes the tensors of `example_inputs` and returns those of the result, both flattened in order.
 
     Args:
-        free_dims: further dynamic dimensions by input name, such as `{"x": {2: "height", 3: "width"}}`.
-        free_batch: False fixes the batch size at the example's.
+        free_dims: further dynamic dimensions by input name, such as `{"x": {2: "height", 3: "width"}}`. The
+            default is the length of `input_ids` and of the inputs beside it, and `{}` fixes that too.
+        free_batch: False fixes the batch size at the example's, and by default a text's length too.
         verify: run the file against the student, in the runtime that it is for, before it is moved into place.
         kv_cache: for a causal language model, one file for the prompt and for each later token, with Optimum's names.
+        last_logits: with `kv_cache`, compute only the logits of each row's last token, as generation needs no others.
     """
     reader = catalog.onnx_reader_for(_target_of(student))
     if not kv_cache:
-        return reader.export(
+        if last_logits:
+            raise ConfigError("last_logits=True needs kv_cache=True")
+        return _export(
+            reader,
             student,
             example_inputs,
             path,
@@ -85,8 +97,42 @@ def export_onnx(
     if input_names or output_names or free_dims:
         raise ConfigError("with kv_cache=True the names and the free dimensions are fixed; leave them out")
     with reader.staged(path) as draft, isolated(seed=0):
-        reader.produce(KvCacheJob(student, example_inputs), draft, verify)
+        reader.produce(KvCacheJob(student, example_inputs, last_logits), draft, verify)
     return Path(path)
+
+
+def export_pretrained(
+    student: fx.GraphModule,
+    example_inputs: Any,
+    folder: str | os.PathLike[str],
+    tokenizer: Any = None,
+    *,
+    last_logits: bool = False,
+    verify: bool = True,
+) -> Path:
+    """Write a student of a model of `transformers` as a folder of ONNX files and configs. Returns the folder.
+
+    Optimum, sentence-transformers and transformers.js load it as it is, and onnxruntime-genai does for a causal model.
+    It appears whole or not at all. It replaces only an earlier export, and keeps any files that were added to that.
+
+    Args:
+        tokenizer: a tokenizer, a processor, or the name or folder that has them. The default is the one that lies
+            where the model was loaded from.
+        last_logits: for a causal model, compute only the logits of each row's last token.
+        verify: run each file against the student before the folder is moved into place.
+    """
+    from fxquant.integrations.transformers.folder import MODEL, write_folder
+    from fxquant.integrations.transformers.kv_cache import is_causal_student
+    from fxquant.runtimes.onnxruntime.genai import write_genai_config
+
+    student = require_captured(student)
+    reader = catalog.onnx_reader_for(_target_of(student))
+    reader.require_package()
+    with staged_folder(folder) as draft, isolated(seed=0):
+        write_folder(student, Call.of(example_inputs), draft, tokenizer, reader, last_logits, verify)
+        if is_causal_student(student):
+            write_genai_config(draft, MODEL, student.config, getattr(student, "generation_config", None))
+    return Path(folder)
 
 
 def export_litert(
@@ -163,7 +209,7 @@ def export_program(
     The program takes the tensors of `example_inputs`, flattened in order, and returns one tensor or a flat tuple.
     """
     runtime = catalog.torch_files()["program"]
-    return runtime.export(student, example_inputs, path, free_dims=free_dims, free_batch=free_batch, verify=verify)
+    return _export(runtime, student, example_inputs, path, free_dims=free_dims, free_batch=free_batch, verify=verify)
 
 
 def export_package(
@@ -180,7 +226,25 @@ def export_package(
     It needs a C++ compiler. Inputs, outputs and options are those of `export_program`.
     """
     runtime = catalog.torch_files()["package"]
-    return runtime.export(student, example_inputs, path, free_dims=free_dims, free_batch=free_batch, verify=verify)
+    return _export(runtime, student, example_inputs, path, free_dims=free_dims, free_batch=free_batch, verify=verify)
+
+
+def _export(
+    runtime: Runtime, student: fx.GraphModule, example_inputs: Any, path: str | os.PathLike[str], **options: Any
+) -> Path:
+    """As `runtime.export`, but a text's length is dynamic unless the user has said which sizes are."""
+    lengths: FreeDims = {}
+    if options["free_dims"] is None and options["free_batch"] and runtime.has_dynamic_batch:
+        lengths = text_lengths(require_captured(student), Call.of(example_inputs), options.get("input_names"))
+    if not lengths:
+        return runtime.export(student, example_inputs, path, **options)
+    try:
+        return runtime.export(student, example_inputs, path, **options | {"free_dims": lengths})
+    except ExportError as error:
+        reason = str(error).partition("\n")[0]
+    written = runtime.export(student, example_inputs, path, **options)
+    warn(f"the file takes only texts of the example's length, which free_dims={{}} asks for. With others, {reason}")
+    return written
 
 
 def _target_of(student: Any) -> Target | None:

@@ -103,13 +103,13 @@ def _move(draft: Path, destination: Path, main_file: Path) -> None:
                 raise ctypes.WinError()
             return
     elif destination.exists():
-        _copy_permissions(destination, draft)
+        copy_permissions(destination, draft)
     elif main_file.exists():
-        _copy_permissions(main_file, draft)
+        copy_permissions(main_file, draft)
     draft.replace(destination)
 
 
-def _copy_permissions(old: Path, new: Path) -> None:
+def copy_permissions(old: Path, new: Path) -> None:
     status = old.stat()
     with suppress(OSError):  # The user may not belong to the old group.
         os.chown(new, -1, status.st_gid)

@@ -66,9 +66,13 @@ def _multi_head_attention(query: Tensor, key: Tensor, value: Tensor, scale: floa
     """The result has the axes (batch, length, heads, width)."""
     batch, heads, length, _ = query.shape
     width = value.shape[3]
+    inputs = [x.transpose(1, 2).flatten(2) for x in (query, key, value)]
+    # Keys of another length may come from a cache. The kernel reads them where they lie if they keep their four axes.
+    if not statically_known_true(key.shape[2] == length) and width == key.shape[3]:
+        inputs[1:] = key, value
     result = torch.onnx.ops.symbolic(
         "com.microsoft::MultiHeadAttention",
-        [x.transpose(1, 2).flatten(2) for x in (query, key, value)],
+        inputs,
         {"num_heads": heads, "scale": scale},
         dtype=query.dtype,
         shape=(batch, length, heads * width),

@@ -1,0 +1,62 @@
+"""The one file that onnxruntime-genai needs beside a causal model and its tokenizer."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+_CONTEXT_WITHOUT_LIMIT = 4096  # genai needs a number, also for a model that names no longest text.
+# The settings of `generate` that genai has too, under the same names, each with the default of transformers.
+_SEARCH_DEFAULTS = {
+    "do_sample": False,
+    "length_penalty": 1.0,
+    "min_length": 0,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "repetition_penalty": 1.0,
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 1.0,
+}
+
+
+def write_genai_config(folder: Path, file: str, config: Any, generation_config: Any) -> None:
+    """`file` is the path of the ONNX file within `folder`. The configs are those of transformers."""
+    config = config.get_text_config()
+    graph = ir.load(folder / file).graph
+    keys = [value for value in graph.inputs if str(value.name).endswith(".key")]
+    _, heads, _, width = keys[0].shape or ()
+    vocabulary = list(graph.outputs[0].shape or ())[-1]
+    context = getattr(config, "max_position_embeddings", None) or _CONTEXT_WITHOUT_LIMIT
+
+    def setting(name: str, default: Any) -> Any:
+        given = (getattr(each, name, None) for each in (generation_config, config))
+        return next((value for value in given if value is not None), default)
+
+    end = setting("eos_token_id", 0)
+    first_end = end[0] if isinstance(end, list) else end
+    decoder = {
+        "filename": file,
+        "session_options": {"provider_options": []},
+        "head_size": width,
+        "hidden_size": config.hidden_size,
+        "num_attention_heads": getattr(config, "num_attention_heads", heads),
+        "num_key_value_heads": heads,
+        "num_hidden_layers": len(keys),
+        "inputs": {name: name for name in ("input_ids", "attention_mask", "position_ids")}
+        | {f"past_{part}_names": f"past_key_values.%d.{part}" for part in ("key", "value")},
+        "outputs": {"logits": "logits"} | {f"present_{part}_names": f"present.%d.{part}" for part in ("key", "value")},
+    }
+    model = {
+        "type": "decoder",
+        "vocab_size": vocabulary,
+        "context_length": context,
+        "bos_token_id": setting("bos_token_id", first_end),
+        "eos_token_id": end,
+        "pad_token_id": setting("pad_token_id", first_end),
+        "decoder": decoder,
+    }
+    search = {name: setting(name, default) for name, default in _SEARCH_DEFAULTS.items()}
+    search |= {"max_length": context, "past_present_share_buffer": False}
+    (folder / "genai_config.json").write_text(json.dumps({"model": model, "search": search}, indent=2) + "\n", "utf-8")
