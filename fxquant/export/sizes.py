@@ -127,7 +127,8 @@ class Assumptions:
         for node in program.graph.nodes:
             if isinstance(x := node.meta.get("val"), Tensor):
                 counts.append(x.numel())
-                if "scaled_dot_product" in str(node.target):  # A runtime may hold all the attention logits.
+                # A runtime may hold all the attention logits.
+                if node.op == "call_function" and "scaled_dot_product" in str(node.target):
                     counts.append(math.prod(x.shape[:-1]) * node.args[1].meta["val"].size(-2))
         expressions = {expression_of(count) for count in counts if type(count) is torch.SymInt}
         functions = list(map(self._as_function, expressions))
