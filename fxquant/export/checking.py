@@ -17,6 +17,7 @@ from fxquant.export.refusals import refusal, to_fix, whole_reason
 from fxquant.export.sizes import undeclared_sizes
 from fxquant.export.verify import mismatch
 from fxquant.graph.calls import Call
+from fxquant.graph.routing import routing_as_deployed
 from fxquant.graph.state import rounding_once
 from fxquant.graph.trees import map_leaves, tensors_in
 from fxquant.running.progress import progress
@@ -103,7 +104,7 @@ class Draft:
             run = load(self.path)
         except Exception as error:
             return Finding(str(self.job.refusal(f"{runtime} cannot load the file: {whole_reason(error)}")), error)
-        with rounding_once(self.job.reference):
+        with rounding_once(self.job.reference), routing_as_deployed():
             for trial in progress(self.job.trials(), "verifying"):
                 problem, cause = self._try(trial, run, compare)
                 if problem:

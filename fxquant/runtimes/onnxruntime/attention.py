@@ -9,9 +9,15 @@ from torch import Tensor
 from fxquant.export.decompositions.attention import finite_mask, with_leading_axes
 from fxquant.export.onnx.decompositions import OnnxDecompositions
 from fxquant.internals.torch import statically_known_true
+from fxquant.runtimes.onnxruntime.experts import mark_experts
 
 
 class CpuDecompositions(OnnxDecompositions):
+    @classmethod
+    def prepare(cls, lowered: torch.nn.Module) -> None:
+        super().prepare(lowered)
+        mark_experts(lowered)
+
     def __init__(self) -> None:
         super().__init__()
         usual = self.table[F.scaled_dot_product_attention]
