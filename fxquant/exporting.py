@@ -238,12 +238,13 @@ def _export(
         lengths = text_lengths(require_captured(student), Call.of(example_inputs), options.get("input_names"))
     if not lengths:
         return runtime.export(student, example_inputs, path, **options)
+    with_lengths: dict[str, Any] = options | {"free_dims": lengths}
     try:
-        return runtime.export(student, example_inputs, path, **options | {"free_dims": lengths})
+        return runtime.export(student, example_inputs, path, **with_lengths)
     except ExportError as error:
         reason = str(error).partition("\n")[0]
     written = runtime.export(student, example_inputs, path, **options)
-    warn(f"the file takes only texts of the example's length, which free_dims={{}} asks for. With others, {reason}")
+    warn(f"the file takes only texts of the example's length; free_dims={{}} says so. For other lengths, {reason}")
     return written
 
 

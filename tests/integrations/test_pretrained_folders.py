@@ -119,4 +119,5 @@ def test_a_texts_length_is_dynamic_unless_the_user_or_the_model_fixes_it(tmp_pat
     assert length_of(lambda _, x: x.relu(), input_names=["ids", "mask"]) == {"length"}
     assert length_of(lambda _, x: x.relu(), free_dims={}) == {6}
     with pytest.warns(UserWarning, match="only texts of the example's length"):
-        assert length_of(lambda _, x: sum(x[:, index] for index in range(x.shape[1]))) == {6}
+        lengths = length_of(lambda _, x: sum(x[:, index] for index in range(x.shape[1])))
+    assert lengths == {6}

@@ -94,7 +94,7 @@ class _Branch:
     def empty(self, past: ir.Value) -> ir.Value:
         """A cache like `past`, with no tokens."""
         name = f"{self._graph.name}.empty.{past.name}"
-        _, heads, _, width = past.shape or ()
+        _, heads, _, width = list(past.shape or ())
         sizes = _stored(self._graph, f"{name}.sizes", ir.tensor(np.array([heads, 0, width], np.int64)))
         result = self._add(
             "ConstantOfShape", [self._add("Concat", [self._batch, sizes], f"{name}.shape", {"axis": 0})], name
@@ -117,7 +117,7 @@ def _like(value: ir.Value, name: str) -> ir.Value:
 
 
 def _with_length(cache: ir.Value, length: int | str) -> ir.Shape:
-    batch, heads, _, width = cache.shape or ()
+    batch, heads, _, width = list(cache.shape or ())
     return ir.Shape([batch, heads, length, width])
 
 

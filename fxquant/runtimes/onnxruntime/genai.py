@@ -26,7 +26,7 @@ def write_genai_config(folder: Path, file: str, config: Any, generation_config: 
     config = config.get_text_config()
     graph = ir.load(folder / file).graph
     keys = [value for value in graph.inputs if str(value.name).endswith(".key")]
-    _, heads, _, width = keys[0].shape or ()
+    _, heads, _, width = list(keys[0].shape or ())
     vocabulary = list(graph.outputs[0].shape or ())[-1]
     context = getattr(config, "max_position_embeddings", None) or _CONTEXT_WITHOUT_LIMIT
 
