@@ -89,9 +89,8 @@ def _route(graph: ir.Graph, dispatch: ir.Node, routing: _Routing) -> None:
     total, y, _ = combine.inputs
     added = write("ScatterND", total, tokens, write("Mul", y, write("Gather", weights, tokens)), reduction="add")
     result = write(CHOICE, write("Gather", routing.is_reached, expert), added, total)
-    added.type = result.type = combine.outputs[0].type
-    ir.convenience.replace_all_uses_with(combine.outputs, [result], replace_graph_outputs=True)
-    graph.remove([combine, dispatch], safe=True)
+    added.type = combine.outputs[0].type
+    ir.convenience.replace_nodes_and_values(graph, combine, [combine, dispatch], [], combine.outputs, [result])
 
 
 def _nodes_of_expert(dispatch: ir.Node) -> tuple[set[ir.Node], ir.Node]:
