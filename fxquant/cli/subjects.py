@@ -10,7 +10,6 @@ import torch
 from PIL import Image
 from torch import nn
 
-from fxquant.choosing.candidates import takes_channels_last
 from fxquant.cli import hugging_face
 from fxquant.cli.corpus import Corpus, PlainText, read_corpus
 from fxquant.cli.embedders import Modules
@@ -97,17 +96,6 @@ def example_from(sample: Any, subject: Subject, device: str) -> Any:
     if subject.onnx_options.get("kv_cache"):
         sample = shortened_text(sample)
     return map_tensors(lambda x: x.to(device), sample)
-
-
-def print_preparation(subject: Subject, example: Any, paths: Sequence[Path]) -> None:
-    """`paths` are the files that were written."""
-    if not subject.preparation:
-        return
-    shapes = f"{list(example.shape[1:])}"
-    for path in paths:
-        if example.dim() == 4 and takes_channels_last(getattr(kind_of(path), "runtime", None)):
-            shapes += f", but channels last for {path}, as {list(example[0].movedim(0, -1).shape)}"
-    print(f"inputs are float32 {shapes}, prepared by:", *subject.preparation.split())
 
 
 def _with_spare(count: int, spare: float) -> int:
