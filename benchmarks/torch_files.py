@@ -53,7 +53,7 @@ def rows_of(subject: Subject, options: argparse.Namespace) -> list[list[str]]:
     model = subject.model()
     data, scoring = (list(itertools.islice(subject.batches(part), batches)) for part in ("calib", "val"))
     example = data[0][:2]
-    student = fq.quantize(model, example, data)
+    student = fq.quantize(model, example, data, target=options.target)
     ours, floats, sizes = {"student": student}, {"student": model}, {"student": ""}
     with tempfile.TemporaryDirectory() as folder:
         for name in options.files:
@@ -81,6 +81,7 @@ def rows_of(subject: Subject, options: argparse.Namespace) -> list[list[str]]:
 def main() -> None:
     parser = parser_with_images(__doc__, MODELS)
     parser.add_argument("--files", nargs="*", choices=KINDS, default=list(KINDS), help="a package takes minutes")
+    parser.add_argument("--target", default="onnxruntime", help="'pytorch' suits the program and the package")
     parser.add_argument("--float-package", action="store_true", help="also compile the float model")
     parser.add_argument("--most-images", type=int, default=256, help="to calibrate on, and to score on")
     parser.add_argument("--rounds", type=int, default=30)

@@ -225,6 +225,31 @@ def test_a_program_computes_on_codes_with_ordinary_operators(gated, tmp_path):
     assert (tmp_path / "model.pt2").stat().st_size < 50_000
 
 
+def test_the_pytorch_target_rounds_only_the_inputs_of_layers_and_keeps_each_gate_one_operator(gated, tmp_path):
+    model, _, x = gated
+    student = fq.quantize(model, x[:2], x, target="pytorch", min_snr_db=None)
+    program = torch.export.load(fq.export_file(student, x[:2], tmp_path / "model.pt2"))
+    called = [str(node.target) for node in program.graph.nodes]
+    assert called.count("aten.round_.default") <= 7
+    assert (called.count("aten.silu_.default"), called.count("aten.hardswish_.default")) == (1, 1)
+    assert snr(student, program.module(), x) > snr(model, student, x) + 10
+
+
+def test_a_tensor_that_is_read_again_is_not_overwritten(tmp_path):
+    def forward(self, x):
+        shared = self.first(x)
+        kept = nn.functional.silu(shared) + 1
+        return self.second(kept.contiguous()), kept, shared, self.third(self.constant.contiguous())
+
+    model, x = Net(forward, first=conv(), second=conv(4), third=conv()).eval(), images(8)
+    model.register_buffer("constant", images(1))
+    student = quantized(model, target="pytorch")
+    loaded = torch.export.load(fq.export_program(student, x[:2], tmp_path / "model.pt2", verify=False)).module()
+    for _ in range(2):
+        for actual, expected in zip(loaded(x), student(x), strict=True):
+            assert (actual - expected).norm() < 0.01 * expected.norm()
+
+
 def test_a_view_that_is_written_to_keeps_the_layout_of_the_model(tmp_path):
     def forward(self, x):
         y = self.first(x).sin()
