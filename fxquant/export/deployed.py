@@ -1,7 +1,7 @@
 """A student as its file has it: a file may take frames in place of floats, and a YOLO's gives only its predictions."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -22,6 +22,9 @@ from fxquant.graph.trees import map_tensors, tensors_in
 from fxquant.integrations.ultralytics.files import pixels_per_unit
 from fxquant.tracing.source_lines import warn
 
+if TYPE_CHECKING:
+    from fxquant.export.runtime import Runtime
+
 _AXES_IN_A_FRAME = {0: 0, 1: 3, 2: 1, 3: 2}
 """By the axis of the model's input."""
 _SPREAD_OF_PIXELS = Spread(mean=120, deviation=60, low=0, high=WHITE)  # Photographs are about like this.
@@ -38,8 +41,8 @@ class Deployed(NamedTuple):
     free_batch: bool
 
 
-def deployed(given: Deployed, normalizes_boxes: bool) -> Deployed:
-    """The caller's student is not changed. With `normalizes_boxes`, a YOLO's coordinates are shares of the picture."""
+def deployed(given: Deployed, runtime: "Runtime") -> Deployed:
+    """The caller's student is not changed."""
     student = require_captured(given.student)
     info = info_of(student)
     preprocessing = _preprocessing_in_file(info)
@@ -59,12 +62,13 @@ def deployed(given: Deployed, normalizes_boxes: bool) -> Deployed:
     free_axes = {axis % 4 for dims in (free_dims or {}).values() if isinstance(dims, Mapping) for axis in dims}
 
     if info.yolo is not None:
-        _return_predictions(student, example, normalizes_boxes)
+        _return_predictions(student, example, runtime.normalizes_boxes)
     if preprocessing is None:
         return Deployed(student, example, free_dims, given.free_batch and _may_free_batch(free_axes))
 
     _warn_of_other_data(student, preprocessing, x.shape[1])
-    take_frames(student.float(), preprocessing, x.shape, has_fixed_width=_AXES_IN_A_FRAME[3] not in free_axes)
+    has_fixed_width = _AXES_IN_A_FRAME[3] not in free_axes
+    take_frames(student.float(), preprocessing, x.shape, has_fixed_width, runtime.scales_frames_on_integers)
     frames = map_tensors(preprocessing.to_frames, example)
     give_example(student, frames)
     info_of(student).input_spreads = [_SPREAD_OF_PIXELS]

@@ -26,12 +26,15 @@ _GAIN_CODE = 127
 
 
 @torch.no_grad()
-def take_frames(student: Captured, preprocessing: Preprocessing, shape: torch.Size, has_fixed_width: bool) -> None:
+def take_frames(
+    student: Captured, preprocessing: Preprocessing, shape: torch.Size, has_fixed_width: bool, prefers_integers: bool
+) -> None:
     """Edit a float32 student on the CPU, whose one input is a picture of `shape`. It then needs a new example."""
     editor = Editor(student)
     picture = _picture_of(student)
     users = list(picture.node.users)
     quantizer = _only_quantizer_of(picture)
+    is_quicker_on_integers = prefers_integers and has_fixed_width and quantizer and _can_cover_pixels(quantizer.module)
     gain, shift = preprocessing.gain_and_shift(shape[1])
     tracer = fx.proxy.GraphAppendingTracer(student.graph)
     frames = fx.Proxy(picture.node, tracer)
@@ -42,7 +45,7 @@ def take_frames(student: Captured, preprocessing: Preprocessing, shape: torch.Si
                 _fold_into(layer.module, float(gain[0]), shift)
             _cover_pixels(quantizer.module)
             result = _call(tracer, quantizer.path, frames.float())
-        elif quantizer and not target_of(student).allows_float:
+        elif quantizer and (is_quicker_on_integers or not target_of(student).allows_float):
             pixels = _pixels_together(shape[3]) if has_fixed_width else 1
             result = _on_integers(editor, frames, quantizer, gain, shift, pixels)
         else:

@@ -52,6 +52,8 @@ class Runtime(ABC):
     """Whether a file raises an error at sizes that `torch.export` did not vouch for."""
     normalizes_boxes = False
     """Whether a YOLO's file gives coordinates as shares of the picture's size, since its predictor expects those."""
+    scales_frames_on_integers = False
+    """Whether a depthwise conv on the pixels is quicker than float ops, where a file must normalize its frames."""
     declines_with: str | None = None
     """The words by which the runtime declines a file or a size. `check_export` counts that as a refusal."""
 
@@ -123,7 +125,7 @@ class Runtime(ABC):
         if free_dims and not self.takes_dynamic_shapes:
             raise ConfigError(f"a file for {self.name} takes only the example's sizes; leave free_dims out")
         with self.staged(path) as draft_path, isolated(seed=0):
-            final = deployed(Deployed(student, example_inputs, free_dims, free_batch), self.normalizes_boxes)
+            final = deployed(Deployed(student, example_inputs, free_dims, free_batch), self)
             job = ExportJob(
                 final.student,
                 final.example,

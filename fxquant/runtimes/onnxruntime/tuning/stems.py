@@ -41,11 +41,18 @@ def stack_stem_rows(graph: ir.Graph) -> None:
     for node in list(graph):
         if not after_convs.isdisjoint(node.inputs):
             after_convs.update(node.outputs)
-        elif node.op_type == "Conv":
+        elif node.op_type == "Conv" and not _normalizes_frames(graph, node):
             after_convs.update(node.outputs)
             filters = filters_of(node)
             if filters is not None and _gains_by_stacking(node, filters):
                 _stack_rows(graph, node, filters)
+
+
+def _normalizes_frames(graph: ir.Graph, conv: ir.Node) -> bool:
+    """A gain for each channel of a uint8 input. Its result is rearranged for the stem anyway."""
+    filters = filters_of(conv)
+    takes_frames = any(value.dtype == ir.DataType.UINT8 for value in graph.inputs)
+    return takes_frames and filters is not None and filters.shape[1:] == (1, 1, 1)
 
 
 def _height_and_width(image: Any) -> tuple[Any, ...]:
