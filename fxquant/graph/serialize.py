@@ -22,6 +22,7 @@ _KEPT_META = (
     "only_checks",
     "runs_on_integers",
     "runs_in_float",
+    "is_widened",
     "checkpoint",
 )
 _PUBLIC_METHODS = frozenset(name for name in dir(Tensor) if not name.startswith("_"))

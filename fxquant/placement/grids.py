@@ -6,7 +6,8 @@ from typing import Any
 from torch import fx
 
 from fxquant.graph.analysis import constant_value
-from fxquant.graph.dataflow import is_impure, overwritten_nodes, reads_only_size
+from fxquant.graph.dataflow import overwritten_nodes
+from fxquant.graph.fixed import fixed_by_sizes
 from fxquant.graph.op_table import Trait
 from fxquant.graph.ops import Op
 from fxquant.nn import ActivationQuantizer, QuantLayer
@@ -41,18 +42,6 @@ def computes(op: Op) -> bool:
     """Whether `op` does more than hand over an input or a stored tensor."""
     is_unpacking = op.spelling is operator.getitem and op.at(op.operands[0]).kind == "unpack"
     return op.spelling is not None and not is_unpacking
-
-
-def fixed_by_sizes(found: list[Op]) -> set[fx.Node]:
-    """The nodes of one graph that depend on no layer and on no input's values, such as a grid of positions."""
-    overwritten = overwritten_nodes(found[0].graph)
-    fixed: set[fx.Node] = set()
-    for op in found:
-        node = op.node
-        is_pure = op.module is None and node not in overwritten and not is_impure(op.graph, node)
-        if op.is_constant or reads_only_size(node) or (is_pure and fixed.issuperset(node.all_input_nodes)):
-            fixed.add(node)
-    return fixed
 
 
 def quantizers_of(layer: Op, graph: fx.GraphModule | None = None) -> tuple[Any, Any]:

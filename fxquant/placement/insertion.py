@@ -15,11 +15,12 @@ from fxquant.nn.blocks import BlockQuantizer
 from fxquant.placement.grids import RUNS_IN_FLOAT, RUNS_ON_INTEGERS, keeps_grid
 from fxquant.placement.plan import Placement, Range
 from fxquant.placement.planning import Planner, inputs_of
+from fxquant.placement.state import with_states_on_one_grid
 from fxquant.targets import Target
 
 
 def insert_quantizers(graph: Captured, placement: Placement, target: Target) -> None:
-    _Inserter(graph, placement, target).run()
+    _Inserter(graph, with_states_on_one_grid(graph, placement), target).run()
 
 
 class _Inserter:

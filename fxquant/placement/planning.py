@@ -7,13 +7,16 @@ from torch import fx
 
 from fxquant.formats import Scheme
 from fxquant.graph.dataflow import overwritten_nodes, readers
+from fxquant.graph.fixed import fixed_by_sizes
 from fxquant.graph.module import Captured
 from fxquant.graph.neighbors import spatial_mean_axes
-from fxquant.graph.op_table import Trait
+from fxquant.graph.op_table import Trait, kinds_with
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ChannelScale, QuantLayer
-from fxquant.placement.grids import computes, fixed_by_sizes, keeps_grid
+from fxquant.placement.exact import exact_range
+from fxquant.placement.grids import computes, keeps_grid
 from fxquant.placement.plan import UNLIMITED, Placement, Range
+from fxquant.placement.stretches import wide_nodes
 from fxquant.targets import FixedRange, Kernel, Target
 
 BY_TARGET = "target"
@@ -22,13 +25,18 @@ SIGMOID_SATURATES = 7.0
 """Beyond this input, 8 bits of a sigmoid's result no longer change."""
 _TANH_SATURATES = SIGMOID_SATURATES / 2  # tanh(x) = 2 * sigmoid(2 * x) - 1
 _USEFUL_INPUTS = {"sigmoid": (-SIGMOID_SATURATES, SIGMOID_SATURATES), "tanh": (-_TANH_SATURATES, _TANH_SATURATES)}
-_MAKES_NEW_VALUES = ("add", "sub", "mul")
+_MAKES_NEW_VALUES = ("add", "sub", "mul", "where", "masked_fill")
 """The results of these ops can exceed the limits of their inputs, even in a kernel with `output="same"`."""
+_READS_INTEGERS = ("where", "masked_fill", "index_select", "Embedding", "quant_embedding", *kinds_with(Trait.CAST))
+"""A kernel for one of these ops takes masks, indices or raw integers as they are."""
+_GIVES_INTEGERS = ("eq", "ne", "gt", "ge", "lt", "le", "argmax", "argmin")
 
 
 def inputs_of(op: Op) -> list[fx.Node]:
     """The op's operands except for plain numbers and sizes, and then any other float tensors that it reads."""
     operands = [] if op.kind == "output" else [node for node in op.main_operands if _holds_tensors(node)]
+    if op.kind in _READS_INTEGERS:
+        operands = [node for node in operands if op.at(node).is_float or op.at(node).dtype is None]
     if op.has(Trait.IGNORES_VALUES_OF_OTHER):
         return operands
     others = [node for node in op.node.all_input_nodes if op.at(node).is_float and node not in operands]
@@ -52,12 +60,14 @@ def why_no_kernel(op: Op, target: Target) -> str | None:
     if op.kind not in target.kernels:
         return f"the table has no kernel for {op.kind!r}"
     inputs = inputs_of(op)
+    if op.has(Trait.CAST) and inputs:
+        return "only a cast of integers has a kernel"
     if all(kernel.optional for kernel in target.kernels[op.kind]) and op.kind != "output":
         if not all(operand in inputs for operand in op.main_operands) or "alpha" in op.node.kwargs:
             return "an optional kernel takes no plain number"
         if op.kind == "mean" and not _is_global_pool(op):
             return "it is no global pool"
-    gives_floats = op.is_float or op.kind == "output"
+    gives_floats = op.is_float or op.kind in ("output", *_GIVES_INTEGERS)
     if not gives_floats or not all(op.at(node).is_float for node in inputs):
         return "it is not on float tensors alone"
     return None
@@ -72,6 +82,10 @@ def _widest(schemes: Iterable[Scheme]) -> Scheme:
     return max(schemes, key=lambda scheme: scheme.bits)
 
 
+def _is_wide(kernel: Kernel) -> bool:
+    return kernel.inputs is not None and kernel.inputs.bits > 8
+
+
 class Planner:
     """Plans in two walks. The backward walk finds what each tensor's readers want, and the forward walk places."""
 
@@ -83,6 +97,8 @@ class Planner:
         """Tensors that do not stay on a grid."""
         self.fixed = fixed_by_sizes(list(self.ops.values()))
         """Tensors that a file holds as constants, and that only their readers quantize."""
+        self.wide = wide_nodes(list(self.ops.values()), self.fixed) if target.widens_ops else set()
+        """The ops that take a kernel of 16 bits if they have one."""
         self.wanted: dict[fx.Node, Scheme | None] = {}
         """Tensors that reach a kernel on integers, each with the widest scheme in which a kernel reads its values."""
         self.on_grid: dict[fx.Node, Range] = {}
@@ -93,6 +109,8 @@ class Planner:
         self._ends: set[fx.Node] = set()
         """The nodes in which a kernel ends, so that a quantizer follows them."""
         self._before_layers: set[fx.Node] = set()
+        self._exact: set[fx.Node] = set()
+        """The tensors that come from short integers, and that their grid holds without rounding."""
 
     def place(self) -> Placement:
         for op in reversed(self.ops.values()):
@@ -146,8 +164,8 @@ class Planner:
 
     def _place_layer(self, op: Op) -> None:
         kernel, _ = self.target.kernel_of(op)
-        self.placement.kernels[op.node] = kernel
         scheme = op.module.precision.input_scheme
+        self.placement.kernels[op.node] = kernel
         if scheme is None:
             return
         source = op.operands[0]
@@ -159,31 +177,63 @@ class Planner:
             self.placement.copies[source, op.node] = given
         elif not given or (given.scheme != scheme and not op.module.takes_any_input_grid):
             given = self._copy(source, op, scheme)
+        elif self.target.widens_ops and not kernel.takes(given.scheme):  # It takes the width of its input.
+            scheme = given.scheme
+            kernel, _ = self.target.kernel_of(op, replace(op.module.precision, activations=scheme))
         self._place_output(op, kernel, [(source, given)], scheme)
 
     def _place_other_op(self, op: Op) -> None:
+        if self._try_exact_range(op):
+            return
         for kernel in self._kernels_by_preference(op):
             if self._try_kernel(op, kernel):
                 self.placement.kernels[op.node] = kernel
                 return
         if keeps_grid(op) and op.operands[0] in self.on_grid and op.node not in self.overwritten:
             self.on_grid[op.node] = self.on_grid[op.operands[0]]
+            if op.operands[0] in self._exact:
+                self._exact.add(op.node)
         elif not self.target.allows_float and op.is_float and not computes(op) and op.node not in self.fixed:
             self._place_input(op)
 
+    def _try_exact_range(self, op: Op) -> bool:
+        """Short integers lie on a grid as they are, and stay on one when a number scales them."""
+        kernels = self._kernels(op)
+        sources = inputs_of(op) if kernels else []
+        if not kernels or len(sources) > 1 or not all(source in self._exact for source in sources):
+            return False
+        given = self.on_grid[sources[0]] if sources else None
+        exact = exact_range(op, given, kernels)
+        if exact is None:
+            return False
+        self.placement.kernels[op.node] = next(kernel for kernel in kernels if kernel.takes(exact.scheme))
+        self._end(op, op, exact)
+        if op.node in self.on_grid:
+            self._exact.add(op.node)
+        return True
+
     def _place_input(self, op: Op) -> None:
         """Quantize an input before any op moves its values, in the scheme of its readers or else of the first layer."""
-        if wanted := self.wanted.get(op.node):
-            self._end(op, op, Range(wanted))
+        reader = self._only_reader(op)
+        limits = (reader.bounds if reader and reader.kind == "clamp" else None) or UNLIMITED
+        wanted = self.wanted.get(op.node)
+        if op.node in self.wide:
+            wanted = _widest(kernel.inputs for kernel in self.target.kernels["linear"])
+        if wanted:
+            self._end(op, op, Range(wanted, limits))
             return
         for layer in self.ops.values():
             scheme = layer.module.precision.input_scheme if isinstance(layer.module, QuantLayer) else None
+            if scheme and self.target.widens_ops and scheme.bits > 8:
+                scheme = self.target.kernels["linear"][0].inputs
             if scheme and scheme.is_one_grid:
-                self._end(op, op, Range(scheme.at_least(8, signed=False)))
+                self._end(op, op, Range(scheme.at_least(8, signed=False), limits))
                 return
 
     def _kernels_by_preference(self, op: Op) -> list[Kernel]:
         """On the way from the last layers to an output, 16 bits that have been paid for are not rounded to 8."""
+        if self.target.widens_ops:
+            return sorted(self._kernels(op), key=lambda kernel: _is_wide(kernel) != (op.node in self.wide))
         given = [self.on_grid[source].scheme for source in inputs_of(op) if source in self.on_grid]
         if not given or op.node in self._before_layers:
             return self._kernels(op)
@@ -211,8 +261,13 @@ class Planner:
             elif given is not self.on_grid.get(source):
                 self.placement.copies[source, op.node] = given
             inputs.append((source, given))
-        if inputs:
+        if op.kind in _GIVES_INTEGERS:
+            if kernel.output == "same" and inputs:
+                self._shared(op, inputs)
+        elif inputs:
             self._place_output(op, kernel, inputs, _widest(given.scheme for _, given in inputs))
+        elif op.kind in _READS_INTEGERS and readers(op.node):
+            self._end(op, op, Range(kernel.inputs))
         return True
 
     def _try_joining_conv(self, op: Op, kernel: Kernel, sources: list[fx.Node]) -> bool:

@@ -36,6 +36,8 @@ class Target:
         noise_for_speed: the share by which equalization's estimate of the noise may grow, so that SiLUs do without
             the conv that lets it pass them. The estimate goes by peaks, and errs high.
         stores_integers: embeddings, LSTMs and GRUs are stored in 8 bits.
+        widens_ops: the other ops have kernels of 8 and of 16 bits, and all those between some layers take the same
+            width. They take 16 bits beside a layer that has 16, or if a repair finds that they cause the noise.
         rules: rewrites of a graph of `QuantLayer`s into the form that the kernels run.
         scales_channels_freely: whether equalization may put a per-channel product ahead of a quantizer. By default it
             may where the tensor is float anyway. With False, it may only ahead of a Linear over a sequence.
@@ -63,6 +65,7 @@ class Target:
     joins_outputs_in_float: bool = False
     noise_for_speed: float = 0.0
     stores_integers: bool = False
+    widens_ops: bool = False
     why_not: Callable[[Op], str | None] | None = field(default=None, repr=False)
 
     def __post_init__(self, own_outputs: Any, integer_ops: Any, limit: Any, spans: Any, symmetric: Any) -> None:

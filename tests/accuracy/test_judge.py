@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from helpers import Net, OnnxModel, Pair, conv, count, images, unit
+from narrow_target import ONLY_INT8
 from torch import nn
 
 import fxquant as fq
@@ -62,7 +63,7 @@ def test_a_cut_at_such_an_output_has_its_offset():
 
 def test_a_target_that_cannot_hold_an_offset_refuses_and_says_why():
     with pytest.raises(fq.AccuracyError, match=r"(?s)output of `1` causes.*large offset") as caught:
-        fq.quantize(thermometer(), images(), images(64), target="litert")
+        fq.quantize(thermometer(), images(), images(64), target=ONLY_INT8)
     assert caught.value.report.worst_db < 6 and f"SNR {caught.value.report.worst_db:.1f} dB" in str(caught.value.report)
 
 
@@ -85,7 +86,7 @@ def test_the_level_that_a_forecast_passes_on_is_no_signal(target):
     data, x = 500 * torch.rand(2, 256, 1) + torch.randn(2, 256, 12).cumsum(2) / 4
     if target == "litert":
         with pytest.raises(fq.AccuracyError, match="what the layers add to the input in `output` is"):
-            fq.quantize(model, x, data, target=target)
+            fq.quantize(model, x, data, target=ONLY_INT8)
     else:
         assert varying_db(model.change(x), fq.quantize(model, x, data)(x) - x[:, -1:]) > 15
 
@@ -137,7 +138,7 @@ def test_parts_that_one_layer_makes_are_judged_apart():
     for tensor in (model[2].weight, model[2].bias):
         tensor.data[::3] *= 1000
     with pytest.raises(fq.AccuracyError, match=r"`output\[:, \[1, 2, ...\]\]`, which is far quieter"):
-        fq.quantize(model, x, x, target="litert")
+        fq.quantize(model, x, x, target=ONLY_INT8)
 
 
 @pytest.mark.parametrize("width", [17, 100])
@@ -146,7 +147,7 @@ def test_many_targets_in_raw_units_are_judged_apart(width):
     units = torch.logspace(0, 3, width)[torch.randperm(width)]
     model[2].weight.data *= units[:, None]
     with pytest.raises(fq.AccuracyError, match="far quieter"):
-        fq.quantize(model, x, x, target="litert")
+        fq.quantize(model, x, x, target=ONLY_INT8)
 
 
 def test_rare_positives_are_the_signal_of_probabilities():
@@ -232,7 +233,7 @@ def test_logits_that_nothing_names_keep_their_order():
     model, (data, x) = crowded(lambda y: y), torch.randn(2, 512, 8)
     assert (fq.quantize(model, x, data)(x).argmax(1) == model(x).argmax(1)).float().mean() > 0.85
     with pytest.raises(fq.AccuracyError, match="the differences within a row of `output`"):
-        fq.quantize(model, x, data, target="litert")
+        fq.quantize(model, x, data, target=ONLY_INT8)
 
 
 def test_a_threshold_on_a_small_difference_is_refused_where_nothing_is_wider():

@@ -11,6 +11,7 @@ from dataclasses import replace
 import pytest
 import torch
 from helpers import Net, exported
+from narrow_target import ONLY_INT8
 from torch import fx, nn
 
 import fxquant as fq
@@ -149,7 +150,7 @@ def test_a_bound_that_only_float_meets_is_refused():
 def test_errors_say_why():
     model = chain()
     with pytest.raises(fq.AccuracyError, match=r"(?s)in 2 calls.*'litert' runs nothing wider.*one point is max_drop=1"):
-        quantize(model, scripted(76.0, 75.0), 0.01, target="litert")
+        quantize(model, scripted(76.0, 75.0), 0.01, target=ONLY_INT8)
     with pytest.raises(fq.AccuracyError, match="NaN or an infinity for every student"):
         quantize(chain(1), scripted(0.9, math.inf, math.nan), 0.01)
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Net, OnnxModel, batches, conv, count, images, quantized, small_resnet, snr, unit
+from narrow_target import ONLY_INT8
 from torch import nn
 
 import fxquant as fq
@@ -179,7 +180,7 @@ def test_the_advice_names_the_students_own_target():
     model, x = nn.Sequential(nn.Linear(4, 4)), rows()
     model[0].bias.data += 1e4
     with pytest.raises(fq.AccuracyError, match="The target 'litert' runs nothing wider"):
-        fq.quantize(model, x, x, target="litert")
+        fq.quantize(model, x, x, target=ONLY_INT8)
 
 
 def test_dynamic_scales_are_tried_once_on_each_student(monkeypatch):

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from device_models import MODELS
 from helpers import Net, conv, images, norm, small_resnet, unit
+from litert_files import contents, student_of
 from torch import nn
 
 import fxquant as fq
@@ -136,11 +137,6 @@ CASES = {
 # fmt: on
 
 KERNELS = [litert.OpResolverType.AUTO, litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES]
-OPERATORS = {code: name for name, code in vars(schema.BuiltinOperator).items()}
-
-
-def student_of(model, x, *options, **more):
-    return fq.quantize(model.eval(), x[:2], x, *options, **{"target": "litert", "min_snr_db": None} | more)
 
 
 def run(path, tensors, kernels=KERNELS[0]):
@@ -163,12 +159,6 @@ def run(path, tensors, kernels=KERNELS[0]):
 def assert_near(expected, actual, decibels):
     for want, got in zip(tensors_in(expected), actual, strict=True):
         assert want.shape == got.shape and (want - got).norm() <= want.norm() * 10 ** (-decibels / 20)
-
-
-def contents(path):
-    model = schema.ModelT.InitFromPackedBuf(path.read_bytes())
-    names = [OPERATORS[model.operatorCodes[each.opcodeIndex].builtinCode] for each in model.subgraphs[0].operators]
-    return model, names
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -298,10 +288,7 @@ def test_bad_options_and_a_missing_runtime_are_named(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (F.mish, "no kernel for 'mish'"),
-        (lambda y: y.argmax(1), "`argmax`: it is no float tensor"),
-        (lambda y: y / y.sigmoid(), "can divide"),
-        (lambda y: y[:, [0, 2]], "only slices"),
+        (lambda y: y.cumprod(1), "no kernel for 'cumprod'"),
         (lambda y: F.interpolate(y, scale_factor=2, mode="bicubic"), "no bicubic resizing"),
         (lambda y: F.interpolate(y, scale_factor=1.3), "whole size"),
         (lambda y: F.adaptive_avg_pool2d(y, 3), "equal windows"),

@@ -38,7 +38,9 @@ def as_dynamic(layer: Op, precision: Precision, inputs: Scheme | None, target: T
         kernel, completed = target.kernel_of(layer, Precision(precision.weight_scheme, inputs))
     except ConfigError:
         return None
-    return completed if kernel.inputs else None
+    # A kernel that finds zero points itself would not round as a symmetric scheme does.
+    is_made_for_them = kernel.inputs and inputs and kernel.inputs.symmetric == inputs.symmetric
+    return completed if is_made_for_them else None
 
 
 def helpful_schemes(student: Captured, data: Batches) -> dict[str, Scheme]:

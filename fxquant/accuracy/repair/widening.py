@@ -173,11 +173,21 @@ def layers_before(op: Op) -> list[Op]:
 
 def next_wider(layer: Op, precision: Precision, for_weights: bool, target: Target) -> Precision | None:
     """The first candidate that the target has a kernel for."""
+    if not for_weights and (dynamic := _without_output_grid(layer, precision, target)):
+        return dynamic
     candidates = _for_noisy_weights(precision) if for_weights else _for_noisy_inputs(precision)
     for candidate in candidates:
         with suppress(ConfigError):
             return target.kernel_of(layer, candidate)[1]
     return None
+
+
+def _without_output_grid(layer: Op, precision: Precision, target: Target) -> Precision | None:
+    """Where a kernel rounds its output, the one with dynamic scales is wider, and still stores integer weights."""
+    inputs = precision.input_scheme
+    if inputs is None or inputs.bits != 8 or target.kernel_of(layer, precision)[0].output == "float":
+        return None
+    return as_dynamic(layer, precision, Scheme(inputs.format, "token", symmetric=False, dynamic=True), target)
 
 
 def _for_noisy_inputs(precision: Precision) -> Iterator[Precision]:
@@ -203,4 +213,7 @@ def _wider_inputs(inputs: Scheme | None) -> Iterator[Scheme | None]:
         yield inputs.at_least(8, signed=False)
     yield None
     if inputs and not inputs.dynamic:
-        yield inputs.at_least(16, signed=False)
+        wide = inputs.at_least(16, signed=False)
+        yield wide
+        if wide != inputs:
+            yield replace(wide, symmetric=True)

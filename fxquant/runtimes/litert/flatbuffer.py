@@ -1,70 +1,44 @@
-"""The tensors and operators of a `.tflite`, and their bytes."""
+"""Collects the tensors and operators of a `.tflite`, and makes its bytes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fxquant.runtimes.litert.builtin import RESHAPE, Builtin
+from fxquant.runtimes.litert.dialect import Dialect
+from fxquant.runtimes.litert.tensors import FileTensor, Grid, Operator
+from fxquant.runtimes.litert.versions import version_of
 
 _ALIGNMENT = 16
 """Kernels read weights in place, so each buffer starts at a multiple of this many bytes."""
-_ENUMS = {"padding": "Padding", "fusedActivationFunction": "ActivationFunctionType", "mode": "MirrorPadMode"}
+_ENUMS = {
+    "padding": "Padding",
+    "fusedActivationFunction": "ActivationFunctionType",
+    "mode": "MirrorPadMode",
+    "outputType": "TensorType",
+    "quantizedBiasType": "TensorType",
+}
 """The options whose values are names in one of the schema's enums."""
 _HIGHEST_OLD_CODE = 127
 """The deprecated field for an operator's code is an int8. This value in it refers the reader to the new field."""
-
-
-class Grid(NamedTuple):
-    """The scale and zero point of an int8 activation."""
-
-    scale: float
-    zero_point: int
-
-
-NO_GRID = Grid(0.0, 0)
-"""The grid of a float tensor."""
-
-
-@dataclass
-class FileTensor:
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    scales: Sequence[float] = ()
-    zero_point: int = 0
-    axis: int = 0
-    data: np.ndarray | None = None
-
-    @property
-    def grid(self) -> Grid | None:
-        """The grid of an activation, or None if it is float."""
-        return Grid(self.scales[0], self.zero_point) if self.scales else None
-
-
-@dataclass
-class Operator:
-    builtin: Builtin
-    inputs: list[int]
-    output: int
-    options: dict[str, Any]
 
 
 @dataclass
 class File:
     """Tensors go by their index. New ones are named after `scope`, the op of the student that is being written."""
 
+    dialect: Dialect = field(default_factory=Dialect)
     tensors: list[FileTensor] = field(default_factory=list)
     operators: list[Operator] = field(default_factory=list)
+    metadata: dict[str, bytes] = field(default_factory=dict)
     scope: str = ""
     _moves: dict[Any, int] = field(default_factory=dict)
 
-    def tensor(self, shape: Sequence[int], grid: Grid | None, data: np.ndarray | None = None) -> int:
-        """Add an int8 tensor on `grid`, or a float tensor if there is no grid."""
-        if grid is None or grid == NO_GRID:
-            return self._add(FileTensor(self.scope, tuple(shape), "float32"))
-        return self._add(FileTensor(self.scope, tuple(shape), "int8", [grid.scale], grid.zero_point, data=data))
+    def tensor(self, shape: Sequence[int], grid: Grid, data: np.ndarray | None = None) -> int:
+        scales = [grid.scale] if grid.is_quantized else []
+        return self._add(FileTensor(self.scope, tuple(shape), grid.dtype, scales, grid.zero_point, data=data))
 
     def stored(self, data: Any, scales: Sequence[float] = (), axis: int = 0) -> int:
         """Add a constant: an array with a scale for each index along `axis`, or plain whole numbers."""
@@ -76,9 +50,7 @@ class File:
         self.tensors.append(tensor)
         return len(self.tensors) - 1
 
-    def apply(
-        self, builtin: Builtin, inputs: Sequence[int], shape: Sequence[int], grid: Grid | None, **options: Any
-    ) -> int:
+    def apply(self, builtin: Builtin, inputs: Sequence[int], shape: Sequence[int], grid: Grid, **options: Any) -> int:
         """Add an operator, and return the index of its result."""
         self.operators.append(Operator(builtin, list(inputs), self.tensor(shape, grid), options))
         return self.operators[-1].output
@@ -111,15 +83,23 @@ class File:
                 little_endian = tensor.data.astype(tensor.data.dtype.newbyteorder("<"))
                 buffers.append(AlignedBuffer(data=np.frombuffer(little_endian.tobytes(), np.uint8)))
             tensors.append(_tensor(schema, tensor, names.get(index, tensor.name), buffer))
-        builtins = list(dict.fromkeys(each.builtin for each in self.operators))
-        operators = [_operator(schema, each, builtins.index(each.builtin)) for each in self.operators]
+        kinds = [(each.builtin.name, version_of(each, self.tensors)) for each in self.operators]
+        codes = list(dict.fromkeys(kinds))
+        operators = [
+            _operator(schema, each, codes.index(kind)) for each, kind in zip(self.operators, kinds, strict=True)
+        ]
+        metadata = []
+        for name, content in self.metadata.items():
+            metadata.append(schema.MetadataT(name, len(buffers)))
+            buffers.append(AlignedBuffer(data=np.frombuffer(content, np.uint8)))
         sides = [[schema.TensorMapT(name, index) for name, index in side.items()] for side in (inputs, outputs)]
         model = schema.ModelT(
             version=3,
-            operatorCodes=[_operator_code(schema, builtin) for builtin in builtins],
+            operatorCodes=[_operator_code(schema, name, version) for name, version in codes],
             subgraphs=[schema.SubGraphT(tensors, list(inputs.values()), list(outputs.values()), operators, "main")],
             description="fxquant",
             buffers=buffers,
+            metadata=metadata or None,
             signatureDefs=[schema.SignatureDefT(*sides, "serving_default")],
         )
         builder = flatbuffers.Builder()
@@ -152,7 +132,7 @@ def _operator(schema: Any, operator: Operator, code: int) -> Any:
     return result
 
 
-def _operator_code(schema: Any, builtin: Builtin) -> Any:
-    code = getattr(schema.BuiltinOperator, builtin.name)
+def _operator_code(schema: Any, name: str, version: int) -> Any:
+    code = getattr(schema.BuiltinOperator, name)
     old_code = min(code, _HIGHEST_OLD_CODE)
-    return schema.OperatorCodeT(deprecatedBuiltinCode=old_code, version=builtin.version, builtinCode=code)
+    return schema.OperatorCodeT(deprecatedBuiltinCode=old_code, version=version, builtinCode=code)

@@ -4,12 +4,13 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fxquant.export.lowering import IntegerLayer
 from fxquant.runtimes.litert import builtin
-from fxquant.runtimes.litert.flatbuffer import Grid
 from fxquant.runtimes.litert.layout import Value, channels_last, joined
+from fxquant.runtimes.litert.tensors import FLOAT, Grid
 from fxquant.targets.windows import Window, padding_of
 
 NHWC = channels_last(4)
@@ -27,12 +28,12 @@ def over_image(windows: list[Window]) -> list[Window]:
     return [*[Window(1, 1, 1, 1, 0)] * (2 - len(windows)), *windows]
 
 
-def with_padding(x: Value, windows: list[Window], code: int | None = None) -> tuple[Value, str]:
+def with_padding(x: Value, windows: list[Window], value: float = 0) -> tuple[Value, str]:
     """The input and the `padding` option for these windows. Padding that `SAME` cannot give takes its own operator."""
     padding = padding_of(windows)
     if padding == "VALID" or (padding and max(window.stride for window in windows) <= _LONGEST_PADDED_STRIDE):
         return x, padding
-    return x.padded([(window.before, window.after) for window in windows], code=code), "VALID"
+    return x.padded([(window.before, window.after) for window in windows], value=value), "VALID"
 
 
 class Weights(NamedTuple):
@@ -41,19 +42,40 @@ class Weights(NamedTuple):
     filters: Tensor
     scales: Tensor
     bias: Tensor
+    """It counts steps of `scales * input_scale`."""
+    input_scale: float
     dilation: tuple[int, ...] = (1, 1)
 
-    def stored(self, x: Value, arranged: Tensor, axis: int = 0) -> list[int]:
+    def stored(self, x: Value, arranged: Tensor, axis: int = 0, sums_in_64_bits: bool = False) -> list[int]:
         """The file's weights and bias for the input `x`. `arranged` has its output channels along `axis`."""
         weights = x.file.stored(arranged.contiguous().numpy(), self.scales.tolist(), axis)
-        return [weights, x.file.stored(self.bias.numpy(), (self.scales * x.grid.scale).tolist())]
+        bias_scales = self.scales * self.input_scale
+        if x.is_float:  # XNNPACK dequantizes the weights once, when it loads the file.
+            in_float = x.file.apply(builtin.DEQUANTIZE, [weights], arranged.shape, FLOAT)
+            return [in_float, x.file.stored((self.bias * bias_scales).numpy())]
+        is_long = x.grid.dtype == "int16" and (sums_in_64_bits or not self._fits_32_bits(x))
+        return [weights, x.file.stored((self.bias.long() if is_long else self.bias).numpy(), bias_scales.tolist())]
+
+    def options(self, x: Value) -> dict[str, Any]:
+        """On int16, the type of the bias is that of the sums. With 32 bits, a CPU is over twenty times as fast."""
+        return {"quantizedBiasType": "INT32"} if x.grid.dtype == "int16" and self._fits_32_bits(x) else {}
+
+    def _fits_32_bits(self, x: Value) -> bool:
+        """Whether no input can make a sum overflow."""
+        if not x.file.dialect.prefers_int32_bias:
+            return False
+        products = self.filters.flatten(1).long().abs().sum(1) * -x.grid.lowest
+        return bool((products + self.bias.long().abs()).max() <= torch.iinfo(torch.int32).max)
 
 
 def write_layer(layer: IntegerLayer, x: Value, shape: tuple[int, ...], grid: Grid) -> Value:
     """The layer's result, which has `shape` and lies on `grid`."""
     geometry = layer.geometry
     filters = layer.without_groups() if geometry.is_transposed else layer.weight
-    weights = Weights(filters, layer.row_scales(), layer.bias, (1, *geometry.dilation)[-2:])
+    assert layer.input_grid is not None
+    weights = Weights(
+        filters, layer.row_scales(), layer.bias, layer.input_grid.scale_value, (1, *geometry.dilation)[-2:]
+    )
     if not geometry.kernel:
         return _fully_connected(x, weights, shape, grid)
     befores, afters = geometry.padding[-2::-2], geometry.padding[::-2]
@@ -76,7 +98,7 @@ def _fully_connected(x: Value, weights: Weights, shape: tuple[int, ...], grid: G
     x = x.with_last(len(shape) - 1)
     rows = math.prod(shape[:-1])
     inputs = [x.read(sizes=[rows, x.shape[-1]]), *weights.stored(x, weights.filters)]
-    index = x.file.apply(builtin.FULLY_CONNECTED, inputs, [rows, shape[-1]], grid)
+    index = x.file.apply(builtin.FULLY_CONNECTED, inputs, [rows, shape[-1]], grid, **weights.options(x))
     return replace(x, index=index, shape=shape, grid=grid)
 
 
@@ -95,11 +117,12 @@ def convolved(x: Value, weights: Weights, windows: list[Window], grid: Grid) -> 
     }
     if channels_per_group == 1 and channels > 1:
         conv = builtin.DEPTHWISE_CONV_2D
-        constants = weights.stored(x, filters.permute(1, 2, 3, 0), 3)
+        constants = weights.stored(x, filters.permute(1, 2, 3, 0), 3, sums_in_64_bits=True)
         options["depthMultiplier"] = len(filters) // channels
     else:
-        conv = builtin.CONV_2D if channels_per_group == channels else builtin.GROUPED_CONV_2D
+        conv = builtin.CONV_2D
         constants = weights.stored(x, filters.permute(NHWC))
+        options |= weights.options(x)
     shape = (x.shape[0], len(filters), rows.results, columns.results)
     return x.through(conv, *constants, shape=shape, grid=grid, **options)
 
@@ -125,7 +148,7 @@ def _transposed(x: Value, weights: Weights, windows: list[Window], grid: Grid) -
     dilated[:, :, : rows.span : weights.dilation[0], : columns.span : weights.dilation[1]] = filters
     sizes = [(window.size - 1) * window.stride + span for window, span in zip(windows, spans, strict=True)]
     result = replace(x, shape=(x.shape[0], len(filters), *sizes), grid=grid)
-    codes, bias = weights.stored(x, dilated.permute(NHWC))
+    codes, bias = weights.stored(x, dilated.permute(NHWC), sums_in_64_bits=True)
     inputs = [x.file.stored(result.sizes()), codes, x.read(), bias]
     options = {"padding": "VALID", "strideH": rows.stride, "strideW": columns.stride}
     result = replace(result, index=x.file.apply(builtin.TRANSPOSE_CONV, inputs, result.sizes(), grid, **options))

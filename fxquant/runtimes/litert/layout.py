@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from fxquant.runtimes.litert import builtin
 from fxquant.runtimes.litert.builtin import Builtin
-from fxquant.runtimes.litert.flatbuffer import NO_GRID, File, Grid
+from fxquant.runtimes.litert.flatbuffer import File
+from fxquant.runtimes.litert.tensors import FLOAT, Grid
 
 Axes = Sequence[int]
 
@@ -70,18 +72,21 @@ class Value:
         index = self.file.apply(operator, [self.read(), *others], result.sizes(), result.grid, **options)
         return replace(result, index=index)
 
-    def requantized(self, grid: Grid) -> "Value":
-        return self if grid == self.grid else self.through(builtin.QUANTIZE, grid=grid)
+    def constant(self, values: Tensor, grid: Grid | None = None) -> "Value":
+        """A constant that broadcasts over this tensor, by default on the same grid."""
+        values = values.reshape([*[1] * (len(self.shape) - values.dim()), *values.shape])
+        stored = stored_value(self.file, values.permute(self.order), grid or self.grid)
+        return replace(stored, shape=tuple(values.shape), order=self.order)
 
-    def dequantized(self) -> "Value":
-        """Only a concat, a reshape or a transpose may read the result, which has no grid."""
-        if self.is_float:
+    def requantized(self, grid: Grid) -> "Value":
+        """The same values on another grid, or in float."""
+        if grid == self.grid:
             return self
-        return replace(self, index=self.file.apply(builtin.DEQUANTIZE, [self.read()], self.sizes(), None), grid=NO_GRID)
+        return self.through(builtin.DEQUANTIZE if grid == FLOAT else builtin.QUANTIZE, grid=grid)
 
     @property
     def is_float(self) -> bool:
-        return self.grid == NO_GRID
+        return self.grid == FLOAT
 
     def permuted(self, axes: Axes) -> "Value":
         axes = [axis % len(self.shape) for axis in axes]
@@ -113,36 +118,55 @@ class Value:
     def along(self, axis: int, part: range) -> "Value":
         return self.sliced([part if other == axis else range(size) for other, size in enumerate(self.shape)])
 
-    def padded(self, widths: Sequence[Sequence[int]], mode: str = "constant", code: int | None = None) -> "Value":
-        """`widths` are before and after, for the last axes in order. A constant is zero unless its `code` is given."""
+    def padded(self, widths: Sequence[Sequence[int]], mode: str = "constant", value: float = 0) -> "Value":
+        """`widths` are before and after, for the last axes in order. A constant padding holds `value`."""
         widths = [*[(0, 0)] * (len(self.shape) - len(widths)), *widths]
         shape = [size + sum(pair) for size, pair in zip(self.shape, widths, strict=True)]
         if not any(map(any, widths)):
             return self
-        if mode in ("replicate", "circular"):
+        has_operator = mode == "constant" or (
+            mode == "reflect" and self.file.dialect.has(builtin.MIRROR_PAD, self.grid)
+        )
+        if not has_operator:
             return self._padded_with_slices(widths, mode)
         amounts = self.file.stored([widths[axis] for axis in self.order])
         if mode == "reflect":
             return self.through(builtin.MIRROR_PAD, amounts, shape=shape, mode="REFLECT")
-        if code in (None, self.grid.zero_point):
+        if not self.grid.values_of(code := self.grid.codes_of(torch.tensor([value]))):
             return self.through(builtin.PAD, amounts, shape=shape)
-        filling = self.file.tensor([1], self.grid, np.array([code], np.int8))
+        filling = self.file.tensor([1], self.grid, code.numpy())
         return self.through(builtin.PADV2, amounts, filling, shape=shape)
 
     def _padded_with_slices(self, widths: Sequence[Sequence[int]], mode: str) -> "Value":
-        """LiteRT has no operator for these modes, so slices of the tensor are joined to its ends."""
+        """Where no operator has the mode, slices of the tensor are joined to its ends."""
         result = self
         for axis, (before, after) in enumerate(widths):
             size = self.shape[axis]
             if mode == "circular":
                 ahead = [range(size - before, size)] if before else []
                 behind = [range(after)] if after else []
+            elif mode == "reflect":
+                ahead = [range(index, index + 1) for index in range(before, 0, -1)]
+                behind = [range(index - 1, index) for index in range(size - 1, size - 1 - after, -1)]
             else:
                 ahead = [range(1)] * before
                 behind = [range(size - 1, size)] * after
             slices = {part: result.along(axis, part) for part in dict.fromkeys((*ahead, *behind))}
             result = joined([*(slices[part] for part in ahead), result, *(slices[part] for part in behind)], axis)
         return result
+
+
+def stored_value(file: File, values: Tensor, grid: Grid) -> Value:
+    """A constant, in torch's order of axes."""
+    index = file.tensor(values.shape, grid, grid.codes_of(values).contiguous().numpy())
+    return Value(file, index, tuple(values.shape), tuple(range(values.dim())), grid)
+
+
+def aligned(operands: Sequence[Any], rank: int) -> list[Value]:
+    """The operands of an elementwise operator, with one rank and one order. A number takes the grid of a tensor."""
+    operands = [x.with_rank(rank) if isinstance(x, Value) else x for x in operands]
+    like = largest([x for x in operands if isinstance(x, Value)])
+    return [x.arranged(like.order) if isinstance(x, Value) else like.constant(torch.tensor(x)) for x in operands]
 
 
 def largest(values: Sequence[Value]) -> Value:
@@ -154,6 +178,9 @@ def joined(parts: Sequence[Value], axis: int) -> Value:
     """Concatenate parts that lie on one grid."""
     if len(parts) == 1:
         return parts[0]
+    most = parts[0].file.dialect.most_concat_inputs
+    if most and len(parts) > most:
+        return joined([joined(parts[first : first + most], axis) for first in range(0, len(parts), most)], axis)
     order = largest(parts).order
     shape = list(parts[0].shape)
     shape[axis] = sum(part.shape[axis] for part in parts)

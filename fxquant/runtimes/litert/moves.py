@@ -10,8 +10,11 @@ from fxquant.graph.trees import tensors_in
 from fxquant.internals.torch import is_view
 from fxquant.placement.planning import BY_TARGET
 from fxquant.runtimes.litert import builtin
+from fxquant.runtimes.litert.integers import as_plain
 from fxquant.runtimes.litert.layout import Value, joined
+from fxquant.runtimes.litert.lookups import picked
 from fxquant.runtimes.litert.step import Step, Writer, refusal
+from fxquant.runtimes.litert.tensors import FLOAT
 
 
 def _unchanged(step: Step) -> Value:
@@ -24,13 +27,7 @@ def _reshape(step: Step) -> Value:
 
 def _views(step: Step, shape: tuple[int, ...]) -> list[Tensor]:
     """What the op makes of a contiguous tensor without values. The result's strides tell what the op did."""
-    node = step.op.node
-    blank = torch.empty(shape, device="meta")
-    args = step.resolve(node.args[1:])
-    kwargs = step.resolve({key: value for key, value in node.kwargs.items() if key != "input"})
-    if node.op == "call_method":
-        return tensors_in(getattr(blank, str(node.target))(*args, **kwargs))
-    return tensors_in(step.op.spelling(blank, *args, **kwargs))
+    return tensors_in(step.applied_to(torch.empty(shape, device="meta")))
 
 
 def _transpose(step: Step) -> Value:
@@ -40,10 +37,29 @@ def _transpose(step: Step) -> Value:
     return x.permuted([len(x.shape) - stride.bit_length() for stride in view.stride()])
 
 
+def _index(step: Step) -> Value | list[Value]:
+    """`x[...]`, in which one axis may have a tensor or a list of indices."""
+    given = step.option("index")
+    indices = list(given) if isinstance(given, tuple) else [given]
+    places = [place for place, index in enumerate(indices) if isinstance(index, (Tensor, list))]
+    if not places:
+        return _slices(step)
+    (place,) = places
+    chosen = torch.as_tensor(indices[place])
+    indices[place] = slice(None)
+    (x,) = _sliced(step, [torch.empty(step.x.shape, device="meta")[tuple(indices)]])
+    has_ellipsis_ahead = any(index is ... for index in indices[:place])
+    return picked(step, x, len(x.shape) - len(indices[place:]) if has_ellipsis_ahead else place, chosen)
+
+
 def _slices(step: Step) -> list[Value]:
+    return _sliced(step, _views(step, step.x.shape))
+
+
+def _sliced(step: Step, views: list[Tensor]) -> list[Value]:
     x = step.x
     parts = []
-    for view in _views(step, x.shape):
+    for view in views:
         if not is_view(view) or not view.numel():
             raise refusal(step.op, "only slices that are not empty can pick from a tensor")
         parts.append(x.sliced(_ranges_of(view, x.shape)).reshaped(view.shape))
@@ -70,7 +86,17 @@ def _position(offset: int, shape: tuple[int, ...]) -> list[int]:
 def _repeat(step: Step) -> Value:
     x = step.x.with_rank(len(step.shape))
     repeats = [step.shape[axis] // x.shape[axis] for axis in x.order]
-    return x.through(builtin.TILE, x.file.stored(repeats), shape=step.shape)
+    if x.shape == step.shape:
+        return x
+    if x.file.dialect.has(builtin.TILE, x.grid):
+        return x.through(builtin.TILE, x.file.stored(repeats), shape=step.shape)
+    for axis, count in zip(x.order, repeats, strict=True):
+        if x.shape[axis] > 1:
+            x = joined([x] * count, axis)
+    if x.shape == step.shape:
+        return x
+    sizes = x.file.stored([step.shape[axis] for axis in x.order])
+    return x.through(builtin.BROADCAST_TO, sizes, shape=step.shape)
 
 
 def _pad(step: Step) -> Value:
@@ -88,8 +114,11 @@ def _pad(step: Step) -> Value:
 
 def _concat(step: Step) -> Value:
     parts = [step.value_of(part) for part in step.operands if part.numel()]
-    joins_in_float = BY_TARGET in step.op.declined
-    parts = [part.dequantized() if joins_in_float else part.requantized(step.grid) for part in parts]
+    if not step.op.is_float:
+        parts = [as_plain(part, step.plain_grid) for part in parts]
+    else:
+        joins_in_float = BY_TARGET in step.op.declined
+        parts = [part.requantized(FLOAT if joins_in_float else step.grid) for part in parts]
     axis = step.dim % len(step.shape)
     if step.op.kind == "stack":
         parts = [part.reshaped((*part.shape[:axis], 1, *part.shape[axis:])) for part in parts]
@@ -118,7 +147,7 @@ def _pixel_unshuffle(step: Step) -> Value:
 
 
 MOVES: dict[str, Writer] = {
-    **dict.fromkeys(("detach", *kinds_with(Trait.CAST)), _unchanged),
+    "detach": _unchanged,
     **dict.fromkeys(("identity", *kinds_with(Trait.RESHAPE)), _reshape),
     **dict.fromkeys(kinds_with(Trait.TRANSPOSE), _transpose),
     **dict.fromkeys(kinds_with(Trait.SLICE | Trait.SPLIT), _slices),
@@ -128,4 +157,5 @@ MOVES: dict[str, Writer] = {
     **dict.fromkeys(("pixel_shuffle", "PixelShuffle"), _pixel_shuffle),
     **dict.fromkeys(("pixel_unshuffle", "PixelUnshuffle"), _pixel_unshuffle),
     "pad": _pad,
+    "getitem": _index,
 }

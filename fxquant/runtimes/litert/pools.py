@@ -11,7 +11,6 @@ from fxquant.runtimes.litert.layers import Weights, as_image, convolved, over_im
 from fxquant.runtimes.litert.layout import Value
 from fxquant.runtimes.litert.step import Step, Writer, refusal
 from fxquant.runtimes.litert.table import ADAPTIVE_MAX_POOLS
-from fxquant.targets.int8 import LOWEST_CODE
 from fxquant.targets.windows import Window, padding_of, pool_windows
 
 _REDUCTIONS = {"mean": builtin.MEAN, "sum": builtin.SUM, "amax": builtin.REDUCE_MAX}
@@ -78,7 +77,7 @@ def _windows(step: Step) -> list[Window]:
 
 def _max_pool(step: Step) -> Value:
     windows = _windows(step)
-    x, padding = with_padding(as_image(step.x), windows, code=LOWEST_CODE)
+    x, padding = with_padding(as_image(step.x), windows, value=torch.finfo(torch.float32).min)
     return _pooled(builtin.MAX_POOL_2D, x, windows, padding).reshaped(step.shape)
 
 
@@ -110,7 +109,7 @@ def _adaptive_average_pool(step: Step) -> Value:
     ones = torch.ones(x.shape[1], 1, windows[0].span, windows[1].span, dtype=torch.int8)
     scales = torch.full([len(ones)], 1 / ones[0].numel())
     bias = torch.zeros(len(ones), dtype=torch.int32)
-    return convolved(x, Weights(ones, scales, bias), windows, step.grid).reshaped(step.shape)
+    return convolved(x, Weights(ones, scales, bias, x.grid.scale), windows, step.grid).reshaped(step.shape)
 
 
 def _resize(step: Step) -> Value:

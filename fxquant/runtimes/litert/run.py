@@ -1,64 +1,139 @@
-"""Loads a `.tflite` file in LiteRT."""
+"""Loads a `.tflite` file in LiteRT or in TFLite Micro."""
 
+import json
+import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 TO_CHANNELS_LAST = (0, 2, 3, 1)
 TO_CHANNELS_FIRST = (0, 3, 1, 2)
+MICRO = "micro"
+"""It stands for TFLite Micro, beside LiteRT's own names for its sets of kernels."""
+_SPARE_BYTES = 2**20
+UNTURNED = "fxquant_unturned_inputs"
+"""The name of the metadata that lists, as JSON, the inputs that are channels-last in the model already."""
 
 
 def load(content: bytes, resolver: str, as_codes: bool = False, threads: int = 1) -> Callable[..., Any]:
-    """The function takes and returns floats in the file's own layout.
+    """The function takes and returns tensors in the file's own layout. It quantizes floats where the file wants that.
 
     With `as_codes`, it returns the inputs and then the outputs, as the file holds them.
     """
-    from ai_edge_litert.interpreter import Interpreter, OpResolverType
-
-    kernels = OpResolverType[resolver]
-    interpreter = Interpreter(model_content=content, num_threads=threads, experimental_op_resolver_type=kernels)
-    interpreter.allocate_tensors()
-    inputs = interpreter.get_input_details()
-    outputs = interpreter.get_output_details()
+    kernels = _Micro(content) if resolver == MICRO else _Interpreted(content, resolver, threads)
+    inputs, outputs = ports_of(content)
 
     def run(arrays: list[Any]) -> list[Any]:
-        tensors = {port["index"]: _as_input(x, port) for port, x in zip(inputs, arrays, strict=True)}
-        for index, x in tensors.items():
-            interpreter.set_tensor(index, x)
-        interpreter.invoke()
-        for port in outputs:
-            if port["index"] not in tensors:  # The file may hand an input on, whose memory has been used again by now.
-                tensors[port["index"]] = interpreter.get_tensor(port["index"])
+        given = [port.stored(x) for port, x in zip(inputs, arrays, strict=True)]
+        results = kernels(given)
         if as_codes:
-            return list(tensors.values())
-        return [_as_output(tensors[port["index"]], port) for port in outputs]
+            return [*given, *results]
+        return [port.real(y) for port, y in zip(outputs, results, strict=True)]
 
     return run
 
 
-def _as_input(x: Any, port: dict[str, Any]) -> Any:
-    if port["dtype"] == np.int8:
-        scale, zero_point = port["quantization"]
-        x = (np.rint(x / np.float32(scale)) + zero_point).clip(-128, 127).astype(np.int8)
-    return np.asarray(x, order="C")
+class Port(NamedTuple):
+    """An input or an output. With a scale of zero it holds plain numbers."""
+
+    name: str
+    shape: list[int]
+    dtype: str
+    scale: float
+    zero_point: int
+
+    def stored(self, x: Any) -> Any:
+        if self.scale and x.dtype.kind == "f":
+            codes = np.iinfo(self.dtype)
+            x = (np.rint(x / np.float32(self.scale)) + self.zero_point).clip(codes.min, codes.max)
+        return np.asarray(x, self.dtype, order="C")
+
+    def real(self, y: Any) -> Any:
+        return np.asarray((y.astype(np.float32) - self.zero_point) * np.float32(self.scale)) if self.scale else y
 
 
-def _as_output(y: Any, port: dict[str, Any]) -> Any:
-    if port["dtype"] == np.int8:
-        scale, zero_point = port["quantization"]
-        y = (y.astype(np.float32) - zero_point) * np.float32(scale)
-    return y
+def ports_of(content: bytes) -> tuple[list[Port], list[Port]]:
+    from ai_edge_litert import schema_py_generated as schema
+
+    types = {code: name.lower() for name, code in vars(schema.TensorType).items() if name.isupper()}
+    graph = schema.Model.GetRootAs(content).Subgraphs(0)
+
+    def port(index: int) -> Port:
+        tensor = graph.Tensors(index)
+        grid = tensor.Quantization()
+        scale, zero_point = (grid.Scale(0), grid.ZeroPoint(0)) if grid and grid.ScaleLength() else (0.0, 0)
+        shape = [tensor.Shape(axis) for axis in range(tensor.ShapeLength())]
+        return Port(tensor.Name().decode(), shape, types[tensor.Type()], scale, zero_point)
+
+    inputs = [port(graph.Inputs(number)) for number in range(graph.InputsLength())]
+    return inputs, [port(graph.Outputs(number)) for number in range(graph.OutputsLength())]
+
+
+def metadata_of(content: bytes, name: str) -> bytes | None:
+    from ai_edge_litert import schema_py_generated as schema
+
+    model = schema.Model.GetRootAs(content)
+    for entry in map(model.Metadata, range(model.MetadataLength())):
+        if entry.Name().decode() == name:
+            return bytes(model.Buffers(entry.Buffer()).DataAsNumpy())
+    return None
+
+
+def turned_inputs(content: bytes, channels_last: bool) -> list[bool]:
+    """For each input, whether the file takes as NHWC what the model takes as NCHW."""
+    unturned = json.loads(metadata_of(content, UNTURNED) or "[]")
+    inputs, _ = ports_of(content)
+    return [channels_last and len(port.shape) == 4 and number not in unturned for number, port in enumerate(inputs)]
 
 
 def input_shapes(path: Path, channels_last: bool) -> dict[str, list[Any]]:
-    from ai_edge_litert.interpreter import Interpreter
-
+    content = path.read_bytes()
     shapes = {}
-    for port in Interpreter(model_content=path.read_bytes()).get_input_details():
-        shape = port["shape"].tolist()
-        if channels_last and len(shape) == 4:
-            shape = [shape[axis] for axis in TO_CHANNELS_FIRST]
-        shapes[port["name"]] = shape
+    for port, is_turned in zip(ports_of(content)[0], turned_inputs(content, channels_last), strict=True):
+        shapes[port.name] = [port.shape[axis] for axis in TO_CHANNELS_FIRST] if is_turned else port.shape
     return shapes
+
+
+class _Interpreted:
+    def __init__(self, content: bytes, resolver: str, threads: int) -> None:
+        from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+        kernels = OpResolverType[resolver]
+        self.interpreter = Interpreter(
+            model_content=content, num_threads=threads, experimental_op_resolver_type=kernels
+        )
+        self.interpreter.allocate_tensors()
+        self.inputs = [port["index"] for port in self.interpreter.get_input_details()]
+        self.outputs = [port["index"] for port in self.interpreter.get_output_details()]
+
+    def __call__(self, arrays: list[Any]) -> list[Any]:
+        for index, x in zip(self.inputs, arrays, strict=True):
+            self.interpreter.set_tensor(index, x)
+        self.interpreter.invoke()
+        return [np.asarray(self.interpreter.get_tensor(index)) for index in self.outputs]
+
+
+class _Micro:
+    def __init__(self, content: bytes, arena_bytes: int | None = None) -> None:
+        from tflite_micro import runtime
+
+        self.interpreter = runtime.Interpreter.from_bytes(content, arena_size=arena_bytes or _ample_arena(content))
+        _, self.outputs = ports_of(content)
+
+    def __call__(self, arrays: list[Any]) -> list[Any]:
+        for number, x in enumerate(arrays):
+            self.interpreter.set_input(x, number)
+        self.interpreter.invoke()
+        return [np.array(self.interpreter.get_output(number)) for number in range(len(self.outputs))]
+
+
+def _ample_arena(content: bytes) -> int:
+    """Room for all tensors at once, each with the scratch buffer of a kernel that sums in 64 bits."""
+    from ai_edge_litert import schema_py_generated as schema
+
+    graph = schema.Model.GetRootAs(content).Subgraphs(0)
+    tensors = [tensor for tensor in map(graph.Tensors, range(graph.TensorsLength())) if not tensor.Buffer()]
+    counts = [math.prod(map(tensor.Shape, range(tensor.ShapeLength()))) for tensor in tensors]
+    return _SPARE_BYTES + len(content) + 4 * sum(counts) + 8 * max(counts)

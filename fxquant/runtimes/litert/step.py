@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fxquant.errors import ExportError
@@ -12,9 +11,11 @@ from fxquant.export.lowering import FixedGrid
 from fxquant.graph.dataflow import readers
 from fxquant.graph.op_table import Trait
 from fxquant.graph.ops import Op
-from fxquant.runtimes.litert.flatbuffer import Grid
+from fxquant.runtimes.litert.flatbuffer import File
 from fxquant.runtimes.litert.layout import Value
-from fxquant.targets.int8 import HIGHEST_CODE, LOWEST_CODE, as_int8_code, fits_int8
+from fxquant.runtimes.litert.table import INT16_ACTIVATIONS
+from fxquant.runtimes.litert.tensors import Grid
+from fxquant.targets.int8 import as_int8_code, fits_int8
 
 
 def refusal(op: Op, reason: str) -> ExportError:
@@ -25,23 +26,24 @@ def refusal(op: Op, reason: str) -> ExportError:
 def grid_of(op: Op) -> Grid:
     """The grid of an op that calls a `FixedGrid`."""
     quantizer = op.module
-    if not fits_int8(quantizer.scheme):
-        raise refusal(op, f"it takes activations of int8 per tensor, not of {quantizer.scheme}")
-    return Grid(quantizer.scale_value, as_int8_code(quantizer.zero_point_value, quantizer.grid))
-
-
-def codes_of(x: Tensor, grid: Grid) -> Tensor:
-    return ((x / grid.scale).round() + grid.zero_point).clamp(LOWEST_CODE, HIGHEST_CODE).to(torch.int8)
+    if fits_int8(quantizer.scheme):
+        return Grid(quantizer.scale_value, as_int8_code(quantizer.zero_point_value, quantizer.grid))
+    if INT16_ACTIVATIONS.covers(quantizer.scheme):
+        return Grid(quantizer.scale_value, 0, "int16")
+    raise refusal(op, f"it takes activations of int8 or symmetric int16 per tensor, not of {quantizer.scheme}")
 
 
 @dataclass
 class Step:
     op: Op
     result: Any
+    file: File
     resolve: Callable[[Any], Any]
     """Gives an argument with the value of each node in its place."""
     value_of: Callable[[Tensor], Value]
     """Gives the place of a tensor in the file."""
+    is_constant: Callable[[Tensor], bool]
+    """Tells whether a tensor depends on no input's values."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -72,8 +74,27 @@ class Step:
         given = [self.dim] if isinstance(self.dim, int) else self.dim
         return [axis % rank for axis in given or range(rank)]
 
+    def applied_to(self, x: Tensor) -> Any:
+        """What the op makes of `x` in place of its first operand."""
+        node = self.op.node
+        args = self.resolve(node.args[1:])
+        kwargs = self.resolve({key: value for key, value in node.kwargs.items() if key != "input"})
+        if node.op == "call_method":
+            return getattr(x, str(node.target))(*args, **kwargs)
+        return (self.op.spelling if self.op.module is None else self.op.module)(x, *args, **kwargs)
+
+    @property
+    def plain_grid(self) -> Grid:
+        """The type of an integer or bool result."""
+        return self.file.dialect.plain_grid(self.result.dtype)
+
     @property
     def grid(self) -> Grid:
+        """How the file holds a float result."""
+        return self.file.dialect.held(self.grid_in_student)
+
+    @property
+    def grid_in_student(self) -> Grid:
         """The grid of the result. Rounding and clipping commute, so a clip on the way is applied to the codes."""
         op = self.op
         while len(readers(op.node)) == 1:

@@ -1,5 +1,6 @@
-"""A wholly int8 `.tflite`, for LiteRT and for the compilers of NPUs."""
+"""A `.tflite` on integers, for LiteRT and for the compilers of NPUs."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -7,8 +8,14 @@ import torch
 from fxquant.errors import ConfigError
 from fxquant.export import Draft, ExportJob, Runtime
 from fxquant.export.job import Run
+from fxquant.export.metadata import metadata_of
 from fxquant.export.runtime import InputShapes
+from fxquant.graph.info import info_of
+from fxquant.integrations.ultralytics.files import predictor_metadata
 from fxquant.runtimes.litert import check, run
+from fxquant.runtimes.litert.dialect import Dialect
+from fxquant.runtimes.litert.flatbuffer import File
+from fxquant.runtimes.litert.metadata import read_entries, with_associated_file
 from fxquant.runtimes.litert.translation import Translation
 from fxquant.targets import target_of
 
@@ -19,12 +26,29 @@ class LiteRT(Runtime):
     suffix = ".tflite"
     package = "ai_edge_litert"
     extra = "litert"
+    normalizes_boxes = True
+    sets_of_kernels: tuple[str, ...] = tuple(check.RESOLVERS)
+    """A file is verified with each, and `load` takes the first."""
 
-    def __init__(self, io_dtype: torch.dtype = torch.float32, channels_last: bool = True) -> None:
-        if io_dtype not in (torch.float32, torch.int8):
-            raise ConfigError(f"io_dtype must be torch.float32 or torch.int8, not {io_dtype!r}")
+    def __init__(
+        self, io_dtype: torch.dtype = torch.float32, channels_last: bool = True, all_integer: bool | None = None
+    ) -> None:
+        if io_dtype not in (torch.float32, torch.int8, torch.int16):
+            raise ConfigError(f"io_dtype must be torch.float32, torch.int8 or torch.int16, not {io_dtype!r}")
+        if all_integer not in (None, True, False):
+            raise ConfigError(f"all_integer must be True, False or None, not {all_integer!r}")
+        if all_integer is False and io_dtype != torch.float32:
+            raise ConfigError(f"all_integer=False needs io_dtype=torch.float32, not {io_dtype}")
         self.io_dtype = io_dtype
         self.channels_last = channels_last
+        self.all_integer = all_integer
+
+    def dialect(self, job: ExportJob) -> Dialect:
+        """XNNPACK has no int16. So on a CPU, the 16 bits that a repair added run several times faster in float."""
+        if self.all_integer is not None:
+            return Dialect(wide_in_float=not self.all_integer)
+        was_widened = any(precision.endswith("a16") for _, precision, _ in info_of(job.model).repairs)
+        return Dialect(wide_in_float=was_widened and self.io_dtype == torch.float32)
 
     @torch.no_grad()
     def produce(self, job: ExportJob, path: Path, verify: bool) -> None:
@@ -35,22 +59,38 @@ class LiteRT(Runtime):
         if job.has_python:
             raise job.refusal("LiteRT runs only graphs")
         lowered = job.lowered()
-        translation = Translation(lowered, job.example, self.io_dtype == torch.int8, self.channels_last)
+        io_type = str(self.io_dtype).removeprefix("torch.")
+        translation = Translation(lowered, job.example, io_type, self.channels_last, self.dialect(job))
         inputs = dict(zip(job.interface.names, translation.inputs, strict=True))
         outputs = dict(zip(job.output_names, translation.outputs, strict=True))
-        path.write_bytes(translation.file.to_bytes(inputs, outputs))
+        translation.file.metadata |= {key: text.encode() for key, text in self._texts(job, translation).items()}
+        content = self.finished(translation.file, inputs, outputs)
+        path.write_bytes(with_associated_file(content, predictor_metadata(job)))
         return check.Written(lowered, translation, self.channels_last)
 
+    def _texts(self, job: ExportJob, translation: Translation) -> dict[str, str]:
+        dtypes = [translation.file.tensors[index].dtype for index in translation.inputs]
+        texts = metadata_of(job, channels_last=self.channels_last, dtype=dtypes[0] if dtypes else None)
+        if translation.unturned:
+            texts[run.UNTURNED] = json.dumps(translation.unturned)
+        return texts
+
+    def finished(self, file: File, inputs: dict[str, int], outputs: dict[str, int]) -> bytes:
+        return file.to_bytes(inputs, outputs)
+
+    def metadata(self, path: Path) -> dict[str, str]:
+        return read_entries(path)
+
     def load(self, path: Path) -> Run:
-        return check.load(path.read_bytes(), check.XNNPACK, self.channels_last)
+        return check.load(path.read_bytes(), self.sets_of_kernels[0], self.channels_last)
 
     def load_with_threads(self, path: Path, threads: int) -> Run:
-        return check.load(path.read_bytes(), check.XNNPACK, self.channels_last, threads=threads)
+        return check.load(path.read_bytes(), self.sets_of_kernels[0], self.channels_last, threads=threads)
 
     def check(self, draft: Draft) -> str | None:
-        problem = check.find_problem(draft)
+        problem = check.find_problem(draft, self.sets_of_kernels)
         target = target_of(draft.job.model)
-        if problem and target.runtime != "litert":
+        if problem and target.runtime not in ("litert", "litert-micro"):
             return f"{problem}\nThe student was made for the target '{target.name}'. Quantize with target='litert'."
         return problem
 

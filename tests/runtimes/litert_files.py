@@ -1,0 +1,28 @@
+"""What the tests of LiteRT and of TFLite Micro share."""
+
+import pytest
+
+import fxquant as fq
+from fxquant.runtimes.catalog import built_in
+
+schema = pytest.importorskip("ai_edge_litert.schema_py_generated")
+OPERATORS = {code: name for name, code in vars(schema.BuiltinOperator).items()}
+TYPES = {code: name for name, code in vars(schema.TensorType).items()}
+
+
+def student_of(model, x, *options, **more):
+    return fq.quantize(model.eval(), x[:2], x, *options, **{"target": "litert", "min_snr_db": None} | more)
+
+
+def contents(path):
+    model = schema.ModelT.InitFromPackedBuf(path.read_bytes())
+    names = [OPERATORS[model.operatorCodes[each.opcodeIndex].builtinCode] for each in model.subgraphs[0].operators]
+    return model, names
+
+
+def types_in(path):
+    return {TYPES[tensor.type] for tensor in contents(path)[0].subgraphs[0].tensors}
+
+
+def outputs_of(path, *inputs, runtime="litert"):
+    return built_in(runtime).load(path)(list(inputs))
