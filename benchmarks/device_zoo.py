@@ -1,5 +1,6 @@
 """The models of `benchmarks.device_coverage`: the smallest of each family, with random weights and fewer blocks."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,38 +12,63 @@ from torch import Tensor, nn
 Inputs = tuple[Tensor, ...]
 SIDE = 64
 SAMPLES = 8
+_NARROW = {"channels": (32, 32, 64, 64)}
 
-# fmt: off
 TIMM: dict[str, dict[str, Any]] = {
-    "resnet10t": {}, "ecaresnet26t": {}, "res2net50_48w_2s": {}, "skresnet18": {}, "resnest14d": {}, "regnety_002": {},
-    "densenet121": {}, "dla34": {}, "ese_vovnet19b_slim_dw": {}, "repvgg_a0": {}, "nf_regnet_b0": {},
-    "resnetblur18": {}, "mobilenetv3_small_050": {}, "mobilenetv4_conv_small_050": {}, "tf_efficientnetv2_b0": {},
-    "mixnet_s": {}, "ghostnetv2_100": {}, "rexnet_100": {}, "repvit_m0_9": {}, "starnet_s050": {},
-    "convnextv2_atto": {}, "inception_next_atto": {}, "focalnet_tiny_srf": {}, "poolformer_s12": {},
-    "gmlp_ti16_224": {"img_size": SIDE}, "deit_tiny_patch16_224": {"img_size": SIDE},
-    "eva02_tiny_patch14_224": {"img_size": 56}, "cait_xxs24_224": {"img_size": SIDE},
+    "resnet10t": _NARROW,
+    "ecaresnet26t": _NARROW,
+    "res2net50_48w_2s": _NARROW,
+    "skresnet18": _NARROW,
+    "resnest14d": _NARROW,
+    "regnety_002": {},
+    "densenet121": {},
+    "dla46_c": {},
+    "ese_vovnet19b_slim_dw": {},
+    "repvgg_a0": {},
+    "nf_regnet_b0": {},
+    "resnetblur18": _NARROW,
+    "mobilenetv3_small_050": {},
+    "mobilenetv4_conv_small_050": {},
+    "tf_efficientnetv2_b0": {},
+    "mixnet_s": {},
+    "ghostnetv2_100": {},
+    "rexnet_100": {},
+    "repvit_m0_9": {},
+    "starnet_s050": {},
+    "convnextv2_atto": {},
+    "inception_next_atto": {},
+    "focalnet_tiny_srf": {"embed_dim": 16, "depths": (1, 1, 1, 1)},
+    "poolformer_s12": {},
+    "gmlp_ti16_224": {"img_size": SIDE},
+    "deit_tiny_patch16_224": {"img_size": SIDE},
+    "eva02_tiny_patch14_224": {"img_size": 56},
+    "cait_xxs24_224": {"img_size": SIDE},
     "swin_tiny_patch4_window7_224": {"img_size": SIDE, "window_size": 4, "embed_dim": 24},
     "swinv2_tiny_window8_256": {"img_size": SIDE, "window_size": 4, "embed_dim": 24},
-    "xcit_nano_12_p16_224": {}, "pvt_v2_b0": {}, "coat_lite_tiny": {"img_size": SIDE},
-    "levit_128s": {"img_size": SIDE}, "mobilevit_xxs": {}, "mobilevitv2_050": {}, "edgenext_xx_small": {},
-    "efficientvit_b0": {}, "efficientformerv2_s0": {"img_size": SIDE}, "maxvit_rmlp_pico_rw_256": {"img_size": SIDE},
+    "xcit_nano_12_p16_224": {},
+    "pvt_v2_b0": {},
+    "coat_lite_tiny": {"img_size": SIDE},
+    "levit_128s": {"img_size": SIDE},
+    "mobilevit_xxs": {},
+    "mobilevitv2_050": {},
+    "edgenext_xx_small": {},
+    "efficientvit_b0": {},
+    "efficientformerv2_s0": {"img_size": SIDE},
+    "maxvit_rmlp_pico_rw_256": {"img_size": SIDE, "depths": (1, 1, 1, 1)},
 }
-# fmt: on
 
 
 def _images(side: int = SIDE) -> Inputs:
     return (torch.randn(SAMPLES, 3, side, side) + torch.randn(SAMPLES, 3, 1, 1),)
 
 
-def _drop_repeated_blocks(model: nn.Module, inputs: Inputs) -> None:
-    """Of each run of like blocks, keep the first block of each kind. Blocks are alike if they print alike."""
+def _drop_repeated_blocks(model: nn.Module) -> None:
+    """Of the blocks in one stage, keep the first of each kind. Blocks are of one kind if they print alike."""
     for stage in list(model.modules()):
-        if not isinstance(stage, (nn.Sequential, nn.ModuleList)) or len({type(block) for block in stage}) != 1:
-            continue
         seen = set()
-        for name, block in list(stage.named_children()):
-            kind = (repr(block), getattr(block, "shift_size", None))
-            if kind in seen and len(list(block.children())) > 2:
+        for name, block in list(stage.named_children()) if isinstance(stage, (nn.Sequential, nn.ModuleList)) else ():
+            kind = (re.sub(r"DropPath\(.*\)", "Identity()", repr(block)), getattr(block, "shift_size", None))
+            if kind in seen and list(block.children()):
                 stage.add_module(name, _Skipped())
             seen.add(kind)
 
@@ -68,13 +94,13 @@ def _as_if_trained(model: nn.Module, inputs: Inputs) -> nn.Module:
 def _timm(name: str) -> tuple[nn.Module, Inputs]:
     import timm
 
-    options = TIMM[name] | {"drop_path_rate": 0.0} if name.startswith("swin") else TIMM[name]
+    options = TIMM[name]
     if name == "densenet121":
         model = timm.models.DenseNet(block_config=(2, 2, 2, 2), num_classes=10)
     else:
         model = timm.create_model(name, num_classes=10, **options)
     inputs = _images(options.get("img_size", SIDE))
-    _drop_repeated_blocks(model, inputs)
+    _drop_repeated_blocks(model)
     return model, inputs
 
 

@@ -64,13 +64,16 @@ class Builder(fx.proxy.GraphAppendingTracer):
         separator = "_" if self.op.module is None else "."
         return self.editor.add(module, f"{self.op.path}{separator}{name}")
 
+    def require(self, holds: Any, condition: str) -> None:
+        """Make the graph raise a `GuardError` at any sizes for which `holds` is false."""
+        if isinstance(holds, fx.Proxy):
+            nodes.guard(holds, f"for this target, `{self.op.name}` holds only while {condition}")
+            self.made[-1].meta["only_checks"] = False
+
     def pinned_size(self, tensor: fx.Node, axis: int, reason: str) -> int:
-        """A size as a plain number. The graph then raises a `GuardError` for any other."""
+        """A size as a plain number, under a guard that it stays the example's."""
         size = tensor.meta["shape"][axis]
-        message = f"`{self.op.name}` takes only the example's size {size} on axis {axis}, because {reason}"
-        holds: Any = self.read(tensor).size(axis) == size
-        nodes.guard(holds, message)
-        holds.node.next.meta["only_checks"] = False
+        self.require(self.read(tensor).size(axis) == size, f"axis {axis} has the example's size {size}, since {reason}")
         return size
 
     @contextmanager
@@ -99,14 +102,14 @@ def _hand_over(old: fx.Node, new: Any) -> None:
     old.graph.erase_node(old)
 
 
-def decomposition(pattern: OpPattern) -> Callable[[Callable[[Builder], Any]], Rule]:
+def decomposition(pattern: OpPattern, *, takes_writes: bool = False) -> Callable[[Callable[[Builder], Any]], Rule]:
     """Make a rule of a function that returns the result of the matched op, as proxies of its `Builder`.
 
-    The rule leaves an op that writes in place as it is.
+    Unless it `takes_writes`, the rule leaves an op that writes in place as it is.
     """
 
     def make(write: Callable[[Builder], Any]) -> Rule:
-        pure = pattern.where(lambda found: not found.writes_in_place)
-        return Rule(pure("found"), lambda found: Decompose(write), write.__name__)
+        taken = pattern.where(lambda found: takes_writes or not found.writes_in_place)
+        return Rule(taken("found"), lambda found: Decompose(write), write.__name__)
 
     return make

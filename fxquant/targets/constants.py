@@ -14,7 +14,7 @@ from fxquant.graph.ops import Op
 from fxquant.nn import QuantLayer
 from fxquant.patterns import Replace, op, rule
 from fxquant.patterns.building import Builder, decomposition
-from fxquant.targets.matching import arguments_of, is_number, shape_of, varying
+from fxquant.targets.matching import ARITHMETIC, arguments_of, is_number, shape_of, varying
 
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "full": None}
 _FACTORIES = (*(f"{name}_like" for name in _FILLS), *(f"new_{name}" for name in _FILLS), "new_tensor")
@@ -95,7 +95,7 @@ def cast_operands(build: Builder) -> Any:
     left, right = (
         build.read(each.node) if each.is_float else build.read(each.node).to(like.dtype) for each in operands
     )
-    return getattr(operator, "truediv" if build.op.kind == "div" else build.op.kind)(left, right)
+    return ARITHMETIC[build.op.kind](left, right)
 
 
 def guard_growing_constants(found: list[Op]) -> None:

@@ -1,6 +1,16 @@
 """The decompositions that the runtimes of phones share. A table lists one of these two sets ahead of its own rules."""
 
-from fxquant.targets import attention, constants, products, recurrent, roots
+from fxquant.targets import (
+    assignments,
+    attention,
+    constants,
+    elementwise,
+    moves,
+    products,
+    recurrent,
+    resampling,
+    roots,
+)
 
 _READING_SIZES = (constants.create_from_sizes, constants.read_only_sizes)
 _LAYERS_AND_PRODUCTS = (
@@ -17,9 +27,27 @@ DEVICE_RULES = (*_READING_SIZES, *_LAYERS_AND_PRODUCTS)
 
 RULES_WITHOUT_FLOAT = (
     *_READING_SIZES,
+    assignments.assign_by_concat,
     constants.keep_constant_layer_in_float,
+    moves.respell_transposition,
+    elementwise.decompose_by_formula,
     *_LAYERS_AND_PRODUCTS,
     attention.bound_masked_logits,
+    moves.decompose_roll,
+    moves.decompose_flip,
+    moves.decompose_repeat_interleave,
+    moves.decompose_windows,
+    moves.decompose_unfold,
+    moves.decompose_triangle,
+    moves.decompose_dilated_max_pool,
+    moves.pad_by_concat,
+    moves.pad_with_edges,
+    moves.index_by_one_tensor,
+    resampling.decompose_uneven_pool,
+    elementwise.join_gelu,
+    elementwise.decompose_extreme,
+    elementwise.split_extreme,
+    elementwise.clamp_by_extremes,
     constants.cast_operands,
     roots.decompose_rms_norm,
     roots.decompose_variance,

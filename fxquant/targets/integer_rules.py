@@ -12,12 +12,15 @@ from fxquant.graph.ops import Op
 from fxquant.patterns import Replace, op, rule
 from fxquant.targets import formulas
 from fxquant.targets.affine import affine_as_conv, has_one_input
+from fxquant.targets.elementwise import decompose_scaled_elu, split_extreme
+from fxquant.targets.moves import pad_by_concat
 from fxquant.targets.norms import (
     decompose_group_norm,
     decompose_instance_norm,
     decompose_layer_norm,
     decompose_normalize,
 )
+from fxquant.targets.resampling import decompose_odd_average_pool, decompose_odd_resizing
 from fxquant.targets.roots import bound_inverse_root, multiply_by_inverse_root
 
 _PAD_MODES = {
@@ -68,14 +71,6 @@ def square_by_product(power: Op) -> Replace | None:
     return Replace(_Formula(formulas.square), inline=True) if is_square else None
 
 
-@rule(op(torch.max, "max")("largest") >> op(operator.getitem)("part"))
-def max_without_indices(largest: Op, part: Op) -> Replace | None:
-    axis = largest.option("dim")
-    if not isinstance(axis, int) or part.node.args[1] != 0:
-        return None
-    return Replace(_Formula(partial(torch.amax, dim=axis, keepdim=largest.option("keepdim"))), inline=True)
-
-
 @rule(op(*_PADS)("pad"))
 def pad_as_function(pad: Op) -> Replace:
     value = getattr(pad.module, "value", None)  # Only a constant padding has one.
@@ -95,7 +90,11 @@ INTEGER_RULES = (
     expose_slopes,
     divide_by_product,
     square_by_product,
-    max_without_indices,
+    split_extreme,
     pad_as_function,
+    pad_by_concat,
+    decompose_scaled_elu,
+    decompose_odd_average_pool,
+    decompose_odd_resizing,
 )
 """They need kernels for `depthwise_conv`, `add`, `sub`, `mul`, `mean`, `sum`, `rsqrt`, `amax` and `sigmoid`."""

@@ -1,5 +1,6 @@
 """What the decompositions ask of an op before they take it."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,8 @@ from torch import fx
 from fxquant.graph.fixed import is_fixed
 from fxquant.graph.ops import Op
 from fxquant.patterns.core import OpPattern
+
+ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 
 
 def varying(*kinds: str, where: Callable[[Op], Any] = lambda found: True) -> OpPattern:

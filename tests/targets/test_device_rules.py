@@ -214,7 +214,31 @@ FORMULAS = {
     ),
     "new_tensor": lambda y: y * y.new_tensor([2.0]) + y.new_full((8,), 3),
     "type_as": lambda y: y + torch.arange(y.size(2)).type_as(y).expand_as(y),
+    "roll": lambda y: torch.roll(y, (-2, 11), (1, -1)) + y.roll(y.size(1) // 2, 1) + y.roll(8, 2),
+    "flip": lambda y: y.flip(1, -1) + torch.flip(y, [0]),
+    "getattr": lambda y: y.mT.sum(1)[0] + y[0].T.sum(0) + y[0].t()[0] + y.moveaxis(1, 0).swapdims(1, 2)[:, 0, 0],
+    "repeat_interleave": lambda y: (y.repeat_interleave(2, -2), torch.repeat_interleave(y, y.size(0))),
+    "unfold": lambda y: (y.unfold(1, 2, 1), y.unfold(-1, 5, 2), F.unfold(y[None], (2, 3), (2, 1), 1, 2)),
+    "tril": lambda y: y.tril(-1) + torch.triu(y),
+    "max_pool": lambda y: F.max_pool2d(y[None], 2, (1, 2), dilation=2),
+    "pad": lambda y: F.pad(y, (0, 1, y.size(1) - 3, 0), value=1.0),
+    "setitem": lambda y: assigned(y * 1),
+    "glu": lambda y: F.glu(y) + F.softmin(F.tanhshrink(y), 1)[..., :4],
+    "logsumexp": lambda y: y.logsumexp(1) + F.cosine_similarity(y, y.relu() + 1) + y.amin(1),
+    "lerp": lambda y: torch.lerp(y, y.clamp_min(0.1), y.clamp_max(0.2)) + torch.special.expit(y).negative().absolute(),
+    "multiply": lambda y: torch.multiply(y, y).subtract(y, alpha=2).true_divide(3) + torch.rsub(y, 1),
+    "min": lambda y: (torch.min(y, y * y), torch.max(y), y.min(), y.min(1).values, *y.max(-1, True), y.min(0)[1]),
+    "clamp": lambda y: y.clamp(y[:, :1], y[:, :1] + 0.5),
+    "erf": lambda y: y * 0.5 * (1 + torch.erf(y / math.sqrt(2))),
 }
+
+
+def assigned(y):
+    y[..., :2] = y[..., 2:4] * 2
+    y[:, 1, 3:5] += y[:, 0, :2].sigmoid()
+    y[:, -1] = torch.arange(8)
+    y[:, 1 : y.size(1) - 1, 6:8] = 0.5
+    return y
 
 
 @pytest.mark.parametrize("kind", FORMULAS)
@@ -223,6 +247,50 @@ def test_a_formula_keeps_its_numbers(kind):
     graph = decomposed(model, x := sequences())
     assert kind not in kinds(graph)
     assert_same(model, graph, x, sequences(3, 6))
+
+
+def test_an_assignment_that_a_view_could_see_stays():
+    def run(self, y):
+        view = y[:, 0]
+        y[..., :2] = 0.0
+        return view * 2
+
+    graph = decomposed(model := after_linear(run), sequences())
+    assert "setitem" in kinds(graph)
+    assert_same(model, graph, sequences())
+
+
+AT_ONE_SIZE = {
+    "adaptive_avg_pool": lambda y: (F.adaptive_avg_pool2d(y[None], (3, 11)), F.adaptive_avg_pool1d(y, 3)),
+    "avg_pool": lambda y: F.avg_pool2d(y[None], 3, 2, 1, ceil_mode=True, count_include_pad=False),
+    "resize": lambda y: (
+        F.interpolate(y[None], (7, 3), mode="bicubic", align_corners=True),
+        F.interpolate(y[None], scale_factor=(0.7, 1.3), mode="bilinear", antialias=True),
+        F.interpolate(y, scale_factor=1.3, mode="linear"),
+        F.interpolate(y, 3, mode="area"),
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", AT_ONE_SIZE)
+def test_resampling_by_matrices_keeps_its_numbers_at_the_examples_size(kind):
+    model = after_linear(lambda self, y: AT_ONE_SIZE[kind](y))
+    graph = decomposed(model, sequences())
+    assert kind not in kinds(graph)
+    assert_same(model, graph, sequences(3))
+    with pytest.raises(fq.GuardError):
+        graph(sequences(2, 6))
+
+
+def test_index_tensors_become_one_and_no_padding_is_infinite():
+    def run(self, y):
+        picked = y[torch.arange(y.size(0)), y[..., 0].argmax(1) - 2], y[:, torch.tensor([[-1], [0]]), torch.arange(3)]
+        return picked, F.max_pool2d(F.pad(y[None], (0, 1, 1, 2), value=-math.inf), 3, 2), F.elu(y, 0.5)
+
+    graph = decomposed(model := after_linear(run), sequences())
+    assert_same(model, graph, sequences(3, 6))
+    assert all(len(op.node.all_input_nodes) <= 2 for op in ops(graph) if op.kind == "getitem")
+    assert [op.option("mode") for op in ops(graph) if op.kind == "pad"] == ["replicate"]
 
 
 def test_alpha_and_a_stored_rms_norm_become_products():
@@ -303,7 +371,7 @@ def test_all_calls_of_a_cell_share_its_two_layers(cls):
 
 def test_an_unrolled_layer_refuses_another_length():
     graph = decomposed(Net(lambda self, x: self.gru(x)[0], gru=nn.GRU(4, 4, batch_first=True)), sequences(2, 3))
-    with pytest.raises(fq.GuardError, match=r"`gru` takes only the example's size 3 on axis 1"):
+    with pytest.raises(fq.GuardError, match=r"`gru` holds only while axis 1 has the example's size 3"):
         graph(sequences(2, 4))
 
 
