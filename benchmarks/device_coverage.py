@@ -6,7 +6,6 @@ LiteRT's own flow needs `pip install litert-torch`.
 """
 
 import argparse
-import copy
 import json
 import tempfile
 import warnings
@@ -22,6 +21,7 @@ from benchmarks import device_zoo
 from benchmarks.device_zoo import Inputs
 from fxquant.errors import summary
 from fxquant.graph.comparing import Noise
+from fxquant.runtimes.catalog import built_in
 
 Run = Callable[[Inputs], Tensor]
 Flow = Callable[[nn.Module, list[Inputs], Path], Run]
@@ -30,11 +30,9 @@ Flow = Callable[[nn.Module, list[Inputs], Path], Run]
 
 def _ours(target: str) -> Flow:
     def flow(model: nn.Module, samples: list[Inputs], folder: Path) -> Run:
-        from fxquant.runtimes.catalog import runtime_named
-
         data = [tuple(torch.cat(each) for each in zip(*samples, strict=True))]
         student = fq.quantize(model, samples[0], data, target=target, solver="nearest", min_snr_db=None)
-        runtime = runtime_named(target)
+        runtime = built_in(target)
         run = runtime.load(getattr(fq, f"export_{target}")(student, samples[0], folder / f"model{runtime.suffix}"))
         return lambda sample: run(list(sample))[0]
 
@@ -60,11 +58,10 @@ def _litert_torch(model: nn.Module, samples: list[Inputs], folder: Path) -> Run:
 
 
 def _pt2e(model: nn.Module, samples: list[Inputs], folder: Path) -> Run:
-    from benchmarks.executorch import write_with_pt2e
-    from fxquant.runtimes.catalog import runtime_named
+    from benchmarks.pt2e import write_with_pt2e
 
-    write_with_pt2e(copy.deepcopy(model), samples, folder / "model.pte")
-    run = runtime_named("executorch").load(folder / "model.pte")
+    write_with_pt2e(model, samples, folder / "model.pte")
+    run = built_in("executorch").load(folder / "model.pte")
     return lambda sample: run(list(sample))[0]
 
 
@@ -88,7 +85,7 @@ def outcome_of(flow: Flow, model: nn.Module, batch: Inputs) -> str:
         raise
     except Exception as error:
         return f"refused: {summary(error)}"
-    return f"{Noise.between(model(*batch), found).snr_db:.0f} dB"
+    return f"{Noise().add(model(*batch), found).decibels:.0f} dB"
 
 
 def main() -> None:
