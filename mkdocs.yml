@@ -30,6 +30,7 @@ nav:
       - devices.md
       - deploying.md
       - choosing.md
+      - frames.md
       - detectors.md
       - text.md
       - text-files.md

@@ -158,7 +158,7 @@ def _output_lines(row: "OutputRow") -> list[dict[str, str]]:
         "SNR (dB)": f"{row.snr_db:.1f}",
         "worst tenth (dB)": f"{row.worst_tenth_db:.1f}",
     }
-    if row.kl is not None and row.agreement is not None:
+    if row.kl is not None and row.agreement is not None and (row.kind != "values" or row.may_be_logits):
         doubt = ", if logits" if row.kind == "values" else ""
         whole[f"KL{doubt}"] = f"{row.kl:.4f}"
         whole[f"agreement{doubt}"] = f"{row.agreement:.1%}"
