@@ -65,10 +65,11 @@ def required_preprocessing(prepare: Prepare) -> Preprocessing:
 def input_line(preprocessing: Preprocessing | None, example: Tensor, channels_last: Sequence[Path]) -> str:
     """What a program must give the files. `channels_last` are those that take floats in that layout."""
     channels, *sides = example.shape[1:]
+    colors = "" if preprocessing is None else f" in {preprocessing.colors}"
     if preprocessing is not None and preprocessing.in_file:
-        shapes = f"uint8 {[*sides, channels]}"
+        shapes = f"uint8 {[*sides, channels]}{colors}"
     else:
-        shapes = f"float32 {[channels, *sides]}"
+        shapes = f"float32 {[channels, *sides]}{colors}"
         shapes += "".join(f", but channels last for {path.name}, as {[*sides, channels]}" for path in channels_last)
     if preprocessing is None:
         return f"Inputs are {shapes}, prepared by the model's own transform"
@@ -77,7 +78,7 @@ def input_line(preprocessing: Preprocessing | None, example: Tensor, channels_la
         mean, std = list(preprocessing.mean), list(preprocessing.std)
         only_scales = set(mean) == {0} and set(std) == {1}
         steps.append("pixel / 255" if only_scales else f"(pixel / 255 - mean) / std, with mean={mean}, std={std}")
-    return f"Inputs are {shapes} in {preprocessing.colors}, prepared by: {'; then '.join(steps)}"
+    return f"Inputs are {shapes}, prepared by: {'; then '.join(steps)}"
 
 
 def _centre_of(prepare: Prepare, color: tuple[int, ...]) -> Tensor:

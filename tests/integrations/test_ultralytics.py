@@ -56,6 +56,8 @@ def yolo_for(task, ultralytics, folder):
     torch.manual_seed(0)
     yolo = ultralytics.YOLO(path, task=task)
     yolo.model.names = NAMES
+    for branch in getattr(yolo.model.model[-1], "cv3", ()):
+        nn.init.zeros_(branch[-1].bias)  # A new head finds nothing.
     torch.optim.swa_utils.update_bn([PICTURES], yolo.model)
     yolo.model.eval()
     return yolo
@@ -79,7 +81,7 @@ def test_the_predictor_gets_the_models_own_numbers_from_the_file(task, target, u
     path = fq.export_file(student, PICTURES[:1], tmp_path / ("m.tflite" if target == "litert" else "m.onnx"))
 
     loaded = ultralytics.YOLO(path)
-    (result,) = loaded.predict(np.zeros((20, 70, 3), np.uint8), conf=1e-6, verbose=False)
+    (result,) = loaded.predict(np.zeros((20, 70, 3), np.uint8), verbose=False)
     assert loaded.task == task and result.names == NAMES and len(result)
     actual, expected = tensors_in(loaded.predictor.model(PICTURES[:2])), tensors_in(yolo.model(PICTURES[:2])[0])
     for got, wanted in zip(actual, expected, strict=True):
