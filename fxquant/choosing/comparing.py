@@ -150,6 +150,9 @@ def _why_left_out(target: Target, free_dims: FreeDims | None) -> str | None:
     runtime = runtime_for(target)
     if free_dims and not runtime.takes_dynamic_shapes:
         return f"a file for {runtime.name} takes only the example's sizes, and some must be free"
+    dims = [dim for axes in (free_dims or {}).values() for dim in axes.values()]
+    if runtime.needs_bounds and not all(getattr(dim, "max", None) for dim in dims):
+        return f"a file for {runtime.name} needs a `max` for each free dimension"
     return why_not_timed(runtime)
 
 

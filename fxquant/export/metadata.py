@@ -11,7 +11,8 @@ from fxquant.graph.info import info_of
 from fxquant.graph.preprocessing import is_frames
 from fxquant.graph.trees import tensors_in
 
-KEYS = ("preprocessing", "labels")
+KEYS = ("preprocessing", "labels", "needs")
+"""`"needs"` is the oldest release of a runtime that reads the file. That runtime's writer adds it."""
 
 Metadata = dict[str, str]
 """JSON, under each of the `KEYS` of which something is known."""
@@ -31,13 +32,13 @@ def metadata_of(job: ExportJob, *, channels_last: bool = False, dtype: str | Non
             "height": height,
             "width": width,
         }
-    return _as_texts(preprocessing, info.labels)
+    return _as_texts(preprocessing=preprocessing, labels=info.labels)
 
 
 def metadata_of_student(student: fx.GraphModule) -> Metadata:
     """A saved student has no input of its own, and only says what its files will do."""
     info = info_of(student)
-    return _as_texts(info.preprocessing, info.labels)
+    return _as_texts(preprocessing=info.preprocessing, labels=info.labels)
 
 
 def picture_size(job: ExportJob) -> tuple[int | None, int | None]:
@@ -57,5 +58,5 @@ def parsed(texts: Mapping[str, str]) -> dict[str, Any]:
     return {key: json.loads(texts[key]) for key in KEYS if key in texts}
 
 
-def _as_texts(*values: Any) -> Metadata:
-    return {key: json.dumps(value) for key, value in zip(KEYS, values, strict=True) if value is not None}
+def _as_texts(**values: Any) -> Metadata:
+    return {key: json.dumps(value) for key, value in values.items() if value is not None}

@@ -10,7 +10,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from fxquant.errors import ExportError
+from fxquant.errors import ConfigError, ExportError
 from fxquant.export.checking import Draft
 from fxquant.export.faults import naming_the_op
 from fxquant.export.job import ExportJob
@@ -50,6 +50,10 @@ class OnnxReader(Runtime):
     takes_dynamic_shapes = True
     holds_text_models = True
     dialect = Dialect()
+
+    def in_float16(self) -> "OnnxReader":
+        """The same reader, for a file that computes in float16 what stays unquantized."""
+        raise ConfigError(f"float16=True is for a GPU's target, and a file for {self.name} would gain nothing by it")
 
     def write(self, job: ExportJob, path: Path) -> None:
         _save_with_metadata(build(job, self.dialect, Attempt()).model, job, path)
