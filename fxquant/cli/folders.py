@@ -1,0 +1,74 @@
+"""A folder that `export_pretrained` wrote, which the command runs as if it were one file."""
+
+import argparse
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fxquant.cli.options import is_folder
+from fxquant.errors import ConfigError
+from fxquant.export.job import ExportJob, Run
+from fxquant.export.runtime import InputShapes, Runtime
+from fxquant.integrations.transformers.encoder_decoder import SWITCH
+from fxquant.integrations.transformers.folder import DECODER, ENCODER, MODEL
+
+_TARGET = "decoder_input_ids"
+
+
+class FolderRuntime(Runtime):
+    """An encoder-decoder takes the encoder's inputs and the decoder's tokens, and gives what the model does."""
+
+    holds_text_models = True
+
+    def __init__(self, reader: Runtime) -> None:
+        self._reader = reader
+        self.runs_at_real_speed = reader.runs_at_real_speed
+
+    @property
+    def name(self) -> str:
+        return self._reader.name
+
+    def write(self, job: ExportJob, path: Path) -> None:
+        raise ConfigError("a folder holds more than one job's file; use export_pretrained")
+
+    def input_shapes(self, path: Path) -> InputShapes:
+        if (path / MODEL).is_file():
+            return self._reader.input_shapes(path / MODEL)
+        if not ((path / ENCODER).is_file() and (path / DECODER).is_file()):
+            raise ConfigError(f"`{path}` is no folder that quantize wrote: it has neither {MODEL} nor {ENCODER}")
+        return self._reader.input_shapes(path / ENCODER) | {_TARGET: [None, None]}
+
+    def load(self, path: Path) -> Run:
+        return self.load_with_threads(path, 0)
+
+    def load_with_threads(self, path: Path, threads: int) -> Run:
+        if _TARGET not in self.input_shapes(path):
+            return self._reader.load_with_threads(path / MODEL, threads)
+        encode, decode = (self._reader.load_with_threads(path / name, threads) for name in (ENCODER, DECODER))
+        shapes = self._reader.input_shapes(path / DECODER)
+
+        def run(inputs: list[Tensor]) -> list[Tensor]:
+            *source, target = inputs
+            (states,) = encode(source)
+            given = {"input_ids": target, "encoder_hidden_states": states, "encoder_attention_mask": source[-1]}
+            given[SWITCH] = torch.tensor([False])
+            empty = {name: torch.zeros([size or 0 for size in shape]) for name, shape in shapes.items()}
+            return [decode([given.get(name, empty[name]) for name in shapes])[0], states]
+
+        return run
+
+
+def names_folder(options: argparse.Namespace) -> bool:
+    """Whether the command writes or runs such a folder."""
+    if options.command == "quantize":
+        return any(map(is_folder, options.output))
+    return options.command == "compare" and is_folder(options.file)
+
+
+def bytes_of(path: Path) -> int:
+    """Of the model's own files. A large ONNX file has its weights beside it."""
+    files = [path, path.with_name(f"{path.name}.data")]
+    if is_folder(path):
+        files = [path / f"{name}{data}" for name in (MODEL, ENCODER, DECODER) for data in ("", "_data")]
+    return sum(file.stat().st_size for file in files if file.is_file())
