@@ -40,12 +40,15 @@ def bart():
     return _lively(transformers.BartForConditionalGeneration(config))
 
 
-def whisper():
+def whisper(layers=2):
     """It hears one second."""
     unsuppressed = {"suppress_tokens": None, "begin_suppress_tokens": None}
     positions = {"max_source_positions": 50, "max_target_positions": 24}
-    config = transformers.WhisperConfig(**_SIZES, **_TOKENS, **positions, **unsuppressed)
-    return _lively(transformers.WhisperForConditionalGeneration(config))
+    config = transformers.WhisperConfig(**_SIZES | {"decoder_layers": layers}, **_TOKENS, **positions, **unsuppressed)
+    model = _lively(transformers.WhisperForConditionalGeneration(config))
+    for conv in (model.model.encoder.conv1, model.model.encoder.conv2):  # The positions would drown the sound.
+        conv.weight.data *= 6
+    return model
 
 
 def trocr():

@@ -22,8 +22,8 @@ def choose(options: argparse.Namespace) -> None:
     device = str(own_device(options.device))
     with writable_folder(options.output):  # The folder is tried before a model is loaded.
         subject = subject_of(options)
-        if subject.onnx_options.get("kv_cache"):
-            raise ConfigError("choose writes no file with a KV cache; for a causal language model, use quantize")
+        if subject.onnx_options.get("kv_cache") or subject.has_decoder:
+            raise ConfigError("choose writes no file with a KV cache; for a model that generates, use quantize")
         description = Description.of(subject, options)
         samples = samples_of(subject)
         example = example_from(samples[0], subject, device)

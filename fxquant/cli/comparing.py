@@ -19,6 +19,8 @@ from fxquant.accuracy.judge import Judgement
 from fxquant.accuracy.result import least_db
 from fxquant.accuracy.verdict import lost_answers
 from fxquant.cli.files import kind_of
+from fxquant.cli.folders import bytes_of
+from fxquant.cli.options import is_folder
 from fxquant.cli.subjects import require_suitable_files, shortened_text, subject_of
 from fxquant.export.deployed import as_files_take, in_pixels
 from fxquant.graph.calls import Call
@@ -30,9 +32,10 @@ from fxquant.workflow import capture_for
 @torch.no_grad()
 def compare(options: argparse.Namespace) -> None:
     """Run a quantized file beside the float model. Use other images than it was quantized on."""
-    if not options.file.is_file():
+    if not options.file.exists():
         raise fq.ConfigError(f"`{options.file}` does not exist")
-    options.recorded = _recorded_preprocessing(options.file) if options.images else None
+    has_record = options.images and not is_folder(options.file)
+    options.recorded = _recorded_preprocessing(options.file) if has_record else None
     size_of_file = kind_of(options.file).picture_size(options.file) if options.images else None
     subject = subject_of(options, size_of_file=size_of_file)
     require_suitable_files(subject, [options.file])
@@ -48,7 +51,7 @@ def compare(options: argparse.Namespace) -> None:
     time_share = comparison.file.seconds / comparison.model.seconds
     rows = [
         *_accuracy_rows(judgement, are_images=bool(options.images)),
-        ("size, as a share of the float weights", f"{options.file.stat().st_size / float_bytes:.2f}"),
+        ("size, as a share of the float weights", f"{bytes_of(options.file) / float_bytes:.2f}"),
         ("time, as a share of the float model's in torch", f"{time_share:.2f}"),
     ]
     print(tabulate(rows, tablefmt="plain", disable_numparse=True))
@@ -79,7 +82,7 @@ class _Comparison:
         self.model = _Timed(model)
         self.file = _Timed(kind_of(options.file).open(options.file, model, example))
         self._path = options.file
-        self._are_texts = bool(options.text)
+        self._are_texts = bool(options.text) and "decoder_input_ids" not in example  # Those have no padding.
         self._runtime = getattr(kind_of(options.file), "runtime", None)  # A saved student is called as the model is.
         graph = capture_for(model, shortened_text(example) if self._are_texts else example, None, [], trainable=False)
         self._info = info_of(graph)

@@ -36,8 +36,9 @@ _FLAGS = {
 
 
 class Embedder(nn.Module):
-    def __init__(self, transformer: Any, modes: list[str], head: list[nn.Module]) -> None:
+    def __init__(self, transformer: Any, modes: list[str], head: list[nn.Module], returns_tokens: bool) -> None:
         super().__init__()
+        self.returns_tokens = returns_tokens
         self.transformer = transformer
         self.modes = modes
         self.head = nn.Sequential(*head)
@@ -49,7 +50,7 @@ class Embedder(nn.Module):
         tokens = self.transformer(input_ids=input_ids, attention_mask=attention_mask, **segments)[0]
         mask = attention_mask.to(tokens.dtype)
         pooled = torch.cat([_pooled(mode, tokens, mask) for mode in self.modes], 1)
-        return {OUTPUT: self.head(pooled)}
+        return {OUTPUT: self.head(pooled)} | ({"last_hidden_state": tokens} if self.returns_tokens else {})
 
 
 def _pooled(mode: str, tokens: Tensor, mask: Tensor) -> Tensor:
@@ -79,12 +80,15 @@ class Modules:
         self.max_seq_length: int | None = settings.get("max_seq_length")
         self.lowers_case: bool = settings.get("do_lower_case", False)
 
-    def around(self, model: Any) -> Embedder:
-        """sentence-transformers leaves out any head that the transformer was saved with."""
+    def around(self, model: Any, returns_tokens: bool = False) -> Embedder:
+        """sentence-transformers leaves out any head that the transformer was saved with.
+
+        The tools that load a folder do the pooling themselves, and so need a file that `returns_tokens`.
+        """
         transformer = model.get_encoder() if model.config.is_encoder_decoder else model.base_model
         transformer.config.use_cache = False
         head = [self._dense(path) if kind == "Dense" else self._normalize(path) for kind, path in self._steps[2:]]
-        return Embedder(transformer, self._modes(self._steps[1][1]), head).eval()
+        return Embedder(transformer, self._modes(self._steps[1][1]), head, returns_tokens).eval()
 
     def _modes(self, path: str) -> list[str]:
         config = self._config(path)

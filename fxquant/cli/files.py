@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 import fxquant as fq
+from fxquant.cli.options import is_folder
 from fxquant.export import isolation
 from fxquant.export.job import Run
 from fxquant.export.runtime import InputShapes
@@ -85,16 +86,26 @@ class _RuntimeFile(Kind):
         return next(iter(self.runtime.input_shapes(path).values()), [])
 
 
+class _Folder(_RuntimeFile):
+    """A folder for the tools of Hugging Face."""
+
+    def write(self, student: fx.GraphModule, example: Any, path: Path, **options: Any) -> None:
+        fq.export_pretrained(student, example, path, **options)
+
+    def picture_size(self, path: Path) -> None:
+        """The folder takes what the model's own processor gives."""
+
+
 def on_tokens(run: Run, shapes: InputShapes, **tokens: Tensor) -> list[Tensor]:
     """A file with a KV cache is given an empty cache, and only its logits are returned."""
-    mask = tokens["attention_mask"]
+    mask = tokens.get("attention_mask", torch.ones(1, 1))  # A sound may have none.
     tokens["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
     cached = [name for name in shapes if "past_key" in name]
     for name in cached:
         _, heads, _, width = shapes[name]
         tokens[name] = torch.zeros(len(mask), heads or 1, 0, width or 1)
     if unknown := [name for name in shapes if name not in tokens]:
-        raise fq.ModelError(f"the file takes {unknown}, and so is not of this text model")
+        raise fq.ModelError(f"the file takes {unknown}, and so is not of this model")
     outputs = run([tokens[name] for name in shapes])
     return outputs[:1] if cached else outputs
 
@@ -118,6 +129,10 @@ def kinds() -> dict[str, Kind]:
 
 
 def kind_of(path: Path) -> Kind:
+    if is_folder(path):
+        from fxquant.cli.folders import FolderRuntime
+
+        return _Folder(FolderRuntime(catalog.built_in(DEFAULT_TARGET.name)))
     kind = kinds()[path.suffix.lower()]
     kind.require_package()
     return kind

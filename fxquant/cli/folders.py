@@ -1,6 +1,5 @@
 """A folder that `export_pretrained` wrote, which the command runs as if it were one file."""
 
-import argparse
 from pathlib import Path
 
 import torch
@@ -57,13 +56,6 @@ class FolderRuntime(Runtime):
             return [decode([given.get(name, empty[name]) for name in shapes])[0], states]
 
         return run
-
-
-def names_folder(options: argparse.Namespace) -> bool:
-    """Whether the command writes or runs such a folder."""
-    if options.command == "quantize":
-        return any(map(is_folder, options.output))
-    return options.command == "compare" and is_folder(options.file)
 
 
 def bytes_of(path: Path) -> int:

@@ -16,6 +16,7 @@ from fxquant.files import keep
 from fxquant.finetuning.objective import is_causal
 
 PREFIX = "hf:"
+_DATA_OPTIONS = {"input_ids": "text", "pixel_values": "images", "input_features": "audio", "input_values": "audio"}
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 
 
@@ -112,15 +113,24 @@ def file_of(name: str, file: str) -> Path | None:
             return None
 
 
-def input_of(model: Any, name: str) -> str:
-    """The name of the model's main input, which is `"input_ids"` or `"pixel_values"`."""
-    generates_otherwise = model.can_generate() and not is_causal(model)
-    if model.main_input_name not in ("input_ids", "pixel_values") or generates_otherwise:
+def data_option_of(model: Any, name: str) -> str:
+    """The option that gives the model its data: `"text"`, `"images"` or `"audio"`."""
+    generates_otherwise = model.can_generate() and not is_causal(model) and not has_decoder(model)
+    if model.main_input_name not in _DATA_OPTIONS or generates_otherwise:
         raise ConfigError(
-            f"`{name}` is a {type(model).__name__}, and the command takes only text encoders, causal language models "
-            "and image models; use fxquant.quantize from Python"
+            f"`{name}` is a {type(model).__name__}, and the command takes only encoders, causal language models and "
+            "encoder-decoders, of text, pictures or sound; use fxquant.quantize from Python"
         )
-    return str(model.main_input_name)
+    return _DATA_OPTIONS[model.main_input_name]
+
+
+def has_decoder(model: Any) -> bool:
+    """Whether the model is an encoder-decoder that generates."""
+    return bool(model.can_generate() and model.config.is_encoder_decoder)
+
+
+def feature_extractor_of(name: str) -> Any:
+    return _pretrained(_holder_of("preprocessor_config.json", name), "AutoFeatureExtractor")
 
 
 class Processor:

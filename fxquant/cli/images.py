@@ -23,7 +23,7 @@ def find_images(folder: Path, most: int) -> list[Path]:
     """Up to `most`, spread evenly over the folders below. Hidden files and files of other kinds are passed over."""
     if not folder.is_dir():
         raise DataError(f"`{folder}` is not a folder")
-    files = list(_visible_files(folder))
+    files = list(visible_files(folder))
     readable = [path for path in files if path.suffix.lower() in _READABLE and path.is_file()]
     unreadable = [path for path in files if path.suffix.lower() in _UNREADABLE and path.is_file()]
     if not readable and unreadable:
@@ -35,7 +35,7 @@ def find_images(folder: Path, most: int) -> list[Path]:
     return [readable[index] for index in spread(len(readable), most)]
 
 
-def _visible_files(folder: Path) -> Iterator[Path]:
+def visible_files(folder: Path) -> Iterator[Path]:
     """All that lies below `folder` and is not hidden, in the order of the names."""
     visited = set()
     for parent, subfolders, names in os.walk(folder, followlinks=True):

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import re
 from collections.abc import Callable, Sequence
 from importlib import metadata
@@ -18,14 +19,16 @@ IMAGES = 256
 """The default of `--count` for pictures. More would steady the ranges a little, and take longer."""
 ROWS = 64
 """The default of `--count` for a causal model. More would mainly cost time."""
+CLIPS = 32
+"""The default of `--count` for sounds. A clip has hundreds of frames."""
 
 _LONGEST_SIDE = 16_384  # A larger size is surely a slip, and one float picture of it would take gigabytes.
 # Each of these options has an effect only beside one of the options that it is paired with.
 _NEEDS = {
-    "count": ("images", "text"),
-    "report": ("images", "text"),
-    "layers": ("images", "text"),
-    "checkpoint": ("images", "text"),
+    "count": ("images", "text", "audio"),
+    "report": ("images", "text", "audio"),
+    "layers": ("images", "text", "audio"),
+    "checkpoint": ("images", "text", "audio"),
     "finetune": ("images", "text"),
     "length": ("text",),
     "samples": ("text",),
@@ -124,6 +127,29 @@ def _file_of(*suffixes: str) -> Callable[[str], Path]:
     return read
 
 
+def is_folder(path: Path) -> bool:
+    """For a path that `_file_or_folder` has read."""
+    return path.suffix.lower() not in SUFFIXES
+
+
+def names_folder(options: argparse.Namespace) -> bool:
+    """Whether the command writes or runs a folder for the tools of Hugging Face."""
+    if options.command == "quantize":
+        return any(map(is_folder, options.output))
+    return options.command == "compare" and is_folder(options.file)
+
+
+def _file_or_folder(text: str) -> Path:
+    """A new folder needs its slash, so that a slip in a suffix makes none."""
+    path = _path(text)
+    has_slash = text.endswith(("/", os.sep))
+    if is_folder(path) and not (has_slash or path.is_dir()):
+        raise argparse.ArgumentTypeError(f"`{text}` must end in one of {', '.join(SUFFIXES)}, or in / for a folder")
+    if has_slash and not is_folder(path):
+        raise argparse.ArgumentTypeError(f"`{text}` is a folder, and must not be named like a {path.suffix} file")
+    return path
+
+
 def _version() -> str:
     try:
         return metadata.version("fxquant")
@@ -148,8 +174,10 @@ def _add_data_options(parser: argparse.ArgumentParser, *, required: bool) -> Non
     source = parser.add_mutually_exclusive_group(required=required)
     source.add_argument("--images", type=_path, help="a folder of images")
     source.add_argument("--text", type=_path, help="a UTF-8 file: plain text, .jsonl, .csv or .tsv")
+    source.add_argument("--audio", type=_path, help="a folder of sound files, for a speech model")
     add = parser.add_argument
-    add("--count", type=_positive, help=f"the most samples to use (default: {IMAGES}, and {ROWS} for a causal model)")
+    counts = f"{IMAGES}; {ROWS} for a causal model or a captioner; {CLIPS} sounds"
+    add("--count", type=_positive, help=f"the most samples to use (default: {counts})")
     add("--column", action="append", metavar="NAME", help="of --text; twice for pairs, or for sources and targets")
     add("--length", type=_positive, help="the most tokens in a sample (default: as many as the file takes)")
     add("--samples", choices=["lines", "pairs"], help="for an encoder (default: pairs for a reranker)")
@@ -183,7 +211,8 @@ def _add_file_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_inspect_options(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(images=None, text=None, count=None, length=None, samples=None, column=None, white=None)
+    parser.set_defaults(images=None, text=None, audio=None)
+    parser.set_defaults(count=None, length=None, samples=None, column=None, white=None)
     _add_precision_options(parser)
     _add_target_option(parser)
 
@@ -196,7 +225,8 @@ def _add_quantize_options(parser: argparse.ArgumentParser) -> None:
     _add_file_options(parser)
     add = parser.add_argument
     suffixes = ", ".join(SUFFIXES)
-    add("-o", "--output", type=_file_of(*SUFFIXES), action="append", required=True, help=f"{suffixes}; repeatable")
+    add("-o", "--output", type=_file_or_folder, action="append", required=True, help=f"{suffixes}, FOLDER/; repeatable")
+    add("--last-logits", action="store_true", help="a causal model's file computes only its last token's logits")
     add("--report", type=_file_of(".html", ".json"), action="append", default=[], help=".html, .json; repeatable")
     add("--layers", action="store_true", help="also print the tables of outputs and layers")
     add("--finetune", type=_positive, metavar="STEPS", help="then train, with labels from the names of subfolders")
@@ -215,7 +245,7 @@ def _add_choose_options(parser: argparse.ArgumentParser) -> None:
 
 def _add_compare_options(parser: argparse.ArgumentParser) -> None:
     _add_data_options(parser, required=True)
-    parser.add_argument("file", type=_file_of(*SUFFIXES), help="what quantize wrote")
+    parser.add_argument("file", type=_file_or_folder, help="what quantize wrote")
 
 
 COMMANDS = {
@@ -243,7 +273,7 @@ COMMANDS = {
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="fxquant", description="Quantize an image or a text model, and see what that did.")
+    parser = _Parser(prog="fxquant", description="Quantize an image, text or speech model, and see what that did.")
     parser.add_argument("--version", action="version", version=_version())
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():

@@ -15,6 +15,7 @@ from fxquant.cli.files import kind_of, target_for
 from fxquant.cli.finetuning import training_data
 from fxquant.cli.inputs import keep_imported_code
 from fxquant.cli.logits import fewer_logits, with_all_logits
+from fxquant.cli.options import is_folder
 from fxquant.cli.sampling import spread
 from fxquant.cli.subjects import (
     Subject,
@@ -24,10 +25,12 @@ from fxquant.cli.subjects import (
     subject_of,
 )
 from fxquant.cli.timing import file_rows
+from fxquant.export.folders import require_writable_folder
 from fxquant.files import keep, staged
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import own_device
 from fxquant.graph.module import Captured
+from fxquant.graph.trees import tensors_in
 from fxquant.passes import Batches
 from fxquant.running.holding_out import choose_held_out, extents
 from fxquant.running.ranks import Ranks
@@ -41,7 +44,7 @@ def quantize(options: argparse.Namespace) -> None:
     target = target_for(options.output, options.target)
     if options.weights not in (None, "random"):
         keep(Path(options.weights).expanduser())
-    _require_writable([*options.output, *options.report])
+    _require_writable(options)
     subject = subject_of(options, spare=_SPARE)
     require_suitable_files(subject, options.output)
     description = Description.of(subject, options)
@@ -52,9 +55,9 @@ def quantize(options: argparse.Namespace) -> None:
     data, held_out = _split([_with(sample, fewer) for sample in samples], subject.wanted)
     training = training_data(subject, data, held_out, options) if options.finetune else None
     keep_imported_code()
-    _require_writable([*options.output, *options.report])  # Only now are all the files known that the run reads.
+    _require_writable(options)  # Only now are all the files known that the run reads.
 
-    has_data = bool(options.images or options.text)
+    has_data = bool(options.images or options.text or options.audio)
     batches = Batches(data, joins_rows=not options.length) if has_data else None
     student = _student(subject, _with(example, fewer), batches, target, description, options)
     if options.finetune:
@@ -79,14 +82,21 @@ def quantize(options: argparse.Namespace) -> None:
     description.print_unknown_transform(subject)
 
 
-def _require_writable(paths: Sequence[Path]) -> None:
+def _require_writable(options: argparse.Namespace) -> None:
     """Try each path ahead of the long work."""
+    paths = [*options.output, *options.report]
+    folders = list(filter(is_folder, options.output))
     for index, path in enumerate(paths):
         for earlier in paths[:index]:
             if earlier.resolve() == path.resolve():
                 raise fq.ConfigError(f"`{earlier}` and `{path}` are one file")
-        with staged(path):
-            pass
+            if path.resolve() in earlier.resolve().parents or earlier.resolve() in path.resolve().parents:
+                raise fq.ConfigError(f"one of `{earlier}` and `{path}` lies in the other; write them side by side")
+        if path in folders:
+            require_writable_folder(path)
+        else:
+            with staged(path):
+                pass
 
 
 def _with(sample: Any, arguments: dict[str, Any]) -> Any:
@@ -127,13 +137,17 @@ def _student(
     except fq.DataError as error:
         if data is not None:
             raise
-        raise fq.DataError(f"give --images or --text, since {error}") from None
+        raise fq.DataError(
+            f"give {'--audio' if subject.takes_sound else '--images or --text'}, since {error}"
+        ) from None
 
 
 def _write(student: Captured, example: Any, subject: Subject, paths: Sequence[Path]) -> None:
     """A saved student goes first. It cannot be refused, so the work is kept even if an export fails."""
     for path in sorted(paths, key=lambda path: path.suffix.lower() != ".safetensors"):
         export_options = subject.onnx_options if path.suffix.lower() == ".onnx" else {}
+        if is_folder(path):
+            export_options = {"tokenizer": subject.tokenizer, "last_logits": "last_logits" in subject.onnx_options}
         kind_of(path).write(student, example, path, **export_options)
 
 
@@ -150,8 +164,8 @@ def _report(subject: Subject, student: Captured, held_out: list[Any], data: list
 
 def _size_of(samples: list[Any], subject: Subject) -> str:
     if not subject.takes_text:
-        is_one_shape = all(sample.shape == samples[0].shape for sample in samples)
-        return f"of shape {list(samples[0].shape[1:])}" if is_one_shape else "of several shapes"
+        shapes = {tensors_in(sample)[0].shape[1:] for sample in samples}
+        return f"of shape {list(shapes.pop())}" if len(shapes) == 1 else "of several shapes"
     lengths = [int(sample["attention_mask"].sum()) for sample in samples]
     if min(lengths) == max(lengths):
         return f"of {max(lengths):,} tokens"

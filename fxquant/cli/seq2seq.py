@@ -1,6 +1,8 @@
 """The samples of an encoder-decoder. The decoder reads the file's targets, or else what the float model generates."""
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,7 +17,6 @@ Sample = dict[str, Any]
 
 _LONGEST_SOURCE = 512  # Most of these models were trained on no more tokens.
 _LONGEST_TARGET = 128  # This holds half a minute of speech, or a summary.
-_LONGEST_PROMPT = 8  # A decoder may start with a few tokens that name its language and its task.
 
 
 def text_sources(rows: list[Texts], tokenizer: Any, longest: float, most: int) -> tuple[list[Sample], list[Any]]:
@@ -74,9 +75,9 @@ def _generated(model: Any, sources: list[Sample], longest: int) -> list[Tensor]:
         for name in sources[0]
     }
     batch = {name: x.to(model.device) for name, x in batch.items()}
-    most = max(1, longest - _LONGEST_PROMPT)
-    # Without the dict, a model may drop its prompt from the answer.
-    answers = model.generate(**batch, max_new_tokens=most, num_beams=1, do_sample=False, return_dict_in_generate=True)
+    greedy = {"max_length": longest, "max_new_tokens": None, "num_beams": 1, "do_sample": False}
+    with _without_advice():  # Without the dict, a model may drop its prompt from the answer.
+        answers = model.generate(**batch, **greedy, return_dict_in_generate=True)
     ends = model.generation_config.eos_token_id
     ends = torch.tensor([] if ends is None else ends, dtype=torch.long)
     found = []
@@ -85,3 +86,16 @@ def _generated(model: Any, sources: list[Sample], longest: int) -> list[Tensor]:
         is_end[:2] = False  # Some models start with their end token.
         found.append(answer[None, : int(is_end.int().argmax()) if is_end.any() else len(answer)])
     return found
+
+
+@contextmanager
+def _without_advice() -> Iterator[None]:
+    """transformers gives advice on the options of `generate`, which the user did not choose."""
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)

@@ -16,14 +16,19 @@ from fxquant.cli.embedders import Modules
 from fxquant.cli.files import kind_of, kinds
 from fxquant.cli.images import ImageReader, find_images, read_batches
 from fxquant.cli.models import Prepare, Size, load_model, with_size
-from fxquant.cli.options import IMAGES, ROWS
+from fxquant.cli.options import CLIPS, IMAGES, ROWS, is_folder, names_folder
+from fxquant.cli.sampling import spread
+from fxquant.cli.seq2seq import text_sources, with_decoder_inputs
+from fxquant.cli.sounds import find_sounds, sound_samples
 from fxquant.cli.text_samples import LINES, causal_batches, encoder_batches, longest_text
 from fxquant.errors import ConfigError
 from fxquant.finetuning.objective import is_causal
 from fxquant.graph.calls import Call
 from fxquant.graph.trees import map_tensors, tensors_in
+from fxquant.integrations.transformers.axes import dynamic_axes
 
 _LONGEST_EXAMPLE = 128  # Capture and export run the example many times, so it is cut to this many tokens.
+_FOR_PICTURES = ("size", "mean", "std")
 _ANY_TEXT = "A few plain words stand in for a text, so that the model can be traced."
 
 
@@ -38,9 +43,15 @@ class Subject(NamedTuple):
     preparation: str = ""
     """What is done to a picture, which whoever runs the file must do too."""
     read: ImageReader | None = None
+    takes_sound: bool = False
+    has_decoder: bool = False
+    """Whether the model is an encoder-decoder. Each batch is then a dict for one sample, with the decoder's tokens."""
+    tokenizer: Any = None
 
     @property
     def noun(self) -> str:
+        if self.takes_sound:
+            return "sound"
         return "text" if self.takes_text else "image"
 
 
@@ -49,9 +60,15 @@ def subject_of(options: argparse.Namespace, spare: float = 0, size_of_file: Size
     count = options.count or IMAGES
     paths = find_images(options.images, _with_spare(count, spare)) if options.images else []
     corpus = read_corpus(options.text, options.column or []) if options.text else None
+    sounds = find_sounds(options.audio) if options.audio else []
     if not options.model.startswith(hugging_face.PREFIX):
         if corpus:
             raise ConfigError("--text is for a model named hf:NAME, which brings its tokenizer")
+        if sounds:
+            raise ConfigError("--audio is for a model named hf:NAME, which brings its feature extractor")
+        if names_folder(options):
+            raise ConfigError("a folder is for a model named hf:NAME; name a file such as model.onnx")
+        _refuse(options, ["last_logits"], "is for a causal language model")
         model, prepare = load_model(options, size_of_file)
         return _of_images(model, prepare, paths, count, options.white)
 
@@ -59,21 +76,41 @@ def subject_of(options: argparse.Namespace, spare: float = 0, size_of_file: Size
         raise ConfigError("--weights is not for hf: models; write the model with save_pretrained, and name hf:FOLDER")
     modules = Modules(options.model)
     model = hugging_face.pretrained_model(options.model, modules.subfolder)
-    if modules.has_pooling or hugging_face.input_of(model, options.model) == "input_ids":
-        if paths:
-            raise ConfigError(f"`{options.model}` takes --text")
+    takes = "text" if modules.has_pooling else hugging_face.data_option_of(model, options.model)
+    if (paths or corpus or sounds) and not getattr(options, takes):
+        raise ConfigError(f"`{options.model}` takes --{takes}")
+    if takes != "images":
+        _refuse(options, _FOR_PICTURES, f"is for pictures, and `{options.model}` takes {takes}")
+    if names_folder(options):
+        _refuse(options, [*_FOR_PICTURES, "preprocess", "labels"], "is not for a folder, which has the model's configs")
+    if modules.has_pooling or not is_causal(model):
+        _refuse(options, ["last_logits"], "is for a causal language model")
+    has_decoder = hugging_face.has_decoder(model) and not modules.has_pooling
+    if has_decoder or takes == "audio":
+        _refuse(options, ["finetune", "samples"], "is not for speech models and encoder-decoders")
+    if has_decoder:
+        return _of_encoder_decoder(model, takes, corpus or paths or sounds, options, spare)
+    if takes == "audio":
+        return _of_sounds(model, sounds, options, spare)
+    if takes == "text":
         return _of_text(model, modules, corpus or PlainText(_ANY_TEXT), options, spare)
-    if corpus:
-        raise ConfigError(f"`{options.model}` takes --images")
     prepare = with_size(hugging_face.Processor(options.model), options, size_of_file)
     return _of_images(model, prepare, paths, count, options.white)
 
 
+def _refuse(options: argparse.Namespace, names: Sequence[str], reason: str) -> None:
+    for name in names:
+        if getattr(options, name, None):
+            raise ConfigError(f"--{name.replace('_', '-')} {reason}")
+
+
 def require_suitable_files(subject: Subject, paths: Sequence[Path]) -> None:
     for path in paths:
-        if subject.takes_text and not kind_of(path).holds_text:
+        if subject.has_decoder and not is_folder(path) and path.suffix.lower() != ".safetensors":
+            raise ConfigError(f"`{path}`: an encoder-decoder needs two files, so name a folder, such as {path.stem}/")
+        if (subject.takes_text or subject.takes_sound) and not kind_of(path).holds_text:
             suffixes = " and ".join(suffix for suffix, kind in kinds().items() if kind.holds_text)
-            raise ConfigError(f"`{path}`: for a text model the command takes only {suffixes} files")
+            raise ConfigError(f"`{path}`: for a {subject.noun} model the command takes only {suffixes} files")
 
 
 def shortened_text(tokens: dict[str, Any]) -> dict[str, Any]:
@@ -114,9 +151,6 @@ def _of_images(model: nn.Module, prepare: Prepare, paths: list[Path], count: int
 
 
 def _of_text(model: Any, modules: Modules, corpus: Corpus, options: argparse.Namespace, spare: float) -> Subject:
-    for name in ("size", "mean", "std"):
-        if getattr(options, name):
-            raise ConfigError(f"--{name} is for pictures, and `{options.model}` takes text")
     tokenizer = hugging_face.tokenizer_of(options.model, modules.subfolder)
     if modules.max_seq_length:
         tokenizer.model_max_length = modules.max_seq_length
@@ -124,13 +158,47 @@ def _of_text(model: Any, modules: Modules, corpus: Corpus, options: argparse.Nam
     if is_causal(model) and not modules.has_pooling:
         count = options.count or ROWS
         rows = causal_batches(model, tokenizer, longest, corpus, options, _with_spare(count, spare))
-        return Subject(model, rows, count, takes_text=True, onnx_options={"kv_cache": True})
+        cached = {"kv_cache": True} | ({"last_logits": True} if getattr(options, "last_logits", False) else {})
+        return Subject(model, rows, count, takes_text=True, onnx_options=cached, tokenizer=tokenizer)
 
     count = options.count or LINES
     if modules.lowers_case:
         corpus = corpus.in_lower_case()
     batches = encoder_batches(model, tokenizer, longest, corpus, options, _with_spare(count, spare))
     if modules.has_pooling:
-        model = modules.around(model)
+        model = modules.around(model, returns_tokens=names_folder(options))
     free_dims = {name: {1: "length"} for name in batches[0]}
-    return Subject(model, batches, count, takes_text=True, onnx_options={"free_dims": free_dims})
+    return Subject(model, batches, count, takes_text=True, onnx_options={"free_dims": free_dims}, tokenizer=tokenizer)
+
+
+def _of_sounds(model: Any, paths: list[Path], options: argparse.Namespace, spare: float) -> Subject:
+    count = options.count or CLIPS
+    samples = sound_samples(paths, hugging_face.feature_extractor_of(options.model), _with_spare(count, spare))
+    free_dims = {}
+    if not hugging_face.has_decoder(model):
+        axes = dynamic_axes(model, Call.of(samples[0]), list(samples[0]), sizes_vary=False)
+        free_dims = dict(zip(axes.names, axes.free, strict=True))
+    return Subject(model, samples, count, takes_text=False, onnx_options={"free_dims": free_dims}, takes_sound=True)
+
+
+def _of_encoder_decoder(model: Any, takes: str, data: Any, options: argparse.Namespace, spare: float) -> Subject:
+    """`data` is a corpus, or the paths of pictures or sounds, as `takes` says."""
+    targets = None
+    if takes == "audio":
+        subject = _of_sounds(model, data, options, spare)
+        sources = list(subject.batches)
+    elif takes == "images":
+        count = options.count or ROWS
+        paths = [data[index] for index in spread(len(data), _with_spare(count, spare))]
+        prepare = with_size(hugging_face.Processor(options.model), options, None)
+        subject = _of_images(model, prepare, paths, count, options.white)._replace(read=None, preparation="")
+        sources = [{"pixel_values": x[None]} for batch in subject.batches for x in batch]
+    else:
+        count = options.count or LINES
+        tokenizer = hugging_face.tokenizer_of(options.model, "")
+        rows = (data or PlainText(_ANY_TEXT)).rows(tokenizer)
+        longest = min(longest_text(model, tokenizer), options.length or math.inf)
+        sources, targets = text_sources(rows, tokenizer, longest, _with_spare(count, spare))
+        subject = Subject(model, sources, count, takes_text=True, onnx_options={}, tokenizer=tokenizer)
+    samples = with_decoder_inputs(model.to(getattr(options, "device", "cpu")), sources, targets)
+    return subject._replace(batches=samples, has_decoder=True)

@@ -11,6 +11,7 @@ from fxquant.accuracy.result import FileRow, Time
 from fxquant.choosing.baselines import TORCH, times_beside_float
 from fxquant.choosing.candidates import why_not_timed
 from fxquant.cli.files import kind_of, on_tokens
+from fxquant.cli.folders import bytes_of
 from fxquant.cli.subjects import Subject
 from fxquant.errors import summary
 from fxquant.export import Runtime
@@ -30,7 +31,7 @@ _ROUNDS = 3  # The summary is a guide, and must add little to the command's time
 
 def file_rows(paths: Sequence[Path], target: str, subject: Subject, student: Captured, example: Any) -> list[FileRow]:
     """The files are written already, so nothing that goes wrong here is an error."""
-    rows = {path: FileRow(path.name, _bytes_of(path)) for path in paths}
+    rows = {path: FileRow(path.name, bytes_of(path)) for path in paths}
     timed = {}
     for path in paths:
         runtime = _runtime_of(path, target)
@@ -43,11 +44,6 @@ def file_rows(paths: Sequence[Path], target: str, subject: Subject, student: Cap
     except Exception as error:
         measured = {path: {"why_not_timed": without_folders(summary(error))} for path in timed}
     return [replace(row, **measured.get(path, {})) for path, row in rows.items()]
-
-
-def _bytes_of(path: Path) -> int:
-    """A large ONNX file has its weights beside it."""
-    return sum(file.stat().st_size for file in (path, path.with_name(f"{path.name}.data")) if file.is_file())
 
 
 def _runtime_of(path: Path, target: str) -> Runtime | None:
@@ -67,7 +63,9 @@ def _measured(
     for_float = [] if subject.onnx_options.get("kv_cache") else runtimes.values()
     times = times_beside_float(timers, for_float, subject.model.cpu(), example, _THREADS, _ROUNDS)
 
-    sample = f"{example.kwargs['input_ids'].shape[1]} tokens" if subject.takes_text else "one image"
+    sample = f"{example.kwargs['input_ids'].shape[1]} tokens" if subject.takes_text else f"one {subject.noun}"
+    if subject.has_decoder:
+        sample += f" and an answer of {example.kwargs['decoder_input_ids'].shape[1]} tokens at once,"
     fields = {}
     for path, runtime in runtimes.items():
         float_runtime = runtime.name if runtime.name in times.of_float else TORCH
