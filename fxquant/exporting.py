@@ -142,24 +142,27 @@ def export_litert(
     *,
     io_dtype: torch.dtype = torch.float32,
     channels_last: bool = True,
+    all_integer: bool | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
     verify: bool = True,
 ) -> Path:
-    """Write a student of the target `"litert"` with int8 operators alone. Returns the path.
+    """Write a student of the target `"litert"` or `"litert-micro"` as a `.tflite` file. Returns the path.
 
     The file takes the tensors of `example_inputs`, at exactly their sizes, and returns those of the result, both
     flattened in order.
 
     Args:
-        io_dtype: of its inputs and outputs: `torch.float32`, or `torch.int8`, which an NPU needs to run all of it.
+        io_dtype: of its float inputs and outputs. An NPU needs `torch.int8` or `torch.int16` to run all of the file.
         channels_last: inputs and outputs with four axes are NHWC. All others keep torch's order.
+        all_integer: whether what has 16 bits in the student is int16 in the file, or float, which a CPU runs faster.
+            By default it is float only if a repair added the 16 bits, and `io_dtype` is float.
         verify: run the file against the student, with XNNPACK and with the built-in kernels, before it is moved into
             place.
     """
     from fxquant.runtimes.litert.write import LiteRT
 
-    runtime = LiteRT(io_dtype, channels_last)
+    runtime = LiteRT(io_dtype, channels_last, all_integer)
     return runtime.export(
         student, example_inputs, path, input_names=input_names, output_names=output_names, verify=verify
     )
