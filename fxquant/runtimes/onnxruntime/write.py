@@ -43,6 +43,7 @@ class OnnxRuntime(RunInOnnxRuntime):
     """With the runtime's own operators, where those are faster."""
 
     runs_at_real_speed = True
+    scales_frames_on_integers = True
     dialect = Dialect(CpuKernels, CpuDecompositions, CPU_TUNINGS, _rounds_float_input)
 
 
