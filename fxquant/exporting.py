@@ -63,6 +63,7 @@ def export_onnx(
     verify: bool = True,
     kv_cache: bool = False,
     last_logits: bool = False,
+    float16: bool = False,
 ) -> Path:
     """Fold BatchNorm and write the student, or any captured float graph, as ONNX. Returns the path.
 
@@ -75,8 +76,11 @@ def export_onnx(
         verify: run the file against the student, in the runtime that it is for, before it is moved into place.
         kv_cache: for a causal language model, one file for the prompt and for each later token, with Optimum's names.
         last_logits: with `kv_cache`, compute only the logits of each row's last token, as generation needs no others.
+        float16: for the target `"tensorrt"`, compute in float16 what stays unquantized, wherever that is safe.
     """
     reader = catalog.onnx_reader_for(_target_of(student))
+    if float16:
+        reader = reader.in_float16()
     if not kv_cache:
         if last_logits:
             raise ConfigError("last_logits=True needs kv_cache=True")
