@@ -1,0 +1,55 @@
+"""What the shared decompositions write reaches each phone's file, and stays near the float model there."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import Net
+from torch import nn
+
+import fxquant as fq
+from fxquant.graph.comparing import Noise
+from fxquant.runtimes.catalog import built_in
+
+pytestmark = [pytest.mark.runtime, pytest.mark.slow]
+EXPORTS = {"litert": fq.export_litert, "executorch": fq.export_executorch, "qnn": fq.export_onnx}
+
+
+def file_of(target, model, data, folder):
+    """The file as a function of one sample, and its path."""
+    runtime = built_in(target)
+    if not runtime.is_installed:
+        pytest.skip(f"{runtime.package} is not installed")
+    student = fq.quantize(model, data[:2], data, target=target, solver="nearest", min_snr_db=None)
+    path = EXPORTS[target](student, data[:1], folder / f"model{runtime.suffix}")
+    run = runtime.load(path)
+    return lambda batch: torch.cat([run([x])[0] for x in batch.split(1)]), path
+
+
+def decibels(model, run, batch):
+    return Noise().add(model(batch), run(batch)).decibels
+
+
+@pytest.mark.parametrize("target", EXPORTS)
+def test_a_mask_holds_even_if_calibration_saw_no_padding(target, tmp_path):
+    def attend(self, ids):
+        q, k, v = self.qkv(self.norm(self.table(ids))).unsqueeze(1).chunk(3, -1)
+        bias = torch.zeros_like(ids, dtype=torch.float32).masked_fill(ids == 0, -math.inf)
+        return self.head(F.scaled_dot_product_attention(q, k, v, bias[:, None, None]))
+
+    torch.manual_seed(0)
+    model = Net(attend, table=nn.Embedding(20, 8), norm=nn.RMSNorm(8), qkv=nn.Linear(8, 24), head=nn.Linear(8, 4))
+    ids = torch.randint(1, 20, (64, 6))
+    run, _ = file_of(target, model, ids, tmp_path)
+    assert decibels(model, run, ids[:8] * (torch.arange(6) < 3)) > 18
+
+
+@pytest.mark.parametrize("target", EXPORTS)
+def test_the_steps_of_an_lstm_share_their_integer_weights(target, tmp_path):
+    torch.manual_seed(0)
+    lstm = nn.LSTM(8, 128, batch_first=True)
+    model, x = Net(lambda self, x: self.lstm(x)[0], lstm=lstm), torch.randn(32, 3, 8)
+    run, path = file_of(target, model, x, tmp_path)
+    assert decibels(model, run, x[:8]) > 25
+    assert path.stat().st_size < 1.7 * sum(weight.numel() for weight in lstm.parameters())
