@@ -24,3 +24,7 @@ class LogitFloor(Leaf):
     def forward(self, x: Tensor) -> Tensor:
         largest = x.detach().amax(self.axis, keepdim=True)
         return x.maximum(largest - self.depth).masked_fill(largest < self.masked, 0.0)
+
+    def lowest_floor(self, result: Tensor) -> float:
+        """The quantizer's range must reach this far down, or a masked logit would keep some weight."""
+        return float(result.amax(self.axis).min()) - self.depth

@@ -165,8 +165,6 @@ def bound_masked_logits(build: Builder) -> Any:
     depth, masked_bias = _DEPTH / softmax.gain, _MASKED_BIAS / softmax.gain
     mask = split_mask(build, build.op)
     masked = build.once(("masked", *(each.node for each in mask.masked)), mask.any_masked)
-    # A softmax ignores a shift of all logits. With this one, zero lies far enough below them to stand for a masked
-    # logit, and every range holds zero. So the mask works even if calibration saw no padding.
-    bias = _chosen(build, masked, masked_bias, depth)
+    bias = _chosen(build, masked, masked_bias, 0.0)
     logits = functools.reduce(operator.add, [*mask.biases, bias])
     return build.call(LogitFloor(softmax.axis, depth, masked_bias / 2), "floor", logits)

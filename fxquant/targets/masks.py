@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from fxquant.graph.dataflow import readers, reads_only_size
 from fxquant.graph.fixed import is_fixed, is_input, value_on_example
+from fxquant.graph.nodes import unpack
 from fxquant.graph.op_table import Trait
 from fxquant.graph.ops import Op
 from fxquant.patterns.building import Builder
@@ -59,7 +60,10 @@ def holds_mask(found: Op) -> bool:
 def _holds_mask(found: Op) -> bool:
     if is_fixed(found) or is_input(found):
         value = value_on_example(found)
-        return value is not None and bool((value <= _MASKING).any())
+        if value is None:
+            return False
+        is_blank_input = is_input(found) and not value.any()  # The example may happen to have no padding.
+        return is_blank_input or bool((value <= _MASKING).any())
     if found.has(_MOVES | _KEEPS_VALUES) and found.source is not None:
         return found.kind != "dropout" and holds_mask(found.source)
     as_sum = _as_sum(found)
@@ -179,7 +183,7 @@ def _split_fixed(build: Builder, found: Op) -> Mask:
 def _split_in_place(build: Builder, found: Op) -> Mask:
     """The parts are computed where the tensor is, so that they can tell its size, and it can go."""
     if is_input(found):
-        with build.before(min(readers(found.node))):
+        with build.before(min(user for user in readers(found.node) if user.target is not unpack)):
             return _split_input(build, found)
     with build.before(found.node):
         mask = _split_computed(build, found)
