@@ -15,7 +15,8 @@ def paragraphs() -> list[str]:
     return random.Random(0).sample(found, len(found))
 
 
-def token_rows(name: str, count: int, length: int) -> torch.Tensor:
-    """The paragraphs end to end, cut into rows."""
-    ids = transformers.AutoTokenizer.from_pretrained(name)("\n\n".join(paragraphs()), return_tensors="pt").input_ids
+def token_rows(name: str, count: int, length: int, text: str | None = None) -> torch.Tensor:
+    """`text`, or else the paragraphs end to end, cut into rows."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    ids = tokenizer(text or "\n\n".join(paragraphs()), return_tensors="pt", verbose=False).input_ids
     return ids[0, : count * length].view(count, length)
