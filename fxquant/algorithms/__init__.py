@@ -10,7 +10,7 @@ from fxquant.algorithms.learned_rounding import LayerCodes, Progressive, Roundin
 from fxquant.algorithms.moments import Moments
 from fxquant.algorithms.ranges import Ifmr, MinMax, Mse, Percentile, RangeEstimator
 from fxquant.algorithms.scales import fit_scales
-from fxquant.algorithms.solvers import Annealing, Arq, Gptq, Nearest, Ridge, WeightSolver
+from fxquant.algorithms.solvers import Annealing, Arq, Gptq, Nearest, Ridge, Robust, WeightSolver
 from fxquant.formats import Rounded
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "Progressive",
     "RangeEstimator",
     "Ridge",
+    "Robust",
     "Rounded",
     "Rounding",
     "SoftCodes",

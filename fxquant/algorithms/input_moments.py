@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fxquant.algorithms.moments import Moments
+from fxquant.algorithms.positions import Sampling
 from fxquant.graph.layers import Geometry, widened
 
 
@@ -16,12 +17,12 @@ class InputMoments:
     tensor, however many rows they have. Without a teacher there is no `d`, and all errors are zero.
     """
 
-    def __init__(self, like: Tensor, with_teacher: bool, weighs_first_tokens: bool = False) -> None:
+    def __init__(self, like: Tensor, with_teacher: bool, sampling: Sampling) -> None:
         """`like` is the weight of one of the Linears."""
         self._width, self._with_teacher = like.shape[-1], with_teacher
         size = 2 * self._width if with_teacher else self._width
         self._joint = Moments(Geometry(size, 0), like.new_zeros(1, 0, size), like.new_zeros(1, 0), "covariance", size)
-        self._joint.weighs_first_tokens = weighs_first_tokens
+        self._joint.sampling = sampling
 
     def add(self, x: Tensor, teacher_input: Tensor | None, most: int) -> None:
         """As `Moments.add`, but with the teacher's input in place of its output."""

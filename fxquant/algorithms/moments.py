@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxquant.algorithms.positions import picked_positions, repeated_first_tokens
+from fxquant.algorithms.positions import Sampling, picked_positions, repeated_first_tokens
 from fxquant.errors import ConfigError
 from fxquant.graph.layers import Geometry, widened
 
@@ -77,11 +77,21 @@ def patches(geometry: Geometry, view: Tensor, picked: Tensor) -> Tensor:
 def are_usual(geometry: Geometry, rows: Tensor) -> Tensor:
     """False for outliers. One massive token, or padding with a sentinel, would decide the fit for all other rows."""
     norms = torch.linalg.vector_norm(rows, dim=1)
+    return norms <= _largest_usual(geometry, norms)
+
+
+def with_outliers_shrunk(geometry: Geometry, rows: Tensor) -> Tensor:
+    """Each outlier keeps its direction, and gets the largest norm that is still usual."""
+    norms = torch.linalg.vector_norm(rows, dim=1)
+    return rows * (_largest_usual(geometry, norms) / norms).nan_to_num(1).clamp(max=1)[:, None]
+
+
+def _largest_usual(geometry: Geometry, norms: Tensor) -> Tensor | float:
     live = norms[norms > 0]
     if len(live) < 5:
-        return norms >= 0
+        return math.inf
     ratio = _OUTLIER_IN_CONV if geometry.kernel else _OUTLIER_IN_LINEAR
-    return norms <= ratio * live.kthvalue(len(live) // 5 + 1).values
+    return ratio * live.kthvalue(len(live) // 5 + 1).values
 
 
 def _column_blocks(width: int, widest: int) -> list[slice]:
@@ -114,7 +124,7 @@ class Moments:
         self._weight = weight
         self._bias = bias[:, None]
         self.count = 0
-        self.weighs_first_tokens = False
+        self.sampling = Sampling()
         self.pruned: Tensor | None = None
         groups, rows, width = weight.shape
         self.blocks: list[tuple[slice, Tensor]] = []
@@ -155,10 +165,12 @@ class Moments:
         view = windows(geometry, x)
         positions = math.prod(_positions(geometry, view))
         picked = picked_positions(positions, most)
-        if self.weighs_first_tokens:
+        if self.sampling.weighs_first_tokens:
             picked = torch.cat([picked, repeated_first_tokens(geometry, x, len(picked))])
         found = patches(geometry, view, picked)
-        if geometry.groups == 1:
+        if geometry.groups == 1 and self.sampling.keeps_outliers:
+            found = with_outliers_shrunk(geometry, found[0])[None]
+        elif geometry.groups == 1:
             is_usual = are_usual(geometry, found[0])
             if not is_usual.all():
                 found, picked = found[:, is_usual], picked[is_usual.cpu()]

@@ -1,5 +1,7 @@
 """Which pixels or tokens of a layer's input a solver gets to see."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,12 @@ from fxquant.graph.layers import Geometry
 # A sequence's first token is a class token or an attention sink. It is unlike the other tokens, and every output
 # depends on it, so it counts as this share of them. The share stays under the fifth by which outliers are measured.
 _SHARE_OF_FIRST_TOKENS = 0.125
+
+
+class Sampling(NamedTuple):
+    weighs_first_tokens: bool = False
+    keeps_outliers: bool = False
+    """Whether a massive token is scaled down and counted. Otherwise it is left out."""
 
 
 def picked_positions(positions: int, most: int) -> Tensor:

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from fxquant.algorithms.block_scales import fit_block_scales
-from fxquant.formats import PairLimit, Scheme
+from fxquant.algorithms.group_scales import fit_group_scales, on_float16, rows_in_parts
+from fxquant.formats import IntFormat, PairLimit, Scheme
 from fxquant.formats.blocks import in_blocks
 from fxquant.formats.format import SMALLEST_SCALE
 
 _FINE_BITS = 7  # From this width on, a row with a free scale gains little or nothing by clipping.
 _TRIED_SHARES = 16  # Each try rounds the whole matrix once.
-_WEIGHTS_AT_ONCE = 1 << 16  # So many weights and their copies stay in the CPU's cache through all the tries.
 _END_OF_DEAD_MATRIX = 1e-2  # Where all weights are zero, any scale holds them. A small scale keeps the bias exact.
 
 
@@ -27,19 +27,40 @@ def fit_scales(
 
     Each is the best for one of some `shares` of the weights' range, with each weight's error counted by `importance`.
     Without an `importance`, a block format gets the scales that its standard prescribes.
+    Without `shares`, groups of integers get scales by least squares, which float16 can hold.
     """
     width = weight.shape[-1]
     if scheme.scale_format:
         scales = scheme.by_column(fit_block_scales(weight, scheme, importance), width)
         return scales, torch.zeros_like(scales)
     low, high = _full_range(weight, scheme, pair_limit)
-    fits = [scheme.fit(low * share, high * share) for share in shares or _shares(scheme)]
+    has_free_groups = scheme.group_size and scheme.takes_any_scale and type(scheme.format) is IntFormat
+    if shares or pair_limit or not has_free_groups:
+        scales, zero_points = _best_share(weight, scheme, low, high, pair_limit, importance, shares or _shares(scheme))
+        return scheme.by_column(scales, width), scheme.by_column(zero_points, width)
+    if scheme.bits > _FINE_BITS:
+        scales, zero_points = scheme.fit(low, high)
+    else:
+        scales, zero_points = fit_group_scales(weight, scheme, low, high, importance)
+    return scheme.by_column(on_float16(scales), width), scheme.by_column(zero_points.round(), width)
+
+
+def _best_share(
+    weight: Tensor,
+    scheme: Scheme,
+    low: Tensor,
+    high: Tensor,
+    pair_limit: PairLimit | None,
+    importance: Tensor | None,
+    shares: Sequence[float],
+) -> tuple[Tensor, Tensor]:
+    fits = [scheme.fit(low * share, high * share) for share in shares]
     scales, zero_points = (torch.stack(each) for each in zip(*fits, strict=True))
     zero_points = zero_points.round()
     if len(fits) > 1:
         best = _errors(weight, scheme, scales, zero_points, pair_limit, importance).min(0, keepdim=True).indices
         scales, zero_points = scales.gather(0, best), zero_points.gather(0, best)
-    return scheme.by_column(scales[0], width), scheme.by_column(zero_points[0], width)
+    return scales[0], zero_points[0]
 
 
 def _for_each_scale(reduce: Callable[..., Tensor], values: Tensor, scheme: Scheme) -> Tensor:
@@ -76,21 +97,15 @@ def _errors(
     importance: Tensor | None,
 ) -> Tensor:
     """For each scale, the squared error of rounding its weights to nearest. The tries lie on the first axis."""
-    rows, width = weight.shape[-2:]
+    width = weight.shape[-1]
     size = scheme.group_size or width
     scales_by_row, zero_points = (x.expand(len(x), *weight.shape[:-1], x.shape[-1]) for x in (scales, zero_points))
-    rows_at_once = max(1, _WEIGHTS_AT_ONCE * rows // weight.numel()) if weight.is_cpu else rows
     errors = torch.empty_like(scales_by_row, memory_format=torch.contiguous_format)
 
     def laid_out(x: Tensor, part: slice) -> Tensor:
-        groups = in_blocks(x.expand_as(weight)[..., part, :], size)
-        if pair_limit or not scheme.group_size:
-            return groups
-        # A group is too short for a vectorized loop, so in memory the groups lie side by side.
-        return groups.movedim(-1, 0).contiguous().movedim(0, -1)
+        return in_blocks(x.expand_as(weight)[..., part, :], size)
 
-    for start in range(0, rows, rows_at_once):
-        part = slice(start, start + rows_at_once)
+    for part in rows_in_parts(weight):
         values = laid_out(weight, part)
         counted = None if importance is None else laid_out(importance, part)
         tries = (x[..., part, :, None].contiguous() for x in (scales_by_row, zero_points))

@@ -1,5 +1,6 @@
 """Ways to round one layer's weights."""
 
+import copy
 from typing import Any, Literal, Protocol
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from fxquant.algorithms.block_scales import standard_codes
 from fxquant.algorithms.lookup import looked_up
 from fxquant.algorithms.moments import Moments
+from fxquant.algorithms.positions import Sampling
 from fxquant.algorithms.rounding import Codes, Rounder, cholesky
 from fxquant.algorithms.scales import fit_scales
 from fxquant.errors import ConfigError
@@ -19,6 +21,10 @@ LEFT_BY_DISTILLATION = 0.3
 _RIDGE = 20.0  # The ridge is this times K / n. The patches of one sample are alike, so n overstates what they tell.
 _ENOUGH_PATCHES = 200  # With fewer, a ratio of variances is mostly chance.
 _GAIN_EXPONENT = 0.75  # An exponent of 0.5 would give an output the teacher's variance, and 1 the teacher's slope.
+# Channels that the data leaves quiet wake up on other data. With half of this, errors there are a twentieth larger.
+_DAMPING_FOR_OTHER_DATA = 1.0
+_SHRINKAGE = 0.1  # `Robust` takes this share off each covariance between two inputs.
+_LEAST_DAMPING = 1e-4
 
 
 class WeightSolver(Protocol):
@@ -64,7 +70,7 @@ class Gptq:
     ) -> Rounded:
         typical = moments.variances.mean(2, keepdim=True)
         typical = typical.where(typical > 0, 1)  # An input that never varies leaves nothing to fit.
-        damping = self.damping + weight.shape[2] / moments.count
+        damping = self.damping_for(moments)
         is_one_block = len(moments.blocks) == 1
         tunes_scales = is_one_block and scheme.per == "channel" and scheme.takes_any_scale
         wanted = self.aim(weight, moments, typical) if is_one_block else weight
@@ -88,6 +94,9 @@ class Gptq:
         mean_error = self.drift(moments) + moments.input_mean @ misses.mT
         return Rounded(codes, scales, zero_points, bias + mean_error[:, 0])
 
+    def damping_for(self, moments: Moments) -> float:
+        return self.damping + moments.variances.shape[2] / moments.count
+
     def aim(self, weight: Tensor, moments: Moments, typical: Tensor) -> Tensor:
         """The real weights that the codes should come near. `typical` is the inputs' mean variance."""
         return weight
@@ -108,6 +117,39 @@ class Gptq:
 def _for_rounder(x: Tensor, columns: slice) -> Tensor:
     """Some columns of `x`, with the inputs on axis 1. A single column broadcasts over all of them."""
     return x[:, :, columns].mT if x.shape[2] > 1 else x.mT
+
+
+class Robust(Gptq):
+    """GPTQ for a model that will meet inputs unlike the data, as a language model does.
+
+    It trusts only the large directions of the inputs. It leaves the bias alone, since their mean will be another too.
+    """
+
+    def __call__(
+        self, weight: Tensor, bias: Tensor, moments: Any, scheme: Scheme, pair_limit: PairLimit | None
+    ) -> Rounded:
+        return super().__call__(weight, bias, _for_other_data(moments), scheme, pair_limit)
+
+    def damping_for(self, moments: Moments) -> float:
+        """The moments are damped already. This only covers a layer whose inputs are mostly zero."""
+        return _LEAST_DAMPING
+
+
+def _for_other_data(moments: Moments) -> Moments:
+    """Moments about zero, shrunk toward their diagonal, and damped by its median, which outliers do not inflate."""
+    mean = moments.input_mean
+    squares = moments.variances + mean.square()
+    damping = (_DAMPING_FOR_OTHER_DATA + 2 * squares.shape[2] / moments.count) * squares.median(2, keepdim=True).values
+    result = copy.copy(moments)
+    result.input_mean = torch.zeros_like(mean)
+    result.variances = squares + damping
+    result.blocks = []
+    for columns, covariance in moments.blocks:
+        part = mean[:, :, columns]
+        block = torch.baddbmm(covariance, part.mT, part).mul_(1 - _SHRINKAGE)
+        block.diagonal(dim1=1, dim2=2).copy_(result.variances[:, 0, columns])
+        result.blocks.append((columns, block))
+    return result
 
 
 class Ridge(Gptq):
@@ -162,7 +204,7 @@ class ByScheme:
         return self.solver_for(scheme)(weight, bias, moments, scheme, pair_limit)
 
 
-SOLVERS = {"ridge": Ridge, "annealing": Annealing, "gptq": Gptq, "nearest": Nearest, "arq": Arq}
+SOLVERS = {"ridge": Ridge, "annealing": Annealing, "gptq": Gptq, "robust": Robust, "nearest": Nearest, "arq": Arq}
 
 
 def as_solver(solver: Any) -> WeightSolver:
@@ -174,13 +216,13 @@ def as_solver(solver: Any) -> WeightSolver:
 
 def reads_errors(solver: WeightSolver) -> bool:
     """Whether it may look at the errors of earlier layers, for which the teacher must run."""
-    return type(solver) is not Gptq
+    return type(solver) not in (Gptq, Robust)
 
 
-def weighs_first_tokens(solver: WeightSolver, scheme: Scheme) -> bool:
-    """`Gptq` gains much by that. `Ridge` loses: SmolLM2 at w4g32 then has a fifth more KL divergence."""
+def sampling_for(solver: WeightSolver, scheme: Scheme) -> Sampling:
+    """`Gptq` gains much by weighing first tokens. `Ridge` loses: SmolLM2 at w4g32 then has a fifth more divergence."""
     chosen = solver.solver_for(scheme) if isinstance(solver, ByScheme) else solver
-    return not reads_errors(chosen)
+    return Sampling(weighs_first_tokens=not reads_errors(chosen), keeps_outliers=type(chosen) is Robust)
 
 
 def why_invalid(result: Any, weight: Tensor, scheme: Scheme) -> str | None:

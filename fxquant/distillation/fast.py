@@ -6,14 +6,16 @@ from contextlib import closing
 
 from torch import Tensor
 
-from fxquant.algorithms.solvers import ByScheme
+from fxquant.algorithms.solvers import ByScheme, Robust, WeightSolver
 from fxquant.distillation.job import Distillation
 from fxquant.distillation.snapshot import Snapshot
 from fxquant.distillation.solving import FRUGAL, USUAL
+from fxquant.nn import QuantLayer
 from fxquant.nn.quantizers import quantizers_in
 from fxquant.running.batches import share_of
 from fxquant.running.cache import SpillList
 from fxquant.running.long_rows import has_learned_positions
+from fxquant.running.outputs import predicts_tokens
 from fxquant.running.portions import Portion
 from fxquant.running.progress import progress
 
@@ -24,8 +26,18 @@ _SHARE_OF_JOINED_ROWS = 1 / 8  # Long rows only repeat the tokens of the short r
 
 
 def fast(job: Distillation) -> None:
+    layers = job.solvable
+    solver: WeightSolver = ByScheme()
+    if _has_grouped_weights_for_text(job) and not job.options.solver:
+        solver = Robust()
+        # At 8 bits in groups, rounding to nearest leaves less noise than the runtime adds by rounding the inputs.
+        layers = [op for op in layers if not isinstance(op.module, QuantLayer) or op.module.precision.is_narrow]
+        if not layers:
+            return
     # A solver that the user chose is taken at its word, so that its result can be compared with others.
     judged = [] if job.options.solver else job.held_out[:_JUDGED_BATCHES]
+    if _are_long_rows_spare(job):
+        judged = [batch for batch in judged if batch not in job.joined] or judged
     first = job.sizes.portion(judged, _FIRST_JUDGED)
     others = [batch for batch in judged if batch not in first]
     outputs_before = SpillList(job.cache, job.student_outputs(job.calls, first))
@@ -35,7 +47,7 @@ def fast(job: Distillation) -> None:
     with closing(job.sweep(job.calls)) as sweep:
         for stream in sweep:
             stream.unfinished = set(job.training) - set(judged)
-        job.solve("fast", sweep, job.solvable, _to_solve_on(job), ByScheme(), USUAL if is_narrow else FRUGAL)
+        job.solve("fast", sweep, layers, _to_solve_on(job), solver, USUAL if is_narrow else FRUGAL)
 
         def expected(batches: list[int]) -> Iterator[dict[str, Tensor]]:
             return sweep.teacher.outputs(progress(batches, "checking the solved layers"))
@@ -56,13 +68,22 @@ def fast(job: Distillation) -> None:
         end.finish(keep=not is_solved_better)
 
 
-def _to_solve_on(job: Distillation) -> list[int]:
+def _has_grouped_weights_for_text(job: Distillation) -> bool:
+    precisions = [op.module.precision for op in job.layers]
+    is_weight_only = not any(precision.activations for precision in precisions)
+    has_groups = any(precision.is_weight_only_in_groups for precision in precisions)
+    return is_weight_only and has_groups and predicts_tokens(job.student)
+
+
+def _are_long_rows_spare(job: Distillation) -> bool:
     """With relative positions and float activations, a late token is much like an early one, so few long rows do."""
-    if (
-        not job.joined
-        or has_learned_positions(job.student)
-        or any(op.module.precision.activations for op in job.layers)
-    ):
+    if not job.joined or has_learned_positions(job.student):
+        return False
+    return not any(op.module.precision.activations for op in job.layers)
+
+
+def _to_solve_on(job: Distillation) -> list[int]:
+    if not _are_long_rows_spare(job):
         return job.training
     joined = share_of([batch for batch in job.training if batch in job.joined])
     spare = joined[math.ceil(_SHARE_OF_JOINED_ROWS * len(joined)) :]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fxquant.algorithms.moments import Moments
-from fxquant.algorithms.solvers import SOLVERS, ByScheme, Ridge, WeightSolver, weighs_first_tokens, why_invalid
+from fxquant.algorithms.solvers import SOLVERS, ByScheme, Ridge, WeightSolver, sampling_for, why_invalid
 from fxquant.errors import PassError
 from fxquant.formats import Rounded
 from fxquant.nn import QuantLayer
@@ -54,7 +54,7 @@ class LayerProblem:
         if rows.shape[1] > widest:  # Each group has covariances of its own, and hardly any rows to pay for them.
             widest = max(2, widest // math.isqrt(geometry.groups))
         self.moments = Moments(geometry, self.weight, self.bias, self.needs or solver.needs, widest)
-        self.moments.weighs_first_tokens = weighs_first_tokens(solver, layer.weight_quantizer.scheme)
+        self.moments.sampling = sampling_for(solver, layer.weight_quantizer.scheme)
         if (pruned := layer.pruned()) is not None:
             self.moments.pruned = pruned.reshape_as(self.weight)
         fewest = budget.depthwise_patches if geometry.is_depthwise else budget.patches

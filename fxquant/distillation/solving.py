@@ -143,7 +143,7 @@ def _moments_of_input(
     problem: LayerProblem, sweep: Sweep, op: Op, position: int, order: list[int], budget: Budget
 ) -> InputMoments:
     with_teacher = reads_errors(problem.solver)
-    moments = InputMoments(problem.weight, with_teacher, problem.moments.weighs_first_tokens)
+    moments = InputMoments(problem.weight, with_teacher, problem.moments.sampling)
     if not order:
         return moments
     used, inputs = _student_inputs(problem, sweep, op, position, order, budget)

@@ -70,7 +70,7 @@ def _is_untouched(layer: QuantLayer) -> bool:
     return is_free and layer.rotation is None and bool((layer.input_factors == 1).all())
 
 
-def _column_energies(geometry: Geometry, rows: Tensor) -> Tensor:
+def column_energies(geometry: Geometry, rows: Tensor) -> Tensor:
     """For each input channel, the sum of the squares of the weights that read it."""
     by_group = rows.square().view(geometry.groups, -1, geometry.in_channels // geometry.groups)
     return by_group.sum(1).flatten()
@@ -137,7 +137,7 @@ class _Site:
         A block's noise goes with `Σ x² / f² · Σ w² f²`, which is least for the factors `f⁴ = x² / w²`.
         """
         mean, mean_square = self._sums[1:] / self._sums[0]
-        of_weights = torch.stack(list(map(_column_energies, self._geometries, matrices))).sum(0)
+        of_weights = torch.stack(list(map(column_energies, self._geometries, matrices))).sum(0)
         choices = [(torch.zeros_like(mean), mean_square)]
         # The zeros that pad a conv's input would stand for the offsets.
         if not any(geometry.is_transposed or any(geometry.padding) for geometry in self._geometries):
@@ -160,9 +160,9 @@ class _Site:
         for op, (rows, bias) in zip(self._layers, weights, strict=True):
             geometry, scheme = op.module.geometry, op.module.precision.weight_scheme
             rows, _ = rotation.absorbed(geometry, rows, bias)
-            noise += float(input_errors @ _column_energies(geometry, rows))
+            noise += float(input_errors @ column_energies(geometry, rows))
             if scheme.scale_format:
-                weight_errors = _column_energies(geometry, scheme.round(rows) - rows)
+                weight_errors = column_energies(geometry, scheme.round(rows) - rows)
                 noise += LEFT_BY_DISTILLATION * float(variances @ weight_errors)
         return noise
 

@@ -182,6 +182,12 @@ class Precision:
         return not weights.group_size and is_stored_as_integers(weights.format)
 
     @property
+    def is_weight_only_in_groups(self) -> bool:
+        """Whether it is like `"w4g32"`. A block format is not."""
+        weights = self.weight_scheme
+        return self.activations is None and bool(weights.group_size) and weights.scale_format is None
+
+    @property
     def is_narrow(self) -> bool:
         """Whether the weights or the activations have fewer than 8 bits."""
         return self != self.at_least(8)

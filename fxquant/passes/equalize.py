@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from fxquant.equalization.equalize import equalize
+from fxquant.equalization.groups import balance_groups
 from fxquant.equalization.output_ranges import keep_parts_apart, take_offsets_off
 from fxquant.equalization.rotation import rotate_blocks
 from fxquant.graph.module import Captured
@@ -17,7 +18,8 @@ class Equalize(TargetPass, tends_shapes=True):
     """Divide the channels of a tensor by factors that lessen its rounding noise, and undo that in its readers.
 
     Before that, it takes a large offset off an output, and gives the unlike parts of an output their own ranges.
-    After it, the inputs of layers in a narrow block format are centred, scaled and rotated.
+    After it, the inputs of layers in a narrow block format are centred, scaled and rotated, and those of Linears
+    with grouped weights are scaled.
     Without data it only adds the modules that would hold the factors.
     """
 
@@ -34,4 +36,6 @@ class Equalize(TargetPass, tends_shapes=True):
         equalize(model, self.data, self.target)
         if self.data:
             rotate_blocks(model, self.data.for_ranges(model))
+        if self.data and self.target.allows_float:
+            balance_groups(model, self.data.for_ranges(model))
         return model

@@ -20,12 +20,19 @@ from fxquant.passes.base import Pass
 from fxquant.passes.rewrite import explain_kept_norms
 from fxquant.passes.stored_weights import Stored, find_stored, lift_tables
 from fxquant.patterns import Replace, Skip, layer_group, refusals, residual_group, rewrite, rule, why_not_absorbable
+from fxquant.running.long_rows import is_causal_language_model
+from fxquant.targets import DEFAULT_TARGET, Target, as_target
 from fxquant.targets.recurrent import ASKED, RECURRENT, Request
 
 Overrides = Mapping[Any, str | Precision]
 """By name glob or by module type."""
 _MOST_LISTED = 5
 """An error lists no more reasons than this, so that it stays readable."""
+
+
+def default_for_language_models(target: str | Target) -> str | None:
+    """A few huge inputs ruin one range for a whole tensor. The default runtime has a kernel that rounds by groups."""
+    return "w8g32" if as_target(target).name == DEFAULT_TARGET.name else None
 
 
 def check_quantizable(model: nn.Module) -> None:
@@ -46,11 +53,19 @@ class InsertQAT(Pass, tends_shapes=True):
     `overrides` maps name globs or module types to a precision or to `"float"`; a later entry wins.
     Below 8 bits, the first and last layers stay at 8 unless overridden.
     It also decides what kind each output is of, where `output_kinds` does not say.
+    A causal language model gets `for_language_models` in place of `precision`, if that is given.
     """
 
     def __init__(
-        self, precision: str | Precision = "w8a8", overrides: Overrides | None = None, output_kinds: OutputKinds = None
+        self,
+        precision: str | Precision = "w8a8",
+        overrides: Overrides | None = None,
+        output_kinds: OutputKinds = None,
+        *,
+        for_language_models: str | None = None,
     ) -> None:
+        self._is_name = isinstance(precision, str)
+        self._for_language_models = Precision.of(for_language_models or precision)
         self.output_kinds = check_output_kinds(output_kinds)
         self.precision = Precision.of(precision)
         if not isinstance(overrides, Mapping | None):
@@ -63,6 +78,8 @@ class InsertQAT(Pass, tends_shapes=True):
         check_quantizable(model)
         lift_tables(model)
         decide_output_kinds(model, self.output_kinds)
+        is_language_model = is_causal_language_model(model)
+        usual = self._for_language_models if is_language_model else self.precision
         layers = [op for op in all_ops(model) if op.is_layer]
         stored = find_stored(model)
         recurrent = [op for op in all_ops(model) if op.spelling in RECURRENT]
@@ -71,15 +88,16 @@ class InsertQAT(Pass, tends_shapes=True):
         for each in stored:
             override = chosen.get(each.name)
             is_too_wide = override is not None and override.weights.bits > 8
-            each.ask(None if is_too_wide else chosen.get(each.name, self.precision))
-        precisions: dict[str, Precision | None] = {op.name: self.precision for op in layers}
-        at_ends = _for_end_layers(self.precision)
+            each.ask(None if is_too_wide else chosen.get(each.name, usual))
+        precisions: dict[str, Precision | None] = {op.name: usual for op in layers}
+        at_ends = _for_end_layers(usual)
         precisions.update({op.name: at_ends for op in end_layers(model, lambda op: op.is_layer)})
         precisions.update(chosen)
         routers = routers_among(all_ops(model))
-        is_default = self.precision.is_named and self.precision == Precision.of("w8a8")
+        is_default = usual.is_named and usual == Precision.of("w8a8")
         for op in recurrent:  # A target may unroll it into layers.
-            op.node.meta[ASKED] = Request(chosen.get(op.name, self.precision), op.name in chosen or not is_default)
+            op.node.meta[ASKED] = Request(chosen.get(op.name, usual), op.name in chosen or not is_default)
+        leaves_room = is_default or (is_language_model and self._is_name and usual.is_weight_only_in_groups)
         keeps_zeros = any(is_pruned(op.module.weight) for op in layers if op.module is not None)
 
         @rule(layer_group.pattern)
@@ -92,7 +110,7 @@ class InsertQAT(Pass, tends_shapes=True):
             if skip := why_not_absorbable(layer, norm):
                 return skip
             quantized = QuantLayer(layer.module, norm.module if norm else None, precision)
-            quantized.is_chosen = layer.name in chosen or not is_default
+            quantized.is_chosen = layer.name in chosen or not leaves_room
             if keeps_zeros:  # Pruning a whole model by one threshold leaves some layers only a few zeros.
                 quantized.keep_zeros()
             return Replace(quantized, [layer, norm])

@@ -17,6 +17,7 @@ from fxquant.accuracy.repair.metric import MetricPolicy, Stopwatch
 from fxquant.accuracy.repair.policy import Policy
 from fxquant.accuracy.repair.repairer import Repairer
 from fxquant.accuracy.repair.required_snr import RequiredSnrPolicy
+from fxquant.accuracy.repair.sensitive_layers import widen_sensitive_layers
 from fxquant.accuracy.repair.widening import model_layers
 from fxquant.accuracy.scoring import Evaluate, check_bound
 from fxquant.accuracy.stored import stored_quantizers
@@ -48,6 +49,7 @@ class Repair(Pass, tends_shapes=True):
     Args:
         min_snr_db: `"auto"` repairs a few layers where an output of an 8-bit student is under 20 dB, and any
             number under 12. It raises `AccuracyError` under 6 dB. A number is met or raises. None does nothing.
+            `"auto"` also gives 8 bits to the most sensitive layers of a causal language model at `"w4g32"`.
         evaluate: with `max_drop`, as for `quantize`. They take the place of `"auto"`, and hold beside a number.
             `data` may then be None, for a student that is only checked.
         stopwatch: gives the seconds of a few students' files, or None. Without it, their time is estimated.
@@ -84,6 +86,8 @@ class Repair(Pass, tends_shapes=True):
         if self.policy is None or not self.policy.applies_to(model):
             return model
         decide_output_kinds(model)
+        if isinstance(self.policy, AutomaticPolicy):
+            widen_sensitive_layers(model, self.data)
         if isinstance(self.policy, MetricPolicy) and not self._has_data:
             student, warning = model, self.policy.check_without_data(model, self.original)
         else:

@@ -132,16 +132,19 @@ def noise_alone(
     rounded: Mapping[fx.Node, Op],
     error_of: Callable[[Op, Tensor, Tensor], Tensor],
     outputs: Collection[str] = (),
+    by_token: bool = False,
 ) -> dict[fx.Node, float]:
     """For each op: the noise in the outputs, as a share of their signal, if `error_of(op, input, result)` were added.
 
     The noise is the first-order effect, so one run serves all ops. Without gradients it is the noise at the op itself.
     `outputs` names the outputs that count. If the graph has none of them, all count.
+    With `by_token`, the effects of a text's tokens count as independent. One backward pass is then steady enough.
     """
     evaluator = Evaluator(in_float=EVERY_NODE)
     judged = Outputs(graph, trusts_python=True)
     noises: dict[fx.Node, list[float]] = defaultdict(list)
     errors: dict[fx.Node, Cached] = {}
+    projections = 1 if by_token else _PROJECTIONS_PER_SAMPLE
 
     def evaluate(graph: Captured, node: fx.Node, values: analysis.Values) -> Any:
         y = evaluator(graph, node, values)
@@ -153,7 +156,8 @@ def noise_alone(
         return y.view_as(y)  # A quantizer that is off hands on its input, which other nodes may read too.
 
     def see(node: fx.Node, gradient: Tensor) -> None:
-        effects = by_sample(gradient * cache.get(errors[node])).nan_to_num(0).sum(1)
+        products = gradient * cache.get(errors[node])
+        effects = (products if by_token else by_sample(products)).nan_to_num(0).sum(-1)
         noises[node].append(float(effects.square().sum()))
 
     for call in calls:
@@ -161,7 +165,7 @@ def noise_alone(
             run = DifferentiableRun(graph, call, rounded, evaluate, judged, cache)
             if not run.outputs.keys().isdisjoint(outputs):
                 run.outputs = {name: y for name, y in run.outputs.items() if name in outputs}
-            has_gradients = all(run.draw(error_weights, see) for _ in range(_PROJECTIONS_PER_SAMPLE))
+            has_gradients = all(run.draw(error_weights, see) for _ in range(projections))
             if not has_gradients:
                 for node, kept in run.values.items():
                     signal = widened(cache.get(kept)).square().sum().clamp(min=1e-30)

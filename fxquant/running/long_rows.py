@@ -106,10 +106,14 @@ class LongRows:
         return with_tensors(self.example, tensors)
 
 
+def is_causal_language_model(model: Captured) -> bool:
+    """Whether it is a model of `transformers` that generates text, and has no encoder."""
+    return "generate" in vars(model) and not getattr(vars(model).get("config"), "is_encoder_decoder", True)
+
+
 def _is_causal_with_known_length(model: Captured) -> bool:
-    config = vars(model).get("config")
-    is_causal = "generate" in vars(model) and not getattr(config, "is_encoder_decoder", True)
-    return is_causal and isinstance(getattr(config, "max_position_embeddings", None), int)
+    positions = getattr(vars(model).get("config"), "max_position_embeddings", None)
+    return is_causal_language_model(model) and isinstance(positions, int)
 
 
 def _input_names(model: Captured, example: Call) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fxquant.algorithms.kinds import CLASSES, KINDS, Kind
+from fxquant.algorithms.kinds import CLASSES, KINDS, TOKENS, Kind
 from fxquant.algorithms.metrics import Loss
 from fxquant.graph import analysis, dataflow
 from fxquant.graph.calls import Call
@@ -98,6 +98,10 @@ def losses_by_kind(
 def stored_kind(graph: Captured, name: str) -> Kind:
     kinds = info_of(graph).output_kinds or {}
     return KINDS[kinds.get(name, "values")]
+
+
+def predicts_tokens(graph: Captured) -> bool:
+    return TOKENS.name in (info_of(graph).output_kinds or {}).values()
 
 
 def returned_nodes(graph: Captured) -> dict[str, fx.Node]:

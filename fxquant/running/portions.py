@@ -8,7 +8,7 @@ from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, ops
 from fxquant.graph.trees import tensors_in
 from fxquant.nn import QuantLayer
-from fxquant.running.batches import share_of
+from fxquant.running.batches import Batches, share_of
 from fxquant.running.cache import SpillList
 
 _MOSTLY_TOKENS = 0.8  # A graph runs over tokens if more than this share of its layers do.
@@ -62,6 +62,13 @@ class Sizes:
             samples += taken
             positions += self.positions(batch) * taken / self.samples(batch)
         return sorted(chosen)
+
+
+def part_of(data: Batches, model: Captured, portion: Portion) -> Batches:
+    """That portion of the data, from the user's own rows and not from the long rows that were joined from them."""
+    batches = data.read_for(model)
+    own = [index for index in range(len(batches.calls)) if index not in batches.joined]
+    return data.part(model, Sizes(model, batches.calls).portion(own, portion))
 
 
 def _is_over_tokens(layer: Op) -> bool:

@@ -13,22 +13,27 @@ from fxquant.accuracy.judge import judge
 from fxquant.accuracy.verdict import readings, worst
 from fxquant.distillation.blocks import is_own_layer
 from fxquant.errors import ConfigError, DataError
+from fxquant.formats import Precision
 from fxquant.formats.precision import WEIGHT_WIDTHS
 from fxquant.graph.copying import clone
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import all_ops
 from fxquant.graph.state import isolated
 from fxquant.passes import Calibrate, Distill, Equalize, FitTarget, PlaceQuantizers, Repair, Rewrite, Tie
-from fxquant.passes.insert_qat import by_exact_name
+from fxquant.passes.insert_qat import by_exact_name, default_for_language_models
 from fxquant.patterns import Rule
 from fxquant.patterns.rules import as_rules, module_types
 from fxquant.running.batches import Batches, share_of
 from fxquant.running.data_checks import require_variation
+from fxquant.running.long_rows import is_causal_language_model
+from fxquant.running.outputs import predicts_tokens
+from fxquant.running.portions import Portion, part_of
 from fxquant.search.budgets import Widths, within_error, within_size
 from fxquant.search.measuring import LayerNoise, measure_layers
 from fxquant.search.widths import (
     MEASURED_WIDTH,
-    check_activation_bits,
+    Family,
+    checked_family,
     checked_widths,
     find_candidates,
     why_not_run,
@@ -36,7 +41,9 @@ from fxquant.search.widths import (
 from fxquant.targets import DEFAULT_TARGET, Target, as_target
 from fxquant.workflow import Passes, as_passes, capture_for, recipe
 
-_TEACHER_PRECISION = f"w{MEASURED_WIDTH}a8"
+# A text has many tokens, so a few rows show each layer of a language model well.
+_TO_SOLVE_ON = Portion(positions=3000, samples=8, sequences=8)
+_TO_MEASURE_ON = Portion(positions=1500, samples=8, sequences=4)
 
 
 def choose_precisions(
@@ -47,7 +54,8 @@ def choose_precisions(
     bits: float | None = None,
     snr_db: float | None = None,
     widths: Iterable[int] | None = None,
-    activation_bits: int = 8,
+    activation_bits: int | None = None,
+    group_size: int | None = None,
     target: str | Target = DEFAULT_TARGET,
     rules: Iterable[Rule] = (),
     output_kinds: OutputKinds = None,
@@ -60,14 +68,16 @@ def choose_precisions(
         snr_db: or an error budget, as the lowest signal-to-noise ratio of the outputs. It is checked on held-out data.
         widths: the weight widths to choose from; by default all from 2 to 8. A layer gets only those at which the
             target runs it. It is a `ConfigError` to name a width at which the target runs no layer.
-        activation_bits: for every layer, but the first and last keep at least 8.
+        activation_bits: for every layer, but the first and last keep at least 8. By default they are 8.
+        group_size: in place of `activation_bits`, for weights in groups on float inputs, as in `"w4g32"`. A causal
+            language model gets groups of 32 by default, as it does from `quantize`.
         output_kinds: as for `quantize`.
         passes: as for `quantize`. What they lose counts toward `snr_db`.
     """
     rules = as_rules(rules)
     passes = as_passes(passes)
     target = as_target(target)
-    check_activation_bits(activation_bits)
+    family = checked_family(activation_bits, group_size)
     widths = checked_widths(widths)
     _check_budget(bits, snr_db, widths or list(WEIGHT_WIDTHS))
     with Batches.opened(data) as batches, isolated(seed=0), torch.no_grad():
@@ -76,12 +86,19 @@ def choose_precisions(
         if not batches.ranks.total(len(batches.held_out(graph))):
             raise DataError("the search holds data out, so it needs at least two samples or batches")
         options = {"rules": rules, "passes": passes, "output_kinds": output_kinds}
-        search = _Search(graph, batches, target, options, widths, activation_bits)
+        search = _Search(graph, batches, target, options, widths, family or _default_family(graph, target))
         layers = search.measure()
         if bits is not None:
             return search.overrides(within_size(layers, bits))
         assert snr_db is not None
         return search.overrides(within_error(layers, 10 ** (-snr_db / 10), search.noise_of))
+
+
+def _default_family(graph: Captured, target: Target) -> Family:
+    precision = default_for_language_models(target)
+    if precision and is_causal_language_model(graph):
+        return Family(group_size=Precision.of(precision).weight_scheme.group_size)
+    return Family(activation_bits=8)
 
 
 def _check_budget(bits: Any, snr_db: Any, widths: list[int]) -> None:
@@ -104,29 +121,30 @@ class _Search:
         target: Target,
         options: dict[str, Any],
         widths: list[int] | None,
-        activation_bits: int,
+        family: Family,
     ) -> None:
         self._graph = graph
         self._data = data
         self._options: dict[str, Any] = {"target": target, **options}
-        self._widest = f"w{max(widths or WEIGHT_WIDTHS)}a{activation_bits}"
+        self._widest = family.precision(max(widths or WEIGHT_WIDTHS))
+        self._teacher_precision = (family if family.group_size else Family(8)).precision(MEASURED_WIDTH)
         # Each layer is solved on half of the batches, and its effect is measured on the other half.
         fitted = data.fitted(graph)
         self._solving = data.part(graph, fitted[::2])
         self._unseen = data.part(graph, [*share_of(fitted[1::2]), *data.held_out(graph)])
 
         unplaced = self._without_kernels(target)
-        self._candidates = find_candidates(unplaced, target, widths, activation_bits)
+        self._candidates = find_candidates(unplaced, target, widths, family)
         self._teacher_widths = {
             layer.name: self._candidates[layer.name].measured_width
             for layer in all_ops(unplaced)
             if is_own_layer(layer) and why_not_run(layer, layer.module.precision, target)
         }
-        """The layers that the target does not run at `_TEACHER_PRECISION`, each with a width at which it does."""
+        """The layers that the target does not run at the teacher's precision, each with a width at which it does."""
 
     def _without_kernels(self, target: Target) -> Captured:
         """The model's layers as `QuantLayer`s, before the target has had a chance to refuse their precision."""
-        whole = recipe(self._solving, _TEACHER_PRECISION, **self._options)
+        whole = recipe(self._solving, self._teacher_precision, **self._options)
         inserting = whole.without(FitTarget, PlaceQuantizers, Tie, Equalize, Calibrate, Distill, Repair)
         inserting.verify = False  # The teacher's pipeline verifies the same passes.
         inserting.passes.append(Rewrite(target.rules, warn=False))
@@ -134,14 +152,17 @@ class _Search:
             return inserting.apply(clone(self._graph))
 
     def overrides(self, chosen: Widths) -> dict[str, str]:
-        return by_exact_name({name: self._candidates[name].precision(width) for name, width in chosen.items()})
+        return by_exact_name({name: self._candidates[name].family.precision(width) for name, width in chosen.items()})
 
     def measure(self) -> dict[str, LayerNoise]:
         overrides = self.overrides(self._teacher_widths)
-        whole = recipe(self._solving, _TEACHER_PRECISION, overrides=overrides, **self._options)
+        whole = recipe(self._solving, self._teacher_precision, overrides=overrides, **self._options)
         whole.passes = [step for step in whole if type(step) not in (Calibrate, Distill, Repair)]  # `Recover` stays.
         teacher = whole.apply(clone(self._graph))
-        return measure_layers(teacher, self._candidates, self._solving, self._unseen)
+        solving, unseen = self._solving, self._unseen
+        if predicts_tokens(teacher):
+            solving, unseen = part_of(solving, teacher, _TO_SOLVE_ON), part_of(unseen, teacher, _TO_MEASURE_ON)
+        return measure_layers(teacher, self._candidates, solving, unseen)
 
     def noise_of(self, chosen: Widths) -> float:
         """The noise of a real student's worst output on the held-out batches, as a share of its signal."""

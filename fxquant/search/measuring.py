@@ -8,7 +8,7 @@ from itertools import islice
 
 from torch import Tensor, fx
 
-from fxquant.algorithms import Ridge, fit_scales
+from fxquant.algorithms import Ridge, Robust, fit_scales
 from fxquant.distillation.blocks import is_own_layer
 from fxquant.distillation.problem import LayerProblem
 from fxquant.distillation.solving import USUAL
@@ -20,9 +20,11 @@ from fxquant.running.batches import Batches
 from fxquant.running.cache import Cache
 from fxquant.running.float_runs import calls_by_graph, observe
 from fxquant.running.gradients import noise_alone
-from fxquant.search.widths import Candidates
+from fxquant.running.outputs import predicts_tokens
+from fxquant.search.widths import Candidates, Family
 
 _MEASURED_BATCHES = 8  # More batches would steady the estimate, and each takes several backward passes.
+_TIED_WIDTH = 8
 
 
 @dataclass(frozen=True)
@@ -37,23 +39,28 @@ def measure_layers(
 ) -> dict[str, LayerNoise]:
     """Solve each layer at one width, and see what the outputs suffer. Other widths scale by their rounding error."""
     layers = [op for op in all_ops(teacher) if is_own_layer(op)]
+    # At fewer bits, an embedding could not read a tied head's codes, and the file would grow by a copy of its own.
+    tied = {op.name: op.module for op in layers if op.module.is_tied and _TIED_WIDTH in candidates[op.name].widths}
+    layers = [op for op in layers if op.name not in tied]
     problems = _problems(teacher, layers, candidates, solving)
     ratios = {}
     solved = {}
     for name, problem in problems.items():
         problem.moments.finish(solving.ranks.add_up)
-        at_measured = _rounding_error(problem, candidates[name].measured_width) or 1
-        ratios[name] = {width: _rounding_error(problem, width) / at_measured for width in candidates[name].widths}
+        own = candidates[name]
+        at_measured = _rounding_error(problem, own.family, own.measured_width) or 1
+        ratios[name] = {width: _rounding_error(problem, own.family, width) / at_measured for width in own.widths}
         problem.solve(name)
         solved[name] = problem.layer.weights()
     caused = _noise_caused(teacher, layers, solved, unseen)
-    return {
+    measured = {
         name: LayerNoise(
             weights=fetch(teacher, name).weight.numel(),
             noises={width: ratio * caused[name] for width, ratio in ratios[name].items()},
         )
         for name in problems
     }
+    return measured | {name: LayerNoise(head.weight.numel(), {_TIED_WIDTH: 0.0}) for name, head in tied.items()}
 
 
 def _problems(
@@ -65,8 +72,9 @@ def _problems(
     readers: dict[fx.Node, list[str]] = defaultdict(list)
     for op in layers:
         layer = fetch(student, op.name)
-        layer.precision = _with_weights_of(candidates[op.name].measured_width)
-        problems[op.name] = LayerProblem(layer, op.module, Ridge(), USUAL, data.ranks.size)
+        layer.precision = _with_weights_of(candidates[op.name].family, candidates[op.name].measured_width)
+        solver = Robust() if layer.precision.is_weight_only_in_groups and predicts_tokens(teacher) else Ridge()
+        problems[op.name] = LayerProblem(layer, op.module, solver, USUAL, data.ranks.size)
         readers[op.operands[0]].append(op.name)
 
     def see(names: list[str], x: Tensor) -> None:
@@ -89,20 +97,25 @@ def _noise_caused(
     with closing(Cache()) as cache:
         for _, graph, calls in calls_by_graph(teacher, data, cache):
             in_graph = {op.node: op for op in layers if op.graph is graph}
-            for node, noise in noise_alone(graph, islice(calls, _MEASURED_BATCHES), in_graph, error_of).items():
+            noises = noise_alone(
+                graph, islice(calls, _MEASURED_BATCHES), in_graph, error_of, by_token=predicts_tokens(graph)
+            )
+            for node, noise in noises.items():
                 caused[in_graph[node].name] += noise
     return {name: data.ranks.total(noise) / data.ranks.size for name, noise in caused.items()}
 
 
-def _with_weights_of(width: int) -> Precision:
+def _with_weights_of(family: Family, width: int) -> Precision:
     """Only weights are rounded here, so the width of the activations does not matter."""
-    return Precision.of(f"w{width}a8")
+    return Precision.of((family if family.group_size else Family(8)).precision(width))
 
 
-def _rounding_error(problem: LayerProblem, width: int) -> float:
+def _rounding_error(problem: LayerProblem, family: Family, width: int) -> float:
     """The squared error of rounding to nearest, with each column weighted by the variance of its input."""
+    if family.group_size:  # A small group clips hardly anything, so its error goes with the square of its step.
+        return (2**width - 1) ** -2
     weight, importance = problem.weight, problem.moments.variances
-    scheme = _with_weights_of(width).weight_scheme
+    scheme = _with_weights_of(family, width).weight_scheme
     limit = problem.layer.weight_quantizer.pair_limit
     if limit and not limit.binds(scheme.format):
         limit = None

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 from fxquant.distillation.blocks import is_own_layer
 from fxquant.errors import ConfigError
@@ -18,6 +18,22 @@ MEASURED_WIDTH = 4
 """Other widths are scaled from this one. Its noise is large enough to measure, and small enough to add up linearly."""
 
 
+class Family(NamedTuple):
+    """Precisions that differ only in the width of their weights: `"w4a8"` and its kin, or `"w4g32"` and its kin."""
+
+    activation_bits: int | None = None
+    group_size: int | None = None
+
+    def precision(self, width: int) -> str:
+        return f"w{width}g{self.group_size}" if self.group_size else f"w{width}a{self.activation_bits}"
+
+    def for_end_layers(self) -> "Family":
+        return Family(max(self.activation_bits, 8)) if self.activation_bits else self
+
+    def __str__(self) -> str:
+        return f"in groups of {self.group_size}" if self.group_size else f"on {self.activation_bits}-bit activations"
+
+
 @dataclass(frozen=True)
 class Candidates:
     """What the search may give one layer."""
@@ -26,10 +42,7 @@ class Candidates:
     """The widths to choose from, narrowest first."""
     measured_width: int
     """Of all widths that the target runs, the one nearest to `MEASURED_WIDTH`."""
-    activation_bits: int
-
-    def precision(self, width: int) -> str:
-        return f"w{width}a{self.activation_bits}"
+    family: Family
 
 
 def checked_widths(widths: Any) -> list[int] | None:
@@ -44,33 +57,39 @@ def checked_widths(widths: Any) -> list[int] | None:
     return sorted(set(found))
 
 
-def check_activation_bits(bits: Any) -> None:
-    if not isinstance(bits, Integral) or bits not in ACTIVATION_WIDTHS:
-        raise ConfigError(f"activation_bits must be one of {list(ACTIVATION_WIDTHS)}, not {bits!r}")
+def checked_family(activation_bits: Any, group_size: Any) -> Family | None:
+    """None if the user has named neither."""
+    if activation_bits is None and group_size is None:
+        return None
+    if activation_bits is not None and group_size is not None:
+        raise ConfigError("weights in groups take float activations, so give activation_bits or group_size, not both")
+    if group_size is not None and (not isinstance(group_size, Integral) or int(group_size) < 2):
+        raise ConfigError(f"group_size must be a whole number above 1, such as 32, not {group_size!r}")
+    if group_size is None and (not isinstance(activation_bits, Integral) or activation_bits not in ACTIVATION_WIDTHS):
+        raise ConfigError(f"activation_bits must be one of {list(ACTIVATION_WIDTHS)}, not {activation_bits!r}")
+    return Family(activation_bits, group_size)
 
 
-def find_candidates(
-    model: Captured, target: Target, asked: list[int] | None, activation_bits: int
-) -> dict[str, Candidates]:
+def find_candidates(model: Captured, target: Target, asked: list[int] | None, family: Family) -> dict[str, Candidates]:
     """By the layer's name. Each layer must run at one of the widths, and each asked width must suit some layer."""
     ends = {layer.name for layer in end_layers(model, is_own_layer)}
     wanted = asked or list(WEIGHT_WIDTHS)
     candidates = {}
     refusals: dict[int, str] = {}
     for layer in filter(is_own_layer, all_ops(model)):
-        bits = max(activation_bits, 8) if layer.name in ends else activation_bits
+        own = family.for_end_layers() if layer.name in ends else family
         runnable = []
         for width in WEIGHT_WIDTHS:
-            if reason := why_not_run(layer, Precision.of(f"w{width}a{bits}"), target):
+            if reason := why_not_run(layer, Precision.of(own.precision(width)), target):
                 refusals[width] = reason
             else:
                 runnable.append(width)
         widths = [width for width in wanted if width in runnable]
         if not widths:
             why = refusals[wanted[-1]]
-            raise ConfigError(f"none of the widths {wanted} suits `{layer.name}` on {bits}-bit activations: {why}")
+            raise ConfigError(f"none of the widths {wanted} suits `{layer.name}` {own}: {why}")
         measured = min(runnable, key=lambda width: abs(width - MEASURED_WIDTH))
-        candidates[layer.name] = Candidates(widths, measured, bits)
+        candidates[layer.name] = Candidates(widths, measured, own)
     for width in asked or ():
         if width in refusals and not any(width in each.widths for each in candidates.values()):
             raise ConfigError(f"widths holds {width}, at which no layer runs: {refusals[width]}")

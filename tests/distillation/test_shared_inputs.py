@@ -8,6 +8,7 @@ from torch import nn
 import fxquant as fq
 from fxquant.algorithms import Moments
 from fxquant.algorithms.input_moments import InputMoments
+from fxquant.algorithms.positions import Sampling
 from fxquant.distillation import solving
 from fxquant.formats import IntFormat, Precision
 from fxquant.graph.layers import Geometry
@@ -21,7 +22,7 @@ STATISTICS = ("count", "input_mean", "variances", "covariance", "with_errors", "
 def test_moments_from_the_input_equal_those_from_the_output(with_teacher, widest):
     weight, bias = torch.randn(1, 20, 7), torch.randn(1, 20)
     direct, derived = (Moments(Geometry(7, 20), weight, bias, "covariance", widest) for _ in range(2))
-    shared = InputMoments(weight, with_teacher)
+    shared = InputMoments(weight, with_teacher, Sampling())
     for x in (torch.randn(3, 4, 100, 7).cumsum(3) + 5).unbind():
         teachers = 1.1 * x + torch.randn(4, 100, 1) if with_teacher else None
         direct.add(x, teachers @ weight[0].T + bias if with_teacher else None, 400)

@@ -296,7 +296,7 @@ def test_short_rows_are_joined_so_that_late_positions_hold():
 
 @pytest.mark.parametrize(
     ("make", "precision", "solver", "batches"),
-    [(llama, "w4g16", None, [5, 5]), (llama, "w4a8", "gptq", [8]), (gpt2, "w4g16", None, [7, 7])],
+    [(llama, "w4g16", None, [5]), (llama, "w4a8", "gptq", [8]), (gpt2, "w4g16", None, [7])],
 )
 def test_a_solver_runs_only_the_sides_and_the_long_rows_that_it_needs(make, precision, solver, batches, monkeypatch):
     asked, peek = {}, Stream.peek

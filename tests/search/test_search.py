@@ -52,7 +52,8 @@ def test_impossible_budgets_are_named(budget, cause):
     ("name", "value"),
     [
         *(("bits", "4"), ("snr_db", float("nan"))),
-        *(("activation_bits", value) for value in (1, 4.0, "4", None)),
+        *(("activation_bits", value) for value in (1, 4.0, "4")),
+        *(("group_size", value) for value in (1, 32.0, "32")),
         *(("widths", value) for value in (4, [], [1, 4], "48")),
     ],
 )

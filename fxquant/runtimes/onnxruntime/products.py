@@ -5,7 +5,7 @@
 | tokens on a fixed grid | int8 by row                       | `MatMulIntegerToFloat`, if the output is float  |
 | dynamic                | int8 by row                       | `DynamicQuantizeMatMul`, or as in tokens.py     |
 | float                  | 8 bits or more by row             | a float product, with weights cast on loading   |
-| float                  | 4 or 8 bits, in groups            | `MatMulNBits`                                   |
+| float                  | 2 to 8 bits, in groups            | `MatMulNBits`                                   |
 
 Every other layer is written as plain Q/DQ.
 """
@@ -27,6 +27,7 @@ from fxquant.runtimes.onnxruntime.tokens import by_token, by_token_with_zero
 # `MatMulNBits` calls a group a block, and has kernels for these sizes and widths.
 _NBITS_GROUP_SIZES = (16, 32, 64, 128, 256)
 _NBITS_WIDTHS = (4, 8)
+_FEWEST_BITS = 2
 # These values of its `accuracy_level` leave the input as it is, or let the kernel round the input to int8.
 _EXACT_INPUT = 0
 _INT8_INPUT = 4
@@ -81,7 +82,8 @@ def _is_weight_only_by_row(layer: IntegerLayer) -> bool:
 
 def _suits_nbits_kernel(layer: IntegerLayer) -> bool:
     scheme = layer.precision.weight_scheme
-    has_plain_codes = type(scheme.format) is IntFormat and scheme.format.signed and scheme.bits in _NBITS_WIDTHS
+    is_signed_integer = type(scheme.format) is IntFormat and scheme.format.signed
+    has_plain_codes = is_signed_integer and _FEWEST_BITS <= scheme.bits <= max(_NBITS_WIDTHS)
     if scheme.scale_format:  # The kernel wants float scales, which would make the file larger than the format.
         return False
     has_float_input = layer.precision.activations is None
@@ -125,11 +127,12 @@ def _with_cast_weights(x: Tensor, layer: IntegerLayer) -> Tensor:
 
 def _with_nbits_kernel(x: Tensor, layer: IntegerLayer, accuracy_level: int) -> Tensor:
     scheme = layer.precision.weight_scheme
-    bits = scheme.bits
+    bits = min(width for width in _NBITS_WIDTHS if width >= scheme.bits)
     group_size = int(scheme.per)
     middle = 1 << (bits - 1)
     rows, columns = layer.weight.shape
-    groups, zero_points = _unsigned_groups(layer, group_size, bits)
+    # Narrower codes leave the upper bits empty, and tuning/storage.py keeps those out of the file.
+    groups, zero_points = _unsigned_groups(layer, group_size, scheme.bits)
     # The kernel takes the middle code for zero unless it is given zero points.
     stored_zero_points = None if (zero_points == middle).all() else _packed(zero_points, bits).flatten()
 
@@ -144,10 +147,10 @@ def _with_nbits_kernel(x: Tensor, layer: IntegerLayer, accuracy_level: int) -> T
         scales = layer.weight_scale.flatten()
 
     inputs: list[Any] = [x, codes, scales, stored_zero_points]
-    if layer.bias.any():
-        inputs += [None, layer.bias]  # The input that is left out is `g_idx`.
     attributes = {"K": columns, "N": rows, "bits": bits, "block_size": group_size, "accuracy_level": accuracy_level}
-    return symbolic("com.microsoft::MatMulNBits", inputs, x.dtype, **attributes)
+    product = symbolic("com.microsoft::MatMulNBits", inputs, x.dtype, **attributes)
+    # DirectML and CUDA take no bias in the product. On a CPU the runtime fuses the sum itself.
+    return symbolic("Add", [product, layer.bias], x.dtype) if layer.bias.any() else product
 
 
 def _unsigned_groups(layer: IntegerLayer, group_size: int, bits: int) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ from fxquant.runtimes.onnxruntime.tuning.gates import tile_pooled_gates
 from fxquant.runtimes.onnxruntime.tuning.heads import share_repeated_heads
 from fxquant.runtimes.onnxruntime.tuning.norms import divide_by_roots, keep_norms_unfused
 from fxquant.runtimes.onnxruntime.tuning.stems import stack_stem_rows
+from fxquant.runtimes.onnxruntime.tuning.storage import store_groups_compactly
 from fxquant.runtimes.onnxruntime.tuning.upsampling import gather_upsampled_pixels
 
 CPU_TUNINGS = (
@@ -28,4 +29,5 @@ CPU_TUNINGS = (
     share_repeated_heads,
     gather_codes,
     route_tokens,
+    store_groups_compactly,
 )
