@@ -34,6 +34,7 @@ nav:
       - detectors.md
       - text.md
       - text-files.md
+      - transformers.md
       - saving.md
       - distributed.md
       - command.md

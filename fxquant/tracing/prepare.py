@@ -38,10 +38,16 @@ class Case(NamedTuple):
 
 
 def working_copy(model: nn.Module) -> nn.Module:
-    """A copy in eval mode, without the wrappers of DDP and `torch.compile` and with no ATen program, at any depth.
+    """A `plain_copy` with its adapters merged, its experts as ordinary layers, and no cache unless it generates."""
+    result = with_adapters_merged(plain_copy(model))
+    separate_experts(result)
+    unroll_expert_loops(result)
+    drop_unused_cache(result)
+    return result
 
-    Its adapters are merged, its experts are ordinary layers, and it returns no KV cache unless it generates.
-    """
+
+def plain_copy(model: nn.Module) -> nn.Module:
+    """A copy in eval mode, without the wrappers of DDP and `torch.compile` and with no ATen program, at any depth."""
     require_module(model)
     result = clone(as_module(unwrap(model)))
     for module in list(result.modules()):
@@ -50,11 +56,7 @@ def working_copy(model: nn.Module) -> nn.Module:
         if not is_scripted(module):
             children = child_dict(module)
             children.update({name: as_module(unwrap(child)) for name, child in children.items() if child is not None})
-    result = with_adapters_merged(set_mode(result, False))
-    separate_experts(result)
-    unroll_expert_loops(result)
-    drop_unused_cache(result)
-    return result
+    return set_mode(result, False)
 
 
 def _keep_handles_copyable(module: nn.Module) -> None:
