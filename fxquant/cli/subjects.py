@@ -22,6 +22,7 @@ from fxquant.cli.seq2seq import text_sources, with_decoder_inputs
 from fxquant.cli.sounds import find_sounds, sound_samples
 from fxquant.cli.text_samples import LINES, causal_batches, encoder_batches, longest_text
 from fxquant.errors import ConfigError
+from fxquant.export import FreeDim
 from fxquant.finetuning.objective import is_causal
 from fxquant.graph.calls import Call
 from fxquant.graph.trees import map_tensors, tensors_in
@@ -30,6 +31,7 @@ from fxquant.integrations.transformers.axes import dynamic_axes
 _LONGEST_EXAMPLE = 128  # Capture and export run the example many times, so it is cut to this many tokens.
 _FOR_PICTURES = ("size", "mean", "std")
 _ANY_TEXT = "A few plain words stand in for a text, so that the model can be traced."
+_USUAL_BOUND = 512  # A `.pte` takes so many tokens if the model sets no limit. Most encoders set this one.
 
 
 class Subject(NamedTuple):
@@ -47,6 +49,15 @@ class Subject(NamedTuple):
     has_decoder: bool = False
     """Whether the model is an encoder-decoder. Each batch is then a dict for one sample, with the decoder's tokens."""
     tokenizer: Any = None
+    longest: float = math.inf
+    """The most tokens that a text model takes."""
+
+    def bounded_options(self) -> dict[str, Any]:
+        """For a file that must know the largest size of each dynamic axis."""
+        if not self.takes_text or "free_dims" not in self.onnx_options:
+            return {}
+        length = FreeDim("length", max=int(self.longest) if self.longest < math.inf else _USUAL_BOUND)
+        return {"free_dims": {name: {1: length} for name in self.onnx_options["free_dims"]}}
 
     @property
     def noun(self) -> str:
@@ -109,8 +120,10 @@ def require_suitable_files(subject: Subject, paths: Sequence[Path]) -> None:
         if subject.has_decoder and not is_folder(path) and path.suffix.lower() != ".safetensors":
             raise ConfigError(f"`{path}`: an encoder-decoder needs two files, so name a folder, such as {path.stem}/")
         if (subject.takes_text or subject.takes_sound) and not kind_of(path).holds_text:
-            suffixes = " and ".join(suffix for suffix, kind in kinds().items() if kind.holds_text)
+            suffixes = ", ".join(suffix for suffix, kind in kinds().items() if kind.holds_text)
             raise ConfigError(f"`{path}`: for a {subject.noun} model the command takes only {suffixes} files")
+        if subject.onnx_options.get("kv_cache") and path.suffix.lower() == ".pte":
+            raise ConfigError(f"`{path}`: a causal language model needs a KV cache, which only an .onnx file gets")
 
 
 def shortened_text(tokens: dict[str, Any]) -> dict[str, Any]:
@@ -168,7 +181,10 @@ def _of_text(model: Any, modules: Modules, corpus: Corpus, options: argparse.Nam
     if modules.has_pooling:
         model = modules.around(model, returns_tokens=names_folder(options))
     free_dims = {name: {1: "length"} for name in batches[0]}
-    return Subject(model, batches, count, takes_text=True, onnx_options={"free_dims": free_dims}, tokenizer=tokenizer)
+    onnx_options = {"free_dims": free_dims}
+    return Subject(
+        model, batches, count, takes_text=True, onnx_options=onnx_options, tokenizer=tokenizer, longest=longest
+    )
 
 
 def _of_sounds(model: Any, paths: list[Path], options: argparse.Namespace, spare: float) -> Subject:
