@@ -22,6 +22,7 @@ _PAIRS = {
     "prompt": ("completion", "response"),
     "article": ("summary", "highlights"),
     "document": ("summary",),
+    "dialogue": ("summary",),
 }
 """The usual names of the first text of a pair, each with those of the second."""
 USUAL_NAMES = frozenset(("body", "content", "review", "sentence")).union(_SINGLES, _PAIRS, *_PAIRS.values())
@@ -66,7 +67,7 @@ class Columns:
             return self._asked if len(self._asked) == 2 else []
         for first, seconds in _PAIRS.items():
             for second in seconds:
-                if first in self._with_words and second in self._with_words:
+                if first in self._with_words and second in self._with_prose:  # A `target` may be a label.
                     return [first, second]
         return self._without_header[:2] if len(self._without_header) > 1 else []
 

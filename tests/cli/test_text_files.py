@@ -53,6 +53,7 @@ FILES = {
     "tabs.Tsv": table(rows(), delimiter="\t"),
     "records.JSONL": "\ufeff\n" + jsonl({"id": 1, "title": "a b", "text": text} for text in [*TEXTS, None]),
     "other-key.ndjson": jsonl({"url": "x.org/a", "content": text} for text in TEXTS).replace("\n", "\r\n\r\n"),
+    "labels.jsonl": jsonl({"input": text, "target": "good"} for text in TEXTS),
     "strings.jsonl": jsonl(TEXTS),
     "list.json": json.dumps([{"text": text} for text in TEXTS], indent=2),
 }
