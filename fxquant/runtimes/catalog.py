@@ -15,7 +15,7 @@ def built_in(name: str) -> Runtime:
     """Each built-in target has a runtime, and a folder, of its own name."""
     if name not in TARGETS:  # The name may come from a saved student, and must not choose what is imported.
         raise ConfigError(f"unknown runtime {name!r}: choose one of {list(TARGETS)}, or pass a Runtime")
-    return importlib.import_module(f"fxquant.runtimes.{name}.write").RUNTIME
+    return importlib.import_module(f"fxquant.runtimes.{name.replace('-', '_')}.write").RUNTIME
 
 
 def torch_files() -> dict[str, Runtime]:
