@@ -19,6 +19,7 @@ from fxquant.errors import DataError, PassError
 from fxquant.formats import Rounded
 from fxquant.graph.calls import Call
 from fxquant.graph.dataflow import readers
+from fxquant.graph.fixed import is_input
 from fxquant.graph.info import info_of
 from fxquant.graph.layers import widened
 from fxquant.graph.module import Captured, regions
@@ -26,6 +27,7 @@ from fxquant.graph.ops import Op, all_ops
 from fxquant.graph.spread import Spread
 from fxquant.graph.trees import tensors_in
 from fxquant.nn import ActivationQuantizer, OwnWeightQuantizer, QuantEmbedding, Quantizer, QuantLayer, QuantRecurrent
+from fxquant.nn.floor import LogitFloor
 from fxquant.nn.freezing import freeze_with_layers
 from fxquant.placement.planning import SIGMOID_SATURATES
 from fxquant.running.batches import Batches
@@ -199,6 +201,8 @@ class _Range:
         reader_kinds = [op.at(node).kind for node in readers(op.node)]
         self._holds_logits = reader_kinds == ["sigmoid"] and quantizer.limits[0] < 0
         self._highest_logit = -math.inf
+        self._floor = 0.0 if isinstance(op.at(op.operands[0]).module, LogitFloor) else None
+        """How far down a range of masked logits must reach, even if no sample has any that are masked."""
         if self._holds_logits and quantizer.limits[1] == SIGMOID_SATURATES:
             quantizer.limits = (-SIGMOID_SATURATES, SIGMOID_SATURATES)  # An earlier calibration may have moved them.
 
@@ -207,6 +211,10 @@ class _Range:
             return
         self.is_reached = True
         x = widened(x)
+        if is_input(source) and self._quantizer.limits[0] > -math.inf:  # A mask that is an input holds -inf.
+            x = x.clamp(min=self._quantizer.limits[0])
+        if self._floor is not None:
+            self._floor = min(self._floor, source.module.lowest_floor(x))
         lowest, highest = map(float, torch.aminmax(in_memory_order(x)))
         if not math.isfinite(highest - lowest):
             raise DataError(f"`{source.name}` gives NaN or Inf on this data, which cannot be quantized")
@@ -249,6 +257,8 @@ class _Range:
         estimators_by_rank = [estimators for estimators in everyones if estimators is not None]
         if self._holds_logits:
             self._lower_limit_for_small_logits(max(ranks.gather(self._highest_logit)))
+        if self._floor is not None:
+            self._floor = min(ranks.gather(self._floor))
         ends = []
         for estimator, *others in zip(*estimators_by_rank, strict=True):
             for other in others:
@@ -275,4 +285,4 @@ class _Range:
         if low == high == 0:
             high = 1  # A range needs some width, or its scale would be zero.
         lowest, highest = self._quantizer.limits
-        return max(min(low, 0), lowest), min(max(high, 0), highest)
+        return max(min(low, self._floor or 0), lowest), min(max(high, 0), highest)
