@@ -34,7 +34,7 @@ def clips() -> list[np.ndarray]:
     return found
 
 
-def _edits(wanted: list[str], found: list[str]) -> int:
+def edits(wanted: list[str], found: list[str]) -> int:
     row = list(range(len(found) + 1))
     for word in wanted:
         above, row = row, [row[0] + 1]
@@ -48,7 +48,7 @@ def _word_errors(transcribe: Callable[[Run], list[str]]) -> Callable[[Run, Run],
 
     def measure(exact: Run, other: Run) -> str:
         pairs = [(a.split(), b.split()) for a, b in zip(transcribe(exact), transcribe(other), strict=True)]
-        return f"{sum(_edits(*pair) for pair in pairs)} word errors in {sum(len(wanted) for wanted, _ in pairs)}"
+        return f"{sum(edits(*pair) for pair in pairs)} word errors in {sum(len(wanted) for wanted, _ in pairs)}"
 
     return measure
 
