@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx, nn
 
+from fxquant.formats import IntFormat, Precision, Scheme
 from fxquant.graph.layers import norm_gain, widened
 from fxquant.graph.op_table import Trait
 from fxquant.graph.ops import Op
@@ -34,14 +35,17 @@ class _Affine(NamedTuple):
 class _PerChannel(nn.Module):
     """An `_Affine` as a depthwise conv, which has a scale for each gain and 32 bits for each shift."""
 
-    def __init__(self, affine: _Affine, rank: int) -> None:
+    def __init__(self, affine: _Affine, rank: int, inputs: Scheme | None) -> None:
         super().__init__()
         self.axis, self.rank = affine.axis, rank
         channels = len(affine.gain)
         conv = getattr(nn, f"Conv{max(rank - 2, 1)}d")(channels, channels, 1, groups=channels, device="meta")
         conv.weight = nn.Parameter(affine.gain.detach().reshape(conv.weight.shape).clone(), requires_grad=False)
         conv.bias = nn.Parameter(affine.shift.detach().clone(), requires_grad=False)
-        self.affine = QuantLayer(conv)
+        if inputs is None:
+            self.affine = QuantLayer(conv)
+        else:
+            self.affine = QuantLayer(conv, None, Precision(IntFormat(8, signed=True), inputs, is_named=True))
 
     def forward(self, x: Tensor) -> Tensor:
         if self.rank == 2:
@@ -90,6 +94,18 @@ def _of_arithmetic(found: Op) -> _Affine | None:
     return None if is_constant_first else _Affine(axis, 1 / vector, zeros)
 
 
+def _wide_inputs(found: Op) -> Scheme | None:
+    """The input scheme of the nearest layer before the op, or else after it, if that has more than 8 bits."""
+    for neighbors in (lambda node: node.all_input_nodes, lambda node: node.users):
+        nearest_first = [found.node]
+        for node in nearest_first:  # The list grows while it is walked.
+            if isinstance(layer := found.at(node).module, QuantLayer):
+                inputs = layer.precision.input_scheme
+                return inputs if inputs and inputs.is_one_grid and inputs.bits > 8 else None
+            nearest_first += [each for each in neighbors(node) if each not in nearest_first]
+    return None
+
+
 def _shares_axis_with_input(later: Op) -> bool:
     found = [_as_affine(each) for each in (later, *map(later.at, later.node.all_input_nodes))]
     return len({each.axis for each in found if each}) == 1
@@ -105,4 +121,4 @@ def affine_as_conv(first: Op, second: Op | None) -> Replace:
     assert affine is not None
     if second and (later := _as_affine(second)):
         affine = affine.then(later)
-    return Replace(_PerChannel(affine, len(first.shape or ())), inline=True)
+    return Replace(_PerChannel(affine, len(first.shape or ()), _wide_inputs(first)), inline=True)
