@@ -31,7 +31,9 @@ Flow = Callable[[nn.Module, list[Inputs], Path], Run]
 def _ours(target: str) -> Flow:
     def flow(model: nn.Module, samples: list[Inputs], folder: Path) -> Run:
         data = [tuple(torch.cat(each) for each in zip(*samples, strict=True))]
-        student = fq.quantize(model, samples[0], data, target=target, solver="nearest", min_snr_db=None)
+        student = fq.quantize(
+            model, samples[0], data, target=target, ranges="minmax", solver="nearest", min_snr_db=None
+        )
         runtime = built_in(target)
         run = runtime.load(getattr(fq, f"export_{target}")(student, samples[0], folder / f"model{runtime.suffix}"))
         return lambda sample: run(list(sample))[0]

@@ -1,6 +1,5 @@
 """The models of `benchmarks.device_coverage`: the smallest of each family, with random weights and fewer blocks."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -62,15 +61,28 @@ def _images(side: int = SIDE) -> Inputs:
     return (torch.randn(SAMPLES, 3, side, side) + torch.randn(SAMPLES, 3, 1, 1),)
 
 
-def _drop_repeated_blocks(model: nn.Module) -> None:
-    """Of the blocks in one stage, keep the first of each kind. Blocks are of one kind if they print alike."""
-    for stage in list(model.modules()):
-        seen = set()
-        for name, block in list(stage.named_children()) if isinstance(stage, (nn.Sequential, nn.ModuleList)) else ():
-            kind = (re.sub(r"DropPath\(.*\)", "Identity()", repr(block)), getattr(block, "shift_size", None))
-            if kind in seen and list(block.children()):
-                stage.add_module(name, _Skipped())
-            seen.add(kind)
+@torch.no_grad()
+def _drop_repeated_blocks(model: nn.Module, inputs: Inputs) -> None:
+    """Of the blocks that keep their input's shape, keep the first that is made of each set of module classes."""
+    keeps_shape: dict[nn.Module, bool] = {}
+
+    def note(block: nn.Module, args: Any, result: Any) -> None:
+        keeps_shape[block] = isinstance(result, Tensor) and result.shape == getattr(args[0], "shape", None)
+
+    stages = [module for module in model.modules() if isinstance(module, (nn.Sequential, nn.ModuleList))]
+    hooks = [block.register_forward_hook(note) for stage in stages for block in stage if list(block.children())]
+    model.eval()(*(x[:1] for x in inputs))
+    for hook in hooks:
+        hook.remove()
+    seen = set()
+    for stage in stages:
+        for name, block in list(stage.named_children()):
+            if keeps_shape.get(block) and block in set(model.modules()):
+                classes = frozenset(type(each).__name__ for each in block.modules()) - {"Identity", "DropPath"}
+                kind = (classes, getattr(block, "shift_size", None))
+                if kind in seen:
+                    stage.add_module(name, _Skipped())
+                seen.add(kind)
 
 
 class _Skipped(nn.Module):
@@ -100,7 +112,7 @@ def _timm(name: str) -> tuple[nn.Module, Inputs]:
     else:
         model = timm.create_model(name, num_classes=10, **options)
     inputs = _images(options.get("img_size", SIDE))
-    _drop_repeated_blocks(model)
+    _drop_repeated_blocks(model, inputs)
     return model, inputs
 
 
