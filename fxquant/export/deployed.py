@@ -162,7 +162,7 @@ def _return_predictions(student: Captured, example: Call, normalizes_boxes: bool
 def _warn_of_other_data(student: Captured, preprocessing: Preprocessing, channels: int) -> None:
     """With a wrong mean or std, the file would equal its student and still be of no use."""
     gain, shift = preprocessing.gain_and_shift(channels)
-    low, high = float(shift.min()), float((WHITE * gain + shift).max())
+    low, high = float(shift.min()) + 0.0, float((WHITE * gain + shift).max())
     for spread in info_of(student).input_spreads:
         slack = _SLACK * (high - low)
         lies_beyond = spread.low < low - slack or spread.high > high + slack

@@ -153,16 +153,28 @@ def _on_integers(editor: Editor, frames: fx.Proxy, quantizer: Op, gain: Tensor, 
     """A depthwise conv from the pixels to the codes of the student's `quantizer`. It rounds once, as that does."""
     tracer = frames.tracer
     precision = Precision.of("w8a8")
-    of_pixels = ActivationQuantizer(precision.input_scheme)
-    _cover_pixels(of_pixels)
-    source = editor.add(of_pixels, "preprocessing.pixels")
-    layer = editor.add(_depthwise_layer(gain.repeat(pixels), shift.repeat(pixels), precision), "preprocessing.layer")
-    quantizers = [tracer.create_proxy("get_attr", path, (), {}) for path in (source, quantizer.path)]
-
+    source = editor.add(_quantizer_of_pixels(precision), "preprocessing.pixels")
     batch, height = frames.size(0), frames.size(1)
     x = _call(tracer, source, frames.float()).reshape(batch, height, -1, pixels * len(gain)).permute(0, 3, 1, 2)
+    is_wide = quantizer.module.grid.bits > 8
+    if is_wide:  # An integer conv reads as many bits as it writes.
+        precision = Precision(precision.weights, quantizer.module.scheme)
+        source = editor.add(_quantizer_of_pixels(precision), "preprocessing.wide_pixels")
+        x = _call(tracer, source, x)
+
+    layer = editor.add(_depthwise_layer(gain.repeat(pixels), shift.repeat(pixels), precision), "preprocessing.layer")
+    # A layer that is given its output's quantizer moves its scales by up to 0.1% to avoid ties, which 16 bits show.
+    paths = [source] if is_wide else [source, quantizer.path]
+    quantizers = [tracer.create_proxy("get_attr", path, (), {}) for path in paths]
     y = _call(tracer, quantizer.path, _call(tracer, layer, x, *quantizers))
     return y.permute(0, 2, 3, 1).reshape(batch, height, -1, len(gain))
+
+
+def _quantizer_of_pixels(precision: Precision) -> ActivationQuantizer:
+    assert precision.input_scheme is not None
+    quantizer = ActivationQuantizer(precision.input_scheme)
+    _cover_pixels(quantizer)
+    return quantizer
 
 
 def _depthwise_layer(gain: Tensor, shift: Tensor, precision: Precision) -> QuantLayer:

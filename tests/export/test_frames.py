@@ -66,6 +66,7 @@ class Branching(Skip):
         (CENTRED, {"padding": 1}, {}, False),
         (IMAGENET, {"padding": 1}, {}, False),
         (IMAGENET, {"padding": 1}, {"target": "tensorrt"}, False),
+        (IMAGENET, {}, {"target": "litert", "precision": "w8a16"}, False),
         (UNIT, {}, {"target": "tensorrt"}, False),
         (UNIT, {}, {"overrides": {"0": "float"}}, False),
     ],
