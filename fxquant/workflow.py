@@ -54,7 +54,7 @@ from fxquant.passes import (
 )
 from fxquant.passes.base import as_pass
 from fxquant.passes.describe import Labels, class_count, picture_channels
-from fxquant.passes.insert_qat import Overrides, by_exact_name, check_quantizable
+from fxquant.passes.insert_qat import Overrides, by_exact_name, check_quantizable, default_for_language_models
 from fxquant.passes.repair import MinSnr
 from fxquant.patterns import GROUPS, Match, Rule, find_matches
 from fxquant.patterns.rules import as_rules, module_types
@@ -88,7 +88,7 @@ def fold_batchnorm(model: nn.Module, example_inputs: Any, *, trainable: bool = F
 
 def recipe(
     data: Any,
-    precision: str | Precision = "w8a8",
+    precision: str | Precision | None = None,
     target: str | Target = DEFAULT_TARGET,
     effort: str = "fast",
     overrides: Overrides | None = None,
@@ -113,7 +113,11 @@ def recipe(
         shaping += [Rewrite(rules), Normalize()]
     if passes := as_passes(passes):
         shaping += [Transform(*passes), Normalize()]
-    shaping += [InsertQAT(precision, overrides, output_kinds), FitTarget(target)]
+    if precision is None:
+        inserting = InsertQAT("w8a8", overrides, output_kinds, for_language_models=default_for_language_models(target))
+    else:
+        inserting = InsertQAT(precision, overrides, output_kinds)
+    shaping += [inserting, FitTarget(target)]
     if isinstance(batches, Streams):
         shaping.append(MarkStates(batches))
     shaping.append(PlaceQuantizers(target))
@@ -150,7 +154,7 @@ def quantize(
     model: nn.Module,
     example_inputs: Any,
     data: Any,
-    precision: str | Precision = "w8a8",
+    precision: str | Precision | None = None,
     target: str | Target = DEFAULT_TARGET,
     effort: str = "fast",
     overrides: Overrides | None = None,
@@ -176,13 +180,14 @@ def quantize(
             dynamic and weight-only precisions, and at 8 bits for a model with BatchNorms. A model that
             is given back its own state takes `Streams`.
         precision: a name such as `"w8a8"`, `"w4a8"`, `"w4g32"` or `"fp8_e4m3"`, or a `Precision` of schemes.
+            By default it is `"w8a8"`, but `"w8g32"` for a causal language model on the default target.
         target: the runtime that the student simulates.
         effort: `"fast"` is closed form; `"thorough"` adds a search and gradient distillation.
         overrides: name globs or module types, each with a precision or `"float"`.
         rules: your own rules, applied before the built-in ones.
         ranges: what chooses activation ranges: `"mse"`, `"minmax"`, `"percentile"`, `"ifmr"`, or your own estimator.
-        solver: what rounds weights: `"nearest"`, `"arq"`, `"gptq"`, `"ridge"`, `"annealing"`, or your own. By
-            default it follows `effort`.
+        solver: what rounds weights: `"nearest"`, `"arq"`, `"gptq"`, `"robust"`, `"ridge"`, `"annealing"`, or your
+            own. By default it follows `effort`.
         min_snr_db: a signal-to-noise ratio that each output must reach on held-out samples, for which layers are
             widened. By default only a few are, where an 8-bit student is under 20 dB. None switches the check off.
         evaluate: `evaluate(model)`, a number such as the accuracy, which is higher for a better model. It is called
@@ -208,7 +213,7 @@ def quantize(
         )
     check_bound(evaluate, max_drop)
     if data is None and effort == "fast" and min_snr_db in ("auto", None):
-        data = synthetic_data(model, example_inputs, precision)
+        data = synthetic_data(model, example_inputs, "w8a8" if precision is None else precision)
     opened = nullcontext() if data is None else Batches.opened(data)
     with one_job(), opened as batches, isolated(seed=0):
         evaluate = scored_on(model, evaluate, Ranks() if batches is None else batches.ranks)

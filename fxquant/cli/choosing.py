@@ -34,7 +34,7 @@ def choose(options: argparse.Namespace) -> None:
             options.output,
             targets=targets,
             threads=options.threads,
-            precision=options.precision,
+            precision=options.precision or "w8a8",
             effort=options.effort,
             overrides=dict(options.override),
             min_snr_db=options.min_snr_db,

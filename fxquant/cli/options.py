@@ -187,7 +187,7 @@ def _add_data_options(parser: argparse.ArgumentParser, *, required: bool) -> Non
 
 def _add_precision_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--precision", default="w8a8", help="such as w8a8 (default), w4a8, w8a8-dynamic or w4g32")
+    add("--precision", help="such as w4a8, w8a8-dynamic or w4g32 (default: w8a8, and w8g32 for a causal model)")
     add("--override", type=_override, action="append", default=[], metavar="NAME=PRECISION", help="repeatable")
 
 

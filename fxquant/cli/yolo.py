@@ -47,7 +47,7 @@ def from_checkpoint(name: str) -> nn.Module:
     if importlib.util.find_spec(SOURCE) is None:
         raise ModelError(f"{SOURCE} is not installed")
     content = torch.load(path, "cpu", weights_only=False)
-    model = (content.get("ema") or content.get("model")) if isinstance(content, dict) else content
+    model: Any = (content.get("ema") or content.get("model")) if isinstance(content, dict) else content
     if task_of(model) is None:
         raise ModelError("it holds no YOLO for detection, segmentation, pose, oriented boxes or classification")
     model.args = content.get("train_args") if isinstance(content, dict) else getattr(model, "args", None)
@@ -71,7 +71,7 @@ def preprocessing_for(model: Any, options: argparse.Namespace, size_of_file: tup
 
 
 def _size_in_training(model: Any, classifies: bool) -> tuple[int, int]:
-    arguments = getattr(model, "args", None)
+    arguments: Any = getattr(model, "args", None)
     size = arguments.get("imgsz") if hasattr(arguments, "get") else None
     sides = size or (_USUAL_SIDE_TO_CLASSIFY if classifies else _USUAL_SIDE)
     sides = [sides] if isinstance(sides, int) else sides

@@ -6,6 +6,7 @@ shift. Otherwise one step ahead of the student's own input quantizer computes `p
 
 import copy
 from collections import Counter
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -72,7 +73,7 @@ def _only_quantizer_of(picture: Op) -> Op | None:
     return readers[0] if module.enabled and module.scheme.is_one_grid else None
 
 
-def _call(tracer: fx.proxy.GraphAppendingTracer, target: str, *args: fx.Proxy) -> fx.Proxy:
+def _call(tracer: fx.proxy.TracerBase, target: str, *args: fx.Proxy) -> fx.Proxy:
     return tracer.create_proxy("call_module", target, args, {})
 
 
@@ -130,12 +131,15 @@ def _can_cover_pixels(quantizer: ActivationQuantizer) -> bool:
 # One step ahead of the student
 
 
-def _in_float(student: Captured, frames: fx.Proxy, gain: Tensor, shift: Tensor, width: int | fx.Proxy) -> fx.Proxy:
-    """It works on whole rows, since runtimes are slow to broadcast along a last axis of three."""
+def _in_float(student: Captured, frames: fx.Proxy, gain: Tensor, shift: Tensor, width: Any) -> fx.Proxy:
+    """It works on whole rows, since runtimes are slow to broadcast along a last axis of three.
 
-    def row_of(values: Tensor, name: str) -> fx.Proxy:
+    `width` is a number, or the node that reads it from the frames.
+    """
+
+    def row_of(values: Tensor, name: str) -> Any:
         is_fixed = isinstance(width, int)
-        student.register_buffer(name, values.repeat(width) if isinstance(width, int) else values.clone())
+        student.register_buffer(name, values.repeat(width) if is_fixed else values.clone())
         stored = frames.tracer.create_proxy("get_attr", name, (), {})
         return stored if is_fixed else stored.repeat(width)
 

@@ -28,7 +28,8 @@ def task_of(model: Any) -> str | None:
 def facts_of(model: Any) -> dict[str, Any]:
     """What the predictor must know, under the names by which it looks for them in a file."""
     head = model.model[-1]
-    facts = {"task": task_of(model), "stride": int(max(model.stride)), "end2end": bool(getattr(head, "end2end", False))}
+    facts: dict[str, Any] = {"task": task_of(model), "stride": int(max(model.stride))}
+    facts["end2end"] = bool(getattr(head, "end2end", False))
     if facts["task"] == "pose":
         facts["kpt_shape"] = [int(size) for size in head.kpt_shape]
     return facts
