@@ -125,17 +125,18 @@ def export_pretrained(
         last_logits: for a causal model, compute only the logits of each row's last token.
         verify: run each file against the student before the folder is moved into place.
     """
-    from fxquant.integrations.transformers.folder import MODEL, write_folder
-    from fxquant.integrations.transformers.kv_cache import is_causal_student
-    from fxquant.runtimes.onnxruntime.genai import write_genai_config
+    from fxquant.integrations.transformers.folder import finish_folder, write_folder
+    from fxquant.integrations.transformers.kv_cache import KvCacheJob
+    from fxquant.runtimes.onnxruntime.genai import add_genai_files
 
     student = require_captured(student)
     reader = catalog.onnx_reader_for(_target_of(student))
     reader.require_package()
     with staged_folder(folder) as draft, isolated(seed=0):
-        write_folder(student, Call.of(example_inputs), draft, tokenizer, reader, last_logits, verify)
-        if is_causal_student(student):
-            write_genai_config(draft, MODEL, student.config, getattr(student, "generation_config", None))
+        job = write_folder(student, Call.of(example_inputs), draft, tokenizer, reader, last_logits, verify)
+        if isinstance(job, KvCacheJob):
+            add_genai_files(draft, job, reader, student)
+        finish_folder(draft)
     return Path(folder)
 
 

@@ -2,11 +2,12 @@
 
 import json
 
+import onnx
 import onnxruntime
 import pretrained_models as models
 import pytest
 import torch
-from helpers import Net
+from helpers import Net, needs_blocks
 from text_models import bert
 from torch import nn
 
@@ -72,6 +73,7 @@ def test_what_the_tools_could_not_use_is_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@needs_blocks
 def test_last_logits_are_those_of_each_rows_last_token(tmp_path):
     model = models.causal()
     example = models.example_for(model)
@@ -79,9 +81,13 @@ def test_last_logits_are_those_of_each_rows_last_token(tmp_path):
     ids, mask = example["input_ids"][:2, :5], torch.tensor([[0, 0, 1, 1, 1], [1, 1, 1, 0, 0]])
     inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
     past = {f"past_key_values.0.{part}": torch.zeros(2, 2, 0, 8) for part in ("key", "value")}
-    logits = session(folder / "onnx/model.onnx")(inputs | past)["logits"]
-    assert logits.shape == (2, 1, 300) and decibels(model(**inputs).logits[[0, 1], [4, 2]], logits[:, 0]) > 25
     decoder = json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]
+    # genai passes a buffer that is longer than the tokens in it.
+    buffers = {name: torch.randn(2, 2, 9, 8) for name in past}
+    for file, cache in [("onnx/model.onnx", past), (decoder["filename"], buffers)]:
+        logits = session(folder / file)(inputs | cache)["logits"]
+        assert logits.shape == (2, 1, 300) and decibels(model(**inputs).logits[[0, 1], [4, 2]], logits[:, 0]) > 25
+        assert [node.op_type for node in onnx.load(folder / file).graph.node].count("RotaryEmbedding") == 2
     assert (decoder["num_key_value_heads"], decoder["head_size"], decoder["num_hidden_layers"]) == (2, 8, 1)
 
 

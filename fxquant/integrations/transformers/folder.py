@@ -37,8 +37,11 @@ _NO_SUFFIX = "fp32"
 
 def write_folder(
     student: Captured, example: Call, folder: Path, tokenizer: Any, reader: OnnxReader, last_logits: bool, verify: bool
-) -> None:
-    """Fill the empty `folder`. All that can be refused cheaply is refused before the first ONNX file is written."""
+) -> ExportJob:
+    """Fill the empty `folder`, for `finish_folder`. Returns the job of the first ONNX file.
+
+    All that can be refused cheaply is refused before that file is written.
+    """
     config = _config_of(student)
     generates = is_causal_student(student) or is_encoder_decoder(student)
     if last_logits and not is_causal_student(student):
@@ -55,11 +58,14 @@ def write_folder(
     side_files.save_configs(folder, config, getattr(student, "generation_config", None) if generates else None)
 
     (folder / MODEL).parent.mkdir()
+    job: ExportJob
     if is_causal_student(student):
-        reader.produce(KvCacheJob(student, example, last_logits), folder / MODEL, verify)
+        job = KvCacheJob(student, example, last_logits)
+        reader.produce(job, folder / MODEL, verify)
     elif is_encoder_decoder(student):
         jobs = EncoderDecoder(student, example, preprocessors.sizes_vary())
-        reader.produce(jobs.encoder(), folder / ENCODER, verify)
+        job = jobs.encoder()
+        reader.produce(job, folder / ENCODER, verify)
         _write_decoder(jobs, config, folder / DECODER, reader, verify)
     else:
         _require_all_inputs(names, config, preprocessors.tokenizer)
@@ -67,9 +73,15 @@ def write_folder(
         if _HIDDEN_STATE in job.output_names:
             side_files.copy_sentence_modules(folder, origin)
         reader.produce(job, folder / MODEL, verify)
+    for file in folder.glob("onnx/*.onnx"):
+        _rename_external_data(file)
+    return job
 
+
+def finish_folder(folder: Path) -> None:
+    """Tell transformers.js how the files are named, and remove what is the user's own."""
     settings: dict[str, Any] = {"dtype": _NO_SUFFIX}
-    if external := [file.name for file in sorted(folder.glob("onnx/*.onnx")) if rename_external_data(file)]:
+    if external := [file.name for file in sorted(folder.glob("onnx/*.onnx")) if external_data_of(file).exists()]:
         settings["use_external_data_format"] = dict.fromkeys(external, 1)
     side_files.update_json(folder / "config.json", {"transformers.js_config": settings})
     side_files.remove_origins(folder)
@@ -137,12 +149,16 @@ def _write_decoder(jobs: EncoderDecoder, config: Any, path: Path, reader: OnnxRe
         reader.require_right(Draft(jobs.merged(step_job), path, rounds_float_inputs=rounds))
 
 
-def rename_external_data(file: Path) -> bool:
-    """The tools look for the weights of `model.onnx` in `model.onnx_data`. Returns whether the file has such data."""
+def external_data_of(file: Path) -> Path:
+    """The tools look for the weights of `model.onnx` in `model.onnx_data`."""
+    return file.with_name(f"{file.name}_data")
+
+
+def _rename_external_data(file: Path) -> None:
     data = file.with_name(f"{file.name}.data")
     if not data.exists():
-        return False
-    renamed = data.rename(file.with_name(f"{file.name}_data"))
+        return
+    renamed = data.rename(external_data_of(file))
     model = ir.load(file)
     for graph in model.graphs():
         for value in graph.initializers.values():
@@ -152,4 +168,3 @@ def rename_external_data(file: Path) -> bool:
                 value.const_value = ir.ExternalTensor(*place, old.dtype, shape=old.shape, name=str(value.name))
     ir.save(model, file)
     onnx.checker.check_model(file)
-    return True

@@ -1,5 +1,6 @@
 """One file for a causal language model's prompt and for each later token, with Optimum's names."""
 
+import copy
 from typing import Any
 
 import torch
@@ -82,6 +83,7 @@ class KvCacheJob(PythonJob):
                 "export_pretrained writes an encoder-decoder with its cache. Export any other model without a cache, "
                 'and with "use_cache": False in the example'
             )
+        self._tried = _TRIED
         self.python = set_mode(_Step(fallback.model(), last_logits), False)
         with running_on_a_cache():
             traced = self._call(2, 3, 4)
@@ -109,4 +111,10 @@ class KvCacheJob(PythonJob):
         return Call((ids[:, -new:], mask[:, length - cached - new :], positions[:, -new:], past)).copy()
 
     def trials(self) -> list[Trial]:
-        return trials_of(self._call, _TRIED)
+        return trials_of(self._call, self._tried)
+
+    def continuing_one_row(self) -> "KvCacheJob":
+        """The job of verifying a file that can add several tokens to a cache only in a batch of one."""
+        job = copy.copy(self)
+        job._tried = [(1 if cached and new > 1 else batch, cached, new) for batch, cached, new in _TRIED]
+        return job
