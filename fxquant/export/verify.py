@@ -6,12 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.algorithms.metrics import without_offset
+from fxquant.formats import IntFormat, Scheme
+from fxquant.formats.floats import FLOAT32
 from fxquant.graph.calls import Call
 from fxquant.graph.comparing import difference
 from fxquant.graph.module import Captured
 from fxquant.graph.state import isolated, preserved
 from fxquant.graph.trees import tensors_in
-from fxquant.nn import ActivationQuantizer, quantizers_off
+from fxquant.nn import ActivationQuantizer, QuantLayer, quantizers_off
 
 # An output this near to the student's, relative to its norm, passes with no further run of the student.
 _NEGLIGIBLE_ERROR = 1e-4
@@ -34,6 +36,9 @@ _TIMES_QUANTIZATION_NOISE_OF_FEW = 8
 
 # Kernels that round a float input may add this share of the output's energy, which is -30 dB.
 _ADDED_NOISE = 1e-3
+# They may add up to -20 dB, if the student shows as much when its own inputs are rounded in that way.
+_EXPLAINED_NOISE = 1e-2
+_INT8 = IntFormat(8, signed=True, narrow=True)
 
 
 def mismatch(
@@ -52,6 +57,7 @@ def mismatch(
     """
     # Each of these runs the student once more, so it runs only if an output fails the checks before it.
     with_flips = functools.cache(lambda: _outputs_with_flips(student, call, _CLOSE_NUDGE if closely else _ROUGH_NUDGE))
+    with_rounded_inputs = functools.cache(lambda: _outputs_with_rounded_inputs(student, call))
     in_float = functools.cache(lambda: _float_outputs(student, call))
 
     for index, (want, got) in enumerate(zip(expected, actual, strict=True)):
@@ -62,8 +68,12 @@ def mismatch(
         error = _squared_error(want, got)
         if error <= _negligible_error(want, got):
             continue
-        if rounds_float_inputs and _adds_slight_noise(want, got, in_float()[index]):
+        if rounds_float_inputs and _adds_slight_noise(want, got, in_float()[index], _ADDED_NOISE):
             continue
+        if rounds_float_inputs and _adds_slight_noise(want, got, in_float()[index], _EXPLAINED_NOISE):
+            explained = _TIMES_FLIP_NOISE * _squared_error(want, with_rounded_inputs()[index])
+            if error <= explained:
+                continue
         if error <= _TIMES_FLIP_NOISE * _squared_error(want, with_flips()[index]):
             continue
         if not closely and error <= _rough_limit(want, in_float()[index]):
@@ -102,11 +112,11 @@ def _rough_limit(want: Tensor, in_float: Tensor) -> float:
     return times * _squared_error(want, in_float)
 
 
-def _adds_slight_noise(want: Tensor, got: Tensor, in_float: Tensor) -> bool:
+def _adds_slight_noise(want: Tensor, got: Tensor, in_float: Tensor, share: float) -> bool:
     """The noise must be slight without each row's offset too, since that offset dominates a language model's logits."""
 
     def is_slight(want: Tensor, got: Tensor, in_float: Tensor) -> bool:
-        return _squared_error(want, got) <= max(_ADDED_NOISE * _energy(want), _squared_error(want, in_float))
+        return _squared_error(want, got) <= max(share * _energy(want), _squared_error(want, in_float))
 
     if not is_slight(want, got, in_float):
         return False
@@ -130,6 +140,20 @@ def _outputs_with_flips(student: nn.Module, call: Call, share: float) -> list[Te
     with isolated(seed=1), preserved(student.modules()), torch.no_grad():
         for quantizer in quantizers:
             quantizer.register_forward_pre_hook(nudge)
+        return tensors_in(call.on(student))
+
+
+def _outputs_with_rounded_inputs(student: nn.Module, call: Call) -> list[Tensor]:
+    """The student's outputs when each Linear with grouped weights rounds its input to int8, by the same groups."""
+
+    def rounded(layer: QuantLayer, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        scheme = Scheme(_INT8, layer.precision.weight_scheme.per, scale_format=FLOAT32)
+        return scheme.round(inputs[0]), *inputs[1:]
+
+    with isolated(seed=1), preserved(student.modules()), torch.no_grad():
+        for layer in student.modules():
+            if isinstance(layer, QuantLayer) and layer.precision.is_weight_only_in_groups and not layer.geometry.kernel:
+                layer.register_forward_pre_hook(rounded)
         return tensors_in(call.on(student))
 
 
