@@ -6,7 +6,7 @@ LOW := w4a8 w4a8-thorough w4a8-mixed w4a4 w4a4-thorough w4a4-mixed w2a4-thorough
 # On small CNNs, page faults otherwise take half of torch's time.
 export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
 
-.PHONY: demo test test-slow test-oldest test-arm test-consumers test-beside-gpu lint docs zoo bench bench-8bit bench-speed bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-brevitas
+.PHONY: demo test test-slow test-oldest test-arm test-consumers test-beside-gpu lint docs zoo bench bench-8bit bench-speed bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-folders bench-brevitas
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py $(if $(IMAGES),--images "$$IMAGES")
@@ -61,7 +61,7 @@ docs: .venv/.dev
 zoo: .venv/.dev
 	$(BIN)/python -m benchmarks.zoo $(if $(ZOO),--zoo "$(ZOO)") $(ARGS)
 
-bench: bench-8bit bench-speed bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-brevitas
+bench: bench-8bit bench-speed bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-folders bench-brevitas
 
 bench-8bit: .venv/.bench
 	$(BIN)/python -m benchmarks.accuracy --images "$$IMAGES" $(ARGS)
@@ -91,6 +91,10 @@ bench-devices: .venv/.bench
 bench-models: .venv/.bench
 	$(BIN)/python -m benchmarks.detection --images "$$IMAGES"
 	for name in text speech language memory; do $(BIN)/python -m benchmarks.$$name || exit; done
+
+bench-folders: .venv/.bench build/consumers/.ready
+	PYTHONPATH=build/consumers/optimum $(BIN)/python -m benchmarks.folders
+	PYTHONPATH=build/consumers/genai $(BIN)/python -m benchmarks.genai
 
 bench-brevitas: .venv/.brevitas
 	$(BIN)/python -m benchmarks.against_brevitas --images "$$IMAGES" --precision w8a8 --tools fast gptq \

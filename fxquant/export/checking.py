@@ -1,5 +1,6 @@
 """Runs a written file beside its student, on several inputs and sizes, and says where the two differ."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +31,7 @@ class Outcome:
     Attributes:
         expected: the student's outputs, as a flat list.
         actual: the file's outputs, likewise.
+        meaningful: gives a list of outputs with zeros for the values that no caller can use, such as those of padding.
     """
 
     student: nn.Module
@@ -38,6 +40,7 @@ class Outcome:
     actual: list[Tensor]
     is_rough: bool = False
     rounds_float_inputs: bool = False
+    meaningful: Callable[[list[Tensor]], list[Tensor]] = list
 
     def beyond_ties(self) -> str | None:
         """The problem, if the outputs differ by more than values near a tie that round the other way explain."""
@@ -48,7 +51,8 @@ class Outcome:
         return self._mismatch(closely=False)
 
     def _mismatch(self, closely: bool) -> str | None:
-        return mismatch(self.student, self.call, self.expected, self.actual, closely, self.rounds_float_inputs)
+        outputs = (self.expected, self.actual)
+        return mismatch(self.student, self.call, *outputs, closely, self.rounds_float_inputs, self.meaningful)
 
 
 Comparison = Callable[[Outcome], str | None]
@@ -154,7 +158,8 @@ class Draft:
             return Finding(f"it gives {len(actual)} tensors or arrays instead of {len(expected)}")
         # A runtime resizes a detector's pictures less exactly than a close comparison would need.
         is_rough = trial.is_rough or bool(self.job.intermediates.names)
-        verdict = compare(Outcome(student, call, expected, actual, is_rough, self.rounds_float_inputs))
+        meaningful = functools.partial(self.job.meaningful, call)
+        verdict = compare(Outcome(student, call, expected, actual, is_rough, self.rounds_float_inputs, meaningful))
         return Finding(checked_verdict(verdict, "a comparison"))
 
     def _unless_it_raises(self, run: Run, sizes: Sizes) -> str | None:

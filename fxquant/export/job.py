@@ -123,6 +123,10 @@ class ExportJob:
         """The module whose results the file must give."""
         return self.model
 
+    def meaningful(self, call: Call, outputs: list[Tensor]) -> list[Tensor]:
+        """The outputs as they are compared. A subclass may zero the values that no caller can use."""
+        return outputs
+
     def refusal(self, problem: str) -> ExportError:
         """The error to raise for a student that the file cannot hold. It lists the opaque modules too."""
         return refusal(self.model, problem)

@@ -1,6 +1,7 @@
 """Compares a file's outputs with the student's, and looks for state that a file could not keep."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -48,6 +49,7 @@ def mismatch(
     actual: list[Tensor],
     closely: bool,
     rounds_float_inputs: bool = False,
+    meaningful: Callable[[list[Tensor]], list[Tensor]] = list,
 ) -> str | None:
     """Why the file's outputs are not the student's, or None.
 
@@ -56,11 +58,12 @@ def mismatch(
     A file that `rounds_float_inputs` may also add a slight noise, or as much as the student has.
     """
     # Each of these runs the student once more, so it runs only if an output fails the checks before it.
-    with_flips = functools.cache(lambda: _outputs_with_flips(student, call, _CLOSE_NUDGE if closely else _ROUGH_NUDGE))
-    with_rounded_inputs = functools.cache(lambda: _outputs_with_rounded_inputs(student, call))
-    in_float = functools.cache(lambda: _float_outputs(student, call))
+    nudge = _CLOSE_NUDGE if closely else _ROUGH_NUDGE
+    with_flips = functools.cache(lambda: meaningful(_outputs_with_flips(student, call, nudge)))
+    with_rounded_inputs = functools.cache(lambda: meaningful(_outputs_with_rounded_inputs(student, call)))
+    in_float = functools.cache(lambda: meaningful(_float_outputs(student, call)))
 
-    for index, (want, got) in enumerate(zip(expected, actual, strict=True)):
+    for index, (want, got) in enumerate(zip(meaningful(expected), meaningful(actual), strict=True)):
         # A model's `squeeze()` drops a batch of one, but a file's ranks are fixed.
         if want.squeeze().shape != got.squeeze().shape:
             return f"output {index} has shape {list(got.shape)} instead of {list(want.shape)}"

@@ -113,6 +113,17 @@ class KvCacheJob(PythonJob):
     def trials(self) -> list[Trial]:
         return trials_of(self._call, self._tried)
 
+    def meaningful(self, call: Call, outputs: list[Tensor]) -> list[Tensor]:
+        """No token reads the logits or the cache of padding, and the least rounding may change those entirely."""
+        if self.reference is not self.python:
+            return outputs
+        input_ids, mask, *_ = call.args
+        logits, *present = outputs
+        if logits.shape[:-1] == input_ids.shape:
+            logits = logits * mask[:, -input_ids.shape[1] :, None]
+        # A product leaves a NaN where it is, and that would reach the tokens. A wrong shape is left to be reported.
+        return [logits, *(x * mask[:, None, :, None] if x.shape[::2] == mask.shape else x for x in present)]
+
     def continuing_one_row(self) -> "KvCacheJob":
         """The job of verifying a file that can add several tokens to a cache only in a batch of one."""
         job = copy.copy(self)
