@@ -86,7 +86,7 @@ def _json_record(path: Path, place: str, item: Any) -> Record:
         return Record(place, {"messages": item} if is_chat else _numbered(item))
     if not isinstance(item, dict):
         raise DataError(f"`{path}`, {place}: {json.dumps(item)} is neither a record nor a text")
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, value in item.items():
         if isinstance(value, dict):  # Data for translation is like {"translation": {"en": ..., "de": ...}}.
             fields |= {plain_name(f"{name}.{inner}"): part for inner, part in value.items()}

@@ -10,6 +10,7 @@ from torch import nn
 
 import fxquant as fq
 from fxquant.graph.module import opaque_modules
+from fxquant.integrations.transformers.fallback import python_of
 from fxquant.nn import QuantLayer
 
 pytestmark = pytest.mark.slow
@@ -64,14 +65,13 @@ def mixtral():
 
 def test_experts_that_the_data_never_reaches_are_calibrated_too(mixtral):
     model, data, student = mixtral
-    experts, reached = model.model.layers[0].mlp.experts, set()
-    with experts.register_forward_pre_hook(lambda _, x: reached.update(x[1].flatten().tolist())):
+    experts, calls = model.model.layers[0].mlp.experts, []
+    with experts.register_forward_pre_hook(lambda _, arguments: calls.append(arguments)):
         model(**data[0])
-        assert reached == {0, 1}
-        rare = torch.randint(290, 300, (2, 8))
-        expected = model(rare).logits
-        assert reached == {0, 1, 2, 3}
-    assert decibels(expected, student(rare).logits) > 20
+    x, chosen, weights = calls[0]
+    assert chosen.max() == 1
+    quantized = python_of(student).model().model.layers[0].mlp.experts
+    assert decibels(experts(x, chosen + 2, weights), quantized(x, chosen + 2, weights)) > 33
     report = fq.report(model, student, data)
     assert report.quantized_share > 0.99 and "chooses each token's experts" in str(report.left_float)
 
