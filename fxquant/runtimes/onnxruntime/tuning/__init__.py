@@ -12,6 +12,7 @@ from fxquant.runtimes.onnxruntime.tuning.depthwise import join_pixels_of_gains, 
 from fxquant.runtimes.onnxruntime.tuning.gates import tile_pooled_gates
 from fxquant.runtimes.onnxruntime.tuning.heads import share_repeated_heads
 from fxquant.runtimes.onnxruntime.tuning.norms import divide_by_roots, keep_norms_unfused
+from fxquant.runtimes.onnxruntime.tuning.rotary import drop_idle_reshapes, fuse_rotary_embeddings
 from fxquant.runtimes.onnxruntime.tuning.stems import stack_stem_rows
 from fxquant.runtimes.onnxruntime.tuning.storage import store_groups_compactly
 from fxquant.runtimes.onnxruntime.tuning.upsampling import gather_upsampled_pixels
@@ -26,6 +27,8 @@ CPU_TUNINGS = (
     stack_stem_rows,
     keep_norms_unfused,
     divide_by_roots,
+    fuse_rotary_embeddings,
+    drop_idle_reshapes,
     share_repeated_heads,
     gather_codes,
     route_tokens,
