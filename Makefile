@@ -95,6 +95,7 @@ bench-models: .venv/.bench
 bench-folders: .venv/.bench build/consumers/.ready
 	PYTHONPATH=build/consumers/optimum $(BIN)/python -m benchmarks.folders
 	PYTHONPATH=build/consumers/genai $(BIN)/python -m benchmarks.genai
+	$(BIN)/python -m benchmarks.browser
 
 bench-brevitas: .venv/.brevitas
 	$(BIN)/python -m benchmarks.against_brevitas --images "$$IMAGES" --precision w8a8 --tools fast gptq \

@@ -33,6 +33,7 @@ nav:
       - frames.md
       - detectors.md
       - text.md
+      - folders.md
       - text-files.md
       - transformers.md
       - saving.md
