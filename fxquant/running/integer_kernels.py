@@ -24,7 +24,7 @@ from fxquant.running.overwriting import OverwritingEvaluator
 _LEAST_PRODUCTS_PER_VALUE = 256  # With fewer, turning an input into codes takes longer than the kernel saves.
 _LEAST_PRODUCTS = 20_000_000  # With fewer in a call, packing the weights takes longer than the kernel saves.
 _HIGHEST_INPUT = 255
-_HIGHEST_WEIGHT = 127
+_LOWEST_WEIGHT, _HIGHEST_WEIGHT = -128, 127
 _FLOAT_RESULT: Any = (1.0, 0, torch.float32, "none", [], "")
 """The output's scale, zero point and type, and no fused activation."""
 
@@ -120,7 +120,7 @@ class StudentEvaluator(_KernelEvaluator):
         if self._in_float or not _has_integers(op.module, source) or not torch.equal(source(x[:1]), x[:1]):
             return None
         codes, scales, bias, bias_scales = op.module.integers(*quantizers)
-        if codes.abs().max() > _HIGHEST_WEIGHT:
+        if codes.min() < _LOWEST_WEIGHT or codes.max() > _HIGHEST_WEIGHT:
             return None
         kernel = IntegerKernel(op.module.geometry, codes, scales, bias * bias_scales)
         scale, zero_point = source.scale_and_zero_point()

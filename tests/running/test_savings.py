@@ -160,6 +160,18 @@ def test_integer_kernels_compute_what_the_student_does(kernel_calls):
     assert kernel_calls
 
 
+def test_the_lowest_code_of_int8_keeps_a_layer_on_its_integer_kernel(kernel_calls):
+    model, x = nn.Sequential(nn.Linear(8, 4)).eval(), torch.randn(16, 8)
+    student = calibrated(model, x, [x])
+    layer = student.get_submodule("0")
+    with torch.no_grad():
+        layer.weight_quantizer.corrections[0, :2] = torch.tensor([-1000.0, 100.0])
+        assert layer.integers(None).codes.min() == -128
+        actual = analysis.run(student, Call.of(x), evaluate=integer_kernels.StudentEvaluator(()))
+        torch.testing.assert_close(actual, student(x))
+    assert kernel_calls
+
+
 @pytest.mark.parametrize("is_even", [True, False])
 def test_rough_extremes_are_near_the_true_ones_or_are_not_used(is_even, small_batches, kernel_calls):
     model, x = nn.Sequential(unit(3, 8), unit(8, 8), conv(8, 4)).eval(), images(48)
