@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -12,13 +13,16 @@ from fxquant.equalization import clipping
 from fxquant.equalization.channels import Channels, ChannelsByNode
 from fxquant.equalization.peaks import PeakPass
 from fxquant.equalization.sites import Site
+from fxquant.graph.analysis import Values
 from fxquant.graph.calls import Call
 from fxquant.graph.module import Captured
+from fxquant.graph.ops import ops
 from fxquant.running.batches import share_of
 from fxquant.running.cache import Cache, SpillList
-from fxquant.running.evaluation import EVERY_NODE, Evaluator
+from fxquant.running.evaluation import EVERY_NODE, Evaluate, Evaluator
 from fxquant.running.gradients import MEMORY_FOR_BACKWARD, DifferentiableRun
 from fxquant.running.outputs import Outputs
+from fxquant.running.overwriting import is_idle_gain
 from fxquant.running.portions import Portion, Sizes
 from fxquant.running.progress import progress
 from fxquant.running.reading import FEWEST_BATCHES, GraphBatches
@@ -43,7 +47,7 @@ def measure_sites(
     peak_pass = PeakPass(graph, tensors, peaked, for_ranges)
     peak_pass.run(calls, batches, data.calls_per_batch)
 
-    evaluator = Evaluator(in_float=EVERY_NODE)
+    evaluator = _float_evaluator(graph)
     outputs = Outputs(graph, trusts_python=True)
     for call in _calls_for_gradients(calls, sizes, data, is_whole_model):
         with closing(Cache(MEMORY_FOR_BACKWARD)) as cache:
@@ -51,6 +55,20 @@ def measure_sites(
     for channels in tensors.values():
         channels.settle(data.ranks.add_up, data.ranks.gather)
     return tensors, peak_pass
+
+
+def _float_evaluator(graph: Captured) -> Evaluate:
+    """A gain that is still one gives a view of its input, which has a gradient of its own and takes no memory."""
+    evaluator = Evaluator(in_float=EVERY_NODE)
+    idle_inputs = {op.node: op.operands[0].name for op in ops(graph) if is_idle_gain(op)}
+
+    def evaluate(graph: Captured, node: fx.Node, values: Values) -> Any:
+        if node not in idle_inputs:
+            return evaluator(graph, node, values)
+        x = values[idle_inputs[node]]
+        return x.view_as(x)
+
+    return evaluate
 
 
 def _empty_statistics(sites: list[Site], peaked: set[fx.Node]) -> ChannelsByNode:
