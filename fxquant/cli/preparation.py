@@ -18,8 +18,8 @@ Prepare = Callable[[Image.Image], Tensor]
 _PROBE_SIZE = (300, 300)
 _PROBE_COLORS = ((200, 90, 30), (17, 128, 241))  # No two channels are alike, so their order shows.
 _DIGITS = 6  # Float32 holds no more, so this gives back the numbers that the model's author wrote.
-_ONLY_ON_VALUES = ("ToTensor", "MaybeToTensor", "PILToTensor", "ToImage", "ConvertImageDtype", "ToDtype")
-_ONLY_ON_VALUES += ("Normalize", "Grayscale")
+_TO_FLOATS = ("ToTensor", "MaybeToTensor", "PILToTensor", "ToImage", "ConvertImageDtype", "ToDtype")
+_ONLY_ON_VALUES = (*_TO_FLOATS, "Normalize", "Grayscale")
 _PROCESSOR_SETTINGS = ("size", "crop_size", "crop_pct", "resample")
 
 

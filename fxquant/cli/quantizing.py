@@ -44,6 +44,8 @@ def quantize(options: argparse.Namespace) -> None:
     target = target_for(options.output, options.target)
     if options.weights not in (None, "random"):
         keep(Path(options.weights).expanduser())
+    if options.preprocess and any(map(is_folder, options.output)):
+        raise fq.ConfigError("--preprocess is not for a folder, whose tools prepare the pictures themselves")
     _require_writable(options)
     subject = subject_of(options, spare=_SPARE)
     require_suitable_files(subject, options.output)

@@ -67,6 +67,11 @@ def test_a_report_can_be_passed_on_and_compare_follows_what_the_file_records(tmp
     assert "[1, 6, 8, 3]" in printed and "the fastest good file" in printed
 
 
+def test_a_folder_cannot_take_frames(tmp_path, capsys):
+    assert main(["quantize", "hf:any", "--preprocess", "-o", f"{tmp_path}/folder/"]) == 1
+    assert "--preprocess is not for a folder" in capsys.readouterr().err
+
+
 def test_names_cannot_steer_a_terminal_or_a_browser():
     name = "<i>\x1b[2J\n"
     model = nn.Sequential()
