@@ -124,6 +124,8 @@ def require_suitable_files(subject: Subject, paths: Sequence[Path]) -> None:
             raise ConfigError(f"`{path}`: for a {subject.noun} model the command takes only {suffixes} files")
         if subject.onnx_options.get("kv_cache") and path.suffix.lower() == ".pte":
             raise ConfigError(f"`{path}`: a causal language model needs a KV cache, which only an .onnx file gets")
+        if subject.takes_sound and path.suffix.lower() == ".pte":
+            raise ConfigError(f"`{path}` would take sounds of one length only; write an .onnx file")
 
 
 def shortened_text(tokens: dict[str, Any]) -> dict[str, Any]:
