@@ -115,7 +115,7 @@ def guard_growing_constants(found: list[Op]) -> None:
         elif each.kind == "quantize" and readers(each.node):
             for size in behind.get(each.node.all_input_nodes[0], ()):
                 if size not in guarded:
-                    _guard_number(each.at(size), each.at(each.node.all_input_nodes[0]))
+                    _guard_size(each.at(size), each.at(each.node.all_input_nodes[0]))
                     guarded.add(size)
 
 
@@ -129,6 +129,8 @@ def _sizes_behind(found: Op, behind: dict[fx.Node, list[fx.Node]]) -> list[fx.No
     sizes = [size for source in sources for size in behind.get(source, ())]
     if found.kind in _MAKES_VALUES_OF_NUMBERS:
         sizes += [source for source in sources if _is_size(found.at(source))]
+    elif found.kind == "cumsum":
+        sizes.append(found.node)
     elif found.kind in ("full", "linspace"):
         values = found.node.args[1:2] if found.kind == "full" else found.node.args[:2]
         sizes += [each for each in values if isinstance(each, fx.Node) and _is_size(found.at(each))]
@@ -139,12 +141,16 @@ def _is_size(found: Op) -> bool:
     return found.shape is None and not found.is_constant and is_number(value_on_example(found))
 
 
-def _guard_number(size: Op, constant: Op) -> None:
-    graph, value = size.node.graph, value_on_example(size)
+def _guard_size(size: Op, constant: Op) -> None:
+    """`size` is a number, or a running sum, which grows with its own length."""
+    graph, node, value = size.node.graph, size.node, value_on_example(size)
     message = (
         f"the values of `{constant.name}` grow with the size of the input, and the student has ranges only for the "
         "example's size; quantize the model with an example and data of this size"
     )
     with graph.inserting_before(size.node.next):
-        holds = graph.call_function(operator.eq, (size.node, value))
+        if size.shape is not None:
+            axis = arguments_of(size, "input", "dim")[1]
+            node, value = graph.call_method("size", (node, axis)), size.shape[axis]
+        holds = graph.call_function(operator.eq, (node, value))
         graph.call_function(nodes.guard, (holds, message)).meta["only_checks"] = False

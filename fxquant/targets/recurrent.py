@@ -18,6 +18,7 @@ CELLS = (nn.LSTMCell, nn.GRUCell, nn.RNNCell)
 RECURRENT = (nn.LSTM, nn.GRU, nn.RNN, *CELLS)
 ASKED = "asked_precision"
 """Under this key of `meta`, `InsertQAT` leaves a `Request` on each call of a recurrent module."""
+_WHY_ONE_LENGTH = "its steps are unrolled. Give all samples that length, or keep the module 'float' in overrides="
 
 State = tuple[Any, ...] | None
 """`(h, c)` for an LSTM and `(h,)` for the others. None stands for zeros, which need no product."""
@@ -159,7 +160,7 @@ def _unrolled(build: Builder, source: fx.Node) -> tuple[Any, list[tuple[Any, ...
     """The last layer's outputs, and the last state of each layer and direction."""
     module = build.op.module
     time_axis = 1 if module.batch_first and rank_of(source) == 3 else 0
-    length = build.pinned_size(source, time_axis, "its steps are unrolled for this target")
+    length = build.pinned_size(source, time_axis, _WHY_ONE_LENGTH)
     x, first = build.read(source), _first_state(build)
     last_states: list[tuple[Any, ...]] = []
     for index in range(module.num_layers):

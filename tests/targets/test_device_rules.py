@@ -415,6 +415,7 @@ def test_a_tensor_is_fixed_only_while_all_that_is_written_into_it_is():
 POSITIONS = {
     "range": (lambda y: torch.arange(y.size(1))[:, None] * 0.5, True),
     "filled with a size": (lambda y: y.new_full((1,), y.size(1)), True),
+    "running sum": (lambda y: torch.ones(y.size(1), 1).cumsum(0), True),
     "sinusoid": (lambda y: torch.arange(y.size(1))[:, None].sin(), False),
     "mask": (lambda y: (torch.arange(y.size(1))[:, None] > 2).float().expand(y.size(0), -1, -1), False),
 }
