@@ -32,9 +32,10 @@ def decompose_rms_norm(build: Builder) -> Any:
     eps = torch.finfo(norm.node.meta["dtype"]).eps if norm.option("eps") is None else norm.option("eps")
     axes = tuple(range(-len(norm.option("normalized_shape")), 0))
     y = x * build.call(InverseRoot(eps), "root", formulas.square(x).mean(axes, keepdim=True) + eps)
-    if norm.option("weight") is None:
+    gain = norm.option("weight")
+    if gain is None:
         return y
-    return y * (build.option("weight") if norm.module is None else build.stored(norm.option("weight"), "gain"))
+    return y * (build.read(gain) if norm.module is None else build.stored(gain.detach().clone(), "gain"))
 
 
 def _exponent_of(found: Op) -> Any:
