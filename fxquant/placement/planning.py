@@ -214,8 +214,9 @@ class Planner:
 
     def _place_input(self, op: Op) -> None:
         """Quantize an input before any op moves its values, in the scheme of its readers or else of the first layer."""
-        reader = self._only_reader(op)
-        limits = (reader.bounds if reader and reader.kind == "clamp" else None) or UNLIMITED
+        following = [reader for reader in op.readers if reader.kind != "unpack"]
+        is_clamped = len(following) == 1 and following[0].kind == "clamp"
+        limits = (following[0].bounds if is_clamped else None) or UNLIMITED
         wanted = self.wanted.get(op.node)
         if op.node in self.wide:
             wanted = _widest(kernel.inputs for kernel in self.target.kernels["linear"])

@@ -3,6 +3,7 @@
 import pytest
 
 import fxquant as fq
+from fxquant.graph.trees import tensors_in
 from fxquant.runtimes.catalog import built_in
 
 schema = pytest.importorskip("ai_edge_litert.schema_py_generated")
@@ -22,6 +23,18 @@ def contents(path):
 
 def types_in(path):
     return {TYPES[tensor.type] for tensor in contents(path)[0].subgraphs[0].tensors}
+
+
+def versions_in(path):
+    found = {}
+    for code in contents(path)[0].operatorCodes:
+        found.setdefault(OPERATORS[code.builtinCode], set()).add(code.version)
+    return found
+
+
+def assert_near(expected, actual, decibels):
+    for want, got in zip(tensors_in(expected), actual, strict=True):
+        assert want.shape == got.shape and (want - got).norm() <= want.norm() * 10 ** (-decibels / 20)
 
 
 def outputs_of(path, *inputs, runtime="litert"):

@@ -1,5 +1,7 @@
 """The policy of `min_snr_db="auto"`: a student stays quick unless it would be of no use."""
 
+from functools import partial
+
 from fxquant.accuracy.judge import judge
 from fxquant.accuracy.repair import explaining
 from fxquant.accuracy.repair.policy import Policy, Remedies, RepairResult, Stage, Verdict
@@ -9,6 +11,7 @@ from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
 from fxquant.nn.quantizers import quantizers_off, why_uncalibrated
 from fxquant.running.batches import Batches
+from fxquant.targets import target_of
 
 _REPAIRED_DB = 28.0  # A repair that has begun aims this high, since few samples judge it.
 _JUST_GOOD_DB = GOOD_DB + 1  # A repair of many layers aims no higher, since each layer slows the file.
@@ -39,7 +42,9 @@ class AutomaticPolicy(Policy):
         return max(verdict, _verdict(student, data, original), key=lambda each: each.figure)
 
     def repair(self, first: Verdict, remedies: Remedies) -> Verdict:
-        if _is_narrow(first.student) or all_good(first.judgement) or first.figure >= GOOD_DB:
+        if _is_narrow(first.student) or first.figure >= GOOD_DB:
+            return first
+        if all_good(first.judgement) and not _widens_cheaply(first):
             return first
         before = remedies.free_stored_layers(first)
         if before.figure >= GOOD_DB or not can_widen(before.student):
@@ -66,7 +71,9 @@ def _widened(before: Verdict, remedies: Remedies) -> Verdict:
     few = max(FEW_LAYERS, int(_FEW_SHARE * count))
 
     def stage(goal_db: float, most_layers: int) -> Stage:
-        return Stage(goal_db, most_layers, _promises_enough, _SMALL_GAIN_DB)
+        first_gain_db = _PASSING_GAIN_DB if _widens_cheaply(before) else _LARGE_GAIN_DB
+        is_worthwhile = partial(_promises_enough, first_gain_db)
+        return Stage(goal_db, most_layers, is_worthwhile, _SMALL_GAIN_DB, is_enough=_is_widened_and_good)
 
     only_dynamic = stage(_REPAIRED_DB, most_layers=0)
     best = remedies.widen(before, only_dynamic, stage(GOOD_DB if _is_judged_on_tokens(before) else _REPAIRED_DB, few))
@@ -77,8 +84,18 @@ def _widened(before: Verdict, remedies: Remedies) -> Verdict:
     return best
 
 
-def _promises_enough(plan: Plan) -> bool:
-    least_gain_db = _LARGE_GAIN_DB if plan.may_be_first_to_slow else _SMALL_GAIN_DB
+def _widens_cheaply(verdict: Verdict) -> bool:
+    """With 16 bits for all ops, a few wide layers cost little. So even a classifier that just passes is improved."""
+    return target_of(verdict.student).widens_ops
+
+
+def _is_widened_and_good(verdict: Verdict) -> bool:
+    """The first round does what is cheap, and a good student is not worth another."""
+    return _widens_cheaply(verdict) and bool(info_of(verdict.student).repairs) and all_good(verdict.judgement)
+
+
+def _promises_enough(first_gain_db: float, plan: Plan) -> bool:
+    least_gain_db = first_gain_db if plan.may_be_first_to_slow else _SMALL_GAIN_DB
     return plan.noise_left <= 10 ** (-least_gain_db / 10)
 
 
@@ -87,6 +104,8 @@ def _is_worth_keeping(before: Verdict, after: Verdict) -> bool:
         return True
     if _is_judged_on_tokens(before):
         return after.figure >= before.figure
+    if _is_widened_and_good(after):
+        return after.figure >= before.figure + _SMALL_GAIN_DB
     has_become_good = after.figure >= max(GOOD_DB, before.figure + _PASSING_GAIN_DB)
     return has_become_good or after.figure >= before.figure + _LARGE_GAIN_DB
 

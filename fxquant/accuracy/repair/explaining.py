@@ -3,6 +3,7 @@
 from fxquant.accuracy.blame import layers_at, noise_shares
 from fxquant.accuracy.coverage import float_work
 from fxquant.accuracy.measure import measure
+from fxquant.accuracy.repair.between_layers import WIDE_OPS
 from fxquant.accuracy.repair.policy import RepairResult, Verdict
 from fxquant.accuracy.repair.widening import can_widen, model_layers
 from fxquant.accuracy.tables import MOST_LISTED, listed
@@ -48,7 +49,7 @@ def changed_by_passes(against_model: Verdict, samples: str) -> str:
 def advice(student: Captured, is_narrow: bool) -> str:
     if not can_widen(student):
         return (
-            f"The target '{target_of(student).name}' runs nothing wider. One 8-bit range cannot "
+            f"The target '{target_of(student).name}' runs nothing wider. One range cannot "
             "hold a large offset, or parts of unlike scale: leave those steps to the caller of the model. "
             "Or try effort='thorough', or skip this check with min_snr_db=None"
         )
@@ -74,7 +75,9 @@ def repairs_made(outcome: RepairResult, state_before: str) -> str:
     slowed = slowed_layers(student)
     lines = [f"Before these layers were widened, {state_before}:"]
     for name, precision, reason in repairs[:MOST_LISTED]:
-        if name in after:
+        if precision == WIDE_OPS:
+            lines.append(f"`{name}` and the ops around it now have 16 bits: {reason}")
+        elif name in after:
             change = _change(before[name], after[name], runs_in_float=name in slowed)
             lines.append(f"`{name}` now {change} ({precision}): {reason}")
         else:

@@ -16,7 +16,7 @@ from fxquant.accuracy.repair.costs import estimated_ratio, estimated_time
 from fxquant.accuracy.repair.dynamic import helpful_schemes
 from fxquant.accuracy.repair.freeing import still_stored
 from fxquant.accuracy.repair.ladder import Ladder, Rung
-from fxquant.accuracy.repair.policy import Policy, Remedies, RepairResult, Verdict
+from fxquant.accuracy.repair.policy import Policy, Remedies, RepairResult, Stage, Verdict
 from fxquant.accuracy.repair.required_snr import RequiredSnrPolicy
 from fxquant.accuracy.repair.widening import can_widen
 from fxquant.accuracy.scoring import (
@@ -49,6 +49,9 @@ _CLEARLY_FASTER = 0.85  # A smaller lead may be chance, and would make the resul
 _LEAST_TIMED = 1e7  # A file with less work than this takes well under a millisecond, most of it overhead.
 _SUSPECT_GAIN = 0.1  # Rounding does not improve a model by this share of its score.
 _TIGHT_FOR_PERCENT = 0.05  # In a metric from 0 to 100, hardly anyone means a bound as small as this.
+
+_AIM_BETWEEN_LAYERS_DB = 20.0  # Wide ops cost little, so a round widens nearly all that cause any noise.
+_MOST_LEFT_BY_OPS = 0.5  # Such a round is worth solving the student again if it halves the noise.
 
 _log = logging.getLogger("fxquant")
 
@@ -132,7 +135,8 @@ class MetricPolicy(Policy):
         if not evaluator.is_met(unwidened.score):
             in_float = _score_after_passes(start, remedies.original, evaluator)
             if in_float is None or evaluator.is_met(in_float):
-                finalists = self._search(unwidened, remedies, evaluator)
+                base = self._widened_between_layers(unwidened, remedies, evaluator)
+                finalists = [base] if evaluator.is_met(base.score) else self._search(base, remedies, evaluator)
 
         best, measured = finalists[0], None
         if best.verdict is not first and evaluator.is_met(best.score):
@@ -150,6 +154,17 @@ class MetricPolicy(Policy):
 
     def _has_its_snr(self, verdict: Verdict) -> bool:
         return not self._is_snr_required or (bool(verdict.readings) and verdict.figure >= self.passing_db)
+
+    def _widened_between_layers(self, unwidened: _Tried, remedies: Remedies, evaluator: _Evaluator) -> _Tried:
+        """The ladder knows only layers. Where the ops between them cause most of the noise, those are widened first."""
+        start = unwidened.verdict
+        if not target_of(start.student).widens_ops:
+            return unwidened
+        stage = Stage(start.figure + _AIM_BETWEEN_LAYERS_DB, 0, lambda plan: plan.noise_left < _MOST_LEFT_BY_OPS)
+        verdict = remedies.widen(start, stage)
+        if verdict is start:
+            return unwidened
+        return _Tried(verdict, evaluator.score(verdict.student), estimated_time(verdict.student))
 
     def _search(self, unwidened: _Tried, remedies: Remedies, evaluator: _Evaluator) -> list[_Tried]:
         """The quickest few students that meet the bound, the quickest first. If none does, the one nearest to it."""

@@ -46,6 +46,8 @@ class Stage:
     """A round's student is kept only if it beats the best student so far by more than this."""
     overrules: bool = False
     """Whether layers whose precision the user chose may be widened too."""
+    is_enough: Callable[[Verdict], bool] = lambda verdict: False
+    """The stage ends short of its goal at a student of which this holds."""
 
 
 class Remedies(Protocol):

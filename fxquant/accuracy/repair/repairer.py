@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from typing import Protocol
 
 from fxquant.accuracy.blame import noise_shares
+from fxquant.accuracy.repair.between_layers import WIDE_OPS, marked_as_wide
 from fxquant.accuracy.repair.dynamic import helpful_schemes
 from fxquant.accuracy.repair.freeing import FREED_REASON, free_harmful
 from fxquant.accuracy.repair.idle_inputs import require_real_inputs
@@ -17,6 +18,7 @@ from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
 from fxquant.nn import quantizers_off
 from fxquant.running.batches import Batches
+from fxquant.targets import target_of
 
 _FEWEST_VALUES = 8  # An output with fewer held-out values cannot condemn a student.
 _MANY_VALUES = 64  # A figure from fewer values can be off by `_CHANCE_DB`.
@@ -125,14 +127,14 @@ class Repairer:
 
     def _plan(self, verdict: Verdict, stage: Stage, round_number: int) -> Plan | None:
         """None if the stage's goal is reached, if no layer can be widened, or if that is not worthwhile."""
-        if verdict.figure >= stage.goal_db:
+        if verdict.figure >= stage.goal_db or stage.is_enough(verdict):
             return None
         student, data = verdict.student, verdict.data
         roundings = data, *info_of(student).repairs  # Students with the same repairs round in the same places.
         if roundings not in self._helpful_schemes:
             self._helpful_schemes[roundings] = helpful_schemes(student, data)
         dynamic = self._helpful_schemes[roundings]
-        if not dynamic and not stage.most_layers:
+        if not dynamic and not stage.most_layers and not target_of(student).widens_ops:
             return None
         short_outputs = frozenset(reading.output for reading in verdict.readings if reading.figure < stage.goal_db)
         if (roundings, short_outputs) not in self._noise_shares:
@@ -141,7 +143,7 @@ class Repairer:
         # Shares are only estimates, so each round aims one decibel further than the round before.
         most_noise = 10 ** ((max(verdict.figure, _LOWEST_FIGURE_DB) - stage.goal_db - round_number) / 10)
         plan = plan_widenings(student, shares, dynamic, most_noise, stage.most_layers, stage.overrules)
-        return plan if plan.widenings and stage.is_worthwhile(plan) else None
+        return plan if (plan.widenings or plan.stretches) and stage.is_worthwhile(plan) else None
 
     def carry_out(self, plan: Plan, verdict: Verdict, number: int) -> Verdict:
         must_refit = verdict.figure < BADLY_HURT_DB or bool(plan.freed)
@@ -149,13 +151,14 @@ class Repairer:
         return self._solved(student, verdict, number) if is_unsolved else self._judge(student, verdict.data)
 
     def _widened(self, plan: Plan, student: Captured, must_refit: bool) -> tuple[Captured, bool]:
-        earlier_reasons = {name: reason for name, _, reason in info_of(student).repairs}
+        earlier = info_of(student).repairs
         precisions = {name: widening.precision for name, widening in plan.widenings.items()}
         with ExitStack() as stack:
             for name in plan.freed:
                 stack.enter_context(quantizers_off(student.get_submodule(name)))
+            stack.enter_context(marked_as_wide(student, plan.stretches))
             wider, is_unsolved = self._fitter.widened(student, precisions, must_refit)
-        info_of(wider).repairs = _repairs_after(plan, earlier_reasons)
+        info_of(wider).repairs = _repairs_after(plan, earlier)
         return wider, is_unsolved
 
     def _solved(self, student: Captured, before: Verdict, number: int) -> Verdict:
@@ -171,9 +174,12 @@ def _is_telling(held_out: Verdict) -> bool:
     return bool(outputs) and all(map(is_good, scant))
 
 
-def _repairs_after(plan: Plan, earlier_reasons: dict[str, str]) -> list[tuple[str, str, str]]:
-    """Layers come in the order in which they run, and then what was left in float. Each keeps its first reason."""
+def _repairs_after(plan: Plan, earlier: list[tuple[str, str, str]]) -> list[tuple[str, str, str]]:
+    """Widened ops come first, then layers as they run, and then what was left in float. Each keeps its first reason."""
+    stretches = [row for row in earlier if row[1] == WIDE_OPS]
+    stretches += [(name, WIDE_OPS, reason) for name, reason in plan.stretches.items()]
+    earlier_reasons = {name: reason for name, change, reason in earlier if change != WIDE_OPS}
     reasons = {name: widening.reason for name, widening in plan.widenings.items()} | plan.freed | earlier_reasons
     layers = [(name, str(precision), reasons[name]) for name, precision in plan.precisions.items() if name in reasons]
     freed = [(name, "float", reasons[name]) for name in sorted(reasons.keys() - plan.precisions.keys())]
-    return layers + freed
+    return stretches + layers + freed

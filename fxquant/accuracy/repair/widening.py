@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from torch import fx
 
 from fxquant.accuracy.blame import layers_at
+from fxquant.accuracy.repair.between_layers import WIDE_OPS, narrow_stretches, op_rounded_by
 from fxquant.accuracy.repair.dynamic import as_dynamic, is_dynamic
 from fxquant.distillation.blocks import is_model_layer
 from fxquant.errors import ConfigError
@@ -14,6 +15,7 @@ from fxquant.formats import IntFormat, Precision, Scheme
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
 from fxquant.graph.ops import Op, all_ops
+from fxquant.placement.stretches import scales_channels
 from fxquant.targets import Target, target_of
 
 FEW_LAYERS = 3
@@ -21,6 +23,7 @@ FEW_LAYERS = 3
 BADLY_HURT_DB = 14.0
 """Under this figure the weights were solved on noisy inputs, and a few widened layers are seldom enough."""
 _NEGLIGIBLE = 0.002  # A rounding with a smaller share of the noise that is left is not worth a widening.
+_LEAST_BETWEEN_LAYERS = 0.1  # If all the ops between layers cause a smaller share of the noise, they keep their 8 bits.
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Plan:
     """Whether this round is allowed to slow a layer down, and no earlier repair has slowed one."""
     freed: dict[str, str] = field(default_factory=dict)
     """The embeddings and recurrent layers to leave in float, each with the reason."""
+    stretches: dict[str, str] = field(default_factory=dict)
+    """The stretches of ops between layers to give 16 bits, each by the name of one op, with the reason."""
 
 
 def model_layers(student: Captured) -> list[Op]:
@@ -77,30 +82,36 @@ def plan_widenings(
         most_layers: the most layers that may be widened, with those of earlier rounds.
         overrules: layers whose precision the user chose may be widened too.
     """
-    planner = _Planner(student, dynamic, overrules)
+    planner = _Planner(student, shares, dynamic, overrules)
     precisions = {name: layer.module.precision for name, layer in planner.layers.items()}
-    repaired = {name for name, _, _ in info_of(student).repairs}
-    slowed_before = repaired - {name for name, precision in precisions.items() if is_dynamic(precision)}
+    repaired = {name for name, change, _ in info_of(student).repairs if change != WIDE_OPS}
+    slowed_before = {name for name in repaired if name not in precisions or planner.is_slowed(name, precisions[name])}
     noise_left = 1.0
     for name, share in sorted(shares.items(), key=lambda item: -item[1]):
         if noise_left <= most_noise or share < _NEGLIGIBLE * noise_left:
             break
+        if planner.widen_stretch_at(name):
+            noise_left -= share
+            continue
         widenings = planner.widenings_at(name, share)
         if not widenings:
             continue
         chosen = planner.chosen | widenings
-        slowed = slowed_before | {layer for layer, widening in chosen.items() if not is_dynamic(widening.precision)}
+        slowed = slowed_before | {layer for layer, each in chosen.items() if planner.is_slowed(layer, each.precision)}
         if len(slowed) <= max(most_layers, len(slowed_before)):
             planner.chosen = chosen
             noise_left -= share
     precisions |= {name: widening.precision for name, widening in planner.chosen.items()}
-    return Plan(planner.chosen, precisions, max(noise_left, 0.0), most_layers > 0 and not slowed_before)
+    may_be_first_to_slow = most_layers > 0 and not slowed_before
+    return Plan(planner.chosen, precisions, max(noise_left, 0.0), may_be_first_to_slow, stretches=planner.stretches)
 
 
 class _Planner:
     """Finds what it takes to remove one rounding's noise, given the widenings that are `chosen` so far."""
 
-    def __init__(self, student: Captured, dynamic: dict[str, Scheme], overrules: bool) -> None:
+    def __init__(
+        self, student: Captured, shares: dict[str, float], dynamic: dict[str, Scheme], overrules: bool
+    ) -> None:
         self._target = target_of(student)
         self._ops = all_ops(student)
         self._at_quantizers = layers_at(student)
@@ -108,6 +119,33 @@ class _Planner:
         self._overrules = overrules
         self.layers = {op.name: op for op in self._ops if is_model_layer(op)}
         self.chosen: dict[str, Widening] = {}
+        self._shares = shares
+        self._narrow_stretches = narrow_stretches(student)
+        if sum(shares.get(name, 0) for name in self._narrow_stretches) < _LEAST_BETWEEN_LAYERS:
+            self._narrow_stretches = {}
+        self._widened_stretches: set[fx.Node] = set()
+        self.stretches: dict[str, str] = {}
+
+    def is_slowed(self, layer: str, precision: Precision) -> bool:
+        """Dynamic scales cost little, and so does a wide gain for each channel among ops that are wide anyway."""
+        return not is_dynamic(precision) and not (self._target.widens_ops and scales_channels(self.layers[layer]))
+
+    def widen_stretch_at(self, name: str) -> bool:
+        """Widen the ops around a quantizer, with the gains of their norms, and tell whether that removes its noise."""
+        stretch = self._narrow_stretches.get(name)
+        if stretch is None:
+            return False
+        first = stretch.ops[0].node
+        if first not in self._widened_stretches:
+            self._widened_stretches.add(first)
+            share = sum(self._shares.get(inner, 0) for inner, each in self._narrow_stretches.items() if each is stretch)
+            reason = f"rounding between the layers there caused {_as_percent(share)} of the noise"
+            self.stretches[op_rounded_by(name, stretch).name] = reason
+            for gain in filter(scales_channels, stretch.layers):
+                wider = next_wider(gain, gain.module.precision, False, self._target)
+                if wider and gain.name in self.layers and (self._overrules or not gain.module.is_chosen):
+                    self.chosen.setdefault(gain.name, Widening(wider, reason))
+        return True
 
     def widenings_at(self, name: str, share: float) -> dict[str, Widening]:
         """`name` is of a layer, for its weights, or of a quantizer. All layers there are widened, or none is."""
@@ -145,8 +183,12 @@ class _Planner:
         return Widening(wider, earlier.reason if earlier else reason_for(share, for_weights, current, wider))
 
 
+def _as_percent(share: float) -> str:
+    return f"{share:.1%}" if share < 0.01 else f"{share:.0%}"
+
+
 def reason_for(share: float, for_weights: bool, current: Precision, wider: Precision) -> str:
-    percent = f"{share:.1%}" if share < 0.01 else f"{share:.0%}"
+    percent = _as_percent(share)
     if not for_weights:
         return f"rounding its input or output caused {percent} of the noise"
     reason = f"rounding its weights caused {percent} of the noise"

@@ -31,7 +31,7 @@ DIV = Builtin("DIV", 1, "Div", 1)
 RSQRT = Builtin("RSQRT", 2, None, 3)
 MAXIMUM = Builtin("MAXIMUM", 2, "MaximumMinimum", 4)
 MINIMUM = Builtin("MINIMUM", 2, "MaximumMinimum", 4)
-PRELU = Builtin("PRELU", 1, None, 1)
+PRELU = Builtin("PRELU", 1)
 SOFTMAX = Builtin("SOFTMAX", 2, "Softmax", 3)
 LOG_SOFTMAX = Builtin("LOG_SOFTMAX", 2, "LogSoftmax")
 

@@ -74,7 +74,7 @@ def load(content: bytes, kernels: str, channels_last: bool, as_codes: bool = Fal
 def find_problem(draft: Draft, sets_of_kernels: Iterable[str]) -> str | None:
     for kernels in sets_of_kernels:
         comparison = _OpByOp(draft.notes, kernels)
-        if problem := draft.find_problem("LiteRT", comparison.load, comparison):
+        if problem := draft.find_problem(MICRO if kernels == MICRO else "LiteRT", comparison.load, comparison):
             return problem
     return None
 
@@ -136,7 +136,7 @@ class _OpByOp:
         actual = _values_of(codes[value.index], value)
         # Where the student divides by zero, any answer is as good as another.
         errors = (actual - analysis.evaluate(graph, node, values)).abs().where(unrounded.isfinite(), 0)
-        if not (errors < self._allowed_steps(source, value) * value.grid.scale).all():
+        if not (errors < self._allowed_steps(source, value) * value.grid.scale + self._float_error(source)).all():
             name = getattr(source.module, "name", source.name)
             raise _Fault(f"`{name}` is off by {float(errors.max()) / value.grid.scale:.0f} steps of its grid")
         return actual
@@ -151,6 +151,13 @@ class _OpByOp:
         if source.kind in _BY_TABLES or self._is_rounded_by_caller(source):
             return _ALLOWED_BY_TABLES
         return _ALLOWED_WIDE_STEPS
+
+    def _float_error(self, source: Op) -> float:
+        """A sum that cancels, as the mean of a norm's result does, may have steps finer than float32's error."""
+        summed = self.written.translation.rounded.get(source.operands[0]) if source.kind in ("mean", "sum") else None
+        if summed is None or summed.is_float:
+            return 0.0
+        return _FLOAT_ERROR * summed.grid.scale * (summed.grid.highest - summed.grid.lowest)
 
     def _is_rounded_by_caller(self, source: Op) -> bool:
         is_input = not any(Op(source.graph, node).shape for node in source.node.all_input_nodes)

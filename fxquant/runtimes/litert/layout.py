@@ -14,6 +14,8 @@ from fxquant.runtimes.litert.flatbuffer import File
 from fxquant.runtimes.litert.tensors import FLOAT, Grid
 
 Axes = Sequence[int]
+_USUAL_AXES = 4
+"""Every runtime transposes this many axes, and TFLite Micro at most one more."""
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
@@ -49,11 +51,13 @@ class Value:
         new = [axis for axis in order if self.shape[axis] != 1]
         if old == new:
             return replace(self, order=tuple(order))
-        if len(order) <= 4:  # Only a tensor with more axes is transposed without its axes of size one.
+        if len(order) <= _USUAL_AXES:  # Only a tensor with more axes is transposed without its axes of size one.
             old, new = list(self.order), list(order)
-        source = self.read(sizes=self.sizes(old))
-        permutation = [old.index(axis) for axis in new]
-        index = self.file.moved(builtin.TRANSPOSE, source, permutation, self.sizes(new))
+        runs = [[axis] for axis in new] if len(new) <= _USUAL_AXES else _runs_that_stay_together(old, new)
+        old_runs = sorted(runs, key=lambda run: old.index(run[0]))
+        source = self.read(sizes=[math.prod(self.sizes(run)) for run in old_runs])
+        permutation = [old_runs.index(run) for run in runs]
+        index = self.file.moved(builtin.TRANSPOSE, source, permutation, [math.prod(self.sizes(run)) for run in runs])
         return replace(self, index=index, order=tuple(order))
 
     def with_last(self, axis: int) -> "Value":
@@ -186,6 +190,17 @@ def joined(parts: Sequence[Value], axis: int) -> Value:
     shape[axis] = sum(part.shape[axis] for part in parts)
     others = [part.read(order) for part in parts[1:]]
     return parts[0].arranged(order).through(builtin.CONCATENATION, *others, shape=shape, axis=order.index(axis))
+
+
+def _runs_that_stay_together(old: Axes, new: Axes) -> list[list[int]]:
+    """Cut `new` into runs of axes that follow each other in `old` too. A transpose can take each run as one axis."""
+    runs: list[list[int]] = []
+    for axis in new:
+        if runs and old.index(axis) == old.index(runs[-1][-1]) + 1:
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    return runs
 
 
 class _Run(NamedTuple):

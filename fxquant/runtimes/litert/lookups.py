@@ -8,7 +8,7 @@ from torch import Tensor
 from fxquant.export.embeddings import IntegerEmbedding, TiedIntegerEmbedding
 from fxquant.runtimes.litert import builtin
 from fxquant.runtimes.litert.integers import as_plain
-from fxquant.runtimes.litert.layout import Value, stored_value
+from fxquant.runtimes.litert.layout import Value, joined, stored_value
 from fxquant.runtimes.litert.step import Step, Writer
 from fxquant.runtimes.litert.table import EMBEDDINGS, TABULATED
 from fxquant.runtimes.litert.tensors import FLOAT, INT32, Grid
@@ -56,6 +56,9 @@ def _scaled_rows(step: Step, embedding: IntegerEmbedding) -> Value:
 def picked(step: Step, x: Value, axis: int, indices: Tensor) -> Value:
     """As `gathered`, for indices that may count from the end."""
     size = x.shape[axis]
+    if step.is_constant(indices) and not step.file.dialect.has(builtin.GATHER, x.grid):
+        slices = [x.along(axis, range(index, index + 1)) for index in (indices % size).flatten().tolist()]
+        return joined(slices, axis).reshaped((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
     if step.is_constant(indices):
         return gathered(x, axis, stored_value(step.file, indices % size, INT32))
     return gathered(x, axis, step.value_of(indices))

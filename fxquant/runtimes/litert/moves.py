@@ -11,7 +11,7 @@ from fxquant.internals.torch import is_view
 from fxquant.placement.planning import BY_TARGET
 from fxquant.runtimes.litert import builtin
 from fxquant.runtimes.litert.integers import as_plain
-from fxquant.runtimes.litert.layout import Value, joined
+from fxquant.runtimes.litert.layout import Value, joined, stored_value
 from fxquant.runtimes.litert.lookups import picked
 from fxquant.runtimes.litert.step import Step, Writer, refusal
 from fxquant.runtimes.litert.tensors import FLOAT
@@ -112,13 +112,17 @@ def _pad(step: Step) -> Value:
     return x.sliced([range(first, first + size) for first, size in zip(firsts, step.shape, strict=True)])
 
 
-def _concat(step: Step) -> Value:
-    parts = [step.value_of(part) for part in step.operands if part.numel()]
+def _part_of_concat(step: Step, part: Tensor) -> Value:
     if not step.op.is_float:
-        parts = [as_plain(part, step.plain_grid) for part in parts]
-    else:
-        joins_in_float = BY_TARGET in step.op.declined
-        parts = [part.requantized(FLOAT if joins_in_float else step.grid) for part in parts]
+        return as_plain(step.value_of(part), step.plain_grid)
+    if BY_TARGET not in step.op.declined:
+        return step.value_of(part).requantized(step.grid)
+    # The parts are joined in float, so no quantizer has rounded a constant.
+    return stored_value(step.file, part, FLOAT) if step.is_constant(part) else step.value_of(part).requantized(FLOAT)
+
+
+def _concat(step: Step) -> Value:
+    parts = [_part_of_concat(step, part) for part in step.operands if part.numel()]
     axis = step.dim % len(step.shape)
     if step.op.kind == "stack":
         parts = [part.reshaped((*part.shape[:axis], 1, *part.shape[axis:])) for part in parts]

@@ -172,7 +172,12 @@ def _prelu(step: Step) -> Value:
     x = step.x
     slopes = step.value_of(step.option("weight"))
     slopes = slopes.reshaped((*slopes.shape, *[1] * (len(x.shape) - 2))).with_rank(len(x.shape))
-    return x.through(builtin.PRELU, slopes.read(x.order), grid=step.grid)
+    if x.grid.dtype != "int16":
+        return x.through(builtin.PRELU, slopes.read(x.order), grid=step.grid)
+    # LiteRT's own kernel gives wrong results on int16.
+    zero, infinity = torch.tensor(0.0), torch.tensor(math.inf)
+    below = clipped(x, -infinity, zero).through(builtin.MUL, slopes.read(x.order), grid=step.grid)
+    return below.through(builtin.ADD, clipped(x, zero, infinity).read(), potScaleInt16=False)
 
 
 def _matmul(step: Step) -> Value:

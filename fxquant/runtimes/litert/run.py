@@ -2,6 +2,9 @@
 
 import json
 import math
+import os
+import re
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +16,10 @@ TO_CHANNELS_FIRST = (0, 3, 1, 2)
 MICRO = "micro"
 """It stands for TFLite Micro, beside LiteRT's own names for its sets of kernels."""
 _SPARE_BYTES = 2**20
+_ARENA_STEP = 16
+"""TFLite Micro aligns its arena to this many bytes."""
+ARENA = "arena_bytes"
+"""The name of the metadata that holds the size of TFLite Micro's arena."""
 UNTURNED = "fxquant_unturned_inputs"
 """The name of the metadata that lists, as JSON, the inputs that are channels-last in the model already."""
 
@@ -127,6 +134,55 @@ class _Micro:
             self.interpreter.set_input(x, number)
         self.interpreter.invoke()
         return [np.array(self.interpreter.get_output(number)) for number in range(len(self.outputs))]
+
+
+def measure_arena(content: bytes) -> Callable[[], int]:
+    """The function gives the least size of an arena in which TFLite Micro has been seen to run the file."""
+
+    def run_once(arena_bytes: int | None) -> _Micro:
+        kernels = _Micro(content, arena_bytes)
+        kernels([np.zeros(port.shape, port.dtype) for port in ports_of(content)[0]])
+        return kernels
+
+    def measure() -> int:
+        kernels = _with_what_it_prints(lambda: run_once(None))[0]
+        _, printed = _with_what_it_prints(kernels.interpreter.print_allocations)
+        (used,) = map(int, re.findall(r"Arena allocation total (\d+)", printed))
+        spare = _ARENA_STEP
+        while True:  # While the runtime plans its memory, it may need more than it keeps.
+            size = -(-(used + spare) // _ARENA_STEP) * _ARENA_STEP
+            try:
+                run_once(size)
+                return size
+            except RuntimeError:
+                spare *= 2
+
+    return measure
+
+
+def failed_operator(message: str) -> int | None:
+    """The number of the operator that an error of TFLite Micro names."""
+    found = re.search(r"Node \w+ \(number (\d+)", message)
+    return int(found[1]) if found else None
+
+
+def _with_what_it_prints(work: Callable[[], Any]) -> tuple[Any, str]:
+    """TFLite Micro gives its figures, and the reasons for its errors, only on the standard error stream."""
+    with tempfile.TemporaryFile() as log:
+        usual = os.dup(2)
+        os.dup2(log.fileno(), 2)
+        try:
+            result, failure = work(), None
+        except RuntimeError as error:
+            result, failure = None, error
+        finally:
+            os.dup2(usual, 2)
+            os.close(usual)
+        log.seek(0)
+        printed = log.read().decode(errors="replace").strip()
+    if failure:
+        raise RuntimeError(printed or str(failure))
+    return result, printed
 
 
 def _ample_arena(content: bytes) -> int:

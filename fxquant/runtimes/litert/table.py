@@ -192,7 +192,7 @@ def _why_not_comparison(op: Op, tensors: list[Op]) -> str | None:
 def _why_not_index(op: Op) -> str | None:
     given = op.node.args[1]
     indices = given if isinstance(given, tuple) else (given,)
-    picks = [index for index in indices if isinstance(index, list) or _is_tensor(op, index)]
+    picks: list[Any] = [index for index in indices if isinstance(index, list) or _is_tensor(op, index)]
     if not picks:
         return None
     others_are_slices = all(isinstance(index, slice) or index in (None, ...) or index is picks[0] for index in indices)

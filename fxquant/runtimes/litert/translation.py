@@ -58,6 +58,8 @@ class Translation:
         self.rounded: dict[fx.Node, Value] = {}
         """The result of each quantizer."""
         self._values: dict[Tensor, Value] = {}
+        self._makers: dict[Tensor, str] = {}
+        """The name of the op that made each tensor, for the operators that turn it into an output."""
         self._constants: dict[Tensor, Grid] = {}
         """The quantized tensors that depend on no input. Each reader stores them in the file."""
         example = map_tensors(torch.clone, example)  # One tensor may have been given twice.
@@ -106,6 +108,7 @@ class Translation:
         if isinstance(written, Value):
             written = [written]
         self._values.update(zip(results, written, strict=True))
+        self._makers.update(dict.fromkeys(results, self.file.scope))
         return result
 
     def _is_constant(self, x: Tensor) -> bool:
@@ -178,6 +181,7 @@ class Translation:
         return Grid(grid.scale / math.floor(torch.iinfo(torch.int16).max / farthest), 0, "int16")
 
     def _output(self, result: Tensor) -> int:
+        self.file.scope = self._makers.get(result, "output")
         value = self._value_of(result).arranged(self.order_at_edge(result.dim()))
         if not result.is_floating_point():
             value = as_plain(value, self.file.dialect.plain_grid(result.dtype))

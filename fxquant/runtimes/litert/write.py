@@ -1,13 +1,16 @@
 """A `.tflite` on integers, for LiteRT and for the compilers of NPUs."""
 
 import json
+import os
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import fx
 
 from fxquant.errors import ConfigError
 from fxquant.export import Draft, ExportJob, Runtime
-from fxquant.export.job import Run
+from fxquant.export.job import Run, require_captured
 from fxquant.export.metadata import metadata_of
 from fxquant.export.runtime import InputShapes
 from fxquant.graph.info import info_of
@@ -50,6 +53,19 @@ class LiteRT(Runtime):
         was_widened = any(precision.endswith("a16") for _, precision, _ in info_of(job.model).repairs)
         return Dialect(wide_in_float=was_widened and self.io_dtype == torch.float32)
 
+    def for_student(self, student: Any) -> "LiteRT":
+        """TFLite Micro's files have the same suffix and options, so the student's target tells which is meant."""
+        if target_of(require_captured(student)).runtime != "litert-micro":
+            return self
+        from fxquant.runtimes.litert_micro.write import LiteRTMicro
+
+        return LiteRTMicro(self.io_dtype, self.channels_last, self.all_integer)
+
+    def export(
+        self, student: fx.GraphModule, example_inputs: Any, path: str | os.PathLike[str], **options: Any
+    ) -> Path:
+        return Runtime.export(self.for_student(student), student, example_inputs, path, **options)
+
     @torch.no_grad()
     def produce(self, job: ExportJob, path: Path, verify: bool) -> None:
         """The check names the op by itself."""
@@ -80,6 +96,10 @@ class LiteRT(Runtime):
 
     def metadata(self, path: Path) -> dict[str, str]:
         return read_entries(path)
+
+    def remarks(self, path: Path) -> list[str]:
+        size = run.metadata_of(path.read_bytes(), run.ARENA)
+        return [] if size is None else [f"{path} needs a tensor arena of {int(size):,} bytes"]
 
     def load(self, path: Path) -> Run:
         return check.load(path.read_bytes(), self.sets_of_kernels[0], self.channels_last)
