@@ -1,5 +1,5 @@
 """The checker of TensorRT's rules, under its public name."""
 
-from fxquant.runtimes.tensorrt.check import violations
+from fxquant.runtimes.tensorrt.check import oldest_release, violations
 
-__all__ = ["violations"]
+__all__ = ["oldest_release", "violations"]

@@ -16,10 +16,10 @@ from fxquant.export.onnx.gathers import gather_codes
 from fxquant.export.onnx.primitives import DirectWeights
 from fxquant.export.onnx.reader import OnnxReader
 from fxquant.export.onnx.writing import Dialect
+from fxquant.export.own_noise import beyond_own_noise
 from fxquant.export.refusals import whole_reason
 from fxquant.runtimes.onnxruntime.check import problem_as_written
 from fxquant.runtimes.qnn import run
-from fxquant.runtimes.qnn.check import beyond_htp_arithmetic
 
 
 class HtpPrimitives(DirectWeights):
@@ -81,7 +81,7 @@ class QNN(OnnxReader):
             raise ExportError(
                 f"checking a file for 'qnn' needs: {self.install_command}. verify=False writes it unchecked"
             )
-        return problem_as_written(draft) or draft.find_problem(self.name, self.load, beyond_htp_arithmetic)
+        return problem_as_written(draft) or draft.find_problem(self.name, self.load, beyond_own_noise)
 
 
 RUNTIME = QNN()

@@ -6,21 +6,35 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
+from fxquant.runtimes.tensorrt.releases import need_of
+from fxquant.runtimes.tensorrt.table import LARGEST_TOP_K
+
 _CODES = (ir.DataType.INT8, ir.DataType.FLOAT8E4M3FN)
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm")
 # fmt: off
 _NOT_PARSED = frozenset({
-    "Bernoulli", "BitShift", "Compress", "ConcatFromSequence", "ConvInteger", "Det", "DynamicQuantizeLinear",
-    "MatMulInteger", "MaxRoiPool", "MaxUnpool", "Multinomial", "QLinearConv", "QLinearMatMul", "SequenceAt",
-    "SequenceConstruct", "SequenceEmpty", "SequenceInsert", "SplitToSequence", "Unique",
+    "AffineGrid", "Bernoulli", "BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "CenterCropPad",
+    "Col2Im", "Compress", "ConcatFromSequence", "ConvInteger", "DFT", "Det", "DynamicQuantizeLinear", "ImageDecoder",
+    "MatMulInteger", "MaxRoiPool", "MaxUnpool", "MelWeightMatrix", "Multinomial", "NegativeLogLikelihoodLoss",
+    "Optional", "OptionalGetElement", "OptionalHasElement", "QLinearConv", "QLinearMatMul", "RegexFullMatch",
+    "SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceLength",
+    "SequenceMap", "SoftmaxCrossEntropyLoss", "SplitToSequence", "StringConcat", "StringNormalizer", "StringSplit",
+    "TfIdfVectorizer", "Unique",
 })
 # fmt: on
+_NO_SUCH_TYPES = (ir.DataType.INT16, ir.DataType.UINT16, ir.DataType.UINT32, ir.DataType.UINT64)
+_RESIZE_MODES = ("half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn", "asymmetric", "align_corners")
 
 
 def violations(path: Path) -> list[str]:
     """Each way in which TensorRT would reject an ONNX file, misread it, or run one of its quantized layers in float."""
     nodes = ir.load(path, "protobuf").graph.all_nodes()
     return [f"{node.op_type} `{node.name}`: {problem}" for node in nodes for problem in _problems(node)]
+
+
+def oldest_release(path: Path) -> str:
+    """The oldest release of TensorRT that has all the ops of an ONNX file, such as `"10.9"`."""
+    return need_of(ir.load(path, "protobuf").graph).number
 
 
 def _problems(node: ir.Node) -> Iterator[str]:
@@ -30,8 +44,30 @@ def _problems(node: ir.Node) -> Iterator[str]:
         yield from _of_quantizer(node)
     elif node.op_type in _WEIGHTED:
         yield from _of_layer(node)
-    elif node.op_type == "MaxPool" and len(node.outputs) > 1 and node.outputs[1].uses():
+    else:
+        yield from _of_options(node)
+        for dtype in {value.dtype for value in (*node.inputs, *node.outputs) if value}.intersection(_NO_SUCH_TYPES):
+            yield f"there are no tensors of {dtype}"
+
+
+def _of_options(node: ir.Node) -> Iterator[str]:
+    kind, options = node.op_type, node.attributes
+    if kind == "MaxPool" and len(node.outputs) > 1 and (node.outputs[1].uses() or node.outputs[1].is_graph_output()):
         yield "a max pool gives no indices"
+    if kind in ("MaxPool", "AveragePool", "LpPool") and max(options.get_ints("dilations") or [1]) > 1:
+        yield "a pool takes no dilation"
+    if kind == "Resize" and options.get_int("antialias"):
+        yield "a resizing takes no antialiasing"
+    if kind == "Resize" and options.get_string("coordinate_transformation_mode", "half_pixel") not in _RESIZE_MODES:
+        yield f"a resizing takes only the transformations {', '.join(_RESIZE_MODES)}"
+    if kind == "ScatterND" and options.get_string("reduction", "none") != "none":
+        yield "it takes no reduction"
+    if kind == "TopK" and not options.get_int("sorted", 1):
+        yield "it always sorts"
+    if kind == "TopK" and (count := _stored(node.inputs[-1])) is not None and count.max() > LARGEST_TOP_K:
+        yield f"it ranks at most {LARGEST_TOP_K:,} values, and not {count.max():,}"
+    if kind == "GridSample" and node.inputs[0] and len(node.inputs[0].shape or ()) > 4:
+        yield "it samples only in two dimensions"
 
 
 def _stored(value: ir.Value | None) -> np.ndarray | None:

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import torch
+
 from fxquant.errors import ConfigError
 from fxquant.formats import IntFormat, Scheme
 from fxquant.formats.float8 import FLOAT8_FORMATS
@@ -22,11 +24,28 @@ _NOT_PARSED = {
     *(f"{name}{rank}d" for name in ("MaxUnpool", "max_unpool") for rank in (1, 2, 3)),
     *("unique", "det", "multinomial", "bernoulli"),
 }
+_BITWISE = {
+    *(f"bitwise_{name}" for name in ("and", "or", "xor", "not", "left_shift", "right_shift")),
+    *("and_", "or_", "xor", "invert", "lshift", "rshift"),
+}
+LARGEST_TOP_K = 3840
+"""TensorRT's builder ranks no more values than this, in a top-k or in a sort."""
+
+
+def _what_it_lacks(op: Op) -> str | None:
+    """This spares the long work. An export checks the file itself, and so finds whatever is missed here."""
+    if op.kind in _NOT_PARSED:
+        return op.kind
+    if op.kind in _BITWISE and op.dtype not in (None, torch.bool):
+        return "bitwise op on integers"
+    if op.kind == "topk" and isinstance(op.option("k"), int) and op.option("k") > LARGEST_TOP_K:
+        return f"top-k of more than {LARGEST_TOP_K:,} values"
+    return None
 
 
 def _why_not(op: Op) -> str | None:
-    if op.kind in _NOT_PARSED:
-        raise ConfigError(f"the target 'tensorrt' cannot run `{op.name}`, even in float: it has no {op.kind}")
+    if lacking := _what_it_lacks(op):
+        raise ConfigError(f"the target 'tensorrt' cannot run `{op.name}`, even in float: it has no {lacking}")
     if not isinstance(op.module, QuantLayer):
         return None
     precision = op.module.precision
