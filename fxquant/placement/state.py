@@ -28,6 +28,12 @@ def returned_tensors(reader: Op) -> Iterator[tuple[Op, Op]]:
             yield source, reader
 
 
+def returned_states(graph: Captured) -> list[fx.Node]:
+    """The nodes whose values a streaming model gets back at its next step."""
+    returned = list(returned_tensors(Op(graph, graph.graph.output_node())))
+    return [returned[place][0].node for place in info_of(graph).states.values()]
+
+
 def with_states_on_one_grid(graph: Captured, placement: Placement) -> Placement:
     """`placement`, changed so that each of the graph's states is read on the grid that it is returned on."""
     states = info_of(graph).states

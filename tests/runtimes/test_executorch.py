@@ -11,10 +11,12 @@ from torch import nn
 import fxquant as fq
 from fxquant.export.job import ExportJob
 from fxquant.graph.comparing import Noise
+from fxquant.graph.info import info_of
 from fxquant.graph.trees import tensors_in
 from fxquant.nn import QuantLayer
 from fxquant.runtimes.executorch.decompositions.registry import OWN_DECOMPOSITIONS, aten
 from fxquant.runtimes.executorch.primitives import XnnpackPrimitives
+from fxquant.runtimes.executorch.write import RUNTIME
 
 LAYERS = {"Conv2d", "DepthwiseConv2d", "ConvTranspose2d", "FullyConnected"}
 
@@ -125,6 +127,49 @@ def test_a_wrong_file_does_not_replace_the_old_one(pte, tmp_path, monkeypatch):
     assert path.read_bytes() == b"old"
 
 
+@pytest.mark.runtime
+@pytest.mark.slow
+def test_a_text_model_takes_any_length_up_to_its_bound_with_integer_weights(pte, tmp_path):
+    def forward(self, tokens):
+        x = self.table(tokens)
+        return self.head(F.scaled_dot_product_attention(self.query(x), x, x, (tokens > 0)[:, None])).sum(1)
+
+    torch.manual_seed(0)
+    model = Net(forward, table=nn.Embedding(1000, 64), query=nn.Linear(64, 64), head=nn.Linear(64, 64))
+    tokens = torch.randint(1, 1000, (32, 9)) * (torch.arange(9) < torch.randint(2, 10, (32, 1)))
+    student = fq.quantize(model, tokens[:2], tokens, target="executorch", min_snr_db=39)
+    assert "w8a8-dynamic-token-asymmetric" in {precision for _, precision, _ in info_of(student).repairs}
+    path = tmp_path / "model.pte"
+    with pytest.raises(fq.ConfigError, match=r"FreeDim\('length', max="):
+        fq.export_executorch(student, tokens[:1, :5], path, free_dims={"x": {1: "length"}})
+    fq.export_executorch(student, tokens[:1, :5], path, free_dims={"x": {1: fq.FreeDim("length", max=9)}})
+    assert RUNTIME.input_shapes(path) == {"x": [1, None]}
+    assert path.stat().st_size < 0.35 * sum(each.nbytes for each in model.parameters())
+    for text in (tokens[1:2, :1], tokens[1:2]):
+        assert Noise().add(model(text), run(path, text)[0]).decibels > 33
+    with pytest.raises(RuntimeError):
+        run(path, tokens[:1].repeat(1, 2))
+
+
+@pytest.mark.runtime
+@pytest.mark.slow
+def test_an_image_takes_other_sizes_and_raises_past_either_bound(pte, tmp_path):
+    """The example is grey and channels last, which leaves it odd strides."""
+    torch.manual_seed(0)
+    model, x = (
+        nn.Sequential(conv(1), nn.Upsample(scale_factor=2), nn.AvgPool2d(3, 1, 1), conv(4)),
+        torch.randn(16, 1, 8, 6),
+    )
+    student = fq.quantize(model.eval(), x[:2], x, target="executorch")
+    free_dims = {"input": {2: fq.FreeDim("height", max=12), 3: fq.FreeDim("width", max=12)}}
+    example = x[:1].to(memory_format=torch.channels_last)
+    path = fq.export_executorch(student, example, tmp_path / "model.pte", free_dims=free_dims)
+    other = torch.randn(1, 1, 5, 11)
+    assert Noise().add(model(other), run(path, other)[0]).decibels > 28
+    with pytest.raises(RuntimeError):
+        run(path, torch.randn(1, 1, 13, 2))
+
+
 def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "executorch", None)
     with pytest.raises(fq.ExportError, match=r"fxquant\[executorch\]"):
@@ -184,6 +229,8 @@ def test_a_decomposition_computes_what_its_op_does(call):
 
 def test_attention_is_decomposed_right():
     query, key, value = torch.randn(3, 2, 2, 5, 4, generator=torch.Generator().manual_seed(0))
-    for options in ({}, {"scale": 2.0}):
-        decomposed = OWN_DECOMPOSITIONS[aten.scaled_dot_product_attention.default](query, key, value, **options)
+    for options in ({}, {"scale": 2.0}, {"is_causal": True}, {"attn_mask": torch.arange(5).expand(5, 5) < 3}):
+        decomposed = OWN_DECOMPOSITIONS[aten.scaled_dot_product_attention.default](
+            query, key, value, options.get("attn_mask"), 0.0, "is_causal" in options, scale=options.get("scale")
+        )
         torch.testing.assert_close(decomposed, F.scaled_dot_product_attention(query, key, value, **options))

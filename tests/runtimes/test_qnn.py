@@ -50,6 +50,41 @@ def test_the_htp_takes_every_node_and_is_nearly_as_right_as_the_student(name, pr
     assert Noise().add(tensors_in(model(x[2:4])), found).decibels > snr(model, student, x[2:4]) - 4 > 25
 
 
+def text_model():
+    """Tokens, a mask that is picked whole as `transformers` does, and both kinds of root."""
+
+    def forward(self, tokens):
+        seen = (tokens > 0).flatten()[torch.arange(tokens.numel()).view(-1, 1, 6)]
+        x = self.norm(self.table(tokens))
+        x = F.scaled_dot_product_attention(self.query(x), x, x, seen)
+        return self.head(x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt())
+
+    norm = nn.RMSNorm(16)
+    nn.init.uniform_(norm.weight, 0.5, 2)
+    model = Net(forward, table=nn.Embedding(50, 16), norm=norm, query=nn.Linear(16, 16), head=nn.Linear(16, 8))
+    return model, torch.randint(1, 50, (64, 6)) * (torch.arange(6) < torch.randint(2, 7, (64, 1)))
+
+
+def sound_model():
+    model = Net(lambda self, x: self.conv(x / 32768), conv=nn.Conv1d(1, 4, 3))
+    return model, torch.randint(-9999, 9999, (32, 1, 16), dtype=torch.int16)
+
+
+@pytest.mark.runtime
+@pytest.mark.parametrize(
+    ("build", "precision", "bits", "least_db"), [(text_model, "w8a16", {16}, 38), (sound_model, "w8a8", {8, 16}, 35)]
+)
+def test_the_htp_takes_integer_inputs_and_keeps_16_bits_between_layers(
+    build, precision, bits, least_db, emulator, tmp_path
+):
+    torch.manual_seed(0)
+    model, x = build()
+    student = fq.quantize(model, x[:2], x, precision, "qnn")
+    assert {each.grid.bits for each in student.modules() if isinstance(each, fq.nn.ActivationQuantizer)} == bits
+    path = fq.export_onnx(student, x[:2], tmp_path / "model.onnx")
+    assert Noise().add(model(x[2:4]), QNN().load(path)([x[2:4]])[0]).decibels > least_db
+
+
 @pytest.mark.runtime
 def test_a_saved_student_exports_with_the_defaults(emulator, tmp_path):
     torch.manual_seed(0)
@@ -88,8 +123,7 @@ def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     [
         (nn.Mish(), "no kernel for 'mish'"),
         (nn.AvgPool2d(3, 2, ceil_mode=True), "overhangs"),
-        (nn.AdaptiveAvgPool2d(3), "equal windows"),
-        (nn.MaxPool2d(2, dilation=2), "dilation"),
+        (nn.MaxPool2d(2, padding=1, dilation=2), "dilation"),
         (conv(4, padding_mode="circular"), "circular"),
     ],
 )

@@ -28,6 +28,7 @@ class ExecuTorch(Runtime):
     takes_dynamic_shapes = True
     has_dynamic_batch = False
     needs_bounds = True
+    holds_text_models = True
 
     def require_package(self) -> None:
         """A release of ExecuTorch imports only with the torch that it was built for."""

@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 
 from fxquant.graph.ops import Op
 from fxquant.patterns import Replace, op, rule
+from fxquant.runtimes.litert.rules import cast_integers
 from fxquant.targets.affine import affine_as_conv
 from fxquant.targets.device_rules import RULES_WITHOUT_FLOAT
 from fxquant.targets.formulas import with_gain_and_bias
@@ -99,19 +100,41 @@ def split_off_gains(norm: Op) -> Replace:
     return Replace(_BareNorm((group_size,), eps, gain, bias, groups), inline=True)
 
 
-class _UnitLength(nn.Module):
+class _RmsNorm(nn.Module):
     """Beside its negative a vector has the mean zero, so a layer norm divides it by its root mean square."""
 
+    weight: Tensor | None
+
+    def __init__(self, size: int, eps: float, gain: Tensor | None = None) -> None:
+        super().__init__()
+        self.size = size
+        self.norm = _BareNorm((2 * size,), eps)
+        self.register_buffer("weight", gain)
+
+    def forward(self, x: Tensor) -> Tensor:
+        with_negative = torch.cat([x, x * -1], -1)
+        return with_gain_and_bias(self.norm(with_negative)[..., : self.size], self.weight, None)
+
+
+@rule(op(nn.RMSNorm, F.rms_norm).where(_has_stored_gains)("norm"))
+def rms_norm_as_layer_norm(norm: Op) -> Replace | None:
+    """One kernel rounds less than the steps of the formula do."""
+    size, *other_sizes = norm.option("normalized_shape")
+    if other_sizes or not isinstance(size, int):
+        return None
+    eps = torch.finfo(norm.node.meta["dtype"]).eps if norm.option("eps") is None else norm.option("eps")
+    gain = norm.stored_option("weight")
+    return Replace(_RmsNorm(size, eps, None if gain is None else gain.detach().clone()), inline=True)
+
+
+class _UnitLength(nn.Module):
     def __init__(self, axis: int, size: int, eps: float) -> None:
         super().__init__()
         self.axis, self.size = axis, size
-        self.norm = _BareNorm((2 * size,), eps**2 / size)
+        self.norm = _RmsNorm(size, eps**2 / size)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.transpose(self.axis, -1)
-        with_negative = torch.cat([x, x * -1], -1)
-        by_root_mean_square = self.norm(with_negative)[..., : self.size]
-        return (by_root_mean_square * self.size**-0.5).transpose(self.axis, -1)
+        return (self.norm(x.transpose(self.axis, -1)) * self.size**-0.5).transpose(self.axis, -1)
 
 
 @rule(op(F.normalize).where(lambda found: found.option("p") == 2 and not found.is_constant)("norm"))
@@ -124,7 +147,9 @@ def normalize_as_layer_norm(norm: Op) -> Replace | None:
 
 
 RULES = (
+    rms_norm_as_layer_norm,
     *RULES_WITHOUT_FLOAT,
+    cast_integers,
     *GATE_RULES,
     split_off_gains,
     normalize_as_layer_norm,

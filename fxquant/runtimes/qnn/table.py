@@ -5,7 +5,7 @@ Any other op needs only a rule in `rules.py`, which writes it in terms of those.
 """
 
 from fxquant.formats import IntFormat, Scheme
-from fxquant.graph.op_table import Trait
+from fxquant.graph.op_table import Trait, kinds_with
 from fxquant.graph.ops import Op
 from fxquant.nn import QuantLayer
 from fxquant.runtimes.qnn.rules import RULES
@@ -23,8 +23,11 @@ _OWN_RANGE = (
     "avg_pool", "adaptive_avg_pool", "layer_norm", "abs", "exp", "sqrt", "maximum", "minimum",
     "relu6", "hardtanh", "clamp", "leaky_relu", "prelu", "elu", "gelu",
     "hardswish", "sigmoid", "tanh", "softmax", "log_softmax", "LogSoftmax", "amax",
+    "log", "rsqrt",
 )
 # fmt: on
+_SAME_RANGE = ("resize", "where", "index_select")
+_FROM_INTEGERS = ("Embedding", *sorted(kinds_with(Trait.CAST)))
 
 
 def _why_not(found: Op) -> str | None:
@@ -76,9 +79,11 @@ QNN = Target(
     kernels={
         **{kind: [Kernel(inputs, _WEIGHTS) for inputs in _ACTIVATIONS] for kind in LAYER_KINDS},
         **{kind: [Kernel(inputs) for inputs in _ACTIVATIONS] for kind in _OWN_RANGE},
-        "resize": [Kernel(inputs, output="same", fuses=()) for inputs in _ACTIVATIONS],
+        **{kind: [Kernel(inputs, output="same", fuses=()) for inputs in _ACTIVATIONS] for kind in _SAME_RANGE},
+        **{kind: [Kernel(inputs, fuses=()) for inputs in _ACTIVATIONS] for kind in _FROM_INTEGERS},
     },
     pair_limit=X86_PAIR_LIMIT,  # With it, the file is right on a CPU too.
     allows_float=False,
+    widens_ops=True,
     why_not=_why_not,
 )

@@ -12,7 +12,6 @@ from fxquant.export import Draft, IntegerLayer, isolation
 from fxquant.export.decompositions.resizing import resize
 from fxquant.export.job import Run
 from fxquant.export.onnx.decompositions import OnnxDecompositions
-from fxquant.export.onnx.gathers import gather_codes
 from fxquant.export.onnx.primitives import DirectWeights
 from fxquant.export.onnx.reader import OnnxReader
 from fxquant.export.onnx.writing import Dialect
@@ -20,6 +19,7 @@ from fxquant.export.own_noise import beyond_own_noise
 from fxquant.export.refusals import whole_reason
 from fxquant.runtimes.onnxruntime.check import problem_as_written
 from fxquant.runtimes.qnn import run
+from fxquant.runtimes.qnn.tunings import TUNINGS
 
 
 class HtpPrimitives(DirectWeights):
@@ -68,7 +68,7 @@ class QNN(OnnxReader):
     runs_natively = False
     has_dynamic_batch = False
     declines_with = "EP_FAIL"
-    dialect = Dialect(HtpPrimitives, HtpDecompositions, (gather_codes,))
+    dialect = Dialect(HtpPrimitives, HtpDecompositions, TUNINGS)
 
     def require_package(self) -> None:
         """Only the check needs it."""
