@@ -18,6 +18,7 @@ from fxquant.runtimes.executorch.decompositions.registry import OWN_DECOMPOSITIO
 from fxquant.runtimes.executorch.primitives import XnnpackPrimitives
 from fxquant.runtimes.executorch.write import RUNTIME
 
+BY_TOKEN = "w8a8-dynamic-token-asymmetric"
 LAYERS = {"Conv2d", "DepthwiseConv2d", "ConvTranspose2d", "FullyConnected"}
 
 
@@ -137,8 +138,7 @@ def test_a_text_model_takes_any_length_up_to_its_bound_with_integer_weights(pte,
     torch.manual_seed(0)
     model = Net(forward, table=nn.Embedding(1000, 64), query=nn.Linear(64, 64), head=nn.Linear(64, 64))
     tokens = torch.randint(1, 1000, (32, 9)) * (torch.arange(9) < torch.randint(2, 10, (32, 1)))
-    student = fq.quantize(model, tokens[:2], tokens, target="executorch", min_snr_db=39)
-    assert "w8a8-dynamic-token-asymmetric" in {precision for _, precision, _ in info_of(student).repairs}
+    student = fq.quantize(model, tokens[:2], tokens, target="executorch", overrides={"head": BY_TOKEN})
     path = tmp_path / "model.pte"
     with pytest.raises(fq.ConfigError, match=r"FreeDim\('length', max="):
         fq.export_executorch(student, tokens[:1, :5], path, free_dims={"x": {1: "length"}})
@@ -168,6 +168,13 @@ def test_an_image_takes_other_sizes_and_raises_past_either_bound(pte, tmp_path):
     assert Noise().add(model(other), run(path, other)[0]).decibels > 28
     with pytest.raises(RuntimeError):
         run(path, torch.randn(1, 1, 13, 2))
+
+
+def test_a_repair_gives_a_linear_dynamic_scales_before_it_gives_up_integers():
+    torch.manual_seed(0)
+    model, x = nn.Linear(32, 32, bias=False), torch.randn(64, 4, 32) * torch.tensor([1, 1, 1, 30])[:, None]
+    student = fq.quantize(nn.Sequential(model), x[:2], x, target="executorch", min_snr_db=34)
+    assert [precision for _, precision, _ in info_of(student).repairs] == [BY_TOKEN]
 
 
 def test_the_missing_extra_is_named(tmp_path, monkeypatch):

@@ -72,15 +72,16 @@ def sound_model():
 
 @pytest.mark.runtime
 @pytest.mark.parametrize(
-    ("build", "precision", "bits", "least_db"), [(text_model, "w8a16", {16}, 38), (sound_model, "w8a8", {8, 16}, 35)]
+    ("build", "precision", "narrow", "least_db"), [(text_model, "w8a16", 2, 33), (sound_model, "w8a16", 0, 45)]
 )
 def test_the_htp_takes_integer_inputs_and_keeps_16_bits_between_layers(
-    build, precision, bits, least_db, emulator, tmp_path
+    build, precision, narrow, least_db, emulator, tmp_path
 ):
     torch.manual_seed(0)
     model, x = build()
     student = fq.quantize(model, x[:2], x, precision, "qnn")
-    assert {each.grid.bits for each in student.modules() if isinstance(each, fq.nn.ActivationQuantizer)} == bits
+    bits = [each.grid.bits for each in student.modules() if isinstance(each, fq.nn.ActivationQuantizer)]
+    assert bits.count(8) == narrow  # These are the second factors of attention's two products.
     path = fq.export_onnx(student, x[:2], tmp_path / "model.onnx")
     assert Noise().add(model(x[2:4]), QNN().load(path)([x[2:4]])[0]).decibels > least_db
 

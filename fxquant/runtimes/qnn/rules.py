@@ -8,16 +8,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
+from fxquant.graph.fixed import is_fixed
 from fxquant.graph.ops import Op
 from fxquant.patterns import Replace, op, rule
+from fxquant.patterns.building import Builder, decomposition
 from fxquant.runtimes.litert.rules import cast_integers
 from fxquant.targets.affine import affine_as_conv
 from fxquant.targets.device_rules import RULES_WITHOUT_FLOAT
 from fxquant.targets.formulas import with_gain_and_bias
 from fxquant.targets.gates import GATE_RULES
 from fxquant.targets.integer_rules import decompose_activation, expose_slopes, pad_as_function, square_by_product
+from fxquant.targets.matching import varying
 from fxquant.targets.norms import gain_and_bias_of
 
+NARROWING = "positive"
+"""The kind of an op that changes no value. The table gives it a kernel of 8 bits alone."""
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 
 
@@ -146,6 +151,18 @@ def normalize_as_layer_norm(norm: Op) -> Replace | None:
     return Replace(_UnitLength(axis, norm.shape[axis], norm.option("eps")), inline=True)
 
 
+def _lacks_narrowing(product: Op) -> bool:
+    _, second = map(product.at, product.main_operands)
+    return product.is_float and second.kind != NARROWING and not is_fixed(second) and not product.node.kwargs
+
+
+@decomposition(varying("matmul", where=_lacks_narrowing))
+def narrow_second_factor(build: Builder) -> Any:
+    """The provider rounds a product's second activation to 8 bits even beside 16, so the student must too."""
+    first, second = build.read(build.op.main_operands)
+    return first @ torch.positive(second)
+
+
 RULES = (
     rms_norm_as_layer_norm,
     *RULES_WITHOUT_FLOAT,
@@ -159,4 +176,5 @@ RULES = (
     quantize_numbers,
     expose_slopes,
     pad_as_function,
+    narrow_second_factor,
 )

@@ -8,7 +8,7 @@ from fxquant.formats import IntFormat, Scheme
 from fxquant.graph.op_table import Trait, kinds_with
 from fxquant.graph.ops import Op
 from fxquant.nn import QuantLayer
-from fxquant.runtimes.qnn.rules import RULES
+from fxquant.runtimes.qnn.rules import NARROWING, RULES
 from fxquant.targets.kernel import X86_PAIR_LIMIT, Kernel
 from fxquant.targets.kinds import LAYER_KINDS
 from fxquant.targets.target import Target
@@ -81,6 +81,7 @@ QNN = Target(
         **{kind: [Kernel(inputs) for inputs in _ACTIVATIONS] for kind in _OWN_RANGE},
         **{kind: [Kernel(inputs, output="same", fuses=()) for inputs in _ACTIVATIONS] for kind in _SAME_RANGE},
         **{kind: [Kernel(inputs, fuses=()) for inputs in _ACTIVATIONS] for kind in _FROM_INTEGERS},
+        NARROWING: Kernel(_ACTIVATIONS[0], output="same", fuses=()),
     },
     pair_limit=X86_PAIR_LIMIT,  # With it, the file is right on a CPU too.
     allows_float=False,

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from fxquant.export.onnx.codes import dequantizer_of, producer_of
+from fxquant.export.onnx.codes import dequantizer_of, has_uint8_grid, producer_of
 from fxquant.export.onnx.constants import constant, integers
 from fxquant.export.onnx.gathers import gather_codes
 
@@ -35,6 +35,8 @@ def store_tables_as_codes(graph: ir.Graph) -> None:
         scale, zero_point = (value.const_value.numpy() for value in quantizer.inputs[1:])
         limits = np.iinfo(zero_point.dtype)
         codes = (np.rint(table.const_value.numpy() / scale) + zero_point).clip(limits.min, limits.max)
+        if limits.bits == 16 and not node.attributes.get_int("axis"):  # The HTP loses the last row of a narrow table.
+            codes = np.concatenate([codes, codes[-1:]])
         name = f"{table.name}.{quantizer.inputs[1].name}"
         node.replace_input_with(0, _dequantized(graph, node, name, codes.astype(zero_point.dtype), scale, zero_point))
 
@@ -65,6 +67,15 @@ def gains_in_8_bits(graph: ir.Graph) -> None:
             codes = np.full(stored.shape.numpy(), _HIGHEST_BYTE, np.uint8)
             name = f"ones_{'x'.join(map(str, codes.shape))}"
             node.replace_input_with(1, _dequantized(graph, node, name, codes, 1 / _HIGHEST_BYTE, 0))
+
+
+def keep_second_factors_narrow(graph: ir.Graph) -> None:
+    """The provider would take codes that were widened from 8 bits back to 8, on another grid."""
+    for node in graph:
+        wide = dequantizer_of(node.inputs[1]) if node.op_type == "MatMul" else None
+        widening = producer_of(wide.inputs[0]) if wide and wide.inputs[-1].dtype == ir.DataType.UINT16 else None
+        if widening and has_uint8_grid(widening.inputs[0]):
+            node.replace_input_with(1, widening.inputs[0])
 
 
 def read_int16_as_codes(graph: ir.Graph) -> None:
@@ -99,6 +110,7 @@ TUNINGS = (
     store_tables_as_codes,
     inverse_roots_as_powers,
     gains_in_8_bits,
+    keep_second_factors_narrow,
     read_int16_as_codes,
     reshape_what_is_picked_whole,
 )

@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 
 import onnx_ir as ir
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -37,6 +38,7 @@ class HtpDecompositions(OnnxDecompositions):
     def __init__(self) -> None:
         super().__init__()
         self.table[F.interpolate] = functools.partial(resize, shrinks_bicubically=True)
+        self.table[torch.positive] = torch.clone
 
 
 class _OnTheHtp:
