@@ -1,44 +1,23 @@
 """`export_executorch` beside PT2E's `XNNPACKQuantizer` and the float file, at batch 1 on one thread."""
 
-import copy
 from functools import partial
-from pathlib import Path
 
 import torch
-from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.backends.xnnpack.quantizer import xnnpack_quantizer
-from executorch.exir import to_edge_transform_and_lower
 from executorch.extension.pybindings.portable_lib import _unsafe_reset_threadpool
 from tabulate import tabulate
-from torch import nn
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import fxquant as fq
 from benchmarks.device_runs import Trial, parse
 from benchmarks.measures import in_turns
+from benchmarks.pt2e import write_as_it_is, write_with_pt2e
 from fxquant.runtimes.executorch.run import load
 from tests.pte_contents import Contents
 
 
-def _lower(model: nn.Module, trial: Trial, path: Path) -> None:
-    program = torch.export.export(model, (trial.example,))
-    path.write_bytes(to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer)
-
-
-@torch.no_grad()
-def _with_pt2e(trial: Trial, path: Path) -> None:
-    config = xnnpack_quantizer.get_symmetric_quantization_config(is_per_channel=True)
-    graph = torch.export.export(copy.deepcopy(trial.teacher), (trial.example,)).module()
-    observed = prepare_pt2e(graph, xnnpack_quantizer.XNNPACKQuantizer().set_global(config))
-    for photo in torch.cat(trial.data).split(1):
-        observed(photo)
-    _lower(convert_pt2e(observed), trial, path)
-
-
 def rows_of(trial: Trial) -> list[list[str]]:
     writers = {
-        "float": partial(_lower, trial.teacher, trial),
-        "PT2E": partial(_with_pt2e, trial),
+        "float": partial(write_as_it_is, trial.teacher, (trial.example,)),
+        "PT2E": partial(write_with_pt2e, trial.teacher, [(photo,) for photo in torch.cat(trial.data).split(1)]),
         "fxquant": lambda path: fq.export_executorch(trial.student("executorch"), trial.example, path),
     }
     paths = {name: trial.file(f"{name}.pte", write) for name, write in writers.items()}

@@ -7,10 +7,12 @@ import onnx
 from onnxruntime import quantization
 from tabulate import tabulate
 
+import fxquant as fq
 from benchmarks.device_runs import Trial, parser_of
 from benchmarks.rivals import Reader, write_float
 from fxquant.runtimes.onnxruntime.check import load_as_written
 from fxquant.runtimes.tensorrt.check import violations
+from fxquant.runtimes.tensorrt.trials import load_with_float16_rounding
 
 
 def _with_quantize_static(trial: Trial, kinds: list[str] | None, path: Path) -> None:
@@ -22,6 +24,10 @@ def _with_quantize_static(trial: Trial, kinds: list[str] | None, path: Path) -> 
     quantization.quantize_static(onnx.load(path), path, Reader(trial), extra_options=extras, **options)
 
 
+def _in_float16(trial: Trial, path: Path) -> None:
+    fq.export_onnx(trial.student("tensorrt"), trial.example, path, free_batch=False, float16=True)
+
+
 def rows_of(trial: Trial, precisions: list[str]) -> list[list[str]]:
     paths = {
         "quantize_static": trial.file("symmetric.onnx", partial(_with_quantize_static, trial, None)),
@@ -30,9 +36,11 @@ def rows_of(trial: Trial, precisions: list[str]) -> list[list[str]]:
         ),
         **{f"fxquant, {each}": trial.onnx_file("tensorrt", each) for each in precisions},
     }
+    paths["fxquant, w8a8, float16"] = trial.file("tensorrt-float16.onnx", partial(_in_float16, trial))
     rows = []
     for name, path in paths.items():
-        run = load_as_written(path)  # its integer kernels would saturate on the rival's weights
+        # Without the optimizer, since its integer kernels would saturate on the rival's weights.
+        run = load_with_float16_rounding(path) if "float16" in name else load_as_written(path)
         kl = trial.kl(lambda photo, run=run: run([photo])[0])
         rows.append([trial.name, name, f"{kl:.4f}", str(len(violations(path)))])
     return rows

@@ -90,7 +90,7 @@ def test_float16_takes_all_between_the_input_and_the_output(precision, tmp_path)
     torch.manual_seed(0)
     model = nn.Sequential(unit(3, 8, nn.SiLU), Residual(8), nn.Flatten(), nn.Linear(512, 32)).eval()
     model[1].a[1].bias.data += 2  # In units of the product of its layer's scales, this would overflow.
-    model[1].a[0].weight.data *= 0.05
+    model[1].a[0].weight.data *= 0.25
     student = quantized(model, precision=precision, target="tensorrt", min_snr_db=None)
     path = fq.export_onnx(student, images(), tmp_path / "model.onnx", float16=True)
     types = result_types(path)

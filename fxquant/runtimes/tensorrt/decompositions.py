@@ -23,9 +23,11 @@ class TensorRtDecompositions(OnnxDecompositions):
             self.table[pool] = functools.partial(_max_pool, rank, self.table[pool])
         self.table |= {
             F.fold: _fold,
-            **dict.fromkeys((torch.index_add, Tensor.index_add), _index_add),
+            torch.index_add: _index_add,
+            Tensor.index_add: _index_add,
             Tensor.index_add_: lambda x, *args, **kwargs: x.copy_(_index_add(x, *args, **kwargs)),
-            **dict.fromkeys((torch.index_put, Tensor.index_put), _index_put),
+            torch.index_put: _index_put,
+            Tensor.index_put: _index_put,
             Tensor.index_put_: _index_put_in_place,
         }
         for kind in ("fft", "ifft", "rfft", "irfft"):
