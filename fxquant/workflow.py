@@ -66,6 +66,7 @@ from fxquant.running.synthetic import synthetic_data
 from fxquant.running.unserved_batches import unserved
 from fxquant.runtimes.timing import seconds_of_files
 from fxquant.targets import DEFAULT_TARGET, Target
+from fxquant.targets.recurrent import unroll_recurrent
 from fxquant.tracing.capture import capture, capture_below
 from fxquant.tracing.programs import as_module
 
@@ -452,9 +453,11 @@ def _with_weights_of(graph: Captured, student: Captured, rules: list[Rule]) -> C
     source = Pipeline(Normalize(), Rewrite(rules, warn=False), Normalize()).apply(clone(graph))
     chosen = {op.name: "w8a8" if op.name in quantized else "float" for op in all_ops(source) if op.is_layer}
     source = InsertQAT(overrides=by_exact_name(chosen)).apply(source)
+    # The student's target may have unrolled its recurrent modules into layers.
+    state = source.state_dict() | Rewrite([unroll_recurrent], warn=False).apply(source).state_dict()
     weights = {
         key: x
-        for key, x in source.state_dict().items()
+        for key, x in state.items()
         if "weight_quantizer." not in key and not key.endswith(("input_factors", "output_factors"))
     }
     result = clone(student)

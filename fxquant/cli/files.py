@@ -33,7 +33,7 @@ class Kind:
     def require_package(self) -> None:
         pass
 
-    def write(self, student: fx.GraphModule, example: Any, path: Path, **onnx_options: Any) -> None:
+    def write(self, student: fx.GraphModule, example: Any, path: Path, **options: Any) -> None:
         fq.save(student, path)
 
     def open(self, path: Path, model: nn.Module, example: Any) -> Callable[..., Any]:
@@ -66,11 +66,11 @@ class _RuntimeFile(Kind):
         if not self.runtime.is_installed:
             raise fq.ConfigError(f"a {self.runtime.suffix} file needs: {self.runtime.install_command}")
 
-    def write(self, student: fx.GraphModule, example: Any, path: Path, **onnx_options: Any) -> None:
+    def write(self, student: fx.GraphModule, example: Any, path: Path, **options: Any) -> None:
         if self.runtime.suffix == ".onnx":  # The student's target says which dialect.
-            fq.export_onnx(student, example, path, **onnx_options)
+            fq.export_onnx(student, example, path, **options)
         else:
-            self.runtime.export(student, example, path)
+            self.runtime.export(student, example, path, **options)
 
     def open(self, path: Path, model: nn.Module, example: Any) -> Callable[..., Any]:
         with isolation.in_this_process():  # The command reports the file's time.
@@ -106,12 +106,14 @@ def on_tokens(run: Run, shapes: InputShapes, **tokens: Tensor) -> list[Tensor]:
         tokens[name] = torch.zeros(len(mask), heads or 1, 0, width or 1)
     if unknown := [name for name in shapes if name not in tokens]:
         raise fq.ModelError(f"the file takes {unknown}, and so is not of this model")
-    outputs = run([tokens[name] for name in shapes])
+    inputs = [tokens[name] for name in shapes]
+    takes_one_sample = next(iter(shapes.values()))[0] == 1
+    outputs = _one_by_one(run, *inputs) if takes_one_sample and len(inputs[0]) > 1 else run(inputs)
     return outputs[:1] if cached else outputs
 
 
-def _one_by_one(run: Run, batch: Tensor) -> list[Tensor]:
-    results = [tensors_in(run([sample])) for sample in batch.split(1)]
+def _one_by_one(run: Run, *batches: Tensor) -> list[Tensor]:
+    results = [tensors_in(run(list(sample))) for sample in zip(*(x.split(1) for x in batches), strict=True)]
     return [torch.cat(parts) for parts in zip(*results, strict=True)]
 
 

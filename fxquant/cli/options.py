@@ -228,6 +228,7 @@ def _add_quantize_options(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=_file_or_folder, action="append", required=True, help=f"{suffixes}, FOLDER/; repeatable")
     add("--last-logits", action="store_true", help="a causal model's file computes only its last token's logits")
     add("--report", type=_file_of(".html", ".json"), action="append", default=[], help=".html, .json; repeatable")
+    add("--float16", action="store_true", help="for --target tensorrt: float16 for what stays unquantized")
     add("--layers", action="store_true", help="also print the tables of outputs and layers")
     add("--finetune", type=_positive, metavar="STEPS", help="then train, with labels from the names of subfolders")
 

@@ -34,6 +34,8 @@ from fxquant.graph.trees import tensors_in
 from fxquant.passes import Batches
 from fxquant.running.holding_out import choose_held_out, extents
 from fxquant.running.ranks import Ranks
+from fxquant.runtimes.catalog import onnx_reader_for
+from fxquant.targets import as_target
 
 _SPARE = 1 / 8  # Up to this share of the samples is held out for the report, so that many more are read.
 
@@ -42,6 +44,8 @@ def quantize(options: argparse.Namespace) -> None:
     """Quantize on images or text, write the files, and print the report."""
     options.device = str(own_device(options.device))
     target = target_for(options.output, options.target)
+    if options.float16:
+        onnx_reader_for(as_target(target)).in_float16()  # This refuses other targets ahead of the long work.
     if options.weights not in (None, "random"):
         keep(Path(options.weights).expanduser())
     if options.preprocess and any(map(is_folder, options.output)):
@@ -66,10 +70,10 @@ def quantize(options: argparse.Namespace) -> None:
         student = fq.finetune(subject.model, student, training, options.finetune, checkpoint=options.checkpoint)
     if int(os.environ.get("RANK", 0)) != 0:  # Under `torchrun`, only the first process writes.
         return
-    _write(with_all_logits(student, fewer, example), example, subject, options.output)
+    _write(with_all_logits(student, fewer, example), example, subject, options)
     report = _report(subject, student, held_out, data) if has_data else None
     files = file_rows(options.output, target, subject, student, example)
-    inputs = description.input_lines(example, options.output)
+    inputs = description.input_lines(example, options.output) + _release_lines(options.output)
     if report is None:
         print("Verdict: none, since there was no data to judge on", *file_lines(files), *inputs, sep="\n")
     else:
@@ -144,13 +148,19 @@ def _student(
         ) from None
 
 
-def _write(student: Captured, example: Any, subject: Subject, paths: Sequence[Path]) -> None:
+def _write(student: Captured, example: Any, subject: Subject, options: argparse.Namespace) -> None:
     """A saved student goes first. It cannot be refused, so the work is kept even if an export fails."""
-    for path in sorted(paths, key=lambda path: path.suffix.lower() != ".safetensors"):
-        export_options = subject.onnx_options if path.suffix.lower() == ".onnx" else {}
+    by_suffix = {".onnx": subject.onnx_options | {"float16": options.float16}, ".pte": subject.bounded_options()}
+    for path in sorted(options.output, key=lambda path: path.suffix.lower() != ".safetensors"):
+        export_options = by_suffix.get(path.suffix.lower(), {})
         if is_folder(path):
             export_options = {"tokenizer": subject.tokenizer, "last_logits": "last_logits" in subject.onnx_options}
         kind_of(path).write(student, example, path, **export_options)
+
+
+def _release_lines(paths: Sequence[Path]) -> list[str]:
+    needs = {path.name: fq.read_metadata(path).get("needs") for path in paths if path.suffix.lower() == ".onnx"}
+    return [f"{name} needs {release} or later" for name, release in needs.items() if release]
 
 
 def _report(subject: Subject, student: Captured, held_out: list[Any], data: list[Any]) -> fq.Report:
