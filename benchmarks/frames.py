@@ -1,9 +1,10 @@
 """One student's file that takes uint8 frames, beside its file that takes floats: their times and their KL divergence.
 
-The time of the file that takes floats leaves out the caller's own normalization, which the other file includes.
+The file that takes floats leaves the normalization to its caller. The last line has the time of that, in torch.
 """
 
 import tempfile
+import timeit
 from pathlib import Path
 
 import torch
@@ -63,6 +64,10 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 rows.append([name, target, *measure(model, student, target, x, Path(folder))])
     print(tabulate(rows, ["model", "target", "ms, floats", "ms, frames", "KL, floats", "KL, frames"], floatfmt=".3g"))
+    preprocessing = fq.Preprocessing([0.4, 0.5, 0.6], [0.2, 0.3, 0.4])
+    frame = preprocessing.to_frames(x[:1])
+    seconds = min(timeit.repeat(lambda: preprocessing(frame), number=1, repeat=10 * _ROUNDS))
+    print(f"Normalizing one frame of {list(frame.shape[1:])} in torch takes {1000 * seconds:.2f} ms")
 
 
 if __name__ == "__main__":

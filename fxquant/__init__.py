@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from fxquant.reporting import Report, report
     from fxquant.running.observing import observe
     from fxquant.running.streams import Streams
+    from fxquant.runtimes.litert_micro.write import arena_bytes
     from fxquant.runtimes.metadata import read_metadata
     from fxquant.saving import load, save
     from fxquant.search import choose_precisions
@@ -82,6 +83,7 @@ _NAMES_BY_MODULE = {
     "patterns": ("refusals",),
     "reporting": ("Report", "report"),
     "running.observing": ("observe",),
+    "runtimes.litert_micro.write": ("arena_bytes",),
     "runtimes.metadata": ("read_metadata",),
     "running.streams": ("Streams",),
     "saving": ("load", "save"),
@@ -117,6 +119,7 @@ __all__ = [
     "TargetComparison",
     "TargetRow",
     "algorithms",
+    "arena_bytes",
     "blocks",
     "capture",
     "choose_precisions",

@@ -147,7 +147,7 @@ def target_for(paths: Sequence[Path], chosen: str | None) -> str:
     if len(needed) > 1:
         raise fq.ConfigError(f"these files need the targets {' and '.join(needed)}; quantize once for each")
     for path, own in targets.items():
-        if chosen not in (None, own):
+        if chosen not in (None, own) and not chosen.startswith(f"{own}-"):  # A variant writes the same kind of file.
             warnings.warn(f"`{path}` is meant for --target {own}, and may be refused after quantizing", stacklevel=1)
     candidates = needed or sorted({best for path in paths if (best := kind_of(path).best_target)})
     return chosen or (candidates[0] if len(candidates) == 1 else DEFAULT_TARGET.name)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 # The library's own tables need torch, so their names are repeated here. A test holds the two equal.
-TARGETS = ("onnxruntime", "openvino", "executorch", "litert", "qnn", "tensorrt", "ascend", "pytorch")
+TARGETS = ("onnxruntime", "openvino", "executorch", "litert", "litert-micro", "qnn", "tensorrt", "ascend", "pytorch")
 """The default comes first."""
 SUFFIXES = (".onnx", ".pte", ".tflite", ".pt", ".pt2", ".safetensors")
 OUTPUT_KINDS = ("values", "classes", "tokens", "embedding")

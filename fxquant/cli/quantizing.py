@@ -73,11 +73,11 @@ def quantize(options: argparse.Namespace) -> None:
     _write(with_all_logits(student, fewer, example), example, subject, options)
     report = _report(subject, student, held_out, data) if has_data else None
     files = file_rows(options.output, target, subject, student, example)
-    inputs = description.input_lines(example, options.output) + _release_lines(options.output)
+    notes = description.input_lines(example, options.output) + _remarks(options.output)
     if report is None:
-        print("Verdict: none, since there was no data to judge on", *file_lines(files), *inputs, sep="\n")
+        print("Verdict: none, since there was no data to judge on", *file_lines(files), *notes, sep="\n")
     else:
-        report = replace(report, model=public_name(options.model), files=files, notes=inputs)
+        report = replace(report, model=public_name(options.model), files=files, notes=notes)
         print(text_of(report, with_details=options.layers))
         for path in options.report:
             report.save(path)
@@ -158,9 +158,16 @@ def _write(student: Captured, example: Any, subject: Subject, options: argparse.
         kind_of(path).write(student, example, path, **export_options)
 
 
-def _release_lines(paths: Sequence[Path]) -> list[str]:
-    needs = {path.name: fq.read_metadata(path).get("needs") for path in paths if path.suffix.lower() == ".onnx"}
-    return [f"{name} needs {release} or later" for name, release in needs.items() if release]
+def _remarks(paths: Sequence[Path]) -> list[str]:
+    """What each file asks of the place where it runs."""
+    lines = []
+    for path in paths:
+        if is_folder(path) or (runtime := getattr(kind_of(path), "runtime", None)) is None:
+            continue
+        if release := fq.read_metadata(path).get("needs"):
+            lines.append(f"{path.name} needs {release} or later")
+        lines += runtime.remarks(path)
+    return lines
 
 
 def _report(subject: Subject, student: Captured, held_out: list[Any], data: list[Any]) -> fq.Report:

@@ -42,7 +42,7 @@ def take_frames(
 
     with student.graph.inserting_before(min(users)):
         if quantizer and _can_fold(quantizer, gain, shift):
-            for layer in map(quantizer.at, dataflow.readers(quantizer.node)):
+            for layer in _readers_of(quantizer):
                 _fold_into(layer.module, float(gain[0]), shift)
             _cover_pixels(quantizer.module)
             result = _call(tracer, quantizer.path, frames.float())
@@ -64,9 +64,14 @@ def _picture_of(student: Captured) -> Op:
     return next(op for op in ops(student) if op.is_float and op.shape and not op.is_constant)
 
 
+def _readers_of(op: Op) -> list[Op]:
+    """`unpack` only checks the rank."""
+    return [op.at(node) for node in dataflow.readers(op.node) if node.target is not unpack]
+
+
 def _only_quantizer_of(picture: Op) -> Op | None:
     """The quantizer with one fixed range through which alone the picture is read, if there is one."""
-    readers = [picture.at(node) for node in dataflow.readers(picture.node) if node.target is not unpack]
+    readers = _readers_of(picture)
     if len(readers) != 1 or type(readers[0].module) is not ActivationQuantizer:
         return None
     module = readers[0].module
@@ -83,7 +88,7 @@ def _call(tracer: fx.proxy.TracerBase, target: str, *args: fx.Proxy) -> fx.Proxy
 def _can_fold(quantizer: Op, gain: Tensor, shift: Tensor) -> bool:
     """Gains that differ by channel would take the weights off their grid."""
     calls = Counter(op.module for op in ops(quantizer.graph))
-    readers = [quantizer.at(node) for node in dataflow.readers(quantizer.node)]
+    readers = _readers_of(quantizer)
     if (gain != gain[0]).any() or any(calls[op.module] > 1 for op in (quantizer, *readers)):
         return False
     return _can_cover_pixels(quantizer.module) and all(_takes_fold(op, bool(shift.any())) for op in readers)

@@ -86,6 +86,10 @@ class Runtime(ABC):
         """The texts that `write` took from `metadata_of(job)` and stored in the file."""
         return {}
 
+    def remarks(self, path: Path) -> list[str]:
+        """Lines for the command's report on a written file. Reports are passed on, so a line names no folder."""
+        return []
+
     def as_stored(self, x: Tensor) -> Tensor:
         """An input or an output, with the type and layout that it has in the file."""
         return x

@@ -61,8 +61,10 @@ class Branching(Skip):
     ("preprocess", "stem", "options", "is_folded"),
     [
         (UNIT, {"padding": 1}, {}, True),
+        (UNIT, {"padding": 1}, {"target": "litert"}, True),
         (CENTRED, {}, {}, True),
         (CENTRED, {"padding": 1, "padding_mode": "reflect", "groups": 3}, {}, True),
+        (CENTRED, {}, {"target": "qnn"}, True),
         (CENTRED, {"padding": 1}, {}, False),
         (IMAGENET, {"padding": 1}, {}, False),
         (IMAGENET, {"padding": 1}, {"target": "tensorrt"}, False),
