@@ -173,8 +173,17 @@ def _lowered_module(module: nn.Module, layers: _LoweredLayers, primitives: Primi
         return None
     if not isinstance(module, TiedEmbedding):
         return IntegerEmbedding(module)
-    head = layers.get(module.head.weight_quantizer)
-    return None if head is None else TiedIntegerEmbedding(module, head)
+    if not module.head.weight_quantizer.enabled:
+        return None
+    return TiedIntegerEmbedding(module, layers.get(module.head.weight_quantizer) or _lowered_alone(module.head))
+
+
+def _lowered_alone(head: QuantLayer) -> IntegerLayer:
+    """The codes of a head that the graph does not call, as in the encoder of an encoder-decoder."""
+    graph = fx.Graph()
+    graph.output(graph.call_module("head", (graph.placeholder("x"),)))
+    _, call, _ = ops(fx.GraphModule({"head": head}, graph))
+    return IntegerLayer(call, head.integers(None, None), None, None, Primitives())
 
 
 def _rename_odd_members(graph: Captured) -> None:

@@ -97,6 +97,9 @@ def test_an_encoder_decoder_reads_its_source_once(tmp_path):
     with pytest.warns(UserWarning, match="no tokenizer"):
         folder = fq.export_pretrained(student_of(model), example, tmp_path / "out")
     encoder, decoder = (session(folder / f"onnx/{name}.onnx") for name in ("encoder_model", "decoder_model_merged"))
+    for file in folder.glob("onnx/*.onnx"):  # Each holds the tied embedding once, in 8 bits.
+        tables = [each for each in onnx.load(file).graph.initializer if sorted(each.dims) == [32, 300]]
+        assert [each.data_type for each in tables] == [onnx.TensorProto.INT8]
     source, target = models.tokenizer()(models.TEXTS, padding=True, return_tensors="pt"), torch.randint(300, (2, 5))
     states = encoder(source)["last_hidden_state"]
     inputs = {"encoder_hidden_states": states, "encoder_attention_mask": source["attention_mask"]}
