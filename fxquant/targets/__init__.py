@@ -11,6 +11,7 @@ from fxquant.graph.info import info_of
 from fxquant.runtimes.ascend.table import ASCEND
 from fxquant.runtimes.executorch.table import EXECUTORCH
 from fxquant.runtimes.litert.table import LITERT
+from fxquant.runtimes.litert_micro.table import LITERT_MICRO
 from fxquant.runtimes.onnxruntime.table import ONNXRUNTIME
 from fxquant.runtimes.openvino.table import OPENVINO
 from fxquant.runtimes.pytorch.table import PYTORCH
@@ -22,7 +23,8 @@ from fxquant.targets.kernel import FixedRange, Kernel
 from fxquant.targets.target import Target
 
 TARGETS = {
-    target.name: target for target in (ONNXRUNTIME, OPENVINO, EXECUTORCH, LITERT, QNN, TENSORRT, ASCEND, PYTORCH)
+    target.name: target
+    for target in (ONNXRUNTIME, OPENVINO, EXECUTORCH, LITERT, LITERT_MICRO, QNN, TENSORRT, ASCEND, PYTORCH)
 }
 DEFAULT_TARGET = ONNXRUNTIME
 
@@ -56,6 +58,7 @@ __all__ = [
     "GATE_RULES",
     "INTEGER_RULES",
     "LITERT",
+    "LITERT_MICRO",
     "ONNXRUNTIME",
     "OPENVINO",
     "PYTORCH",
