@@ -36,7 +36,7 @@ TIMM: dict[str, dict[str, Any]] = {
     "starnet_s050": {},
     "convnextv2_atto": {},
     "inception_next_atto": {},
-    "focalnet_tiny_srf": {"embed_dim": 16, "depths": (1, 1, 1, 1)},
+    "focalnet_tiny_srf": {},
     "poolformer_s12": {},
     "gmlp_ti16_224": {"img_size": SIDE},
     "deit_tiny_patch16_224": {"img_size": SIDE},
@@ -109,6 +109,8 @@ def _timm(name: str) -> tuple[nn.Module, Inputs]:
     options = TIMM[name]
     if name == "densenet121":
         model = timm.models.DenseNet(block_config=(2, 2, 2, 2), num_classes=10)
+    elif name == "focalnet_tiny_srf":
+        model = timm.models.FocalNet(embed_dim=16, num_classes=10)
     else:
         model = timm.create_model(name, num_classes=10, **options)
     inputs = _images(options.get("img_size", SIDE))
