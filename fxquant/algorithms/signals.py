@@ -13,6 +13,7 @@ _OUTLIER = 10.0  # A sample with so many times the median energy would drag the 
 _CONSTANT = 1e-10  # Variation below this share of the energy is float32's own error.
 _QUIETER = 100.0  # A column is quiet if the largest column has so many times its energy, which is 20 dB.
 _FEW_CHANNELS = 16  # So few are taken for separate quantities, and not for features or pixels.
+_FEWEST_TO_VARY = 4  # In fewer values, a column often hardly varies by chance. Only its size then makes it quiet.
 _FEW_COLUMNS = 64  # A row of so few columns is taken for regression targets, however its quiet columns lie.
 _MANY_QUIET = 0.1  # A smaller share of quiet columns, strewn about a wide row, are features that have died.
 _MOST_RUNS = 4  # A part lies in at most so many runs of columns.
@@ -102,8 +103,10 @@ def _as_columns(batches: Sequence[Tensor], axis: int) -> Tensor:
 
 def _quiet_groups(columns: Tensor, varying: Tensor, is_image: bool) -> list[Tensor]:
     """Masks of columns, of which each is far quieter than the mask before. The largest columns are in none."""
-    energies = varying.square().nanmean(0)
-    remaining = energies > _CONSTANT * columns.square().nanmean(0)
+    energies, sizes = varying.square().nanmean(0), columns.square().nanmean(0)
+    remaining = energies > _CONSTANT * sizes
+    if len(columns) < _FEWEST_TO_VARY:
+        energies = sizes
     # A quiet probability is only an unlikely class, and a quiet rectified feature is all but dead.
     are_probabilities = ~((columns < 0) | (columns > 1)).any(0)
     are_rarely_zero = (columns == 0).float().mean(0) <= 0.5
