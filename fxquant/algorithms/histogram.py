@@ -10,7 +10,8 @@ from fxquant.formats import Scheme
 
 BINS = 16384
 """Enough for 64 bins to each step of an 8-bit grid over the whole reach."""
-_VALUES_PER_EXTREME = 4  # A channel's extreme seldom stands alone: its neighbours are nearly as large.
+# A channel's extreme seldom stands alone. With this weight, ranges are as wide on average as those from all the values.
+_VALUES_PER_EXTREME = 2
 
 
 def in_memory_order(x: Tensor) -> Tensor:
