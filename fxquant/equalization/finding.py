@@ -9,6 +9,7 @@ from torch import fx
 from fxquant.equalization.reach import Reach, channel_axis_of, reach_of
 from fxquant.equalization.sites import Site, read_only_in_float
 from fxquant.graph.dataflow import readers
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
 from fxquant.graph.neighbors import output_of, producer_of
 from fxquant.graph.ops import Op, ops
@@ -63,7 +64,14 @@ def _ahead_of(layers: list[Op], calls: Counter[Any], target: Target) -> list[Sit
         axis = first.module.geometry.channel_axis
         reach = Reach({node: len(tensor.shape or ()) + axis}, siblings, [tensor])
         is_aligned = all(layer.module.geometry.channel_axis == axis for layer in siblings)
-        if is_aligned and _can_be_scaled(reach, calls) and _takes_product(tensor, siblings, target):
+        # A product would take a streaming model's state off the grid that it shares with the output.
+        may_be_state = bool(info_of(first.graph).states) and tensor.kind == "quantize" and calls[tensor.module] > 1
+        if (
+            is_aligned
+            and not may_be_state
+            and _can_be_scaled(reach, calls)
+            and _takes_product(tensor, siblings, target)
+        ):
             is_costly = not _product_is_free(tensor, first, target)
             sites.append(Site([], reach, torch.ones_like(first.module.input_factors), is_costly))
     return sites

@@ -17,6 +17,7 @@ from fxquant.graph.ops import Op, ops
 from fxquant.nn import ChannelShift, QuantLayer
 from fxquant.placement import place_again, quantizers_of
 from fxquant.placement.planning import BY_TARGET
+from fxquant.placement.state import returned_states
 from fxquant.running.batches import Batches, share_of
 from fxquant.running.float_runs import observe
 from fxquant.targets import Target
@@ -103,7 +104,9 @@ def keep_parts_apart(model: Captured, data: Batches, target: Target) -> None:
     """One range for boxes and scores would make every score zero. Such a concat moves behind the dequantizing."""
     if model.is_opaque:
         return
-    concats = _last_concats(ops(model))
+    # A state comes back as one tensor on one grid, however unlike its parts are.
+    in_states = {node for state in returned_states(model) for node in (state, *ancestors(state))}
+    concats = [op for op in _last_concats(ops(model)) if op.node not in in_states]
     measured = _measure(model, data, {node: None for op in concats for node in op.operands})
     in_float: set[fx.Node] = set()
     for op in concats:
