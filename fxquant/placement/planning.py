@@ -82,6 +82,15 @@ def _widest(schemes: Iterable[Scheme]) -> Scheme:
     return max(schemes, key=lambda scheme: scheme.bits)
 
 
+def _fuses(kernel: Kernel, op: Op, reader: Op) -> bool:
+    if reader.kind not in kernel.fuses:
+        return False
+    if reader.kind in ("mean", "sum"):  # A square and its sum are one dot product.
+        first, *others = op.main_operands
+        return others == [first] and not reader.declined.get(BY_TARGET)
+    return bool(reader.bounds) or not reader.has(Trait.CLIP)
+
+
 def _is_wide(kernel: Kernel) -> bool:
     return kernel.inputs is not None and kernel.inputs.bits > 8
 
@@ -328,7 +337,7 @@ class Planner:
         """An activation that the kernel fuses is part of the kernel. If it is a clip, the range does its work."""
         end = op
         activation = self._only_reader(op)
-        if activation and activation.kind in kernel.fuses and (activation.bounds or not activation.has(Trait.CLIP)):
+        if activation and _fuses(kernel, op, activation):
             end = activation
         product = self._only_reader(end)
         if product and self._is_fused_product(product) and not isinstance(op.module, QuantLayer):

@@ -34,7 +34,8 @@ class Kernel:
             layer, None takes any.
         weights: likewise, for a layer.
         output: it has a range of its `"own"`, the `"same"` as all its inputs, a `FixedRange`, or is `"float"`.
-        fuses: kinds of activation that it applies before its output is quantized.
+        fuses: kinds of activation that it applies before its output is quantized. For a product, `"mean"` and
+            `"sum"` say that it adds up a square without rounding each term.
         pair_limit: the largest sum of two neighbouring weight codes that never saturates.
         pairs_span_positions: with an odd number of input channels, a pair reaches into the next kernel position.
         optional: the op takes this kernel only where that keeps a path between two other kernels quantized.

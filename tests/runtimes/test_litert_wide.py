@@ -63,6 +63,18 @@ def test_an_inverse_root_on_int16_is_right_far_below_the_top_of_its_range(tmp_pa
     assert torch.allclose(found, student(x[:2]), rtol=0.01)
 
 
+@pytest.mark.parametrize("target", ["litert", "litert-micro"])
+def test_an_outlier_does_not_round_the_variance_of_other_tokens_to_zero(target, tmp_path):
+    if target == "litert-micro":
+        pytest.importorskip("tflite_micro")
+    model, x = nn.Sequential(nn.LayerNorm(256, elementwise_affine=False), nn.Linear(256, 8)), torch.randn(16, 4, 256)
+    x[:, 0, 0] = 500
+    path = fq.export_litert(
+        student_of(model, x, "w8a16", target=target, solver="nearest"), x[:2], tmp_path / "a.tflite"
+    )
+    assert_near(model(x[:2]), outputs_of(path, x[:2], runtime=target), 35)
+
+
 @pytest.fixture(scope="module")
 def repaired():
     """The tokens of its residual stream differ in scale, which 8 bits between the layers cannot hold."""

@@ -7,6 +7,7 @@ from fxquant.accuracy.blame import layers_at
 from fxquant.graph.fixed import fixed_by_sizes
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import Op, all_ops, ops
+from fxquant.nn import ActivationQuantizer
 from fxquant.placement.stretches import IS_WIDENED, Stretch, scales_channels, stretches_of
 from fxquant.targets import target_of
 
@@ -37,6 +38,13 @@ def op_rounded_by(quantizer: str, stretch: Stretch) -> Op:
     members = {op.node for op in stretch.ops}
     near = [op for op in (call.source, *call.readers, *stretch.ops) if op and op.node in members]
     return next((op for op in near if op.kind != "quantize"), call)
+
+
+def wide_quantizers(student: Captured) -> list[ActivationQuantizer]:
+    """The quantizers of 16 bits that a file for a CPU may leave out, by computing in float there."""
+    if not target_of(student).widens_ops:
+        return []
+    return [each for each in student.modules() if isinstance(each, ActivationQuantizer) and each.scheme.bits > 8]
 
 
 @contextmanager

@@ -5,8 +5,10 @@ from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from typing import Protocol
 
+from torch import nn
+
 from fxquant.accuracy.blame import noise_shares
-from fxquant.accuracy.repair.between_layers import WIDE_OPS, marked_as_wide
+from fxquant.accuracy.repair.between_layers import WIDE_OPS, marked_as_wide, wide_quantizers
 from fxquant.accuracy.repair.dynamic import helpful_schemes
 from fxquant.accuracy.repair.freeing import FREED_REASON, free_harmful
 from fxquant.accuracy.repair.idle_inputs import require_real_inputs
@@ -60,7 +62,14 @@ class Repairer:
         return final.student, warning
 
     def _judge(self, student: Captured, data: Batches) -> Verdict:
-        return self._policy.judge(student, data, self.original)
+        """The weights have learned to make up for what 16 bits round off, so a file in float there may be worse."""
+        verdict = self._policy.judge(student, data, self.original)
+        wide = wide_quantizers(student)
+        if not wide:
+            return verdict
+        with quantizers_off(nn.ModuleList(wide)):
+            in_float = self._policy.judge(student, data, self.original)
+        return min(verdict, in_float, key=lambda each: each.figure)
 
     def _first_verdict(self, student: Captured) -> Verdict:
         """Judge on the held-out batches. Where those are few, judge on all the data too, and take the worse verdict."""

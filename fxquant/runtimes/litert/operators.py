@@ -12,7 +12,7 @@ from fxquant.nn import ChannelClip
 from fxquant.runtimes.litert import builtin
 from fxquant.runtimes.litert.layout import Value, aligned, largest
 from fxquant.runtimes.litert.lookups import tabulated
-from fxquant.runtimes.litert.step import Step, Writer, refusal
+from fxquant.runtimes.litert.step import Step, Writer, is_summed_square, refusal
 from fxquant.runtimes.litert.table import BINARY, LITERT, LOG_SOFTMAXES, UNARY, Elementwise
 from fxquant.runtimes.litert.tensors import BOOL, INT32, Grid
 from fxquant.targets import FixedRange
@@ -33,7 +33,7 @@ def clipped(x: Value, low: Tensor, high: Tensor) -> Value:
     return x
 
 
-def _number(like: Value, number: float, least_scale: float = 0) -> Value:
+def stored_number(like: Value, number: float, least_scale: float = 0) -> Value:
     """A constant whose scale holds `number` exactly, and is no less than `least_scale`."""
     if like.is_float:
         return like.constant(torch.tensor(number))
@@ -120,6 +120,8 @@ def _refined_inverse_root(x: Value, grid: Grid) -> Value:
 
 
 def _binary(step: Step) -> Value:
+    if is_summed_square(step.op):
+        return step.x
     return _combined(step, BINARY[step.op.kind], step.operands)
 
 
@@ -128,7 +130,7 @@ def _divide(step: Step) -> Value:
     if not isinstance(divisor, Tensor):
         return _combined(step, BINARY["mul"], [x, 1 / divisor])
     below = step.value_of(divisor)
-    above = step.value_of(x) if isinstance(x, Tensor) else _number(below, x)
+    above = step.value_of(x) if isinstance(x, Tensor) else stored_number(below, x)
     above, below = aligned([above, _without_zeros(below)], len(step.shape))
     return above.through(builtin.DIV, below.read(), shape=step.shape, grid=step.grid)
 
@@ -153,7 +155,9 @@ def _combined(step: Step, entry: Elementwise, operands: list[Any]) -> Value:
     values = [_operand(step, entry, x).with_rank(rank) if isinstance(x, Tensor) else x for x in operands]
     like = largest([x for x in values if isinstance(x, Value)])
     least_scale = grid.scale * _FINEST_TERM if step.op.kind in ("add", "sub") else 0
-    first, second = (x.arranged(like.order) if isinstance(x, Value) else _number(like, x, least_scale) for x in values)
+    first, second = (
+        x.arranged(like.order) if isinstance(x, Value) else stored_number(like, x, least_scale) for x in values
+    )
     options = dict(step.resolve(entry.options(step.op)))
     if grid.dtype == "int16" and entry.builtin in (builtin.ADD, builtin.SUB):
         options["potScaleInt16"] = False  # By default, these take only scales that are powers of two.

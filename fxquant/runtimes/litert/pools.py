@@ -9,7 +9,8 @@ from fxquant.runtimes.litert import builtin
 from fxquant.runtimes.litert.builtin import Builtin
 from fxquant.runtimes.litert.layers import Weights, as_image, convolved, over_image, with_padding
 from fxquant.runtimes.litert.layout import Value
-from fxquant.runtimes.litert.step import Step, Writer, refusal
+from fxquant.runtimes.litert.operators import stored_number
+from fxquant.runtimes.litert.step import Step, Writer, is_summed_square, refusal
 from fxquant.runtimes.litert.table import ADAPTIVE_MAX_POOLS
 from fxquant.targets.windows import Window, padding_of, pool_windows
 
@@ -17,12 +18,31 @@ _REDUCTIONS = {"mean": builtin.MEAN, "sum": builtin.SUM, "amax": builtin.REDUCE_
 
 
 def _reduce(step: Step) -> Value:
-    return _reduced(step, _REDUCTIONS[step.op.kind], step.axes)
+    x = step.x
+    if step.op.source and is_summed_square(step.op.source):
+        if not x.is_float:
+            return _dot_with_itself(step, x)
+        x = x.through(builtin.MUL, x.read())
+    return _reduced(step, x, _REDUCTIONS[step.op.kind], step.axes)
 
 
-def _reduced(step: Step, reduction: Builtin, axes: list[int]) -> Value:
+def _dot_with_itself(step: Step, x: Value) -> Value:
+    """A matrix product adds up the squares in 64 bits."""
+    axes = step.axes
+    x = x.arranged([*(axis for axis in x.order if axis not in axes), *(axis for axis in x.order if axis in axes)])
+    count = math.prod(x.sizes(axes))
+    rows, terms = math.prod(x.shape) // count, count if step.op.kind == "mean" else 1
+    of_sums = step.grid._replace(scale=step.grid.scale * terms)
+    inputs = [x.read(sizes=[rows, 1, count]), x.read(sizes=[rows, count, 1])]
+    index = x.file.apply(builtin.BATCH_MATMUL, inputs, [rows, 1, 1], of_sums)
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    sums = replace(x, index=index, shape=shape, grid=of_sums).reshaped(step.shape)
+    return sums if terms == 1 else sums.through(builtin.MUL, stored_number(sums, 1 / terms).read(), grid=step.grid)
+
+
+def _reduced(step: Step, x: Value, reduction: Builtin, axes: list[int]) -> Value:
     """The values are viewed as an image, since every runtime is quick at reducing the rows and columns of one."""
-    x = _with_adjacent(step.x, axes)
+    x = _with_adjacent(x, axes)
     image, image_axes = _as_image_to_reduce(x.sizes(), sorted(map(x.order.index, axes)))
     reduced_image = [1 if axis in image_axes else size for axis, size in enumerate(image)]
     grid = x.grid if reduction is builtin.REDUCE_MAX else step.grid
@@ -103,7 +123,7 @@ def _adaptive_max_pool(step: Step) -> Value:
 
 def _adaptive_average_pool(step: Step) -> Value:
     if set(step.shape[2:]) == {1}:
-        return _reduced(step, builtin.MEAN, list(range(2, len(step.shape))))
+        return _reduced(step, step.x, builtin.MEAN, list(range(2, len(step.shape))))
     # An average pool would keep the grid of its input. A depthwise conv can give its result a grid of its own.
     x, windows = as_image(step.x), _adaptive_windows(step)
     ones = torch.ones(x.shape[1], 1, windows[0].span, windows[1].span, dtype=torch.int8)

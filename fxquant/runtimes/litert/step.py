@@ -33,6 +33,12 @@ def grid_of(op: Op) -> Grid:
     raise refusal(op, f"it takes activations of int8 or symmetric int16 per tensor, not of {quantizer.scheme}")
 
 
+def is_summed_square(op: Op) -> bool:
+    """Whether it is a square that a mean or a sum reads with no quantizer between. The reader's writer writes both."""
+    is_square = op.kind == "mul" and op.is_float and op.main_operands[0] is op.main_operands[1]
+    return is_square and [reader.kind for reader in op.readers] in (["mean"], ["sum"])
+
+
 @dataclass
 class Step:
     op: Op

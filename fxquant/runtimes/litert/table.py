@@ -23,7 +23,7 @@ from fxquant.targets.device_rules import RULES_WITHOUT_FLOAT
 from fxquant.targets.gates import GATE_RULES
 from fxquant.targets.int8 import INT8_ACTIVATIONS, INT8_WEIGHTS
 from fxquant.targets.integer_rules import INTEGER_RULES
-from fxquant.targets.kernel import FixedRange, Kernel
+from fxquant.targets.kernel import CLIPS, FixedRange, Kernel
 from fxquant.targets.kinds import LAYER_KINDS
 from fxquant.targets.target import Target
 from fxquant.targets.windows import is_dilated, padding_of, pool_windows, rounds_size, why_uneven
@@ -268,6 +268,8 @@ LITERT = Target(
     kernels={
         **dict.fromkeys(LAYER_KINDS, _in_both_widths(Kernel(INT8_ACTIVATIONS, INT8_WEIGHTS))),
         **{kind: entry.kernels for kind, entry in (UNARY | BINARY).items()},
+        # Beside an outlier's square, even 16 bits would round the usual terms of a variance to zero.
+        "mul": (_OWN_RANGE, Kernel(INT16_ACTIVATIONS, fuses=(*CLIPS, "mean", "sum"))),
         **dict.fromkeys(_WITH_OWN_RANGE, _in_both_widths(_OWN_RANGE)),
         **dict.fromkeys(_WITH_SAME_RANGE, _in_both_widths(_SAME_RANGE)),
         **dict.fromkeys((*EMBEDDINGS, *kinds_with(Trait.CAST)), _in_both_widths(replace(_OWN_RANGE, fuses=()))),

@@ -14,6 +14,7 @@ from fxquant.graph.module import Captured
 from fxquant.graph.op_table import Trait
 from fxquant.graph.ops import Op, ops
 from fxquant.graph.trees import map_tensors, tensors_in
+from fxquant.nn.floor import LogitFloor
 from fxquant.runtimes.litert import builtin
 from fxquant.runtimes.litert.dialect import Dialect
 from fxquant.runtimes.litert.edges import is_channels_last
@@ -40,10 +41,14 @@ def _ignores_values(op: Op) -> bool:
     return dataflow.reads_only_size(op.node) or op.kind in ("len", "is_floating_point", "is_contiguous")
 
 
-def _drop_unread_clips(lowered: Captured) -> None:
-    """A clip whose work a quantizer does is still in the graph if the model reads its size."""
+def _drop_needless_clips(lowered: Captured) -> None:
+    """A clip whose work a quantizer does is still in the graph if the model reads its size.
+
+    Lowering also keeps each clip ahead of 16 bits, although the floor of masked logits only serves calibration.
+    """
     for op in ops(lowered):
-        if op.has(Trait.CLIP) and not dataflow.readers(op.node) and not op.writes_in_place:
+        is_unread = op.has(Trait.CLIP) and not dataflow.readers(op.node) and not op.writes_in_place
+        if is_unread or isinstance(op.module, LogitFloor):
             op.node.replace_all_uses_with(op.operands[0])
             lowered.graph.erase_node(op.node)
     lowered.recompile()
@@ -67,7 +72,7 @@ class Translation:
         """The inputs, each with its place in the file once it has one."""
         self._in_own_order: set[Tensor] = set()
         """The inputs that are channels-last in the model already."""
-        _drop_unread_clips(lowered)
+        _drop_needless_clips(lowered)
         analysis.annotate(lowered, example)
         self._ops = {op.node: op for op in ops(lowered)}
         results = tensors_in(analysis.run(lowered, example, evaluate=self._evaluate))

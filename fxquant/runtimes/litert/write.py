@@ -99,7 +99,7 @@ class LiteRT(Runtime):
 
     def remarks(self, path: Path) -> list[str]:
         size = run.metadata_of(path.read_bytes(), run.ARENA)
-        return [] if size is None else [f"{path} needs a tensor arena of {int(size):,} bytes"]
+        return [] if size is None else [f"{path.name} needs a tensor arena of {int(size):,} bytes"]
 
     def load(self, path: Path) -> Run:
         return check.load(path.read_bytes(), self.sets_of_kernels[0], self.channels_last)
