@@ -20,6 +20,7 @@ from fxquant.graph.trees import tensors_in
 from fxquant.passes import FitTarget, InsertQAT, Normalize
 from fxquant.targets import INTEGER_RULES, LITERT
 from fxquant.targets.device_rules import DEVICE_RULES, RULES_WITHOUT_FLOAT
+from fxquant.workflow import teacher_of
 
 WITH_FLOAT = replace(LITERT, rules=DEVICE_RULES)
 WITHOUT_FLOAT = replace(LITERT, rules=(*RULES_WITHOUT_FLOAT, *INTEGER_RULES))
@@ -381,6 +382,21 @@ def test_an_override_reaches_a_recurrent_layer():
     graph = decomposed(model, sequences(), target, overrides={"a": "w8a16", nn.LSTM: "float"})
     assert "LSTM" in kinds(graph)
     assert graph.a.hh_l0.precision.input_scheme.bits == 16
+
+
+def test_a_student_with_masks_and_unrolled_steps_is_saved_and_trained(tmp_path):
+    def run(self, y):
+        return self.gru(F.scaled_dot_product_attention(y, y, y, is_causal=True))[0]
+
+    model, x = after_linear(run, gru=nn.GRU(8, 4, batch_first=True)), sequences(16, 2)
+    student = fq.quantize(model, x[:2], x, target="litert", solver="nearest", min_snr_db=None)
+    fq.save(student, tmp_path / "student.safetensors")
+    assert torch.equal(fq.load(model, x[:2], tmp_path / "student.safetensors")(x), student(x))
+
+    student.train()(x).square().mean().backward()
+    assert student.gru.hh_l0.weight.grad.any()
+    torch.optim.SGD(student.parameters(), 0.1).step()
+    assert teacher_of(model, student.eval()).graph.gru.hh_l0.weight.equal(model.gru.weight_hh_l0)
 
 
 def test_a_cell_alone_is_nothing_to_quantize_where_it_is_not_unrolled():
