@@ -7,6 +7,7 @@ import onnxruntime
 import pretrained_models as models
 import pytest
 import torch
+import transformers
 from helpers import Net, needs_blocks
 from text_models import bert
 from torch import nn
@@ -94,8 +95,8 @@ def test_last_logits_are_those_of_each_rows_last_token(tmp_path):
 def test_an_encoder_decoder_reads_its_source_once(tmp_path):
     model = models.t5()
     example = models.example_for(model)
-    with pytest.warns(UserWarning, match="no tokenizer"):
-        folder = fq.export_pretrained(student_of(model), example, tmp_path / "out")
+    with pytest.warns(UserWarning, match="writes no tokenizer.json"):
+        folder = fq.export_pretrained(student_of(model), example, tmp_path / "out", transformers.ByT5Tokenizer())
     encoder, decoder = (session(folder / f"onnx/{name}.onnx") for name in ("encoder_model", "decoder_model_merged"))
     for file in folder.glob("onnx/*.onnx"):  # Each holds the tied embedding once, in 8 bits.
         tables = [each for each in onnx.load(file).graph.initializer if sorted(each.dims) == [32, 300]]

@@ -138,6 +138,11 @@ class Preprocessors:
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(folder, save_jinja_files=False)  # transformers.js reads no such file.
             _make_portable(folder / "tokenizer_config.json")
+            if not (folder / "tokenizer.json").exists():
+                warn(
+                    f"a {type(self.tokenizer).__name__} writes no tokenizer.json, so transformers.js and "
+                    "onnxruntime-genai cannot load the folder's tokenizer. Optimum and sentence-transformers can"
+                )
 
 
 def _make_portable(tokenizer_config: Path) -> None:
