@@ -49,6 +49,8 @@ class StudentInfo:
     """The spread of each input in the calibration data. Verification draws its inputs from these spreads."""
     output_kinds: dict[str, str] | None = field(default=None, metadata=_INHERITED | _SAVED)
     """The name of each float output's kind, or None until they are decided."""
+    keeps_modules: bool = field(default=False, metadata=_INHERITED)
+    """Whether it comes from format 7 or older, which neither merged adapters nor made layers of experts."""
     is_distilled: bool = field(default=False, metadata=_INHERITED | _SAVED)
     repairs: list[tuple[str, str, str]] = field(default_factory=list, metadata=_INHERITED | _SAVED)
     """The name, new precision and reason of each layer that was widened."""

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from fxquant.errors import CheckpointError, Error, summary
 from fxquant.export.metadata import metadata_of_student
 from fxquant.graph.calls import Call
 from fxquant.graph.examples import annotate_with_own_example, give_example
+from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, first_float, regions
 from fxquant.graph.state import isolated, require_module, unwrap
 from fxquant.graph.trees import map_tensors
@@ -29,10 +30,10 @@ from fxquant.saving.user_code import UserCode
 from fxquant.saving.values import Reader
 from fxquant.tensor_files import read_description, read_tensors, write_tensors
 from fxquant.tracing import capture
-from fxquant.tracing.prepare import bake_weights, working_copy
+from fxquant.tracing.prepare import bake_weights, keeping_modules, working_copy
 from fxquant.workflow import require_student
 
-FORMAT = 7
+FORMAT = 8
 
 
 def save(student: fx.GraphModule, path: str | os.PathLike[str]) -> Path:
@@ -50,6 +51,7 @@ def save(student: fx.GraphModule, path: str | os.PathLike[str]) -> Path:
         tensors["answers"] = torch.stack(list(answers.values()))
     description = {"format": FORMAT, "modules": records, "answers": list(answers)}
     description["metadata"] = metadata_of_student(student)
+    description["keeps_modules"] = info_of(student).keeps_modules
     write_tensors(path, description, tensors, check=functools.partial(rehearse_load, writer))
     return Path(path)
 
@@ -81,9 +83,11 @@ def load(
         raise CheckpointError(f"`{path}` has format {number}, newer than {FORMAT}; upgrade fxquant")
     read, rebuild = (format1.read, format1.rebuild) if number == 1 else (read_tensors, _rebuild)
     description, tensors = read(path)
+    keeps_modules = number <= 7 or description.get("keeps_modules") is True
     try:
-        with isolated(seed=0), torch.no_grad():
+        with isolated(seed=0), torch.no_grad(), keeping_modules() if keeps_modules else nullcontext():
             student = rebuild(description, tensors, model, example, rules, extensions)
+            info_of(student).keeps_modules = keeps_modules
             if number <= 5:
                 format5.upgrade(student)
             if number <= 6:

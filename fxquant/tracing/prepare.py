@@ -1,5 +1,8 @@
 """The private copy of a model that capture works on, and the calls that it is checked on."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +31,7 @@ _PROBED_BATCH_SIZES = (1, 2, 3, 5)
 """Small batches run quickly, and with several it is unlikely that a wrong reshape happens to fit them all."""
 _MAX_BATCH_SIZE = 4
 """A further input is there for its other sizes or its values, so its batch is cut to save time."""
+_KEEPS_MODULES: ContextVar[bool] = ContextVar("keeps_modules", default=False)
 
 
 class Case(NamedTuple):
@@ -39,11 +43,24 @@ class Case(NamedTuple):
 
 def working_copy(model: nn.Module) -> nn.Module:
     """A `plain_copy` with its adapters merged, its experts as ordinary layers, and no cache unless it generates."""
-    result = with_adapters_merged(plain_copy(model))
+    result = plain_copy(model)
+    if _KEEPS_MODULES.get():
+        return result
+    result = with_adapters_merged(result)
     separate_experts(result)
     unroll_expert_loops(result)
     drop_unused_cache(result)
     return result
+
+
+@contextmanager
+def keeping_modules() -> Iterator[None]:
+    """Inside, a `working_copy` is a `plain_copy`. Students up to format 7 were made from such a copy."""
+    token = _KEEPS_MODULES.set(True)
+    try:
+        yield
+    finally:
+        _KEEPS_MODULES.reset(token)
 
 
 def plain_copy(model: nn.Module) -> nn.Module:

@@ -6,13 +6,14 @@ from safetensors.torch import load_file
 from stored.students import ARCHITECTURES, CASES, FEATURES, LATER, images, own_layers
 
 import fxquant as fq
+from fxquant.graph.info import info_of
 from fxquant.saving.student import FORMAT
 from fxquant.targets import target_of
 
 STORED = Path(__file__).parents[1] / "stored"
 FILES = sorted(STORED.glob("format*/*.safetensors"))
-NO_FILE_HOLDS = {"mixed", "fcos"}  # HiFloat8, and post-processing that cannot be scripted
-AS_ONNX = {"opaque_model", "openvino_multiplier", "amct", "blocks"}
+NO_FILE_HOLDS = {"mixed", "fcos", "experts"}  # HiFloat8, post-processing that cannot be scripted, and fused experts
+AS_ONNX = {"opaque_model", "openvino_multiplier", "amct", "blocks", "adapters"}
 RUNTIMES = {name: name for name in fq.targets.TARGETS} | {"orin": "tensorrt"}
 
 
@@ -57,6 +58,12 @@ def test_a_stored_student_gives_its_answers_saves_again_and_exports(path, tmp_pa
     if path.stem not in NO_FILE_HOLDS and not is_like_an_older_one:
         # Each export verifies itself, and TorchScript's is the quickest.
         assert (fq.export_onnx if path.stem in AS_ONNX else fq.export_torchscript)(student, example, tmp_path / "file")
+
+
+def test_a_stored_student_keeps_its_preprocessing_and_labels():
+    info = info_of(opened(STORED / "format8/frames.safetensors"))
+    assert info.labels == list("abcd")
+    assert list(info.preprocessing["mean"]) == [0.4, 0.5, 0.6]
 
 
 @pytest.mark.parametrize("name", ["trained", "amct", "delayed_scaling", "vit"])

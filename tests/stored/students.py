@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Net, conv, small_resnet, unit
@@ -363,7 +364,29 @@ def drop_hidden_channels(graph):
     second.weight.data = second.weight.data[:, :12]
 
 
+DECODER = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+DECODER |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+
+
+def mixture():
+    pytest.importorskip("transformers", "5", "before that release, a mixture has other modules")
+    return architectures.hugging_face("MixtralForCausalLM", num_local_experts=3, **DECODER)
+
+
+def with_adapters():
+    import peft
+
+    config = peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM")
+    return peft.get_peft_model(architectures.hugging_face("LlamaForCausalLM", **DECODER), config)
+
+
+def tokens_without_cache(count, seed):
+    return tokens(count, seed) | {"use_cache": False}
+
+
 SINCE_FORMAT_7 = {
+    "experts": Case(mixture, with_defaults(precision="w4g16", min_snr_db=None), tokens_without_cache),
+    "adapters": Case(with_adapters, with_defaults(precision="w4g16", min_snr_db=None), tokens_without_cache),
     "tied": Case(
         lambda: nn.Sequential(nn.AvgPool2d(4), nn.Flatten(), nn.Linear(48, 16), nn.Tanh(), nn.Linear(16, 4)),
         with_defaults(passes=[drop_hidden_channels], min_snr_db=None),
@@ -374,7 +397,21 @@ SINCE_FORMAT_7 = {
         with_defaults(overrides={"2": "nvfp4", "3": "mxfp4", "4": "wnf4"}, min_snr_db=None),
     ),
 }
-LATER = SINCE_FORMAT_3 | SINCE_FORMAT_4 | SINCE_FORMAT_5 | SINCE_FORMAT_6 | SINCE_FORMAT_7
+
+
+def with_frames_and_labels(model, example, data):
+    preprocess = fq.Preprocessing(mean=[0.4, 0.5, 0.6], std=0.1)
+    return fq.quantize(model, example, data, preprocess=preprocess, labels=list("abcd"), min_snr_db=None)
+
+
+SINCE_FORMAT_8 = {
+    "frames": Case(lambda: nn.Sequential(nn.Conv2d(3, 4, 16), nn.Flatten()), with_frames_and_labels),
+    "attention_on_integers": Case(
+        lambda: nn.Sequential(nn.Flatten(1, 2), nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)),
+        with_defaults(target="litert", min_snr_db=None),
+    ),
+}
+LATER = SINCE_FORMAT_3 | SINCE_FORMAT_4 | SINCE_FORMAT_5 | SINCE_FORMAT_6 | SINCE_FORMAT_7 | SINCE_FORMAT_8
 CASES = FEATURES | ARCHITECTURES | LATER
 
 
