@@ -179,3 +179,12 @@ def test_bad_options_and_a_missing_runtime_are_named(tmp_path, monkeypatch):
 def test_what_litert_lacks_is_named_before_calibration(function, message):
     with pytest.raises(fq.ConfigError, match=message):
         student_of(after_conv(lambda _, y: function(y)), images(8))
+
+
+def test_a_residual_is_not_overwritten_through_a_reshape(tmp_path):
+    def run(self, x):
+        y = self.a(x) + self.b(x)
+        return y + self.c(y.view(-1, 4, 2).softmax(-1).flatten(1))
+
+    model, x = Net(run, a=nn.Linear(3, 8), b=nn.Linear(3, 8), c=nn.Linear(8, 8)), torch.randn(32, 3)
+    fq.export_litert(student_of(model, x), x[:2], tmp_path / "model.tflite")

@@ -16,6 +16,7 @@ from fxquant.graph.ops import Op, ops
 from fxquant.graph.trees import map_tensors, tensors_in
 from fxquant.nn.floor import LogitFloor
 from fxquant.runtimes.litert import builtin
+from fxquant.runtimes.litert.aliasing import copy_what_would_be_overwritten
 from fxquant.runtimes.litert.dialect import Dialect
 from fxquant.runtimes.litert.edges import is_channels_last
 from fxquant.runtimes.litert.flatbuffer import File
@@ -84,6 +85,7 @@ class Translation:
             if result.is_floating_point() and result not in self._values and result not in self._constants:
                 raise ExportError(f"output {number} is a constant, or the student was not made with target='litert'")
             self.outputs.append(self._output(result))
+        copy_what_would_be_overwritten(self.file)
 
     def order_at_edge(self, rank: int) -> tuple[int, ...]:
         return NHWC if rank == 4 and self.channels_last else tuple(range(rank))
