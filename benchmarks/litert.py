@@ -17,8 +17,10 @@ from tabulate import tabulate
 from torch import Tensor
 
 import fxquant as fq
-from benchmarks.device_runs import Trial, parse
+from benchmarks.device_runs import MODELS, Trial, parser_of
 from benchmarks.measures import in_turns
+
+DEIT = "deit_tiny_patch16_224.fb_in1k"
 
 
 class Loaded:
@@ -63,12 +65,17 @@ def _with_rival(trial: Trial, path: Path) -> None:
     rival.quantize(ranges).export_model(str(path))
 
 
-def rows_of(trial: Trial) -> list[list[str]]:
+def rows_of(trial: Trial, with_rival: bool) -> list[list[str]]:
     writers = {
         "float": partial(_in_float, trial),
         "ai-edge-quantizer": partial(_with_rival, trial),
-        "fxquant": lambda path: fq.export_litert(trial.student("litert"), trial.example, path, io_dtype=torch.int8),
+        "fxquant": lambda path: fq.export_litert(trial.student("litert"), trial.example, path),
+        "fxquant, int8 edges": lambda path: fq.export_litert(
+            trial.student("litert"), trial.example, path, io_dtype=torch.int8
+        ),
     }
+    if not with_rival:
+        del writers["ai-edge-quantizer"]
     paths = {name: trial.file(f"{name}.tflite", write) for name, write in writers.items()}
     runs = {name: Loaded(path) for name, path in paths.items()}
     for run in runs.values():
@@ -76,17 +83,20 @@ def rows_of(trial: Trial) -> list[list[str]]:
     times = in_turns({name: run.interpreter.invoke for name, run in runs.items()}, 60)
     rows = []
     for name, path in list(paths.items())[1:]:
-        built_in = Loaded(path, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)  # slow, so for our file alone
-        scores = [f"{trial.kl(runs[name]):.4f}", f"{trial.kl(built_in):.4f}" if name == "fxquant" else ""]
+        built_in = Loaded(path, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)  # slow, so for our files alone
+        scores = [f"{trial.kl(runs[name]):.4f}", f"{trial.kl(built_in):.4f}" if name.startswith("fxquant") else ""]
         sizes = [f"{path.stat().st_size / 1e6:.2f}", f"{times[name] / times['float']:.3f}"]
-        rows.append([trial.name, name, *scores, *sizes, str(left_on_cpu(path))])
-    in_onnx = trial.kl_in_onnx_runtime(trial.onnx_file("onnxruntime"))
-    return [*rows, [trial.name, "fxquant's ONNX file", f"{in_onnx:.4f}"]]
+        off_the_npu = "" if name == "fxquant" else str(left_on_cpu(path))  # That file is for a CPU.
+        rows.append([trial.name, name, *scores, *sizes, off_the_npu])
+    return rows
 
 
 def main() -> None:
-    options = parse(__doc__, scored=100)
-    rows = [row for name in options.models for row in rows_of(Trial(name, options))]
+    parser = parser_of(__doc__, scored=100)
+    parser.set_defaults(models=[*MODELS, DEIT])
+    parser.add_argument("--no-rival", action="store_true", help="leave ai-edge-quantizer out")
+    options = parser.parse_args()
+    rows = [row for name in options.models for row in rows_of(Trial(name, options), not options.no_rival)]
     headers = ["Model", "Flow", "KL", "KL, built-in kernels", "MB", "Time / float", "Off the NPU"]
     print(tabulate(rows, headers, "github", disable_numparse=True))
 
