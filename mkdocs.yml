@@ -35,6 +35,7 @@ nav:
       - text.md
       - folders.md
       - text-files.md
+      - grouped-weights.md
       - transformers.md
       - saving.md
       - distributed.md
