@@ -28,6 +28,7 @@ nav:
       - training.md
       - reports.md
       - devices.md
+      - streaming.md
       - deploying.md
       - choosing.md
       - frames.md

@@ -125,13 +125,12 @@ def _named_arguments(model: nn.Module, example: Call) -> dict[str, Any]:
 
 def _part_of(result: Any, key: OutputKey) -> Any:
     """A lone tensor counts as a tuple of one."""
-    part = (result,) if isinstance(result, Tensor) else result
+    part: Any = (result,) if isinstance(result, Tensor) else result
     for step in key if isinstance(key, tuple) else (key,):
         try:
             if isinstance(part, Tensor):
                 raise IndexError(step)
-            is_field = isinstance(step, str) and not isinstance(part, Mapping)
-            part = getattr(part, step) if is_field else part[step]  # type: ignore[arg-type]
+            part = getattr(part, step) if isinstance(step, str) and not isinstance(part, Mapping) else part[step]
         except (AttributeError, LookupError, TypeError):
             raise ConfigError(f"state names the output {key!r}, but the model returns {describe(result)}") from None
     return part

@@ -12,6 +12,7 @@ import fxquant as fq
 from fxquant.export.job import ExportJob
 from fxquant.graph.comparing import Noise
 from fxquant.graph.info import info_of
+from fxquant.graph.ops import ops
 from fxquant.graph.trees import tensors_in
 from fxquant.nn import QuantLayer
 from fxquant.runtimes.executorch.decompositions.registry import OWN_DECOMPOSITIONS, aten
@@ -138,7 +139,9 @@ def test_a_text_model_takes_any_length_up_to_its_bound_with_integer_weights(pte,
     torch.manual_seed(0)
     model = Net(forward, table=nn.Embedding(1000, 64), query=nn.Linear(64, 64), head=nn.Linear(64, 64))
     tokens = torch.randint(1, 1000, (32, 9)) * (torch.arange(9) < torch.randint(2, 10, (32, 1)))
-    student = fq.quantize(model, tokens[:2], tokens, target="executorch", overrides={"head": BY_TOKEN})
+    student = fq.quantize(model, tokens[:2], tokens, target="executorch", overrides={"query": "w8a8"})
+    layers = {op.name: str(op.module.precision) for op in ops(student) if isinstance(op.module, QuantLayer)}
+    assert layers == {"query": "w8a8", "head": BY_TOKEN}
     path = tmp_path / "model.pte"
     with pytest.raises(fq.ConfigError, match=r"FreeDim\('length', max="):
         fq.export_executorch(student, tokens[:1, :5], path, free_dims={"x": {1: "length"}})

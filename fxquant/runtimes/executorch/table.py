@@ -4,9 +4,12 @@ from torch import nn
 
 from fxquant.errors import ConfigError
 from fxquant.formats import IntFormat, Precision, Scheme
+from fxquant.graph.dataflow import ancestors
+from fxquant.graph.fixed import is_fixed
 from fxquant.graph.ops import Op
 from fxquant.nn import QuantLayer
-from fxquant.patterns import op, rule
+from fxquant.patterns import Replace, op, rule
+from fxquant.patterns.language import OpPattern
 from fxquant.patterns.rules import Outcome
 from fxquant.runtimes.executorch.portable import missing_kernel
 from fxquant.targets.affine import affine_as_conv
@@ -35,6 +38,22 @@ def _lone_norm_as_conv(norm: Op) -> Outcome:
     return affine_as_conv.function(norm, None) if is_lone else None
 
 
+def _is_default_linear_over_text(found: Op) -> bool:
+    layer = found.module
+    if not isinstance(layer, QuantLayer) or layer.geometry.kernel or layer.is_chosen or len(found.shape or ()) != 3:
+        return False
+    is_plain_int8 = layer.precision.weights.bits == 8 and layer.precision.input_scheme == INT8_ACTIVATIONS
+    embeddings = (op for op in map(found.at, ancestors(found.node)) if isinstance(op.module, nn.Embedding))
+    return is_plain_int8 and not all(map(is_fixed, embeddings))
+
+
+@rule(OpPattern(_is_default_linear_over_text, "a Linear over embedded tokens")("linear"))
+def _dynamic_scales_for_text(linear: Op) -> Replace:
+    """Float ops surround such a layer, so its fixed grids save no time. And texts differ too much for fixed ranges."""
+    linear.module.precision = Precision(linear.module.precision.weight_scheme, _BY_TOKEN[0])
+    return Replace(linear.module)
+
+
 def is_by_token(precision: Precision) -> bool:
     """Whether the inputs are rounded as XNNPACK does at run time: with a scale and a zero point for each token."""
     return precision.input_scheme in _BY_TOKEN
@@ -60,7 +79,7 @@ def _why_not(found: Op) -> str | None:
 EXECUTORCH = Target(
     "executorch",
     runtime="executorch",
-    rules=(*DEVICE_RULES, *GATE_RULES, _lone_norm_as_conv),
+    rules=(*DEVICE_RULES, *GATE_RULES, _lone_norm_as_conv, _dynamic_scales_for_text),
     kernels={
         **dict.fromkeys(LAYER_KINDS, (_LAYER, _LAYER_IN_FLOAT)),
         "linear": (_LAYER, *_DYNAMIC_LINEARS, _LAYER_IN_FLOAT),

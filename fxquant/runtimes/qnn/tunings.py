@@ -61,7 +61,9 @@ def gains_in_8_bits(graph: ir.Graph) -> None:
     """A layer norm of 16 bits takes no unsigned gains of 16 bits. The rules have left only gains of one."""
     for node in list(graph):
         gains = dequantizer_of(node.inputs[1]) if node.op_type == "LayerNormalization" else None
-        quantizer = producer_of(gains.inputs[0]) if gains else None
+        if gains is None:
+            continue
+        quantizer = producer_of(gains.inputs[0])
         stored = quantizer.inputs[0].const_value if quantizer and quantizer.inputs[0] else None
         if stored is not None and gains.inputs[2].dtype == ir.DataType.UINT16 and (stored.numpy() == 1).all():
             codes = np.full(stored.shape.numpy(), _HIGHEST_BYTE, np.uint8)
