@@ -15,6 +15,7 @@ from fxquant.targets import target_of
 
 _REPAIRED_DB = 28.0  # A repair that has begun aims this high, since few samples judge it.
 _JUST_GOOD_DB = GOOD_DB + 1  # A repair of many layers aims no higher, since each layer slows the file.
+_SAFELY_GOOD_DB = GOOD_DB + 3  # Where widening is cheap, a repair leaves room for other samples' figures.
 _UNUSABLE_DB = 12.0  # Under this, a slow student is better than a quick one.
 _FEW_SHARE = 0.1  # In a deep model, this share of the layers still counts as a few.
 _LARGE_GAIN_DB = 6.0  # A gain of this size is worth a slower file.
@@ -77,8 +78,9 @@ def _widened(before: Verdict, remedies: Remedies) -> Verdict:
 
     only_dynamic = stage(_REPAIRED_DB, most_layers=0)
     best = remedies.widen(before, only_dynamic, stage(GOOD_DB if _is_judged_on_tokens(before) else _REPAIRED_DB, few))
-    if before.figure < BADLY_HURT_DB and best.figure < GOOD_DB:
-        best = remedies.widen(best, stage(_JUST_GOOD_DB, count // 2))
+    passing_db, aim_db = (_SAFELY_GOOD_DB, _SAFELY_GOOD_DB) if _widens_cheaply(before) else (GOOD_DB, _JUST_GOOD_DB)
+    if before.figure < BADLY_HURT_DB and best.figure < passing_db:
+        best = remedies.widen(best, stage(aim_db, count // 2))
     if _is_unusable(best):
         best = remedies.widen(best, Stage(_JUST_GOOD_DB, count, lambda plan: True, _SMALL_GAIN_DB))
     return best
@@ -91,7 +93,10 @@ def _widens_cheaply(verdict: Verdict) -> bool:
 
 def _is_widened_and_good(verdict: Verdict) -> bool:
     """The first round does what is cheap, and a good student is not worth another."""
-    return _widens_cheaply(verdict) and bool(info_of(verdict.student).repairs) and all_good(verdict.judgement)
+    if not (_widens_cheaply(verdict) and info_of(verdict.student).repairs and all_good(verdict.judgement)):
+        return False
+    passes_by_probabilities = verdict.figure < GOOD_DB
+    return passes_by_probabilities or verdict.figure >= _SAFELY_GOOD_DB
 
 
 def _promises_enough(first_gain_db: float, plan: Plan) -> bool:
