@@ -31,8 +31,8 @@ def require_real_inputs(student: Captured, data: Batches, judged: Batches, usual
         names = ", ".join(f"`{name}`" for name in _input_names(student, idle))
         raise DataError(
             f"the input {names} is zero in all the data, so no range covers its real values. With other values in it, "
-            f"{finding(reading, 'samples')}. If it is a state, run the float model over a stream and "
-            "give the states that it returns. If it will always be zero, pass min_snr_db=None"
+            f"{finding(reading, 'samples')}. If it is a state, give the data as fxquant.Streams, which runs the "
+            "model on its own state. If it will always be zero, pass min_snr_db=None"
         )
 
 
