@@ -17,7 +17,7 @@ def code_of(page):
     return "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
 
 
-RUNTIMES = {"devices.md": ("executorch", "ai_edge_litert", "onnxruntime_qnn")}
+RUNTIMES = {"devices.md": ("executorch", "ai_edge_litert", "tflite_micro", "onnxruntime_qnn")}
 
 
 def marks_of(page):
