@@ -1,5 +1,6 @@
 """What `--text` names, in the three shapes that models take: separate texts, pairs and running text."""
 
+import ast
 import copy
 import json
 from abc import ABC, abstractmethod
@@ -19,6 +20,7 @@ Texts = tuple[str, ...]
 """The texts of one line or record. The first two are a pair."""
 
 _MOST_CHATS = 2048  # A template is slow, and so many chats hold far more tokens than are used.
+_ARCHIVES = (".gz", ".zip", ".bz2", ".xz", ".zst")
 
 
 class Corpus(ABC):
@@ -42,12 +44,14 @@ class Corpus(ABC):
 
 
 def read_corpus(path: Path, columns: Sequence[str] = ()) -> Corpus:
+    if path.suffix.lower() in _ARCHIVES:
+        raise DataError(f"`{path}` is compressed; unpack it first")
     if path.suffix.lower() not in SUFFIXES:
         if columns:
             raise ConfigError(f"--column is for files that end in {', '.join(SUFFIXES)}, and `{path}` is plain text")
         return PlainText(read_text(path))
-    names = USUAL_NAMES | {plain_name(name) for name in columns if not name.isdecimal()}
-    records = records_of(path, read_text(path), names)
+    asked = {plain_name(name) for name in columns if not name.isdecimal()}
+    records = records_of(path, read_text(path), USUAL_NAMES, asked)
     if not records:
         raise DataError(f"`{path}` holds no text")
     return RecordedText(path, records, columns)
@@ -130,14 +134,16 @@ class RecordedText(Corpus):
         """A cell's text, which may be empty, or its chat."""
         value = record.fields.get(column)
         where = f"`{self._path}`, {record.place}"
-        if isinstance(value, str) and value.startswith('[{"'):  # A table holds a chat as JSON.
+        if isinstance(value, str) and value.startswith(('[{"', "[{'")):
             value = _parsed_or_as_it_is(value)
         if value is None or isinstance(value, str):
             return (value or "").strip()
         if isinstance(value, list) and not any(isinstance(turn, str) for turn in value):
             chat = Chat(value, where)
             return chat if chat.texts else ""
-        raise DataError(f"{where}: `{column}` is {json.dumps(value)[:40]}, which is neither a text nor a chat")
+        raise DataError(
+            f"{where}: `{column}` is {json.dumps(value, default=str)[:40]}, which is neither a text nor a chat"
+        )
 
     def _cleaned(self, text: str) -> str:
         """JSON can hold half of a character, as a cut tweet does. No tokenizer takes that."""
@@ -146,7 +152,8 @@ class RecordedText(Corpus):
 
 
 def _parsed_or_as_it_is(text: str) -> Any:
+    """A table holds a chat as JSON, or as Python prints a list, which is how pandas writes it."""
     try:
-        return json.loads(text)
-    except (RecursionError, ValueError):
+        return json.loads(text) if text.startswith('[{"') else ast.literal_eval(text)
+    except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
         return text

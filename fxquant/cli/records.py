@@ -20,6 +20,7 @@ _FIRST_ROWS = 50  # These rows show the delimiter.
 _MOST_TITLE_ROWS = 10
 _MOST_WORDS_IN_A_NAME = 3
 _USUAL_SHARE = 0.9  # A delimiter cuts nearly all rows into equally many cells, and a comma in prose does not.
+_ROLES = ("system", "user", "assistant", "tool")
 
 Item = TypeVar("Item")
 
@@ -40,17 +41,52 @@ def plain_name(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
-def records_of(path: Path, text: str, names: Collection[str]) -> list[Record]:
-    """Records from all over the file. A row of a table that has one of the `names` is known to be its header."""
+def records_of(path: Path, text: str, usual: Collection[str], asked: Collection[str]) -> list[Record]:
+    """Records from all over the file. A row of a table that has a `usual` or an `asked` name is its header."""
     suffix = path.suffix.lower()
     if suffix in (".csv", ".tsv"):
         with _cells_as_long_as(text):
-            return _table_records(path, text.split("\n"), names)
-    if suffix == ".json" and text.lstrip().startswith("["):
-        items = _thinned(enumerate(_parsed(path, text, 1), 1))
-        return [_json_record(path, f"item {number}", item) for number, item in items]
-    lines = _thinned((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-    return [_json_record(path, f"line {number}", _parsed(path, line, number)) for number, line in lines]
+            return _table_records(path, text.split("\n"), {*usual, *asked})
+    if suffix == ".json" and _is_one_document(text):
+        items = [(f"item {number}", item) for number, item in _thinned(enumerate(_items(_parsed(path, text, 1)), 1))]
+    else:
+        lines = _thinned((number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+        items = [(f"line {number}", _parsed(path, line, number)) for number, line in lines]
+    if not asked and all(_is_turn(item) for _, item in items):
+        return _chats_of(items)
+    return [_json_record(path, place, item) for place, item in items]
+
+
+def _is_one_document(text: str) -> bool:
+    """Otherwise a .json file holds a record on each line, as the library `datasets` writes it."""
+    first_line, _, others = text.strip().partition("\n")
+    return first_line.startswith("[") or not others or not first_line.rstrip().endswith(("}", '"'))
+
+
+def _items(document: Any) -> list[Any]:
+    """By default, pandas writes a table as `{column: {row number: value}}`."""
+    if isinstance(document, list):
+        return document
+    columns = list(document.values()) if isinstance(document, dict) else []
+    if columns and all(isinstance(cells, dict) and all(map(str.isdecimal, cells)) for cells in columns):
+        return [{name: cells.get(row) for name, cells in document.items()} for row in columns[0]]
+    return [document]
+
+
+def _is_turn(item: Any) -> bool:
+    return isinstance(item, dict) and item.get("role") in _ROLES and "content" in item
+
+
+def _chats_of(turns: list[tuple[str, Any]]) -> list[Record]:
+    """A log with one turn in each record does not say where a chat ends. So each question begins a new one."""
+    chats: list[Record] = []
+    last_role = None
+    for place, turn in turns:
+        if not chats or turn["role"] == "system" or (turn["role"] == "user" and last_role != "system"):
+            chats.append(Record(place, {"messages": []}))
+        chats[-1].fields["messages"].append(turn)
+        last_role = turn["role"]
+    return chats
 
 
 def _thinned(items: Iterable[Item]) -> list[Item]:

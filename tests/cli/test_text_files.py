@@ -113,6 +113,12 @@ def test_a_fault_is_named_with_its_line(name, content, message, corpus):
         corpus(name, content).lines(PLAIN)
 
 
+def test_a_lone_record_may_be_indented_and_an_archive_is_refused_as_such(corpus):
+    assert corpus("one.json", json.dumps({"id": 1, "text": TEXTS[0]}, indent=2)).lines(PLAIN) == TEXTS[:1]
+    with pytest.raises(DataError, match="compressed"):
+        corpus("a.jsonl.gz", b"\x1f\x8b")
+
+
 def test_chats_go_through_the_template(corpus):
     tokenizer = word_tokenizer(single="Z $A", bos_token="Z", chat_template=TEMPLATE)
     openai = [{"role": "user", "content": [{"type": "text", "text": "a b"}]}, {"role": "assistant", "content": "c"}]
@@ -122,6 +128,9 @@ def test_chats_go_through_the_template(corpus):
         ("a.jsonl", jsonl([{"id": "x y", "messages": openai}] * 2)),
         ("a.json", json.dumps([{"conversations": share_gpt}] * 2)),
         ("a.csv", table([["messages"], *[[json.dumps(openai)]] * 2])),
+        ("pandas.csv", table([["messages"], *[[repr(openai)]] * 2])),
+        ("pandas.json", json.dumps({"messages": {"0": openai, "1": openai}}, indent=1)),
+        ("turns.jsonl", jsonl(openai * 2)),
     ]:
         found = corpus(name, content)
         assert found.prose(tokenizer) == f"{chat}Z{chat}" and found.lines(tokenizer) == [chat] * 2
