@@ -138,7 +138,7 @@ def test_chats_go_through_the_template(corpus):
     with pytest.warns(UserWarning, match="no chat template"):
         assert found.prose(PLAIN) == "a b\nc\na b\nc"
     tokenizer.chat_template = "{{ raise_exception('roles must alternate') }}"
-    with pytest.raises(DataError, match=r"line 2.*roles must alternate"):
+    with pytest.raises(DataError, match=r"turns.jsonl`, line 1.*roles must alternate"):
         found.prose(tokenizer)
 
 
