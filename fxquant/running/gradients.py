@@ -156,8 +156,8 @@ def noise_alone(
         return y.view_as(y)  # A quantizer that is off hands on its input, which other nodes may read too.
 
     def see(node: fx.Node, gradient: Tensor) -> None:
-        products = gradient * cache.get(errors[node])
-        effects = (products if by_token else by_sample(products)).nan_to_num(0).sum(-1)
+        products = gradient * cache.peek(errors[node])
+        effects = (products if by_token else by_sample(products)).nan_to_num_(0).sum(-1)
         noises[node].append(float(effects.square().sum()))
 
     for call in calls:
