@@ -14,9 +14,12 @@ HOMES = {"internals/torch.py", "integrations/torchvision/internals.py", "runtime
 EXEMPT = {
     "export/torch/run.py": {"torch._inductor"},  # The worker cannot import fxquant.
     "runtimes/executorch/run.py": {"_threadpool_get_thread_count", "_unsafe_reset_threadpool"},  # Likewise.
+    # Each name of transformers has this one use. Experts are checked against the model, and the hash may be missing.
+    "integrations/transformers/experts.py": {"_apply_gate", "_apply_post_expert_norm"},
+    "integrations/transformers/side_files.py": {"_commit_hash"},
     "saving/modules.py": {"_modules", "_parameters", "_buffers"},  # These strings are keys of the file format.
 }
-STANDARD_LIBRARY = {"_getframe", "_exit", "_asdict", "_fields", "_make", "_replace"}
+STANDARD_LIBRARY = {"_getframe", "_exit", "_asdict", "_fields", "_field_defaults", "_make", "_replace"}
 MODULE_FIELDS = {name for name in vars(nn.Module()) if name.startswith("_")}
 BY_NAME = {"getattr", "hasattr", "setattr", "delattr", "patched"}
 
