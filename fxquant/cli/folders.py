@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fxquant.cli.options import is_folder
 from fxquant.errors import ConfigError
+from fxquant.export import isolation
 from fxquant.export.job import ExportJob, Run
 from fxquant.export.runtime import InputShapes, Runtime
 from fxquant.integrations.transformers.encoder_decoder import SWITCH
@@ -44,7 +45,8 @@ class FolderRuntime(Runtime):
     def load_with_threads(self, path: Path, threads: int) -> Run:
         if _TARGET not in self.input_shapes(path):
             return self._reader.load_with_threads(path / MODEL, threads)
-        encode, decode = (self._reader.load_with_threads(path / name, threads) for name in (ENCODER, DECODER))
+        with isolation.in_this_process():  # A worker would report the time of one file, and not of both.
+            encode, decode = (self._reader.load_with_threads(path / name, threads) for name in (ENCODER, DECODER))
         shapes = self._reader.input_shapes(path / DECODER)
 
         def run(inputs: list[Tensor]) -> list[Tensor]:
