@@ -1,5 +1,6 @@
 """`generate`, the KV cache in a file, tied embeddings, and the decompositions that make transformers fast."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -87,6 +88,9 @@ def test_one_file_serves_the_prompt_and_later_tokens(make, precision, tmp_path):
     assert decibels(exact, torch.cat(steps, 1)[mask > 0]) > decibels(exact, own) - 3 > 10
     with pytest.raises(Exception, match="guard_against_unsupported_size"):
         file(ids[:, :1], mask, positions[:, :1], past)
+    with_gap = torch.tensor([[1, 1, 0] + [1] * 8] * 3)
+    with pytest.raises(Exception, match="guard_against") if make is gemma else contextlib.nullcontext():
+        file(ids[:, :1], with_gap, positions[:, :1], past)  # A sliding window would count the gap as text.
 
 
 @needs_blocks

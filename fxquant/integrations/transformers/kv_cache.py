@@ -30,11 +30,12 @@ _TRIED = [(2, 0, 5), (2, 5, 1), (3, 4, 3), (1, 0, 1), (1, 1, 1), (1, 9, 2)]
 class _Step(nn.Module):
     """The model with its cache as plain tensors."""
 
-    def __init__(self, model: nn.Module, last_logits: bool) -> None:
+    def __init__(self, model: Any, last_logits: bool) -> None:
         super().__init__()
         self.model = model
         self.cache_name = cache_argument(model)
         self.last_logits = last_logits
+        self.window = _window_of(model.config)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, position_ids: Tensor, past: list[Tensor]) -> Any:
         cache = cache_of(past[::2], past[1::2])
@@ -42,6 +43,8 @@ class _Step(nn.Module):
         # The mask is cut by index, so that an exporter need not know how the three lengths are related.
         mask = attention_mask.index_select(1, torch.arange(total))
         mask = raising_unless(mask, torch.zeros((), dtype=torch.long) + attention_mask.shape[1] == total)
+        if self.window:
+            mask = raising_unless(mask, _fits_window(mask, self.window))
         given = {"input_ids": input_ids, "attention_mask": mask, "position_ids": position_ids, self.cache_name: cache}
         logits = self._last_logits(given) if self.last_logits else self._logits(given)
         return [logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))]
@@ -60,8 +63,23 @@ class _Step(nn.Module):
             states, *rest = inputs
             return states.gather(1, last.expand(-1, 1, states.shape[2])), *rest
 
-        with self.model.get_output_embeddings().register_forward_pre_hook(keep_last):  # type: ignore[operator]
+        with self.model.get_output_embeddings().register_forward_pre_hook(keep_last):
             return self._logits(given)
+
+
+def _window_of(config: Any) -> int | None:
+    """The most tokens that some layer attends to, if any layer has such a limit."""
+    config = config.get_text_config()
+    if set(getattr(config, "layer_types", None) or ()) == {"full_attention"}:
+        return None
+    return getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
+
+
+def _fits_window(mask: Tensor, window: int) -> Tensor:
+    """A window counts places in the cache. So padding between a row's tokens would push tokens out of it."""
+    counts = mask.cumsum(1)
+    is_gap = (mask == 0) & (counts > 0) & (counts < mask.sum(1, keepdim=True))
+    return (is_gap.long().sum() == 0) | (torch.zeros((), dtype=torch.long) + mask.shape[1] <= window)
 
 
 def is_causal_student(student: nn.Module) -> bool:
