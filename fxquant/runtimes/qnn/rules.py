@@ -1,7 +1,6 @@
 """Rules that decompose constants and norms into what Qualcomm's HTP runs on integers."""
 
 import math
-import operator
 from typing import Any
 
 import torch
@@ -17,19 +16,18 @@ from fxquant.targets.affine import affine_as_conv
 from fxquant.targets.device_rules import RULES_WITHOUT_FLOAT
 from fxquant.targets.formulas import with_gain_and_bias
 from fxquant.targets.gates import GATE_RULES
-from fxquant.targets.integer_rules import decompose_activation, expose_slopes, pad_as_function, square_by_product
-from fxquant.targets.matching import varying
+from fxquant.targets.integer_rules import decompose_activation, expose_slopes, pad_as_function
+from fxquant.targets.matching import ARITHMETIC, varying
 from fxquant.targets.norms import gain_and_bias_of
 
 NARROWING = "positive"
 """The kind of an op that changes no value. The table gives it a kernel of 8 bits alone."""
-_ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 
 
 class _WithConstant(nn.Module):
     def __init__(self, kind: str, number: float, is_first: bool) -> None:
         super().__init__()
-        self.function = _ARITHMETIC[kind]
+        self.function = ARITHMETIC[kind]
         self.is_first = is_first
         self.register_buffer("number", torch.tensor([float(number)]))
 
@@ -42,7 +40,7 @@ def _has_number(found: Op) -> bool:
     return is_plain and not found.is_constant and any(isinstance(each, (int, float)) for each in found.operands)
 
 
-@rule(op(*_ARITHMETIC.values()).where(_has_number)("step"))
+@rule(op(*ARITHMETIC.values()).where(_has_number)("step"))
 def quantize_numbers(step: Op) -> Replace:
     """A plain number would make the op a float op. As a tensor it gets a grid, and lies exactly on the grid's end."""
     left, right = step.operands
@@ -172,7 +170,6 @@ RULES = (
     normalize_as_layer_norm,
     affine_as_conv,
     decompose_activation,
-    square_by_product,
     quantize_numbers,
     expose_slopes,
     pad_as_function,
