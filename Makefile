@@ -87,6 +87,7 @@ bench-torch: .venv/.bench
 
 bench-devices: .venv/.bench
 	for runtime in executorch litert qnn tensorrt; do $(BIN)/python -m benchmarks.$$runtime --images "$$IMAGES" || exit; done
+	$(BIN)/python -m benchmarks.device_coverage
 
 bench-models: .venv/.bench
 	$(BIN)/python -m benchmarks.detection --images "$$IMAGES"

@@ -18,8 +18,8 @@ from fxquant.placement import Planner, float_ops, insert_quantizers
 from fxquant.placement.grids import computes, keeps_grid
 from fxquant.placement.planning import BY_TARGET, why_no_kernel
 from fxquant.targets import Kernel
-from fxquant.targets.constants import guard_growing_constants
 from fxquant.targets.recurrent import RECURRENT
+from fxquant.targets.size_guards import guard_growing_constants
 
 _MOST_LISTED = 8
 """An error lists no more float ops than this, so that it stays readable."""

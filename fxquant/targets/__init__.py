@@ -1,7 +1,7 @@
 """`Target` and `Kernel`, which say what a runtime runs fast and exactly, and the rules that several runtimes share.
 
-Read `target.py` first. This file is also the one list of the built-in runtimes: each has a folder of its name in
-`fxquant.runtimes`.
+Read `target.py` first. `device_rules.py` lists the decompositions for phones. This file is also the one list of the
+built-in runtimes: each has a folder of its name in `fxquant.runtimes`.
 """
 
 from torch import fx
@@ -17,6 +17,7 @@ from fxquant.runtimes.openvino.table import OPENVINO
 from fxquant.runtimes.pytorch.table import PYTORCH
 from fxquant.runtimes.qnn.table import QNN
 from fxquant.runtimes.tensorrt.table import TENSORRT
+from fxquant.targets.device_rules import DEVICE_RULES, RULES_WITHOUT_FLOAT
 from fxquant.targets.gates import GATE_RULES
 from fxquant.targets.integer_rules import INTEGER_RULES
 from fxquant.targets.kernel import FixedRange, Kernel
@@ -54,6 +55,7 @@ def _check_runtime(runtime: object) -> None:
 __all__ = [
     "ASCEND",
     "DEFAULT_TARGET",
+    "DEVICE_RULES",
     "EXECUTORCH",
     "GATE_RULES",
     "INTEGER_RULES",
@@ -63,6 +65,7 @@ __all__ = [
     "OPENVINO",
     "PYTORCH",
     "QNN",
+    "RULES_WITHOUT_FLOAT",
     "TARGETS",
     "TENSORRT",
     "FixedRange",

@@ -21,7 +21,7 @@ from fxquant.targets.norms import (
     decompose_normalize,
 )
 from fxquant.targets.resampling import decompose_odd_average_pool, decompose_odd_resizing
-from fxquant.targets.roots import bound_inverse_root, multiply_by_inverse_root
+from fxquant.targets.roots import bound_inverse_root, decompose_power, multiply_by_inverse_root
 
 _PAD_MODES = {
     "ConstantPad": "constant",
@@ -89,7 +89,7 @@ INTEGER_RULES = (
     decompose_activation,
     expose_slopes,
     divide_by_product,
-    square_by_product,
+    decompose_power,
     split_extreme,
     pad_as_function,
     pad_by_concat,

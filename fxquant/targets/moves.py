@@ -121,10 +121,10 @@ def decompose_unfold(build: Builder) -> Any:
     settings = arguments_of(build.op, "input", "kernel_size", dilation=1, padding=0, stride=1)[1:]
     kernel, dilation, (rows, columns), stride = (per_axis(each, 2) for each in settings)
     x = F.pad(build.x, (columns, columns, rows, rows)) if rows or columns else build.x
-    return torch.stack([each.flatten(2) for each in window_places(x, kernel, dilation, stride)], 2).flatten(1, 2)
+    return torch.stack([each.flatten(2) for each in _window_places(x, kernel, dilation, stride)], 2).flatten(1, 2)
 
 
-def window_places(x: Any, kernel: list[int], dilation: list[int], stride: list[int]) -> list[Any]:
+def _window_places(x: Any, kernel: list[int], dilation: list[int], stride: list[int]) -> list[Any]:
     """For each place in a kernel, what all the windows over a batch of images hold there."""
     places = []
     for offsets in itertools.product(*map(range, kernel)):
@@ -220,7 +220,7 @@ def _is_dilated_without_padding(pool: Op) -> bool:
 def decompose_dilated_max_pool(build: Builder) -> Any:
     rank, option = len(build.op.shape or ()) - 2, build.op.option
     kernel = per_axis(option("kernel_size"), rank)
-    places = window_places(
+    places = _window_places(
         build.x, kernel, per_axis(option("dilation"), rank), per_axis(option("stride") or kernel, rank)
     )
     return functools.reduce(torch.maximum, places)
