@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fxquant.errors import ConfigError
 from fxquant.export.interface import Interface, input_names_of
-from fxquant.export.job import ExportJob, Trial, in_float32
+from fxquant.export.job import DRAWS, ExportJob, Trial, in_float32
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.module import Captured
@@ -105,6 +105,21 @@ def _of_cross_attention(cache: list[Any]) -> list[Any]:
     return [each for index, each in enumerate(cache) if index % 4 >= 2]
 
 
+class _EncoderJob(PythonJob):
+    """Each draw of a trial has other tokens. With the same tokens, one flipped rounding would spoil every draw."""
+
+    def trials(self) -> list[Trial]:
+        drawn = [self.like_the_data] * DRAWS
+        return [trial if trial.is_rough else trial._replace(draws=drawn) for trial in super().trials()]
+
+    def like_the_data(self, call: Call) -> Call:
+        x, *masks = call.args
+        if x.is_floating_point():
+            return call.perturbed()
+        tokens = self.example.args[0].flatten()
+        return Call((tokens[torch.randint(len(tokens), x.shape)], *masks))
+
+
 class _DecoderJob(PythonJob):
     """Its inputs must fit one another, so it is verified on calls that are made for it."""
 
@@ -157,7 +172,7 @@ class EncoderDecoder:
 
     def encoder(self) -> ExportJob:
         inputs = dict(zip(self._source.names, self._source.free, strict=True))
-        return PythonJob(self._student, self._encode, self._source.example, inputs, ["last_hidden_state"])
+        return _EncoderJob(self._student, self._encode, self._source.example, inputs, ["last_hidden_state"])
 
     def projection(self) -> ExportJob:
         def call(*case: Any) -> Call:

@@ -1,5 +1,6 @@
 """A folder that Optimum, sentence-transformers and transformers.js load as it is."""
 
+import re
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +10,7 @@ import onnx
 import onnx_ir as ir
 from torch import Tensor, nn
 
-from fxquant.errors import ConfigError, ModelError
+from fxquant.errors import ConfigError, ExportError, ModelError
 from fxquant.export.checking import Draft
 from fxquant.export.interface import input_names_of
 from fxquant.export.job import ExportJob
@@ -31,6 +32,8 @@ MODEL = "onnx/model.onnx"
 ENCODER = "onnx/encoder_model.onnx"
 DECODER = "onnx/decoder_model_merged.onnx"
 _HIDDEN_STATE = "last_hidden_state"
+_ADVICE_ON_SIZES = re.compile(r"To fix that size, [^.\n]*")
+_NEEDS_SIZES = "A folder needs that size dynamic. Try another precision, or export_onnx for one file of fixed sizes"
 _NO_SUFFIX = "fp32"
 """transformers.js takes a `dtype` only for a suffix of the file's name. This one stands for none."""
 
@@ -61,18 +64,18 @@ def write_folder(
     job: ExportJob
     if is_causal_student(student):
         job = KvCacheJob(student, example, last_logits)
-        reader.produce(job, folder / MODEL, verify)
+        _produce(reader, job, folder / MODEL, verify)
     elif is_encoder_decoder(student):
         jobs = EncoderDecoder(student, example, preprocessors.sizes_vary())
         job = jobs.encoder()
-        reader.produce(job, folder / ENCODER, verify)
+        _produce(reader, job, folder / ENCODER, verify)
         _write_decoder(jobs, config, folder / DECODER, reader, verify)
     else:
         _require_all_inputs(names, config, preprocessors.tokenizer)
         job = _plain_job(student, example, names, preprocessors.sizes_vary(), reader)
         if _HIDDEN_STATE in job.output_names:
             side_files.copy_sentence_modules(folder, origin)
-        reader.produce(job, folder / MODEL, verify)
+        _produce(reader, job, folder / MODEL, verify)
     for file in folder.glob("onnx/*.onnx"):
         _rename_external_data(file)
     return job
@@ -85,6 +88,16 @@ def finish_folder(folder: Path) -> None:
         settings["use_external_data_format"] = dict.fromkeys(external, 1)
     side_files.update_json(folder / "config.json", {"transformers.js_config": settings})
     side_files.remove_origins(folder)
+
+
+def _produce(reader: OnnxReader, job: ExportJob, path: Path, verify: bool) -> ir.Model:
+    """An error names the file, and gives no advice on options that a folder lacks."""
+    try:
+        return reader.produce(job, path, verify)
+    except ExportError as error:
+        problem = _ADVICE_ON_SIZES.sub(_NEEDS_SIZES, str(error))
+        error.args = (f"`{path.name}`: {problem}",)
+        raise
 
 
 def _config_of(student: nn.Module) -> Any:
@@ -136,9 +149,9 @@ def _plain_job(student: Captured, example: Call, names: list[str], sizes_vary: b
 
 def _write_decoder(jobs: EncoderDecoder, config: Any, path: Path, reader: OnnxReader, verify: bool) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as parts:
-        projection = reader.produce(jobs.projection(), Path(parts, "projection.onnx"), verify)
+        projection = _produce(reader, jobs.projection(), Path(parts, "decoder_projections.onnx"), verify)
         step_job = jobs.step()
-        step = reader.produce(step_job, Path(parts, "step.onnx"), verify)
+        step = _produce(reader, step_job, Path(parts, "decoder_step.onnx"), verify)
         model = merged_decoder(projection, step)
         sizes = getattr(config, "decoder", config)
         heads = getattr(sizes, "num_attention_heads", 1)
