@@ -20,7 +20,8 @@ from tabulate import tabulate
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LENGTHS = (64, 1024, 2048)
 TIMED = 40
-WIDER = "matmul_mixed_precision=last_matmul:int8,mixed_layers:int8"  # Ours, too, gives 8 bits to the head and more.
+# Ours, too, gives 8 bits to the head and to some layers. With a shared embedding, the builder's file would not load.
+WIDER = ("matmul_mixed_precision=last_matmul:int8,mixed_layers:int8", "shared_embeddings=false")
 
 
 def folders(name: str, work: Path) -> dict[str, Path]:
@@ -29,7 +30,7 @@ def folders(name: str, work: Path) -> dict[str, Path]:
     builder = ["onnxruntime_genai.models.builder", "-i", source, "-p", "int4", "-e", "cpu", "-c", str(work / "cache")]
     commands = {
         "builder": builder,
-        "builder, with 8 bits": [*builder, "--extra_options", WIDER],
+        "builder, with 8 bits": [*builder, "--extra_options", *WIDER],
         "ours": ["fxquant", "quantize", f"hf:{name}", "--precision", "w4g32"],
     }
     found = {label: work / "-".join(label.replace(",", "").split()) for label in commands}
