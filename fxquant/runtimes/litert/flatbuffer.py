@@ -73,16 +73,36 @@ class File:
                 builder.Prep(_ALIGNMENT, len(self.data))
                 return int(super().Pack(builder))
 
+        zero_points: dict[tuple[int, int], int] = {}
+
+        class SharedZeroPoints(schema.QuantizationParametersT):
+            """A zero point takes eight bytes for each channel, at each call of a layer."""
+
+            def Pack(self, builder: Any) -> int:
+                key = (len(self.zeroPoint), int(self.zeroPoint[0]))
+                if key not in zero_points:
+                    zero_points[key] = builder.CreateNumpyVector(self.zeroPoint)
+                scales = builder.CreateNumpyVector(self.scale)
+                schema.QuantizationParametersStart(builder)
+                schema.QuantizationParametersAddScale(builder, scales)
+                schema.QuantizationParametersAddZeroPoint(builder, zero_points[key])
+                schema.QuantizationParametersAddQuantizedDimension(builder, self.quantizedDimension)
+                return int(schema.QuantizationParametersEnd(builder))
+
         names = {index: name for name, index in (*outputs.items(), *inputs.items())}
         buffers = [schema.BufferT()]  # Buffer 0 is empty, and serves all tensors that are no constants.
+        known: dict[bytes | int, int] = {}
         tensors = []
         for index, tensor in enumerate(self.tensors):
             buffer = 0
             if tensor.data is not None:
-                buffer = len(buffers)
-                little_endian = tensor.data.astype(tensor.data.dtype.newbyteorder("<"))
-                buffers.append(AlignedBuffer(data=np.frombuffer(little_endian.tobytes(), np.uint8)))
-            tensors.append(_tensor(schema, tensor, names.get(index, tensor.name), buffer))
+                content = tensor.data.astype(tensor.data.dtype.newbyteorder("<")).tobytes()
+                # The calls of one layer share its codes. Their scales differ, so each keeps a bias of its own, by
+                # which a cache of packed weights can tell them apart.
+                buffer = known.setdefault(content if tensor.data.dtype == np.int8 else index, len(buffers))
+                if buffer == len(buffers):
+                    buffers.append(AlignedBuffer(data=np.frombuffer(content, np.uint8)))
+            tensors.append(_tensor(schema, tensor, names.get(index, tensor.name), buffer, SharedZeroPoints))
         kinds = [(each.builtin.name, version_of(each, self.tensors)) for each in self.operators]
         codes = list(dict.fromkeys(kinds))
         operators = [
@@ -107,12 +127,12 @@ class File:
         return bytes(builder.Output())
 
 
-def _tensor(schema: Any, tensor: FileTensor, name: str, buffer: int) -> Any:
+def _tensor(schema: Any, tensor: FileTensor, name: str, buffer: int, quantization_type: Any) -> Any:
     result = schema.TensorT(list(tensor.shape), getattr(schema.TensorType, tensor.dtype.upper()), name=name)
     result.buffer = buffer
     result.hasRank = True
     if len(tensor.scales):
-        result.quantization = schema.QuantizationParametersT(
+        result.quantization = quantization_type(
             scale=np.array(tensor.scales, np.float32),
             zeroPoint=np.full(len(tensor.scales), tensor.zero_point, np.int64),
             quantizedDimension=tensor.axis,
