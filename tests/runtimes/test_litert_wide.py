@@ -137,3 +137,9 @@ def test_operators_declare_the_version_that_learned_their_axes_and_type(tmp_path
     ):
         path = fq.export_litert(student_of(model, x, precision, solver="nearest"), x[:2], tmp_path / "a.tflite")
         assert versions_in(path).items() >= expected.items()
+
+
+def test_a_long_softmax_with_one_large_logit_passes_the_check(tmp_path):
+    model, x = nn.Sequential(nn.Linear(2, 600), nn.Softmax(-1)), torch.randn(8, 2)
+    model[0].bias.data[0] = 20
+    fq.export_litert(student_of(model, x, "w8a16", solver="nearest"), x[:1], tmp_path / "a.tflite")

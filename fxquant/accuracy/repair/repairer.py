@@ -189,6 +189,9 @@ def _repairs_after(plan: Plan, earlier: list[tuple[str, str, str]]) -> list[tupl
     stretches += [(name, WIDE_OPS, reason) for name, reason in plan.stretches.items()]
     earlier_reasons = {name: reason for name, change, reason in earlier if change != WIDE_OPS}
     reasons = {name: widening.reason for name, widening in plan.widenings.items()} | plan.freed | earlier_reasons
+    for name, widening in plan.widenings.items():
+        if name in earlier_reasons and widening.precision.weights.bits > 8 and widening.reason not in reasons[name]:
+            reasons[name] += f", and then {widening.reason}"  # The first reason may not explain wider weights.
     layers = [(name, str(precision), reasons[name]) for name, precision in plan.precisions.items() if name in reasons]
     freed = [(name, "float", reasons[name]) for name in sorted(reasons.keys() - plan.precisions.keys())]
     return stretches + layers + freed

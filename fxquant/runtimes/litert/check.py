@@ -6,6 +6,7 @@ then give what its twin does.
 """
 
 import functools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -37,7 +38,9 @@ _ALLOWED_WIDE_STEPS = 8.0
 """A kernel on int16 cuts its multiplier to 15 bits, and float32 itself is near the end of its precision there."""
 _ALLOWED_BY_TABLES = 256.0
 """On int16, a function comes from a table of 512 straight pieces. It may be off by one step of an int8 grid."""
-_BY_TABLES = ("sigmoid", "tanh", "softmax", "exp", "log", "gelu", "rsqrt")
+_BY_TABLES = ("sigmoid", "tanh", "exp", "log", "gelu", "rsqrt")
+_LEAST_WEIGHT = math.exp(-10)
+"""The table of the int16 softmax ends here, so each lower logit of a row takes this share of the largest weight."""
 _RATIO_BITS = 10
 """The built-in resizing holds the ratio of the sizes in this many bits, and so drifts along an axis."""
 _FLOAT_ERROR = 1e-5
@@ -148,6 +151,8 @@ class _OpByOp:
             return _ALLOWED_STEPS + span * sum(value.shape[2:]) / 2 ** (_RATIO_BITS + 1)
         if not is_wide:
             return _ALLOWED_STEPS
+        if source.kind == "softmax":
+            return _ALLOWED_BY_TABLES + value.sizes()[-1] * _LEAST_WEIGHT * value.grid.highest
         if source.kind in _BY_TABLES or self._is_rounded_by_caller(source):
             return _ALLOWED_BY_TABLES
         return _ALLOWED_WIDE_STEPS
