@@ -151,7 +151,8 @@ def _settings(student: Captured, rows: list[LayerRow]) -> str:
         parts.append("layers at " + ", ".join(f"{precision} ({count})" for precision, count in counts))
     stored = [name for name, own in stored_quantizers(student).items() if any(each.enabled for each in own)]
     if stored:
-        parts.append(f"{len(stored)} tables or recurrent layers in 8 bits")
+        noun = "embedding or recurrent layer" if len(stored) == 1 else "embeddings or recurrent layers"
+        parts.append(f"{len(stored)} {noun} in 8 bits")
     text = ", ".join(parts)
     if target := info_of(student).target:
         text += f", for the target '{target.name}'"

@@ -6,7 +6,7 @@ from html import escape
 from typing import TYPE_CHECKING, NamedTuple
 
 from fxquant.accuracy.histograms import BINS, BINS_INSIDE, BINS_OUTSIDE, TALLEST, Histogram
-from fxquant.accuracy.tables import detail_tables, layer_table, summary_lines, verdict_line, widened_table
+from fxquant.accuracy.tables import detail_tables, layer_table, summary_lines, verdict_line
 
 if TYPE_CHECKING:
     from fxquant.accuracy.result import Report
@@ -61,7 +61,7 @@ def fragment(report: "Report") -> str:
     color = _VERDICT_COLORS.get(report.verdict, "#888")
     body = f'<p class="verdict" style="border-color: {color}">{escape(verdict_line(report))}</p>'
     body += "<ul>" + "".join(f"<li>{_with_code(line)}</li>" for line in summary_lines(report)) + "</ul>"
-    body += boxed([*widened_table(report, "html"), *detail_tables(report, "html")])
+    body += boxed(detail_tables(report, "html"))
     body += f'<h3>Layers</h3><div class="plots">{"".join(_plots(report))}</div>{_histograms(report.histograms)}'
     body += "<h3>Table of layers</h3>" + boxed([layer_table(report, "html")])
     return f'<div class="fxquant"><style>{_STYLE}</style>{body}</div>'

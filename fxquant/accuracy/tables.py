@@ -11,7 +11,10 @@ if TYPE_CHECKING:
 
 MOST_LISTED = 8
 """A message names no more layers than this, so that it can be read at a glance."""
+ENOUGH_SAMPLES = 32
+"""With fewer, one sample moves the agreement by over three points."""
 
+_FEWEST_WITH_A_TENTH = 10
 _LAYER_TEXTS = ("layer", "group", "precision")
 _LAYER_NUMBERS = ("weights", "bytes", "clipped", "SNR (dB)", "gain if widened (dB)", "rank")
 
@@ -27,7 +30,7 @@ def text_of(report: "Report", with_details: bool) -> str:
     """A name may hold anything, and a terminal would obey its control characters."""
     summary = "\n".join(map(_printable, [verdict_line(report), *summary_lines(report)]))
     details = [*detail_tables(report, "simple"), layer_table(report, "simple")] if with_details else []
-    return "\n\n".join([summary, *widened_table(report, "simple"), *details])
+    return "\n\n".join([summary, *details])
 
 
 def verdict_line(report: "Report") -> str:
@@ -47,6 +50,9 @@ def summary_lines(report: "Report") -> list[str]:
     if len(report.outputs) > MOST_LISTED:
         lines.append(f"The table of outputs has {len(report.outputs) - MOST_LISTED} more")
     lines += [f"`{row.name}` (decision): {row.changed:.1%} of its answers changed" for row in report.decisions]
+    lines += _caveats(report)
+    if report.repairs:
+        lines.append(f"Widened for accuracy: {listed([name for name, _, _ in report.repairs])}")
     if report.float_layers:
         lines.append(f"In float: {listed(report.float_layers)}, with {report.float_work:.1%} of the multiply-adds")
     if report.scores:
@@ -76,10 +82,22 @@ def in_three_digits(number: float) -> str:
 
 def _score_line(report: "Report") -> str:
     line = f"Scored on {report.data}; output SNR {report.worst_db:.1f} dB"
-    tenths = [row.worst_tenth_db for row in report.outputs if row.worst_tenth_db < report.worst_db]
+    with_a_tenth = [row for row in report.outputs if row.samples >= _FEWEST_WITH_A_TENTH]
+    tenths = [row.worst_tenth_db for row in with_a_tenth if row.worst_tenth_db < report.worst_db]
     if tenths:
         line += f", and {min(tenths):.1f} dB on the worst tenth of the samples"
     return line
+
+
+def _caveats(report: "Report") -> list[str]:
+    """What keeps a reader from taking the verdict and the figures for a contradiction."""
+    lines = []
+    if report.verdict == "good" and any(row.kind in ("classes", "tokens") for row in report.outputs):
+        lines.append("Logits are judged mainly by their KL divergence, so their SNR may be low")
+    counts = [row.samples for row in report.outputs if row.kind != "tokens"]  # Each text has many tokens.
+    if counts and max(counts) < ENOUGH_SAMPLES:
+        lines.append(f"These figures are rough, since they rest on fewer than {ENOUGH_SAMPLES} samples")
+    return lines
 
 
 def _figures_of(row: "OutputRow") -> str:
@@ -99,14 +117,12 @@ def _figures_of(row: "OutputRow") -> str:
 # In the functions below, `style` is a table format of `tabulate`.
 
 
-def widened_table(report: "Report", style: str) -> list[str]:
-    return [_table(report.repairs, ("widened", "to", "because"), style)] if report.repairs else []
-
-
 def detail_tables(report: "Report", style: str) -> list[str]:
     lines = [line for row in report.outputs for line in _output_lines(row)]
     headers = list(dict.fromkeys(key for line in lines for key in line))
     result = [_table([[line.get(key, "") for key in headers] for line in lines], headers, style)] if lines else []
+    if report.repairs:
+        result.append(_table(report.repairs, ("widened", "to", "because"), style))
     if report.left_float:
         result.append(_table(report.left_float, ("left float", "reason"), style))
     return result

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -21,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _INTERRUPTED
     except Exception as error:
         message = str(error) if isinstance(error, Error) else summary(error)
-        print("fxquant: error:", *message.split(), file=sys.stderr)
+        print("fxquant: error:", *_with_options(message).split(), file=sys.stderr)
         return 1
     return 0
 
@@ -37,4 +38,10 @@ def _run(options: argparse.Namespace) -> None:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print("fxquant: warning:", message, file=sys.stderr)
+    print("fxquant: warning:", _with_options(str(message)), file=sys.stderr)
+
+
+def _with_options(message: str) -> str:
+    """The library's advice names arguments of Python, which the command takes as options."""
+    message = re.sub(r"\b(min_snr_db|effort)='?([\w.]*\w)'?", lambda found: f"--{found[1]} {found[2]}", message)
+    return message.replace("--min_snr_db", "--min-snr-db")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torchvision
-from torch import Tensor
+from torch import Tensor, fx
 
 from fxquant.choosing.candidates import takes_channels_last
 from fxquant.cli.files import kind_of
@@ -15,8 +15,10 @@ from fxquant.cli.models import source_and_name
 from fxquant.cli.preparation import input_line, preprocessing_of, required_preprocessing
 from fxquant.cli.subjects import Subject
 from fxquant.errors import ConfigError, summary
+from fxquant.graph.info import info_of
 from fxquant.graph.preprocessing import Preprocessing
 
+_AFTER_THE_SCORES = {"segment": "mask coefficients", "pose": "keypoints", "obb": "an angle"}
 _IMAGENET_TAG = re.compile(r"in\d+k(_\d+)?$")  # The last part of timm's tag names the data set of the head.
 
 
@@ -47,6 +49,19 @@ class Description(NamedTuple):
         """It is no part of the report, since the text of a user's own object may hold a path."""
         if subject.preparation and (self.preprocess is None or self.preprocess.resize is None):
             print("The model's own transform is", *subject.preparation.split())
+
+
+def output_lines(student: fx.GraphModule) -> list[str]:
+    """A YOLO's outputs have no names, and hold several things side by side."""
+    info = info_of(student)
+    if info.yolo is None or info.yolo["task"] == "classify":
+        return []
+    task, classes = info.yolo["task"], len(info.labels or ())
+    parts = ["4 values of a box", "its score and its class" if info.yolo["end2end"] else f"{classes} class scores"]
+    if task in _AFTER_THE_SCORES:
+        parts.append(_AFTER_THE_SCORES[task])
+    line = f"Each prediction holds {', then '.join(parts)}"
+    return [f"{line}. The second output is the mask prototypes" if task == "segment" else line]
 
 
 def public_name(model: str) -> str:

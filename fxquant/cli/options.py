@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 # The library's own tables need torch, so their names are repeated here. A test holds the two equal.
 TARGETS = ("onnxruntime", "openvino", "executorch", "litert", "litert-micro", "qnn", "tensorrt", "ascend", "pytorch")
 """The default comes first."""
-SUFFIXES = (".onnx", ".pte", ".tflite", ".pt", ".pt2", ".safetensors")
+SUFFIXES = (".onnx", ".pte", ".tflite", ".pt2", ".pt", ".safetensors")
 OUTPUT_KINDS = ("values", "classes", "tokens", "embedding")
 
 IMAGES = 256

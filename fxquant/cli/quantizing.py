@@ -9,13 +9,13 @@ from typing import Any
 
 import fxquant as fq
 from fxquant.accuracy.file_judge import FLATTERED
-from fxquant.accuracy.tables import file_lines, text_of
-from fxquant.cli.describing import Description, public_name
+from fxquant.accuracy.tables import ENOUGH_SAMPLES, file_lines, text_of
+from fxquant.cli.describing import Description, output_lines, public_name
 from fxquant.cli.files import kind_of, target_for
 from fxquant.cli.finetuning import training_data
 from fxquant.cli.inputs import keep_imported_code
 from fxquant.cli.logits import fewer_logits, with_all_logits
-from fxquant.cli.options import is_folder
+from fxquant.cli.options import IMAGES, is_folder
 from fxquant.cli.sampling import spread
 from fxquant.cli.subjects import (
     Subject,
@@ -51,7 +51,8 @@ def quantize(options: argparse.Namespace) -> None:
     if options.preprocess and any(map(is_folder, options.output)):
         raise fq.ConfigError("--preprocess is not for a folder, whose tools prepare the pictures themselves")
     _require_writable(options)
-    subject = subject_of(options, spare=_SPARE)
+    spare = max(_SPARE, ENOUGH_SAMPLES / (options.count or IMAGES)) if options.images else _SPARE
+    subject = subject_of(options, spare)
     require_suitable_files(subject, options.output)
     description = Description.of(subject, options)
 
@@ -73,7 +74,7 @@ def quantize(options: argparse.Namespace) -> None:
     _write(with_all_logits(student, fewer, example), example, subject, options)
     report = _report(subject, student, held_out, data) if has_data else None
     files = file_rows(options.output, target, subject, student, example)
-    notes = description.input_lines(example, options.output) + _remarks(options.output)
+    notes = output_lines(student) + description.input_lines(example, options.output) + _remarks(options.output)
     if report is None:
         print("Verdict: none, since there was no data to judge on", *file_lines(files), *notes, sep="\n")
     else:
@@ -110,11 +111,12 @@ def _with(sample: Any, arguments: dict[str, Any]) -> Any:
 
 
 def _split(samples: list[Any], wanted: int) -> tuple[list[Any], list[Any]]:
-    """Up to `wanted` samples to quantize on, and the samples that are held out for the report."""
+    """Up to `wanted` samples to quantize on, and all the others, which are held out for the report."""
     places = choose_held_out([extent for sample in samples for extent in extents(Call.of(sample), None)], Ranks())
-    held_out = [samples[place] for place in sorted(places)]
-    others = [sample for place, sample in enumerate(samples) if place not in places]
-    return [others[place] for place in spread(len(others), wanted)], held_out
+    others = [place for place in range(len(samples)) if place not in places]
+    fitted = {others[index] for index in spread(len(others), wanted)}
+    held_out = [sample for place, sample in enumerate(samples) if place not in fitted]
+    return [samples[place] for place in sorted(fitted)], held_out
 
 
 def _student(

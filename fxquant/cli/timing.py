@@ -31,7 +31,7 @@ _ROUNDS = 3  # The summary is a guide, and must add little to the command's time
 
 def file_rows(paths: Sequence[Path], target: str, subject: Subject, student: Captured, example: Any) -> list[FileRow]:
     """The files are written already, so nothing that goes wrong here is an error."""
-    rows = {path: FileRow(path.name, bytes_of(path)) for path in paths}
+    rows = {path: FileRow(f"{path.name}/" if path.is_dir() else path.name, bytes_of(path)) for path in paths}
     timed = {}
     for path in paths:
         runtime = _runtime_of(path, target)

@@ -13,6 +13,7 @@ from torchvision import models, transforms
 
 import fxquant as fq
 from fxquant.cli import main
+from fxquant.cli.commands import _with_options
 from fxquant.cli.describing import public_name
 from fxquant.cli.preparation import preprocessing_of
 
@@ -39,7 +40,7 @@ def test_a_report_can_be_passed_on_and_compare_follows_what_the_file_records(tmp
     )
     reports = [f"--report={tmp_path}/r.{suffix}" for suffix in ("html", "json")]
 
-    assert main(["quantize", model, images, "-o", str(file), *words.split(), *reports]) == 0
+    assert main(["quantize", model, images, "-o", str(file), "--count", "8", *words.split(), *reports]) == 0
 
     printed, html, text = capsys.readouterr().out, *((tmp_path / f"r.{each}").read_text() for each in ("html", "json"))
     order = [
@@ -53,6 +54,7 @@ def test_a_report_can_be_passed_on_and_compare_follows_what_the_file_records(tmp
     for report, parts in ((printed, order), (html, [*order, "gain if widened"])):
         places = [report.index(part) for part in parts]
         assert places == sorted(places)
+    assert "Scored on 32 images" in printed and "quantized on 8 images" in printed and "rough" not in printed
     assert printed.startswith("Verdict") and "gain if widened" not in printed and "<m>" not in html
     fields = json.loads(text)
     assert next(iter(fields)) == "verdict" and list(fields)[-1] == "layers"
@@ -85,6 +87,20 @@ def test_a_ruined_student_is_called_so_first():
     model, x = nn.Linear(8, 8), torch.randn(32, 8)
     report = fq.report(model, fq.quantize(model, x / 100, x / 100), x)
     assert report.verdict == "ruined" and str(report).startswith("Verdict: ruined, since `output` is")
+
+
+def test_a_report_on_few_samples_says_so():
+    model, x = nn.Linear(8, 8), torch.randn(32, 8)
+    summary = str(fq.report(model, fq.quantize(model, x, x), x[:4])).partition("\n\n")[0]
+    assert "figures are rough" in summary and "worst tenth" not in summary
+
+
+def test_advice_names_the_commands_options():
+    advice = "Pass min_snr_db=NUMBER, or try effort='thorough'. min_snr_db=22.5 is out of reach."
+    assert (
+        _with_options(advice)
+        == "Pass --min-snr-db NUMBER, or try --effort thorough. --min-snr-db 22.5 is out of reach."
+    )
 
 
 def caffe(picture):

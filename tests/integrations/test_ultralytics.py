@@ -106,6 +106,7 @@ def test_the_command_takes_a_checkpoint_and_the_validator_takes_its_file(ultraly
     assert main(["quantize", model, images, "-o", file, "--min-snr-db", "none"]) == 0
     printed = capsys.readouterr().out
     assert "ultralytics:best.pt:" in printed and "letterbox" in printed and str(tmp_path) not in printed
+    assert "4 values of a box, then 2 class scores" in printed
     assert main(["compare", model, file, images]) == 0
     assert main(["inspect", model, "--size", "30"]) == 1 and "stride, 8" in capsys.readouterr().err
 
