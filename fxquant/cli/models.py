@@ -165,7 +165,7 @@ def _from_function(source: str, name: str) -> tuple[nn.Module, Prepare | None]:
         folder, module_name = Path(source).parent, Path(source).stem
     else:
         folder, module_name = Path.cwd(), source
-    sys.path.insert(0, str(folder))
+    sys.path.insert(0, str(folder.resolve()))  # Python would remember where a relative folder first lay.
     made = pkgutil.resolve_name(f"{module_name}:{name}")()
     model, prepare = made if isinstance(made, tuple) else (made, None)
     model = unwrap(as_module(model))
