@@ -62,7 +62,8 @@ def exported(tmp_path_factory):
             if name in WITH_EXTERNAL_DATA:
                 patch.setattr(saving, "_LARGEST_PROTOBUF", 0)
             folder = fq.export_pretrained(student, example, root / name, **options)
-        assert bool(list(folder.glob("onnx/*.onnx_data"))) == (name in WITH_EXTERNAL_DATA)
+        assert bool(list(folder.glob("onnx/*.onnx_data"))) == (name in WITH_EXTERNAL_DATA or kind == "causal")
+        assert (folder / "onnx/model_genai.onnx").exists() == (kind == "causal")
         given = inputs.get(kind, {"texts": models.TEXTS})
         return model, {"kind": kind, "folder": str(folder), "steps": STEPS} | given
 
@@ -70,10 +71,14 @@ def exported(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def results(exported):
+def results(exported, request):
+    """A tool starts once, and runs all its cases that were selected."""
+    selected = [item.callspec.params for item in request.session.items if item.module is request.module]
+
     @functools.cache
     def run(consumer):
-        command, names = CONSUMERS[consumer]
+        command, _ = CONSUMERS[consumer]
+        names = [each["name"] for each in selected if each["consumer"] == consumer]
         cases = json.dumps({name: exported(name)[1] for name in names})
         folder = TOOLS / consumer
         settings = os.environ | {"PYTHONPATH": str(folder), "HF_HUB_OFFLINE": "1"}
