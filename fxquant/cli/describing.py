@@ -17,6 +17,8 @@ from fxquant.cli.subjects import Subject
 from fxquant.errors import ConfigError, summary
 from fxquant.graph.info import info_of
 from fxquant.graph.preprocessing import Preprocessing
+from fxquant.nn import ActivationQuantizer
+from fxquant.targets import target_of
 
 _AFTER_THE_SCORES = {"segment": "mask coefficients", "pose": "keypoints", "obb": "an angle"}
 _IMAGENET_TAG = re.compile(r"in\d+k(_\d+)?$")  # The last part of timm's tag names the data set of the head.
@@ -61,7 +63,14 @@ def output_lines(student: fx.GraphModule) -> list[str]:
     if task in _AFTER_THE_SCORES:
         parts.append(_AFTER_THE_SCORES[task])
     line = f"Each prediction holds {', then '.join(parts)}"
-    return [f"{line}. The second output is the mask prototypes" if task == "segment" else line]
+    lines = [f"{line}. The second output is the mask prototypes" if task == "segment" else line]
+    bits = {module.grid.bits for module in student.modules() if isinstance(module, ActivationQuantizer)}
+    if not target_of(student).allows_float and max(bits, default=0) <= 8:
+        lines.append(
+            "Coordinates are decoded in 8 bits, which can cost mAP even where the verdict is good. "
+            "--override '*.dfl.conv=w8a16' gives the boxes 16 bits, and --precision w8a16 everything"
+        )
+    return lines
 
 
 def public_name(model: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import fxquant as fq
 from fxquant.accuracy.file_judge import FLATTERED
 from fxquant.accuracy.tables import ENOUGH_SAMPLES, file_lines, text_of
+from fxquant.accuracy.verdict import GOOD_DB
 from fxquant.cli.describing import Description, output_lines, public_name
 from fxquant.cli.files import kind_of, target_for
 from fxquant.cli.finetuning import training_data
@@ -78,6 +79,8 @@ def quantize(options: argparse.Namespace) -> None:
     if report is None:
         print("Verdict: none, since there was no data to judge on", *file_lines(files), *notes, sep="\n")
     else:
+        if report.verdict in ("poor", "ruined"):
+            notes.append(f"To widen layers until each output is good, give --min-snr-db {GOOD_DB:g}")
         report = replace(report, model=public_name(options.model), files=files, notes=notes)
         print(text_of(report, with_details=options.layers))
         for path in options.report:
