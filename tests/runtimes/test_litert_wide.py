@@ -118,10 +118,14 @@ def test_a_metric_is_met_by_the_ops_between_layers_too(repaired):
     assert str(student.b.precision) == "w8a8"
 
 
-def test_float_ops_cannot_be_asked_for_with_integer_inputs(repaired, tmp_path):
-    _, x, student = repaired
-    with pytest.raises(fq.ConfigError, match="all_integer=False needs"):
-        fq.export_litert(student, x[:2], tmp_path / "a.tflite", io_dtype=torch.int8, all_integer=False)
+def test_a_file_for_a_cpu_may_take_and_give_int8(repaired, tmp_path, caplog):
+    model, x, student = repaired
+    fq.export_litert(student, x[:2], tmp_path / "a.tflite", io_dtype=torch.int8, verify=False)
+    assert "all_integer=False for a CPU" in caplog.text
+    for each in (student, student_of(model, x, "w8a16", solver="nearest")):
+        path = fq.export_litert(each, x[:2], tmp_path / "a.tflite", io_dtype=torch.int8, all_integer=False)
+        assert "INT16" not in types_in(path)
+        assert_near(model(x[:2]), outputs_of(path, x[:2]), 26)
 
 
 def test_a_norm_right_behind_a_norm_passes_the_check(tmp_path):

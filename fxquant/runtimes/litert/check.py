@@ -6,7 +6,6 @@ then give what its twin does.
 """
 
 import functools
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -39,8 +38,8 @@ _ALLOWED_WIDE_STEPS = 8.0
 _ALLOWED_BY_TABLES = 256.0
 """On int16, a function comes from a table of 512 straight pieces. It may be off by one step of an int8 grid."""
 _BY_TABLES = ("sigmoid", "tanh", "exp", "log", "gelu", "rsqrt")
-_LEAST_WEIGHT = math.exp(-10)
-"""The table of the int16 softmax ends here, so each lower logit of a row takes this share of the largest weight."""
+_LEAST_WEIGHT_STEPS = 2
+"""The table of the int16 softmax ends at this many steps, which each low logit of a row takes from the largest."""
 _RATIO_BITS = 10
 """The built-in resizing holds the ratio of the sizes in this many bits, and so drifts along an axis."""
 _FLOAT_ERROR = 1e-5
@@ -135,16 +134,17 @@ class _OpByOp:
         source = Op(graph, node.all_input_nodes[0])
         unrounded = analysis.value_of(graph, source.node, values)
         if value.is_float:
-            return unrounded
+            given = self.written.translation.given_on.get(node, value.grid)
+            return given.values_of(given.codes_of(unrounded))
         actual = _values_of(codes[value.index], value)
         # Where the student divides by zero, any answer is as good as another.
         errors = (actual - analysis.evaluate(graph, node, values)).abs().where(unrounded.isfinite(), 0)
-        if not (errors < self._allowed_steps(source, value) * value.grid.scale + self._float_error(source)).all():
+        if not (errors < self._allowed_steps(node, source, value) * value.grid.scale + self._float_error(source)).all():
             name = getattr(source.module, "name", source.name)
             raise _Fault(f"`{name}` is off by {float(errors.max()) / value.grid.scale:.0f} steps of its grid")
         return actual
 
-    def _allowed_steps(self, source: Op, value: Value) -> float:
+    def _allowed_steps(self, node: fx.Node, source: Op, value: Value) -> float:
         is_wide = value.grid.dtype == "int16"
         if source.kind == "resize" and not keeps_grid(source) and (is_wide or self.kernels != XNNPACK):
             span = value.grid.highest - value.grid.lowest
@@ -152,8 +152,9 @@ class _OpByOp:
         if not is_wide:
             return _ALLOWED_STEPS
         if source.kind == "softmax":
-            return _ALLOWED_BY_TABLES + value.sizes()[-1] * _LEAST_WEIGHT * value.grid.highest
-        if source.kind in _BY_TABLES or self._is_rounded_by_caller(source):
+            return _ALLOWED_BY_TABLES + value.sizes()[-1] * _LEAST_WEIGHT_STEPS
+        is_rounded_by_caller = self.written.translation.given_on.get(node, value.grid).dtype == "int8"
+        if source.kind in _BY_TABLES or is_rounded_by_caller:
             return _ALLOWED_BY_TABLES
         return _ALLOWED_WIDE_STEPS
 
@@ -163,10 +164,6 @@ class _OpByOp:
         if summed is None or summed.is_float:
             return 0.0
         return _FLOAT_ERROR * summed.grid.scale * (summed.grid.highest - summed.grid.lowest)
-
-    def _is_rounded_by_caller(self, source: Op) -> bool:
-        is_input = not any(Op(source.graph, node).shape for node in source.node.all_input_nodes)
-        return is_input and self.written.translation.io_type == "int8"
 
 
 def _agree(want: Tensor, got: Tensor, grid: Grid) -> bool:

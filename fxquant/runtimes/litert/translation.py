@@ -63,6 +63,10 @@ class Translation:
         self.io_type, self.channels_last = io_type, channels_last
         self.rounded: dict[fx.Node, Value] = {}
         """The result of each quantizer."""
+        self.given_on: dict[fx.Node, Grid] = {}
+        """For each quantizer that reads an input, the grid on which the caller gives that input."""
+        self._grids: dict[Tensor, Grid] = {}
+        """The student's grid of each quantizer's result, which the file may hold in float."""
         self._values: dict[Tensor, Value] = {}
         self._makers: dict[Tensor, str] = {}
         """The name of the op that made each tensor, for the operators that turn it into an output."""
@@ -154,6 +158,9 @@ class Translation:
     def _round(self, step: Step) -> Value:
         x, grid = step.operands[0], grid_of(step.op)
         value = self._input(x, grid) if x in self._given else step.x
+        if x in self._given:
+            self.given_on[step.op.node] = value.grid
+        self._grids[step.result] = grid
         value = value.requantized(self.file.dialect.held(grid))
         quantizer = step.op.module
         if quantizer.grid.highest - quantizer.grid.lowest == grid.highest - grid.lowest:
@@ -192,13 +199,13 @@ class Translation:
         value = self._value_of(result).arranged(self.order_at_edge(result.dim()))
         if not result.is_floating_point():
             value = as_plain(value, self.file.dialect.plain_grid(result.dtype))
-        elif value.is_float and self.io_type != FLOAT.dtype:
+        elif value.is_float and result not in self._grids and self.io_type != FLOAT.dtype:
             raise ExportError(
                 f"an output has parts of unlike scale, which one {self.io_type} tensor cannot hold. "
                 "Keep io_dtype=torch.float32, or let the model return the parts apart"
             )
         else:
-            value = value.requantized(self._at_edge(value.grid))
+            value = value.requantized(self._at_edge(self._grids.get(result, value.grid)))
         index, sizes = value.read(), value.sizes()
         # An output needs a tensor of its own, which no input, constant or other output is.
         if index in self.inputs + self.outputs or self.file.tensors[index].data is not None:

@@ -1,6 +1,7 @@
 """A `.tflite` on integers, for LiteRT and for the compilers of NPUs."""
 
 import json
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ from fxquant.runtimes.litert.metadata import read_entries, with_associated_file
 from fxquant.runtimes.litert.translation import Translation
 from fxquant.targets import target_of
 
+_log = logging.getLogger("fxquant")
+
 
 class LiteRT(Runtime):
     """The options are those of `export_litert`. `load` takes and returns floats in torch's layout with any of them."""
@@ -40,8 +43,6 @@ class LiteRT(Runtime):
             raise ConfigError(f"io_dtype must be torch.float32, torch.int8 or torch.int16, not {io_dtype!r}")
         if all_integer not in (None, True, False):
             raise ConfigError(f"all_integer must be True, False or None, not {all_integer!r}")
-        if all_integer is False and io_dtype != torch.float32:
-            raise ConfigError(f"all_integer=False needs io_dtype=torch.float32, not {io_dtype}")
         self.io_dtype = io_dtype
         self.channels_last = channels_last
         self.all_integer = all_integer
@@ -51,6 +52,11 @@ class LiteRT(Runtime):
         if self.all_integer is not None:
             return Dialect(wide_in_float=not self.all_integer)
         was_widened = any(precision.endswith("a16") for _, precision, _ in info_of(job.model).repairs)
+        if was_widened and self.io_dtype != torch.float32:
+            _log.warning(
+                "export: what the repair widened is int16, which suits an NPU and is very slow on a CPU. "
+                "Pass all_integer=False for a CPU, or all_integer=True to silence this"
+            )
         return Dialect(wide_in_float=was_widened and self.io_dtype == torch.float32)
 
     def for_student(self, student: Any) -> "LiteRT":
