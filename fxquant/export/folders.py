@@ -82,6 +82,10 @@ def _own_files(folder: Path) -> set[Path]:
     if not folder.is_dir():
         raise _Obstacle("it is a file, and a folder is needed")
     written = written_files(folder)
+    if written is None and (folder / MANIFEST).exists():
+        raise _Obstacle(
+            f"its `{MANIFEST}` is damaged, so your files cannot be told from fxquant's. Name another folder"
+        )
     if written is None and any(folder.iterdir()):
         raise _Obstacle("it holds files, and fxquant did not write it. Name a new or an empty folder")
     if os.path.ismount(folder) or Path.cwd().is_relative_to(folder):

@@ -71,7 +71,7 @@ def test_a_new_export_replaces_its_own_files_and_keeps_the_users(tmp_path):
     ("is_ours", "users", "message"),
     [
         (False, {"b": "mine"}, "did not write it"),
-        (False, {MANIFEST: "[]", "b": "mine"}, "did not write it"),
+        (False, {MANIFEST: "[]", "b": "mine"}, "is damaged"),
         (True, {"a": "edited"}, "`a` in it has been edited"),
         (True, {"b": "mine"}, "did not write .*b`"),
         (True, {"b/c": "mine"}, "did not write .*b`"),

@@ -24,6 +24,7 @@ _LOADERS = (
 )
 _SENTENCE_SETTINGS = "sentence_bert_config.json"
 _MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
+_FILES_OF_KIND = {"Pooling": ("config.json",), "Normalize": ()}  # The hub is not asked for files that these never have.
 
 
 class Origin:
@@ -32,6 +33,8 @@ class Origin:
     def __init__(self, config: Any) -> None:
         import huggingface_hub
 
+        self.unanswered: list[str] = []
+        """The files of which neither the hub nor its cache said whether they exist."""
         self._revision = getattr(config, "_commit_hash", None)
         self.name = str(config.name_or_path)
         if not self.name or Path(self.name).is_dir():
@@ -56,7 +59,7 @@ class Origin:
         except huggingface_hub.errors.LocalEntryNotFoundError:
             known = huggingface_hub.try_to_load_from_cache(self.name, name, revision=self._revision)
             if known is None:
-                warn(f"the hub cannot be reached, so the folder lacks `{name}` even if `{self.name}` has that file")
+                self.unanswered.append(name)
         except huggingface_hub.errors.EntryNotFoundError:
             pass
         return None
@@ -165,14 +168,22 @@ def save_configs(folder: Path, config: Any, generation_config: Any) -> None:
 
 def copy_sentence_modules(folder: Path, origin: Origin) -> None:
     """The pooling and any later steps, which sentence-transformers runs on the file's `last_hidden_state`."""
-    listing = origin.file("modules.json")
-    if listing is None:
-        return
+    if listing := origin.file("modules.json"):
+        _copy_listed(folder, origin, listing)
+    if origin.unanswered:
+        names = ", ".join(origin.unanswered)
+        warn(f"the hub did not say whether `{origin.name}` has {names}; sentence-transformers would read that")
+
+
+def _copy_listed(folder: Path, origin: Origin, listing: Path) -> None:
     modules = read_json(listing)
     paths = [PurePosixPath(module["path"]) for module in modules]
     if any(path.is_absolute() or ".." in path.parts or set(str(path)) & set("\\:") for path in paths):
         raise ExportError("the model's modules.json names a path outside its folder")
-    copies = {str(path / name): path / name for path in paths[1:] for name in _MODULE_FILES}
+    copies = {}
+    for module, path in zip(modules[1:], paths[1:], strict=True):
+        for name in _FILES_OF_KIND.get(module["type"].rpartition(".")[2], _MODULE_FILES):
+            copies[str(path / name)] = path / name
     copies[str(paths[0] / _SENTENCE_SETTINGS)] = PurePosixPath(_SENTENCE_SETTINGS)
     copies["config_sentence_transformers.json"] = PurePosixPath("config_sentence_transformers.json")
     for path in paths[1:]:
