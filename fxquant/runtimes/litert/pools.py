@@ -44,10 +44,13 @@ def _reduced(step: Step, x: Value, reduction: Builtin, axes: list[int]) -> Value
     """The values are viewed as an image, since every runtime is quick at reducing the rows and columns of one."""
     x = _with_adjacent(x, axes)
     image, image_axes = _as_image_to_reduce(x.sizes(), sorted(map(x.order.index, axes)))
-    reduced_image = [1 if axis in image_axes else size for axis, size in enumerate(image)]
+    # With `keepDims`, the built-in kernel for an image's mean cuts the zero point's share to a whole step.
+    keeps_axes = reduction is not builtin.MEAN or len(image_axes) == 1
+    kept = [size for axis, size in enumerate(image) if axis not in image_axes]
+    reduced_image = [1 if axis in image_axes else size for axis, size in enumerate(image)] if keeps_axes else kept
     grid = x.grid if reduction is builtin.REDUCE_MAX else step.grid
     inputs = [x.read(sizes=image), x.file.stored(image_axes)]
-    index = x.file.apply(reduction, inputs, reduced_image, grid, keepDims=True)
+    index = x.file.apply(reduction, inputs, reduced_image, grid, keepDims=keeps_axes)
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     return replace(x, index=index, shape=shape, grid=grid).reshaped(step.shape)
 
