@@ -95,7 +95,7 @@ def _columns(value: Any, x: Any) -> range | None:
     cut = source_of(value, "Slice")
     if not cut or cut.inputs[0] is not x:
         return None
-    tensors = [each and ir.convenience.get_const_tensor(each) for each in cut.inputs[1:]]
+    tensors: list[Any] = [each and ir.convenience.get_const_tensor(each) for each in cut.inputs[1:]]
     if len(tensors) != 4 or any(tensor is None or tensor.size != 1 for tensor in tensors):
         return None
     start, end, axis, step = (int(tensor.numpy().item()) for tensor in tensors)
