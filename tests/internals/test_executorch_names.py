@@ -35,3 +35,7 @@ def test_the_pool_of_threads_can_be_read_and_set():
     portable_lib = pytest.importorskip("executorch.extension.pybindings.portable_lib")
     assert portable_lib._threadpool_get_thread_count() >= 1
     assert "num_threads" in portable_lib._unsafe_reset_threadpool.__doc__
+
+
+def test_the_layout_pass_reads_its_list_of_ops_from_its_class(backend):
+    assert "self.memory_sensitive_ops_nchw" in inspect.getsource(backend.ChannelsLastTaggedReshapePass)

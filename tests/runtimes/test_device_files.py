@@ -45,6 +45,12 @@ def test_a_mask_holds_even_if_calibration_saw_no_padding(target, tmp_path):
     assert decibels(model, run, ids[:8] * (torch.arange(6) < 3)) > 18
 
 
+def test_a_softmax_behind_a_conv_keeps_its_axis_in_executorch(tmp_path):
+    model, x = Net(lambda self, x: self.conv(x).softmax(-1), conv=nn.Conv2d(3, 4, 1)), torch.randn(16, 3, 4, 4)
+    run, _ = file_of("executorch", model, x, tmp_path)
+    assert decibels(model, run, x[:4]) > 25
+
+
 @pytest.mark.parametrize("target", EXPORTS)
 def test_the_steps_of_an_lstm_share_their_integer_weights(target, tmp_path):
     torch.manual_seed(0)

@@ -10,11 +10,13 @@ import torch
 from executorch import exir
 from executorch.backends.xnnpack import xnnpack_preprocess
 from executorch.backends.xnnpack._passes import XNNPACKPassManager
+from executorch.backends.xnnpack._passes.channels_last_tagged_reshape_pass import ChannelsLastTaggedReshapePass
 from executorch.backends.xnnpack.partition import config
 from executorch.backends.xnnpack.partition.config.generic_node_configs import GenericNodePartitionerConfig
 from executorch.backends.xnnpack.partition.config.xnnpack_config import ConfigPrecisionType
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.backends.xnnpack.utils.quant_utils import is_dequant, is_quant
+from executorch.exir.dialects._ops import ops as dialects
 from executorch.exir.passes.constant_prop_pass import constant_prop_pass
 from torch import fx
 
@@ -112,5 +114,10 @@ def serialize(program: torch.export.ExportedProgram, constant_methods: dict[str,
     partitioner = XnnpackPartitioner([_with_integers(each) for each in config.ALL_PARTITIONER_CONFIGS])
     options = exir.EdgeCompileConfig(preserve_ops=list(KEPT_WHOLE), _check_ir_validity=False, _skip_dim_order=True)
     edge = exir.to_edge(_folded(program), constant_methods or None, compile_config=options)
-    with patched(xnnpack_preprocess, "XNNPACKPassManager", _needed_passes):
+    # XNNPACK's softmax runs along the last axis in memory, which behind a conv would be that of the channels.
+    in_torchs_layout = ChannelsLastTaggedReshapePass.memory_sensitive_ops_nchw | {dialects.edge.aten._softmax.default}
+    with (
+        patched(xnnpack_preprocess, "XNNPACKPassManager", _needed_passes),
+        patched(ChannelsLastTaggedReshapePass, "memory_sensitive_ops_nchw", in_torchs_layout),
+    ):
         return bytes(edge.to_backend(partitioner).to_executorch().buffer)
