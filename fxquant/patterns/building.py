@@ -66,7 +66,7 @@ class Builder(fx.proxy.GraphAppendingTracer):
 
     def require(self, holds: Any, condition: str) -> None:
         """Make the graph raise a `GuardError` at any sizes for which `holds` is false."""
-        if isinstance(holds, fx.Proxy):
+        if holds is not True:  # A comparison of plain numbers needs no guard.
             nodes.guard(holds, f"for this target, `{self.op.name}` holds only while {condition}")
             self.made[-1].meta["only_checks"] = False
 

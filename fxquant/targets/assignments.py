@@ -9,14 +9,14 @@ from fxquant.graph.dataflow import readers
 from fxquant.graph.op_table import Trait
 from fxquant.graph.ops import Op, ops
 from fxquant.patterns.building import Builder, decomposition
-from fxquant.targets.matching import ARITHMETIC, rank_of, shape_of, varying
+from fxquant.targets.matching import ARITHMETIC, arguments_of, rank_of, shape_of, varying
 from fxquant.targets.moves import EVERY, along, number_on_example
 
 
 def _indices(assignment: Op) -> list[Any] | None:
     """A slice or a literal integer for each axis. None for any other index."""
     target, given, _ = assignment.node.args
-    indices = list(given) if isinstance(given, tuple) else [given]
+    indices: list[Any] = list(given) if isinstance(given, tuple) else [given]
     if ... not in indices:
         indices.append(...)
     where = indices.index(...)
@@ -57,7 +57,7 @@ def _is_unseen(assignment: Op) -> bool:
 @decomposition(varying("setitem", where=lambda found: found.writes_in_place and _is_unseen(found)), takes_writes=True)
 def assign_by_concat(build: Builder) -> None:
     assignment = build.op
-    target, index, value = assignment.node.args
+    target, index, value = arguments_of(assignment, "input", "index", "value")
     indices = _indices(assignment)
     assert indices is not None and isinstance(target, fx.Node)
     y, shape = build.read(target), target.meta["shape"]
@@ -69,7 +69,7 @@ def assign_by_concat(build: Builder) -> None:
     blank = torch.zeros(y.size(), dtype=y.dtype, device=y.device)
     size = blank[build.read(index)].size()
     if shape_of(value) is None:
-        part = torch.full(size, build.read(value), dtype=y.dtype, device=y.device)
+        part: Any = torch.full(size, build.read(value), dtype=y.dtype, device=y.device)
     else:
         part = build.read(value)
         if value.meta["dtype"] != target.meta["dtype"]:

@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
@@ -63,12 +62,6 @@ def divide_by_product(quotient: Op) -> Replace | None:
     if not isinstance(stored, Tensor) or quotient.node.kwargs.get("rounding_mode"):
         return None
     return Replace(_Formula(operator.mul, 1 / stored), inline=True)
-
-
-@rule(op(operator.pow, torch.pow, "pow", torch.square, "square").where(has_one_input)("power"))
-def square_by_product(power: Op) -> Replace | None:
-    is_square = power.kind == "square" or power.option("exponent") == 2
-    return Replace(_Formula(formulas.square), inline=True) if is_square else None
 
 
 @rule(op(*_PADS)("pad"))

@@ -52,7 +52,7 @@ def decompose_roll(build: Builder) -> Any:
 @decomposition(varying("flip"))
 def decompose_flip(build: Builder) -> Any:
     node, x = build.op.node, build.x
-    given = node.kwargs.get("dims", node.args[1:])
+    given: Any = node.kwargs.get("dims", node.args[1:])
     for axis in given[0] if isinstance(given[0], (list, tuple)) else given:
         x = x.index_select(axis, torch.arange(x.size(axis) - 1, -1, -1, device=x.device))
     return x
@@ -185,7 +185,7 @@ def _index_tensors(found: Op) -> tuple[int, list[fx.Node]] | None:
     if not isinstance(indices, tuple) or shape_of(found.node.args[0]) is None:
         return None
     axes = [axis for axis, index in enumerate(indices) if index != EVERY]
-    tensors = [indices[axis] for axis in axes]
+    tensors: list[Any] = [indices[axis] for axis in axes]
     are_integers = all(rank_of(each) and each.meta["dtype"] in (torch.int32, torch.int64) for each in tensors)
     return (axes[0], tensors) if len(axes) > 1 and are_integers and axes[-1] - axes[0] == len(axes) - 1 else None
 

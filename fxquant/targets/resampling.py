@@ -86,7 +86,7 @@ def decompose_odd_resizing(build: Builder) -> Any:
 
     def resize(rows: Tensor, axis: int) -> Tensor:
         if option("scale_factor") is None:
-            new_size = {"size": (1, after[2 + axis])}
+            new_size: Any = {"size": (1, after[2 + axis])}
         else:
             new_size = {"scale_factor": (1.0, per_axis(option("scale_factor"), len(after) - 2)[axis])}
         return F.interpolate(rows[:, :, None], mode=mode, **new_size, **settings)[:, :, 0]

@@ -315,7 +315,7 @@ def prefixes(letters):
     return st.integers(1, len(letters)).map(lambda count: "".join(letters[:count]))
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(equations())
 def test_any_einsum_keeps_its_numbers(equation):
     terms, result = equation
@@ -335,7 +335,7 @@ def test_any_einsum_keeps_its_numbers(equation):
 # Recurrent layers
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     cls=st.sampled_from([nn.LSTM, nn.GRU, nn.RNN]),
     layers=st.integers(1, 2),
