@@ -66,7 +66,7 @@ class StudentInfo:
     """The name of each class, if they are known."""
     yolo: dict[str, Any] | None = field(default=None, metadata=_INHERITED | _SAVED)
     """For a model of Ultralytics', what its predictor must know of it, such as the task and the stride."""
-    states: dict[str, int] = field(default_factory=dict, metadata=_INHERITED)
+    states: dict[str, int] = field(default_factory=dict, metadata=_INHERITED | _SAVED)
     """By the name of the node of a streaming model's state input: the place of the output tensor that feeds it."""
 
     def inherit(self, source: "StudentInfo") -> None:
