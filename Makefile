@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ZOO ?= $(wildcard ../shared/cases/zoo.py)
+OTHER_TEXT ?= /usr/share/games/fortunes/literature
 LOW := w4a8 w4a8-thorough w4a8-mixed w4a4 w4a4-thorough w4a4-mixed w2a4-thorough w2a4-mixed
 
 # On small CNNs, page faults otherwise take half of torch's time.
 export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
 
-.PHONY: demo test test-slow test-oldest test-arm test-consumers test-beside-gpu lint docs zoo bench bench-8bit bench-speed bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-folders bench-brevitas
+.PHONY: demo test test-slow test-oldest test-arm test-consumers test-beside-gpu lint docs zoo bench bench-8bit bench-speed bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-language bench-folders bench-brevitas
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py $(if $(IMAGES),--images "$$IMAGES")
@@ -61,7 +62,7 @@ docs: .venv/.dev
 zoo: .venv/.dev
 	$(BIN)/python -m benchmarks.zoo $(if $(ZOO),--zoo "$(ZOO)") $(ARGS)
 
-bench: bench-8bit bench-speed bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-folders bench-brevitas
+bench: bench-8bit bench-speed bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-language bench-folders bench-brevitas
 
 bench-8bit: .venv/.bench
 	$(BIN)/python -m benchmarks.accuracy --images "$$IMAGES" $(ARGS)
@@ -87,11 +88,16 @@ bench-torch: .venv/.bench
 
 bench-devices: .venv/.bench
 	for runtime in executorch litert qnn tensorrt; do $(BIN)/python -m benchmarks.$$runtime --images "$$IMAGES" || exit; done
-	$(BIN)/python -m benchmarks.device_coverage
+	for name in executorch_text litert_text device_coverage; do $(BIN)/python -m benchmarks.$$name || exit; done
+	$(BIN)/python -m benchmarks.frames --images "$$IMAGES"
 
 bench-models: .venv/.bench
 	$(BIN)/python -m benchmarks.detection --images "$$IMAGES"
-	for name in text speech language memory; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in text speech experts memory; do $(BIN)/python -m benchmarks.$$name || exit; done
+
+# OTHER_TEXT is prose unlike Python's help. LLAMA_CPP is the folder with llama.cpp's programs.
+bench-language: .venv/.bench
+	$(BIN)/python -m benchmarks.language --other "$(OTHER_TEXT)" $(if $(LLAMA_CPP),--llama-cpp "$(LLAMA_CPP)") $(ARGS)
 
 bench-folders: .venv/.bench build/consumers/.ready
 	PYTHONPATH=build/consumers/optimum $(BIN)/python -m benchmarks.folders

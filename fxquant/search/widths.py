@@ -67,7 +67,7 @@ def checked_family(activation_bits: Any, group_size: Any) -> Family | None:
         raise ConfigError(f"group_size must be a whole number above 1, such as 32, not {group_size!r}")
     if group_size is None and (not isinstance(activation_bits, Integral) or activation_bits not in ACTIVATION_WIDTHS):
         raise ConfigError(f"activation_bits must be one of {list(ACTIVATION_WIDTHS)}, not {activation_bits!r}")
-    return Family(activation_bits, group_size)
+    return Family(activation_bits=int(activation_bits)) if group_size is None else Family(group_size=int(group_size))
 
 
 def find_candidates(model: Captured, target: Target, asked: list[int] | None, family: Family) -> dict[str, Candidates]:

@@ -36,7 +36,7 @@ def widen_sensitive_layers(student: Captured, data: Batches) -> None:
     noises = noise_by_layer(student, layers, data)
     total = sum(noises.values())
     sets.sort(key=lambda each: sum(noises[op.name] for op in each) / _added_bits(each), reverse=True)
-    widened = set()
+    widened: set[str] = set()
     for each in sets:
         if _added_bits(each) <= spare_bits and any(noises[op.name] > 0 for op in each):
             spare_bits -= _added_bits(each)
