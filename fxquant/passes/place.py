@@ -15,6 +15,7 @@ from fxquant.passes.insert_qat import nothing_to_quantize
 from fxquant.passes.stored_weights import find_stored, quantize_stored
 from fxquant.patterns import rewrite
 from fxquant.placement import Planner, float_ops, insert_quantizers
+from fxquant.placement.boxes import widen_box_decoding
 from fxquant.placement.grids import computes, keeps_grid
 from fxquant.placement.planning import BY_TARGET, why_no_kernel
 from fxquant.targets import Kernel
@@ -29,6 +30,7 @@ class FitTarget(TargetPass, tends_shapes=True):
     """Put a graph of `QuantLayer`s in the form that the target's kernels run exactly."""
 
     def apply(self, model: Captured) -> Captured:
+        widen_box_decoding(model, self.target)
         super().apply(model)
         if self.target.stores_integers:
             quantize_stored(model)

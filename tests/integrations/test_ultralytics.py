@@ -12,6 +12,7 @@ import fxquant as fq
 from fxquant.cli import main
 from fxquant.cli.describing import output_lines
 from fxquant.cli.yolo import Letterbox
+from fxquant.graph.info import info_of
 from fxquant.graph.trees import tensors_in
 from fxquant.internals.patching import patched
 
@@ -90,7 +91,9 @@ def test_the_predictor_gets_the_models_own_numbers_from_the_file(task, target, u
     if task == "pose":
         assert result.keypoints.data.shape[1:] == (2, 3)
         assert (actual[0] - expected[0])[:, 8::3].abs().max() < 0.05  # Keypoints' confidences lie beside their pixels.
-    assert ("decoded in 8 bits" in "".join(output_lines(student))) == (target == "litert")
+    widened = [name.split(".", 2)[2] for name, precision, _ in info_of(student).repairs if precision == "w8a16"]
+    assert widened == (["dfl.conv"] if target == "litert" else [])
+    assert "decoded in 8 bits" not in "".join(output_lines(student))
     assert not yolo.model.model[-1].export and str(tmp_path).encode() not in path.read_bytes()
 
 
