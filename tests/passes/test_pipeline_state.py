@@ -26,6 +26,8 @@ def test_a_function_that_returns_a_new_graph_keeps_every_inherited_field():
     info.repairs = [("1", "w8a8", "a reason")]
     info.scores = {"model": 0.9}
     info.ties, info.weight_signs = {"output": ":output#0"}, {"1.weight": "+-"}
+    info.preprocessing, info.labels, info.yolo = {"in_file": False}, ["a"], {"task": "detect"}
+    info.states, info.keeps_modules = {"input": 0}, True
     info.target = replace(info.target, name="not the default")
     unset = [name for name in INHERITED if getattr(info, name) == getattr(StudentInfo(), name)]
     assert INHERITED and not unset, "give these fields a value, or the test shows nothing of them"
