@@ -43,6 +43,7 @@ RULES_WITHOUT_FLOAT = (
     moves.pad_by_concat,
     moves.pad_with_edges,
     moves.index_by_one_tensor,
+    moves.gather_by_index,
     resampling.decompose_uneven_pool,
     elementwise.join_gelu,
     elementwise.decompose_extreme,

@@ -224,3 +224,20 @@ def decompose_dilated_max_pool(build: Builder) -> Any:
         build.x, kernel, per_axis(option("dilation"), rank), per_axis(option("stride") or kernel, rank)
     )
     return functools.reduce(torch.maximum, places)
+
+
+def _gathers_from_one_row(found: Op) -> bool:
+    table = found.source
+    row = table.source if table and table.kind == "expand" else None
+    if row is None or not row.shape or not is_fixed(row):
+        return False
+    is_one_row = len(row.shape) == len(found.shape or ()) == 2 and row.shape[0] == 1 < row.shape[1]
+    return is_one_row and arguments_of(found, "input", "dim")[1] in (1, -1)
+
+
+@decomposition(varying("gather", where=_gathers_from_one_row))
+def gather_by_index(build: Builder) -> Any:
+    """Where all rows repeat one row, as RoBERTa's token types do, a gather is a plain lookup in that row."""
+    table: Any = build.op.source
+    index = arguments_of(build.op, "input", "dim", "index")[2]
+    return build.read(table.source.node)[0][build.read(index)]

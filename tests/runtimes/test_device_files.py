@@ -59,3 +59,39 @@ def test_the_steps_of_an_lstm_share_their_integer_weights(target, tmp_path):
     run, path = file_of(target, model, x, tmp_path)
     assert decibels(model, run, x[:8]) > 25
     assert path.stat().st_size < 1.7 * sum(weight.numel() for weight in lstm.parameters())
+
+
+def test_a_gather_from_one_repeated_row_reaches_litert(tmp_path):
+    def run(self, ids):
+        kinds = torch.gather(self.kinds.expand(ids.size(0), -1), 1, ids)
+        return self.head(self.table(kinds))
+
+    torch.manual_seed(0)
+    model = Net(run, table=nn.Embedding(3, 8), head=nn.Linear(8, 4)).eval()
+    model.register_buffer("kinds", torch.arange(9)[None] % 3)
+    ids = torch.randint(9, (32, 5))
+    assert decibels(model, file_of("litert", model, ids, tmp_path)[0], ids[:4]) > 30
+
+
+def test_a_negation_and_a_fill_with_zero_reach_qnn(tmp_path):
+    def run(self, ids):
+        return self.head((-self.table(ids)).masked_fill((ids == 0)[..., None], 0.0))
+
+    torch.manual_seed(0)
+    model, ids = Net(run, table=nn.Embedding(5, 8), head=nn.Linear(8, 4)).eval(), torch.randint(5, (32, 5))
+    assert decibels(model, file_of("qnn", model, ids, tmp_path)[0], ids[:4]) > 30
+
+
+def test_the_search_for_an_arena_survives_sizes_that_crash_the_runtime(tmp_path):
+    pytest.importorskip("tflite_micro")
+
+    def denoise(self, x, cache, state):
+        window = torch.cat([cache, x.unsqueeze(-1)], 2)
+        y, state = self.gru(self.conv(window).relu().transpose(1, 2), state)
+        return x * self.mask(y[:, 0]).sigmoid(), window[:, :, 1:], state
+
+    torch.manual_seed(0)
+    model = Net(denoise, conv=nn.Conv1d(16, 24, 3), gru=nn.GRU(24, 24, batch_first=True), mask=nn.Linear(24, 16)).eval()
+    data = [(torch.randn(1, 16), torch.randn(1, 16, 2), torch.rand(1, 1, 24)) for _ in range(8)]
+    student = fq.quantize(model, data[0], data, target="litert-micro", solver="nearest", min_snr_db=None)
+    assert 0 < fq.arena_bytes(fq.export_litert(student, data[0], tmp_path / "model.tflite")) < 32_768

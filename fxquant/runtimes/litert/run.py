@@ -136,7 +136,7 @@ class _Micro:
         return [np.array(self.interpreter.get_output(number)) for number in range(len(self.outputs))]
 
 
-def measure_arena(content: bytes) -> Callable[[], int]:
+def measure_arena(content: bytes, least_spare: int) -> Callable[[], int]:
     """The function gives the least size of an arena in which TFLite Micro has been seen to run the file."""
 
     def run_once(arena_bytes: int | None) -> _Micro:
@@ -148,7 +148,7 @@ def measure_arena(content: bytes) -> Callable[[], int]:
         kernels = _with_what_it_prints(lambda: run_once(None))[0]
         _, printed = _with_what_it_prints(kernels.interpreter.print_allocations)
         (used,) = map(int, re.findall(r"Arena allocation total (\d+)", printed))
-        spare = _ARENA_STEP
+        spare = least_spare
         while True:  # While the runtime plans its memory, it may need more than it keeps.
             size = -(-(used + spare) // _ARENA_STEP) * _ARENA_STEP
             try:

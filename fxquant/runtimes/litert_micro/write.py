@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from fxquant.errors import ConfigError, ExportError, summary
@@ -19,8 +20,9 @@ _DIALECT = Dialect(
     has_int64=False,
     prefers_int32_bias=False,  # Arm's optimized kernels, CMSIS-NN, take int64.
     most_concat_inputs=10,
-    lacks=frozenset({"GELU", "EXP", "LOG", "SQRT", "TILE", "GATHER:int16", "MIRROR_PAD:int16"}),
+    lacks=frozenset({"GELU", "EXP", "LOG", "SQRT", "TILE", "GATHER:bool", "GATHER:int16", "MIRROR_PAD:int16"}),
 )
+_SPARE_BYTES = (16, 512, 4096, 65_536)
 
 
 class LiteRTMicro(LiteRT):
@@ -48,12 +50,21 @@ class LiteRTMicro(LiteRT):
     def finished(self, file: File, inputs: dict[str, int], outputs: dict[str, int]) -> bytes:
         """Measuring the arena runs the file, so an operator that TFLite Micro lacks is refused even without a check."""
         try:
-            size = isolation.start(run.measure_arena, file.to_bytes(inputs, outputs))()
+            size = _measured_arena(file.to_bytes(inputs, outputs))
         except ExportError as error:
             raise ExportError(f"TFLite Micro cannot run {_culprit(file, str(error))}: {whole_reason(error)}") from error
         _log.info("export: TFLite Micro needs an arena of %d bytes", size)
         file.metadata[run.ARENA] = str(size).encode()
         return file.to_bytes(inputs, outputs)
+
+
+def _measured_arena(content: bytes) -> int:
+    """An arena that is a little too small can crash the runtime. The search then starts again with more room."""
+    *hopeful, ample = _SPARE_BYTES
+    for spare in hopeful:
+        with suppress(isolation.Crash):
+            return int(isolation.start(run.measure_arena, content, spare)())
+    return int(isolation.start(run.measure_arena, content, ample)())
 
 
 def _culprit(file: File, message: str) -> str:

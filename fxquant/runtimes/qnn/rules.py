@@ -17,7 +17,7 @@ from fxquant.targets.device_rules import RULES_WITHOUT_FLOAT
 from fxquant.targets.formulas import with_gain_and_bias
 from fxquant.targets.gates import GATE_RULES
 from fxquant.targets.integer_rules import decompose_activation, expose_slopes, pad_as_function
-from fxquant.targets.matching import ARITHMETIC, varying
+from fxquant.targets.matching import ARITHMETIC, arguments_of, is_number, varying
 from fxquant.targets.norms import gain_and_bias_of
 
 NARROWING = "positive"
@@ -161,9 +161,28 @@ def narrow_second_factor(build: Builder) -> Any:
     return first @ torch.positive(second)
 
 
+@decomposition(varying("neg", where=lambda found: found.is_float))
+def negate_by_product(build: Builder) -> Any:
+    return build.x * -1
+
+
+def _fills_with_zero(found: Op) -> bool:
+    filling = arguments_of(found, "input", "mask", "value")[2]
+    return found.is_float and is_number(filling) and filling == 0
+
+
+@decomposition(varying("masked_fill", where=_fills_with_zero))
+def fill_by_selection(build: Builder) -> Any:
+    """Zero lies on every grid, so the selection keeps the range of its input."""
+    x, mask = build.read(arguments_of(build.op, "input", "mask"))
+    return torch.where(mask, build.stored(torch.zeros(1, dtype=build.op.dtype), "zero"), x)
+
+
 RULES = (
     rms_norm_as_layer_norm,
     *RULES_WITHOUT_FLOAT,
+    negate_by_product,
+    fill_by_selection,
     cast_integers,
     *GATE_RULES,
     split_off_gains,

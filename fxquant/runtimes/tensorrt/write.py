@@ -14,7 +14,7 @@ from fxquant.export.onnx.reader import OnnxReader
 from fxquant.export.onnx.saving import save
 from fxquant.export.onnx.writing import Dialect
 from fxquant.export.own_noise import beyond_own_noise
-from fxquant.runtimes.onnxruntime.check import NAME
+from fxquant.runtimes.onnxruntime.check import NAME, load_as_written
 from fxquant.runtimes.onnxruntime.write import RunInOnnxRuntime
 from fxquant.runtimes.tensorrt.check import violations
 from fxquant.runtimes.tensorrt.decompositions import TensorRtDecompositions
@@ -75,7 +75,8 @@ class _InFloat16(TensorRT):
         if verify:
             draft = Draft(job, path)
             _require_rules(draft)
-            for load in (self.load, load_with_float16_rounding):
+            # The optimizer of ONNX Runtime fails on some signed grids beside float16, and TensorRT has its own.
+            for load in (load_as_written, load_with_float16_rounding):
                 if problem := draft.find_problem(NAME, load, beyond_own_noise):
                     raise ExportError(f"the file is right in float32, but with float16=True {problem}")
         return model
