@@ -85,13 +85,14 @@ def test_a_negation_and_a_fill_with_zero_reach_qnn(tmp_path):
 def test_the_search_for_an_arena_survives_sizes_that_crash_the_runtime(tmp_path):
     pytest.importorskip("tflite_micro")
 
-    def denoise(self, x, cache, state):
+    def denoise(self, inputs):
+        x, cache, state = inputs
         window = torch.cat([cache, x.unsqueeze(-1)], 2)
         y, state = self.gru(self.conv(window).relu().transpose(1, 2), state)
         return x * self.mask(y[:, 0]).sigmoid(), window[:, :, 1:], state
 
     torch.manual_seed(0)
     model = Net(denoise, conv=nn.Conv1d(16, 24, 3), gru=nn.GRU(24, 24, batch_first=True), mask=nn.Linear(24, 16)).eval()
-    data = [(torch.randn(1, 16), torch.randn(1, 16, 2), torch.rand(1, 1, 24)) for _ in range(8)]
+    data = [([torch.randn(1, 16), torch.randn(1, 16, 2), torch.rand(1, 1, 24)],) for _ in range(8)]
     student = fq.quantize(model, data[0], data, target="litert-micro", solver="nearest", min_snr_db=None)
     assert 0 < fq.arena_bytes(fq.export_litert(student, data[0], tmp_path / "model.tflite")) < 32_768
