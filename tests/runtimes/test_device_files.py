@@ -82,17 +82,21 @@ def test_a_negation_and_a_fill_with_zero_reach_qnn(tmp_path):
     assert decibels(model, file_of("qnn", model, ids, tmp_path)[0], ids[:4]) > 30
 
 
-def test_the_search_for_an_arena_survives_sizes_that_crash_the_runtime(tmp_path):
-    pytest.importorskip("tflite_micro")
+class Denoiser(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.gru, self.mask = nn.Conv1d(16, 24, 3), nn.GRU(24, 24, batch_first=True), nn.Linear(24, 16)
 
-    def denoise(self, inputs):
-        x, cache, state = inputs
+    def forward(self, x, cache, state):
         window = torch.cat([cache, x.unsqueeze(-1)], 2)
-        y, state = self.gru(self.conv(window).relu().transpose(1, 2), state)
+        y, state = self.gru(F.relu(self.conv(window)).transpose(1, 2), state)
         return x * self.mask(y[:, 0]).sigmoid(), window[:, :, 1:], state
 
+
+def test_the_search_for_an_arena_survives_sizes_that_crash_the_runtime(tmp_path):
+    pytest.importorskip("tflite_micro")
     torch.manual_seed(0)
-    model = Net(denoise, conv=nn.Conv1d(16, 24, 3), gru=nn.GRU(24, 24, batch_first=True), mask=nn.Linear(24, 16)).eval()
-    data = [([torch.randn(1, 16), torch.randn(1, 16, 2), torch.rand(1, 1, 24)],) for _ in range(8)]
-    student = fq.quantize(model, data[0], data, target="litert-micro", solver="nearest", min_snr_db=None)
-    assert 0 < fq.arena_bytes(fq.export_litert(student, data[0], tmp_path / "model.tflite")) < 32_768
+    model, example = Denoiser().eval(), (torch.zeros(1, 16), torch.zeros(1, 16, 2), torch.zeros(1, 1, 24))
+    streams = fq.Streams([torch.randn(20, 1, 16) for _ in range(6)], state={"cache": 1, "state": 2})
+    student = fq.quantize(model, example, streams, target="litert-micro")
+    assert 0 < fq.arena_bytes(fq.export_litert(student, example, tmp_path / "model.tflite")) < 32_768
