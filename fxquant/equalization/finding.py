@@ -11,7 +11,7 @@ from fxquant.equalization.sites import Site, read_only_in_float
 from fxquant.graph.dataflow import readers
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
-from fxquant.graph.neighbors import output_of, producer_of
+from fxquant.graph.neighbors import by_input, output_of, producer_of
 from fxquant.graph.ops import Op, ops
 from fxquant.nn import ChannelGain, QuantLayer
 from fxquant.placement.grids import RUNS_ON_INTEGERS, quantizers_of
@@ -54,11 +54,8 @@ def _between_layers(layers: list[Op], calls: Counter[Any], target: Target) -> li
 
 def _ahead_of(layers: list[Op], calls: Counter[Any], target: Target) -> list[Site]:
     """The sites where a product puts the factors in, and some of `layers` take them out."""
-    by_input: dict[fx.Node, list[Op]] = {}
-    for layer in layers:
-        by_input.setdefault(layer.operands[0], []).append(layer)
     sites = []
-    for node, siblings in by_input.items():
+    for node, siblings in by_input(layers).items():
         first = siblings[0]
         tensor = first.at(node)
         axis = first.module.geometry.channel_axis

@@ -4,7 +4,7 @@ A large input magnifies the rounding error of its weights. Dividing it makes tho
 of their group's steps. It also spares the other inputs, where a runtime's kernel rounds the input by groups too.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 
 import torch
 from torch import Tensor, fx
@@ -15,6 +15,7 @@ from fxquant.graph.dataflow import overwritten_nodes, readers
 from fxquant.graph.editing import Editor
 from fxquant.graph.layers import widened
 from fxquant.graph.module import Captured, regions
+from fxquant.graph.neighbors import by_input
 from fxquant.graph.ops import Op, all_ops, ops
 from fxquant.nn import ChannelScale, QuantLayer
 from fxquant.running.batches import Batches
@@ -46,12 +47,9 @@ def balance_groups(model: Captured, data: Batches) -> None:
 
 
 def _find_sites(graph: Captured, calls: Counter[object]) -> list["_Site"]:
-    by_input: dict[fx.Node, list[Op]] = defaultdict(list)
-    for op in ops(graph):
-        if _is_linear_in_groups(op, calls) and len(op.shape or ()) > 2:
-            by_input[op.operands[0]].append(op)
-    overwritten = overwritten_nodes(graph) if by_input else set()
-    return [_Site(layers, overwritten) for node, layers in by_input.items() if node not in overwritten]
+    found = by_input(op for op in ops(graph) if _is_linear_in_groups(op, calls) and len(op.shape or ()) > 2)
+    overwritten = overwritten_nodes(graph) if found else set()
+    return [_Site(layers, overwritten) for node, layers in found.items() if node not in overwritten]
 
 
 def _is_linear_in_groups(op: Op, calls: Counter[object]) -> bool:

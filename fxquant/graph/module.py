@@ -26,6 +26,7 @@ from fxquant.graph.state import ONE_AT_A_TIME, own_attributes
 from fxquant.graph.train_mode import only_switching, set_mode, switches_mode
 from fxquant.graph.trees import map_places, map_tensors
 from fxquant.graph.unread import blank
+from fxquant.internals.patching import holding
 from fxquant.internals.torch import (
     CODE_FIELDS,
     MEMBER_FIELDS,
@@ -134,11 +135,8 @@ def postponing_code() -> Iterator[None]:
 
     No such graph may reach the user: Dynamo cannot generate code while it traces, and a thread would wait for the lock.
     """
-    token = _POSTPONES_CODE.set(True)
-    try:
+    with holding(_POSTPONES_CODE, True):
         yield
-    finally:
-        _POSTPONES_CODE.reset(token)
 
 
 def generate_postponed_code(model: nn.Module) -> None:

@@ -1,5 +1,9 @@
 """Small questions about an op and its neighbors, which placement, equalization and lowering all ask."""
 
+from collections.abc import Iterable
+
+from torch import fx
+
 from fxquant.graph.dataflow import readers
 from fxquant.graph.ops import Op
 
@@ -25,3 +29,11 @@ def spatial_mean_axes(op: Op) -> list[int]:
     if not shape or not isinstance(dims, (list, tuple)) or not all(isinstance(dim, int) for dim in dims):
         return []
     return sorted(dim % len(shape) for dim in dims)
+
+
+def by_input(layers: Iterable[Op]) -> dict[fx.Node, list[Op]]:
+    """The layers that read each tensor, in their order."""
+    found: dict[fx.Node, list[Op]] = {}
+    for layer in layers:
+        found.setdefault(layer.operands[0], []).append(layer)
+    return found

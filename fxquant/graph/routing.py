@@ -17,6 +17,7 @@ from torch import Tensor
 
 from fxquant.graph.nodes import Leaf
 from fxquant.graph.state import is_isolated
+from fxquant.internals.patching import holding
 
 _IS_AS_DEPLOYED: ContextVar[bool] = ContextVar("routes_as_deployed", default=False)
 
@@ -24,11 +25,8 @@ _IS_AS_DEPLOYED: ContextVar[bool] = ContextVar("routes_as_deployed", default=Fal
 @contextmanager
 def routing_as_deployed() -> Iterator[None]:
     """Inside, an expert gets only its own tokens even in a job. A dynamic range depends on which tokens those are."""
-    token = _IS_AS_DEPLOYED.set(True)
-    try:
+    with holding(_IS_AS_DEPLOYED, True):
         yield
-    finally:
-        _IS_AS_DEPLOYED.reset(token)
 
 
 def runs_every_token() -> bool:

@@ -19,6 +19,7 @@ from fxquant.graph.branches import as_if_statement, conditions_as
 from fxquant.graph.cuda_settings import without_tf32
 from fxquant.graph.nodes import Observer
 from fxquant.integrations.ultralytics.wrapper import without_wrapper
+from fxquant.internals.patching import holding
 from fxquant.internals.torch import (
     child_dict,
     forward_hooks,
@@ -169,11 +170,8 @@ def frozen(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def rounding_once(model: nn.Module) -> Iterator[None]:
     """Inside, a layer rounds its weights once, and not on every call. So no weight may change there."""
-    token = ROUNDED.set({module: {} for module in model.modules()} | (ROUNDED.get() or {}))
-    try:
+    with holding(ROUNDED, {module: {} for module in model.modules()} | (ROUNDED.get() or {})):
         yield
-    finally:
-        ROUNDED.reset(token)
 
 
 def is_onnx(model: Any) -> bool:

@@ -1,10 +1,26 @@
-"""Replacing an attribute of another library for a while. fxquant's own objects take arguments instead."""
+"""Changing something for a while: a context variable, or an attribute of another library.
+
+fxquant's own objects are never patched. They take arguments instead.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 _ABSENT = object()
+
+Value = TypeVar("Value")
+
+
+@contextmanager
+def holding(variable: ContextVar[Value], value: Value) -> Iterator[None]:
+    """Inside, the context variable has this value."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 @contextmanager

@@ -127,7 +127,7 @@ class _Search:
         self._data = data
         self._options: dict[str, Any] = {"target": target, **options}
         self._widest = family.precision(max(widths or WEIGHT_WIDTHS))
-        self._teacher_precision = (family if family.group_size else Family(8)).precision(MEASURED_WIDTH)
+        self._teacher_precision = family.for_measuring().precision(MEASURED_WIDTH)
         # Each layer is solved on half of the batches, and its effect is measured on the other half.
         fitted = data.fitted(graph)
         self._solving = data.part(graph, fitted[::2])

@@ -106,8 +106,7 @@ def _noise_caused(
 
 
 def _with_weights_of(family: Family, width: int) -> Precision:
-    """Only weights are rounded here, so the width of the activations does not matter."""
-    return Precision.of((family if family.group_size else Family(8)).precision(width))
+    return Precision.of(family.for_measuring().precision(width))
 
 
 def _rounding_error(problem: LayerProblem, family: Family, width: int) -> float:

@@ -27,6 +27,10 @@ class Family(NamedTuple):
     def precision(self, width: int) -> str:
         return f"w{width}g{self.group_size}" if self.group_size else f"w{width}a{self.activation_bits}"
 
+    def for_measuring(self) -> "Family":
+        """Only weights are rounded then, so the width of the activations does not matter."""
+        return self if self.group_size else Family(activation_bits=8)
+
     def for_end_layers(self) -> "Family":
         return Family(max(self.activation_bits, 8)) if self.activation_bits else self
 

@@ -24,6 +24,7 @@ from fxquant.integrations.peft.merging import with_adapters_merged
 from fxquant.integrations.transformers.expert_loops import unroll_expert_loops
 from fxquant.integrations.transformers.experts import separate_experts
 from fxquant.integrations.transformers.preparing import drop_unused_cache
+from fxquant.internals.patching import holding
 from fxquant.internals.torch import child_dict, forward_pre_hooks, is_scripted, pruned_tensor_name, undo_compile
 from fxquant.tracing.programs import as_module
 
@@ -56,11 +57,8 @@ def working_copy(model: nn.Module) -> nn.Module:
 @contextmanager
 def keeping_modules() -> Iterator[None]:
     """Inside, a `working_copy` is a `plain_copy`. Students up to format 7 were made from such a copy."""
-    token = _KEEPS_MODULES.set(True)
-    try:
+    with holding(_KEEPS_MODULES, True):
         yield
-    finally:
-        _KEEPS_MODULES.reset(token)
 
 
 def plain_copy(model: nn.Module) -> nn.Module:

@@ -1,14 +1,14 @@
 """Gives 8 bits to the few layers of a language model that lose the most in groups of 4 bits or fewer."""
 
-from collections import defaultdict
 from contextlib import closing
 
-from torch import Tensor, fx
+from torch import Tensor
 
 from fxquant.accuracy.repair.widening import model_layers
 from fxquant.distillation.calibration import round_to_nearest
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
+from fxquant.graph.neighbors import by_input
 from fxquant.graph.ops import Op
 from fxquant.running.batches import Batches
 from fxquant.running.cache import Cache
@@ -30,7 +30,8 @@ def widen_sensitive_layers(student: Captured, data: Batches) -> None:
     if not layers or repaired:
         return
     spare_bits = _GROWTH * sum(op.module.weight.numel() * op.module.precision.weights.bits for op in layers)
-    sets = [each for each in _by_input(layers) if _added_bits(each) <= spare_bits]
+    # Layers that read one tensor keep one width, so that a file can still join them into one product.
+    sets = [each for each in by_input(layers).values() if _added_bits(each) <= spare_bits]
     if not sets:
         return
     noises = noise_by_layer(student, layers, data)
@@ -52,14 +53,6 @@ def _may_be_widened(op: Op) -> bool:
     layer = op.module
     is_narrow = layer.precision.is_weight_only_in_groups and layer.precision.weights.bits <= _MOST_BITS
     return is_narrow and layer.weight_quantizer.enabled and not layer.is_chosen
-
-
-def _by_input(layers: list[Op]) -> list[list[Op]]:
-    """Layers that read one tensor keep one width, so that a file can still join them into one product."""
-    found: dict[fx.Node, list[Op]] = defaultdict(list)
-    for op in layers:
-        found[op.operands[0]].append(op)
-    return list(found.values())
 
 
 def _added_bits(layers: list[Op]) -> int:

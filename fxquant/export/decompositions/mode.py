@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxquant.graph.branches import conditions_as
 from fxquant.graph.trees import tensors_in, with_tensors
+from fxquant.internals.patching import holding
 
 Table = dict[Any, Callable[..., Any]]
 _FOR_EVERY_FORMAT: Table = {}
@@ -41,11 +42,8 @@ def require(holds: Any) -> None:
 @contextmanager
 def collecting(conditions: list[Tensor]) -> Iterator[None]:
     """Inside, `require` adds to this list."""
-    token = _CONDITIONS.set(conditions)
-    try:
+    with holding(_CONDITIONS, conditions):
         yield
-    finally:
-        _CONDITIONS.reset(token)
 
 
 class Decompositions(TorchFunctionMode):

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from fxquant.errors import ExportError
 from fxquant.export.isolation import worker
+from fxquant.internals.patching import holding
 
 Loader = Callable[..., Callable[..., Any]]
 """Imports a runtime, loads a file in it, and returns a function that runs the file."""
@@ -168,21 +169,15 @@ def start(loader: Loader, *arguments: Any) -> Callable[..., Any]:
 @contextmanager
 def in_this_process() -> Iterator[None]:
     """Files that are loaded inside run in this process, so that their time does not include that of a pipe."""
-    token = _IS_ISOLATED.set(False)
-    try:
+    with holding(_IS_ISOLATED, False):
         yield
-    finally:
-        _IS_ISOLATED.reset(token)
 
 
 def least_seconds(run: Callable[[], Any], seconds: float, is_on_cpu: bool = True) -> float:
     """The time of `run()`, which is repeated for `seconds`. If it runs a file in the worker, only the file is timed."""
     turn = _Turn(seconds)
-    token = _TURN.set(turn)
-    try:
+    with holding(_TURN, turn):
         least, _ = worker.timed(run, seconds, is_on_cpu)
-    finally:
-        _TURN.reset(token)
     return least if turn.least_seconds is None else turn.least_seconds
 
 

@@ -21,6 +21,7 @@ from fxquant.export.onnx.nodes import DOMAIN, NotRecorded, Recording
 from fxquant.graph.dataflow import overwritten_nodes
 from fxquant.graph.module import Captured, regions
 from fxquant.graph.ops import Op, ops
+from fxquant.internals.patching import holding
 from fxquant.internals.torch import buffer_dict, set_member_dicts
 
 
@@ -202,11 +203,8 @@ class MacroOps:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Inside, the macro ops can find their chains. The exporter must run here."""
-        token = _CHAINS.set(self._chains)
-        try:
+        with holding(_CHAINS, self._chains):
             yield
-        finally:
-            _CHAINS.reset(token)
 
     def expand(self, graph: ir.Graph) -> None:
         """Replace each macro op in the exported graph by the ONNX nodes of its chain."""
