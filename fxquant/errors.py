@@ -10,7 +10,7 @@ _LONGEST_LINE = 600  # A line that quotes a value can be of any length, and woul
 
 
 class Error(Exception):
-    """Base class. The message names the layer or the source line, and what to do."""
+    """The base class of fxquant's errors. A failed call leaves the model and any existing file as they were."""
 
     def __str__(self) -> str:
         return "\n".join(map(_shortened, super().__str__().split("\n")))
@@ -24,39 +24,44 @@ def _shortened(line: str) -> str:
 
 
 class ConfigError(Error, ValueError):
-    """An option is unknown, malformed or matches nothing."""
+    """An option is unknown, is malformed, matches no layer, or asks for something that the target cannot run."""
 
 
 class DataError(Error, ValueError):
-    """The example or the data cannot be used."""
+    """The data is empty or constant, holds NaN or Inf, or does not fit the example inputs."""
 
 
 class ModelError(Error, ValueError):
-    """The model cannot be used: nothing to quantize, already quantized, or weights that are not finite."""
+    """The model has nothing to quantize, is already quantized, has NaN or Inf weights, or is not the student's."""
 
 
 class CaptureError(Error):
-    """No graph could be made that behaves as the model does."""
+    """The model could not be traced to a graph that computes the same outputs."""
 
 
 class GuardError(Error):
-    """A captured graph was called in a way that it was not traced for."""
+    """A student or captured graph was called with arguments or shapes that it was not traced for."""
 
 
 class PassError(Error):
-    """A pass or a rule failed, or changed what the graph computes."""
+    """A pass or rule failed or changed the outputs, or a range estimator or weight solver gave an unusable result."""
 
 
 class ExportError(Error):
-    """The file could not be written, or would not compute what the student does."""
+    """The file could not be written, cannot hold this model, or does not compute what the student computes."""
 
 
 class CheckpointError(Error):
-    """A saved student is damaged, too new or needs other code, or it or a checkpoint folder cannot be written."""
+    """A saved student or a checkpoint is damaged, is too new, needs code that is missing, or cannot be written."""
 
 
 class AccuracyError(Error):
-    """The student is too far from the model. It is here all the same, as `student`, with its `report`."""
+    """The student's outputs are too far from the float model's, or it missed `min_snr_db` or `max_drop`.
+
+    Attributes:
+        student: the rejected student, which you can still inspect, train or export.
+        report: the `Report` that compares that student with the float model, or None after a check with no data.
+    """
 
     def __init__(self, message: str, student: Any = None, report: Any = None) -> None:
         super().__init__(message)
@@ -65,7 +70,7 @@ class AccuracyError(Error):
 
 
 class AccuracyWarning(UserWarning):
-    """Layers were widened, the student is poor, or the data is unlike what the model was trained on."""
+    """Some layers were given more bits, the student is inaccurate, or the data is unlike the model's training data."""
 
 
 class QuantMaxError(Error, ValueError):

@@ -1,4 +1,4 @@
-"""Writing a file so that it appears whole or not at all, with its permissions, and in place of no input."""
+"""Writes files atomically. A replaced file keeps its permissions, and an input of the run is never overwritten."""
 
 import ctypes
 import os
@@ -48,7 +48,7 @@ def staged(path: str | os.PathLike[str], failure: type[Error] = ExportError) -> 
         if os.fspath(path).endswith(("/", os.sep)) or (final.exists() and not final.is_file()):
             raise failure(f"cannot write `{path}`: it is a folder or a device, and a file name is needed")
         if final.exists() and not os.access(final, os.W_OK):
-            raise failure(f"cannot write `{path}`: the file is read-only")
+            raise failure(f"cannot write `{path}`: the file is read-only; choose another path or make it writable")
         _require_replaceable(final, path, failure)
         folder = final.with_name(DRAFT_PREFIX + secrets.token_hex(6))
         # On Windows a private folder gives its files a private access list, which they keep when they move.
@@ -80,10 +80,13 @@ def _require_replaceable(file: Path, path: object, failure: type[Error]) -> None
         return
     for read in set().union(*_kept):
         if os.path.exists(read) and file.samefile(read):
-            raise failure(f"cannot write `{path}`: this run reads `{read}`, which would be overwritten")
+            raise failure(
+                f"cannot write `{path}`: this run reads `{read}`, which would be overwritten; choose another path"
+            )
     if _holds_foreign_weights(file):
         raise failure(
-            f"cannot write `{path}`: `{file}` holds weights that fxquant did not write, which would be overwritten"
+            f"cannot write `{path}`: `{file}` holds weights that fxquant did not write, which would be overwritten; "
+            "choose another path"
         )
 
 

@@ -71,5 +71,5 @@ def read_tensors(path: FilePath) -> tuple[dict[str, Any], dict[str, Tensor]]:
     description = read_description(path)
     tensors = read_unchecked(path)
     if description.pop("checksum", None) != _checksum(description, tensors):
-        raise CheckpointError(f"`{path}` is damaged: its content does not match its checksum")
+        raise CheckpointError(f"`{path}` is damaged: its content does not match its checksum; copy or save it again")
     return description, tensors

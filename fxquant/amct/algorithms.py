@@ -24,13 +24,13 @@ def _usable(scale: Tensor) -> Tensor:
 
 @torch.no_grad()
 def ifmr(batches: Tensor | Collection[Tensor], bits: int = 8) -> tuple[float, float]:
-    """The symmetric range `(clip_min, clip_max)` of least squared error. It reads the batches one at a time."""
+    """AMCT's IFMR range search: the symmetric `(clip_min, clip_max)` with the least squared error on `batches`."""
     if isinstance(batches, Tensor):
         batches = [batches]
     grid = IntFormat(bits, signed=True)
     count = sum(x.numel() for x in batches)
     if not count or not all(x.isfinite().all() for x in batches):
-        raise DataError("IFMR needs at least one value, and no NaN or Inf; a generator cannot be read again")
+        raise DataError("IFMR needs at least one value, and no NaN or Inf; pass the batches as a list, not a generator")
     tail = count - math.floor(_QUANTILE * count)
 
     def reach(sign: int) -> float:
@@ -55,7 +55,10 @@ def ifmr(batches: Tensor | Collection[Tensor], bits: int = 8) -> tuple[float, fl
 
 
 def ulq_activations(x: Tensor, clip_min: Tensor, clip_max: Tensor, bits: int = 8, fixed_min: bool = False) -> Tensor:
-    """Asymmetric fake quantization, with ULQ's gradients for `x` and both clips."""
+    """AMCT's ULQ for activations: asymmetric fake quantization of `x`, with gradients for `x` and both clips.
+
+    With `fixed_min`, the lower clip is 0.
+    """
     grid = IntFormat(bits, signed=True)
     steps = 2**bits - 1
     low = torch.zeros_like(clip_min) if fixed_min else clip_min
@@ -75,7 +78,10 @@ def ulq_activations(x: Tensor, clip_min: Tensor, clip_max: Tensor, bits: int = 8
 
 
 def arq(weight: Tensor, bits: int = 8, channel_wise: bool = True) -> tuple[Tensor, Tensor]:
-    """Symmetric fake quantization that just covers the weights, and its steps. The gradient passes unchanged."""
+    """AMCT's ARQ: return the weight after symmetric min-max fake quantization, and its scales.
+
+    The gradient passes straight through to `weight`.
+    """
     grid = IntFormat(bits, signed=True)
     rows = weight.detach().reshape(len(weight) if channel_wise else 1, -1)
     low, high = rows.amin(1).abs(), rows.amax(1).abs()
@@ -84,7 +90,7 @@ def arq(weight: Tensor, bits: int = 8, channel_wise: bool = True) -> tuple[Tenso
 
 
 def ulq_weights(weight: Tensor, scales: Tensor, bits: int = 8) -> Tensor:
-    """Symmetric fake quantization with learned `scales`, one for each output channel or one in all."""
+    """AMCT's ULQ for weights: symmetric fake quantization with learned `scales`, per output channel or per tensor."""
     grid = IntFormat(bits, signed=True)
     steps = scales.reshape(-1, *[1] * (weight.dim() - 1))
     exact = weight.detach() / steps

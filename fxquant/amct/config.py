@@ -95,7 +95,7 @@ def read_small(path: Path) -> bytes:
     with path.open("rb") as file:
         content = file.read(LARGEST_FILE + 1)
     if len(content) > LARGEST_FILE:
-        raise ConfigError(f"it is larger than {LARGEST_FILE >> 20} MiB, so it is no config")
+        raise ConfigError(f"the file is larger than {LARGEST_FILE >> 20} MiB, which is too large for a config")
     return content
 
 
@@ -129,7 +129,7 @@ def _check_groups(groups: Any, members: Collection[str]) -> None:
         require("each entry of distill_group", group, list, "a list of names")
         for name in group:
             require("each name in distill_group", name, str, "a string")
-            require_known(name, members, f"distill_group: `{name}` is no conv, Linear, norm or activation")
+            require_known(name, members, f"distill_group: `{name}` is not a conv, Linear, norm or activation")
 
 
 def _mark_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -138,7 +138,7 @@ def _mark_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _check_keys(fields: Any, known: Collection[str], complaint: str = "is unknown") -> None:
-    require("it", fields, dict, "an object in braces")
+    require("the value", fields, dict, "an object in braces")
     for key, value in fields.items():
         require_known(key, known, f"the key `{key}` {complaint}")
         if value is _REPEATED:
@@ -205,5 +205,5 @@ def _clips(data: dict[str, Any]) -> tuple[float, float] | None:
     for key in given:
         require(key, data[key], (int, float), "a number")
     if len(given) == 1:
-        raise ConfigError(f"clip_min and clip_max go together, but only {given[0]} is there")
+        raise ConfigError(f"clip_min and clip_max go together, but only {given[0]} is given")
     return float(data["clip_min"]), float(data["clip_max"])

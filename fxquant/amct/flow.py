@@ -56,7 +56,14 @@ _DEFAULT_RATE = 1e-3  # This is AMCT's default `lr`, and it stands for the train
 def create_distill_config(
     config_file: FileName, model: nn.Module, input_data: Any, config_defination: FileName | None = None
 ) -> None:
-    """Write the JSON config for `model`, from the defaults or from the .cfg file `config_defination`."""
+    """Write AMCT's JSON config for `model`, with an entry for each quantizable layer.
+
+    Args:
+        config_file: the JSON file to write.
+        model: the float model.
+        input_data: example inputs: a tensor, a tuple or list of positional arguments, or a dict of keyword arguments.
+        config_defination: a simplified .cfg file to take the settings from. By default every layer is INT8.
+    """
     path = file_path("config_file", config_file)
     source = None if config_defination is None else file_path("config_defination", config_defination)
     if source and source.resolve(strict=True) == path.resolve():
@@ -69,7 +76,15 @@ def create_distill_config(
 def create_distill_model(
     config_file: FileName, model: nn.Module, input_data: Any, target: str | Target = "ascend"
 ) -> nn.Module:
-    """A student with the config's layers replaced under their own names. It computes in float until `distill`."""
+    """Return a copy of `model` whose configured layers are quantized layers. It computes in float until `distill`.
+
+    Args:
+        config_file: the JSON file that `create_distill_config` wrote.
+        model: the float model, which is not changed.
+        input_data: example inputs, as for `create_distill_config`.
+        target: the runtime to quantize for. With `"onnxruntime"` or `"openvino"`, `save_distill_model` writes
+            standard Q/DQ files.
+    """
     path = file_path("config_file", config_file)
     target = as_target(target)
     graph = _normalized(model, input_data)
@@ -104,7 +119,19 @@ def distill(
 ) -> nn.Module:
     """Calibrate `compress_model` and fit its groups to the float `model`, in place. Returns it, in eval mode.
 
-    `ranges` and `solver` are as for `fxquant.quantize`. AMCT's own are `"ifmr"` and `"arq"`.
+    Args:
+        model: the float model, which is not changed.
+        compress_model: the student that `create_distill_model` returned.
+        config_file: the JSON config that the student was made from.
+        train_loader: any iterable of batches. It is read once.
+        epochs: each epoch gives each group as many gradient steps as the loader has batches.
+        lr: scales the built-in learning rates, which 1e-3 leaves as they are.
+        sample_instance: picks the model's inputs from a batch. It is not needed if each batch starts with the inputs.
+        loss: `loss(student_tensor, teacher_tensor)` on a group's outputs.
+        optimizer: trains each group's own parameters, in place of the built-in training. If it was made for other
+            parameters, a new optimizer gets the settings of its first parameter group.
+        ranges: what chooses activation ranges, as for `fxquant.quantize`. AMCT's own is `"ifmr"`.
+        solver: what rounds weights, as for `fxquant.quantize`. AMCT's own is `"arq"`.
     """
     estimator = as_estimator(ranges)
     solver = None if solver is None else as_solver(solver)

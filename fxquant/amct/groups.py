@@ -86,7 +86,7 @@ class Outline:
     def _span(self, start: str, end: str) -> list[Op]:
         """The ops that lie on a path from `start` to the first call of `end` after it."""
         for name in (start, end):
-            require_known(name, self.members, f"the group's `{name}` is no conv, Linear, norm or activation")
+            require_known(name, self.members, f"the group's `{name}` is not a conv, Linear, norm or activation")
         first, *again = (op for op in self.ops.values() if op.name == start)
         if again:
             raise ConfigError(f"a group cannot start at `{start}`, which runs more than once")

@@ -11,19 +11,20 @@ from fxquant.graph.trees import describe
 
 
 class DistillSampleBase:
-    """Subclass it to say which part of a batch the model takes."""
+    """Subclass this to pick the model's inputs from a batch, and pass an instance to `distill`."""
 
     @staticmethod
     def get_model_input_data(samples: Any) -> Any:
-        """A tensor, a list or tuple of positional tensors, or a dict of tensors by argument name."""
+        """Return the model's inputs: a tensor, a list or tuple of tensors, or a dict of tensors by argument name."""
         raise NotImplementedError("a subclass of DistillSampleBase must define get_model_input_data")
 
 
 class ModelSingleTensorInput(DistillSampleBase):
-    """A tensor as it is, or the first item of a list or tuple."""
+    """The `sample_instance` for a model that takes one tensor."""
 
     @staticmethod
     def get_model_input_data(samples: Any) -> Tensor:
+        """Return the batch if it is a tensor, and otherwise its first item."""
         first = samples[0] if isinstance(samples, (list, tuple)) and samples else samples
         if not isinstance(first, Tensor):
             raise DataError(f"a batch must be a tensor, or start with one, but it is {describe(samples):.200}")

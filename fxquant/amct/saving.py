@@ -33,7 +33,17 @@ def save_distill_model(
     output_names: Sequence[str] | None = None,
     dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
 ) -> None:
-    """Write `<save_path>_fake_quant_model.onnx`, `<save_path>_deploy_model.onnx` and the record: all three or none."""
+    """Write the simulation graph, the deploy graph and the record of scales: all three files or none.
+
+    Args:
+        model: the student, after `distill`.
+        save_path: the prefix of `<save_path>_fake_quant_model.onnx` and `<save_path>_deploy_model.onnx`.
+        input_data: example inputs, on which the simulation graph is checked against the student.
+        record_file: where the scales and offsets go. By default, `amct_log/scale_offset_record.txt`.
+        input_names: the names of the graphs' inputs.
+        output_names: the names of the graphs' outputs.
+        dynamic_axes: the dynamic axes of each input by name, as for `torch.onnx.export`. Other axes are fixed.
+    """
     require("model", model, nn.Module, "a torch.nn.Module")
     require("save_path", save_path, (str, os.PathLike), "a path")
     require("input_names", input_names, list | tuple | None, "a list of names")

@@ -78,7 +78,7 @@ def _parse(path: Path) -> Any:
     content = read_small(path)
     encoding = json.detect_encoding(content)
     if not encoding.startswith("utf-8"):
-        raise ConfigError(f"it is encoded as {encoding.upper()}; save it as UTF-8")
+        raise ConfigError(f"the file is encoded as {encoding.upper()}; save it as UTF-8")
     # A comment may hold any bytes, so bad ones are refused only after parsing, when the comments are gone.
     text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", "replace").read()
     try:
@@ -87,7 +87,7 @@ def _parse(path: Path) -> Any:
         error.args = (f"{path}:{error}",)
         raise
     if "\N{REPLACEMENT CHARACTER}" in text_format.MessageToString(root, as_utf8=True):
-        raise ConfigError("a name in it is not valid UTF-8; save it as UTF-8")
+        raise ConfigError("a name in the file is not valid UTF-8; save the file as UTF-8")
     return root
 
 

@@ -112,7 +112,7 @@ def test_a_cfg_as_people_save_it(made):
 @pytest.mark.parametrize("encoding", ["UTF-16-LE", "UTF-16-BE", "UTF-32-LE", "UTF-32-BE"])
 def test_a_wide_cfg_is_named_and_a_wide_json_reads(encoding, mark, made, tmp_path):
     model = Net(lambda self, x: self.tête(x), tête=conv())
-    with pytest.raises(ValueError, match=f"simple.cfg: it is encoded as {encoding[:6]}.*save it as UTF-8"):
+    with pytest.raises(ValueError, match=f"simple.cfg: the file is encoded as {encoding[:6]}.*save it as UTF-8"):
         made(f"{mark}# 量化\nbatch_num: 2".encode(encoding), model)
     path = tmp_path / "edited.json"
     path.write_text(mark + json.dumps(made(None, model), ensure_ascii=False), encoding)
@@ -123,7 +123,7 @@ def test_a_name_that_is_not_utf_8_is_named(made, tmp_path):
     model, text = Net(lambda self, x: self.b(self.tête(x)), tête=conv(), b=conv(4)), 'quant_skip_layers: "tête"'
     config = made(text, model)
     assert not config["tête"]["quant_enable"]
-    with pytest.raises(ValueError, match=r"simple\.cfg: a name in it is not valid UTF-8"):
+    with pytest.raises(ValueError, match=r"simple\.cfg: a name in the file is not valid UTF-8"):
         made(text.encode("cp1252"), model)
     path = tmp_path / "edited.json"
     path.write_text(json.dumps(config, ensure_ascii=False), "cp1252")
@@ -176,7 +176,7 @@ def span(start, end):
             "clip_min must be below 0",
         ),
         (span("1.0", "0.0"), ValueError, "no path leads"),
-        (span("0.0", "2"), ValueError, "`2` is no conv"),
+        (span("0.0", "2"), ValueError, "`2` is not a conv"),
         (span("0.0", "1.0") + span("1.0", "1.2"), ValueError, "overlap in `1.0`"),
     ],
 )
