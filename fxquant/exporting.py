@@ -33,9 +33,9 @@ def export_file(
     free_batch: bool = True,
     verify: bool = True,
 ) -> Path:
-    """Write the file of the student's own runtime, which its target names. Returns the path.
+    """Write the kind of file that the student's target names, and verify it. Returns the path.
 
-    That may be a `Runtime` of your own. If the target names none, the file is ONNX. The options are those of
+    The target may name a `Runtime` of your own. If it names no runtime, the file is ONNX. The arguments are those of
     `export_onnx`.
     """
     return _export(
@@ -65,16 +65,22 @@ def export_onnx(
     last_logits: bool = False,
     float16: bool = False,
 ) -> Path:
-    """Fold BatchNorm and write the student, or any captured float graph, as ONNX. Returns the path.
+    """Write a student, or a captured float graph, as an ONNX file, and verify it. Returns the path.
 
-    The file takes the tensors of `example_inputs` and returns those of the result, both flattened in order.
+    The file takes the tensors of `example_inputs` and returns the tensors of the result, both flattened in order.
+    BatchNorm is folded. If the export fails, an existing file at `path` is left as it was.
 
     Args:
+        student: the result of `quantize`, `fold_batchnorm` or `capture`.
+        example_inputs: one call's inputs: a tensor, a tuple of arguments, or a dict of keyword arguments.
+        path: the file to write.
+        input_names: a name for each input tensor. The default is the names of the model's arguments.
+        output_names: a name for each output tensor.
         free_dims: further dynamic dimensions by input name, such as `{"x": {2: "height", 3: "width"}}`. The
             default is the length of `input_ids` and of the inputs beside it, and `{}` fixes that too.
         free_batch: False fixes the batch size at the example's, and by default a text's length too.
         verify: run the file against the student, in the runtime that it is for, before it is moved into place.
-        kv_cache: for a causal language model, one file for the prompt and for each later token, with Optimum's names.
+        kv_cache: for a causal language model, give the file a KV cache, under Optimum's input and output names.
         last_logits: with `kv_cache`, compute only the logits of each row's last token, as generation needs no others.
         float16: for the target `"tensorrt"`, compute in float16 what stays unquantized, wherever that is safe.
     """
@@ -99,7 +105,7 @@ def export_onnx(
     from fxquant.integrations.transformers.kv_cache import KvCacheJob
 
     if input_names or output_names or free_dims:
-        raise ConfigError("with kv_cache=True the names and the free dimensions are fixed; leave them out")
+        raise ConfigError("with kv_cache=True the names and the dynamic dimensions are preset; leave them out")
     with reader.staged(path) as draft, isolated(seed=0):
         reader.produce(KvCacheJob(student, example_inputs, last_logits), draft, verify)
     return Path(path)
@@ -116,12 +122,15 @@ def export_pretrained(
 ) -> Path:
     """Write a student of a model of `transformers` as a folder of ONNX files and configs. Returns the folder.
 
-    Optimum, sentence-transformers and transformers.js load it as it is, and onnxruntime-genai does for a causal model.
-    It appears whole or not at all. It replaces only an earlier export, and keeps any files that were added to that.
+    Optimum, sentence-transformers and transformers.js load the folder, and so does onnxruntime-genai for a causal
+    model. The folder appears whole or not at all.
 
     Args:
-        tokenizer: a tokenizer, a processor, or the name or folder that has them. The default is the one that lies
-            where the model was loaded from.
+        student: the result of `quantize` or `capture`.
+        example_inputs: one call's inputs, such as the dict that the tokenizer returns.
+        folder: a new or empty folder, or an earlier export. Files that you added to an earlier export are kept.
+        tokenizer: a tokenizer, a processor, or the name or folder that has them. The default is the tokenizer
+            that was saved with the model.
         last_logits: for a causal model, compute only the logits of each row's last token.
         verify: run each file against the student before the folder is moved into place.
     """
@@ -158,10 +167,10 @@ def export_litert(
     flattened in order.
 
     Args:
-        io_dtype: of its float inputs and outputs. An NPU needs `torch.int8` or `torch.int16` to run all of the file.
+        io_dtype: the file's type for float inputs and outputs. An NPU needs `torch.int8` or `torch.int16`.
         channels_last: inputs and outputs with four axes are NHWC. All others keep torch's order.
-        all_integer: whether what has 16 bits in the student is int16 in the file, or float, which a CPU runs faster.
-            By default it is float only if a repair added the 16 bits, and `io_dtype` is float.
+        all_integer: whether 16-bit activations are int16 in the file. Otherwise they are float, which a CPU runs
+            faster. By default they are float only if a repair added them and `io_dtype` is float.
         verify: run the file against the student, with XNNPACK and with the built-in kernels, before it is moved into
             place.
     """
@@ -196,9 +205,10 @@ def export_executorch(
 def export_torchscript(
     student: fx.GraphModule, example_inputs: Any, path: str | os.PathLike[str], *, verify: bool = True
 ) -> Path:
-    """Write the student with integer weights for `torch.jit.load` and libtorch. It is called as the model is.
+    """Write the student as TorchScript with integer weights, for `torch.jit.load` and libtorch. Returns the path.
 
-    Branches on values and loops survive. Sizes are dynamic, and a guard raises in the file as it does in the student.
+    The file takes the same arguments as the model, and keeps its branches and loops.
+    Sizes are dynamic, and a guard raises in the file as it does in the student.
     """
     return catalog.torch_files()["torchscript"].export(student, example_inputs, path, verify=verify)
 
@@ -212,9 +222,10 @@ def export_program(
     free_batch: bool = True,
     verify: bool = True,
 ) -> Path:
-    """Write the student with integer weights for `torch.export.load`. The options are those of `export_onnx`.
+    """Write the student as a `.pt2` program with integer weights, for `torch.export.load`. Returns the path.
 
     The program takes the tensors of `example_inputs`, flattened in order, and returns one tensor or a flat tuple.
+    The arguments are those of `export_onnx`.
     """
     runtime = catalog.torch_files()["program"]
     return _export(runtime, student, example_inputs, path, free_dims=free_dims, free_batch=free_batch, verify=verify)
@@ -229,7 +240,7 @@ def export_package(
     free_batch: bool = True,
     verify: bool = True,
 ) -> Path:
-    """Compile the student for this CPU with AOTInductor, for `torch._inductor.aoti_load_package`.
+    """Compile the student for this CPU with AOTInductor, for `torch._inductor.aoti_load_package`. Returns the path.
 
     It needs a C++ compiler. Inputs, outputs and options are those of `export_program`.
     """
@@ -252,7 +263,10 @@ def _export(
     except ExportError as error:
         reason = str(error).partition("\n")[0]
     written = runtime.export(student, example_inputs, path, **options)
-    warn(f"the file takes only texts of the example's length; free_dims={{}} says so. For other lengths, {reason}")
+    warn(
+        f"the file takes only texts of the example's length; pass free_dims={{}} to accept that. "
+        f"At other lengths, {reason}"
+    )
     return written
 
 

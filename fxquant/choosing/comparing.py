@@ -79,18 +79,24 @@ def compare_targets(
     """Quantize for each runtime that is installed, then time and score each file on this machine.
 
     The result is a list of rows, fastest first, which prints as a table. Its `best` is the fastest good file, and its
-    `left_out` says why a target has no file. If none has one, that is an error.
+    `left_out` says why a target has no file. If no target has a file, an error is raised.
 
     Args:
+        model: the float model.
         example_inputs: as for `quantize`. The files are timed on it, so give it the batch size that you will deploy.
         data: as for `quantize`. It is read once, and the files are scored on samples that are held out of it.
         folder: gets a file for each target, such as `litert.tflite`. No file in it is replaced.
         targets: names or `Target`s. By default, all whose runtime runs on a CPU.
         threads: the CPU threads on which the files and the float model are timed.
-        input_names: with `output_names` and `free_dims`, as for `export_onnx`.
+        input_names: as for `export_onnx`.
+        output_names: as for `export_onnx`.
+        free_dims: as for `export_onnx`. A target whose files have fixed shapes is then left out.
         free_batch: whether the ONNX files take any batch size. OpenVINO is slower if any size is dynamic, so by default
             they do only where `free_dims` is given.
-        options: with `trainable`, `preprocess` and `labels`, those of `quantize`. They hold for every target.
+        trainable: as for `quantize`.
+        preprocess: as for `quantize`.
+        labels: as for `quantize`.
+        **options: further options of `quantize`, which apply to every target.
     """
     chosen = targets_to_compare(targets)
     _check_arguments(data, threads, options)
@@ -149,10 +155,10 @@ def _check_arguments(data: Any, threads: int, options: dict[str, Any]) -> None:
 def _why_left_out(target: Target, free_dims: FreeDims | None) -> str | None:
     runtime = runtime_for(target)
     if free_dims and not runtime.takes_dynamic_shapes:
-        return f"a file for {runtime.name} takes only the example's sizes, and some must be free"
+        return f"a file for {runtime.name} takes only the example's sizes, and free_dims asks for dynamic sizes"
     dims = [dim for axes in (free_dims or {}).values() for dim in axes.values()]
     if runtime.needs_bounds and not all(getattr(dim, "max", None) for dim in dims):
-        return f"a file for {runtime.name} needs a `max` for each free dimension"
+        return f"a file for {runtime.name} needs a `max` for each dynamic dimension"
     return why_not_timed(runtime)
 
 

@@ -14,15 +14,18 @@ from fxquant.accuracy.tables import in_three_digits
 
 @dataclass(frozen=True)
 class TargetRow:
-    """One file."""
+    """The measurements of one target's file, in the result of `compare_targets`."""
 
     target: str
+    """The target's name."""
     path: Path
+    """Where the file was written."""
     milliseconds: float
-    """Of one run on the example."""
+    """The time of one run on the example."""
     snr_db: float
-    """The least signal to noise of any of the file's outputs, against the float model's."""
+    """The lowest signal-to-noise ratio of the file's outputs against the float model's, in dB."""
     bytes: int
+    """The size of the file, with any external weights."""
     verdict: Grade
     """`"good"`, `"poor"` or `"ruined"`, by the limits that `quantize` uses, or `"none"` if nothing could be judged."""
     reason: str = ""
@@ -32,7 +35,9 @@ class TargetRow:
 
 
 class TargetComparison(list[TargetRow]):
-    """A list of rows, fastest first, but with ruined files last. It prints as a table.
+    """The result of `compare_targets`: a list of `TargetRow`s that prints as a table.
+
+    The rows are sorted by time, with ruined files last.
 
     Attributes:
         float_milliseconds: the float model's time, by the name of the runtime that it ran in.
@@ -88,7 +93,7 @@ class TargetComparison(list[TargetRow]):
         if best.verdict == "good":
             text = f"Best: {best.path}, the fastest good file"
         elif best.verdict == "none":
-            text = f"No file is known to be good. The fastest that may be is {best.path}"
+            text = f"No file is known to be good. The fastest without a verdict is {best.path}"
         else:
             text = f"No file is good. The most accurate is {best.path}"
         runtime, milliseconds = min(self.float_milliseconds.items(), key=lambda item: item[1])
@@ -98,5 +103,5 @@ class TargetComparison(list[TargetRow]):
 
 
 def indented(reason: str) -> str:
-    """All lines but the first."""
+    """The text with every line but the first indented."""
     return textwrap.indent(reason, "  ").lstrip()

@@ -33,8 +33,8 @@ def class_indices(
     ]
     if not readings:
         raise NoMapping(
-            f"there are {len(names)} for the model's {classes} classes, and they are neither numbers of classes nor "
-            "the model's own names. Name each by its class's number"
+            f"there are {len(names)} subfolders for the model's {classes} classes, and their names are "
+            "neither class numbers nor the model's own names. Name each by its class's number"
         )
     how, indices = max(readings, key=lambda reading: _agreement(reading[1], answers))
     agreement, chance = _agreement(indices, answers), 1 / classes

@@ -15,6 +15,7 @@ _INTERRUPTED = 130  # Shells give this status to a process that SIGINT ended.
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the `fxquant` command on these arguments, or on `sys.argv`. Returns the exit status."""
     options = parse(sys.argv[1:] if arguments is None else arguments)
     try:
         _run(options)

@@ -105,7 +105,7 @@ def on_tokens(run: Run, shapes: InputShapes, **tokens: Tensor) -> list[Tensor]:
         _, heads, _, width = shapes[name]
         tokens[name] = torch.zeros(len(mask), heads or 1, 0, width or 1)
     if unknown := [name for name in shapes if name not in tokens]:
-        raise fq.ModelError(f"the file takes {unknown}, and so is not of this model")
+        raise fq.ModelError(f"the file takes {unknown}, so it was not exported from this model")
     inputs = [tokens[name] for name in shapes]
     takes_one_sample = next(iter(shapes.values()))[0] == 1
     outputs = _one_by_one(run, *inputs) if takes_one_sample and len(inputs[0]) > 1 else run(inputs)

@@ -30,7 +30,7 @@ class FolderRuntime(Runtime):
         return self._reader.name
 
     def write(self, job: ExportJob, path: Path) -> None:
-        raise ConfigError("a folder holds more than one job's file; use export_pretrained")
+        raise ConfigError("a folder cannot be written as one file; use export_pretrained")
 
     def input_shapes(self, path: Path) -> InputShapes:
         if (path / MODEL).is_file():

@@ -20,7 +20,7 @@ def read_image(path: Path, white: float | None = None, is_white_known: bool = Fa
     with Image.open(path) as image:
         image.verify()  # A PNG that ends in zeros may still decode, but its checksums fail.
         if image.format == "JPEG" and _ends_in_zeros(path.read_bytes()):
-            raise DataError("it is half written: its last scan has no end")
+            raise DataError("the file is truncated: its last scan has no end")
     with Image.open(path) as image:
         is_deep = _is_deep(image)
         upright = ImageOps.exif_transpose(image)

@@ -78,7 +78,7 @@ def subject_of(options: argparse.Namespace, spare: float = 0, size_of_file: Size
         if sounds:
             raise ConfigError("--audio is for a model named hf:NAME, which brings its feature extractor")
         if names_folder(options):
-            raise ConfigError("a folder is for a model named hf:NAME; name a file such as model.onnx")
+            raise ConfigError("only a model named hf:NAME can be written as a folder; name a file such as model.onnx")
         _refuse(options, ["last_logits"], "is for a causal language model")
         model, prepare = load_model(options, size_of_file)
         return _of_images(model, prepare, paths, count, options.white)

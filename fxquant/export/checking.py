@@ -29,8 +29,12 @@ class Outcome:
     """What the student and the file gave for one input.
 
     Attributes:
+        student: the module whose results the file must give.
+        call: the input on which both ran.
         expected: the student's outputs, as a flat list.
-        actual: the file's outputs, likewise.
+        actual: the file's outputs, as a flat list.
+        is_rough: whether the input may hold many exact ties, which makes `beyond_ties` more lenient.
+        rounds_float_inputs: as in `Draft`.
         meaningful: gives a list of outputs with zeros for the values that no caller can use, such as those of padding.
     """
 
@@ -43,11 +47,14 @@ class Outcome:
     meaningful: Callable[[list[Tensor]], list[Tensor]] = list
 
     def beyond_ties(self) -> str | None:
-        """The problem, if the outputs differ by more than values near a tie that round the other way explain."""
+        """Why the outputs differ, or None if values near a rounding tie explain the difference."""
         return self._mismatch(closely=not self.is_rough)
 
     def beyond_arithmetic(self) -> str | None:
-        """As `beyond_ties`, for kernels with arithmetic of their own. Being clearly nearer than float will do too."""
+        """A more lenient `beyond_ties`, for kernels that round in their own way.
+
+        A file also passes if it is clearly nearer to the student than the float model is.
+        """
         return self._mismatch(closely=False)
 
     def _mismatch(self, closely: bool) -> str | None:
@@ -86,6 +93,8 @@ class Draft:
     """A file that is written, but not yet checked and moved into place.
 
     Attributes:
+        job: the export that wrote the file.
+        path: where the draft lies.
         notes: what `Runtime.write` returned.
         rounds_float_inputs: whether the file has kernels that round an input which the student leaves float.
     """
@@ -99,7 +108,13 @@ class Draft:
     def find_problem(
         self, runtime: str, load: Callable[[Path], Run], compare: Comparison = Outcome.beyond_ties
     ) -> str | None:
-        """The first way in which the file, as `load` runs it, is not the student. `runtime` is for the message."""
+        """Run the file beside the student on several inputs and sizes. Returns the first difference, or None.
+
+        Args:
+            runtime: the runtime's name, for the message.
+            load: opens the file, as `Runtime.load` does.
+            compare: says why the outputs for one input are wrong, or returns None.
+        """
         self.findings.append(self._find(runtime, load, compare))
         return self.findings[-1].problem
 
@@ -169,7 +184,7 @@ class Draft:
             return whole_reason(crash)
         except Exception:
             return None
-        return "it gives a result although that is past the max, or no multiple of what free_dims declares"
+        return "it gives a result, but should raise an error: the size breaks the `max` or `multiple_of` of its FreeDim"
 
     def _in_full(self, problem: str, runtime: str, sizes: Sizes) -> str:
         where = f" at {sizes}" if sizes else ""

@@ -37,7 +37,7 @@ def naming_the_op(job: ExportJob, write_and_verify: Callable[[ExportJob], Any]) 
                 source = f" at {op.node.meta['source']}" if op.node.meta.get("source") else ""
                 error.args = (f"{error.args[0]}\nThe first op that differs is `{op.name}` ({op.kind}){source}.",)
                 if op.node is _steps(job.model)[0][0].node:
-                    error.args = (f"{error.args[0]} It is the first op of all, so the cause may be no single op.",)
+                    error.args = (f"{error.args[0]} It is the model's first op, so the whole file may be at fault.",)
         raise
 
 

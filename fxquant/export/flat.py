@@ -252,7 +252,7 @@ class FlatExport:
                 if _are_all_one(sizes):  # Verification tries the size one.
                     continue
                 if not self._is_rejected(sizes):
-                    problem = f"{decision.line} decides otherwise at {sizes}, and a file holds only one side"
+                    problem = f"{decision.line} takes another branch at {sizes}, and a file holds only one branch"
                     raise refusal(self.model, problem, None, self._way_out(decision.condition, sizes), TiedToSizes)
                 checks.add(decision)
         return checks
@@ -263,5 +263,5 @@ class FlatExport:
             if sizes in affordable or sizes in doubled:  # A doubled size only repeats the test of a nearer edge.
                 continue
             if not self._is_rejected(sizes, anywhere=True):
-                problem = f"torch.export vouches for the graph only short of {sizes}, too large a size to try"
+                problem = f"torch.export guarantees the graph only below {sizes}, which is too large to verify"
                 raise refusal(self.model, problem, None, to_fix(sizes), TiedToSizes)

@@ -25,9 +25,10 @@ _COMMON_STRIDE = 32
 
 @dataclass(frozen=True)
 class FreeDim:
-    """A free dimension with conditions on its size.
+    """A dynamic dimension with conditions on its size, for use in `free_dims`.
 
     Attributes:
+        label: the dimension's name. Axes with the same label always have the same size.
         multiple_of: the size is always a multiple of this. At any other size, the file raises an error.
         max: the largest size. A `.pte` plans its memory for it, and raises an error past it. Other files ignore it.
     """
@@ -97,7 +98,9 @@ class Interface:
                 raise ConfigError(f"`{dim.label}` is {size} in the example, which is no multiple of {dim.multiple_of}")
             other = self.sizes.get(dim.label, size)
             if other != size:
-                raise ConfigError(f"`{dim.label}` is both {other} and {size} in the example; one label is one size")
+                raise ConfigError(
+                    f"`{dim.label}` is both {other} and {size} in the example; give the axes different labels"
+                )
             self.free[self.names.index(name)][axis % len(shape)] = dim.label
             if dim.multiple_of > 1:
                 self.multiples[dim.label] = dim.multiple_of
@@ -108,7 +111,9 @@ class Interface:
         if size > most:
             raise ConfigError(f"`{label}` is {size} in the example, which is more than its max of {most}")
         if self.bounds.setdefault(label, most) != most:
-            raise ConfigError(f"`{label}` has both {self.bounds[label]} and {most} as its max; one label is one size")
+            raise ConfigError(
+                f"`{label}` has both {self.bounds[label]} and {most} as its max; give the axes different labels"
+            )
 
     def _free_batch(self, student: Captured) -> None:
         axes = student.batch_axes

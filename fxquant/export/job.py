@@ -66,7 +66,7 @@ class Trial(NamedTuple):
 
 
 class ExportJob:
-    """One student on its way to a file.
+    """One export: the student, its example and the names of its inputs and outputs. `Runtime.write` receives it.
 
     Attributes:
         model: a float32 copy of the student on the CPU.
@@ -77,7 +77,7 @@ class ExportJob:
     """
 
     raises_beyond = False
-    """See `FlatExport`."""
+    """Whether the file raises an error at sizes that break a guard. Otherwise such a model is refused."""
 
     def __init__(
         self,
@@ -158,12 +158,12 @@ class ExportJob:
         No guard and no arithmetic on sizes is left. The output's one argument is a flat tuple of nodes.
         """
         if self.has_python:
-            raise self.refusal("the file can hold only a graph")
+            raise self.refusal("this kind of file cannot hold a module that runs its own Python")
         with torch.no_grad():
             return ops(at_fixed_sizes(self.lowered(), self.example))
 
     def stateless(self, primitives: Primitives) -> Captured:
-        """As `lowered`, for a file that keeps no state between calls."""
+        """As `lowered`, but refuses a model whose result depends on earlier calls, since a file keeps no state."""
         if self.interface.lacks_batch:
             warn(
                 "the file takes only the example's sizes, since no axis was found along which the model takes "
@@ -183,6 +183,7 @@ class ExportJob:
         return self.exported(self.stateless(primitives), Decompositions)
 
     def exported(self, lowered: Captured, decompositions: type[Decompositions]) -> torch.export.ExportedProgram:
+        """The result of `torch.export` on a lowered student, with these decompositions applied."""
         with quiet():
             export = FlatExport(lowered, self.interface, self.output_dtypes, decompositions, self.raises_beyond)
             program, self._edges, has_decided = export.run()
@@ -220,7 +221,10 @@ class ExportJob:
         return found
 
     def like_the_data(self, call: Call) -> Call:
-        """An example of zeros, or of the wrong magnitude, would leave layers idle and hide their faults."""
+        """Random inputs with the shapes of `call` and the spread of the calibration data.
+
+        An example of zeros, or of the wrong magnitude, would leave layers idle and hide their faults.
+        """
         spreads = info_of(self.model).input_spreads
         tensors = tensors_in(call.perturbed())
         drawn = [x if is_in_order(x) else spread.draw(x) for spread, x in zip(spreads, tensors, strict=False)]

@@ -84,7 +84,7 @@ def _why_not_nearest(quantizer: OwnActivationQuantizer) -> str | None:
         try:
             found = quantizer(steps * scale) / scale
         except Exception as error:
-            return f"it does not round each value on its own, since it fails on a ramp ({summary(error)})"
+            return f"it fails on evenly spaced test values, and a file must round each value alone ({summary(error)})"
         is_off = ~is_near(found, grid.snap(found, zero_point))
         if is_off.any():
             return (

@@ -25,10 +25,10 @@ InputShapes = dict[str, list[int | None]]
 
 
 class Runtime(ABC):
-    """What writes, loads and checks the files of one runtime. A subclass defines `write` and `load`.
+    """Writes, loads and checks the files of one runtime. A subclass defines `write` and `load`.
 
     Attributes:
-        suffix: of its files, such as `".onnx"`.
+        suffix: the suffix of its files, such as `".onnx"`.
         takes_dynamic_shapes: whether a file takes other sizes than the example's. It is then verified at other sizes.
         package: the module that it needs, if users may not have it.
         extra: fxquant's extra that installs the package.
@@ -49,7 +49,7 @@ class Runtime(ABC):
     runs_natively = True
     """Whether `load` runs a file in the runtime itself, and not in an emulator or in another runtime."""
     raises_at_unpromised_sizes = False
-    """Whether a file raises an error at sizes that `torch.export` did not vouch for."""
+    """Whether a file raises an error at sizes that `torch.export` does not guarantee."""
     normalizes_boxes = False
     """Whether a YOLO's file gives coordinates as shares of the picture's size, since its predictor expects those."""
     scales_frames_on_integers = False
@@ -59,7 +59,7 @@ class Runtime(ABC):
 
     @property
     def name(self) -> str:
-        """As messages call it."""
+        """The runtime's name in messages. The default is the name of the class."""
         return type(self).__name__
 
     @abstractmethod
@@ -79,7 +79,7 @@ class Runtime(ABC):
         return draft.find_problem(self.name, self.load)
 
     def input_shapes(self, path: Path) -> InputShapes:
-        """As `load` takes them. The result is empty if the file does not say."""
+        """The shape of each input as `load` takes it, by name. The result is empty if the file does not say."""
         return {}
 
     def metadata(self, path: Path) -> dict[str, str]:
@@ -101,14 +101,16 @@ class Runtime(ABC):
 
     @property
     def is_installed(self) -> bool:
+        """Whether `package` can be imported."""
         return self.package is None or importlib.util.find_spec(self.package) is not None
 
     @property
     def install_command(self) -> str:
+        """The pip command that installs `package`, for messages."""
         return f'pip install "fxquant[{self.extra}]"' if self.extra else f"pip install {self.package}"
 
     def require_package(self) -> None:
-        """Called before anything is written."""
+        """Raise an `ExportError` if `package` is missing. It is called before anything is written."""
         if not self.is_installed:
             raise ExportError(f"a file for {self.name} needs: {self.install_command}")
 
@@ -145,7 +147,7 @@ class Runtime(ABC):
         return Path(path)
 
     def staged(self, path: str | os.PathLike[str]) -> AbstractContextManager[Path]:
-        """Gives the path of the draft, which takes the place of `path` if all goes well."""
+        """A context that gives a temporary path, and moves that file to `path` unless an error is raised."""
         return staged(path)
 
     def produce(self, job: ExportJob, path: Path, verify: bool) -> Any:
@@ -154,6 +156,7 @@ class Runtime(ABC):
             self.write_and_check(job, path, verify)
 
     def write_and_check(self, job: ExportJob, path: Path, verify: bool) -> None:
+        """Call `write`, and then `check` if `verify` is set or the model takes decisions in Python."""
         notes = self.write(job, path)
         if not path.is_file():
             raise ExportError(f"{self.name}.write must make a file at the path that it is given")
@@ -162,6 +165,7 @@ class Runtime(ABC):
             self.require_right(Draft(job, path, notes))
 
     def require_right(self, draft: Draft) -> None:
+        """Call `check`, and raise an `ExportError` if it finds a problem."""
         problem = checked_verdict(self.check(draft), f"{self.name}.check")
         # The last comparison counts even if `check` forgot to return its result.
         last = draft.findings[-1] if draft.findings else Finding(None)

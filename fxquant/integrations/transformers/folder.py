@@ -119,7 +119,9 @@ def _input_names(student: Captured, example: Call) -> list[str]:
 def _require_all_inputs(names: list[str], config: Any, tokenizer: Any) -> None:
     """The tools pass only the inputs that a file has, and do not miss the others."""
     if "labels" in names:
-        raise ConfigError("no tool passes `labels` to a file; quantize and export with an example that has none")
+        raise ConfigError(
+            "Optimum and the other tools never pass `labels`; quantize and export with an example that has none"
+        )
     if "input_ids" not in names:
         return
     if MASK not in names and (tokenizer is None or MASK in tokenizer.model_input_names):

@@ -89,7 +89,9 @@ class Preprocessors:
         if origin.name:
             self._load(origin.name)
         if missing := self._missing():
-            warn(f"the folder has no {' or '.join(missing)}, as none lies with the model; pass it as `tokenizer`")
+            warn(
+                f"the folder has no {' or '.join(missing)}, since none was saved with the model; pass it as `tokenizer`"
+            )
 
     def _missing(self) -> list[str]:
         parts = {"tokenizer": self.tokenizer, "processor": self.extractor}
