@@ -24,13 +24,17 @@ def report(
     rules: Iterable[Rule] = (),
     output_kinds: OutputKinds = None,
 ) -> Report:
-    """Compare `student` with `model` on `data`, which should not be what it was quantized on.
+    """Compare a student with its float model, output by output and layer by layer.
 
     Args:
-        metrics: by name, functions of one output of the student and of the model, averaged over the batches.
-        data_name: how the report speaks of the data, such as `"validation images"`.
-        rules: as for `distill`.
-        output_kinds: as for `quantize`. By default they are those that the student has stored.
+        model: the float model that the student was made from.
+        student: the quantized model.
+        data: batches like those for `quantize`. Give other samples than the calibration data, which score too well.
+        metrics: your own measures by name. Each is called as `metric(student_output, model_output)`, and averaged
+            over the batches.
+        data_name: what the report calls the data, such as `"validation images"`.
+        rules: needed only for a trained student that a release before 0.10 made with rules of your own.
+        output_kinds: what the outputs mean, as for `quantize`. By default, the kinds that the student has stored.
     """
     with Batches.opened(data, split=False, only_judges=True) as batches, isolated(seed=0):
         working = working_student(student, batches, output_kinds)

@@ -76,20 +76,21 @@ def _plots(report: "Report") -> list[str]:
     gains = _decibel_rows("gain", [(row.name, row.gain_db) for row in report.ranking])
     ranges = [_range_row(row.name, row.input_seen, row.input_range) for row in report.layers]
     return [
-        _figure("Error along the depth", "Each layer's output against the teacher's, in dB.", errors),
-        _figure("Sensitivity", "What the outputs would gain, in dB, if one layer were widened.", gains),
+        _figure("SNR by layer", "Each layer's output against the float model's, in dB. Higher is better.", errors),
+        _figure("Sensitivity", "How far the output SNR would rise, in dB, if this layer were float.", gains),
         _figure(
             "Ranges",
-            "Each layer's input: its range in blue over the values seen in orange, each row to its own scale.",
+            "Each layer's input: the clamp range in blue, over the values seen in orange. Each row has its own scale.",
             ranges,
         ),
     ]
 
 
 def _histograms(histograms: list[Histogram]) -> str:
+    """The bars count a sample of the values, so they may miss a rare outlier. The clipped share counts every value."""
     activations = [_histogram(each) for each in histograms if each.clipped is not None]
     weights = [_histogram(each) for each in histograms if each.clipped is None]
-    legend = "The blue band is the range, and orange values are clipped. Heights are logarithms of sampled counts."
+    legend = "The blue band is the clamp range, and orange values are clipped. Heights are on a log scale."
     sections = ""
     for title, plots in (("Histograms of activations", activations), ("Histograms of weights", weights)):
         if plots:

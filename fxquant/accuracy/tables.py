@@ -16,7 +16,7 @@ ENOUGH_SAMPLES = 32
 
 _FEWEST_WITH_A_TENTH = 10
 _LAYER_TEXTS = ("layer", "group", "precision")
-_LAYER_NUMBERS = ("weights", "bytes", "clipped", "SNR (dB)", "gain if widened (dB)", "rank")
+_LAYER_NUMBERS = ("weights", "bytes", "clipped", "SNR (dB)", "gain if widened (dB)", "noise rank")
 
 
 def listed(names: list[str]) -> str:
@@ -41,18 +41,18 @@ def summary_lines(report: "Report") -> list[str]:
     """What follows the verdict: the model, its size and time, and the figure of each output."""
     lines = [
         f"{report.model or 'The student'}: {report.settings}",
-        f"Its parameters take {_size(report.model_bytes)}, from {_size(report.float_model_bytes)}; "
-        f"{report.quantized_share:.1%} of its weights are quantized",
+        f"Parameters: {_size(report.model_bytes)}, against {_size(report.float_model_bytes)} in float32; "
+        f"{report.quantized_share:.1%} of the weights are quantized",
         *file_lines(report.files),
         _score_line(report),
         *(f"`{row.name}` ({row.kind}): {_figures_of(row)}" for row in report.outputs[:MOST_LISTED]),
     ]
     if len(report.outputs) > MOST_LISTED:
-        lines.append(f"The table of outputs has {len(report.outputs) - MOST_LISTED} more")
+        lines.append(f"The table of outputs lists {len(report.outputs) - MOST_LISTED} more outputs")
     lines += [f"`{row.name}` (decision): {row.changed:.1%} of its answers changed" for row in report.decisions]
     lines += _caveats(report)
     if report.repairs:
-        lines.append(f"Widened for accuracy: {listed([name for name, _, _ in report.repairs])}")
+        lines.append(f"Widened (given more precision) for accuracy: {listed([name for name, _, _ in report.repairs])}")
     if report.float_layers:
         lines.append(f"In float: {listed(report.float_layers)}, with {report.float_work:.1%} of the multiply-adds")
     if report.scores:
@@ -93,7 +93,7 @@ def _caveats(report: "Report") -> list[str]:
     """What keeps a reader from taking the verdict and the figures for a contradiction."""
     lines = []
     if report.verdict == "good" and any(row.kind in ("classes", "tokens") for row in report.outputs):
-        lines.append("Logits are judged mainly by their KL divergence, so their SNR may be low")
+        lines.append("For logits, the KL divergence matters more than the SNR")
     counts = [row.samples for row in report.outputs if row.kind != "tokens"]  # Each text has many tokens.
     if counts and max(counts) < ENOUGH_SAMPLES:
         lines.append(f"These figures are rough, since they rest on fewer than {ENOUGH_SAMPLES} samples")
@@ -136,7 +136,7 @@ def layer_table(report: "Report", style: str) -> str:
     table = _table(layers, _LAYER_TEXTS + _LAYER_NUMBERS, style, alignment if layers else None)
     if all(row.is_tied for row in report.layers):
         return table
-    return f"An SNR in brackets is against the layer's own float form, since the model has no such tensor\n{table}"
+    return f"An SNR in brackets compares the layer with itself in float, since a pass changed its output\n{table}"
 
 
 def _table(rows: Iterable[Sequence[str]], headers: Sequence[str], style: str, alignment: Any = None) -> str:
@@ -185,5 +185,5 @@ def _output_lines(row: "OutputRow") -> list[dict[str, str]]:
     if not math.isnan(row.without_skip_db):
         parts[" without its skip path"] = row.without_skip_db
     if not math.isnan(row.without_level_db):
-        parts[" without each row's level"] = row.without_level_db
+        parts[" without each row's mean"] = row.without_level_db
     return [whole, *({"output": row.name + label, "SNR (dB)": f"{decibels:.1f}"} for label, decibels in parts.items())]

@@ -78,7 +78,7 @@ class ModuleWriter:
             without_hooks = example.dry_run(self.student)
         if difference(example.dry_run(self.student), without_hooks, 0):
             names = sorted(self._paths[module] for module in self._hooked_later)
-            raise ValueError(f"hooks that change values were added to {names}, and a file holds no code")
+            raise ValueError(f"hooks that change values were added to {names}; remove them, as a file holds no code")
 
     @functools.cached_property
     def _stateful(self) -> list[str]:
@@ -213,14 +213,17 @@ class ModuleReader:
         for path, shapes in wanted.items():
             at_hand.subtract(map(tuple, shapes))
             if absent := [shape for shape in shapes if at_hand[tuple(shape)] < 0]:
-                raise CheckpointError(f"`{path}` had a weight of shape {absent[0]}, and this model has none like it")
+                raise CheckpointError(
+                    f"`{path}` had a weight of shape {absent[0]}, and this model has no weight of that shape; "
+                    "pass the model that the student was made from"
+                )
 
     def _source(self, record: Record) -> nn.Module | None:
         """The model's module that supplies the record's code, hooks and other attributes."""
         if "script" in record:
             found = self._originals.get(record["script"])
             if not is_scripted(found):
-                raise CheckpointError(f"it needs the model's TorchScript module `{record['script']}`")
+                raise CheckpointError(f"the student needs the TorchScript module `{record['script']}` in the model")
             return found
         name = record["class"]
         path = record["origin"] and record["origin"][0]
@@ -284,7 +287,9 @@ class ModuleReader:
     def _fill_script(self, record: Record, module: nn.Module) -> None:
         state = _tensors_of(module)
         if state.keys() != record["state"].keys():
-            raise CheckpointError(f"the model's TorchScript module `{record['script']}` has other tensors")
+            raise CheckpointError(
+                f"the model's TorchScript module `{record['script']}` has other tensors than were saved"
+            )
         for name, tensor in state.items():
             tensor.data = self.values.anything(record["state"][name]).data
 

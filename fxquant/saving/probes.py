@@ -56,7 +56,9 @@ def require_answers(student: Captured, description: dict[str, Any], tensors: dic
             cause = f" ({summary(failures[0])})" if failures else ""
             raise CheckpointError(f"{name} can no longer be computed{cause}")
         if name in found and _mismatches(x, found[name], _TOLERANCE) > _MISMATCHES_ALLOWED:
-            raise CheckpointError(f"{name} gives other values than when it was saved, so its code or settings differ")
+            raise CheckpointError(
+                f"{name} gives other values than when it was saved; restore its code and settings, or quantize again"
+            )
 
 
 def _mismatches(expected: Tensor, actual: Tensor, tolerance: float) -> int:

@@ -37,7 +37,18 @@ FORMAT = 8
 
 
 def save(student: fx.GraphModule, path: str | os.PathLike[str]) -> Path:
-    """Write the student, whole or not at all, for `load`. The file holds no code, no pickle and none of your data."""
+    """Write a student to one safetensors file that `load` opens, and return the path.
+
+    The file holds the graph and the weights, but no code, no pickle and no sample of your data. It appears whole or
+    not at all, after a trial load. Hooks that you added to the student are left out.
+
+    Args:
+        student: a quantized model. The float graphs of `capture` and `fold_batchnorm` are refused.
+        path: where to write. A safetensors file that fxquant did not write is never replaced.
+
+    Raises:
+        CheckpointError: if the file could not be loaded again, or an added hook changes the student's result.
+    """
     student = require_student(unwrap(student) if isinstance(student, nn.Module) else student)
     with isolated(seed=0):
         writer = ModuleWriter(student)
@@ -63,14 +74,24 @@ def load(
     rules: Iterable[Rule] = (),
     extensions: Iterable[Any] = (),
 ) -> Captured:
-    """The saved student, in eval mode on the model's device. The file gives its graph and all weights.
+    """Open a student that `save` wrote. It comes in eval mode, on the model's device, in its saved float type.
 
-    `model` gives what is code: its own leaf and opaque modules, its hooks, and the classes of its results.
+    The file supplies the graph and all weights. Classes and functions are matched by name, so they may move to
+    another file, but one that is defined inside a pass's body cannot be found. The model's layers may be renamed, and
+    code that was traced through may change. An opaque or leaf module must keep the names of its class, children and
+    tensors. Settings, such as a detector's threshold, come from the file.
 
     Args:
+        model: the float model, with any weights. It supplies the code that a file cannot hold: leaf and opaque
+            modules, TorchScript parts, hooks, custom operators and the classes of results.
+        example_inputs: an example call, as for `quantize`.
+        path: the saved student.
         rules: your own rules, if they put modules of your own classes into the student.
         extensions: your own number formats, quantizers, module classes, functions and runtimes, or the passes and
-            targets that use them.
+            targets that use them. If a module of yours holds what a file cannot, such as a path, pass one instance.
+
+    Raises:
+        CheckpointError: if the file is damaged or too new, needs code that was not passed, or is for another model.
     """
     require_module(model)
     example = Call.of(example_inputs)
@@ -80,7 +101,9 @@ def load(
     if type(number) is not int or number < 1:
         raise CheckpointError(f"`{path}` was not written by fxquant.save")
     if number > FORMAT:
-        raise CheckpointError(f"`{path}` has format {number}, newer than {FORMAT}; upgrade fxquant")
+        raise CheckpointError(
+            f"`{path}` has format {number}, newer than the {FORMAT} that this release reads; upgrade fxquant"
+        )
     read, rebuild = (format1.read, format1.rebuild) if number == 1 else (read_tensors, _rebuild)
     description, tensors = read(path)
     keeps_modules = number <= 7 or description.get("keeps_modules") is True

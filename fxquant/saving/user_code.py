@@ -56,7 +56,7 @@ class UserCode:
         if found is None:
             found = _find_among(list(self._named_by_model()), name)
         if found is None:
-            raise CheckpointError(f"it was made with `{name}`, which the model does not bring; pass it in extensions=")
+            raise CheckpointError(f"the student uses `{name}`, which is not in the model; pass it in extensions=")
         return found
 
     def instance(self, name: str, need: str) -> Any:
@@ -65,7 +65,7 @@ class UserCode:
             found = [item for item in source if is_instance(item, name)]
             if len(found) == 1:
                 return found[0]
-        raise CheckpointError(f"it needs {need} from the model, or from one `{name}` in extensions=")
+        raise CheckpointError(f"the student needs {need} from the model, or from one `{name}` in extensions=")
 
 
 def _find_among(items: list[Any], name: str) -> Any:

@@ -193,7 +193,7 @@ class Reader:
             case {"partial": parts}:
                 cls, args, keywords = self.anything(parts)
                 if not _is_own_module_class(cls):
-                    raise ValueError("a file may hold a partial only of a module class that you bring")
+                    raise ValueError("a file may hold a partial only of a module class that is passed in extensions=")
                 # Two schemes are equal only if they hold the very same partial.
                 return self._partials.setdefault(repr(parts), functools.partial(cls, *args, **keywords))
             case {"runtime": name}:

@@ -340,7 +340,7 @@ def test_a_file_can_name_only_what_is_allowed(tmp_path, capsys):
     changes += [lambda modules: modules[1].update({"class": "torch.fx.graph_module:GraphModule"})]
     changes += [lambda modules, name=name: modules[1]["fields"].update({name: 1}) for name in ("forward", "__dict__")]
     for change in changes:
-        with pytest.raises(fq.CheckpointError, match=r"may not|does not bring|no name|belongs to Python|'named'"):
+        with pytest.raises(fq.CheckpointError, match=r"may not|is not in the model|no name|belongs to Python|'named'"):
             load_with(change)
     assert not capsys.readouterr().out
 

@@ -55,7 +55,7 @@ def rebuild(
     if probe := _numbered(tensors, "probe"):
         problem = difference(_numbered(tensors, "answer"), _answers(student, probe), _PROBE_TOLERANCE)
         if problem:
-            raise CheckpointError(f"with the saved weights it gives {problem}")
+            raise CheckpointError(f"with the saved weights, the student gives {problem}")
     return student
 
 

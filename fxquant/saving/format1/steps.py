@@ -152,6 +152,6 @@ class Known:
     def require_all(self) -> None:
         if self.missing:
             raise CheckpointError(
-                f"it was made with {', '.join(dict.fromkeys(self.missing))}; "
+                f"the student was made with {', '.join(dict.fromkeys(self.missing))}; "
                 "pass your rules as rules=, and your passes, targets and formats as extensions="
             )
