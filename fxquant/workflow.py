@@ -76,12 +76,25 @@ Passes = Iterable[Pass | Callable[[Any], Any]] | Pass | Callable[[Any], Any]
 
 
 def find_groups(graph: fx.GraphModule, rules: Any = GROUPS) -> list[Match]:
-    """The matches of the built-in groups, or of your own rules or patterns, as `quantize` would see them."""
+    """Find the ops that `quantize` would fuse into one layer, such as a conv with its BatchNorm and ReLU.
+
+    Args:
+        graph: a captured model. A normalized copy is searched, and `graph` is left as it was.
+        rules: your own rules or patterns, to find in place of the built-in groups.
+    """
     return find_matches(Normalize()(graph), rules)
 
 
 def fold_batchnorm(model: nn.Module, example_inputs: Any, *, trainable: bool = False) -> Captured:
-    """A float GraphModule with each BatchNorm folded into the layer before it. `refusals` lists those kept."""
+    """Return a float `GraphModule` with each BatchNorm folded into the layer before it.
+
+    `fxquant.refusals` lists the BatchNorms that were kept, with the reasons.
+
+    Args:
+        model: the float model, which is left as it was.
+        example_inputs: a tensor, a tuple of positional arguments, or a dict of keyword arguments.
+        trainable: as for `capture`.
+    """
     pipeline = Pipeline(Normalize(), FoldBatchNorm(), verify=True)
     with isolated(seed=0):
         return pipeline.apply(capture(model, example_inputs, trainable=trainable))
@@ -104,7 +117,10 @@ def recipe(
     passes: Passes = (),
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Pipeline:
-    """The pipeline that `quantize` runs on the captured model, to print, edit and call."""
+    """Return the `Pipeline` of passes that `quantize` runs, to print, edit, and call on a captured model.
+
+    The arguments are as for `quantize`. The pipeline sees no model, so `evaluate` first scores the float graph.
+    """
     check_bound(evaluate, max_drop)
     repair = partial(Repair, evaluate=evaluate, max_drop=max_drop, stopwatch=seconds_of_files)
     batches = None if data is None else Batches.of(data)
@@ -173,35 +189,40 @@ def quantize(
     preprocess: Preprocessing | bool | None = None,
     labels: Labels | None = None,
 ) -> Captured:
-    """A quantized student, distilled from `model` on unlabelled `data`, in eval mode. `model` is left as it was.
+    """Quantize `model` on unlabelled `data`, and return the student: a quantized copy, in eval mode.
+
+    The student is checked against `model` on held-out samples. If its outputs are too noisy, layers are widened: they
+    get dynamic scales, more bits or a float input. An `AccuracyWarning` tells of that, or of a student that stays
+    poor. `AccuracyError` is raised for an 8-bit student that stays under 6 dB, or for a bound that cannot be met.
 
     Args:
+        model: the float model, which is left as it was.
         example_inputs: a tensor, a tuple of positional arguments, or a dict of keyword arguments.
         data: any iterable of batches like the example; labels after the inputs are ignored. None will do for
             dynamic and weight-only precisions, and at 8 bits for a model with BatchNorms. A model that
             is given back its own state takes `Streams`.
         precision: a name such as `"w8a8"`, `"w4a8"`, `"w4g32"` or `"fp8_e4m3"`, or a `Precision` of schemes.
             By default it is `"w8a8"`, but `"w8g32"` for a causal language model on the default target.
-        target: the runtime that the student simulates.
-        effort: `"fast"` is closed form; `"thorough"` adds a search and gradient distillation.
-        overrides: name globs or module types, each with a precision or `"float"`.
+        target: the runtime whose arithmetic the student simulates, as a name or a `Target`.
+        effort: `"fast"` solves each layer in closed form; `"thorough"` adds a search, and trains block by block.
+        overrides: a dict from name globs or module types to a precision or `"float"`.
         rules: your own rules, applied before the built-in ones.
         ranges: what chooses activation ranges: `"mse"`, `"minmax"`, `"percentile"`, `"ifmr"`, or your own estimator.
         solver: what rounds weights: `"nearest"`, `"arq"`, `"gptq"`, `"robust"`, `"ridge"`, `"annealing"`, or your
             own. By default it follows `effort`.
         min_snr_db: a signal-to-noise ratio that each output must reach on held-out samples, for which layers are
-            widened. By default only a few are, where an 8-bit student is under 20 dB. None switches the check off.
+            widened. By default a few layers are, if an 8-bit student is under 20 dB. None switches the check off.
         evaluate: `evaluate(model)`, a number such as the accuracy, which is higher for a better model. It is called
             ten times at most, on copies of `model` and of students.
-        max_drop: the most that a student may score below `model`, in the units of `evaluate`. Layers are widened for
-            that, at the least cost in the file's time, or `AccuracyError` is raised.
+        max_drop: the most that a student may score below `model`, in the units of `evaluate`. Layers are widened until
+            the bound holds, at the least cost in the exported file's latency, or `AccuracyError` is raised.
         output_kinds: what the outputs mean, as one word for all or a dict by name: `"values"`, `"classes"`,
-            `"tokens"` or `"embedding"`. By default it is read from the model, and is `"values"` where nothing tells.
+            `"tokens"` or `"embedding"`. By default the kind is inferred from the model, or else is `"values"`.
         passes: your own passes, or functions of a `GraphModule`, for the normalized float graph. They may change what
             it computes, as pruning does. The student is then fitted to `model`, to win back what they lost.
-        trainable: see `capture`.
+        trainable: as for `capture`.
         checkpoint: a folder that keeps each finished stage, and from which a run that was cut short goes on.
-        preprocess: a `Preprocessing`, or True for the own one of a model of timm's or Ultralytics'. The student's files
+        preprocess: a `Preprocessing`, or True for the preprocessing that a timm or Ultralytics model states. The files
             then take uint8 frames. The student itself, the example and the data still hold what the model takes.
         labels: the name of each class, for the files to record. By default they are the model's own, if it has any.
     """
@@ -209,8 +230,8 @@ def quantize(
     describe = describing(model, preprocess, labels)
     if preprocess and any(map(is_frames, tensors_in(example_inputs))):
         raise DataError(
-            "only the files take uint8 frames. The example and the data are what the model takes, which "
-            "fxquant.Preprocessing(mean, std)(frames) gives"
+            "only the files take uint8 frames. The example and the data must be the model's own float inputs; "
+            "make them with fxquant.Preprocessing(mean, std)(frames)"
         )
     check_bound(evaluate, max_drop)
     if data is None and effort == "fast" and min_snr_db in ("auto", None):
@@ -334,12 +355,24 @@ def distill(
     output_kinds: OutputKinds = None,
     **options: Any,
 ) -> Captured:
-    """A copy of `student`, fitted to `model` again on `data`, and never the worse for it on that data.
+    """Return a copy of `student` that is fitted to `model` again on `data`.
 
-    `effort` is `"fast"` unless `blocks`, `loss`, `optimizer`, `rounding`, `steps` or `augment` ask for training. All
-    are as for `Distill`. If you choose `ranges`, a `solver`, a `rounding` or an `optimizer`, its result is returned
-    even if `student` was better.
-    `rules` are needed only for a student that a release before 0.10 made with them, and that has since been trained.
+    The copy is no worse than `student` on `data`, unless you choose `ranges`, a `solver`, a `rounding` or an
+    `optimizer`: the result of your method is always returned.
+
+    Args:
+        model: the float model that the student was made from.
+        student: a result of `quantize`, which is left as it was.
+        data: as for `quantize`.
+        effort: `"fast"` or `"thorough"`. By default it is `"fast"`, unless `blocks`, `loss`, `optimizer`, `rounding`,
+            `steps` or `augment` ask for training.
+        blocks: layers to train together, as for `fxquant.passes.Distill`.
+        loss: `loss(student_output, teacher_output)`, as for `fxquant.passes.Distill`.
+        ranges: as for `quantize`.
+        rules: needed only for a student that a release before 0.10 made with rules, and that has since been trained.
+        output_kinds: as for `quantize`.
+        **options: `solver`, `optimizer`, `rounding`, `steps`, `augment`, `memory` and `checkpoint`, as for
+            `fxquant.passes.Distill`.
     """
     with one_job(), Batches.opened(data) as batches, isolated(seed=0):
         if not effort:

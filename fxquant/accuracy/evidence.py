@@ -97,7 +97,7 @@ def _chosen_by_name(asked: OutputKinds, outputs: dict[str, Tensor]) -> dict[str,
     for key, word in asked.items():
         names = [name for name in outputs if f"{name}.".startswith((f"{key}.", f"output.{key}."))]
         if not names:
-            raise ConfigError(f"output_kinds names {key!r}, which is no float output; {nearest(key, outputs)}")
+            raise ConfigError(f"output_kinds names {key!r}, which is not a float output; {nearest(key, outputs)}")
         chosen |= dict.fromkeys(names, word)
     return chosen
 
@@ -106,7 +106,7 @@ def _require_suitable(name: str, x: Tensor, kind: Kind) -> None:
     if not kind.are_logits:
         return
     if not x.dim() or x.shape[kind.class_axis(x)] < 2:
-        raise ConfigError(f"`{name}` has the shape {list(x.shape)}, and so holds no {kind.name} to choose among")
+        raise ConfigError(f"`{name}` has the shape {list(x.shape)}, with no axis of {kind.name}; its kind is 'values'")
     if (x >= 0).all() and ((kind.as_rows(x).sum(1) - 1).abs() < _SUM_TOLERANCE).all():
         raise ConfigError(f"`{name}` holds probabilities, which are of the kind 'values'; {kind.name!r} is for logits")
 

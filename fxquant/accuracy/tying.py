@@ -34,7 +34,7 @@ _LEAST_CORRELATION = 0.3  # Tensors that are rotated, or have nothing to do with
 _NAMESAKES_SHARE = 0.1  # A node that has kept its name is taken for another only if that is far nearer.
 _TIED_TENSORS_PER_TRIAL = 4  # A residual stream would take each trial to the end of the graph.
 _MOST_HELD_VALUES = 1 << 26  # All of a graph's tensors are held at once, for the student and for the model.
-_MOST_CALLS = 8
+_MOST_CALLS = 8  # A few calls show whether two tensors are equal, and each runs both graphs.
 _COMPARED_VALUES = 1 << 12  # This many values of a tensor show what it resembles.
 
 

@@ -128,7 +128,7 @@ def _snr_readings(row: OutputRow, excuses: _Excuses) -> list[Reading]:
 
     add(f"`{name}` is", row.snr_db, excuses.faded_offset, excuses.offset_allowance)
     for index, decibels in row.parts.items():
-        subject = f"`{name}{index}`, which is far quieter than the rest, is"
+        subject = f"`{name}{index}`, whose values are far smaller than the rest, is"
         add(subject, decibels, excuses.fading, excuses.part_allowance)
     if row.without_skip_db + _SKIP_ALLOWANCE_DB < GOOD_DB:
         subject = f"what the layers add to the input in `{name}` is"
@@ -165,18 +165,18 @@ def _probabilities_hold(row: OutputRow) -> bool:
 def hardly_varying(rows: list[OutputRow]) -> list[str]:
     """A line of a warning for each output that passes only because the model's own variation fades."""
     return [
-        f"The model's `{row.name}` hardly depends on its input, as with random weights. The student has what all "
-        f"samples share to {row.with_offset_db:.1f} dB, but not what little varies"
+        f"The model's `{row.name}` hardly depends on its input, as with random weights. The student matches the "
+        f"mean output to {row.with_offset_db:.1f} dB, but not the small differences between samples"
         for row in rows
         if row.snr_db < RUINED_DB and row.fading_db
     ]
 
 
 def lost_answers(rows: list[OutputRow], samples: str) -> list[str]:
-    """A line of a warning for each confident classifier whose first choices have changed."""
+    """A line of a warning for each confident classifier whose top-1 classes have changed."""
     return [
-        f"Read as logits, `{row.name}` has a KL divergence of {row.kl:.2g} from the model's, and the same first "
-        f"choice for {row.agreement:.0%} of {row.samples} {samples}"
+        f"Read as logits, `{row.name}` has a KL divergence of {row.kl:.2g} from the model's, and the same top-1 "
+        f"class for {row.agreement:.0%} of {row.samples} {samples}"
         for row in rows
         if _is_confident(row) and least_db([row]) < GOOD_DB and (row.kl or 0) > _LOST_SHARE * (row.certainty or 0)
     ]

@@ -28,7 +28,9 @@ def unaligned_step(size: int, sample: int) -> int:
 
 
 class Histogram:
-    """`counts` over `[-reach, reach]`. The reach is a power of two, so that bins merge exactly when it grows.
+    """A streaming histogram, and a base class for range estimators.
+
+    `counts` covers `[-reach, reach]`. The reach is a power of two, so that bins merge exactly when it grows.
 
     It counts about `sample` values of each batch, or all for None. `extremes` has each batch's true low and high.
     """
@@ -40,6 +42,7 @@ class Histogram:
         self.extremes: list[tuple[float, float]] = []
 
     def add(self, x: Tensor) -> None:
+        """Count one batch."""
         x = in_memory_order(x)
         low, high = map(float, torch.aminmax(x))
         self.extremes.append((low, high))
@@ -65,6 +68,7 @@ class Histogram:
         self.counts.add_(torch.bincount(bins.clamp_(0, BINS - 1), minlength=BINS).cpu(), alpha=weight)
 
     def merge(self, other: "Histogram") -> None:
+        """Add the counts of another histogram."""
         for each in (self, other):
             each._cover(max(self.reach, other.reach))
         self.counts += other.counts

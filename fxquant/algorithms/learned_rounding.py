@@ -18,14 +18,16 @@ _FIXING_POWER = 2.5  # The first codes lie near the grid and go quickly. The las
 
 @dataclass(frozen=True)
 class LayerCodes:
-    """What a rounding starts from. Each tensor is `[rows, K]`, and counts scales from the zero point."""
+    """What `Rounding.start` receives. Each tensor is `[rows, K]`, in units of the scale, less the zero point."""
 
     exact: Tensor
     """The float weights."""
     solved: Tensor
     """The solver's codes."""
     grid: Format
+    """The number format of the codes."""
     zero_points: Tensor
+    """The zero points, which broadcast over the codes."""
 
     @property
     def ends(self) -> tuple[Tensor, Tensor]:
@@ -33,6 +35,7 @@ class LayerCodes:
         return self.grid.lowest - self.zero_points, self.grid.highest - self.zero_points
 
     def nearest(self, x: Tensor) -> Tensor:
+        """The code nearest to each value of `x`, without a gradient."""
         return self.grid.snap(x.detach(), self.zero_points)
 
     def around(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,13 +59,16 @@ class LayerCodes:
 
 
 class Rounding(nn.Module):
-    """A subclass defines `start`, `forward` and `commit`. Each layer gets a deep copy of the object."""
+    """Base class for a weight rounding that gradients train, such as AdaRound. Pass an instance as `rounding=`.
+
+    A subclass defines `start`, `forward` and `commit`. Each layer gets a deep copy of the object.
+    """
 
     rate = 0.05  # For codes this is in grid steps. Much more would lose the rounding that training starts from.
     """The learning rate that the stock optimizer gives its parameters."""
 
     def start(self, codes: LayerCodes) -> None:
-        """Make the parameters."""
+        """Make the parameters, once for each layer, before its block trains."""
         raise NotImplementedError
 
     def forward(self) -> Tensor:
@@ -157,5 +163,5 @@ def as_rounding(rounding: Any) -> Rounding:
         if getattr(type(found), method) is getattr(Rounding, method):
             raise ConfigError(f"the rounding {name} must define `{method}`")
     if not isinstance(found.rate, int | float) or not 0 <= found.rate < torch.inf:
-        raise ConfigError(f"the `rate` of the rounding {name} must be a number from zero up, not {found.rate!r}")
+        raise ConfigError(f"the `rate` of the rounding {name} must be a number of 0 or more, not {found.rate!r}")
     return found

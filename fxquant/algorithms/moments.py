@@ -12,7 +12,8 @@ from fxquant.algorithms.positions import Sampling, picked_positions, repeated_fi
 from fxquant.errors import ConfigError
 from fxquant.graph.layers import Geometry, widened
 
-# A patch is an outlier if its norm is so many times that of the smallest fifth of the patches.
+# A patch is an outlier if its norm is so many times that of the smallest fifth of the patches. A conv's patches vary
+# far more than tokens do, since much of an image is flat.
 _OUTLIER_IN_LINEAR = 20
 _OUTLIER_IN_CONV = 200
 _BAND = 192  # A covariance is summed in bands of so many rows, which leave out most of its lower triangle.

@@ -18,25 +18,28 @@ _FINE_GRID_MARGIN = 1.5  # A grid finer than that has steps to spare, so it reac
 # every `_STEPS_PER_CLIPPING_WEIGHT` steps of the grid, which is ten times at 8 bits.
 _STEPS_PER_CLIPPING_WEIGHT = 25
 _LEAST_CLIPPING_WEIGHT = 3.0
-_CANDIDATES_AT_ONCE = 4
+_CANDIDATES_AT_ONCE = 4  # Candidates are tried a few at a time, so that a hopeless search can end early.
 _HOPELESS = 3.0  # A search ends at so many times its least error, which is more than rounding can explain.
 
 
 class RangeEstimator(Protocol):
-    """Chooses the range of one tensor. Each range gets its own copy of the estimator."""
+    """An observer: it chooses the clamp range of one activation. Pass an object with these methods as `ranges=`.
+
+    Each range gets its own copy of the estimator.
+    """
 
     def add(self, x: Tensor) -> None:
         """See one batch of the float tensor. It is finite and not empty, and must not be changed."""
 
     def merge(self, other: Self) -> None:
-        """Take in what another rank has seen. Only a run on several ranks needs it."""
+        """Take in what another process has seen. Only a run under `torchrun` needs this method."""
 
     def range(self, scheme: Scheme) -> tuple[Tensor, Tensor]:
         """The low and the high end. They are then widened to hold zero, and given to `scheme.fit`."""
 
 
 class MinMax(Histogram):
-    """Covers the lowest and the highest value seen."""
+    """A range estimator that covers the lowest and the highest value seen."""
 
     def __init__(self) -> None:
         super().__init__(sample=1)
@@ -46,7 +49,7 @@ class MinMax(Histogram):
 
 
 class Percentile(Histogram):
-    """Leaves out all but `percent` of the values at each end."""
+    """A range estimator that keeps `percent` of the values at each end, and clips the others."""
 
     def __init__(self, percent: float = 99.99) -> None:
         if not 50 < percent <= 100:
@@ -73,7 +76,10 @@ class Ifmr(Percentile):
 
 
 class Mse(Histogram):
-    """Shrinks each end in turn, for as long as finer steps gain more than clipping loses."""
+    """The default range estimator: the range of least squared error, with extra weight on clipping.
+
+    It shrinks each end in turn, for as long as finer steps gain more than clipping loses.
+    """
 
     def _unseen(self) -> Tensor:
         """`[3, 2]` likely lows and highs beyond those seen: as much data again would exceed each about once.

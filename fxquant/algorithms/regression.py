@@ -10,7 +10,7 @@ from fxquant.algorithms.rounding import cholesky
 
 # For n patches of K inputs, the ridge is `strength * K / n` times the inputs' mean variance.
 _STRENGTH_FACTOR = 6.0  # The search multiplies or divides the strength by this. The error changes slowly with it.
-_MOST_FACTORS = 4
+_MOST_FACTORS = 4  # Each step of the search costs a Cholesky factorization.
 # A weaker ridge shrinks the layer's output, which compounds. So it must leave much less of the error.
 _SHARE_FOR_WEAKER = 0.7
 _SHARE_FOR_STRONGER = 0.99

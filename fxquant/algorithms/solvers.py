@@ -18,23 +18,35 @@ from fxquant.formats.blocks import split_scales
 
 LEFT_BY_DISTILLATION = 0.3
 """About the share of the noise of rounding weights to nearest that a solver leaves."""
-_RIDGE = 20.0  # The ridge is this times K / n. The patches of one sample are alike, so n overstates what they tell.
+# The ridge is this times K / n, for n patches of K inputs. The patches of one sample are alike, so n overstates what
+# they tell. With a weaker ridge, the last layers learn the calibration samples by heart.
+_RIDGE = 20.0
 _ENOUGH_PATCHES = 200  # With fewer, a ratio of variances is mostly chance.
 _GAIN_EXPONENT = 0.75  # An exponent of 0.5 would give an output the teacher's variance, and 1 the teacher's slope.
 # Channels that the data leaves quiet wake up on other data. With half of this, errors there are a twentieth larger.
 _DAMPING_FOR_OTHER_DATA = 1.0
 _SHRINKAGE = 0.1  # `Robust` takes this share off each covariance between two inputs.
-_LEAST_DAMPING = 1e-4
+_LEAST_DAMPING = 1e-4  # This only keeps a covariance of mostly zeros invertible.
 
 
 class WeightSolver(Protocol):
+    """Rounds the weights of one layer. Pass an object with these two members as `solver=`."""
+
     needs: Literal["nothing", "variances", "covariance"]
-    """How much of `moments` it reads. With `"nothing"` they are None."""
+    """Which statistics of the layer's input the solver reads. With `"nothing"`, `moments` is None."""
 
     def __call__(
         self, weight: Tensor, bias: Tensor, moments: Any, scheme: Scheme, pair_limit: PairLimit | None
     ) -> Rounded:
-        """Round `weight`, which is `[groups, rows, K]`. `bias` is `[groups, rows]`."""
+        """Return the layer's codes, scales, zero points and bias.
+
+        Args:
+            weight: the float weights as `[groups, rows, K]`, for K inputs to each output. A Linear has one group.
+            bias: the float bias as `[groups, rows]`.
+            moments: the `Moments` of the layer's input, or None.
+            scheme: the format and the layout of scales that the result must keep to.
+            pair_limit: a bound on the sum of two neighbouring codes, if the target's kernel has one.
+        """
 
 
 class Nearest:
@@ -59,7 +71,7 @@ class Arq(Nearest):
 
 
 class Gptq:
-    """Each rounding error is made up for by the weights that are still open, and its mean by the bias."""
+    """GPTQ: the weights that are not yet rounded make up for each rounding error, and the bias for the mean error."""
 
     needs: Any = "covariance"
     damping = 0.01
@@ -122,7 +134,7 @@ def _for_rounder(x: Tensor, columns: slice) -> Tensor:
 class Robust(Gptq):
     """GPTQ for a model that will meet inputs unlike the data, as a language model does.
 
-    It trusts only the large directions of the inputs. It leaves the bias alone, since their mean will be another too.
+    It damps the inputs' covariance strongly. It leaves the bias alone, since other inputs will have another mean.
     """
 
     def __call__(
@@ -176,7 +188,7 @@ class Ridge(Gptq):
 
 
 class Annealing(Ridge):
-    """`Ridge` with a search of scales and zero points, and annealed codes."""
+    """`Ridge` with a search of scales and zero points, and simulated annealing of the codes. It is far slower."""
 
     damping = 0.0025
 
@@ -210,7 +222,7 @@ SOLVERS = {"ridge": Ridge, "annealing": Annealing, "gptq": Gptq, "robust": Robus
 def as_solver(solver: Any) -> WeightSolver:
     found = looked_up("solver", solver, SOLVERS, ("needs", "__call__"))
     if found.needs not in ("nothing", "variances", "covariance"):
-        raise ConfigError(f"a solver needs 'nothing', 'variances' or 'covariance', not {found.needs!r}")
+        raise ConfigError(f"a solver's `needs` must be 'nothing', 'variances' or 'covariance', not {found.needs!r}")
     return found
 
 

@@ -49,7 +49,7 @@ def chosen_blocks(model: Captured, blocks: Iterable[Any]) -> dict[fx.Node, int]:
     for block in blocks:
         found = _blocks_named_by(block, model)
         if not found:
-            raise ConfigError(f"the block {block!r} names something that is no quantized layer of the student")
+            raise ConfigError(f"the block {block!r} names something that is not a quantized layer of the student")
         chosen += found
     return {op.node: number for number, block_ops in enumerate(chosen) for op in block_ops}
 

@@ -143,10 +143,12 @@ def calibrate_without_data(model: Captured) -> None:
     layers = dict.fromkeys(op.module for op in found if isinstance(op.module, QuantLayer))
     if not all(quantizer.scheme.dynamic for quantizer in quantizers):
         is_narrow = any(layer.precision.is_narrow for layer in layers)
-        cause = "below 8 bits they need real inputs" if is_narrow else "no trained BatchNorm tells what inputs are like"
+        cause = "the model has no trained BatchNorm to make synthetic inputs from"
+        if is_narrow:
+            cause = "below 8 bits the ranges need real inputs"
         raise DataError(
             f"there is no data to fix the activations' ranges, and {cause}. "
-            "The precisions 'w8a8-dynamic', 'w8g128' and 'w4g32' need none"
+            "Give data, or use a precision that needs none: 'w8a8-dynamic', 'w8g128' or 'w4g32'"
         )
     for quantizer in quantizers:
         quantizer.enabled = True

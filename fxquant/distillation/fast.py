@@ -20,7 +20,7 @@ from fxquant.running.portions import Portion
 from fxquant.running.progress import progress
 
 _JUDGED_BATCHES = 16  # Each of these batches costs three runs, and only decides between two students.
-_FIRST_JUDGED = Portion(positions=500, samples=8, sequences=2)
+_FIRST_JUDGED = Portion(positions=500, samples=8, sequences=2)  # This much shows a clear gain.
 _CLEAR_GAIN = 0.7  # If solving has cut the error on the first batches to this share, the others need not run.
 _SHARE_OF_JOINED_ROWS = 1 / 8  # Long rows only repeat the tokens of the short rows, and double the time.
 

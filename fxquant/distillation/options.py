@@ -16,7 +16,7 @@ from fxquant.errors import ConfigError
 from fxquant.running.cache import MEMORY_BUDGET
 
 EFFORTS = ("fast", "thorough")
-USUAL_STEPS = 150
+USUAL_STEPS = 150  # Training starts from solved weights, so a block needs few steps.
 
 
 def training_settings(settings: Mapping[str, Any]) -> list[str]:
@@ -52,7 +52,7 @@ class DistillOptions:
         if self.steps is not None and (not isinstance(self.steps, int) or self.steps < 1):
             raise ConfigError(f"steps must be a positive whole number, not {self.steps!r}")
         if self.effort == "fast" and (given := training_settings(vars(self))):
-            raise ConfigError(f"{given[0]}= steers gradient training, so it needs effort='thorough'")
+            raise ConfigError(f"{given[0]}= is an option of gradient training, so it needs effort='thorough'")
         if not isinstance(self.checkpoint, str | os.PathLike | None):
             raise ConfigError(f"checkpoint must be the path of a folder, not {self.checkpoint!r}")
         if isinstance(self.optimizer, torch.optim.Optimizer):

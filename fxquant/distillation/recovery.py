@@ -36,6 +36,7 @@ from fxquant.running.paired import PairedRun, Teacher
 from fxquant.running.progress import progress
 from fxquant.running.sweep import Sweep
 
+# A regression overfits unless it has many more patches than inputs.
 _PATCHES_PER_INPUT = 60
 _FEWEST_PATCHES = 20_000
 _CHECKING_EVERY = 4  # One batch in this many chooses the strength of the ridge.

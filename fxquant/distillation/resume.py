@@ -116,7 +116,11 @@ class ResumeFolder:
         if not others:
             return None
         nearest = min((_differing_sources(path, sources) for path in others), key=len)
-        return "are of another release" if "release" in nearest else f"differ from this run in {', '.join(nearest)}"
+        return (
+            "were written by another release of fxquant"
+            if "release" in nearest
+            else f"differ from this run in {', '.join(nearest)}"
+        )
 
     def _keep(self, folder: Path, name: str, sources: Sources, remark: str | None, state: dict[str, Tensor]) -> None:
         try:

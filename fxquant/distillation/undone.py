@@ -37,5 +37,8 @@ def warn_of_undone(student: Captured, options: DistillOptions, lines: list[str])
     first = f"Training with your {' and '.join(own)} has had no effect on these parts of the student:"
     message = "\n  ".join([first, *lines])
     if options.optimizer is not None and "rates" not in asked_by_optimizer(options.optimizer):
-        message += "\nA block's parameters differ widely in size. If the optimizer names `rates`, it gets one for each"
+        message += (
+            "\nA block's parameters differ widely in size. Give your optimizer= function an argument named `rates`, "
+            "and it receives a learning rate for each parameter"
+        )
     warnings.warn(message, AccuracyWarning, stacklevel=2)

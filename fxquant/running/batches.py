@@ -35,12 +35,17 @@ def share_of(batches: Sequence[int], share: float = 1.0) -> list[int]:
 
 
 class Batches:
-    """Any iterable of batches, a one-shot generator included, made fit to be read again and again.
+    """Calibration data that is read once and cached, so that several passes can run over it.
 
-    Passes that are given the same `Batches` share one reading of the data, even for several models. Under `torchrun`,
-    ranks that were given the same data each keep a share of it, and all ranks work together; with `split=False` this
-    process works alone. With `only_judges`, nothing will be fitted to the data, and so nothing is held out.
-    With `joins_rows=False`, a causal language model is calibrated only on the positions that the data reaches.
+    Passes that are given the same `Batches` share one reading of the data, even for several models.
+
+    Args:
+        data: any iterable of batches, a one-shot generator included.
+        split: under `torchrun`, ranks that were given the same data each keep a share of it, and all ranks work
+            together. With False, this process works alone.
+        only_judges: nothing will be fitted to the data, so no samples are held out.
+        joins_rows: for a causal language model, short rows are also joined into long rows. With False, the model is
+            calibrated only on the positions that the data reaches.
     """
 
     def __init__(self, data: Any, split: bool = True, *, only_judges: bool = False, joins_rows: bool = True) -> None:

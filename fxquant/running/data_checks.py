@@ -41,7 +41,9 @@ def require_variation(model: Captured, data: Batches) -> None:
     varies_here = any(map(varies, data.calls(model)))
     if not any(data.ranks.gather(varies_here)):
         values = ", ".join(map(str, first_values.values()))
-        raise DataError(f"the data is constant: every value is {values}. Ranges come from it, so give real samples")
+        raise DataError(
+            f"the data is constant: every value is {values}. Activation ranges come from the data, so give real samples"
+        )
 
 
 def trained_norms(model: nn.Module) -> list[Any]:

@@ -20,7 +20,7 @@ _VECTOR = 64  # torch reduces rows far faster if their length is a multiple of t
 _LEAST_BITS = 8  # A coarser range cuts into the bulk of the values, which the extremes do not show.
 _SHARE_OF_FIRST_PARTS = 1 / 16  # The extremes of all parts give a histogram's tails, and these parts give the rest.
 _FEWEST_FIRST_PARTS = 2
-_FEWEST_PARTS = 12
+_FEWEST_PARTS = 12  # With fewer, running only the first parts saves little.
 _STRETCHES = 64  # A tensor with no channel axis is cut into so many stretches, whose extremes then show its tail.
 
 

@@ -45,14 +45,14 @@ class Feedback:
         for name, key in state.items():
             if not tensors_in(inputs.get(name)):
                 tensor_inputs = [each for each, value in inputs.items() if tensors_in(value)]
-                raise ConfigError(f"state names `{name}`, but example_inputs gives tensors for {tensor_inputs}")
+                raise ConfigError(f"state= names `{name}`, but example_inputs gives tensors for {tensor_inputs}")
             given = _part_of(result, key)
             found, wanted = _layout(given), _layout(inputs[name])
             if found != wanted:
                 raise ConfigError(f"the output {key!r} is {found}, and cannot feed `{name}`, which is {wanted}")
             fed_by[name] = [names_by_id[id(y)] for y in tensors_in(given)]
         if not any(tensors_in(value) for name, value in inputs.items() if name not in state):
-            raise ConfigError("state names every input, so a sequence would have nothing to give")
+            raise ConfigError("state= names every input; at least one input must come from the sequences")
         axes = model.batch_axes if isinstance(model, Captured) else find_batch_axes(model, example)
         return Feedback(example, list(inputs), fed_by, list(outputs), axes)
 
@@ -132,7 +132,7 @@ def _part_of(result: Any, key: OutputKey) -> Any:
                 raise IndexError(step)
             part = getattr(part, step) if isinstance(step, str) and not isinstance(part, Mapping) else part[step]
         except (AttributeError, LookupError, TypeError):
-            raise ConfigError(f"state names the output {key!r}, but the model returns {describe(result)}") from None
+            raise ConfigError(f"state= names the output {key!r}, but the model returns {describe(result)}") from None
     return part
 
 

@@ -30,6 +30,7 @@ def observe(graph: fx.GraphModule, data: Any, callbacks: Mapping[Any, Callback])
     The graph runs in eval mode and without gradients. A student's quantizers stay as they are, on or off.
 
     Args:
+        graph: a captured model or a student.
         data: any iterable of batches, as for `quantize`.
         callbacks: `{key: callback}`. A key is an `Op`, a node, or the name of an op or of a module.
     """

@@ -26,7 +26,7 @@ from fxquant.tracing.tracer import Stop
 _BATCHES = 4
 _VALUES_PER_BATCH = 1_250_000  # Eight photos have about this many.
 _FEWEST_SAMPLES, _MOST_SAMPLES = 2, 64  # A batch needs two samples to have a variance.
-_STEPS = 16
+_STEPS = 16  # Each step runs the whole model forward and backward.
 _LEVEL_STEPS = 40  # These steps are cheap, since they stop at the first norm.
 _RATE, _BETAS = 0.2, (0.5, 0.9)  # With so few steps, Adam must take long ones and forget quickly.
 
@@ -43,7 +43,7 @@ _LARGEST_MISMATCH = 1.0  # Eight real photos have a mismatch of a third.
 _MOST_LAYERS_PER_NORM = 3  # With more layers, most of them have no norm to say what their inputs are like.
 
 _INTERPOLATIONS = {3: "linear", 4: "bilinear", 5: "trilinear"}
-_CANNOT = "there is no data, and inputs can be made from BatchNorms"
+_CANNOT = "there is no data, and synthetic inputs can be made from BatchNorm statistics"
 
 
 def synthetic_data(model: nn.Module, example_inputs: Any, precision: str | Precision) -> Iterator[Any] | None:
@@ -232,7 +232,7 @@ def _warn_if_doubtful(critic: _Critic, x: Tensor) -> None:
         reason = f"its {layers} layers have only {len(critic.norms)} BatchNorms"
     else:
         return
-    message = f"the inputs that were made for this model may be unlike real ones: {reason}. Give real data"
+    message = f"the synthetic inputs for this model may be unlike real inputs: {reason}. Give real data"
     warnings.warn(message, AccuracyWarning, stacklevel=2)
 
 

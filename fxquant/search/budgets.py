@@ -51,7 +51,7 @@ def within_error(layers: dict[str, LayerNoise], allowed: float, noise_of: Callab
     noise = noise_of(chain[-1])
     if noise <= allowed:
         return chain[-1]
-    raise ConfigError(f"no choice meets the error budget: the widest gives {Noise(1, noise).decibels:.1f} dB")
+    raise ConfigError(f"no choice meets the error budget snr_db: the widest gives {Noise(1, noise).decibels:.1f} dB")
 
 
 def _upgrades(layers: dict[str, LayerNoise], most_bits: float) -> Iterator[Widths]:

@@ -61,16 +61,24 @@ def choose_precisions(
     output_kinds: OutputKinds = None,
     passes: Passes = (),
 ) -> dict[str, str]:
-    """`overrides` for `quantize` that give each layer a weight width, from the noise that it was measured to cause.
+    """Choose a bit width for each layer's weights (mixed precision), and return them as `overrides` for `quantize`.
+
+    The noise that each layer causes in the outputs is measured, and the bits go where they remove the most noise.
+    Give either `bits` or `snr_db`.
 
     Args:
+        model: the float model, which is left as it was.
+        example_inputs: as for `quantize`.
+        data: as for `quantize`, with at least two samples.
         bits: a size budget, as the most bits per weight on average.
-        snr_db: or an error budget, as the lowest signal-to-noise ratio of the outputs. It is checked on held-out data.
+        snr_db: an error budget, as the lowest signal-to-noise ratio of the outputs. It is checked on held-out data.
         widths: the weight widths to choose from; by default all from 2 to 8. A layer gets only those at which the
             target runs it. It is a `ConfigError` to name a width at which the target runs no layer.
         activation_bits: for every layer, but the first and last keep at least 8. By default they are 8.
         group_size: in place of `activation_bits`, for weights in groups on float inputs, as in `"w4g32"`. A causal
             language model gets groups of 32 by default, as it does from `quantize`.
+        target: as for `quantize`.
+        rules: as for `quantize`.
         output_kinds: as for `quantize`.
         passes: as for `quantize`. What they lose counts toward `snr_db`.
     """
@@ -84,7 +92,7 @@ def choose_precisions(
         graph = capture_for(model, example_inputs, batches, module_types(rules), trainable=False)
         require_variation(graph, batches)
         if not batches.ranks.total(len(batches.held_out(graph))):
-            raise DataError("the search holds data out, so it needs at least two samples or batches")
+            raise DataError("choose_precisions holds data out, so it needs at least two samples or batches")
         options = {"rules": rules, "passes": passes, "output_kinds": output_kinds}
         search = _Search(graph, batches, target, options, widths, family or _default_family(graph, target))
         layers = search.measure()

@@ -24,7 +24,7 @@ from fxquant.running.outputs import predicts_tokens
 from fxquant.search.widths import Candidates, Family
 
 _MEASURED_BATCHES = 8  # More batches would steady the estimate, and each takes several backward passes.
-_TIED_WIDTH = 8
+_TIED_WIDTH = 8  # An embedding reads codes of this width.
 
 
 @dataclass(frozen=True)

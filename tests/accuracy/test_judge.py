@@ -137,7 +137,7 @@ def test_parts_that_one_layer_makes_are_judged_apart():
     model, x = mlp(8, 32, 24), torch.randn(256, 8)
     for tensor in (model[2].weight, model[2].bias):
         tensor.data[::3] *= 1000
-    with pytest.raises(fq.AccuracyError, match=r"`output\[:, \[1, 2, ...\]\]`, which is far quieter"):
+    with pytest.raises(fq.AccuracyError, match=r"`output\[:, \[1, 2, ...\]\]`, whose values are far smaller"):
         fq.quantize(model, x, x, target=ONLY_INT8)
 
 
@@ -146,7 +146,7 @@ def test_many_targets_in_raw_units_are_judged_apart(width):
     model, x = mlp(8, 32, width), torch.randn(256, 8)
     units = torch.logspace(0, 3, width)[torch.randperm(width)]
     model[2].weight.data *= units[:, None]
-    with pytest.raises(fq.AccuracyError, match="far quieter"):
+    with pytest.raises(fq.AccuracyError, match="far smaller"):
         fq.quantize(model, x, x, target=ONLY_INT8)
 
 
@@ -282,7 +282,11 @@ def test_the_user_has_the_last_word_on_a_kind_and_it_is_stored(tmp_path):
     loaded = fq.load(model, x, fq.save(student, tmp_path / "s"))
     assert [row.kind for row in fq.report(model, loaded, x).outputs] == ["classes", "values"]
     assert fq.report(model, loaded, x, output_kinds={0: "embedding"}).outputs[0].agreement is None
-    for wrong, cause in [("scores", "unknown output kind"), ({"logit": "classes"}, "no float output"), ([], "a word")]:
+    for wrong, cause in [
+        ("scores", "unknown output kind"),
+        ({"logit": "classes"}, "not a float output"),
+        ([], "a word"),
+    ]:
         with pytest.raises(fq.ConfigError, match=cause):
             fq.quantize(model, x, x, output_kinds=wrong)
 

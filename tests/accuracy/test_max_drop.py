@@ -140,7 +140,7 @@ def test_a_bound_that_only_float_meets_is_refused():
     model = chain()
     evaluate = Closeness(model)
     with pytest.raises(
-        fq.AccuracyError, match=r"(?s)max_drop=0 is out of reach.*float model in all but name"
+        fq.AccuracyError, match=r"(?s)max_drop=0 is out of reach.*would no longer be quantized"
     ) as caught:
         quantize(model, evaluate, 0)
     assert caught.value.report.scores.student == max(evaluate.scores[1:]) == evaluate(caught.value.student)

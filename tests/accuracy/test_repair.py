@@ -226,7 +226,7 @@ def test_rows_that_reach_no_output_do_not_steer_the_solver():
         return torch.randn(64, 8, 16).masked_fill((torch.arange(8) > torch.randint(1, 8, (64, 1)))[..., None], -8000)
 
     model = Net(lambda self, x: self.body(x) * (x[..., :1] > -900), body=mlp(16, 16, 8))
-    change = r"`body.0` now takes a float input, and runs in float \(w8\): .* round better with a float input"
+    change = r"`body.0` now takes a float input, and runs in float \(w8\): .* lets the weights round more finely"
     with pytest.warns(fq.AccuracyWarning, match=change):
         assert snr(model, fq.quantize(model, frames(), frames()), frames()) > 35
     assert snr(model, fq.quantize(model, frames(), frames(), overrides={"*": "w4g8"}, solver="ridge"), frames()) > 15
@@ -310,7 +310,7 @@ def test_an_offset_on_the_scores_does_not_hide_that_answers_changed(precision):
     x = rows(width=8)
     with pytest.raises(fq.Error if precision == "w8a8" else fq.AccuracyWarning, match=r"is -?\d+.\d dB") as told:
         fq.quantize(model, x, x, overrides={"*": precision}, output_kinds="classes")
-    assert precision == "w8a8" or "same first choice for" in str(told.value)
+    assert precision == "w8a8" or "same top-1 class for" in str(told.value)
 
 
 def test_a_loud_embedding_is_not_taken_for_lost_scores():

@@ -232,7 +232,7 @@ def test_a_scheduler_that_waits_for_a_plateau_gets_the_loss():
 
 
 def test_a_method_of_training_is_refused_where_nothing_trains():
-    with pytest.raises(fq.ConfigError, match="rounding= steers gradient training"):
+    with pytest.raises(fq.ConfigError, match="rounding= is an option of gradient training"):
         Distill(batches(), "fast", rounding=Shifted())
 
 

@@ -41,7 +41,7 @@ def test_nothing_of_the_example_is_in_the_inputs_and_no_mode_stops_the_gradients
 
 def test_only_fixed_ranges_of_8_bits_and_trained_norms_call_for_inputs():
     assert [synthetic_data(unit(), images(), name) for name in ("w8a8-dynamic", "w8g32", "w4a8")] == [None] * 3
-    with pytest.raises(fq.DataError, match="below 8 bits they need real inputs"):
+    with pytest.raises(fq.DataError, match="below 8 bits the ranges need real inputs"):
         fq.quantize(nn.Sequential(unit(3, 8), unit(8, 8), unit(8, 8)).eval(), images(), None, "w4a8")
     with pytest.raises(fq.DataError, match="no trained BatchNorm"):
         fq.quantize(nn.Sequential(conv(), nn.BatchNorm2d(4)).eval(), images(), None)

@@ -49,13 +49,13 @@ def changed_by_passes(against_model: Verdict, samples: str) -> str:
 def advice(student: Captured, is_narrow: bool) -> str:
     if not can_widen(student):
         return (
-            f"The target '{target_of(student).name}' runs nothing wider. One range cannot "
-            "hold a large offset, or parts of unlike scale: leave those steps to the caller of the model. "
+            f"The target '{target_of(student).name}' runs nothing wider. One 8-bit range cannot hold an output with "
+            "a large offset, or with parts of unlike scale: add the offset, or join the parts, outside the model. "
             "Or try effort='thorough', or skip this check with min_snr_db=None"
         )
-    text = "Pass min_snr_db=NUMBER to widen as many layers as that takes, or None to skip this check"
+    text = "Pass min_snr_db=NUMBER to widen layers until that many dB are reached, or None to skip this check"
     if is_narrow:
-        text += ". At the same size, fxquant.choose_precisions usually does better than one width"
+        text += ". At the same size, fxquant.choose_precisions is usually more accurate than one width for all layers"
     return text
 
 

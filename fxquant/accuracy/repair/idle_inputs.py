@@ -32,7 +32,7 @@ def require_real_inputs(student: Captured, data: Batches, judged: Batches, usual
         raise DataError(
             f"the input {names} is zero in all the data, so no range covers its real values. With other values in it, "
             f"{finding(reading, 'samples')}. If it is a state, give the data as fxquant.Streams, which runs the "
-            "model on its own state. If it will always be zero, pass min_snr_db=None"
+            "model on its own state. If the input will always be zero, pass min_snr_db=None"
         )
 
 

@@ -234,7 +234,7 @@ class MetricPolicy(Policy):
             lines = [_out_of_reach(scores), *repairs, *_why_missed(scores, verdict), *_doubts_of_units(scores)]
             raise explaining.error_with_report(outcome, lines)
         if self._warns_of_ruin and verdict.worst is not None and verdict.worst.is_ruined:
-            repairs.append(f"`evaluate` may miss some harm: {finding(verdict.worst, outcome.samples)}")
+            repairs.append(f"`evaluate` may not look at this output: {finding(verdict.worst, outcome.samples)}")
         return _announce(scores, repairs)
 
     def check_without_data(self, student: Captured, original: Captured | None) -> list[str]:
@@ -243,7 +243,7 @@ class MetricPolicy(Policy):
         scores = evaluator.scores(evaluator.score(student))
         info_of(student).scores = asdict(scores)
         if not scores.is_met:
-            advice = "With data=None nothing tells which layers to widen. Give data, or choose a wider precision"
+            advice = "Choosing the layers to widen needs data. Give data, or choose a wider precision"
             raise AccuracyError("\n".join([_out_of_reach(scores), advice, *_doubts_of_units(scores)]), student)
         return _announce(scores, [])
 
@@ -293,9 +293,9 @@ def _why_missed(scores: Scores, verdict: Verdict) -> list[str]:
     if scores.unwidened is None and not can_widen(student):
         cause = f"The target '{target_of(student).name}' runs nothing wider"
     elif target_of(student).allows_float:
-        cause = "No widening that was tried met it, and anything wider is the float model in all but name"
+        cause = "No widening that was tried met max_drop, and a wider student would no longer be quantized"
     else:
-        cause = "No widening that was tried met it, not even the widest that the target runs"
+        cause = "No widening that was tried met max_drop, not even the widest that the target runs"
     advice = "Allow a larger drop, or try more data, effort='thorough' or fxquant.finetune"
     return [f"{cause}. {advice}", *explaining.main_cause(verdict)]
 
@@ -305,7 +305,7 @@ def _doubts_of_units(scores: Scores) -> list[str]:
         return [f"max_drop is in the units of `evaluate`, so {scores.max_drop:g} allows any score. One point is 0.01"]
     is_binding = scores.unwidened is not None or not scores.is_met
     if is_binding and 1 < scores.model <= 100 and 0 < scores.max_drop <= _TIGHT_FOR_PERCENT:
-        return ["max_drop is in the units of `evaluate`. If that gives percent, one point is max_drop=1"]
+        return ["max_drop is in the units of `evaluate`. If `evaluate` gives percent, one point is max_drop=1"]
     if -scores.drop > max(scores.max_drop, _SUSPECT_GAIN * abs(scores.model)):
         return ["The student scores far above the model. If lower is better, as for a loss, return its negative"]
     return []

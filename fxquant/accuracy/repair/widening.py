@@ -193,7 +193,7 @@ def reason_for(share: float, for_weights: bool, current: Precision, wider: Preci
         return f"rounding its input or output caused {percent} of the noise"
     reason = f"rounding its weights caused {percent} of the noise"
     if wider.weights.bits == current.weights.bits:
-        reason += ", and they round better with a float input"
+        reason += ", and a float input lets the weights round more finely"
     return reason
 
 
