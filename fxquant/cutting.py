@@ -24,18 +24,26 @@ from fxquant.tracing.flatten import flattened, holds
 
 
 class Part(NamedTuple):
+    """What `cut` returns: a part of a model as a graph, and an example of that graph's inputs."""
+
     graph: Captured
     example_inputs: tuple[Any, ...]
 
 
 def cut(model: nn.Module, example_inputs: Any, *, last: str | Sequence[str], first: str | None = None) -> Part:
-    """The part of a model or a student that ends with the modules `last`, and an example of its inputs.
+    """Cut out the part of a model between named modules, such as a detector without its post-processing.
 
-    Export it, or quantize it first if it is float. It returns a dict, under the names of those modules.
+    The part is a graph that returns a dict, keyed by the names of the `last` modules. Export the part, or quantize it
+    first if it is float. It records no labels, and no preprocessing if it begins inside the model.
 
     Args:
-        last: module names, or globs. The part returns all that they hand on.
-        first: a module whose inputs become those of the part, in place of the model's own.
+        model: a float model or a student. It is left unchanged.
+        example_inputs: an example of the whole model's inputs.
+        last: one or more module names or globs. The part returns every tensor that these modules pass on.
+        first: the module whose inputs the part takes. By default the part takes the model's inputs.
+
+    Returns:
+        The part, and an example of its inputs.
     """
     example = Call.of(example_inputs)
     with isolated(seed=0):
@@ -91,7 +99,9 @@ def _ops_inside(graph: Captured, name: str) -> list[Op]:
     found = [op for op in ops(graph) if op.node.op != "get_attr" and is_inside(op)]
     found = [op for op in found if not isinstance(op.module, ADDED_AFTER_AN_OP)]
     if not found:
-        raise ConfigError(f"`{name}` does not run on example_inputs, or is fused into a layer; name a module around it")
+        raise ConfigError(
+            f"`{name}` does not run on example_inputs, or is fused into a layer; name a module that contains it"
+        )
     return found
 
 
@@ -127,7 +137,7 @@ def _as_the_model_has_it(editor: Editor, op: Op, name: str) -> fx.Node:
     has_offsets = isinstance(layer.output_shift, Tensor)
     has_outside_norm = layer.norm is not None and not vars(layer.norm)[ORIGIN].path.startswith(f"{name}.")
     if has_outside_norm or (layer.is_shifted and not has_offsets):
-        raise ConfigError(f"in the student, `{name}` is fused with what follows it; name a module around both")
+        raise ConfigError(f"in the student, `{name}` is fused with what follows it; name a module that contains both")
     undoing: dict[str, nn.Module] = {}
     if (layer.output_factors != 1).any():
         undoing["scale"] = ChannelScale(layer.geometry.per_channel(1 / layer.output_factors))
@@ -151,7 +161,7 @@ def _is_scaled(op: Op, known: dict[fx.Node, bool]) -> bool:
 def _require_unscaled(op: Op, name: str) -> None:
     if _is_scaled(op, {}):
         raise ModelError(
-            f"at `{name}` the student's channels are scaled for the layers that follow. "
+            f"cannot cut the student at `{name}`: equalization has rescaled the channels there. "
             "Cut the float model there, and quantize that part"
         )
 
@@ -198,7 +208,9 @@ def _needed_nodes(graph: fx.Graph, inputs: list[fx.Node], first: fx.Node | None)
             if node in needed:
                 continue
             if node.op == "placeholder":
-                raise ConfigError(f"the last modules also read the model's `{node.target}`; name an earlier first one")
+                raise ConfigError(
+                    f"the `last` modules also need the input `{node.target}`; name an earlier module in first="
+                )
             needed.add(node)
             pending += node.all_input_nodes
 

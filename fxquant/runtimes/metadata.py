@@ -14,7 +14,15 @@ _SAVED_STUDENT = ".safetensors"
 
 
 def read_metadata(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """What a written file or a saved student records: `"preprocessing"` and `"labels"`, each if it was known."""
+    """Read the metadata of an exported file or a saved student.
+
+    Args:
+        path: a file that ends in `.onnx`, `.tflite`, `.pte`, `.pt`, `.pt2` or `.safetensors`.
+
+    Returns:
+        A dict with those of `"preprocessing"`, `"labels"` and `"needs"` that the file records. `"needs"` is the oldest
+        release of TensorRT that reads the file.
+    """
     path = Path(path).expanduser()
     suffix = path.suffix.lower()
     if suffix == _SAVED_STUDENT:

@@ -1,4 +1,4 @@
-"""`Target` and `Kernel`, which say what a runtime runs fast and exactly, and the rules that several runtimes share.
+"""`Target` and `Kernel`, which say what a runtime computes on integers, and the rules that several runtimes share.
 
 Read `target.py` first. `device_rules.py` lists the decompositions for phones. This file is also the one list of the
 built-in runtimes: each has a folder of its name in `fxquant.runtimes`.
@@ -27,15 +27,18 @@ TARGETS = {
     target.name: target
     for target in (ONNXRUNTIME, OPENVINO, EXECUTORCH, LITERT, LITERT_MICRO, QNN, TENSORRT, ASCEND, PYTORCH)
 }
+"""The built-in targets, by the names that `target=` takes."""
 DEFAULT_TARGET = ONNXRUNTIME
+"""The target that `quantize` uses unless it is given another."""
 
 
 def target_of(student: fx.GraphModule) -> Target:
-    """The target that a student's quantizers were placed for. Any other graph counts as the default target's."""
+    """The target that a student was quantized for. For a graph that was never quantized, it is the default target."""
     return info_of(student).target or DEFAULT_TARGET
 
 
 def as_target(target: str | Target) -> Target:
+    """The built-in target of this name, or the `Target` itself. An unknown name is a `ConfigError`."""
     if isinstance(target, Target):
         _check_runtime(target.runtime)
         return target

@@ -23,7 +23,10 @@ _LAYERS_AND_PRODUCTS = (
 )
 
 DEVICE_RULES = (*_READING_SIZES, *_LAYERS_AND_PRODUCTS)
-"""For a runtime that may compute in float between its integer kernels."""
+"""Rules that decompose attention, recurrent layers, `einsum` and their kin into matrix products and plain ops.
+
+They suit a runtime that may compute in float between its integer kernels. List them first in a target's `rules`.
+"""
 
 RULES_WITHOUT_FLOAT = (
     *_READING_SIZES,
@@ -55,4 +58,7 @@ RULES_WITHOUT_FLOAT = (
     roots.decompose_length,
     roots.decompose_power,
 )
-"""For a runtime that has only integer kernels."""
+"""`DEVICE_RULES`, and more decompositions for a runtime that has only integer kernels.
+
+They also cover RMSNorm, variances, powers, rolls, flips and assignments to slices. List them first in `rules`.
+"""

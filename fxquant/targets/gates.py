@@ -68,4 +68,8 @@ def add_excitation_gain(conv: Op, gate: Op, product: Op) -> Replace | None:
 
 
 GATE_RULES = (add_excitation_gain, spell_out_gate, fold_hardsigmoid)
-"""They let equalization pass SiLU, Hardswish and squeeze-excite, and need kernels for `mul` and `sigmoid`."""
+"""Rules that decompose a SiLU or a Hardswish behind a conv, and fold a Hardsigmoid into its conv.
+
+They need kernels for `mul`, `sigmoid` and depthwise convs. Equalization can pass through the results, but not through
+a kernel for SiLU or Hardswish. Without equalization, a MobileNetV3 loses most of its accuracy.
+"""

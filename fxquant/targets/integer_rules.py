@@ -90,4 +90,12 @@ INTEGER_RULES = (
     decompose_odd_average_pool,
     decompose_odd_resizing,
 )
-"""They need kernels for `depthwise_conv`, `add`, `sub`, `mul`, `mean`, `sum`, `rsqrt`, `amax` and `sigmoid`."""
+"""Rules that write norms and rarer ops in terms of a small table. List them last in a target's `rules`.
+
+| Op | Becomes | Needs kernels for |
+|---|---|---|
+| a BatchNorm behind no layer; a product or sum with a constant for each channel | a 1x1 conv | `depthwise_conv` |
+| LayerNorm, GroupNorm, InstanceNorm, `F.normalize` | their arithmetic | `mean`, `sum`, `sub`, `add`, `mul`, `rsqrt` |
+| SiLU and Hardsigmoid behind no conv, a square, a division by a constant | products | `mul`, `add`, `sigmoid` |
+| `nn.PReLU`, the padding modules, `x.max(dim)[0]` | `F.prelu`, `F.pad`, `amax` | `prelu`, `amax` |
+"""

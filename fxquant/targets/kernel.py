@@ -19,7 +19,12 @@ Such a CPU adds two products of uint8 and int8 in an int16 that saturates, and 2
 
 
 class FixedRange(NamedTuple):
-    """An output grid that the runtime prescribes, in the format of the kernel's inputs."""
+    """An output scale and zero point that the runtime prescribes, as LiteRT does for a sigmoid.
+
+    Attributes:
+        scale: the step between two neighbouring integers.
+        zero_point: the integer that stands for 0, in the format of the kernel's inputs.
+    """
 
     scale: float
     zero_point: int = 0
@@ -27,21 +32,29 @@ class FixedRange(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
-    """One way in which a runtime runs an op.
+    """One way in which a runtime runs an op: the schemes that it takes, and how its output is quantized.
+
+    A kernel also takes any scheme that fits inside its own: fewer bits in the same integer type, one scale in place
+    of many, and symmetric or power-of-two scales.
 
     Args:
-        inputs: the scheme of its inputs. It takes more restricted ones too, and narrower ones of the same type. On a
-            layer, None takes any.
-        weights: likewise, for a layer.
-        output: it has a range of its `"own"`, the `"same"` as all its inputs, a `FixedRange`, or is `"float"`.
-        fuses: kinds of activation that it applies before its output is quantized. For a product, `"mean"` and
-            `"sum"` say that it adds up a square without rounding each term.
-        pair_limit: the largest sum of two neighbouring weight codes that never saturates.
-        pairs_span_positions: with an odd number of input channels, a pair reaches into the next kernel position.
-        optional: the op takes this kernel only where that keeps a path between two other kernels quantized.
-        takes_smaller_types: a 16-bit scheme here stands for the 8-bit one too.
-        joins_conv: the op is the last step of a conv that makes one of its operands for it alone. That operand is not
-            rounded, and the others take the conv's input scheme. Without such a conv, the op has no kernel.
+        inputs: the scheme of the activations that it reads. For a conv or a Linear, None takes any scheme.
+        weights: the scheme of a conv's or a Linear's weights. None takes any scheme. Other ops have no weights.
+        output: `"own"` gives the output a range of its own, and `"same"` one range with all the inputs. A
+            `FixedRange` prescribes the range, and `"float"` leaves the output unquantized.
+        fuses: the kinds of activation that it applies before its output is quantized: by default `relu`, `relu6`,
+            `hardtanh` and `clamp`. On `"mul"`, the kinds `"mean"` and `"sum"` say that the kernel adds up a square
+            without rounding each term.
+        pair_limit: the largest sum of two neighbouring integer weights. 128 keeps the 16-bit sums of an x86 CPU
+            without VNNI from saturating.
+        pairs_span_positions: whether, with an odd number of input channels, such a pair reaches into the next position
+            of the filter. With one input channel in each of several groups, a pair always does.
+        optional: with True, the op runs on integers only where it lies between other kernels. By default it always
+            does, and its inputs are quantized for it.
+        takes_smaller_types: with True, a 16-bit scheme stands for the 8-bit scheme too.
+        joins_conv: with True, the op is fused into a conv whose output only this op reads, as a residual add is in
+            TensorRT. That output is not rounded, and the other operands take the conv's input scheme. Without such a
+            conv, the op has no kernel.
     """
 
     inputs: Scheme | None = None
@@ -56,11 +69,16 @@ class Kernel:
 
     def __post_init__(self) -> None:
         if not all(isinstance(scheme, Scheme | None) for scheme in (self.inputs, self.weights)):
-            raise ConfigError(f"a Kernel takes Schemes, not {self.inputs!r} and {self.weights!r}")
+            raise ConfigError(
+                f"a Kernel's inputs and weights must be Schemes or None, not {self.inputs!r} and {self.weights!r}"
+            )
         if not isinstance(self.output, FixedRange) and self.output not in ("float", "own", "same"):
             raise ConfigError(f"output must be 'float', 'own', 'same' or a FixedRange, not {self.output!r}")
         if self.output != "float" and not (self.inputs and self.inputs.is_one_grid):
-            raise ConfigError(f"a Kernel whose inputs are {self.inputs or 'not given'} needs output='float'")
+            raise ConfigError(
+                f"a Kernel whose inputs are {self.inputs or 'not given'} needs output='float'; "
+                "a quantized output needs inputs with one static scale"
+            )
         if isinstance(self.output, FixedRange) and self.inputs:
             fixed = self.output
             grid = self.inputs.format
@@ -81,7 +99,7 @@ class Kernel:
         return own.covers(other) and (self.takes_smaller_types or own.format.storage == other.format.storage)
 
     def completed(self, asked: Precision) -> Precision | None:
-        """The precision `asked`, with all that it leaves open filled in. None if this kernel cannot run it."""
+        """The precision `asked`, with the kernel's signs and scales filled in. None if the kernel cannot run it."""
         weights = _completed(asked.weights, self.weights, asked.is_named) or asked.weight_scheme
         if self.weights and getattr(self.weights.format, "narrow", False):
             # A narrow range only bounds the codes, as the pair limit does. So it serves a request for the full range.

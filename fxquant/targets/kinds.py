@@ -35,10 +35,10 @@ def checked_kinds(names: Iterable[str]) -> list[str]:
         if name in _KINDS:
             continue
         if kind := _KIND_BY_NAME.get(getattr(name, "__name__", name)):
-            raise ConfigError(f"{name!r} is no kind of op; write {kind!r}")
+            raise ConfigError(f"{name!r} is not a kind of op; write {kind!r}")
         is_function = any(callable(getattr(home, str(name), None)) for home in (torch, nn.functional, Tensor, operator))
         if not is_function and name not in _module_kinds(nn.Module):
-            raise ConfigError(f"{name!r} is no kind of op, and no function or module class; {nearest(name, _KINDS)}")
+            raise ConfigError(f"{name!r} is not a kind of op, a function or a module class; {nearest(name, _KINDS)}")
     return names
 
 

@@ -18,7 +18,9 @@ CELLS = (nn.LSTMCell, nn.GRUCell, nn.RNNCell)
 RECURRENT = (nn.LSTM, nn.GRU, nn.RNN, *CELLS)
 ASKED = "asked_precision"
 """Under this key of `meta`, `InsertQAT` leaves a `Request` on each call of a recurrent module."""
-_WHY_ONE_LENGTH = "its steps are unrolled. Give all samples that length, or keep the module 'float' in overrides="
+_WHY_ONE_LENGTH = (
+    "the recurrent layer is unrolled. Give all samples that length, or keep the layer 'float' in overrides="
+)
 
 State = tuple[Any, ...] | None
 """`(h, c)` for an LSTM and `(h,)` for the others. None stands for zeros, which need no product."""

@@ -24,29 +24,40 @@ _INPUTS_ONLY = dict.fromkeys(LAYER_KINDS, layer_kernels()) | dict.fromkeys(
 
 @dataclass(frozen=True)
 class Target:
-    """What a runtime runs. With the defaults, only the inputs of layers are quantized.
+    """A table of the ops that a runtime computes on integers. `quantize` places the quantizers from this table.
+
+    With the defaults, only the inputs of convs and Linears are quantized, as in most papers. The last five arguments
+    are shortcuts that edit the table. They also work in `dataclasses.replace`.
 
     Args:
-        runtime: what writes and checks its files: a built-in target's name, or a `Runtime` of your own. With None,
-            the file is plain Q/DQ ONNX.
-        kernels: the table. For each kind of op, a `Kernel` or several, of which the first that fits is taken.
-        allows_float: False makes it an error that any op stays float.
-        joins_outputs_in_float: where no float is allowed, a last concat may be all the same, if its parts need that.
-        why_not: for limits that the table cannot hold. It gives the reason why the runtime cannot run an op, or None.
-        noise_for_speed: the share by which equalization's estimate of the noise may grow, so that SiLUs do without
-            the conv that lets it pass them. The estimate goes by peaks, and errs high.
-        stores_integers: embeddings, LSTMs and GRUs are stored in 8 bits.
-        widens_ops: the other ops have kernels of 8 and of 16 bits, and all those between some layers take the same
-            width. They take 16 bits beside a layer that has 16, or if a repair finds that they cause the noise.
-        rules: rewrites of a graph of `QuantLayer`s into the form that the kernels run.
-        scales_channels_freely: whether equalization may put a per-channel product ahead of a quantizer. By default it
-            may where the tensor is float anyway. With False, it may only ahead of a Linear over a sequence.
-        layers_own_quantizers: each layer has an input quantizer of its own, which stands below its name.
-        quantizes_conv_outputs: edits the table, as the next four do. A conv's output has a range of its own.
-        integer_ops: the kinds of op that run on integers between other kernels.
-        pair_limit: of convs that are not depthwise or transposed, and of Linears; see `Kernel`.
-        pairs_span_positions: likewise.
-        symmetric_weights: weights are symmetric below 8 bits too.
+        name: what messages and reports call the target.
+        kernels: the table. It maps each kind of op, such as `"conv"` or `"add"`, to a `Kernel`, or to a list of which
+            the first that fits is used.
+        runtime: what writes and checks the files: a built-in target's name, or a `Runtime` of your own. With None,
+            the file is standard ONNX with QuantizeLinear and DequantizeLinear.
+        allows_float: with False, the model's inputs are quantized first, and an op without a kernel is a
+            `ConfigError` before calibration.
+        why_not: a function for limits that the table cannot express, such as ranks and modes. It takes an `Op`, and
+            returns why the runtime cannot run that op, or None. A declined op has no kernel, and a declined conv or
+            Linear is a `ConfigError`.
+        rules: rewrites that turn other ops into ops of the table. They run on the graph of `QuantLayer`s.
+        joins_outputs_in_float: with `allows_float=False`, a final concat may still be float if its parts have very
+            different ranges, as a detector's boxes and scores do.
+        stores_integers: the weights of embeddings, LSTMs and GRUs are stored in 8 bits.
+        widens_ops: ops other than layers have both 8-bit and 16-bit kernels, and all the ops between two layers take
+            one width. That is 16 bits beside a 16-bit layer, or where a repair finds that those ops cause the noise.
+        scales_channels_freely: whether equalization may put a per-channel product ahead of a quantizer. With None it
+            may where the tensor is float anyway, with True also behind a kernel, and with False only ahead of a
+            Linear over a sequence. It never does with `allows_float=False`.
+        noise_for_speed: `GATE_RULES` give each SiLU a depthwise conv, so that equalization can pass through the SiLU.
+            The least useful of these convs are removed until the estimated noise has grown by this share. The
+            estimate errs high. The default of 0 keeps all the convs.
+        layers_own_quantizers: each layer has an `input_quantizer` of its own, even if layers share an input.
+        quantizes_conv_outputs: sets `output="own"` on the kernels of convs, or with False `output="float"`.
+        integer_ops: the kinds of op that get an optional kernel, and so run on integers between other kernels.
+        pair_limit: sets `Kernel.pair_limit` for `"conv"` and `"linear"`. The default table has 128.
+        pairs_span_positions: sets `Kernel.pairs_span_positions` for `"conv"` and `"linear"`.
+        symmetric_weights: weights have no zero point, even below 8 bits.
     """
 
     name: str
@@ -91,11 +102,11 @@ class Target:
 
     @property
     def requantizes(self) -> bool:
-        """Whether the runtime can take a layer's sums straight to the grid of a quantizer that follows."""
+        """Whether any conv or Linear kernel has a quantized output."""
         return any(kernel.output != "float" for kind in LAYER_KINDS for kernel in self.kernels.get(kind, ()))
 
     def kernel_of(self, layer: Op, asked: Precision | None = None) -> tuple[Kernel, Precision]:
-        """The first kernel that runs a `QuantLayer`, and the layer's precision with nothing left open."""
+        """The first kernel that can run a `QuantLayer`, and the full precision at which that kernel runs it."""
         kind = kind_of(layer)
         asked = asked or layer.module.precision
         kernels = self.kernels.get(kind) or self.kernels.get(kind.removeprefix("depthwise_"), ())
@@ -108,8 +119,8 @@ class Target:
         raise ConfigError(
             f"the target '{self.name}' cannot run `{layer.name}` with {wanted}. For a {kind} it has "
             f"{'; or '.join(map(str, kernels)) or 'no kernel'}. "
-            "Choose a precision that fits, or set this layer's in overrides=. "
-            "Only those keep the first and last layers under 8 bits"
+            "Choose a precision that fits, or set this layer's precision in overrides=. "
+            "The first and last layers keep at least 8 bits unless an override names them"
         )
 
 

@@ -67,7 +67,7 @@ def is_dilated(max_pool: Op) -> bool:
 def why_uneven(before: Sequence[int], after: Sequence[int]) -> str | None:
     """A reason to refuse an adaptive pool between these shapes, if its windows differ in size."""
     if any(size % count for size, count in zip(before, after, strict=True)):
-        return f"an adaptive pool needs equal windows, and {before[2:]} to {after[2:]} has none"
+        return f"an adaptive pool needs equal windows, but the size {after[2:]} does not divide {before[2:]}"
     return None
 
 

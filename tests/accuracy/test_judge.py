@@ -121,7 +121,7 @@ def test_litert_joins_boxes_and_scores_in_float(tmp_path):
     (found,) = run.get_signature_runner()(x=x.numpy()).values()
     assert varying_db(model(x)[..., 4:], torch.from_numpy(found)[..., 4:]) > 20
     assert fq.report(model, student, x).outputs[0].parts["[:, :, 4:24]"] > 20
-    with pytest.raises(fq.ExportError, match="parts of unlike scale"):
+    with pytest.raises(fq.ExportError, match="joins very different ranges"):
         fq.export_litert(student, x, tmp_path / "m.tflite", io_dtype=torch.int8)
 
 

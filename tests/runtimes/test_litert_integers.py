@@ -110,7 +110,7 @@ def test_an_embedding_takes_a_byte_for_each_weight(precision, tmp_path):
     [
         (lambda y: (y * 255).to(torch.uint8), "turn floats into integers"),
         (lambda y: y.argmax(1) % 2, "no `remainder`"),
-        (lambda y: y[:, [0, 1], [1, 2]], "only slices can stand beside"),
+        (lambda y: y[:, [0, 1], [1, 2]], "only one axis can be indexed"),
     ],
 )
 def test_integer_ops_that_litert_lacks_are_named(function, message):

@@ -38,7 +38,8 @@ class _Markers(Primitives):
     def prepare(self, layer: IntegerLayer) -> int:
         is_plain = layer.is_plain_int8 and layer.input_grid and layer.input_grid.grid.is_uniform
         if not is_plain or layer.geometry.is_transposed:
-            raise ExportError(f"`{layer.name}` is {layer.precision} or transposed, which an Ascend graph cannot hold")
+            what = "a transposed conv" if layer.geometry.is_transposed else str(layer.precision)
+            raise ExportError(f"`{layer.name}` is {what}, which an Ascend graph cannot hold; leave that layer float")
         self.layers.append(layer)
         return len(self.layers) - 1
 

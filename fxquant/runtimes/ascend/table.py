@@ -11,3 +11,4 @@ ASCEND = Target(
     scales_channels_freely=False,
     layers_own_quantizers=True,
 )
+"""The target `"ascend"`: Huawei's Ascend NPUs. Each layer quantizes its own input, and returns floats."""

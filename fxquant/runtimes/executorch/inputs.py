@@ -14,7 +14,7 @@ def require_bounds(interface: Interface) -> None:
     for label in interface.sizes:
         if label not in interface.bounds:
             raise ConfigError(
-                f"ExecuTorch plans its memory ahead, so `{label}` needs a largest size: "
+                f"ExecuTorch plans its memory ahead, so `{label}` needs an upper bound: "
                 f"give it in free_dims as fxquant.FreeDim({label!r}, max=...)"
             )
 

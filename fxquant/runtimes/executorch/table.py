@@ -90,3 +90,4 @@ EXECUTORCH = Target(
     stores_integers=True,
     why_not=_why_not,
 )
+"""The target `"executorch"`: ExecuTorch with XNNPACK, on int8. Ops without an integer kernel run in float."""

@@ -123,7 +123,7 @@ class _OpByOp:
                 continue
             if has_float_ops:  # XNNPACK fuses float ops otherwise in the twin, and that flips roundings.
                 return replace(outcome, expected=step_by_step).beyond_arithmetic()
-            return f"output {number} is not what its operators give one by one"
+            return f"output {number} differs from what the file's operators give when run one by one"
         return None
 
     def _step(self, codes: dict[int, Tensor], graph: fx.GraphModule, node: fx.Node, values: dict[str, Any]) -> Any:

@@ -61,7 +61,7 @@ def _sliced(step: Step, views: list[Tensor]) -> list[Value]:
     parts = []
     for view in views:
         if not is_view(view) or not view.numel():
-            raise refusal(step.op, "only slices that are not empty can pick from a tensor")
+            raise refusal(step.op, "a slice must not be empty")
         parts.append(x.sliced(_ranges_of(view, x.shape)).reshaped(view.shape))
     return parts
 

@@ -20,7 +20,7 @@ from fxquant.targets.int8 import as_int8_code, fits_int8
 
 def refusal(op: Op, reason: str) -> ExportError:
     name = getattr(op.module, "name", op.name)
-    return ExportError(f"LiteRT cannot run `{name}`: {reason}. Make the student with target='litert'")
+    return ExportError(f"LiteRT cannot run `{name}`: {reason}. Quantize with target='litert'")
 
 
 def grid_of(op: Op) -> Grid:

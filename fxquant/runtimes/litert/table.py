@@ -140,7 +140,7 @@ def why_not(op: Op) -> str | None:
     if op.spelling is operator.getitem and source:
         return _why_not_index(op)
     if op.kind in TABULATED and (op.source is None or len(op.node.all_input_nodes) > 1):
-        return "it takes one tensor, and numbers besides"
+        return "it takes one tensor, and its other arguments must be numbers"
     if op.kind in EMBEDDINGS and (getattr(op.module, "mode", None) or getattr(op.module, "max_norm", None)):
         return "an embedding takes no bags and no `max_norm`"
     if op.has(Trait.ARITHMETIC) and (op.node.kwargs.get("alpha", 1) != 1 or op.node.kwargs.get("rounding_mode")):
@@ -148,7 +148,7 @@ def why_not(op: Op) -> str | None:
     if op.kind == "matmul" and min(len(op.at(node).shape or ()) for node in op.operands) < 2:
         return "both sides of a matmul need two axes or more"
     if op.kind in ("clamp", "hardtanh") and any(_is_tensor(op, node) for node in op.node.all_input_nodes[1:]):
-        return "only numbers can be bounds"
+        return "a clamp's bounds must be numbers, not tensors"
     if op.kind in ("softmax", *LOG_SOFTMAXES) and op.option("dim") is None:
         return "a softmax needs its `dim`"
     if op.kind == "elu" and op.option("alpha") != 1:
@@ -197,12 +197,12 @@ def _why_not_index(op: Op) -> str | None:
         return None
     others_are_slices = all(isinstance(index, slice) or index in (None, ...) or index is picks[0] for index in indices)
     if len(picks) > 1 or not others_are_slices:
-        return "only slices can stand beside a tensor or a list of indices"
+        return "only one axis can be indexed by a tensor or a list, and the others by slices"
     if isinstance(picks[0], fx.Node):
         is_mask = op.at(picks[0]).dtype not in _LONG_INTEGERS
     else:
         is_mask = any(type(index) is not int for index in picks[0])
-    return "only whole numbers can pick from a tensor, since a mask would decide the result's size" if is_mask else None
+    return "indices must be integers, since a boolean mask would decide the result's size" if is_mask else None
 
 
 def _why_not_layer(op: Op, source: tuple[int, ...]) -> str | None:
@@ -284,3 +284,4 @@ LITERT = Target(
     why_not=why_not,
     noise_for_speed=_NOISE_FOR_SPEED,
 )
+"""The target `"litert"`: LiteRT, and NPU compilers such as Vela. Every op runs on int8 or int16."""

@@ -87,7 +87,9 @@ class Translation:
         self.outputs: list[int] = []
         for number, result in enumerate(results):
             if result.is_floating_point() and result not in self._values and result not in self._constants:
-                raise ExportError(f"output {number} is a constant, or the student was not made with target='litert'")
+                raise ExportError(
+                    f"output {number} is a constant, or the student was not quantized with target='litert'"
+                )
             self.outputs.append(self._output(result))
         copy_what_would_be_overwritten(self.file)
 
@@ -201,8 +203,8 @@ class Translation:
             value = as_plain(value, self.file.dialect.plain_grid(result.dtype))
         elif value.is_float and result not in self._grids and self.io_type != FLOAT.dtype:
             raise ExportError(
-                f"an output has parts of unlike scale, which one {self.io_type} tensor cannot hold. "
-                "Keep io_dtype=torch.float32, or let the model return the parts apart"
+                f"an output joins very different ranges, which one {self.io_type} tensor cannot hold. "
+                "Keep io_dtype=torch.float32, or let the model return the parts as separate outputs"
             )
         else:
             value = value.requantized(self._at_edge(self._grids.get(result, value.grid)))

@@ -54,8 +54,9 @@ class LiteRT(Runtime):
         was_widened = any(precision.endswith("a16") for _, precision, _ in info_of(job.model).repairs)
         if was_widened and self.io_dtype != torch.float32:
             _log.warning(
-                "export: what the repair widened is int16, which suits an NPU and is very slow on a CPU. "
-                "Pass all_integer=False for a CPU, or all_integer=True to silence this"
+                "export: the parts that the repair gave 16 bits are written as int16, "
+                "which suits an NPU but is very slow on a CPU. "
+                "Pass all_integer=False for a CPU, or all_integer=True to silence this warning"
             )
         return Dialect(wide_in_float=was_widened and self.io_dtype == torch.float32)
 

@@ -36,3 +36,4 @@ LITERT_MICRO = replace(
     kernels={kind: kernels[:1] if kind in _ONLY_INT8 else kernels for kind, kernels in LITERT.kernels.items()},
     why_not=_why_not,
 )
+"""The target `"litert-micro"`: the operators of `"litert"` that TFLite Micro has too."""

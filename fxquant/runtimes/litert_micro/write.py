@@ -76,16 +76,17 @@ def _culprit(file: File, message: str) -> str:
 
 
 def arena_bytes(path: str | os.PathLike[str]) -> int:
-    """The size of the tensor arena that a file of the target `"litert-micro"` needs.
+    """The bytes of tensor arena to give TFLite Micro's `MicroInterpreter` for a file of the target `"litert-micro"`.
 
-    It was measured with TFLite Micro's reference kernels on a PC. Optimized kernels may add scratch buffers.
+    The export measured this size with the reference kernels on a 64-bit PC. Optimized kernels, such as CMSIS-NN's,
+    may add scratch buffers.
     """
     try:
         size = run.metadata_of(Path(path).expanduser().read_bytes(), run.ARENA)
     except Exception as error:  # The flatbuffer's reader has no error type of its own.
         raise ConfigError(f"cannot read `{path}`: {summary(error)}") from error
     if size is None:
-        raise ConfigError(f"`{path}` records no arena; only a file of the target 'litert-micro' does")
+        raise ConfigError(f"`{path}` records no arena size; quantize with target='litert-micro' and export again")
     return int(size)
 
 

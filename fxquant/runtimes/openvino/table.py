@@ -13,3 +13,4 @@ OPENVINO = Target(
     },
     scales_channels_freely=True,
 )
+"""The target `"openvino"`: OpenVINO on a CPU. Activation functions stay float, and OpenVINO fuses them into convs."""

@@ -19,3 +19,4 @@ PYTORCH = Target(
     scales_channels_freely=True,
     stores_integers=True,
 )
+"""The target `"pytorch"`: `.pt2` programs and AOTInductor packages. Only the inputs of layers are quantized."""

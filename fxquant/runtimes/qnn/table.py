@@ -88,3 +88,4 @@ QNN = Target(
     widens_ops=True,
     why_not=_why_not,
 )
+"""The target `"qnn"`: Qualcomm's HTP, through ONNX Runtime's QNN provider. Every op runs on uint8 or uint16."""

@@ -27,7 +27,17 @@ _RESIZE_MODES = ("half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn", "as
 
 
 def violations(path: Path) -> list[str]:
-    """Each way in which TensorRT would reject an ONNX file, misread it, or run one of its quantized layers in float."""
+    """Each way in which TensorRT would reject an ONNX file, misread it, or run one of its quantized layers in float.
+
+    The rules come from the source of TensorRT's ONNX parser, and need no GPU:
+
+    - Quantized types are INT8 or FLOAT8E4M3FN, with a constant zero point of 0 and a positive constant scale.
+    - An activation has one scale, which its QuantizeLinear and DequantizeLinear share.
+    - Weights lie within ±127, feed their layer directly, and have one scale or one for each output channel. The
+      layer's input has the same type, and its bias is float.
+    - No op is from another domain or missing from the parser, as `MaxUnpool`, `Col2Im`, `DFT` and bitwise ops are.
+    - There is no dilated pool, antialiased `Resize`, `ScatterND` with a reduction, or `TopK` above 3,840.
+    """
     nodes = ir.load(path, "protobuf").graph.all_nodes()
     return [f"{node.op_type} `{node.name}`: {problem}" for node in nodes for problem in _problems(node)]
 
@@ -83,7 +93,7 @@ def _of_quantizer(node: ir.Node) -> Iterator[str]:
     weights = _stored(source)
     typed = zero_point or (source if node.op_type == "DequantizeLinear" else node.outputs[0])
     if typed.dtype not in _CODES:
-        yield f"its codes are {typed.dtype or 'UINT8'}, and only INT8 and FLOAT8E4M3FN will do"
+        yield f"its codes are {typed.dtype or 'UINT8'}, but must be INT8 or FLOAT8E4M3FN"
     if zero_point and (zero_points is None or zero_points.astype(np.float32).any()):
         yield "its zero point is not a constant 0"
     if scales is None or not (np.isfinite(scales) & (scales > 0)).all():
@@ -98,7 +108,7 @@ def _of_quantizer(node: ir.Node) -> Iterator[str]:
             yield "only a DequantizeLinear with the same scale may read it"
     elif weights is not None:
         if weights.dtype == np.int8 and weights.min(initial=0) < -127:
-            yield "weights end at -127"
+            yield "weights must lie within ±127"
         if any(use.node.op_type not in (*_WEIGHTED, "MatMul") or use.idx != 1 for use in node.outputs[0].uses()):
             yield "stored codes must be the weights of a layer, with no op between; a bias stays float"
 

@@ -67,3 +67,4 @@ TENSORRT = Target(
     },
     why_not=_why_not,
 )
+"""The target `"tensorrt"`: symmetric int8 or FP8 for the inputs of layers, and for the skip input of a residual add."""

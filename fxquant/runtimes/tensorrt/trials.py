@@ -16,7 +16,7 @@ from fxquant.graph.trees import tensors_in
 from fxquant.runtimes.onnxruntime.check import load_as_written
 from fxquant.runtimes.tensorrt.float16 import FLOAT16, FLOAT32, Peaks, cast_of, take_over
 
-_LOUDER = 4.0  # An input this much larger than the data drives the first quantizers to the ends of their ranges.
+_OVERDRIVE = 4.0  # An input this much larger than the data drives the first quantizers to the ends of their ranges.
 
 
 def measure_peaks(model: ir.Model, job: ExportJob) -> Peaks:
@@ -47,7 +47,7 @@ def _trial_inputs(job: ExportJob) -> Iterator[list[Tensor]]:
     ]
     yield drawn
     if not job.has_python:  # Python may reject other values.
-        yield [x * _LOUDER if x.is_floating_point() else x for x in drawn]
+        yield [x * _OVERDRIVE if x.is_floating_point() else x for x in drawn]
 
 
 def load_with_float16_rounding(path: Path) -> Run:
