@@ -45,8 +45,8 @@ class Checkpoint:
         if not self.path.exists():
             if any(self.path.parent.glob("finetune.*.safetensors")):
                 _log.warning(
-                    "`%s` holds training with another student, data, loss, number of steps or release; "
-                    "that is left alone, and training starts anew",
+                    "`%s` holds the checkpoint of a run with another student, data, loss, number of steps or release; "
+                    "that file is left alone, and training starts anew",
                     self.path.parent,
                 )
             return None

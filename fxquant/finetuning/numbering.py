@@ -60,8 +60,8 @@ def _gain_of_renumbering(answers: Sequence[Answer]) -> str | None:
         return None
     (choice, label), _ = Counter(pair for pair in tested if pair[0] != pair[1]).most_common(1)[0]
     return (
-        f"it gets {as_given:.0%} of them right, and would get {renumbered:.0%} if they were renumbered. "
-        f"For one, its class {choice} has the label {label}"
+        f"the model gets {as_given:.0%} of the labels right, and would get {renumbered:.0%} if they were renumbered. "
+        f"For example, its class {choice} has the label {label}"
     )
 
 
@@ -75,7 +75,7 @@ def _swapped_class(answers: Sequence[Answer]) -> str | None:
     for (choice, label), count in mistakes.most_common():
         total = max(of_choice[choice], of_label[label])
         if count - total / 2 > _DEVIATIONS * math.sqrt(total) / 2:
-            return f"it answers {choice} for {count} of the {of_label[label]} samples that have the label {label}"
+            return f"the model answers {choice} for {count} of the {of_label[label]} samples with the label {label}"
     return None
 
 
@@ -84,5 +84,5 @@ def _hardly_any_right(answers: Sequence[Answer]) -> str | None:
     expected = sum(each.probability for each in answers)
     right = sum(each.choice == each.label for each in answers)
     if expected >= _LEAST_EXPECTED and expected > _MOST_OVERCONFIDENCE * right:
-        return f"it gets {right} of {len(answers)} right, where its own probabilities promise {expected:.0f}"
+        return f"the model gets {right} of {len(answers)} right, where its own probabilities predict {expected:.0f}"
     return None

@@ -118,8 +118,8 @@ class Objective:
         pairs = {name: pair for name, pair in pairs.items() if pair[0].shape == pair[1].shape}
         if not pairs:
             raise ModelError(
-                "the student and the model have no float output of one name and shape. If the student was made from "
-                "this model, give loss=, or quantize the part of the model before its argmax or NMS"
+                "the student and the model share no float output of the same name and shape. If the student was made "
+                "from this model, give loss=, or quantize the part of the model before its argmax or NMS"
             )
         return pairs
 
@@ -139,7 +139,7 @@ class Objective:
         if isinstance(found, np.ndarray) or (isinstance(found, list | tuple) and all(type(x) is int for x in found)):
             found = torch.as_tensor(found) if np.asarray(found).dtype.kind in "iu" else found
         if not isinstance(found, Tensor) or found.is_floating_point() or found.dtype == torch.bool:
-            self._warn_unused("are no tensor of integers")
+            self._warn_unused("are not a tensor of integers")
             return None
         return self._shifted(found.to(self.device, torch.long), call)
 
@@ -169,7 +169,7 @@ class Objective:
         if len(wrong):
             raise DataError(
                 f"the data has the label {int(wrong[0])}, but `{fitting[0]}` has {classes} classes. "
-                f"Give a label that does not count as {IGNORED_LABEL}, or give loss="
+                f"Set a label that should be ignored to {IGNORED_LABEL}, or give loss="
             )
         return fitting[0]
 

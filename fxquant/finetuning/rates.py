@@ -94,10 +94,15 @@ def size_of(x: Tensor) -> float:
 
 
 def param_groups(student: nn.Module, lr: float = _USUAL_LR) -> list[dict[str, Any]]:
-    """Parameter groups for Adam or AdamW, each with a rate that suits its tensor's size and grid.
+    """Parameter groups for training a student with Adam or AdamW in a loop of your own.
 
-    All rates are in proportion to `lr`. At 0.001 they are the peak rates of `finetune` for 1,000 steps of 64 samples.
-    Frozen parameters are left out, and the quantizers' parameters get no weight decay.
+    Each parameter gets a learning rate that suits its magnitude and its number of bits. Frozen parameters are left
+    out, and the quantizers' parameters get no weight decay.
+
+    Args:
+        student: the quantized model that `quantize` returned.
+        lr: all rates are in proportion to it. At 0.001 they are the peak rates of `finetune` for 1,000 steps of 64
+            samples.
     """
     student = require_student(unwrap(student))
     if not isinstance(lr, int | float) or not 0 < lr < math.inf:

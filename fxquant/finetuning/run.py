@@ -63,7 +63,7 @@ class Run:
             self.objective.check_numbering(self._next(checked), self.ranks)
             start = self.training.try_out([self.objective.lesson(batch) for batch in self._next(_TRIAL_BATCHES)])
         if not all(map(math.isfinite, self.ranks.gather(start))):
-            raise ConfigError("the loss is NaN or infinite before any training")
+            raise ConfigError("the loss is NaN or infinite before any training; check the data and loss= for NaN")
 
     def _progress(self) -> dict[str, Any]:
         return {

@@ -29,7 +29,7 @@ from fxquant.running.backward import backward_on_all_ranks, dense_gradient
 from fxquant.running.ranks import Ranks
 
 _WARM_UP = 0.03  # Of the steps. The rates then fall to zero along a line.
-_LAST_STAGE = 0.1  # In this share of the steps the codes and the statistics are final, and the rest adapts to them.
+_LAST_STAGE = 0.1  # In this share of the steps, codes and statistics are final, and biases and scales adapt to them.
 _DAMPENING = 0.5  # At the end of its layer's turn, a latent weight is pulled to its code with this share of its rate.
 _LEAST_PULL = 0.05  # The pull outlasts the rate by this share of its peak.
 _LEAST_SAMPLES = 4  # A smaller batch has no statistics of its own.

@@ -82,5 +82,5 @@ def by_held_out(
         elif is_better and from_teacher.rise > from_teacher.error and accuracy.rise <= accuracy.error:
             # A few labels can lower the loss just by making the student surer of itself. The model is a steadier guide.
             is_better = False
-            figures += ", but the student moved away from the model, and so few labels cannot justify that"
+            figures += ", but the student moved away from the model, and the labels are too few to show a gain"
     return Verdict(is_better, figures)

@@ -50,17 +50,21 @@ def finetune(
     *,
     checkpoint: FilePath | None = None,
 ) -> Captured:
-    """A trained copy of `student`, in eval mode. If training does not help, an unchanged copy, with a warning.
+    """Train a copy of a quantized model, with quantization-aware training (QAT), and return it in eval mode.
+
+    The default loss pulls the student's outputs towards the model's, and adds a cross-entropy where there are labels.
+    If training gives no clear gain, the result is an unchanged copy, and an `AccuracyWarning` gives the figures.
 
     Args:
-        model: the float model, which is the teacher. It is left as it was.
+        model: the float model, which is the teacher. It is not changed.
+        student: the quantized model that `quantize` returned. It is not changed.
         data: batches like the example, with labels or without: a list, a `DataLoader` or any iterator.
             Integer labels follow the inputs, or are a dict's `"labels"`.
         steps: how many batches to train on. The data is repeated as often as that takes.
-        loss: `loss(outputs, batch)`, in place of the cross-entropy and the teacher's loss.
+        loss: `loss(outputs, batch)`, in place of the default loss.
         evaluate: `evaluate(student)`, a number that is higher for a better student. It decides whether the result is
             kept. Without it, some of `data` is held out to decide.
-        checkpoint: a folder from which a run that was cut short goes on.
+        checkpoint: a folder for the state of training. The same call resumes an interrupted run from there.
     """
     _check_arguments(steps, loss, evaluate)
     with isolated(seed=0), torch.enable_grad():

@@ -42,6 +42,7 @@ class ExponentFormat(Format):
         vars(self).update(name=name)
 
     def scales_for(self, peaks: Tensor, elements: Format) -> Tensor:
+        """The scale of each block, from its largest magnitude in `peaks` and the format of its `elements`."""
         # A logarithm is inexact next to a power of two, so a comparison settles each exponent.
         peaks = peaks.clamp(min=_SMALLEST_NORMAL)
         exponents = peaks.log2().round()
@@ -54,6 +55,7 @@ class ExponentFormat(Format):
 
 
 E8M0 = ExponentFormat()
+"""The `scale_format` of the MX formats: a power of two in one byte."""
 
 
 class BlockScales(NamedTuple):

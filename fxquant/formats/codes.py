@@ -11,7 +11,10 @@ _SHRINKING_STEPS = 32  # Finer steps would shrink a pair less, and each costs a 
 
 
 class Rounded(NamedTuple):
-    """What a solver returns. The weights are `codes * scales`, and `codes + zero_points` lie on the format's grid."""
+    """A layer's rounded weights, as a solver returns them.
+
+    The weights are `codes * scales`, and `codes + zero_points` are values of the number format. `bias` is in float.
+    """
 
     codes: Tensor
     scales: Tensor
@@ -20,7 +23,10 @@ class Rounded(NamedTuple):
 
 
 class PairLimit(NamedTuple):
-    """Codes 0 and 1, 2 and 3 and so on of each `run` columns add up to at most `most`. Some CPUs would saturate."""
+    """A bound on the sum of two neighboring weight codes. Without it, the int8 kernels of some CPUs overflow.
+
+    In each `run` columns of a row, codes 0 and 1, codes 2 and 3, and so on add up to at most `most` in magnitude.
+    """
 
     most: int
     run: int

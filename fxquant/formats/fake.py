@@ -22,7 +22,7 @@ def with_gradient_of(x: Tensor, values: Tensor) -> Tensor:
 
 
 def round_through(x: Tensor) -> Tensor:
-    """Exactly `round(x)`, with the gradient of `x`."""
+    """`round(x)`, with a gradient that passes straight through to `x`."""
     return with_gradient_of(x, x.detach().round())
 
 
@@ -78,7 +78,11 @@ class _FakeQuantize(torch.autograd.Function):
 
 
 def fake_quantize(x: Tensor, scale: Tensor, zero_point: Tensor, grid: Format) -> Tensor:
-    """Round `x` to the grid and back. Gradients reach `x` inside the range, and the scale and zero point."""
+    """Quantize `x` to the format `grid` and dequantize it again.
+
+    The gradient passes straight through to `x` inside the range. The scale and the zero point get the gradients of
+    learned step size quantization (LSQ).
+    """
     if torch.is_grad_enabled() or x.is_cuda:  # On CUDA the kernel also pays without a backward pass.
         return _FakeQuantize.apply(x, scale, zero_point, grid)
     return _rounded(x, scale, zero_point, grid)

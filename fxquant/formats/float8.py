@@ -23,7 +23,7 @@ def _table_keys() -> tuple[Tensor, Tensor]:
 
 
 class Float8Format(Format):
-    """A format that torch has a type for."""
+    """An 8-bit float, such as `E4M3FN`, `E5M2` or `HIFLOAT8`. A cast saturates, and turns NaN into zero."""
 
     bits = 8
     round_modes: tuple[str, ...] = ("rint",)
@@ -157,8 +157,11 @@ class HiFloat8Format(Float8Format):
 
 
 HIFLOAT8 = HiFloat8Format("hif8", 34, torch.uint8)
+"""HiFloat8, the 8-bit float of Ascend chips. Its precision tapers away from one, and a tensor holds it as uint8."""
 E5M2 = Float8Format("fp8_e5m2", 35, torch.float8_e5m2)
+"""FP8 with 5 exponent bits and 2 mantissa bits. Its largest value is 57,344."""
 E4M3FN = Float8Format("fp8_e4m3", 36, torch.float8_e4m3fn)
+"""FP8 with 4 exponent bits and 3 mantissa bits. Its largest value is 448."""
 FLOAT8_FORMATS = {grid.name: grid for grid in (E4M3FN, E5M2, HIFLOAT8)}
 
 _SPELLINGS = {
@@ -178,7 +181,12 @@ def float8_format(dst_type: Any) -> Float8Format:
 
 
 def decode_float8(y: Tensor, dst_type: Any = None) -> Tensor:
-    """The float32 values of what `quant_max` gave, still scaled. Plain bytes count as HiFloat8 by default."""
+    """The float32 values of the 8-bit floats that `quant_max` returned. They are still multiplied by its scale.
+
+    Args:
+        y: a tensor of one of torch's 8-bit floats, or of uint8.
+        dst_type: the format of `y`, as for `quant_max`. By default `y.dtype` decides, and uint8 means HiFloat8.
+    """
     if not isinstance(y, Tensor) or y.dtype not in (grid.dtype for grid in _SPELLINGS):
         raise QuantMaxError(f"y must be a tensor of uint8 or of an 8-bit float, not {getattr(y, 'dtype', type(y))}")
     if dst_type is not None:

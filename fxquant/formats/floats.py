@@ -32,7 +32,7 @@ class FloatFormat(Format):
         widths = (self.exponent_bits, self.mantissa_bits)
         if not all(type(width) is int and width >= 1 for width in widths) or sum(widths) > 7:
             raise ConfigError(
-                f"a FloatFormat has exponent bits and mantissa bits, at least 1 of each and 7 in all, not {widths}"
+                f"a FloatFormat needs at least 1 exponent bit and 1 mantissa bit, and at most 7 in all, not {widths}"
             )
         bias = 2 ** (self.exponent_bits - 1) - 1
         top_exponent = 2**self.exponent_bits - 1 - bias
@@ -63,7 +63,12 @@ class FloatFormat(Format):
 
 
 class TableFormat(Format):
-    """Any list of up to 256 values that holds zero, and whose ends are of one size. A tie goes to the lower value."""
+    """A number format that is a list of values, such as NF4. A tie rounds to the lower value.
+
+    Args:
+        name: the name in reports and messages.
+        values: 3 to 256 finite values. They must include zero, and the lowest must be minus the highest.
+    """
 
     storage = torch.float32
 
@@ -127,7 +132,9 @@ class WideFloatFormat(Format):
 E2M1 = FloatFormat(2, 1)
 """OCP's FP4: 0, 0.5, 1, 1.5, 2, 3, 4 and 6, each with either sign."""
 FLOAT16 = WideFloatFormat(torch.float16)
+"""float16, as the `scale_format` of a block format."""
 FLOAT32 = WideFloatFormat(torch.float32)
+"""float32, as the `scale_format` of a block format."""
 NF4 = TableFormat(
     "nf4",
     (

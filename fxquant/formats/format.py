@@ -12,7 +12,10 @@ SMALLEST_SCALE = 1e-12
 
 
 class Format:
-    """A grid of values, symmetric around zero. A subclass sets `name`, `bits` and `highest`, and defines `nearest`."""
+    """The base class of number formats: the values, symmetric around zero, to which scaled numbers are rounded.
+
+    A subclass sets `name`, `bits` and `highest`, the largest value, and defines `nearest`.
+    """
 
     name: str
     bits: int
@@ -24,6 +27,7 @@ class Format:
 
     @property
     def lowest(self) -> float:
+        """The lowest value of the format."""
         return -self.highest
 
     @property
@@ -49,7 +53,7 @@ class Format:
         return self.fit(-reach, reach)
 
     def snap(self, steps: Tensor, zero_point: Tensor) -> Tensor:
-        """The nearest representable number of steps from zero."""
+        """Clamp and round `steps`, which is `x / scale`, so that adding `zero_point` gives a value of the format."""
         return self.snap_(steps.clone(), zero_point)
 
     def snap_(self, steps: Tensor, zero_point: Tensor) -> Tensor:
@@ -75,7 +79,13 @@ def is_stored_as_integers(grid: Format) -> bool:
 
 @dataclass(frozen=True)
 class IntFormat(Format):
-    """Ties go to even, as in ONNX. A `narrow` format leaves out its lowest code, so that int8 ends at ±127."""
+    """An integer format. Ties round to even, as in ONNX.
+
+    Args:
+        bits: from 1 to 32.
+        signed: whether the format has negative values.
+        narrow: leave out the lowest value, so that int8 ends at ±127.
+    """
 
     bits: int
     signed: bool

@@ -124,7 +124,14 @@ def _as_given(scheme: Scheme, given: Scheme | Format) -> Scheme | Format:
 
 @dataclass(frozen=True)
 class Precision:
-    """A `Scheme` holds as it is, and a bare `Format` leaves the rest to the target. Activations of None stay float."""
+    """How a layer's weights and its input are quantized.
+
+    A `Scheme` is used exactly as given. With a bare `Format`, the target chooses the rest of the scheme.
+
+    Args:
+        weights: the scheme or the number format of the weights.
+        activations: the scheme or the number format of the input. With None, the input stays in float.
+    """
 
     weights: Scheme | Format
     activations: Scheme | Format | None
@@ -137,12 +144,13 @@ class Precision:
             vars(self).update(activations=replace(inputs, dynamic=True))  # The dataclass is frozen.
         if weights.dynamic or (inputs and inputs.group_size and not inputs.scale_format):
             raise ConfigError(
-                "weights cannot be dynamic, nor activations in groups without a scale_format; "
-                f"they are {weights} and {inputs}"
+                "weights cannot be dynamic, and activations in groups need a scale_format; "
+                f"the weights are `{weights}` and the activations `{inputs}`"
             )
 
     @staticmethod
     def of(name: "str | Precision") -> "Precision":
+        """The precision with a name such as `"w8a8"`, `"w4g32"` or `"mxfp8"`. A `Precision` is returned as it is."""
         if isinstance(name, Precision):
             return name
         text = name.strip().lower() if isinstance(name, str) else ""
@@ -167,10 +175,12 @@ class Precision:
 
     @property
     def weight_scheme(self) -> Scheme:
+        """The scheme of the weights, with defaults filled in for a bare format."""
         return weight_scheme(self.weights)
 
     @property
     def input_scheme(self) -> Scheme | None:
+        """The scheme of the input, or None if the input stays in float."""
         return None if self.activations is None else activation_scheme(self.activations)
 
     @property
@@ -183,7 +193,7 @@ class Precision:
 
     @property
     def is_weight_only_in_groups(self) -> bool:
-        """Whether it is like `"w4g32"`. A block format is not."""
+        """Whether only the weights are quantized, in groups with float scales, as in `"w4g32"`."""
         weights = self.weight_scheme
         return self.activations is None and bool(weights.group_size) and weights.scale_format is None
 

@@ -58,13 +58,18 @@ _operator.register_autograd(_no_gradients, setup_context=_mark_outputs)
 
 
 def quant_max(x: Tensor, scale: Tensor, dst_type: Any = 35, round_mode: str = "rint") -> tuple[Tensor, Tensor]:
-    """`x * scale` as an 8-bit float, and the largest magnitude in `x`. Neither has a gradient.
+    """Cast `x * scale` to an 8-bit float, and find the largest magnitude in `x`, in one pass.
+
+    The cast saturates, and turns NaN into zero. Neither result has a gradient.
 
     Args:
         x: float32, float16 or bfloat16, with 1 to 8 dimensions.
         scale: float32, of shape `[1]`.
         dst_type: 34 or `"hif8"`, 35 or `"fp8_e5m2"`, 36 or `"fp8_e4m3"`.
         round_mode: `"round"` or `"hybrid"` for HiFloat8, and `"rint"` for the others.
+
+    Returns:
+        The cast tensor, which is uint8 for HiFloat8, and the largest magnitude, of shape `[1]` and the dtype of `x`.
     """
     grid = _checked(x, scale, dst_type, round_mode)
     return torch.ops.fxquant.quant_max.default(x, scale, grid.dst_type, round_mode)

@@ -29,16 +29,17 @@ MX_BLOCK = 32
 
 @dataclass(frozen=True)
 class Scheme:
-    """A number format, and the scales and zero points that lay it over a tensor.
+    """How one tensor is quantized: a number format, and which values share a scale and a zero point.
 
     Args:
-        per: what shares a scale: `"tensor"`, `"channel"`, `"token"`, or a number of input channels of a weight's row.
+        format: the number format, such as `IntFormat(8, signed=True)` or `E4M3FN`.
+        per: what shares a scale: `"tensor"`, `"channel"`, `"token"`, or a group size, counted in input channels.
         symmetric: the zero point is 0, or the middle of an unsigned format.
         power_of_two: each scale is a power of two.
-        dynamic: the scales of an activation are found at run time, from its extremes.
-        scale_format: makes it a block format. Each `per` values share a scale, which follows from their peak and is
-            rounded to this format. Such a scheme is symmetric, and on activations it is dynamic.
-        quantizer: the class of a quantizer module of your own, or a function that makes one.
+        dynamic: the scales of an activation are found at run time, from its minimum and maximum.
+        scale_format: makes it a block format. Each `per` values share a scale, which follows from their largest
+            magnitude and is rounded to this format. Such a scheme is symmetric, and on activations it is dynamic.
+        quantizer: the class of a quantizer module of your own, or a function that makes such a module.
     """
 
     format: Format
@@ -61,7 +62,8 @@ class Scheme:
             vars(self).update(symmetric=True)  # The dataclass is frozen.
         elif self.per != "tensor" and self.dynamic != (self.per == "token"):
             raise ConfigError(
-                f"{self} is not possible: dynamic scales are per tensor or token, and a token's are dynamic"
+                f"{self} is not possible: dynamic=True needs per='tensor' or per='token', "
+                "and per='token' needs dynamic=True"
             )
         if self.quantizer is not None and (not callable(self.quantizer) or isinstance(self.quantizer, nn.Module)):
             raise ConfigError(
@@ -75,7 +77,10 @@ class Scheme:
         if not self.group_size:
             raise ConfigError(f"a scale_format needs a block size, such as per=32, and not per={self.per!r}")
         if not self.format.lowest < 0 < self.format.highest:
-            raise ConfigError(f"a block has no zero point, so its format needs both signs; {self.format.name} has one")
+            raise ConfigError(
+                f"a block format has no zero point, so its elements need both signs, which {self.format.name} lacks; "
+                "choose a signed format"
+            )
         if self.power_of_two:
             raise ConfigError("a scale_format replaces power_of_two; with scale_format=E8M0, scales are powers of two")
         if self.quantizer is not None:
@@ -108,15 +113,17 @@ class Scheme:
 
     @property
     def bits(self) -> int:
+        """The bits of one value."""
         return self.format.bits
 
     @property
     def group_size(self) -> int | None:
+        """How many values share a scale, if `per` is a number. Otherwise None."""
         return self.per if isinstance(self.per, int) else None
 
     @property
     def is_one_grid(self) -> bool:
-        """Whether all values lie on one fixed grid, as integer kernels need of an activation."""
+        """Whether the whole tensor has one static scale, as integer kernels need of an activation."""
         return self.per == "tensor" and not self.dynamic
 
     @property

@@ -41,7 +41,10 @@ def clone(model: AnyModule) -> AnyModule:
         with torch.no_grad():  # Otherwise the parameters of a TorchScript module would come back as non-leaves.
             result = copy.deepcopy(model, memo)
     except Exception as error:
-        raise ModelError(f"the model cannot be copied ({summary(error)}), and fxquant only works on a copy") from error
+        raise ModelError(
+            f"the model cannot be copied ({summary(error)}), and fxquant only works on a copy; "
+            "remove the attribute that copy.deepcopy refuses"
+        ) from error
     for module in result.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()  # cuDNN wants the weights in one buffer, and copying has parted them.

@@ -171,9 +171,10 @@ def _generate_code(graph: Any) -> Any:
 
 
 class Captured(fx.GraphModule):
-    """A `GraphModule` that keeps the model's whole module tree, and copies and pickles without tracing again.
+    """The `torch.fx.GraphModule` that `capture` and `quantize` return.
 
-    `info_of(graph)` holds its state, with a small example. In a pickle the example's values are made up.
+    It keeps the model's module tree, and is copied and pickled without tracing again. It stores a small example input
+    for the shapes of its nodes. A pickle holds random values in place of the example's.
     """
 
     @staticmethod
@@ -202,10 +203,12 @@ class Captured(fx.GraphModule):
 
     @property
     def batch_axes(self) -> BatchAxes | None:
+        """The batch axis of each input tensor. It is None if the model takes only the example's batch size."""
         return info_of(self).batch_axes
 
     @property
     def is_opaque(self) -> bool:
+        """Whether the whole model could not be traced, so that the graph is one call of its Python."""
         return OPAQUE in vars(self)
 
     @property
@@ -248,6 +251,7 @@ class Captured(fx.GraphModule):
         return super().__call__(*args, **kwargs)
 
     def get_member(self, name: str) -> Any:
+        """The child module, tensor or attribute at a dotted path, even if the graph has an attribute of that name."""
         return fetch(self, name)
 
     def get_submodule(self, target: str) -> nn.Module:
@@ -256,6 +260,7 @@ class Captured(fx.GraphModule):
         return super().get_submodule(target)
 
     def set_example(self, example: Call, axes: BatchAxes | None = None) -> None:
+        """Store the example input. With the batch `axes`, it is cut or repeated to two samples."""
         like = first_float(self)
         # `register_buffer` may refuse, since a wrapper's __getattr__ finds the anchor of the graph that it wraps.
         buffer_dict(self)[ANCHOR] = like.new_empty(0)
@@ -337,7 +342,7 @@ class Region(NamedTuple):
 
 
 def regions(root: nn.Module) -> list[Region]:
-    """Every graph in a model: its own, and those of the children of opaque modules."""
+    """Every graph in a captured model, with its path: the model's own, and the graphs below opaque modules."""
     return [
         Region(path, module)
         for path, module in root.named_modules()
@@ -346,7 +351,7 @@ def regions(root: nn.Module) -> list[Region]:
 
 
 def opaque_modules(root: nn.Module) -> dict[str, str]:
-    """The modules that run their own Python, each with the reason."""
+    """The submodules that capture could not trace, and that run their own Python: `{path: reason}`."""
     return {path: vars(module)[OPAQUE] for path, module in root.named_modules() if OPAQUE in vars(module)}
 
 

@@ -16,7 +16,7 @@ from fxquant.internals.torch import impure_module
 
 
 class Leaf(nn.Module):
-    """A module that capture records as one node and never traces through."""
+    """Subclass this in place of `nn.Module`, and capture records your module as one node without tracing into it."""
 
 
 class Wrapper(nn.Module):
@@ -126,7 +126,8 @@ class Observer(Leaf):
         hook, module = self.watch
         guard(
             hook(module, *arguments) is None,
-            "a hook changes values for this input, but only watched the example; capture the model with such an input",
+            "a forward hook changes values for this input, but changed none for the example; "
+            "capture the model with an example like this input",
         )
 
 

@@ -33,7 +33,13 @@ def lies_under(name: str, glob: str) -> bool:
 
 @dataclass(eq=False)
 class Op:
-    """A node, read the same way whatever its spelling. `prefix` is the path of its graph in the model."""
+    """One node of a graph, read the same way whether it calls a module, a function or a method.
+
+    Attributes:
+        graph: the GraphModule that holds the node.
+        node: the `torch.fx.Node`.
+        prefix: the path of `graph` in the model. It is empty unless the graph lies below an opaque module.
+    """
 
     graph: fx.GraphModule
     node: fx.Node
@@ -54,7 +60,7 @@ class Op:
 
     @property
     def kind(self) -> str:
-        """`"conv"`, `"relu"` and so on. A module class of your own may set `fx_kind`."""
+        """What the op computes: `"conv"`, `"relu"` and so on. A module class of your own may set `fx_kind`."""
         if kind := kind_of_spelling(self.spelling):
             return kind
         if self.module is not None:
@@ -84,9 +90,11 @@ class Op:
 
     @property
     def name(self) -> str:
+        """The op's dotted name in the whole model, such as `layer1.0.conv1`."""
         return join(self.prefix, self.path)
 
     def lies_under(self, glob: str) -> bool:
+        """Whether `glob` matches the op's name, or the name of a module that contains the op."""
         return lies_under(self.name, glob)
 
     @property
@@ -101,6 +109,7 @@ class Op:
 
     @property
     def is_float(self) -> bool:
+        """Whether the result on the example is a floating-point tensor."""
         return self.dtype is not None and self.dtype.is_floating_point
 
     @property
@@ -129,6 +138,7 @@ class Op:
 
     @property
     def has_hooks(self) -> bool:
+        """Whether the op calls a module that has forward hooks."""
         return self.module is not None and has_hooks(self.module)
 
     @property

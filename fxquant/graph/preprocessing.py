@@ -18,16 +18,18 @@ _PIXEL_TOLERANCE = 0.02  # In levels of a pixel. Float32 is far more exact, and 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The model takes `(pixel / 255 - mean) / std`, as `[batch, channels, height, width]`.
+    """Describes how uint8 pixels become the model's input, so that an exported file can do or record that step.
+
+    The model takes `(pixel / 255 - mean) / std`, as `[batch, channels, height, width]`.
 
     Args:
         mean: one number, or one for each channel, as for torchvision's `Normalize`.
-        std: likewise.
-        in_file: whether files do this themselves, and so take uint8 frames `[batch, height, width, channels]`.
-            Otherwise they take what the model takes, and only record it.
+        std: one number, or one for each channel.
+        in_file: whether an exported file normalizes, and so takes uint8 frames `[batch, height, width, channels]`.
+            Otherwise the file takes what the model takes, and only records the preprocessing.
         colors: the order of the channels, in the frame and in the model's input: `"RGB"`, `"BGR"` or `"gray"`.
             By default it is `"RGB"` for three channels, and `"gray"` for one.
-        resize: in words, how a picture is brought to the frame's size. That is always the caller's work.
+        resize: in words, how a picture is brought to the frame's size. A file never resizes.
     """
 
     mean: Any = 0.0
@@ -63,7 +65,7 @@ class Preprocessing:
         return self._pixels(x).round().clamp(0, WHITE).to(torch.uint8).contiguous()
 
     def explains(self, x: Tensor) -> bool:
-        """Whether `x` is what this makes of some frames, which no other mean and std are likely to give."""
+        """Whether `x` is exactly what this preprocessing gives for some uint8 frames."""
         if x.dim() != 4 or not self._suits(x.shape[1]) or not x.numel() or x.min() == x.max():
             return False
         return bool((self._pixels(x) - self.to_frames(x)).abs().max() <= _PIXEL_TOLERANCE)
@@ -95,7 +97,7 @@ class Preprocessing:
 
     def _require_suited(self, channels: int) -> None:
         if not self._suits(channels):
-            raise ConfigError(f"the pictures have {channels} channels, which does not suit {self}")
+            raise ConfigError(f"the pictures have {channels} channels, unlike the mean, std or colors of {self}")
 
 
 def is_frames(x: Any) -> bool:

@@ -30,6 +30,7 @@ class BlockQuantizer(DynamicQuantizer):
         return self.rounded(x, by_caller)
 
     def rounded(self, x: Tensor, round_last_axis: Callable[[Tensor], Tensor]) -> Tensor:
+        """Apply `round_last_axis` along the channels of `x`, with a straight-through gradient."""
         rounded = round_last_axis(x.detach().movedim(self.axis, -1)).movedim(-1, self.axis)
         return with_gradient_of(x, rounded)
 
@@ -74,6 +75,7 @@ class BlockRotation(Leaf):
         return self._rotated(tokens).movedim(-1, self.axis).to(x.dtype)
 
     def undo(self, x: Tensor) -> Tensor:
+        """The input for which the module returns `x`."""
         return (self._rotated(x.movedim(self.axis, -1)) * self.factors + self.offsets).movedim(-1, self.axis)
 
     def absorbed(self, geometry: Geometry, rows: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:

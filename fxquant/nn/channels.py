@@ -34,7 +34,7 @@ class ChannelClip(Caching):
 
 
 class ChannelScale(Leaf):
-    """Divides by `factors` where no neighboring layer could absorb them."""
+    """Divides each channel by its equalization factor, where no neighboring layer could absorb `factors`."""
 
     factors: Tensor
     is_smoothing = False
@@ -50,7 +50,7 @@ class ChannelScale(Leaf):
 
 
 class ChannelShift(Leaf):
-    """Adds the `offsets` that the layer before it took off, so that its output's range need not reach from zero."""
+    """Adds back the `offsets` that the layer before subtracted from its channels to narrow its output's range."""
 
     offsets: Tensor
 

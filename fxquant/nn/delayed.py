@@ -14,14 +14,17 @@ from fxquant.nn.quantizers import ActivationQuantizer
 
 
 class DelayedScaling(ActivationQuantizer):
-    """In train mode each call enters the input's largest magnitude, over all ranks, and sets the next scale.
+    """Casts to an 8-bit float with a scale from earlier steps, so that one pass can cast and measure a tensor.
+
+    In train mode, each call records the input's largest magnitude (amax) over all ranks, and sets the next scale.
 
     Args:
         dst_type: an 8-bit float, as for `quant_max`.
         history: how many calls are remembered.
         margin: powers of two that are left free above the largest magnitude.
         algorithm: `"max"` of the history, or its `"most_recent"` entry.
-        peak: where the largest magnitude lands. By default the format's largest value, and 15 for HiFloat8.
+        peak: the value that the largest magnitude is scaled to. By default it is the format's largest value, and 15
+            for HiFloat8.
         round_mode: by default `"rint"`, and `"round"` for HiFloat8.
     """
 
@@ -59,7 +62,7 @@ class DelayedScaling(ActivationQuantizer):
         return self.scale[0].reciprocal(), torch.zeros_like(self.scale[0])
 
     def cast(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """`x` in 8 bits, and the factor that takes it back: this step's, not the next one's."""
+        """`x` as an 8-bit float, and the factor that dequantizes it. In train mode this also sets the next scale."""
         y, amax = quant_max(x, self.scale.float(), self.grid, self.round_mode)
         inverse = self.scale.reciprocal()
         if self.training:

@@ -19,7 +19,7 @@ _WIDE = 128  # From this many columns on, a float scale adds at most 3% to a row
 
 
 class RowQuantizer(Quantizer):
-    """A row's scale follows from that row alone, so only the rows that are looked up need rounding."""
+    """Rounds the rows of an embedding to int8. Each row sets its own scale, so only rows that are read are rounded."""
 
     has_byte_scales = False
     """Whether each scale is one of `BYTE_SCALES`. Four bytes would add much to a short row."""
@@ -99,16 +99,18 @@ class QuantEmbedding(Table):
             self.keeps_zeros = True
 
     def float_rows(self, indices: Tensor) -> Tensor:
+        """The unrounded rows at `indices`."""
         options: Any = {"scale_grad_by_freq": self.scale_grad_by_freq, "sparse": self.sparse}
         rows = F.embedding(indices, self.weight, self.padding_idx, **options)
         return rows * (rows != 0) if self.keeps_zeros else rows
 
     def rows(self, indices: Tensor) -> Tensor:
+        """The rounded rows at `indices`."""
         return self.weight_quantizer(self.float_rows(indices))
 
 
 class TiedEmbedding(QuantEmbedding):
-    """Reads the codes of a Linear with the same weights, so that a file holds them once."""
+    """An embedding that reads the codes of the Linear that shares its weights, so that a file holds them once."""
 
     def __init__(self, table: nn.Embedding, head: QuantLayer) -> None:
         super().__init__(table)
@@ -118,6 +120,7 @@ class TiedEmbedding(QuantEmbedding):
 
     @property
     def head(self) -> QuantLayer:
+        """The quantized Linear that shares the weights."""
         return self.tied[0]
 
     def rows(self, indices: Tensor) -> Tensor:

@@ -64,12 +64,18 @@ def _by_row(factors: Tensor, scales: Tensor) -> Tensor:
 
 
 class QuantLayer(Wrapper, Caching):
-    """A layer and the BatchNorm after it, if any, computed from quantized, folded weights.
+    """A quantized conv or Linear, with the BatchNorm after it folded in, if there is one.
 
-    The float weights stay the master copy. The norm's gamma and beta train, and its statistics are frozen unless the
-    layer `is_live`.
-    Channel equalization is applied on the fly: the layer takes `x / input_factors` and gives
-    `(y + output_shift) / output_factors`.
+    The float weights stay the master copy, and are rounded when the layer runs. The norm's gamma and beta train, and
+    its statistics are frozen unless the layer `is_live`. Channel equalization is applied on the fly: the layer takes
+    `x / input_factors` and gives `(y + output_shift) / output_factors`.
+
+    Methods speak of *rows*: the weights as a matrix with one row for each output channel.
+
+    Args:
+        layer: a conv of any rank, a transposed conv or a Linear.
+        norm: the BatchNorm that follows the layer, or None.
+        precision: a name such as `"w8a8"`, or a `Precision`.
     """
 
     fx_kind, wraps = "quant_layer", "layer"
@@ -77,7 +83,7 @@ class QuantLayer(Wrapper, Caching):
     is_from_model = True
     """Whether the model has this layer too. Only such a layer counts in reports, and trains."""
     takes_any_input_grid = False
-    """Whether it reads its input on the grid where that lies, and so needs no quantizer of its own scheme."""
+    """Whether it takes an input in any quantization scheme, and so needs no input quantizer of its own."""
     is_elementwise = False
     """Whether it only multiplies and adds by channel, which torch does faster without a conv kernel."""
     is_tied = False
@@ -110,6 +116,7 @@ class QuantLayer(Wrapper, Caching):
 
     @property
     def precision(self) -> Precision:
+        """The schemes of the layer's weights and input."""
         return self._precision
 
     @precision.setter
@@ -123,7 +130,10 @@ class QuantLayer(Wrapper, Caching):
         if size and channels < size:
             precision = replace(precision, weights=replace(scheme, per="channel"))
         elif size and channels % size and math.prod(self.geometry.kernel) > 1:
-            raise ConfigError(f"groups of {size} weights do not divide the {channels} input channels of {self.layer}")
+            raise ConfigError(
+                f"groups of {size} weights do not divide the {channels} input channels of {self.layer}; "
+                "choose a group size that divides them, or give this layer another precision with overrides="
+            )
         self._precision = precision
         quantizer_type = WeightQuantizer if scheme.quantizer is None else OwnWeightQuantizer
         if type(self.weight_quantizer) is not quantizer_type:
@@ -145,6 +155,7 @@ class QuantLayer(Wrapper, Caching):
 
     @property
     def is_shifted(self) -> bool:
+        """Whether `output_shift` adds anything to the output."""
         return isinstance(self.output_shift, Tensor) or bool(self.output_shift)
 
     def shift_outputs(self, shifts: Tensor) -> None:
@@ -173,7 +184,7 @@ class QuantLayer(Wrapper, Caching):
         return rows / factors if rows.requires_grad else rows.div_(factors)  # Autograd copies a view to write to it.
 
     def keep_zeros(self) -> None:
-        """From now on, the weights that are zero stay zero. A layer of zeros alone is not pruned, but untrained."""
+        """From now on, the weights that are zero stay zero. A layer of only zeros counts as untrained, and is free."""
         is_kept = self.geometry.to_rows(self.layer.weight.detach()) != 0
         if is_kept.any() and not is_kept.all():
             self.register_buffer("kept_weights", is_kept.to(self.layer.weight.dtype))
@@ -189,7 +200,7 @@ class QuantLayer(Wrapper, Caching):
 
     @property
     def is_frozen(self) -> bool:
-        """Whether nothing trains that the model has of this layer and its norm."""
+        """Whether all the float parameters of the layer and of its norm have `requires_grad=False`."""
         modules = [self.layer] if self.norm is None else [self.layer, self.norm]
         return not any(x.requires_grad for module in modules for x in module.parameters(recurse=False))
 
@@ -202,6 +213,7 @@ class QuantLayer(Wrapper, Caching):
 
     @property
     def can_go_live(self) -> bool:
+        """Whether `live_norms` can make the layer's BatchNorm use each batch's statistics."""
         return self.follows_norm and absorbed.can_measure(self.norm)
 
     @property
@@ -210,7 +222,7 @@ class QuantLayer(Wrapper, Caching):
 
     @torch.no_grad()
     def note_norm(self) -> None:
-        """Take the norm as it now is for the one that the grid belongs to."""
+        """Record the norm's present statistics and gamma as those that the weight scales were fitted with."""
         if self.norm is None:
             return
         absorbed.give_momentum(self.norm)
@@ -237,7 +249,7 @@ class QuantLayer(Wrapper, Caching):
         return *self.float_rows(gains.rounded), gains.drift
 
     def gains(self) -> Tensor:
-        """By how much each row's scale exceeds the one that its scheme speaks of."""
+        """With `scales_before_norm`, the factor that folding the norm puts on each row's scale. Otherwise ones."""
         gains = (norm_gain(self.norm) / self.output_factors).abs()
         return gains.where((gains > 1e-12) & self.scales_before_norm, 1)
 
@@ -246,6 +258,7 @@ class QuantLayer(Wrapper, Caching):
         return rows / self.gains()[:, None] if self.scales_before_norm else rows
 
     def with_gains(self, scales: Tensor) -> Tensor:
+        """The scales of the folded rows, from scales that were fitted to `without_gains(rows)`."""
         return scales * self.gains()[:, None] if self.scales_before_norm else scales
 
     def output_without_gains(self, y: Tensor) -> Tensor:
@@ -279,7 +292,10 @@ class QuantLayer(Wrapper, Caching):
         return not self.is_tied and (not isinstance(quantizer, OwnWeightQuantizer) or quantizer.keeps_solutions())
 
     def integers(self, source: ActivationQuantizer | None, sink: ActivationQuantizer | None = None) -> Integers:
-        """`source` quantized the input, and sets the int32 grid of the bias. `sink` will quantize the output."""
+        """The layer's codes, scales and bias, as a runtime holds them.
+
+        `source` quantized the input, and sets the scale of the int32 bias. `sink` will quantize the output.
+        """
         rows, bias, drift = self.rows_to_round()
         corrections = self.weight_quantizer.bias_corrections
         bias = bias + (corrections if drift is None else corrections * drift)
@@ -348,6 +364,7 @@ class QuantLayer(Wrapper, Caching):
         return y
 
     def compute(self, x: Tensor, filters: Tensor, bias: Tensor) -> Tensor:
+        """The conv or the matrix product of `x` with these weights and this bias."""
         if self.geometry.pads_first:
             x = self.geometry.pad(x)
         if x.element_size() < 4 and not torch.is_autocast_enabled(x.device.type):
@@ -358,6 +375,7 @@ class QuantLayer(Wrapper, Caching):
     def forward(
         self, x: Tensor, source: ActivationQuantizer | None = None, sink: ActivationQuantizer | None = None
     ) -> Tensor:
+        """`source` is the quantizer that rounded `x`, and `sink` is the quantizer that will round the result."""
         children = child_dict(self)  # Fetching a child as an attribute takes longer than a small layer does.
         norm = children.get("norm")
         if norm is not None and norm.training:

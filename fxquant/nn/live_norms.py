@@ -16,18 +16,25 @@ _REMEMBERED_BATCHES = 16  # The final statistics come from so many batches, of w
 
 
 def live_norms(student: nn.Module, live: bool = True) -> "_Switched":
-    """From now on, layers that took a BatchNorm in normalize by each batch in train mode. Frozen layers do not.
+    """Make the BatchNorms that are folded into a student's layers use each batch's statistics in train mode.
 
-    Each code that training flips moves a channel's mean, which frozen statistics would pass on to all later layers.
+    By default their statistics are frozen. Each weight that training moves to another integer shifts a channel's
+    mean, and frozen statistics pass that shift on to all later layers. Layers that you froze are not switched.
     The student keeps its parameters, and can be copied, averaged, saved and exported at any step.
 
-    As a context, the switch holds only inside. At its end, the statistics are measured again on the last batches.
+    In a `with` statement, the switch holds only inside, and the statistics are measured again on the last batches at
+    the end.
+
+    Args:
+        student: the quantized model, which is changed in place.
+        live: False freezes the statistics again.
     """
     require_module(student)
     layers = [module for module in student.modules() if isinstance(module, QuantLayer) and module.can_go_live]
     if live and not layers:
         raise ModelError(
-            "no quantized layer has a frozen BatchNorm and a free scale for each channel; train without this"
+            "no quantized layer has a frozen BatchNorm and per-channel weight scales that can take any value, "
+            "so live_norms has nothing to switch; train without live_norms"
         )
     switched = _Switched(student, layers)
     for layer in layers:

@@ -25,10 +25,13 @@ _RELATIVE_TOLERANCE = 4e-6
 
 @dataclass(frozen=True)
 class StartingGrid:
-    """What a quantizer of your own is made from: the grid that fxquant would have used.
+    """The argument from which a quantizer of your own is made: the calibrated scale and zero point.
 
-    `scale` and `zero_point` broadcast over the tensor. `weights` has one row for each channel or group, and is None
-    for an activation.
+    Attributes:
+        scheme: the `Scheme` that names your quantizer.
+        scale: it broadcasts over the tensor that your quantizer gets.
+        zero_point: it has the shape of `scale`.
+        weights: the weights, with one row for each channel or group. It is None for an activation.
     """
 
     scheme: Scheme
@@ -78,7 +81,8 @@ def require_usable(scheme: Scheme) -> None:
         return
     if scheme.dynamic:
         raise ConfigError(
-            f"the quantizer {_name_of(scheme.quantizer)} finds its own scales, so its scheme cannot be dynamic"
+            f"the quantizer {_name_of(scheme.quantizer)} finds its own scales, so its scheme cannot be dynamic; "
+            "leave out dynamic=True"
         )
     if _name_of(scheme.quantizer) == "<lambda>":
         raise ConfigError(
@@ -120,7 +124,10 @@ def _call(own: nn.Module, x: Tensor) -> Tensor:
     y = own(x)
     if not isinstance(y, Tensor) or y.shape != x.shape:
         found = f"the shape {list(y.shape)}" if isinstance(y, Tensor) else f"a {type(y).__name__}"
-        raise ConfigError(f"the quantizer {type(own).__name__} gave {found} for a tensor of the shape {list(x.shape)}")
+        raise ConfigError(
+            f"the quantizer {type(own).__name__} gave {found} for a tensor of the shape {list(x.shape)}; "
+            "its forward must return a tensor of the same shape"
+        )
     return y
 
 

@@ -18,7 +18,7 @@ from fxquant.nn.caching import Caching, may_cache
 
 
 class Quantizer(Leaf):
-    """Passes values through unchanged until it is `enabled`, which calibration does."""
+    """The base class of all quantizers. It passes values through unchanged until calibration sets `enabled`."""
 
     def __init__(self, grid: Scheme | Format) -> None:
         super().__init__()
@@ -27,6 +27,7 @@ class Quantizer(Leaf):
 
     @property
     def grid(self) -> Format:
+        """The number format that values are rounded to."""
         return self.scheme.format
 
     def own_parameters(self) -> list[nn.Parameter]:
@@ -58,7 +59,7 @@ def quantizers_in(student: nn.Module) -> list[Quantizer]:
 
 @contextmanager
 def quantizers_off(student: nn.Module) -> Iterator[nn.Module]:
-    """Inside, the student computes in float from its master weights."""
+    """A context in which `student` computes in float, from its unrounded weights."""
     enabled = [quantizer for quantizer in quantizers_in(student) if quantizer.enabled]
     try:
         for quantizer in enabled:
@@ -70,9 +71,12 @@ def quantizers_off(student: nn.Module) -> Iterator[nn.Module]:
 
 
 class ActivationQuantizer(Quantizer, Caching):
-    """A learnable range, which always holds zero and never leaves `limits`.
+    """Fake-quantizes an activation over a learnable range, from `acts_clip_min` to `acts_clip_max`.
 
-    `shape` is the shape of its ends, which broadcast over the tensor. With None, a subclass gives the scale.
+    Args:
+        grid: the scheme, or only the number format.
+        limits: the range always holds zero, and stays within these two numbers.
+        shape: the shape of the range's ends, which broadcast over the tensor. With None, a subclass gives the scale.
     """
 
     fx_kind = "quantize"
@@ -92,6 +96,7 @@ class ActivationQuantizer(Quantizer, Caching):
             self.acts_clip_max = nn.Parameter(torch.full(shape, min(1.0, limits[1]), dtype=torch.float32))
 
     def scale_and_zero_point(self) -> tuple[Tensor, Tensor]:
+        """The scale and the rounded zero point of the present range."""
         low = clamp_through(self.acts_clip_min, self.limits[0], 0.0)
         high = clamp_through(self.acts_clip_max, 0.0, self.limits[1])
         scale, zero_point = self.scheme.fit(low, high)
@@ -99,7 +104,7 @@ class ActivationQuantizer(Quantizer, Caching):
 
     @property
     def clips(self) -> list[Tensor]:
-        """The trainable ends of the range, low and high; none if it comes from elsewhere."""
+        """The parameters for the low and the high end of the range. It is empty if the range is fixed or dynamic."""
         return [self.acts_clip_min, self.acts_clip_max] if hasattr(self, "acts_clip_min") else []
 
     @property
@@ -109,11 +114,12 @@ class ActivationQuantizer(Quantizer, Caching):
 
     @torch.no_grad()
     def set_range(self, low: Tensor, high: Tensor) -> None:
+        """Set the two ends of the range, as tensors of `range_shape`."""
         self.acts_clip_min.copy_(low)
         self.acts_clip_max.copy_(high)
 
     def ends(self) -> tuple[float, float]:
-        """The lowest and the highest value that it gives."""
+        """The lowest and the highest value that the quantizer can return."""
         scale, zero_point = (x.detach() for x in self.scale_and_zero_point())
         lows = (self.grid.lowest - zero_point) * scale
         highs = (self.grid.highest - zero_point) * scale
@@ -138,7 +144,8 @@ def why_uncalibrated(student: nn.Module) -> str | None:
     for kind, found in (("weight", of_weights), ("activation", of_activations)):
         if found and not any(each.enabled for each in found):
             return (
-                f"all its {kind} quantizers are off. Calibrate turns them on, and takes your own estimator as ranges="
+                f"all its {kind} quantizers are off. Run the Calibrate pass, which turns them on; "
+                "it takes a range estimator of your own as ranges="
             )
     return None
 
@@ -151,7 +158,7 @@ def clamp_through(x: Tensor, low: float, high: float) -> Tensor:
 
 
 class FixedQuantizer(ActivationQuantizer):
-    """A quantizer with the scale and zero point that a runtime prescribes."""
+    """An activation quantizer with a scale and a zero point that a runtime prescribes, and that do not train."""
 
     fixed: Tensor
 

@@ -83,13 +83,16 @@ class QuantRecurrent(_Recurrent):
 
     @property
     def layers(self) -> dict[str, QuantLayer]:
+        """The `QuantLayer` of each weight matrix, by the matrix's name."""
         return dict(self.matrices.items())  # type: ignore[arg-type]
 
     @property
     def is_rounded(self) -> bool:
+        """Whether the quantizers of all the matrices are enabled."""
         return all(layer.weight_quantizer.enabled for layer in self.layers.values())
 
     def weights(self) -> dict[str, Tensor]:
+        """The rounded matrices and the biases that the module computes with, by name."""
         result = dict(self.recurrent.named_parameters())
         for name, layer in self.layers.items():
             if layer.weight_quantizer.enabled:
@@ -99,7 +102,7 @@ class QuantRecurrent(_Recurrent):
         return result
 
     def inputs_of_layers(self, x: Any) -> Iterator[tuple[str, Tensor]]:
-        """What each matrix multiplies. A state is what the step before gave, so the outputs stand for the states."""
+        """The name of each matrix, and the tensor that it multiplies. The outputs stand in for the hidden states."""
         whole = self.recurrent
         weights = self.weights()
         for index in range(whole.num_layers):

@@ -6,7 +6,7 @@ from fxquant.graph.nodes import Leaf
 
 
 class InverseRoot(Leaf):
-    """`rsqrt` of a value that is at least `least`, unless it was rounded to zero. An integer kernel saturates there."""
+    """`rsqrt(max(x, least))`. An input that was rounded to zero saturates, as in an integer kernel."""
 
     fx_kind = "rsqrt"
 

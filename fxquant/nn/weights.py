@@ -19,7 +19,7 @@ _ALL = slice(None)
 
 
 class WeightQuantizer(Quantizer):
-    """The scales of a weight matrix, and all that distillation learns about the layer.
+    """Rounds a layer's weight matrix. It holds the scales, and all that distillation learns about the layer.
 
     A scale is `base_steps * wts_scales`: `wts_scales` starts at one, so that any ordinary learning rate suits it.
     `wts_offsets` are the zero points. `corrections`, in base steps, and `bias_corrections` are added before rounding,
@@ -66,9 +66,11 @@ class WeightQuantizer(Quantizer):
 
     @property
     def zero_points(self) -> Tensor:
+        """The rounded zero points, in a shape that broadcasts over the weight matrix."""
         return self.zero_points_of(_ALL)
 
     def zero_points_of(self, picked: Any) -> Tensor:
+        """As `zero_points`, for the rows at the indices `picked`."""
         return self.by_column(self.wts_offsets.detach().round(), picked)
 
     @property
@@ -77,6 +79,7 @@ class WeightQuantizer(Quantizer):
         return self.pair_limit if self.pair_limit and self.pair_limit.binds(self.grid) else None
 
     def scales(self) -> Tensor:
+        """The scale of each row, or of each group of each row."""
         if self.scheme.scale_format:  # Any change would take a scale off its format.
             return self.base_steps
         learned = clamp_through(self.wts_scales, _LEAST_LEARNED_SCALE, math.inf)

@@ -46,10 +46,14 @@ def capture(
 ) -> Captured:
     """Trace a copy of `model` into a `torch.fx.GraphModule` in eval mode, checked against the model.
 
+    The graph and the model are compared on the example and on other values and batch sizes. A submodule that cannot be
+    traced correctly stays opaque: the graph calls its Python. `opaque_modules` lists such modules.
+
     Args:
-        model: a module, a `torch.export` program, or a program's `.module()`.
+        model: a module, a `torch.export` program, or a program's `.module()`. It is not changed.
         example_inputs: a tensor, a tuple of positional arguments, or a dict of keyword arguments.
-        trainable: keep modules that branch on `self.training` as Python, instead of forbidding train mode.
+        trainable: keep modules that branch on `self.training` as Python. Otherwise a graph with such a module raises
+            `GuardError` in train mode.
         leaves: module types to record as one node.
         more_inputs: further inputs that the graph must serve, such as another size or the other side of a branch.
     """
@@ -98,8 +102,8 @@ def _require_same_results(graph: Captured, cases: list[Case]) -> None:
             problem = summary(error)
         if problem:
             raise CaptureError(
-                f"the captured graph gives {problem}, and no one module is to blame. "
-                "The model may depend on state outside itself, or on unseeded randomness"
+                f"the captured graph gives {problem}, although each module's own graph is right. "
+                "The model may depend on global state or on unseeded randomness; remove that, and capture it again"
             )
 
 
@@ -281,7 +285,7 @@ def _blame_failure(graph: Captured, call: Call, error: Exception) -> Untraceable
                 return _BrokenGuard(meta.get("owner", ""), meta.get("source", ""))
             return Untraceable(meta.get("owner", ""), f"its trace fails ({summary(error)}) at {meta.get('source')}")
     owner = started[-1].meta.get("owner", "") if started else ""
-    return Untraceable(owner, "the structure of its values, or one that is no tensor, varies from call to call")
+    return Untraceable(owner, "the structure of its values, or a non-tensor value, varies from call to call")
 
 
 def _record_calls(tracer: Tracer, calls: list[Call], only: Iterable[str] | None = None) -> dict[str, list[Call]]:

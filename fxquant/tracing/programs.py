@@ -41,7 +41,7 @@ def as_module(model: Any) -> Any:
         try:
             _run(result, _made_up_inputs(graph), _evaluate_and_respell)
         except Exception as error:
-            raise ModelError(f"the torch.export program does not run on made-up inputs: {summary(error)}") from error
+            raise ModelError(f"the torch.export program does not run on random inputs: {summary(error)}") from error
         if written := [name for name, now in _versions_of_stored_tensors(result).items() if now != versions[name]]:
             raise ModelError(
                 f"the torch.export program updates its `{written[0]}` when it runs, which a graph cannot follow; "
@@ -79,7 +79,7 @@ def _inline_regions(root: fx.GraphModule, graph: fx.Graph) -> None:
             if region is None:
                 what = "autocast" if "autocast" in str(call.target) else call.target
                 raise ModelError(
-                    f"the torch.export program uses `{what}`, which fxquant cannot look into; "
+                    f"the torch.export program uses `{what}`, which fxquant cannot trace; "
                     "pass the module that was exported"
                 )
             _inline(root, call, *region)
@@ -282,4 +282,4 @@ def reword_guards(graph: Captured) -> None:
 
 def require_literal(value: Any, name: str, exported: Any) -> None:
     if value != exported:
-        raise ValueError(f"the torch.export program was made for {name}={exported!r}")
+        raise ValueError(f"the torch.export program was made for {name}={exported!r}; export it for this value")

@@ -322,7 +322,7 @@ class _Run:
             before = None if has_only_tensors else _contents((real_args, real_kwargs))
             result = recorder.finish(node, inputs, versions, forward(*real_args, **real_kwargs), depends)
             if before and _contents((real_args, real_kwargs)) != before:  # A graph would hand the module copies.
-                raise Untraceable(recorder.path, f"it hands `{path}` containers that this changes")
+                raise Untraceable(recorder.path, f"it hands `{path}` containers, which `{path}` changes")
             self._randomness = _python_randomness()
             if isinstance(result, Tensor) or result is None:
                 recorder.pair(result, node, depends)

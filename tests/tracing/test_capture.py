@@ -383,7 +383,7 @@ def test_recurrent_state_has_its_batch_on_another_axis():
 def test_state_outside_the_model_is_an_error():
     calls = []
     model = Net(lambda self, x: self.conv(x) * (calls.append(0) or len(calls)), conv=conv())
-    with pytest.raises(fq.CaptureError, match="state outside"):
+    with pytest.raises(fq.CaptureError, match="global state"):
         fq.capture(model, images())
 
 
@@ -401,7 +401,7 @@ def test_a_parent_that_is_traced_through_may_hold_only_arithmetic():
 def test_a_hook_that_changes_only_some_values_is_not_taken_for_a_watcher():
     model = nn.Sequential(conv(), conv(4)).eval()
     model[0].register_forward_hook(lambda _, __, y: -y if y.abs().max() > 20 else None)
-    with pytest.raises(fq.GuardError, match="a hook changes values"):
+    with pytest.raises(fq.GuardError, match="a forward hook changes values"):
         fq.capture(model, images())(100 * images())
     student = fq.quantize(model, images(), [images(), loud := 100 * images(8)], min_snr_db=None)
     assert torch.cosine_similarity(student(loud).flatten(), model(loud).flatten(), 0) > 0.9
