@@ -158,106 +158,115 @@ def _version() -> str:
 
 
 def _add_model_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    add = parser.add_argument_group("Model").add_argument
+    names = "timm:NAME, hf:NAME, torchvision:NAME, ultralytics:FILE.pt, FILE.pt2"
+    add("model", help=f"{names}, or MODULE:FUNCTION that returns (model, transform)")
     add(
-        "model",
-        help="timm:NAME, hf:NAME, torchvision:NAME, ultralytics:FILE.pt, FILE.pt2, "
-        "or MODULE:FUNCTION that returns (model, transform)",
+        "--weights", metavar="FILE", help="a state_dict or a checkpoint in place of the pretrained weights, or 'random'"
     )
-    add("--weights", help="a state_dict or training checkpoint in place of the pretrained weights, or 'random'")
-    add("--size", type=_size, metavar="HEIGHT [WIDTH]", help="resize and crop to this")
-    for name in ("--mean", "--std"):
-        add(name, type=float, nargs="+", help="with --size; default: the model's own, or else ImageNet's")
+    add("--size", type=_size, metavar="HEIGHT [WIDTH]", help="resize and crop images to this size")
+    for name in ("mean", "std"):
+        meaning = f"with --size, the {name} that normalizes images (default: the model's own, or else ImageNet's)"
+        add(f"--{name}", type=float, nargs="+", metavar="X", help=meaning)
 
 
 def _add_data_options(parser: argparse.ArgumentParser, *, required: bool) -> None:
-    source = parser.add_mutually_exclusive_group(required=required)
-    source.add_argument("--images", type=_path, help="a folder of images")
-    source.add_argument("--text", type=_path, help="a UTF-8 file: plain text, .jsonl, .csv or .tsv")
-    source.add_argument("--audio", type=_path, help="a folder of sound files, for a speech model")
-    add = parser.add_argument
-    counts = f"{IMAGES}; {ROWS} for a causal model or a captioner; {CLIPS} sounds"
-    add("--count", type=_positive, help=f"the most samples to use (default: {counts})")
-    add("--column", action="append", metavar="NAME", help="of --text; twice for pairs, or for sources and targets")
-    add("--length", type=_positive, help="the most tokens in a sample (default: as many as the file takes)")
-    add("--samples", choices=["lines", "pairs"], help="for an encoder (default: pairs for a reranker)")
-    add("--output-kind", choices=OUTPUT_KINDS, help="what the outputs mean (default: as the model shows)")
-    add("--white", type=_above_zero, help="its value in pictures of more than 8 bits, such as 4095")
+    group = parser.add_argument_group("Data")
+    add = group.add_mutually_exclusive_group(required=required).add_argument
+    add("--images", type=_path, metavar="FOLDER", help="a folder of images")
+    add("--text", type=_path, metavar="FILE", help="a UTF-8 file: plain text, .jsonl, .csv or .tsv")
+    add("--audio", type=_path, metavar="FOLDER", help="a folder of sound files, for a speech model")
+    add = group.add_argument
+    counts = f"{IMAGES}; {ROWS} for a causal language model or a captioner; {CLIPS} sounds"
+    add("--count", type=_positive, metavar="N", help=f"the most samples to use (default: {counts})")
+    columns = "the column of --text to read; give it twice for pairs, or for sources and targets"
+    add("--column", action="append", metavar="NAME", help=columns)
+    length = "the most tokens in a sample (default: as many as the model's file takes)"
+    add("--length", type=_positive, metavar="N", help=length)
+    samples = "whether an encoder gets single lines of text or pairs (default: pairs for a reranker)"
+    add("--samples", choices=["lines", "pairs"], help=samples)
+    add("--output-kind", choices=OUTPUT_KINDS, help="what the outputs mean (default: what the model shows)")
+    white = "the value of white in images of more than 8 bits, such as 4095"
+    add("--white", type=_above_zero, metavar="VALUE", help=white)
 
 
-def _add_precision_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--precision", help="such as w4a8, w8a8-dynamic or w4g32 (default: w8a8, and w8g32 for a causal model)")
-    add("--override", type=_override, action="append", default=[], metavar="NAME=PRECISION", help="repeatable")
+def _add_precision_options(parser: argparse.ArgumentParser, *, has_target: bool = True) -> None:
+    add = parser.add_argument_group("Precision").add_argument
+    add("--precision", help="such as w4a8, w8a8-dynamic or w4g32 (default: w8a8, or w8g32 for a causal language model)")
+    override = "another precision for the layers that NAME matches, such as fc=float; may be repeated"
+    add("--override", type=_override, action="append", default=[], metavar="NAME=PRECISION", help=override)
+    if has_target:
+        default = f"the target that an output's suffix needs, or else {TARGETS[0]}"
+        add("--target", help=f"the runtime to quantize for: {', '.join(TARGETS)} (default: {default})")
 
 
-def _add_target_option(parser: argparse.ArgumentParser) -> None:
-    default = f"the one that an output needs, or else {TARGETS[0]}"
-    parser.add_argument("--target", help=f"{', '.join(TARGETS)}; default: {default}")
+def _add_fitting_options(parser: argparse.ArgumentParser, *, can_train: bool = False) -> None:
+    add = parser.add_argument_group("Fitting").add_argument
+    add("--effort", default="fast", help="fast (default), or thorough, which also trains each block of layers")
+    snr = "widen layers until each output has this signal-to-noise ratio; none turns judging off (default: auto)"
+    add("--min-snr-db", type=_decibels, default="auto", metavar="DB", help=snr)
+    add("--checkpoint", metavar="FOLDER", help="keep progress here, so that an interrupted run can resume")
+    add("--device", default="cpu", help="cpu (default) or cuda; under torchrun, cuda is each process's own GPU")
+    if can_train:
+        training = "train the student afterwards; the names of the subfolders of --images are the labels"
+        add("--finetune", type=_positive, metavar="STEPS", help=training)
 
 
-def _add_fitting_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--effort", default="fast", help="fast (default) or thorough")
-    add("--min-snr-db", type=_decibels, default="auto", help="widen layers until each output has it; or none")
-    add("--checkpoint", help="a folder from which a run that was cut short goes on")
-    add("--device", default="cpu", help="such as cuda, which under torchrun is each rank's own GPU")
-
-
-def _add_file_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--preprocess", action="store_true", help="files take uint8 frames, channels last, and normalize them")
-    add("--labels", type=_path, metavar="FILE", help="the name of a class on each line (default: the model's own)")
+def _add_image_file_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("Files of image models").add_argument
+    add("--preprocess", action="store_true", help="make the file take uint8 frames, channels last, and normalize them")
+    labels = "a file with the name of a class on each line (default: the model's own names)"
+    add("--labels", type=_path, metavar="FILE", help=labels)
 
 
 def _add_inspect_options(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(images=None, text=None, audio=None)
     parser.set_defaults(count=None, length=None, samples=None, column=None, white=None)
     _add_precision_options(parser)
-    _add_target_option(parser)
 
 
 def _add_quantize_options(parser: argparse.ArgumentParser) -> None:
     _add_data_options(parser, required=False)
     _add_precision_options(parser)
-    _add_target_option(parser)
-    _add_fitting_options(parser)
-    _add_file_options(parser)
-    add = parser.add_argument
-    suffixes = ", ".join(SUFFIXES)
-    add("-o", "--output", type=_file_or_folder, action="append", required=True, help=f"{suffixes}, FOLDER/; repeatable")
-    add("--last-logits", action="store_true", help="a causal model's file computes only its last token's logits")
-    add("--report", type=_file_of(".html", ".json"), action="append", default=[], help=".html, .json; repeatable")
-    add("--float16", action="store_true", help="for --target tensorrt: float16 for what stays unquantized")
-    add("--layers", action="store_true", help="also print the tables of outputs and layers")
-    add("--finetune", type=_positive, metavar="STEPS", help="then train, with labels from the names of subfolders")
+    _add_fitting_options(parser, can_train=True)
+    add = parser.add_argument_group("Results of quantize").add_argument
+    output = f"a file to write ({', '.join(SUFFIXES)}), or FOLDER/ for Hugging Face's tools; may be repeated"
+    add("-o", "--output", type=_file_or_folder, action="append", required=True, metavar="PATH", help=output)
+    report = "also save the report, as .html or .json; may be repeated"
+    add("--report", type=_file_of(".html", ".json"), action="append", default=[], metavar="FILE", help=report)
+    add("--layers", action="store_true", help="also print the report's tables of outputs and layers")
+    add("--last-logits", action="store_true", help="make a language model's file compute only the last token's logits")
+    add("--float16", action="store_true", help="with --target tensorrt, use float16 for what stays unquantized")
+    _add_image_file_options(parser)
 
 
 def _add_choose_options(parser: argparse.ArgumentParser) -> None:
     _add_data_options(parser, required=True)
-    add = parser.add_argument
-    add("-o", "--output", type=_path, required=True, metavar="FOLDER", help="it gets one file for each runtime")
-    add("--targets", type=_names, action="extend", metavar="NAME,NAME", help="default: all that run on this machine")
-    add("--threads", type=_positive, default=1, help="the CPU threads on which each file is timed (default: 1)")
-    _add_precision_options(parser)
+    _add_precision_options(parser, has_target=False)
     _add_fitting_options(parser)
-    _add_file_options(parser)
+    add = parser.add_argument_group("Results of choose").add_argument
+    add("-o", "--output", type=_path, required=True, metavar="FOLDER", help="the folder for each runtime's file")
+    targets = "the runtimes to compare (default: all that run on this machine)"
+    add("--targets", type=_names, action="extend", metavar="NAME,NAME", help=targets)
+    add("--threads", type=_positive, default=1, metavar="N", help="the CPU threads to time each file on (default: 1)")
+    _add_image_file_options(parser)
 
 
 def _add_compare_options(parser: argparse.ArgumentParser) -> None:
     _add_data_options(parser, required=True)
-    parser.add_argument("file", type=_file_or_folder, help="what quantize wrote")
+    add = parser.add_argument_group("The file to compare").add_argument
+    add("file", type=_file_or_folder, help="a file or a folder that quantize wrote")
 
 
 COMMANDS = {
     "inspect": Command(
         "fxquant.cli.inspecting",
-        "List the groups that would be quantized, and what would stay float and why.",
+        "List the layers that would be quantized, and what would stay float and why.",
         _add_inspect_options,
     ),
     "quantize": Command(
         "fxquant.cli.quantizing",
-        "Quantize on images or text, write the files, and print the report.",
+        "Quantize a model, write its files, and print a report.",
         _add_quantize_options,
     ),
     "choose": Command(
@@ -267,10 +276,16 @@ COMMANDS = {
     ),
     "compare": Command(
         "fxquant.cli.comparing",
-        "Run a quantized file beside the float model. Use other images than it was quantized on.",
+        "Run a quantized file beside the float model. Use other data than it was quantized on.",
         _add_compare_options,
     ),
 }
+
+
+def add_options(name: str, parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(command=name)
+    _add_model_options(parser)
+    COMMANDS[name].add_options(parser)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -278,10 +293,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=_version())
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
-        subparser = subparsers.add_parser(name, help=command.summary, description=command.summary)
-        subparser.set_defaults(command=name)
-        _add_model_options(subparser)
-        command.add_options(subparser)
+        add_options(name, subparsers.add_parser(name, help=command.summary, description=command.summary))
     return parser
 
 
