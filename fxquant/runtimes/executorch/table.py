@@ -27,7 +27,7 @@ _DYNAMIC_LINEARS = [Kernel(inputs, INT8_WEIGHTS, "float") for inputs in _BY_TOKE
 _LAYER_IN_FLOAT = Kernel(output="float")
 """Only a repair takes this kernel."""
 _ON_INTEGERS = ("add", "sub", "mul", "adaptive_avg_pool", "mean", "sigmoid", "tanh", "hardswish", "gelu", "leaky_relu")
-_FLOAT_BETWEEN = ("avg_pool", "resize")
+FLOAT_BETWEEN = ("avg_pool", "resize")
 """These ops compute in float. With a quantizer behind them, a concat that follows stays on integers."""
 
 
@@ -83,7 +83,7 @@ EXECUTORCH = Target(
     kernels={
         **dict.fromkeys(LAYER_KINDS, (_LAYER, _LAYER_IN_FLOAT)),
         "linear": (_LAYER, *_DYNAMIC_LINEARS, _LAYER_IN_FLOAT),
-        **dict.fromkeys(_ON_INTEGERS + _FLOAT_BETWEEN, Kernel(INT8_ACTIVATIONS, optional=True)),
+        **dict.fromkeys(_ON_INTEGERS + FLOAT_BETWEEN, Kernel(INT8_ACTIVATIONS, optional=True)),
         "concat": Kernel(INT8_ACTIVATIONS, output="same", optional=True),
     },
     scales_channels_freely=False,
