@@ -174,7 +174,9 @@ def inputs_of(kernel: fq.Kernel, target: fq.Target) -> str:
 
 
 def weights_of(scheme: Scheme) -> str:
-    return str(scheme).replace("-narrow", " within ±127,")
+    text = str(scheme).replace("-narrow", " within ±127,")
+    has_zero_point = scheme.format.is_uniform and not scheme.symmetric
+    return f"{text}, asymmetric" if has_zero_point else text
 
 
 def one_per_line(texts: Iterable[str]) -> str:
