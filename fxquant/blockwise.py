@@ -50,22 +50,38 @@ def _release(cache: Cache, entries: list[Cached]) -> None:
 
 @dataclass(frozen=True)
 class Block:
-    """A few layers of a student, with what they receive and what they should give."""
+    """A few layers of a student, with their inputs and the float model's outputs. `fxquant.blocks` yields these."""
 
     name: str
+    """The module that holds just these layers, such as `"layer1.0"`, or else `"first_layer..last_layer"`."""
     module: nn.Module
-    """The student's own modules, and no copies."""
+    """The student's own modules, and no copies. It takes an input of `batches`, whole or unpacked.
+
+    Gradients reach the float master weights straight through the rounding. What was frozen in the model stays frozen.
+    """
     batches: Sequence[tuple[Any, Any]]
-    """Pairs of input and target. Each is a lone tensor where there is only one, and otherwise a tuple."""
+    """`(input, expected output)` pairs, to read as often as you like. Each part is a tensor, or a tuple of several.
+
+    An attention block may also read a mask, positions and sizes. The last block's expected outputs are the model's
+    float outputs, or the last float tensors before a decision such as an argmax.
+    """
 
 
 def blocks(
     model: nn.Module, student: fx.GraphModule, data: Any, *, blocks: Iterable[Any] = (), memory: int = MEMORY_BUDGET
 ) -> Iterator[Block]:
-    """Each block of `student` in turn, to be trained in place. No sample is held out, and nothing is undone.
+    """Yield each `Block` of a student in turn, for your own loop to train in place.
 
-    A block's inputs come from the student as trained so far, and its targets from `model`. `blocks` and `memory` are as
-    for `Distill`.
+    No sample is held out, and nothing is undone. A transformer is cut on its residual stream, so each attention and
+    each MLP is a block. The graphs inside an opaque module have blocks of their own. You may leave the loop at any
+    time. Under `torchrun`, each process works alone, on all the data that it passes.
+
+    Args:
+        model: the float model, which gives each block's expected outputs.
+        student: a calibrated student. A block's inputs come from the student as trained so far.
+        data: batches of inputs, as for `quantize`.
+        blocks: layers to train together, each a name glob, a list of globs or a pattern. The rest is cut automatically.
+        memory: bytes of cached activations to hold in memory. Past it, they go to a temporary file.
     """
     own = require_student(student)
     if problem := why_uncalibrated(own):

@@ -24,13 +24,21 @@ _Source = fx.Node | str
 
 
 class Change(NamedTuple):
+    """One line of a `Diff`: the `name` of an op or a module, and the `detail` of what changed."""
+
     name: str
     detail: str
 
 
 @dataclass(frozen=True, repr=False)
 class Diff:
-    """The lists hold every change, and printing shows the first few of each. It is false if nothing differs."""
+    """What `diff` returns. It is false if nothing differs, and printing it shows the first few changes of each sort.
+
+    Attributes:
+        added: the ops and modules that only the second graph has.
+        removed: the ops and modules that only the first graph has.
+        changed: the ops and modules with other inputs, arguments, settings or weights.
+    """
 
     added: list[Change]
     removed: list[Change]
@@ -40,7 +48,7 @@ class Diff:
         return bool(self.added or self.removed or self.changed)
 
     def text(self, limit: int | None = _MOST_LINES) -> str:
-        """At most `limit` lines for each of the three lists. With None, nothing is left out."""
+        """The diff as text, with at most `limit` lines for each of the three lists. None gives every line."""
         if limit is not None and (not isinstance(limit, int) or limit < 0):
             raise ConfigError(f"limit must be a number of lines or None, not {limit!r}")
         if not self:
@@ -60,7 +68,12 @@ class Diff:
 
 
 def diff(before: fx.GraphModule, after: fx.GraphModule) -> Diff:
-    """What was added, removed and changed between two graphs or students, by the model's own names. Print it."""
+    """Compare two graphs or students, also inside opaque modules. Print the result to see what changed.
+
+    Ops have the model's own names, and the second call of a module `relu` is `relu#2`. A function call is known by what
+    it computes, so a renumbered node is no change. Among the settings of a module, numbers, strings, containers and
+    dataclasses are compared by value, arrays by shape, and other objects by class.
+    """
     require_graph(before, "diff")
     require_graph(after, "diff")
     old, new = _Side(before), _Side(after)

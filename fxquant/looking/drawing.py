@@ -23,11 +23,15 @@ from fxquant.patterns import Match, Pattern, Rule, UnmatchedRuleWarning, find_ma
 
 @dataclass(frozen=True, repr=False)
 class Drawing:
-    """A picture, which a notebook shows. `svg` needs no other file, and runs no script."""
+    """What `draw` returns: a picture that a notebook shows, with its text in `svg`.
+
+    The SVG holds names, kinds, shapes and formats. It holds no tensor values, file paths, scripts or links.
+    """
 
     svg: str
 
     def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the picture to a `.svg` file, and return the path."""
         if not isinstance(path, (str, os.PathLike)) or Path(path).suffix.lower() != ".svg":
             raise ConfigError(f"a drawing is saved as .svg, not as `{path}`")
         with staged(path) as draft:
@@ -44,12 +48,18 @@ class Drawing:
 def draw(
     graph: fx.GraphModule | Match, highlight: Any = None, *, report: Report | None = None, fold: bool = True
 ) -> Drawing:
-    """A picture of a graph or a student, or of a match with its neighbours. It needs the extra `draw`.
+    """Draw a graph, a student, or a match with its neighbours. This needs the extra `draw`.
+
+    Constants, guards and arithmetic on sizes are left out. A tall picture is cut into columns.
 
     Args:
-        highlight: a match, a pattern, a rule, an op, a node or a name glob, or a list of those.
-        report: this student's report. Each layer is then coloured by its share of the noise.
-        fold: whether equal blocks in a row are drawn once.
+        graph: a GraphModule or a `Match`.
+        highlight: a match, a pattern, a rule, an op, a node or a name glob, or a list of these. A match in the float
+            graph also marks its ops in the student. A pattern or a rule that matches nowhere gives a warning.
+        report: this student's report. Each layer is then coloured by its share of the noise in the outputs.
+        fold: whether to draw repeated blocks once, with the noise of the worst repeat. Blocks that differ only in their
+            sizes fold too, if the picture would otherwise be large. Small graphs never fold, nor do blocks that the
+            highlight tells apart.
     """
     model = graph.ops[0].graph if isinstance(graph, Match) else graph
     require_graph(model, "draw")

@@ -37,16 +37,23 @@ def _require_graph(graph: Any) -> fx.GraphModule:
 
 
 class Pass:
-    """A step from graph to graph. Override `edit`, or `apply` to see the whole model at once."""
+    """A step from graph to graph. Calling a pass returns an edited copy of the graph.
+
+    Override `edit` to change one graph at a time, or `apply` to see the whole model at once.
+
+    After your pass, the example input runs once more, so that `op.shape` is right even if the pass only cut a weight.
+    A pass that changes no node's shape, and creates no module in train mode, can spare that run: declare it as
+    `class Mine(Pass, tends_shapes=True)`. A subclass does not inherit that declaration.
+    """
 
     exact = True
-    """Whether the model, with its quantizers off, computes the same afterwards. Verification relies on it."""
+    """Whether the pass keeps the model's outputs, with the quantizers off. Only exact passes are verified."""
     original: Captured | None = None
     """The user's model, once `against` has named it."""
     judges = False
     """Whether the pass compares the student with the user's model, which a pipeline then keeps for it."""
     needs_original = False
-    """Whether it needs that model even if all passes are exact, since they may still have changed the basis."""
+    """Whether the pass needs the user's model even after exact passes, which may have changed inner tensors."""
     _tends_shapes: ClassVar[bool] = False
 
     def __init_subclass__(cls, tends_shapes: bool = False, **settings: Any) -> None:
@@ -58,13 +65,22 @@ class Pass:
         cls._tends_shapes = tends_shapes
 
     def against(self: AnyPass, model: Captured | None) -> AnyPass:
-        """A copy of a pass that `judges`, which compares with `model`. Earlier passes may have been inexact."""
+        """A copy of this pass that compares the student with `model`, the captured float model.
+
+        `Tie`, `Recover`, `Distill` and `Repair` compare with the graph that their pipeline was given. If you call
+        passes one by one, and one is inexact, name that graph yourself: `Repair(data).against(graph)(student)`.
+        """
         result = copy.copy(self)
         result.original = model
         return result
 
     def edit(self, graph: Captured, prefix: str) -> None:
-        """Change one graph in place: the model's own, or that of an opaque module's child at `prefix`."""
+        """Change one graph in place. It is called for the model's graph, and for each graph inside an opaque module.
+
+        Args:
+            graph: the graph to edit.
+            prefix: the path of `graph` in the model, which is empty for the model's own graph.
+        """
         raise NotImplementedError
 
     def apply(self, model: Captured) -> Captured:
@@ -101,6 +117,7 @@ class Pass:
 
     @property
     def name(self) -> str:
+        """What messages call the pass."""
         return type(self).__name__
 
     def __repr__(self) -> str:

@@ -11,7 +11,10 @@ from fxquant.passes.base import Pass
 
 
 class UseDelayedScaling(Pass, tends_shapes=True):
-    """Replace each 8-bit float activation quantizer by a `DelayedScaling` with these options, started at its range."""
+    """Give an 8-bit float student delayed scaling, in which activation scales follow the recent training batches.
+
+    Each activation quantizer becomes a `fxquant.nn.DelayedScaling` with these options, starting at its present range.
+    """
 
     def __init__(self, **options: Any) -> None:
         self.options = options

@@ -17,7 +17,10 @@ Labels = Iterable[str] | Mapping[int, str]
 
 
 class Describe(Pass, tends_shapes=True):
-    """The arguments are those of `quantize`. The student computes what it did, and None leaves what it knew."""
+    """Record a student's image preprocessing and class labels, which its exported files then carry.
+
+    The arguments are as for `quantize`. None keeps what the student has recorded already.
+    """
 
     def __init__(self, preprocess: Preprocessing | None = None, labels: Labels | None = None) -> None:
         if not isinstance(preprocess, Preprocessing | None):
@@ -32,7 +35,8 @@ class Describe(Pass, tends_shapes=True):
             if channels is None:
                 found = ", ".join(f"{x.dtype} {list(x.shape)}" for x in tensors_in(model.example))
                 raise ConfigError(
-                    f"preprocess is for a model that takes only floats [batch, channels, height, width], not {found}"
+                    "preprocess is for a model that takes only floats [batch, channels, height, width], "
+                    f"but this model takes {found}"
                 )
             info.preprocessing = self.preprocess.as_dict(channels)
         if self.labels is not None:

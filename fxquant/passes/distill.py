@@ -34,7 +34,14 @@ _SCHEDULES = {"fast": fast, "thorough": thorough}
 
 
 class Calibrate(Pass, tends_shapes=True):
-    """Choose each activation's range with the estimator `ranges`, round to nearest, and turn the quantizers on."""
+    """Choose the range of each activation, round the weights to nearest, and turn the quantizers on.
+
+    A student cannot be distilled or exported without this pass, so replace its estimator and not the pass.
+
+    Args:
+        data: batches of inputs, as for `quantize`. To give one generator to several passes, wrap it in `Batches`.
+        ranges: the range estimator (observer): `"mse"`, `"minmax"`, `"percentile"`, `"ifmr"` or your own.
+    """
 
     def __init__(self, data: Any, ranges: str | RangeEstimator = "mse") -> None:
         self.data = Batches.of(data)
@@ -51,7 +58,7 @@ class Calibrate(Pass, tends_shapes=True):
 
 
 class RoundToNearest(Pass, tends_shapes=True):
-    """In place of `Calibrate`, for a student that needs no data: its activations are float, or have dynamic scales."""
+    """Round the weights to nearest, without data. It replaces `Calibrate` where activations are float or dynamic."""
 
     def apply(self, model: Captured) -> Captured:
         calibrate_without_data(model)
@@ -59,21 +66,30 @@ class RoundToNearest(Pass, tends_shapes=True):
 
 
 class Distill(Pass, tends_shapes=True):
-    """Fit a calibrated student to its own float self, block by block. Training aims at the model's tensors.
+    """Fit the rounded weights of a calibrated student, block by block, so that it gives the float model's outputs.
 
     Args:
+        data: batches of inputs, as for `quantize`.
         effort: `"fast"` is closed form; `"thorough"` adds a search and gradient training.
         solver: what rounds each layer. By default that follows `effort`, and the result is kept only if it is better.
         blocks: layers to train together, each a name glob, a list of globs or a pattern. The rest is cut automatically.
         loss: `loss(student_output, teacher_output)`, summed over the float outputs of each block and of the model.
-            It may also name `step`, `steps` and `block`.
+            It may also take `step` (from 0 in each block), `steps` and `block` (the block's name). The loss also
+            scores held-out samples: `step` is then the last step, and `block` is `""` for the model's outputs.
         optimizer: a function from a block's parameters to a torch optimizer, or to an optimizer and its scheduler.
-            It may also name `rates`, `names`, `steps` and `block`.
-        rounding: how gradients move a layer's codes: `"soft_codes"`, `"straight_through"`, or your own `Rounding`.
+            It may also take `steps`, `block`, and two lists with an item for each parameter: `rates`, the default
+            learning rates, and `names`, such as `fc.rounding.shift`. A parameter that the optimizer leaves out stays
+            fixed, and the float master weights are never among the parameters. If your own quantizer has a parameter
+            of several positive numbers, the optimizer gets the logarithms of factors on those numbers. The scheduler
+            steps after each step, and `ReduceLROnPlateau` gets that step's loss. Gradients are those of the loss
+            divided by its held-out value before training, so that their size is alike in every block.
+        rounding: how gradients move a layer's codes: `"soft_codes"`, `"progressive"`, `"straight_through"`, or your
+            own `Rounding`.
         augment: a function from the model's inputs to varied ones for training. True varies images, and False nothing.
         steps: gradient steps per block. By default 150, and 400 where activations are the coarsest grid, as at W4A4.
         memory: bytes of cached activations to hold in memory. Past it, they go to a temporary file.
-        checkpoint: a folder that keeps each finished stage, and from which a run that was cut short goes on.
+        checkpoint: a folder that keeps each finished stage, and from which an interrupted run resumes. To recognize
+            its stages, each block first tries your rounding and your optimizer once on two rows of each layer.
     """
 
     judges = True

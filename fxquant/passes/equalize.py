@@ -15,12 +15,12 @@ from fxquant.targets import DEFAULT_TARGET, Target
 
 
 class Equalize(TargetPass, tends_shapes=True):
-    """Divide the channels of a tensor by factors that lessen its rounding noise, and undo that in its readers.
+    """Rescale channels that share a quantization range, so that less is lost to rounding. The outputs stay the same.
 
-    Before that, it takes a large offset off an output, and gives the unlike parts of an output their own ranges.
-    After it, the inputs of layers in a narrow block format are centred, scaled and rotated, and those of Linears
-    with grouped weights are scaled.
-    Without data it only adds the modules that would hold the factors.
+    Each channel of a tensor is divided by a factor, which the layers that read the tensor undo. The pass also
+    subtracts a large offset from an output, and gives separate ranges to parts of an output that differ in scale.
+    It centres, scales and rotates the inputs of layers in a narrow block format, and scales the inputs of Linears
+    with grouped weights. With `data=None`, it only adds the modules that would hold the factors.
     """
 
     def __init__(self, data: Any, target: str | Target = DEFAULT_TARGET) -> None:

@@ -50,10 +50,11 @@ def check_quantizable(model: nn.Module) -> None:
 class InsertQAT(Pass, tends_shapes=True):
     """Replace each conv or Linear, with its BatchNorm, by a `QuantLayer` whose quantizer is still off.
 
-    `overrides` maps name globs or module types to a precision or to `"float"`; a later entry wins.
-    Below 8 bits, the first and last layers stay at 8 unless overridden.
-    It also decides what kind each output is of, where `output_kinds` does not say.
-    A causal language model gets `for_language_models` in place of `precision`, if that is given.
+    Args:
+        precision: as for `quantize`. Below 8 bits, the first and last layers stay at 8 unless overridden.
+        overrides: maps name globs or module types to a precision or to `"float"`. A later entry wins.
+        output_kinds: what each output holds, such as logits, as for `quantize`. By default the pass infers that.
+        for_language_models: a precision that takes the place of `precision` if the model is a causal language model.
     """
 
     def __init__(

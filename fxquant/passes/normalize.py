@@ -18,9 +18,13 @@ from fxquant.running.batches import Batches
 
 
 class Normalize(Pass, tends_shapes=True):
-    """Make in-place ops pure where that is safe, call convs, Linears and norms as modules, and drop what is unused.
+    """Put a graph in the form that rules and later passes expect.
 
-    A graph that `capture` did not make has no example, and takes one from `data` if that is given.
+    An in-place op such as `relu_` becomes `relu`, unless another tensor aliases its input. Functional convs, Linears
+    and BatchNorms, and matrix products with a parameter, become module calls. Unused nodes and modules are dropped.
+
+    Args:
+        data: gives an example input to a graph that has none, such as a graph from `torch.fx.symbolic_trace`.
     """
 
     def __init__(self, data: Batches | None = None) -> None:

@@ -21,10 +21,18 @@ _Outputs = dict[str, Any]
 
 
 class Pipeline(Pass, tends_shapes=True):
-    """Passes in order, as a pass. `passes` is a plain list, and `timings` holds the seconds of the last run.
+    """A pass that runs other passes in order.
 
-    With `verify`, each exact pass must leave the outputs on the example as they were. With `print_diffs`, what each
-    pass changed is printed after it, which takes a copy of the model.
+    Args:
+        passes: each is a `Pass`, a function that edits a GraphModule or returns a new one, a torch.fx `PassBase`
+            instance, or a torch.fx `Transformer` or `Interpreter` class.
+        verify: whether to run the example after each exact pass, with the quantizers off. A `PassError` names a pass
+            that moves an output by more than rounding errors explain.
+        print_diffs: whether to print what each pass changed. That takes a copy of the model.
+
+    Attributes:
+        passes: a plain list, which you may edit.
+        timings: `(pass, seconds)` for each pass of the last run.
     """
 
     def __init__(self, *passes: Pass | Callable[[Any], Any], verify: bool = False, print_diffs: bool = False) -> None:
@@ -93,7 +101,7 @@ class Pipeline(Pass, tends_shapes=True):
         return self.passes[index]
 
     def without(self, *types: type[Pass]) -> "Pipeline":
-        """A pipeline of the passes that are not of these types."""
+        """A copy of the pipeline without the passes of these types, as in `recipe(data).without(Distill)`."""
         result = copy.copy(self)
         result.passes = [step for step in self.passes if not isinstance(step, types)]
         return result

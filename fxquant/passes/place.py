@@ -27,7 +27,7 @@ _MOST_LISTED = 8
 
 
 class FitTarget(TargetPass, tends_shapes=True):
-    """Put a graph of `QuantLayer`s in the form that the target's kernels run exactly."""
+    """Give each `QuantLayer` the schemes and limits of its kernel in the target, and apply the target's rules."""
 
     def apply(self, model: Captured) -> Captured:
         widen_box_decoding(model, self.target)
@@ -70,7 +70,7 @@ def _computes_tuple(op: Op) -> bool:
 
 
 class PlaceQuantizers(TargetPass, tends_shapes=True):
-    """Quantize the inputs and outputs of all that the target's table has a kernel for."""
+    """Add activation quantizers to the inputs and outputs of each op for which the target has a quantized kernel."""
 
     def apply(self, model: Captured) -> Captured:
         info_of(model).target = replace(self.target, rules=(), why_not=None)  # A saved student holds no code.

@@ -23,9 +23,10 @@ _SUMMABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Transform(Pipeline, tends_shapes=True):
-    """Passes that may change the function, the basis or the inner shapes, whether or not they say so.
+    """The pipeline that runs the `passes=` of `quantize`. Its passes count as inexact, and are not verified.
 
-    The outputs must keep their structure and their shapes, or they could not be compared with the model's.
+    They may change the values of the outputs and the shapes of inner tensors. The outputs must keep their structure
+    and their shapes, or they could not be compared with the model's.
     """
 
     users_model: nn.Module | None = None
@@ -76,7 +77,16 @@ def _summary_of(model: nn.Module | None) -> dict[str, object]:
 
 
 class Tie(Pass, tends_shapes=True):
-    """Record which of the student's tensors are still the model's. It compares values, on `data` or on the example."""
+    """Record which tensors of the student still correspond to tensors of the float model, after your own passes.
+
+    A tensor is *tied* if it equals a tensor of the model, up to an error. Values are compared on `data`, or else on the
+    example. An error and a small change of basis look alike, so a trial tells them apart: the model's tensor is put in
+    the student's place, and if the next tied tensors then come nearer to the model's, the difference was an error.
+    A tensor that is later written through a view is never tied.
+
+    Blocks are trained toward the model's tensors, and so end at tied tensors. In a long stretch without a tie, such as
+    a rotated residual stream, blocks aim at what the student's float form makes of the last tied tensors.
+    """
 
     judges = needs_original = True
 
@@ -89,10 +99,19 @@ class Tie(Pass, tends_shapes=True):
 
 
 class Recover(Distill, tends_shapes=True):
-    """Fit the student's float weights to the model's tied tensors. A student that equals the model stays as it is.
+    """Win back the accuracy that lossy passes cost, by fitting the student's float weights to the model.
 
-    Layers are solved in closed form. With `may_train`, they are then trained if much of the loss is left.
-    This is distillation in float, so `Pipeline.without(Distill)` leaves it out too.
+    Each layer in turn is solved by ridge regression: from the inputs that it now gets, it should give the model's tied
+    tensor. A layer that ends a residual branch also makes up for the error of the skip path, and a layer without a
+    bias may get one. Each step is kept only if it is better on held-out samples. Pruned weights stay zero.
+
+    A layer that is called twice, or shares its weights, is not fitted. Of a very wide layer, only the bias is solved.
+    This pass is a `Distill`, so `Pipeline.without(Distill)` leaves it out too.
+
+    Args:
+        data: batches of inputs, as for `quantize`.
+        may_train: whether to train the weights too, if the regression leaves much of the loss. A very large model,
+            or one in half precision, is never trained.
     """
 
     exact = False
@@ -116,7 +135,7 @@ class Recover(Distill, tends_shapes=True):
 def _original_of(step: Pass) -> Captured:
     if step.original is None:
         raise ConfigError(
-            f"{step.name} compares with the model. Run it in the Pipeline that changes the model, "
+            f"{step.name} needs the float model to compare with. Run it in the Pipeline that changes the model, "
             f"or name the captured model: {step.name}(data).against(graph)(student)"
         )
     return step.original

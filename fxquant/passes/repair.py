@@ -44,11 +44,13 @@ MinSnr = float | Literal["auto"] | None
 
 
 class Repair(Pass, tends_shapes=True):
-    """Judge each output on held-out samples, and give the layers that ruin it a wider form.
+    """Score each output on held-out samples, and give more precision to the layers that cause a large error.
 
     Args:
-        min_snr_db: `"auto"` repairs a few layers where an output of an 8-bit student is under 20 dB, and any
-            number under 12. It raises `AccuracyError` under 6 dB. A number is met or raises. None does nothing.
+        data: batches of inputs, as for `quantize`.
+        min_snr_db: `"auto"` repairs a few layers if an output of an 8-bit student is under 20 dB, and as many as
+            needed under 12 dB. It raises `AccuracyError` under 6 dB. A number is a signal-to-noise ratio that each
+            output must reach, or `AccuracyError` is raised. None turns the pass off.
             `"auto"` also gives 8 bits to the most sensitive layers of a causal language model at `"w4g32"`.
         evaluate: with `max_drop`, as for `quantize`. They take the place of `"auto"`, and hold beside a number.
             `data` may then be None, for a student that is only checked.

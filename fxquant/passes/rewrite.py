@@ -13,7 +13,17 @@ from fxquant.patterns.rules import accept, as_rules
 
 
 class Rewrite(Pass, tends_shapes=True):
-    """Apply rules in order until none finds anything new. With `warn`, tell of each of yours that never matched."""
+    """Apply rules in order, and start over until no rule finds a new match.
+
+    A rule sees its own results again where they join other ops, so a rule that merges two Linears merges a whole row.
+    A rule is not applied again to one result alone, so it may return the module that it matched, or a wrapper of it.
+    The exception is a rule that replaces ops by a greater number of new ops: it is tried on the new ops too.
+    A `PassError` names rules that keep matching without shrinking the graph.
+
+    Args:
+        rules: a rule or a list of rules.
+        warn: whether to give an `UnmatchedRuleWarning` for each of your rules that matched nowhere.
+    """
 
     def __init__(self, rules: Any, *, warn: bool = True) -> None:
         self.rules, self.warn = as_rules(rules), warn

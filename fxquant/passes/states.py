@@ -14,7 +14,7 @@ from fxquant.running.streams import Streams
 
 
 class MarkStates(Pass, tends_shapes=True):
-    """Note which output feeds which input, so that `PlaceQuantizers` gives the two one grid."""
+    """Record which outputs of a streaming model are its next inputs, so that each pair shares a scale."""
 
     def __init__(self, data: Streams) -> None:
         self.data = data

@@ -109,7 +109,12 @@ def checked(pattern: Any) -> "Pattern":
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pattern:
-    """Call a pattern with a name to capture its last op under that name."""
+    """A description of ops in a graph, such as `conv("c") >> optional(relu)`. It prints as it was written.
+
+    `a >> b` matches where `a` feeds only `b`, and `a | b` matches either. `pattern("name")` captures the pattern's last
+    op under that name. A name that is used twice must stand for one node. On `siblings` and `repeat`, a name or a
+    `where` test applies to each member.
+    """
 
     text: str = field(default="", kw_only=True)
     """How the pattern was written."""
@@ -148,13 +153,18 @@ class Pattern:
         return self._written_as(self._named(name), f"({written(name)})")
 
     def where(self, test: Test) -> "Pattern":
-        """Match only if the last op also passes `test`."""
+        """This pattern, but only where `test(op)` is true for the pattern's last `Op`."""
         if not callable(test) or isinstance(test, Pattern):
             raise ConfigError(f".where takes a function of an op, not {test!r}")
         return self._written_as(self._tested(test), f".where({written(test)})")
 
     def of(self, *operands: "Pattern") -> "Pattern":
-        """Match what flows in too. The operands of an add or a mul match in either order."""
+        """This pattern, but only where its inputs match `operands`, as in `add.of(conv, value("skip"))`.
+
+        List every tensor that flows in, masks and keyword arguments too, in the order of the function's parameters.
+        Weights may be left out, so `linear.of(x)` matches both `nn.Linear` and `F.linear`. The operands of `add` and
+        `mul` match in either order. On a pattern of several ops, `operands` are the inputs of the whole match.
+        """
         listed = ", ".join(repr(checked(operand)) for operand in operands)
         return self._written_as(self._fed(operands), f".of({listed})")
 
@@ -391,5 +401,5 @@ class OptionalPattern(Around):
 
 
 def optional(pattern: Pattern) -> Pattern:
-    """`pattern` if it is there. Its captures are None when it is not."""
+    """Match `pattern` if it is there, and nothing otherwise. The captures of an absent pattern are None."""
     return OptionalPattern(checked(pattern), text=f"optional({pattern!r})")

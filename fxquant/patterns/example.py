@@ -321,9 +321,20 @@ def _reachable(last: ExampleStep) -> list[Any]:
 
 
 def like(example: Callable[..., Any]) -> Pattern:
-    """The ops that a function or a module computes, however they are spelled and whatever the layers are named.
+    """Make a pattern from an example: a function or a module that returns one tensor.
 
-    Its arguments without defaults are captured under their names. A rule may also take a module's layers by name.
+    The example is traced with torch.fx. `a * b`, `b * a` and `torch.mul(a, b)` count as one operation, as do `nn.SiLU`
+    and `F.silu`. There is no algebra: `x * x` does not match `x ** 2`. The parts of the example match as follows.
+
+    - An argument without a default matches any tensor, and is captured under the argument's name. A rule must take
+      these captures, and its replacement is called with these tensors in the example's order.
+    - A conv, Linear, embedding, PReLU or norm layer matches any layer of that type, whatever its sizes and settings.
+      A rule may take the layer by its path in the example, with `_` for `.`. Such a layer as a function whose weight
+      is an argument matches only a call with the same bias and settings.
+    - A parameter or a buffer matches any constant. A rule may take it by its path too.
+    - A number, or a setting such as `dim`, matches the same value, whether given by position, keyword or default.
+    - A size that is read from a tensor matches the same arithmetic on the same axis, and never a plain number.
+    - A dtype or a device that is read from a tensor matches any dtype or device.
     """
     if isinstance(example, (type, Pattern)) or not callable(example):
         raise ConfigError(f"like takes a function or an instance of a module, not {example!r}")

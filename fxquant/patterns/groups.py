@@ -10,7 +10,7 @@ from fxquant.patterns.rules import Skip, rule
 
 
 def why_not_absorbable(layer: Op, norm: Op | None) -> Skip | None:
-    """Why `layer`, with the `norm` after it if any, cannot be treated as one fixed matrix and bias."""
+    """A `Skip` if a conv or Linear, with any BatchNorm after it, has no fixed weight and bias. Otherwise None."""
     if layer.module is None:
         return Skip("its weight or its options are computed at run time", layer)
     if len(layer.node.all_input_nodes) != 1 or len(layer.node.args) + len(layer.node.kwargs) != 1:
@@ -31,16 +31,19 @@ def why_not_absorbable(layer: Op, norm: Op | None) -> Skip | None:
 
 @rule(layer("layer") >> optional(batch_norm("norm")) >> optional(activation("act")))
 def layer_group(layer: Op, norm: Op | None, act: Op | None) -> Skip | None:
+    """The rule that groups a conv or Linear with the BatchNorm and the activation after it, if there are any."""
     return why_not_absorbable(layer, norm)
 
 
 @rule(add("add") >> optional(activation("act")))
 def residual_group(add: Op, act: Op | None) -> None:
+    """The rule that groups a sum of two tensors with the activation after it, if there is one."""
     return None
 
 
 @rule(layer("layer") >> batch_norm("norm"))
 def fold_norm(layer: Op, norm: Op) -> nn.Module | Skip:
+    """The rule that folds a BatchNorm into the conv or Linear before it."""
     if skip := why_not_absorbable(layer, norm):
         reason = skip.reason if skip.culprit is norm else f"`{layer.name}` cannot absorb it: {skip.reason}"
         return Skip(reason, norm)
@@ -48,3 +51,4 @@ def fold_norm(layer: Op, norm: Op) -> nn.Module | Skip:
 
 
 GROUPS = (layer_group, residual_group)
+"""The rules for the groups of ops that `quantize` treats as one kernel. `fxquant.find_groups` uses them by default."""

@@ -18,7 +18,12 @@ _NAMESPACES = {"nn": nn, "torch": torch, "F": F, "operator": operator}
 
 
 def op(*spellings: Any) -> OpPattern:
-    """Any of these module types, functions or method names, and the other spellings of the same operations."""
+    """Match a call of any of these module types, functions or method names: `op(nn.GELU)`, `op("flip")`.
+
+    Other known ways to call the same operation match too. So `op(nn.LayerNorm)` matches `F.layer_norm`, where the
+    captured op's `module` is None. A subclass of `nn.LayerNorm`, such as timm's, is traced to that function.
+    `op.stored_option("weight")` reads the weight in either case.
+    """
     if not spellings:
         raise ConfigError("op takes module types, functions and method names, and needs at least one")
     for spelling in spellings:
@@ -63,10 +68,15 @@ def _combines_tensors(found: Op) -> bool:
 conv = _of_kind("conv")
 """A conv of 1 to 3 dimensions, transposed or not."""
 linear = _of_kind("linear")
+"""A Linear layer, or a call of `F.linear`."""
 layer = OpPattern(lambda found: found.is_layer, "a conv or a linear", text="layer")
+"""A conv or a Linear."""
 batch_norm = _of_kind("batch_norm")
+"""Any BatchNorm, including frozen and synchronized BatchNorms."""
 relu = _of_kind("relu")
+"""A ReLU, as a module, a function or a method."""
 activation = OpPattern(lambda found: found.has(Trait.ACTIVATION), "an activation", text="activation")
+"""Any common activation function, such as ReLU, GELU or SiLU."""
 add = OpPattern(
     lambda found: found.kind == "add" and _combines_tensors(found), "a sum of two float tensors", text="add"
 )
@@ -74,5 +84,6 @@ add = OpPattern(
 mul = OpPattern(
     lambda found: found.kind == "mul" and _combines_tensors(found), "a product of two float tensors", text="mul"
 )
+"""The elementwise product of two float tensors."""
 value = OpPattern(lambda _: True, "a value", is_consumed=False, text="value")
-"""Any value. It stays outside the match; one name used twice means the same node."""
+"""Any value that flows into the match. The op that computes the value is not part of the match."""

@@ -25,7 +25,14 @@ from fxquant.patterns.snapshot import Snapshot
 
 @dataclass
 class Match:
-    """The ops of one group in graph order. `match["name"]` is a capture, None if it was optional and absent."""
+    """One place where a pattern matched. `match["name"]` gives a capture, or None if an optional part is absent.
+
+    Attributes:
+        rule: the rule that matched.
+        ops: the matched ops, in graph order.
+        captures: each capture by name. Inside `siblings` or `repeat`, a capture is a list of ops.
+        replacements: what the rule would put in place of the ops.
+    """
 
     rule: Rule
     ops: list[Op]
@@ -40,10 +47,12 @@ class Match:
 
     @property
     def names(self) -> list[str]:
+        """The names of the matched ops in the model."""
         return [op.name for op in self.ops]
 
     @property
     def kind(self) -> str:
+        """The kinds of the matched ops, such as `"conv+batch_norm+relu"`."""
         return "+".join(op.kind for op in self.ops)
 
     def __repr__(self) -> str:
@@ -224,7 +233,7 @@ def _replacements(rule: Rule, outcome: Outcome, members: list[Op]) -> list[Repla
         raise PassError(f"rule `{rule}` returned {outcome!r}; it must return a module, Replace, Skip or None")
     for item in items:
         if not isinstance(item.module, nn.Module):
-            raise PassError(f"rule `{rule}` gave Replace {item.module!r}, which is no module")
+            raise PassError(f"rule `{rule}` must give Replace an nn.Module, not {item.module!r}")
         is_list = isinstance(item.ops, (list, tuple))
         if item.ops is not None and not (is_list and all(op is None or isinstance(op, Op) for op in item.ops)):
             raise PassError(f"rule `{rule}` must give Replace a flat list of ops from {members}, not {item.ops!r}")
@@ -237,7 +246,15 @@ def matchers(graph: fx.GraphModule) -> list[Matcher]:
 
 
 def find_matches(graph: fx.GraphModule, rules: Any) -> list[Match]:
-    """Where `rules` (or bare patterns) apply in `graph` and in the graphs below its opaque modules."""
+    """The matches of `rules` in `graph`, also inside its opaque modules. The graph is not changed.
+
+    Each node joins at most one match: an earlier rule wins, and then a longer match. Unlike `fxquant.find_groups`,
+    this function does not normalize the graph first.
+
+    Args:
+        graph: a captured graph or a student.
+        rules: a rule, a pattern, or a list of rules and patterns.
+    """
     matches = []
     for matcher in matchers(graph):
         in_region = [match for rule in as_rules(rules) for match in matcher.find(rule)]

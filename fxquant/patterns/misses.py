@@ -19,7 +19,7 @@ _MOST_LISTED = 5
 
 
 class UnmatchedRuleWarning(UserWarning):
-    """A rule matched nowhere. The higher its `progress`, the nearer it came."""
+    """A rule matched nowhere in the model. The message names the nearest miss, and `progress` ranks such misses."""
 
     def __init__(self, message: str, progress: float = 0) -> None:
         super().__init__(message)
@@ -27,7 +27,7 @@ class UnmatchedRuleWarning(UserWarning):
 
 
 def why_unmatched(graph: fx.GraphModule, rule: Rule | Pattern) -> str | None:
-    """Where `rule` came nearest to a match in `graph`, and what failed there. None if it does match."""
+    """Explain where a rule or a pattern came nearest to matching in `graph`, and what failed. None if it matches."""
     warning = nearest_miss(graph, *as_rules(rule))
     return str(warning) if warning else None
 

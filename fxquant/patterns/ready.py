@@ -1,4 +1,7 @@
-"""Patterns for the blocks that many models share. A rule takes whichever of their captures it needs."""
+"""Patterns for the blocks that many models share. A rule takes whichever of their captures it needs.
+
+An activation in a block may be a GELU or a SiLU that is written out. Its capture is then the last of those ops.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -180,14 +183,31 @@ def _gelu() -> Pattern:
 
 _written_silu = ReadyPattern(mul.of(_x, _x >> _kind("sigmoid")), text="written_silu")
 written_gelu = ReadyPattern(_gelu(), text="written_gelu")
-"""GELU written out with `erf` or with `tanh`."""
+"""GELU written out as arithmetic, and not `nn.GELU`. Captures: `x`, and either `erf` or `tanh`."""
 written_rms_norm = ReadyPattern(_rms_norm(), text="written_rms_norm")
-"""`x * rsqrt(mean(x ** 2) + eps)`, with its casts and its weight."""
+"""`x * rsqrt(mean(x ** 2) + eps)` with its casts and its weight, and not `nn.RMSNorm`.
+
+Captures: `x`, `mean`, `eps` (the op that adds it) and `weight`.
+"""
 attention = ReadyPattern(_attention(), ("query", "key", "value"), text="attention")
-"""`softmax(query @ key.T) @ value` with its scale and mask, or `F.scaled_dot_product_attention`."""
+"""`softmax(query @ key.T) @ value` with its scale, mask and dropout, or `F.scaled_dot_product_attention`.
+
+The projections are not part of the match. Captures: `query`, `key` and `value`; then `scores`, `softmax` and the key's
+`transpose` for written-out attention, or `fused` for the function; and `mask`, if `fused` or a `baddbmm` takes one.
+
+A replacement is called with `query`, `key` and `value`, and then with the other tensors that flow in. These tensors
+keep the model's own layout, which differs where the products are `einsum`s or the attention weights are transposed.
+"""
 gated_mlp = ReadyPattern(_gated_mlp(), distinct=(("gate", "up"), ("gate_half", "up_half")), text="gated_mlp")
-"""`down(act(gate(x)) * up(x))`, where one Linear may compute both `gate` and `up`."""
+"""`down(act(gate(x)) * up(x))`, where one Linear may compute both `gate` and `up`.
+
+Captures: `x`, `act`, `norm` and `down`; then `gate` and `up`, or `gate_up` with its `gate_half` and `up_half`.
+"""
 squeeze_excite = ReadyPattern(_squeeze_excite(), text="squeeze_excite")
-"""`x * gate(expand(act(reduce(pool(x)))))`."""
+"""`x * gate(expand(act(reduce(pool(x)))))`. Captures: each of those names, and any `norm` after `reduce`."""
 inverted_residual = ReadyPattern(_inverted_residual(), text="inverted_residual")
-"""A pointwise, a depthwise and a pointwise conv, with the squeeze-excite and the residual sum if they are there."""
+"""MobileNet's block: a pointwise, a depthwise and a pointwise conv, with any squeeze-excite and residual sum.
+
+Captures: `x`; the convs `expand`, `depthwise` and `project`; their BatchNorms `expand_norm`, `depthwise_norm` and
+`project_norm`; and `expand_act`, `depthwise_act`, `excite` and `add`.
+"""

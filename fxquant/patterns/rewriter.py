@@ -26,7 +26,10 @@ from fxquant.patterns.settling import History, Patience
 
 
 def rewrite(graph: Captured, rules: Any, prefix: str = "", history: History | None = None) -> bool:
-    """Apply each rule in turn, in place, until it finds nothing new, and tell whether any matched."""
+    """Apply each rule in turn to one graph, in place, and return whether any rule matched.
+
+    Call this from a pass's `edit`, with that method's `graph` and `prefix`. For a whole model, use the pass `Rewrite`.
+    """
     history = history or History()
     for rule in as_rules(rules):
         _apply(graph, rule, prefix, history)
@@ -343,6 +346,6 @@ def _inline(inner: fx.Graph, target: str, values: dict[fx.Node, fx.Node], anchor
 
 
 def refusals(graph: nn.Module) -> list[tuple[str, str]]:
-    """Each op that a rule or a pass declined, with the reason."""
+    """`(name, reason)` for each op that a rule or a pass left unchanged, such as a BatchNorm that was not folded."""
     found = ((op.name, reason) for op in all_ops(graph) for reason in op.declined.values())
     return list(dict.fromkeys(found))

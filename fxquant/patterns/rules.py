@@ -15,7 +15,12 @@ from fxquant.patterns.core import Capture, Pattern
 
 @dataclass(frozen=True)
 class Skip:
-    """Decline a match. The reason stays on the `culprit`, or on every matched op, and reaches the report."""
+    """What a rule returns to decline a match. The rule's edits are undone, and a shorter match is tried.
+
+    Args:
+        reason: why the rule declined. `refusals` and the report show it.
+        culprit: the op that the reason is about. By default the reason is recorded for every matched op.
+    """
 
     reason: str
     culprit: Op | None = None
@@ -23,11 +28,15 @@ class Skip:
 
 @dataclass(frozen=True)
 class Replace:
-    """Put `module` in place of `ops`, by default the whole match. It is called with what flowed into them.
+    """What a rule returns to replace part of a match, or to inline a module. A rule may return a list of these.
 
-    Constants, and then sizes, are left out if its forward has no place for them.
-    If several of `ops` are read by other ops, it returns a tuple with a result for each, in the order of `ops`.
-    With `inline`, and for a `Sequential`, the module's forward becomes nodes that later rules can match.
+    Args:
+        module: the new module. It takes the name of the first replaced module, and is called with the values that
+            flowed into `ops`. If its `forward` has too few parameters, constants are left out, and then sizes.
+        ops: the ops to replace; by default the whole match. If other ops read several of `ops`, the module must
+            return a tuple with a result for each, in the order of `ops`.
+        inline: whether to trace the module's `forward` into nodes, which later rules can match and `quantize` can
+            quantize. An `nn.Sequential` is always inlined.
     """
 
     module: nn.Module
@@ -47,6 +56,15 @@ Outcome = Skip | Decompose | Replace | list[Replace] | nn.Module | None
 
 @dataclass(frozen=True)
 class Rule:
+    """A pattern, and a function that decides what becomes of each match. Make one with the decorator `rule`.
+
+    Attributes:
+        pattern: what the rule matches.
+        function: the decorated function.
+        name: the function's name, which messages use.
+        exact: whether the rule keeps the model's outputs.
+    """
+
     pattern: Pattern
     function: Callable[..., Outcome]
     name: str
@@ -78,10 +96,14 @@ class Rule:
 
 
 def rule(pattern: Pattern, *, exact: bool = True) -> Callable[[Callable[..., Outcome]], Rule]:
-    """Make a rule of a function that takes the pattern's captures by name.
+    """A decorator that makes a `Rule` of a function whose parameters are the pattern's captures.
 
-    It returns a module or `Replace` to rewrite, `Skip` to decline, or None to accept the group as it is.
-    Pass `exact=False` if the rule is meant to change the numbers.
+    The function returns a module or a `Replace` to rewrite the match, a `Skip` to decline it, or None to accept it
+    unchanged. It may edit a captured module, and must then return that module.
+
+    Args:
+        pattern: what the rule matches.
+        exact: False for a rule that is meant to change the model's outputs. Otherwise `quantize` checks the outputs.
     """
     if not isinstance(pattern, Pattern):
         raise ConfigError("write @rule(pattern), with a pattern such as conv('c') >> relu('act')")

@@ -146,14 +146,28 @@ def _text(function: str, pattern: Pattern, at_least: int | None) -> str:
 
 
 def siblings(pattern: Pattern, at_least: int | None = None) -> Pattern:
-    """All the matches of `pattern` that read one value, by default two or more. Captures are lists in graph order."""
+    """Match `pattern` wherever it reads the same value, such as the query, key and value projections of attention.
+
+    Each capture is a list in graph order. If a rule declines, it is offered the match again without the last member.
+
+    Args:
+        pattern: what each member must match.
+        at_least: the fewest members; 2 by default.
+    """
     count = 2 if at_least is None else at_least
     _check("siblings", pattern, count, lowest=1)
     return SiblingsPattern(pattern, count, text=_text("siblings", pattern, at_least))
 
 
 def repeat(pattern: Pattern, at_least: int | None = None) -> Pattern:
-    """`pattern >> pattern >> ...`, by default once or more, longest first. Captures are lists in graph order."""
+    """Match a chain `pattern >> pattern >> ...` of any length.
+
+    Each capture is a list in graph order. A rule is offered the longest chain first, and a shorter one if it declines.
+
+    Args:
+        pattern: what each link must match.
+        at_least: the fewest links; 1 by default.
+    """
     count = 1 if at_least is None else at_least
     _check("repeat", pattern, count, lowest=0)
     return RepeatPattern(pattern, count, text=_text("repeat", pattern, at_least))

@@ -110,7 +110,12 @@ class _TransformerBuilder(Builder):
 
 
 def transformers(*, max_blocks: int = 2, without: Collection[str] = ()) -> st.SearchStrategy[Network]:
-    """Encoders and decoders of `(tokens, mask)`. They shrink toward an embedding and one head with no layers."""
+    """A strategy for small transformer encoders and decoders, whose inputs are `(tokens, mask)`.
+
+    They have fused or written-out attention, plain or gated MLPs, LayerNorm or RMSNorm, and sometimes a tied head.
+    `mask` is boolean, and false on the padding at the end of each row. They shrink toward an embedding and one
+    attention head with no projections. Arguments are as in `networks`.
+    """
     check_positive(max_blocks=max_blocks)
     check_features(without)
 

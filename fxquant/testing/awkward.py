@@ -146,7 +146,14 @@ class _AwkwardBuilder(Builder):
 
 
 def awkward_networks(*, max_steps: int = 3, ranks: Sequence[int] = (2, 1, 3)) -> st.SearchStrategy[Network]:
-    """Convs with pools, resizings, pads, slices and norms between them, of unusual options. They take any size."""
+    """A strategy for networks that are hard to export: convs with unusual pools, resizes, pads, slices and norms.
+
+    They take inputs of any size, and shrink toward three 1x1 convs.
+
+    Args:
+        max_steps: the most unusual ops between the convs.
+        ranks: the numbers of dimensions that the convs may have.
+    """
     if not ranks or not set(ranks) <= _SIDES.keys():
         raise InvalidArgument(f"ranks={ranks!r} must hold some of 1, 2 and 3")
     check_positive(max_steps=max_steps)

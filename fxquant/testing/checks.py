@@ -32,9 +32,15 @@ _OTHER_EXAMPLES = "give `examples` that hold a match, such as `networks(containi
 
 
 def assert_equivalent(expected: nn.Module, actual: nn.Module, inputs: Any, *, tolerance: float = 1e-4) -> None:
-    """Assert that two models or graphs give the same result, and name the first node where they part if not.
+    """Assert that two models or graphs return the same types, keys, shapes and values.
 
-    `tolerance` is relative to the largest value of each output.
+    A failure names the first op at which the graphs differ. Ops are paired by value, so renamed and fused ops are fine.
+
+    Args:
+        expected: the reference model or graph.
+        actual: the model or graph under test.
+        inputs: a tensor, a tuple of arguments or a dict of keyword arguments.
+        tolerance: the largest error allowed, relative to the largest value of each output.
     """
     __tracebackhide__ = True
     call = Call.of(inputs)
@@ -48,9 +54,16 @@ def assert_equivalent(expected: nn.Module, actual: nn.Module, inputs: Any, *, to
     in_expected = _first_unshared_node(expected_graph, expected_values, actual_values, tolerance)
     in_actual = _first_unshared_node(actual_graph, actual_values, expected_values, tolerance)
     raise AssertionError(
-        f"the graphs part at {Op(actual_graph, in_actual)}, node `{in_actual.format_node()}`; the last values that the "
-        f"first graph shares go into {Op(expected_graph, in_expected)}. The output has {problem}"
+        f"the output has {problem}.\nThe graphs first differ at {_described(actual_graph, in_actual)}, "
+        f"where the expected graph has {_described(expected_graph, in_expected)}."
     )
+
+
+def _described(graph: fx.GraphModule, node: fx.Node) -> str:
+    """A module's name does not tell its calls apart, so one call of several also gets its node's name."""
+    op = Op(graph, node)
+    calls = [call for call in graph.graph.find_nodes(op="call_module") if call.target == node.target]
+    return f"{op}, node `{node}`" if len(calls) > 1 else str(op)
 
 
 def _as_graph(model: nn.Module, call: Call) -> fx.GraphModule:
@@ -116,15 +129,21 @@ def check_pass(
     seed: int = 0,
     shrink: bool = True,
 ) -> None:
-    """Assert that a pass or a rule keeps outputs, leaves its input alone, is idempotent, and ever does anything.
+    """Property-test a pass or a rule on generated networks, each of which is first captured and normalized.
 
-    Of several rules, each must match in some network.
-    A step with `exact = False` may change the values of the outputs, but not their shapes, dtypes or finiteness.
+    The step must keep the outputs, leave its input graph alone, and change nothing on a second run. It must change
+    at least one network, and each of several rules must match in at least one. A step with `exact = False` may change
+    the values of the outputs, but not their shapes, dtypes or finiteness.
+
+    A failing network is shrunk, and printed as a script that repeats the failure. The raised error holds that network
+    in its attribute `example`.
 
     Args:
         step: a `Pass`, a rule, a list of rules, an `fx.Transformer` class, or a function that returns a new GraphModule
-            or a `PassResult`.
+            or a `PassResult`. Wrap a function that edits its argument in a `Pipeline`.
         examples: a strategy of `Network`s or of `(model, inputs)` pairs; `networks()` by default.
+        max_examples: how many networks to try.
+        tolerance: the largest error allowed, relative to the largest value of each output.
         idempotent: False allows a second run to change the graph again.
         seed: another seed gives other networks.
         shrink: False reports the first failing network as it is, which is quicker.
@@ -239,4 +258,4 @@ def _nearest_miss(run: Any, graphs: list[Captured]) -> str:
         for graph in graphs:
             run(graph)
     misses = [item.message for item in caught if isinstance(item.message, UnmatchedRuleWarning)]
-    return f". On the nearest, {max(misses, key=lambda miss: miss.progress)}" if misses else ""
+    return f". In the network that came nearest, {max(misses, key=lambda miss: miss.progress)}" if misses else ""

@@ -54,18 +54,28 @@ def check_export(
     seed: int = 0,
     shrink: bool = True,
 ) -> Counter[str]:
-    """Assert that each network's files give what the float model does, at the example's sizes and at others.
+    """Property-test exports: quantize and export generated networks, and compare each file with the float model.
 
-    A refusal that names its cause passes. A file that fails verification does not. Returns the number of files that
-    were compared, by format.
+    Networks are calibrated and run on normal noise. The axes after the channels are dynamic wherever the format allows
+    it, and the file then also runs at other sizes. A file may have a few times the student's own rounding error.
+
+    A network passes if `quantize`, the export or the runtime's compiler refuses it with a named cause. The check fails
+    if a file fails verification, crashes its runtime, or gives other shapes or values, and if every network is refused.
+    It also fails if a file raises an error at a size that the student takes, except for a `.pt2` file, whose own guards
+    may reject a size. The raised error holds the shrunk network in its attribute `example`.
 
     Args:
         examples: a strategy of `Network`s or of `(model, inputs)` pairs; `awkward_networks()` by default.
         formats: `"onnx"`, the name of another built-in target, `"torchscript"`, `"program"`, `"package"`, or a `Target`
             of your own. By default all built-in ones that are installed, but for `"package"`, which is slow.
+            A `"tensorrt"` or `"ascend"` file runs in ONNX Runtime.
         precision: as in `quantize`, or `"float"` to export the captured graph, in which the least error shows.
+        max_examples: how many networks to try.
         seed: another seed gives other networks and sizes.
         shrink: False reports the first failing network as it is, which is quicker.
+
+    Returns:
+        The number of files that were compared, by format.
     """
     __tracebackhide__ = True
     chosen = _chosen_formats(formats)
@@ -218,8 +228,8 @@ def _compare(model: nn.Module, student: nn.Module, run: Run, call: Call, may_rai
         rounding = _energy(rounded[index].double() - unrounded[index]) if rounded else _SLIGHT_NOISE * signal
         allowed = _TIMES_ROUNDING * rounding + (_SLIGHT_NOISE if rounding else _FLOAT_NOISE) * signal
         assert noise <= allowed, (
-            f"{where} output {index} is off the float model's by {noise**0.5:.3g} in {signal**0.5:.3g}, "
-            f"and rounding accounts for {rounding**0.5:.3g}"
+            f"{where} output {index} is off the float model's by {noise**0.5:.3g} in a norm of {signal**0.5:.3g}, "
+            f"and rounding accounts for only {rounding**0.5:.3g}"
         )
 
 

@@ -64,7 +64,10 @@ def _source(init: list[str], forward: list[str], parameters: str, inputs: str, s
 
 @dataclass(frozen=True)
 class Network:
-    """Source code that defines `model` and a tuple `inputs`. It is run, so it must be your own."""
+    """A generated network, kept as Python `source` that defines `model` and a tuple `inputs`.
+
+    The source is executed, so never make a `Network` of code that you do not trust.
+    """
 
     source: str
 
@@ -87,14 +90,16 @@ class Network:
 
     @property
     def model(self) -> nn.Module:
+        """The module that the source defines."""
         return self._namespace["model"]
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
+        """Example arguments for `model`."""
         return self._namespace["inputs"]
 
     def batches(self, count: int = 4, size: int = 8, seed: int = 1) -> list[tuple[Tensor, ...]]:
-        """Other inputs, the same on every call: from the source's `sample(size)` if it has one, or else noise."""
+        """`count` seeded batches of `size` samples: normal noise, unless the source defines `sample(size)`."""
         if "sample" in self._namespace:
             with isolated(seed):
                 return [self._namespace["sample"](size) for _ in range(count)]

@@ -6,6 +6,7 @@ is run as it grows, so that each op fits the shape before it, and the matcher ha
 
 import functools
 import random
+import re
 from collections.abc import Collection, Sequence
 from typing import cast
 
@@ -44,7 +45,7 @@ def planted(
     if all(lacks.values()):
         missing = " or ".join(map(str, dict.fromkeys(lacks.values())))
         raise InvalidArgument(
-            f"containing={pattern!r} cannot be planted: the kit cannot write {missing} with ranks={list(lacks)}. "
+            f"containing={pattern!r} cannot be planted: `networks` cannot write {missing} with ranks={list(lacks)}. "
             + _ADVICE
         )
     usable_ranks = [rank for rank in ranks if not lacks[rank]]
@@ -69,7 +70,7 @@ def planted(
     except NoSuchExample:
         raise InvalidArgument(
             f"containing={pattern!r} cannot be planted: it matched in none of {_TRIES} networks written for it, so it "
-            f"may need options, shapes, values or neighbours that the kit does not write. {_ADVICE}"
+            f"may need options, shapes, values or neighbours that `networks` does not write. {_ADVICE}"
         ) from None
     return cast("st.SearchStrategy[Network]", candidates().filter(holds))
 
@@ -126,6 +127,11 @@ def _lacking(pattern: Pattern, rank: int) -> str | None:
 @functools.lru_cache(_REMEMBERED)
 def _output_shape(source: str) -> tuple[int, ...] | None:
     return output_shape(Network(source))
+
+
+def _stem_of(constructor: str) -> str:
+    """`"batchnorm"` for `trained(nn.BatchNorm2d(4))`, so that a failure names each module by what it is."""
+    return re.findall(r"nn\.([A-Za-z]+)", constructor)[0].lower()
 
 
 class _DoesNotFit(Exception):
@@ -294,7 +300,7 @@ class _Planter(Builder):
 
     def _module_with_hazards(self, entry: Entry, operand: str) -> str:
         constructor = entry.constructor_for(self.shape_of(operand))
-        module = self.module("planted", constructor)
+        module = self.module(_stem_of(constructor), constructor)
         if constructor.startswith(("nn.Conv", "nn.Linear")):
             self.maybe_odd_weights(module)
         if constructor.startswith("trained(") and "affine" not in constructor:

@@ -36,7 +36,7 @@ def model_and_inputs(example: Any) -> tuple[Any, Any]:
 def find_failure(
     check: Callable[[Any], None], examples: st.SearchStrategy[Any], max_examples: int, seed: int, shrink: bool
 ) -> Failure | None:
-    """The simplest example found on which `check` raises an error."""
+    """The simplest example found on which `check` raises an error. The error gets the attribute `example` too."""
     __tracebackhide__ = True
     failures: list[Failure] = []
     # Many choices lead to the same source, most of all while shrinking, and a check costs far more than a draw.
@@ -72,7 +72,11 @@ def find_failure(
     except Exception:
         if not failures:
             raise
-    return failures[-1] if failures else None
+    if not failures:
+        return None
+    simplest = failures[-1]
+    simplest.error.example = simplest.example  # type: ignore[attr-defined]
+    return simplest
 
 
 def _is_longer(network: Network, other: Any) -> bool:

@@ -45,7 +45,7 @@ def _strategy(
 def layers(
     *, ranks: Sequence[int] = RANKS, max_channels: int = 6, without: Collection[str] = ()
 ) -> st.SearchStrategy[Network]:
-    """Networks of one conv or Linear. They shrink toward a layer of one channel."""
+    """A strategy for networks of one conv or Linear, shrinking toward one channel. Arguments are as in `networks`."""
 
     def build(builder: Builder, x: Value) -> Value:
         channels = builder.any_channels()
@@ -57,7 +57,10 @@ def layers(
 def groups(
     *, ranks: Sequence[int] = RANKS, max_channels: int = 6, without: Collection[str] = ()
 ) -> st.SearchStrategy[Network]:
-    """Networks of one layer with an optional BatchNorm and an optional activation. They shrink toward the layer."""
+    """A strategy for networks of a layer, an optional BatchNorm and an optional activation.
+
+    They shrink toward the layer alone. Arguments are as in `networks`.
+    """
     return _strategy(lambda builder, x: builder.group(x, may_resize=True), ranks, max_channels, without)
 
 
@@ -69,9 +72,21 @@ def networks(
     without: Collection[str] = (),
     containing: Pattern | Rule | None = None,
 ) -> st.SearchStrategy[Network]:
-    """Chains of the blocks that real networks have, with hazards among them. They shrink toward a single layer.
+    """A Hypothesis strategy for small `Network`s, made of common blocks. They shrink toward a single layer.
 
-    With `containing`, one block is a match of that pattern, or of that rule's, and they shrink toward the match alone.
+    Args:
+        max_blocks: the most blocks in a network. Most blocks are Conv-BN-ReLU or conv-ReLU-conv.
+        ranks: 1, 2 and 3 allow convs of that many dimensions, and 0 allows Linears. 2D convs are drawn most often.
+        max_channels: the most channels of a layer.
+        without: names from `FEATURES` to leave out.
+        containing: a pattern or a rule that must match in every network. The match is written from a catalog of common
+            ops, among random blocks, and networks shrink toward the match alone. A `like` pattern may hold any function
+            of torch's.
+
+    Raises:
+        InvalidArgument: if no match can be written. Examples are a module of your own, an op outside the catalog such
+            as `op("cumsum")`, a `where` test that wants 64 channels, and `conv >> op(torch.sqrt)`, which gives NaN.
+            Use `randomized` for such a pattern.
     """
     check_positive(max_blocks=max_blocks, max_channels=max_channels)
     check_features(without)
@@ -84,10 +99,14 @@ def networks(
 def randomized(
     build: Callable[..., nn.Module], shape: Sequence[int], **choices: Sequence[Any]
 ) -> st.SearchStrategy[tuple[nn.Module, Tensor]]:
-    """`(model, inputs)` pairs from a model of your own, with random weights and statistics.
+    """A strategy for `(model, inputs)` pairs from a model of your own, with random weights and statistics.
 
-    `build` is called with one of the `choices` for each keyword, shrinking toward the first. `shape` is one sample's.
-    The strategy's `at(seed, **indices)` gives one pair again, from the index of each choice.
+    The strategy's method `at(seed, **indices)` gives one pair again, from the index of each choice.
+
+    Args:
+        build: a function or a class that makes the model.
+        shape: the shape of one input sample, without the batch axis.
+        choices: for each keyword of `build`, the values to draw from. They shrink toward the first value.
     """
     site = CallSite(f"randomized(build, {tuple(shape)}, **choices)")
 

@@ -22,7 +22,21 @@ _HAZARD_ODDS = {
 since they hide all the others there."""
 
 FEATURES = frozenset(_BLOCKS | _HAZARD_ODDS.keys())
-"""What a network may contain. Pass `without=` to leave some out."""
+"""The names that `without=` takes, to leave a kind of block or a hazard out of generated networks.
+
+The blocks are `residuals`, `branches`, `concats`, `pools`, `products`, `layer_norms`, `reshapes` and `embeddings`.
+A hazard is something that a pass may overlook:
+
+- `shared_modules`: a layer is called twice, or a transformer's head is tied to its embedding.
+- `second_readers`: the model also returns a value from the middle of a group.
+- `in_place`: `relu_`, `inplace=True` or `+=`.
+- `functional`: `F.conv2d`, `F.batch_norm`, `F.relu` or `F.layer_norm` in place of a module.
+- `transposed`: a transposed conv.
+- `padding_modes`: a conv pads by repeating the border.
+- `odd_gammas`: a norm has a zero or a negative weight.
+- `dead_channels`: a layer has a channel of zero weights.
+- `outliers`: a layer has one channel of far larger weights, which reaches the ends of ReLU6 and Hardswish.
+"""
 
 
 def check_features(without: Collection[str]) -> None:

@@ -27,7 +27,7 @@ def test_each_allowance_lifts_only_its_own_check():
     check(Scale(2), idempotent=False)
     with pytest.raises(AssertionError, match="give `idempotent=False`"):
         check(Scale(2))
-    with pytest.raises(AssertionError, match="the graphs part"):
+    with pytest.raises(AssertionError, match="The graphs first differ"):
         check(Scale(2, exact=True), idempotent=False)
 
 
@@ -58,7 +58,7 @@ def test_transformer_classes_and_pass_results_are_taken():
         return PassResult(result, True)
 
     for step in (Negate, doubles):
-        with pytest.raises(AssertionError, match="the graphs part"):
+        with pytest.raises(AssertionError, match="The graphs first differ"):
             check(step)
 
 

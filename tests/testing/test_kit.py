@@ -10,7 +10,7 @@ from torch import nn
 
 import fxquant as fq
 from fxquant import patterns as p
-from fxquant.passes import FoldBatchNorm, InsertQAT, Pipeline
+from fxquant.passes import FoldBatchNorm, InsertQAT, Normalize, Pipeline, Rewrite
 from fxquant.testing import Network, assert_equivalent, check_pass, groups, layers, networks, randomized
 from fxquant.testing.search import find_failure
 
@@ -69,7 +69,7 @@ def test_a_right_fold_passes(step):
 )
 def test_the_default_budget_finds_each_classic_fault(fault):
     step = fold_by_hand(fault) if fault in ("shared conv", "second reader") else fold_rule(fault)
-    with pytest.raises(AssertionError, match="the graphs part at"):
+    with pytest.raises(AssertionError, match="The graphs first differ at"):
         check_pass(step, shrink=False)
 
 
@@ -78,7 +78,7 @@ def repeats(failure, capsys):
     code = capsys.readouterr().out
     with pytest.raises(AssertionError) as again:
         exec(code, {})
-    assert str(again.value) == str(failure.value) and "the graphs part" in str(again.value)
+    assert str(again.value) == str(failure.value) and "The graphs first differ" in str(again.value)
     return code
 
 
@@ -133,7 +133,7 @@ def test_a_pass_that_relies_on_the_size_of_the_batch_fails():
         with graph.graph.inserting_before(output):
             output.args = (graph.graph.call_method("narrow", (output.args[0], 0, 0, 2)),)
 
-    with pytest.raises(AssertionError, match="the graphs part"):
+    with pytest.raises(AssertionError, match="The graphs first differ"):
         check_pass(Pipeline(keeps_two_rows), layers(), max_examples=1, idempotent=False, shrink=False)
 
 
@@ -207,8 +207,26 @@ def test_the_assertion_names_the_first_node_that_differs():
     model = small_resnet()
     folded = fq.fold_batchnorm(model, images())
     folded.get_submodule("1.b.0").bias.data += 1
-    with pytest.raises(AssertionError, match=r"part at 1\.b\.0 \(conv\)"):
+    with pytest.raises(AssertionError, match=r"first differ at 1\.b\.0 \(conv\)"):
         assert_equivalent(model, folded, images())
+
+
+def test_the_assertion_tells_two_calls_of_a_module_apart():
+    network = Network.from_lines(["self.fc = nn.Linear(3, 3)"], ["return self.fc(self.fc(x))"], (2, 3))
+    edited = fq.capture(network.model, network.inputs)
+    edited.get_submodule("fc").bias.data += 1
+    with pytest.raises(AssertionError, match=r"first differ at fc \(linear\), node `fc`"):
+        assert_equivalent(network.model, edited, network.inputs)
+
+
+def test_the_error_holds_the_network_that_failed():
+    step = fold_rule("bias unscaled")
+    with pytest.raises(AssertionError) as failure:
+        check_pass(step, shrink=False)
+    network = failure.value.example
+    graph = Normalize()(fq.capture(network.model, network.inputs))
+    with pytest.raises(AssertionError, match="first differ"):
+        assert_equivalent(graph, Rewrite(step)(graph), network.inputs)
 
 
 def test_a_quantizing_pass_is_checked_with_its_quantizers_off():

@@ -43,7 +43,7 @@ def test_a_planted_pattern_matches(pattern):
 
 def test_a_wrong_rule_fails_on_its_planted_pattern():
     wrong = p.rule(p.op(nn.Softplus) >> p.op(nn.Tanh))(lambda: nn.Sigmoid())
-    with pytest.raises(AssertionError, match="the graphs part"):
+    with pytest.raises(AssertionError, match="The graphs first differ"):
         check_pass(wrong, networks(containing=wrong, ranks=[0]), shrink=False)
 
 
