@@ -49,6 +49,19 @@ class _Turn:
     least_seconds: float | None = None
 
 
+def _working_directory() -> str | None:
+    """None if it has been deleted."""
+    try:
+        return os.getcwd()
+    except OSError:
+        return None
+
+
+def _import_path() -> list[str]:
+    has_directory = _working_directory() is not None
+    return [os.path.abspath(entry) for entry in sys.path if has_directory or os.path.isabs(entry)]
+
+
 class _Worker:
     _by_parent: ClassVar[dict[int, "_Worker"]] = {}  # A forked process must not share its parent's pipes.
 
@@ -59,7 +72,7 @@ class _Worker:
         self._unused: list[int] = []
         # -P keeps the script's own folder off the path.
         command = [sys.executable, "-P", worker.__file__]
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(_import_path())}
         self._process: Any = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, env=environment
         )
@@ -137,7 +150,9 @@ class _Session:
 
     def __init__(self, loader: Loader, arguments: list[Any]) -> None:
         self._key = next(self._keys)
-        self._request = [inspect.getfile(loader), loader.__name__, *arguments]
+        # The worker outlives changes to these, and after a crash the same file must be loaded again.
+        surroundings = (_working_directory(), dict(os.environ), _import_path())
+        self._request = [surroundings, inspect.getfile(loader), loader.__name__, *arguments]
         try:
             self._load()
         except _Retired:

@@ -7,9 +7,11 @@ import functools
 import importlib.util
 import os
 import pickle
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import ModuleType
 from typing import Any
 
@@ -23,6 +25,28 @@ def _module_at(path: str) -> ModuleType:
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+@contextmanager
+def _as_in_caller(directory: str | None, environment: dict[str, str], import_path: list[str]) -> Iterator[None]:
+    """The worker leaves the directory afterwards, since the caller may delete it."""
+    for name in os.environ.keys() - environment.keys():
+        del os.environ[name]
+    os.environ.update(environment.items() - os.environ.items())
+    sys.path[:] = import_path
+    importlib.invalidate_caches()
+    _leave_directory()
+    if directory is not None:
+        with suppress(OSError):  # It may be gone when a file is loaded again.
+            os.chdir(directory)
+    try:
+        yield
+    finally:
+        _leave_directory()
+
+
+def _leave_directory() -> None:
+    os.chdir(os.path.dirname(sys.executable))
 
 
 def timed(run: Callable[[], Any], seconds: float, is_on_cpu: bool) -> tuple[float, Any]:
@@ -65,8 +89,9 @@ def _answer(files: dict[int, Callable[..., Any]], action: str, key: int, argumen
             inputs, seconds = arguments
             return None, timed(lambda: files[key](*inputs), seconds, is_on_cpu=True)
         if action == "load":
-            source, name, *given = arguments
-            files[key] = getattr(_module_at(source), name)(*given)
+            surroundings, source, name, *given = arguments
+            with _as_in_caller(*surroundings):
+                files[key] = getattr(_module_at(source), name)(*given)
         else:
             files.pop(key, None)
     except Exception as error:

@@ -45,7 +45,7 @@ class _OnTheHtp:
     """The HTP compiles a graph for one set of sizes, so each set gets a session of its own."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path = Path(path).absolute()  # The file is loaded later, perhaps from another working directory.
         self._shapes = [value.shape or () for value in ir.load(path, "protobuf").graph.inputs]
         self._sessions: dict[tuple[int, ...], Run] = {}
 
