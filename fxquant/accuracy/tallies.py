@@ -65,7 +65,7 @@ class Tallies:
 
 def _has_level(x: Tensor) -> bool:
     """Whether what a row's values share dwarfs their differences, as in a forecast or in unnamed logits."""
-    if x.dim() != 2 or x.shape[1] < _FEWEST_COLUMNS or not x.is_floating_point():
+    if x.dim() != 2 or not len(x) or x.shape[1] < _FEWEST_COLUMNS or not x.is_floating_point():
         return False
     return bool(x.float().square().mean() > _LEVEL * x.float().var(1).mean() > 0)
 

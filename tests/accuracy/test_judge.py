@@ -11,12 +11,17 @@ from narrow_target import ONLY_INT8
 from torch import nn
 
 import fxquant as fq
+from fxquant.accuracy.tallies import Tallies
 from fxquant.algorithms import MinMax
+from fxquant.algorithms.kinds import VALUES
 from fxquant.formats import IntFormat, Precision
+from fxquant.graph.calls import Call
 from fxquant.graph.info import info_of
 from fxquant.passes import Pass
 from fxquant.patterns import linear, rule
 from fxquant.running.batches import Batches
+from fxquant.running.graph_pairs import OutputPair
+from fxquant.running.ranks import Ranks
 from fxquant.runtimes.qnn.write import QNN
 
 pytestmark = pytest.mark.filterwarnings("ignore::fxquant.AccuracyWarning")
@@ -393,3 +398,12 @@ def test_options_that_would_do_nothing_are_refused():
     for option in ({"steps": 5}, {"augment": torch.clone}):
         with pytest.raises(fq.ConfigError, match="needs effort='thorough'"):
             fq.distill(model, student, ids, "fast", **option)
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_output_without_rows_is_tallied_without_a_warning():
+    """A detector gives such boxes for an image in which it finds nothing."""
+    tallies, boxes = Tallies(None, Ranks(), None), torch.randn(5, 4)
+    for x in (boxes[:0], boxes):
+        tallies.add([OutputPair("boxes", VALUES, 1.01 * x, x)], Call.of(images()))
+    assert [row.values for row in tallies.rows()] == [20]
