@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import closing
 from functools import partial
 from itertools import islice
@@ -19,8 +19,10 @@ from fxquant.nn import ActivationQuantizer, QuantLayer
 from fxquant.placement import quantizers_of
 from fxquant.running.batches import Batches
 from fxquant.running.cache import Cache
+from fxquant.running.evaluation import Weights
 from fxquant.running.float_runs import calls_by_graph
 from fxquant.running.gradients import noise_alone
+from fxquant.running.outputs import predicts_tokens
 from fxquant.running.paired import stateless
 from fxquant.running.streams import Streams
 
@@ -46,6 +48,25 @@ def noise_shares(student: Captured, data: Batches, outputs: Collection[str] = ()
     if not 0 < total < math.inf:
         return {}
     return {name: noise / total for name, noise in positive.items()}
+
+
+def noise_by_layer(
+    model: Captured, layers: list[Op], weights_of: Callable[[Op], Weights], data: Batches, most_calls: int | None = None
+) -> dict[str, float]:
+    """By name, the noise in the outputs if that layer alone had `weights_of(layer)`, as the mean over the ranks."""
+
+    def error_of(op: Op, x: Tensor, exact: Tensor) -> Tensor:
+        return op.module.compute(x, *weights_of(op)) - exact
+
+    noises = dict.fromkeys((op.name for op in layers), 0.0)
+    with closing(Cache()) as cache:
+        for _, graph, calls in calls_by_graph(model, data, cache):
+            if in_graph := {op.node: op for op in layers if op.graph is graph}:
+                by_token = predicts_tokens(graph)
+                found = noise_alone(graph, islice(calls, most_calls), in_graph, error_of, by_token=by_token)
+                for node, noise in found.items():
+                    noises[in_graph[node].name] += noise
+    return {name: data.ranks.total(noise) / data.ranks.size for name, noise in noises.items()}
 
 
 def layers_at(student: Captured) -> dict[str, list[Op]]:

@@ -1,6 +1,7 @@
 """Ways to round one layer's weights."""
 
 import copy
+from collections.abc import Collection
 from typing import Any, Literal, Protocol
 
 import torch
@@ -13,7 +14,7 @@ from fxquant.algorithms.positions import Sampling
 from fxquant.algorithms.rounding import Codes, Rounder, cholesky
 from fxquant.algorithms.scales import fit_scales
 from fxquant.errors import ConfigError
-from fxquant.formats import PairLimit, Rounded, Scheme
+from fxquant.formats import PairLimit, Precision, Rounded, Scheme
 from fxquant.formats.blocks import split_scales
 
 LEFT_BY_DISTILLATION = 0.3
@@ -197,17 +198,28 @@ class Annealing(Ridge):
 
 
 class ByScheme:
-    """The stock solver: `usual`, which is `Ridge` or a search that begins as it does, but `Gptq` for a block format.
+    """The stock solver: `usual`, which is `Ridge` or a search that begins as it does, with two exceptions.
 
-    On block formats, the regression does harm: DeiT-Tiny in NVFP4 has twice the KL divergence with it.
+    A block format gets `Gptq`, since the regression does harm there: DeiT-Tiny in NVFP4 has twice the KL divergence
+    with it. With `for_any_text`, which is for a language model with weights in groups, layers get `Robust`.
     """
 
     needs: Any = "covariance"
 
-    def __init__(self, usual: type[Ridge] = Ridge) -> None:
+    def __init__(self, usual: type[Ridge] = Ridge, for_any_text: bool = False) -> None:
         self._usual = usual
+        self.for_any_text = for_any_text
+
+    @staticmethod
+    def for_layers(precisions: Collection[Precision], predicts_tokens: bool) -> "ByScheme":
+        """The closed-form solver for a model whose layers have these precisions."""
+        is_weight_only = not any(precision.activations for precision in precisions)
+        has_groups = any(precision.is_weight_only_in_groups for precision in precisions)
+        return ByScheme(for_any_text=predicts_tokens and is_weight_only and has_groups)
 
     def solver_for(self, scheme: Scheme) -> Gptq:
+        if self.for_any_text:
+            return Robust()
         return Gptq() if scheme.scale_format else self._usual()
 
     def __call__(
@@ -226,15 +238,19 @@ def as_solver(solver: Any) -> WeightSolver:
     return found
 
 
-def reads_errors(solver: WeightSolver) -> bool:
+def _chosen(solver: WeightSolver, scheme: Scheme) -> WeightSolver:
+    return solver.solver_for(scheme) if isinstance(solver, ByScheme) else solver
+
+
+def reads_errors(solver: WeightSolver, scheme: Scheme) -> bool:
     """Whether it may look at the errors of earlier layers, for which the teacher must run."""
-    return type(solver) not in (Gptq, Robust)
+    return type(_chosen(solver, scheme)) not in (Gptq, Robust)
 
 
 def sampling_for(solver: WeightSolver, scheme: Scheme) -> Sampling:
     """`Gptq` gains much by weighing first tokens. `Ridge` loses: SmolLM2 at w4g32 then has a fifth more divergence."""
-    chosen = solver.solver_for(scheme) if isinstance(solver, ByScheme) else solver
-    return Sampling(weighs_first_tokens=not reads_errors(chosen), keeps_outliers=type(chosen) is Robust)
+    keeps_outliers = type(_chosen(solver, scheme)) is Robust
+    return Sampling(weighs_first_tokens=not reads_errors(solver, scheme), keeps_outliers=keeps_outliers)
 
 
 def why_invalid(result: Any, weight: Tensor, scheme: Scheme) -> str | None:

@@ -6,7 +6,7 @@ from contextlib import closing
 
 from torch import Tensor
 
-from fxquant.algorithms.solvers import ByScheme, Robust, WeightSolver
+from fxquant.algorithms.solvers import ByScheme
 from fxquant.distillation.job import Distillation
 from fxquant.distillation.snapshot import Snapshot
 from fxquant.distillation.solving import FRUGAL, USUAL
@@ -27,9 +27,8 @@ _SHARE_OF_JOINED_ROWS = 1 / 8  # Long rows only repeat the tokens of the short r
 
 def fast(job: Distillation) -> None:
     layers = job.solvable
-    solver: WeightSolver = ByScheme()
-    if _has_grouped_weights_for_text(job) and not job.options.solver:
-        solver = Robust()
+    solver = ByScheme.for_layers([op.module.precision for op in job.layers], predicts_tokens(job.student))
+    if solver.for_any_text and not job.options.solver:
         # At 8 bits in groups, rounding to nearest leaves less noise than the runtime adds by rounding the inputs.
         layers = [op for op in layers if not isinstance(op.module, QuantLayer) or op.module.precision.is_narrow]
         if not layers:
@@ -66,13 +65,6 @@ def fast(job: Distillation) -> None:
         error_before += job.error(job.student_outputs(job.calls, others), expected(others))
         is_solved_better = error_after <= error_before
         end.finish(keep=not is_solved_better)
-
-
-def _has_grouped_weights_for_text(job: Distillation) -> bool:
-    precisions = [op.module.precision for op in job.layers]
-    is_weight_only = not any(precision.activations for precision in precisions)
-    has_groups = any(precision.is_weight_only_in_groups for precision in precisions)
-    return is_weight_only and has_groups and predicts_tokens(job.student)
 
 
 def _are_long_rows_spare(job: Distillation) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fxquant.algorithms.moments import Moments
-from fxquant.algorithms.solvers import SOLVERS, ByScheme, Ridge, WeightSolver, sampling_for, why_invalid
+from fxquant.algorithms.solvers import SOLVERS, ByScheme, Ridge, WeightSolver, reads_errors, sampling_for, why_invalid
 from fxquant.errors import PassError
 from fxquant.formats import Rounded
 from fxquant.nn import QuantLayer
@@ -60,6 +60,11 @@ class LayerProblem:
         fewest = budget.depthwise_patches if geometry.is_depthwise else budget.patches
         inputs = min(rows.shape[1], widest)
         self.patches = math.ceil(max(fewest, budget.patches_per_input * inputs) / parts)
+
+    @property
+    def reads_errors(self) -> bool:
+        """Whether the solution depends on the errors of earlier layers, for which the teacher must run."""
+        return reads_errors(self.solver, self.layer.weight_quantizer.scheme)
 
     def add(self, x: Tensor, teacher_output: Tensor | None, batches: int) -> None:
         if teacher_output is not None:

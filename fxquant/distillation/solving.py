@@ -78,7 +78,7 @@ def solve_layers(
             for values in sweep.student.at(positions[op.node], order):
                 problem.add(_input_of(op, values), len(order))
         elif order and solver.needs != "nothing":
-            with_teacher = reads_errors(solver) and call_counts[op.module] == 1
+            with_teacher = problem.reads_errors and call_counts[op.module] == 1
             _add_patches(problem, sweep, op, positions[op.node], order, budget, with_teacher)
 
     def gather_and_solve(op: Op) -> None:
@@ -93,7 +93,10 @@ def solve_layers(
         if source not in shared_moments:
             # A resumed run may begin at any of the readers, and must pick the same patches.
             with resume.seeded(f"{stage}-{source.name}-shared"):
-                shared_moments[source] = _moments_of_input(problem, sweep, op, positions[op.node], order, budget)
+                schemes = (reader.module.weight_quantizer.scheme for reader in readers[source])
+                with_teacher = any(reads_errors(solver, scheme) for scheme in schemes)
+                position = positions[op.node]
+                shared_moments[source] = _moments_of_input(problem, sweep, op, position, order, budget, with_teacher)
             shared_moments[source].finish(resume.ranks.add_up)
         shared_moments[source].fill(problem.moments, problem.weight)
         if op is readers[source][-1]:
@@ -140,9 +143,8 @@ def _add_patches(
 
 
 def _moments_of_input(
-    problem: LayerProblem, sweep: Sweep, op: Op, position: int, order: list[int], budget: Budget
+    problem: LayerProblem, sweep: Sweep, op: Op, position: int, order: list[int], budget: Budget, with_teacher: bool
 ) -> InputMoments:
-    with_teacher = reads_errors(problem.solver)
     moments = InputMoments(problem.weight, with_teacher, problem.moments.sampling)
     if not order:
         return moments

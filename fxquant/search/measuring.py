@@ -1,14 +1,14 @@
 """The noise that each layer would cause in the outputs at each width."""
 
 from collections import defaultdict
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 
 from torch import Tensor, fx
 
-from fxquant.algorithms import Ridge, Robust, fit_scales
+from fxquant.accuracy.blame import noise_by_layer
+from fxquant.algorithms import fit_scales
+from fxquant.algorithms.solvers import ByScheme
 from fxquant.distillation.blocks import is_own_layer
 from fxquant.distillation.problem import LayerProblem
 from fxquant.distillation.solving import USUAL
@@ -17,9 +17,7 @@ from fxquant.graph.copying import clone
 from fxquant.graph.module import Captured, fetch
 from fxquant.graph.ops import Op, all_ops
 from fxquant.running.batches import Batches
-from fxquant.running.cache import Cache
-from fxquant.running.float_runs import calls_by_graph, observe
-from fxquant.running.gradients import noise_alone
+from fxquant.running.float_runs import observe
 from fxquant.running.outputs import predicts_tokens
 from fxquant.search.widths import Candidates, Family
 
@@ -52,7 +50,7 @@ def measure_layers(
         ratios[name] = {width: _rounding_error(problem, own.family, width) / at_measured for width in own.widths}
         problem.solve(name)
         solved[name] = problem.layer.weights()
-    caused = _noise_caused(teacher, layers, solved, unseen)
+    caused = noise_by_layer(teacher, layers, lambda op: solved[op.name], unseen, _MEASURED_BATCHES)
     measured = {
         name: LayerNoise(
             weights=fetch(teacher, name).weight.numel(),
@@ -73,7 +71,7 @@ def _problems(
     for op in layers:
         layer = fetch(student, op.name)
         layer.precision = _with_weights_of(candidates[op.name].family, candidates[op.name].measured_width)
-        solver = Robust() if layer.precision.is_weight_only_in_groups and predicts_tokens(teacher) else Ridge()
+        solver = ByScheme.for_layers([layer.precision], predicts_tokens(teacher))
         problems[op.name] = LayerProblem(layer, op.module, solver, USUAL, data.ranks.size)
         readers[op.operands[0]].append(op.name)
 
@@ -83,26 +81,6 @@ def _problems(
 
     observe(teacher, data, {node: partial(see, names) for node, names in readers.items()}, "measuring inputs")
     return problems
-
-
-def _noise_caused(
-    teacher: Captured, layers: list[Op], solved: dict[str, tuple[Tensor, Tensor]], data: Batches
-) -> dict[str, float]:
-    """The noise in the outputs if one layer alone had its `solved` filters and bias, as the mean over the ranks."""
-
-    def error_of(op: Op, x: Tensor, exact: Tensor) -> Tensor:
-        return op.module.compute(x, *solved[op.name]) - exact
-
-    caused = dict.fromkeys(solved, 0.0)
-    with closing(Cache()) as cache:
-        for _, graph, calls in calls_by_graph(teacher, data, cache):
-            in_graph = {op.node: op for op in layers if op.graph is graph}
-            noises = noise_alone(
-                graph, islice(calls, _MEASURED_BATCHES), in_graph, error_of, by_token=predicts_tokens(graph)
-            )
-            for node, noise in noises.items():
-                caused[in_graph[node].name] += noise
-    return {name: data.ranks.total(noise) / data.ranks.size for name, noise in caused.items()}
 
 
 def _with_weights_of(family: Family, width: int) -> Precision:

@@ -1,9 +1,6 @@
 """Gives 8 bits to the few layers of a language model that lose the most in groups of 4 bits or fewer."""
 
-from contextlib import closing
-
-from torch import Tensor
-
+from fxquant.accuracy.blame import noise_by_layer
 from fxquant.accuracy.repair.widening import model_layers
 from fxquant.distillation.calibration import round_to_nearest
 from fxquant.graph.info import info_of
@@ -11,9 +8,6 @@ from fxquant.graph.module import Captured
 from fxquant.graph.neighbors import by_input
 from fxquant.graph.ops import Op
 from fxquant.running.batches import Batches
-from fxquant.running.cache import Cache
-from fxquant.running.float_runs import calls_by_graph
-from fxquant.running.gradients import noise_alone
 from fxquant.running.portions import Portion, part_of
 
 _MOST_BITS = 4  # With more bits, a student is good as it is.
@@ -34,7 +28,8 @@ def widen_sensitive_layers(student: Captured, data: Batches) -> None:
     sets = [each for each in by_input(layers).values() if _added_bits(each) <= spare_bits]
     if not sets:
         return
-    noises = noise_by_layer(student, layers, data)
+    measured = part_of(data.for_ranges(student), student, _MEASURED)
+    noises = noise_by_layer(student, layers, lambda op: op.module.weights(), measured)
     total = sum(noises.values())
     sets.sort(key=lambda each: sum(noises[op.name] for op in each) / _added_bits(each), reverse=True)
     widened: set[str] = set()
@@ -57,18 +52,3 @@ def _may_be_widened(op: Op) -> bool:
 
 def _added_bits(layers: list[Op]) -> int:
     return sum(op.module.weight.numel() * (_WIDE_BITS - op.module.precision.weights.bits) for op in layers)
-
-
-def noise_by_layer(student: Captured, layers: list[Op], data: Batches) -> dict[str, float]:
-    """By name, the noise in a language model's outputs if that layer alone had its rounded weights."""
-
-    def error_of(op: Op, x: Tensor, exact: Tensor) -> Tensor:
-        return op.module.compute(x, *op.module.weights()) - exact
-
-    noises = dict.fromkeys((op.name for op in layers), 0.0)
-    with closing(Cache()) as cache:
-        for _, graph, calls in calls_by_graph(student, part_of(data.for_ranges(student), student, _MEASURED), cache):
-            if in_graph := {op.node: op for op in layers if op.graph is graph}:
-                for node, noise in noise_alone(graph, calls, in_graph, error_of, by_token=True).items():
-                    noises[in_graph[node].name] += noise
-    return {name: data.ranks.total(noise) / data.ranks.size for name, noise in noises.items()}
