@@ -166,6 +166,16 @@ def test_a_number_is_met_or_raises():
         quantized(model, min_snr_db="high")
 
 
+def test_a_number_out_of_reach_gives_no_worse_a_student_than_one_within_reach():
+    model = Net(lambda self, x: self.head((300 * self.angle(x)).sin()), angle=nn.Linear(4, 16), head=nn.Linear(16, 8))
+    data = rows()
+    with pytest.warns(fq.AccuracyWarning, match="widened"):
+        within_reach = fq.quantize(model, data, data, min_snr_db=25)
+    with pytest.raises(fq.AccuracyError, match="out of reach") as caught:
+        fq.quantize(model, data, data, min_snr_db=150)
+    assert snr(model, caught.value.student, data) >= snr(model, within_reach, data)
+
+
 def test_a_target_without_float_ops_is_repaired_with_its_own_wider_kernels():
     weights = Scheme(IntFormat(8, True), "channel", symmetric=True)
     kernels = [Kernel(Scheme(IntFormat(bits, True)), weights) for bits in (8, 16)]

@@ -82,7 +82,7 @@ def _widened(before: Verdict, remedies: Remedies) -> Verdict:
     if before.figure < BADLY_HURT_DB and best.figure < passing_db:
         best = remedies.widen(best, stage(aim_db, count // 2))
     if _is_unusable(best):
-        best = remedies.widen(best, Stage(_JUST_GOOD_DB, count, lambda plan: True, _SMALL_GAIN_DB))
+        best = remedies.widen(best, Stage(_JUST_GOOD_DB, count, least_gain_db=_SMALL_GAIN_DB))
     return best
 
 

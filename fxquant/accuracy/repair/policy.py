@@ -40,12 +40,14 @@ class Stage:
     goal_db: float
     most_layers: int
     """The most layers that may be widened in all. Layers that only get dynamic scales do not count."""
-    is_worthwhile: Callable[[Plan], bool]
+    is_worthwhile: Callable[[Plan], bool] = lambda plan: True
     """The stage ends at the first round whose plan is not worthwhile."""
     least_gain_db: float = 0.0
     """A round's student is kept only if it beats the best student so far by more than this."""
     overrules: bool = False
     """Whether layers whose precision the user chose may be widened too."""
+    keeps_a_layer_quantized: bool = False
+    """Whether at least one layer must keep integer inputs or weights of 8 bits."""
     is_enough: Callable[[Verdict], bool] = lambda verdict: False
     """The stage ends short of its goal at a student of which this holds."""
 

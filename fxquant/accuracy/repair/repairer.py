@@ -151,7 +151,9 @@ class Repairer:
         shares = self._noise_shares[roundings, short_outputs]
         # Shares are only estimates, so each round aims one decibel further than the round before.
         most_noise = 10 ** ((max(verdict.figure, _LOWEST_FIGURE_DB) - stage.goal_db - round_number) / 10)
-        plan = plan_widenings(student, shares, dynamic, most_noise, stage.most_layers, stage.overrules)
+        plan = plan_widenings(
+            student, shares, dynamic, most_noise, stage.most_layers, stage.overrules, stage.keeps_a_layer_quantized
+        )
         return plan if (plan.widenings or plan.stretches) and stage.is_worthwhile(plan) else None
 
     def carry_out(self, plan: Plan, verdict: Verdict, number: int) -> Verdict:

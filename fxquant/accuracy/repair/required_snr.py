@@ -4,7 +4,7 @@ from fxquant.accuracy.coverage import float_work
 from fxquant.accuracy.judge import judge
 from fxquant.accuracy.repair import explaining
 from fxquant.accuracy.repair.policy import Policy, Remedies, RepairResult, Stage, Verdict
-from fxquant.accuracy.repair.widening import FEW_LAYERS, Plan, can_widen, is_quantized, model_layers
+from fxquant.accuracy.repair.widening import FEW_LAYERS, can_widen, model_layers
 from fxquant.accuracy.verdict import all_good, readings
 from fxquant.errors import ConfigError
 from fxquant.graph.module import Captured
@@ -36,7 +36,8 @@ class RequiredSnrPolicy(Policy):
         if verdict.figure >= self.passing_db or not can_widen(verdict.student):
             return verdict
         count = len({layer.name for layer in model_layers(verdict.student)})
-        return remedies.widen(verdict, Stage(self.passing_db + _MARGIN_DB, count, _is_still_quantized, overrules=True))
+        stage = Stage(self.passing_db + _MARGIN_DB, count, overrules=True, keeps_a_layer_quantized=True)
+        return remedies.widen(verdict, stage)
 
     def conclude(self, outcome: RepairResult) -> list[str]:
         verdict = outcome.final
@@ -55,10 +56,6 @@ class RequiredSnrPolicy(Policy):
         if all_good(in_float.judgement) and in_float.figure >= self.passing_db:
             return []
         return [explaining.changed_by_passes(in_float, outcome.samples)]
-
-
-def _is_still_quantized(plan: Plan) -> bool:
-    return any(map(is_quantized, plan.precisions.values()))
 
 
 def _is_much_slower(student: Captured) -> bool:

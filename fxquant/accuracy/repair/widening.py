@@ -23,6 +23,7 @@ FEW_LAYERS = 3
 BADLY_HURT_DB = 14.0
 """Under this figure the weights were solved on noisy inputs, and a few widened layers are seldom enough."""
 _NEGLIGIBLE = 0.002  # A rounding with a smaller share of the noise that is left is not worth a widening.
+_LEAST_NOISE_LEFT = 0.001  # Shares are estimates, so below this the next round must measure what is really left.
 _LEAST_BETWEEN_LAYERS = 0.1  # If all the ops between layers cause a smaller share of the noise, they keep their 8 bits.
 
 
@@ -74,6 +75,7 @@ def plan_widenings(
     most_noise: float,
     most_layers: int,
     overrules: bool,
+    keeps_a_layer_quantized: bool,
 ) -> Plan:
     """Widen at the roundings with the largest `shares` of the noise, until no more than `most_noise` is left.
 
@@ -81,6 +83,7 @@ def plan_widenings(
         dynamic: the quantizers for which dynamic scales will do. Those cost little, and do not count as widened.
         most_layers: the most layers that may be widened, with those of earlier rounds.
         overrules: layers whose precision the user chose may be widened too.
+        keeps_a_layer_quantized: a widening that would leave the float model in all but name is passed over.
     """
     planner = _Planner(student, shares, dynamic, overrules)
     precisions = {name: layer.module.precision for name, layer in planner.layers.items()}
@@ -88,7 +91,7 @@ def plan_widenings(
     slowed_before = {name for name in repaired if name not in precisions or planner.is_slowed(name, precisions[name])}
     noise_left = 1.0
     for name, share in sorted(shares.items(), key=lambda item: -item[1]):
-        if noise_left <= most_noise or share < _NEGLIGIBLE * noise_left:
+        if noise_left <= max(most_noise, _LEAST_NOISE_LEFT) or share < _NEGLIGIBLE * noise_left:
             break
         if planner.widen_stretch_at(name):
             noise_left -= share
@@ -97,6 +100,9 @@ def plan_widenings(
         if not widenings:
             continue
         chosen = planner.chosen | widenings
+        after = precisions | {layer: each.precision for layer, each in chosen.items()}
+        if keeps_a_layer_quantized and not any(map(is_quantized, after.values())):
+            continue
         slowed = slowed_before | {layer for layer, each in chosen.items() if planner.is_slowed(layer, each.precision)}
         if len(slowed) <= max(most_layers, len(slowed_before)):
             planner.chosen = chosen
