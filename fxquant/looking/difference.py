@@ -82,8 +82,10 @@ def diff(before: fx.GraphModule, after: fx.GraphModule) -> Diff:
     for node, name in new.names.items():
         if node in partners:
             details[name] += _op_changes(old, new, node, partners)
+    # A module that a rule moved to another op also stays under its old name, which no op calls.
+    no_longer_called = old.called_modules() - new.called_modules()
     for name, contents in new.modules.items():
-        if name in old.modules:
+        if name in old.modules and name not in no_longer_called:
             details[name] += _module_changes(old.modules[name], contents)
     return Diff(
         added=new.lacking_in(old, set(partners)),
@@ -106,6 +108,9 @@ class _Side:
             name = name_of(op)
             calls[name] += 1
             self.names[node] = name if calls[name] == 1 else f"{name}#{calls[name]}"
+
+    def called_modules(self) -> set[str]:
+        return {op.name for op in self.ops.values() if op.module is not None}
 
     def action(self, node: fx.Node) -> str:
         """What the node calls, with its arguments if any is a literal. `_` stands for a value that flows in."""

@@ -54,6 +54,17 @@ def test_an_edit_of_a_module_is_told_with_its_size(edit, expected):
     assert diff(before, after).changed == [("0", expected)]
 
 
+def test_a_removed_op_is_not_also_changed_when_a_rule_edits_and_moves_its_module():
+    @fq.patterns.rule(fq.patterns.batch_norm("bn") >> fq.patterns.conv("c"), exact=False)
+    def drop_norm(bn, c):
+        c.module.weight.data *= 2
+        return c.module
+
+    before = graph_of(norm(3), nn.Conv2d(3, 4, 1))
+    found = diff(before, fq.passes.Rewrite(drop_norm)(before))
+    assert dict(found.removed).keys() == {"1"} and dict(found.changed).keys() == {"0", "output"}
+
+
 def test_renumbered_nodes_are_no_change_but_arguments_and_their_order_are():
     before = fx.symbolic_trace(lambda x, y: (x + 1 + 2 + 3 - y).softmax(0))
     assert diff(before, fx.symbolic_trace(lambda x, y: (x + 1 + 2 + 3 - y).softmax(1))).changed == [
