@@ -148,6 +148,11 @@ class FrozenBatchNorm(Leaf):
             else:
                 self.register_buffer(name, value)
 
+    @property
+    def num_features(self) -> int:
+        """As in torch's BatchNorms, since a user's rule gets this module in their place."""
+        return len(self.running_mean)
+
     def forward(self, x: Tensor) -> Tensor:
         return torch.nn.functional.batch_norm(
             x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps

@@ -12,7 +12,7 @@ _ROUNDING_NOISE = 1e-3
 def agrees(printed, shown, numbers_vary=False):
     """`...` stands for any text, and spacing is free. Where numbers vary, each may be off by a factor of two."""
     pattern, expected = "", []
-    for piece in re.finditer(rf"\s*\.\.\.\s*|\s+|{_RULER}|{_NUMBER}|.", shown.strip()):
+    for piece in re.finditer(rf"\s*\.\.\.\s*|\s+|{_RULER}|(?P<number>{_NUMBER})|.", shown.strip()):
         text = piece[0]
         if text.strip() == "...":
             pattern += ".*?"
@@ -20,7 +20,7 @@ def agrees(printed, shown, numbers_vary=False):
             pattern += r"\s+"
         elif re.fullmatch(_RULER, text):
             pattern += _RULER
-        elif numbers_vary and re.fullmatch(_NUMBER, text):
+        elif numbers_vary and piece["number"]:
             pattern += f"({_NUMBER})"
             is_time = _TIME.match(piece.string, piece.end())
             expected.append(None if is_time else text)

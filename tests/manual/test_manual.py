@@ -56,6 +56,7 @@ def test_the_command_takes_each_line_that_the_manual_shows():
         ("KL nan", "KL 0.01", True, False),
         ("SNR 0.01", "KL 0.01", True, False),
         ("layer2 9 dB", "layer1 9 dB", True, False),
+        ("layer1 8 dB", "layer1 9 dB", True, True),
         ("took 90 ms", "took 3 ms", True, True),
         ("first\nsecond\nlast", "first\n...\nlast", False, True),
         ("first\nsecond", "first", False, False),
