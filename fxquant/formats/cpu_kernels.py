@@ -118,7 +118,7 @@ def _numbers(scale: Tensor, zero_point: Tensor, lowest: float, highest: float) -
     return scale.item(), lowest - offset, highest - offset
 
 
-def round_within(x: Tensor, scale: float, low: float, high: float) -> Tensor:
+def round_within(scale: float, low: float, high: float, x: Tensor) -> Tensor:
     """The nearest multiples of `scale`, from `low` to `high` times that."""
     y = torch.empty_like(x)
     _in_parallel(_round, [_laid_out_like(y, x), y], scale, low, high)
@@ -126,7 +126,7 @@ def round_within(x: Tensor, scale: float, low: float, high: float) -> Tensor:
 
 
 def fake_quantize(x: Tensor, scale: Tensor, zero_point: Tensor, lowest: float, highest: float) -> Tensor:
-    return round_within(x, *_numbers(scale, zero_point, lowest, highest))
+    return round_within(*_numbers(scale, zero_point, lowest, highest), x)
 
 
 def fake_quantize_backward(

@@ -1,5 +1,7 @@
 """Rounding to a grid and back, with straight-through gradients."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -100,5 +102,11 @@ class EagerRounding:
     def __call__(self, x: Tensor) -> Tensor:
         # Loading Numba takes a second and 100 MB, which is more than it would save in one of fxquant's own jobs.
         if self._numbers and x.dtype is torch.float32 and not is_isolated() and (kernels := kernels_for("cpu")):
-            return kernels.round_within(x, *self._numbers)
+            return kernels.round_within(*self._numbers, x)
         return _rounded(x, *self._arguments)
+
+    def for_float32(self) -> Callable[[Tensor], Tensor]:
+        """The same function with fewer checks, for float32 tensors outside fxquant's own jobs."""
+        if self._numbers and (kernels := kernels_for("cpu")):
+            return partial(kernels.round_within, *self._numbers)
+        return self

@@ -1,7 +1,7 @@
 """Convs of every rank, transposed convs and Linear, seen as one thing: a matrix with a row per output channel."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -126,18 +126,24 @@ class Geometry:
 
         cuDNN's convs use TF32 by default. Its error moves values to other codes than a file gives them.
         """
-        if not self.kernel:
-            return F.linear(x, filters, bias)
         rank = len(self.kernel)
-        if not allows_tf32 and x.is_cuda and not torch.compiler.is_exporting():
+        if rank and not allows_tf32 and x.is_cuda and not torch.compiler.is_exporting():
             if x.dim() == rank + 1:  # A conv also takes a single sample.
                 return self.apply(x[None], filters, bias, allows_tf32)[0]
             return convolution_without_tf32(x, self.to_weight(filters), bias, self.conv_options, self.output_padding)
+        function, arguments = self.torch_call(filters, bias)
+        return function(x, *arguments)
+
+    def torch_call(self, filters: Tensor, bias: Tensor | None) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
+        """The function of torch's that computes the layer, and its arguments after the input."""
+        rank = len(self.kernel)
+        if not rank:
+            return F.linear, (filters, bias)
         stride, padding, dilation, groups = self.conv_options
         if self.is_transposed:
-            transposed = getattr(F, f"conv_transpose{rank}d")
-            return transposed(x, self.to_weight(filters), bias, stride, padding, self.output_padding, groups, dilation)
-        return getattr(F, f"conv{rank}d")(x, filters, bias, stride, padding, dilation, groups)
+            options = stride, padding, self.output_padding, groups, dilation
+            return getattr(F, f"conv_transpose{rank}d"), (self.to_weight(filters), bias, *options)
+        return getattr(F, f"conv{rank}d"), (filters, bias, stride, padding, dilation, groups)
 
 
 def norm_gain(norm: Any) -> Tensor:

@@ -1,11 +1,12 @@
 """The GraphModule that capture returns and that passes edit."""
 
 import copy
+import functools
 import itertools
 import json
 import keyword
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -22,6 +23,7 @@ from fxquant.graph.info import INFO, info_of
 from fxquant.graph.pickling import add_rows, copy_nodes, rows_of
 from fxquant.graph.redaction import with_made_up_values, without_folders
 from fxquant.graph.retracing import TraceableForward
+from fxquant.graph.shortcuts import ForwardWithShortcuts, may_take_shortcuts
 from fxquant.graph.state import ONE_AT_A_TIME, own_attributes
 from fxquant.graph.train_mode import only_switching, set_mode, switches_mode
 from fxquant.graph.trees import map_places, map_tensors
@@ -44,6 +46,9 @@ ANCHOR = "_fxquant_anchor"
 """An empty buffer that follows `.to()`. Nodes read the model's dtype and device from it."""
 FALLBACK = "_fxquant_fallback"
 """The attribute of a graph that runs the model's own Python, for calls that the graph cannot serve. Few have one."""
+
+_WITH_SHORTCUTS = "_fxquant_forward_with_shortcuts"
+"""An attribute of a graph's own class. It is replaced with the code, and no copy or pickle of the graph holds it."""
 
 _GRAPH_FIELDS = frozenset(vars(fx.GraphModule(nn.Module(), fx.Graph()))) - frozenset(vars(nn.Module()))
 _POSTPONES_CODE: ContextVar[bool] = ContextVar("postpones_code", default=False)
@@ -164,10 +169,19 @@ def _generate_code(graph: Any) -> Any:
     """Also drops fx's wrapper around calls, which prints each error, even one that is caught."""
     code = fx.GraphModule.recompile(graph)
     cls = type(graph)
+    setattr(cls, _WITH_SHORTCUTS, ForwardWithShortcuts(cls.forward))
     cls.forward = TraceableForward(cls.forward, checkpointed_forward(graph.graph, cls.forward))
     if cls is not Captured and "__call__" in vars(cls):
         del cls.__call__
     return code
+
+
+def _with_shortcuts(graph: "Captured", call: Any) -> Callable[..., Any] | None:
+    """What can take the place of the inherited `call`, unless the class has its own `__call__` or has no code yet."""
+    fields = vars(type(graph))
+    if getattr(call, "__func__", None) is not nn.Module.__call__ or type(fields.get("forward")) is not TraceableForward:
+        return None
+    return functools.partial(fields[_WITH_SHORTCUTS], graph)
 
 
 class Captured(fx.GraphModule):
@@ -246,9 +260,12 @@ class Captured(fx.GraphModule):
         return None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = super().__call__
+        if may_take_shortcuts(self, (args, kwargs)) and (faster := _with_shortcuts(self, call)):
+            call = faster
         if (fallback := vars(self).get(FALLBACK)) is not None:
-            return fallback.forward(super().__call__, *args, **kwargs)
-        return super().__call__(*args, **kwargs)
+            return fallback.forward(call, *args, **kwargs)
+        return call(*args, **kwargs)
 
     def get_member(self, name: str) -> Any:
         """The child module, tensor or attribute at a dotted path, even if the graph has an attribute of that name."""

@@ -103,6 +103,13 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def calls_forward_directly(module: nn.Module) -> bool:
+    """Whether `nn.Module.__call__` would only run the class's `forward`, with no hook and no compiler."""
+    has_global_hooks = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    is_replaced = module._compiled_call_impl is not None or "forward" in vars(module)
+    return not (has_global_hooks or is_replaced or has_hooks(module))
+
+
 _HOOK_FIELDS = tuple(field for field in vars(nn.Module()) if field.startswith("_forward"))
 
 
@@ -216,7 +223,9 @@ def lazy_clone(x: Tensor) -> Tensor:
 class WriteWatch:
     """Tells whether CPU tensors still have the memory, the layout and the values that they had when it was made."""
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
+    def __init__(self, tensors: Iterable[Tensor], unchanged: Iterable["WriteWatch"] = ()) -> None:
+        """It shares the copies that the watches in `unchanged` keep of its tensors."""
+        known = {id(x): values for watch in unchanged for x, values in watch._copies}
         self.has_seen_write = False
         self._marked: list[Tensor] = []
         self._aliases: list[Tensor] = []
@@ -224,7 +233,9 @@ class WriteWatch:
         self._copies: list[tuple[Tensor, Tensor]] = []
         with _MARKING:
             for x in tensors:
-                if _mark(x):
+                if id(x) in known:
+                    self._copies.append((x, known[id(x)]))
+                elif _mark(x):
                     self._marked.append(x)
                     self._aliases.append(x.detach())
                     self._groups.append(_WATCHES.setdefault(storage_id(x), weakref.WeakSet()))

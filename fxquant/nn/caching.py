@@ -8,7 +8,6 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable
 from itertools import chain
-from operator import getitem, is_
 from typing import Any, TypeVar
 
 import torch
@@ -16,8 +15,10 @@ from torch import Tensor, nn
 
 from fxquant.graph.layers import WEIGHTED
 from fxquant.graph.nodes import FrozenBatchNorm, Leaf
+from fxquant.graph.shortcuts import Shortcut
+from fxquant.graph.snapshot import Slot, Snapshot
 from fxquant.graph.state import CACHE, own_attributes
-from fxquant.internals.torch import WriteWatch, member_dicts, runs_eagerly
+from fxquant.internals.torch import member_dicts, runs_eagerly
 
 MOST_CACHED_BYTES = 1 << 30
 """The bound on all the caches of a process. It holds the rounded weights of 250 million parameters."""
@@ -34,29 +35,17 @@ class _Entry:
 
     def __init__(self, result: Any, modules: list[nn.Module]) -> None:
         self.result = result
-        places = [place for module in modules for place in _places_in(module)]
-        self._holders = [holder for holder, _ in places]
-        self._names = [name for _, name in places]
-        self._values = [holder[name] for holder, name in places]
-        self._may_grow = [holder for module in modules if _is_ours(module) for holder in _holders_in(module)]
-        self._size = sum(map(len, self._may_grow))
-        self._watch = WriteWatch(x for x in self._values if isinstance(x, Tensor))
-        BUDGET.charge(self, self._watch.nbytes + _bytes_of(result))
-
-    def is_fresh(self) -> bool:
-        """It runs on every call, so its loops are all in C."""
-        try:
-            is_same = all(map(is_, map(getitem, self._holders, self._names), self._values))
-        except KeyError:
-            return False
-        return is_same and sum(map(len, self._may_grow)) == self._size and self._watch.is_unchanged()
+        slots = [slot for module in modules for slot in _slots_in(module)]
+        may_grow = [holder for module in modules if _is_ours(module) for holder in _holders_in(module)]
+        self.snapshot = Snapshot(slots, may_grow)
+        BUDGET.charge(self, self.snapshot.nbytes + _bytes_of(result))
 
 
 def _holders_in(module: nn.Module) -> tuple[dict[str, Any], ...]:
     return vars(module), *member_dicts(module)
 
 
-def _places_in(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+def _slots_in(module: nn.Module) -> list[Slot]:
     """Each dict and key under which the module holds something that a result may depend on."""
     if not _is_ours(module):
         return [(holder, name) for holder in _holders_in(module) for name in _READ_NAMES if name in holder]
@@ -116,7 +105,7 @@ def _is_predictable(module: nn.Module) -> bool:
         has_property = any(hasattr(type(module), name) for name in _READ_NAMES)
         if has_property or not isinstance(module, _ONLY_READ):
             return False
-    values = [holder[name] for holder, name in _places_in(module)]
+    values = [holder[name] for holder, name in _slots_in(module)]
     has_patched_method = any(callable(x) and not isinstance(x, nn.Module) for x in values)
     return not has_patched_method and all(_is_plain(x) for x in values if isinstance(x, Tensor))
 
@@ -144,11 +133,11 @@ class Caching(Leaf):
         """`compute(*others)`, which may depend on this module and on `others`. Ask `may_cache` first."""
         cache = self._cache()
         entry = cache.entries.get(others)
-        if entry is not None and entry.is_fresh():
+        if entry is not None and entry.snapshot.is_fresh():
             return entry.result
 
         del entry  # Stale entries go first, so that their memory serves the new result.
-        cache.entries = {key: each for key, each in list(cache.entries.items()) if each.is_fresh()}
+        cache.entries = {key: each for key, each in list(cache.entries.items()) if each.snapshot.is_fresh()}
         with torch.autocast("cpu", enabled=False):  # Later calls may not be under the same autocast.
             result = compute(*others)
         modules = [module for root in (self, *others) if root is not None for module in _with_parts(root)]
@@ -158,6 +147,15 @@ class Caching(Leaf):
                     module._cache()
             cache.entries[others] = _Entry(result, modules)
         return result
+
+    def _shortcut(
+        self, bind: Callable[[Any], Callable[[Tensor], Tensor]], *others: nn.Module | None
+    ) -> Shortcut | None:
+        """The function that `bind` makes of the cached result for `others`. None if there is no fresh result."""
+        entry = self._cache().entries.get(others)
+        if entry is None or not entry.snapshot.is_fresh():
+            return None
+        return Shortcut(bind(entry.result), entry.snapshot)
 
     def _cache(self) -> _Cache:
         attributes = vars(self)

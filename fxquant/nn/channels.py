@@ -1,8 +1,11 @@
 """Per-channel operations that channel equalization leaves in a graph."""
 
+from functools import partial
+
 from torch import Tensor
 
 from fxquant.graph.nodes import Leaf
+from fxquant.graph.shortcuts import Shortcut
 from fxquant.nn.caching import Caching, may_cache
 
 
@@ -28,9 +31,17 @@ class ChannelClip(Caching):
     def forward(self, x: Tensor) -> Tensor:
         if not may_cache(x):
             return x.clamp(*(end.to(x.dtype) for end in self._ends()))
-        low, high = self.cached(self._ends)
-        # Two clamps to one tensor each are vectorized, and one clamp to two tensors is not.
-        return x.clamp(min=low.to(x.dtype)).clamp_(max=high.to(x.dtype))
+        return _clamped(self.cached(self._ends), x)
+
+    def shortcut(self) -> Shortcut | None:
+        """The clip with its cached ends, for a graph in eval mode."""
+        return self._shortcut(lambda ends: partial(_clamped, ends))
+
+
+def _clamped(ends: tuple[Tensor, Tensor], x: Tensor) -> Tensor:
+    """Two clamps to one tensor each are vectorized, and one clamp to two tensors is not."""
+    low, high = ends
+    return x.clamp(min=low.to(x.dtype)).clamp_(max=high.to(x.dtype))
 
 
 class ChannelScale(Leaf):

@@ -1,5 +1,7 @@
 """Scales the channels of a quantized tensor with a depthwise conv, which runtimes run on integers."""
 
+from collections.abc import Callable
+
 from torch import Tensor, nn
 
 from fxquant.formats import IntFormat, Precision
@@ -25,5 +27,9 @@ class ChannelGain(QuantLayer):
         self.weight_quantizer.requires_grad_(False)
 
     def compute(self, x: Tensor, filters: Tensor, bias: Tensor) -> Tensor:
+        return self._bound_to(filters, bias)(x)
+
+    def _bound_to(self, filters: Tensor, bias: Tensor) -> Callable[[Tensor], Tensor]:
         """A conv kernel is slow for one weight a channel, and `addcmul` is not vectorized where it broadcasts."""
-        return (x * self.geometry.per_channel(filters)).add_(self.geometry.per_channel(bias)).to(x.dtype)
+        gains, shifts = self.geometry.per_channel(filters), self.geometry.per_channel(bias)
+        return lambda x: (x * gains).add_(shifts).to(x.dtype)

@@ -1,6 +1,7 @@
 """The one quantized layer: every conv rank, transposed convs and Linear."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from fxquant.errors import ConfigError
 from fxquant.formats import Precision, Rounded, round_through
 from fxquant.graph.layers import Geometry, folded, norm_gain, widened
 from fxquant.graph.nodes import Wrapper
+from fxquant.graph.shortcuts import Shortcut
 from fxquant.graph.state import MANY_WEIGHTS, ROUNDED, is_isolated
 from fxquant.internals.torch import buffer_dict, child_dict, has_hooks
 from fxquant.nn import absorbed
@@ -389,6 +391,21 @@ class QuantLayer(Wrapper, Caching):
         if self.computes_from_master(x):
             return self.from_master(x)
         return self.compute(x, *self.weights())
+
+    def shortcut(
+        self, source: ActivationQuantizer | None = None, sink: ActivationQuantizer | None = None
+    ) -> Shortcut | None:
+        """The layer with its cached weights, for a graph in eval mode."""
+        if self.norm is not None and self.norm.training:
+            return None
+        return self._shortcut(lambda weights: self._bound_to(*weights), source, sink)
+
+    def _bound_to(self, filters: Tensor, bias: Tensor) -> Callable[[Tensor], Tensor]:
+        """`compute` for float32 on the CPU."""
+        if self.geometry.pads_first:
+            return lambda x: self.compute(x, filters, bias)
+        function, arguments = self.geometry.torch_call(filters, bias)
+        return lambda x: function(x, *arguments)
 
     def _by_batch(self, x: Tensor) -> Tensor:
         """The layer with its rounded weights unfolded again, and then its norm in train mode."""

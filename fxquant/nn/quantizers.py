@@ -14,6 +14,7 @@ from fxquant.formats.fake import EagerRounding, with_gradient_of
 from fxquant.formats.precision import activation_scheme
 from fxquant.graph.layers import widened
 from fxquant.graph.nodes import Leaf
+from fxquant.graph.shortcuts import Shortcut
 from fxquant.nn.caching import Caching, may_cache
 
 
@@ -131,6 +132,10 @@ class ActivationQuantizer(Quantizer, Caching):
         if may_cache(x):
             return self.cached(self._eager_rounding)(x)
         return fake_quantize(x, *self.scale_and_zero_point(), self.grid)
+
+    def shortcut(self) -> Shortcut | None:
+        """The rounding with its cached scale, for a graph in eval mode."""
+        return self._shortcut(EagerRounding.for_float32)
 
     def _eager_rounding(self) -> EagerRounding:
         return EagerRounding(*self.scale_and_zero_point(), self.grid)

@@ -8,12 +8,13 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from helpers import conv, images, quantized, unit
+from helpers import Net, conv, images, quantized, unit
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import fxquant as fq
-from fxquant.graph.state import isolated
+from fxquant.graph.shortcuts import CALLS_BEFORE_PLAN
+from fxquant.graph.state import CACHE, isolated
 from fxquant.internals.patching import patched
 from fxquant.internals.torch import lazy_clone
 from fxquant.nn import caching
@@ -42,18 +43,31 @@ def plain(student, x):
         return student(x).detach()
 
 
-def roundings_in(student, x):
+def settled(student, x):
+    """The result after so many calls that the graph takes its shortcuts, if it ever does."""
+    return [cached(student, x) for _ in range(CALLS_BEFORE_PLAN + 2)][-1]
+
+
+def calls_of(method, student, x):
     count = 0
-    weights = fq.nn.QuantLayer.weights
+    usual = getattr(fq.nn.QuantLayer, method)
 
     def counting(*arguments):
         nonlocal count
         count += 1
-        return weights(*arguments)
+        return usual(*arguments)
 
-    with patched(fq.nn.QuantLayer, "weights", counting):
+    with patched(fq.nn.QuantLayer, method, counting):
         cached(student, x)
     return count
+
+
+def roundings_in(student, x):
+    return calls_of("weights", student, x)
+
+
+def takes_shortcuts(student, x):
+    return calls_of("forward", student, x) == 0
 
 
 def layer_of(student):
@@ -84,6 +98,29 @@ class Negated(nn.Module):
         return -weight
 
 
+class NegatedLayer(fq.nn.QuantLayer):
+    def forward(self, *arguments):
+        return -super().forward(*arguments)
+
+
+def replace_layer(student):
+    other = copy.deepcopy(layer_of(student))
+    other.weight.data.neg_()
+    student.set_submodule("1.0", other)
+
+
+def before_layer(student, add_node):
+    """Edit the graph, by calling `add_node(graph, the layer's node)` ahead of that node."""
+    (node,) = student.graph.find_nodes(op="call_module", target="1.0")
+    with student.graph.inserting_before(node):
+        add_node(student.graph, node)
+    student.recompile()
+
+
+def negate_input(graph, node):
+    node.update_arg(0, graph.call_function(torch.neg, node.args[:1]))
+
+
 EDITS = {
     "optimizer": step,
     "fused optimizer": lambda student: step(student, fused=True),
@@ -106,16 +143,91 @@ EDITS = {
         layer_of(student).layer, "weight", Negated()
     ),
     "hook": lambda student: layer_of(student).weight_quantizer.register_forward_hook(lambda _, __, y: (-y[0], y[1])),
+    "layer hook": lambda student: layer_of(student).register_forward_hook(lambda _, __, y: -y),
+    "range hook": lambda student: input_range_of(student).register_forward_pre_hook(lambda _, x: -x[0]),
+    "root hook": lambda student: student.register_forward_hook(lambda _, __, y: -y),
+    "forward replaced": lambda student: setattr(input_range_of(student), "forward", torch.neg),
+    "class replaced": lambda student: setattr(layer_of(student), "__class__", NegatedLayer),
+    "layer replaced": replace_layer,
+    "weights off": lambda student: setattr(layer_of(student).weight_quantizer, "enabled", False),
+    "graph": lambda student: before_layer(student, negate_input),
 }
 
 
+@pytest.mark.parametrize("run", [cached, settled])
 @pytest.mark.parametrize("edit", EDITS)
-def test_no_edit_leaves_the_cache_stale(student, edit):
+def test_no_edit_leaves_the_cache_stale(student, edit, run):
     x = images()
-    before = cached(student, x)
+    before = run(student, x)
     assert torch.equal(before, plain(student, x)) and roundings_in(student, x) == 0
+    assert takes_shortcuts(student, x) == (run is settled)
     EDITS[edit](student)
-    assert torch.equal(cached(student, x), plain(student, x)) and not torch.equal(cached(student, x), before)
+    after = cached(student, x)
+    assert torch.equal(after, plain(student, x)) and torch.equal(after, run(student, x))
+    assert not torch.equal(after, before)
+
+
+def test_shortcuts_give_way_to_a_global_hook_and_to_a_live_norm(student):
+    x, seen = images(), []
+    before = settled(student, x)
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        cached(student, x)
+    assert layer_of(student) in seen and takes_shortcuts(student, x)
+    layer_of(student).is_live = True
+    settled(student, x)
+    layer_of(student).norm.train()
+    assert not torch.equal(cached(student, x), before)
+
+
+def test_a_graph_that_writes_to_a_weight_takes_no_shortcuts(student):
+    before_layer(student, lambda graph, _: graph.call_method("neg_", (graph.get_attr("1.0.layer.weight"),)))
+    x = images()
+    results = [cached(student, x) for _ in range(2 * CALLS_BEFORE_PLAN)]
+    assert not torch.equal(*results[:2]) and all(map(torch.equal, results, results[2:]))
+
+
+@pytest.mark.parametrize("kind", ["function", "module"])
+def test_code_of_the_users_may_change_a_later_layer_at_any_call(student, kind):
+    x, pending = images(), []
+
+    def edit():
+        while pending:
+            pending.pop().data.neg_()
+
+    class Edit(nn.Module):
+        def forward(self):
+            edit()
+
+    student.edit = Edit()
+    before_layer(student, lambda graph, _: graph.call_module("edit") if kind == "module" else graph.call_function(edit))
+    before = settled(student, x)
+    pending.append(layer_of(student).weight)
+    after = cached(student, x)
+    assert torch.equal(after, plain(student, x)) and not torch.equal(after, before)
+
+
+def test_a_layer_may_have_the_name_of_an_attribute_of_the_graph():
+    student, x = quantized(Net(lambda net, x: net.b(net.meta(x)), meta=conv(3, 4), b=conv(4, 4))), images()
+    assert torch.equal(settled(student, x), plain(student, x)) and roundings_in(student, x) == 0
+    student.get_submodule("meta").weight.data.neg_()
+    assert torch.equal(cached(student, x), plain(student, x))
+
+
+def test_shortcuts_serve_other_dtypes_and_stay_out_of_copies(student):
+    x = images()
+    before = settled(student, x)
+    assert torch.equal(cached(student, x.bfloat16()), plain(student, x.bfloat16()))
+    for other in (copy.deepcopy(student), pickle.loads(pickle.dumps(student))):
+        layer_of(other).weight.data.neg_()
+        assert torch.equal(settled(other, x), plain(other, x)) and not torch.equal(cached(other, x), before)
+    assert torch.equal(settled(student, x), before) and takes_shortcuts(student, x)
+
+
+def test_train_mode_frees_the_weights_of_the_shortcuts(student):
+    settled(student, images())
+    filters = weakref.ref(next(iter(vars(layer_of(student))[CACHE].entries.values())).result[0])
+    student.train()
+    assert filters() is None
 
 
 @pytest.mark.parametrize("kind", ["array of the tensor", "tensor of an array", "shared"])
@@ -126,8 +238,8 @@ def test_memory_that_others_can_write_to_is_compared(student, kind):
     array = weight.detach().numpy()
     if kind == "tensor of an array":
         weight.data = torch.from_numpy(array := array.copy())
-    before = cached(student, x)
-    assert roundings_in(student, x) == 0
+    before = settled(student, x)
+    assert takes_shortcuts(student, x)
     np.negative(array, out=array)
     assert torch.equal(cached(student, x), plain(student, x)) and not torch.equal(cached(student, x), before)
 
@@ -149,7 +261,7 @@ def test_the_cache_moves_no_memory_and_is_never_copied_or_kept(student):
     assert caching.BUDGET.spent > spent and len(pickle.dumps(layer_of(student))) == size
     assert roundings_in(copy.deepcopy(student), x) == 4 and weight.data_ptr() == address
     other = copy.deepcopy(student)
-    cached(other, x)
+    settled(other, x)
     alive = weakref.ref(layer_of(other).weight)
     del other
     gc.collect()
@@ -168,7 +280,7 @@ def test_weights_are_not_cached_in_jobs_in_train_mode_or_past_the_budget(student
 @pytest.mark.slow
 def test_tracers_and_transforms_see_the_weights_and_not_the_cache(student):
     x = images()
-    cached(student, x)
+    settled(student, x)
     with torch.no_grad():
         compiled = torch.compile(student, backend="eager", fullgraph=True)
         program = torch.export.export(student, (x,)).module()
