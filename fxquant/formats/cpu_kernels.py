@@ -120,8 +120,11 @@ def _numbers(scale: Tensor, zero_point: Tensor, lowest: float, highest: float) -
 
 def round_within(scale: float, low: float, high: float, x: Tensor) -> Tensor:
     """The nearest multiples of `scale`, from `low` to `high` times that."""
-    y = torch.empty_like(x)
-    _in_parallel(_round, [_laid_out_like(y, x), y], scale, low, high)
+    y, count, address = torch.empty_like(x), x.numel(), x.data_ptr()
+    if count < _PER_THREAD and address and x.is_contiguous() and not x.is_neg():
+        _round(count, address, y.data_ptr(), scale, low, high)  # The helpers below take longer than a small tensor.
+    else:
+        _in_parallel(_round, [_laid_out_like(y, x), y], scale, low, high)
     return y
 
 

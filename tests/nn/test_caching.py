@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import fxquant as fq
+from fxquant.formats import fake_quantize
 from fxquant.graph.shortcuts import CALLS_BEFORE_PLAN
 from fxquant.graph.state import CACHE, isolated
 from fxquant.internals.patching import patched
@@ -298,3 +299,18 @@ def test_inference_mode_fills_the_cache_and_leaves_the_student_trainable(student
     assert roundings_in(student, x) == 0 and torch.equal(y, plain(student, x)) and x.untyped_storage().resizable()
     step(student)
     assert layer_of(student).weight.grad.any()
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels last", "strided", "negated by a flag", "empty"])
+def test_a_cached_range_rounds_tensors_of_any_layout(student, layout):
+    x = images()
+    x = {
+        "contiguous": x,
+        "channels last": x.contiguous(memory_format=torch.channels_last),
+        "strided": x[..., ::2],
+        "negated by a flag": torch.tensor([1j]).conj().imag,
+        "empty": x[:0],
+    }[layout]
+    quantizer = input_range_of(student)
+    with torch.no_grad():
+        assert torch.equal(quantizer(x), fake_quantize(x, *quantizer.scale_and_zero_point(), quantizer.grid))
