@@ -123,7 +123,8 @@ def export_pretrained(
     """Write a student of a model of `transformers` as a folder of ONNX files and configs. Returns the folder.
 
     Optimum, sentence-transformers and transformers.js load the folder, and so does onnxruntime-genai for a causal
-    model. The folder appears whole or not at all.
+    model. The folder appears whole or not at all. The `Dense` steps of sentence-transformers are copied from where
+    the model was loaded, so save and reload a model whose steps you have trained.
 
     Args:
         student: the result of `quantize` or `capture`.

@@ -25,6 +25,7 @@ END = "<!-- Generated up to here. -->"
 
 CHANNELS = 4
 SIZE = 4
+INTERNAL_KINDS = ("quant_embedding", "float", "to", "type_as")
 PRECISIONS = ("w8a8", "w4a8", "w4a4", "w8a16", "w8a8-dynamic", "w8a8-dynamic-token-asymmetric", "w4g32", "fp8_e4m3")
 
 
@@ -140,10 +141,17 @@ def layer_table(target: fq.Target) -> str:
     return table(["Layers", "Inputs", "Weights", "Output"], rows)
 
 
+def is_users_op(kind: str, target: fq.Target) -> bool:
+    """Layers have their own table, and an op that is listed as a function need not be listed as a module too."""
+    functions = {name.replace("_", "") for name in target.kernels}
+    is_module_of_a_function = kind != kind.lower() and kind.lower() in functions
+    return kind not in (*LAYER_KINDS, NARROWING, *INTERNAL_KINDS) and not is_module_of_a_function
+
+
 def op_list(target: fq.Target) -> str:
     kinds_by_text = defaultdict(list)
     for kind, kernels in target.kernels.items():
-        if kind not in (*LAYER_KINDS, NARROWING) and not only_rounds(kind, target):
+        if is_users_op(kind, target) and not only_rounds(kind, target):
             kinds_by_text[described(kernels, target)].append(kind)
     items = [f"- **{text}:** {named(sorted(kinds, key=str.lower))}" for text, kinds in kinds_by_text.items()]
     return "\n".join(textwrap.fill(item, 120, subsequent_indent="  ") for item in items)

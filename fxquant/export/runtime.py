@@ -64,7 +64,10 @@ class Runtime(ABC):
 
     @abstractmethod
     def write(self, job: ExportJob, path: Path) -> Any:
-        """Write the file, or raise `job.refusal(...)`. Any result reaches `check` as `draft.notes`."""
+        """Write the file, or raise `job.refusal(...)`. Any result reaches `check` as `draft.notes`.
+
+        After a failed check it is called again with beginnings of the graph, to find the first op that differs.
+        """
 
     @abstractmethod
     def load(self, path: Path) -> Run:

@@ -1,4 +1,4 @@
-"""Notices labels that number the classes otherwise than the model does.
+"""Notices labels that number the classes differently from the model.
 
 Training on such labels lowers their loss and ruins the student. The verdict goes by the same labels, and would pass it.
 """

@@ -83,7 +83,7 @@ class Objective:
         if evidence := why_misnumbered(list(everyones.values())):
             self._uses_labels = False
             message = (
-                f"the labels seem to number the classes otherwise than the model: {evidence}. So the student learns "
+                f"the labels seem to number the classes differently from the model: {evidence}. So the student learns "
                 "from the model alone. Renumber the labels, or give loss= to train on them as they are"
             )
             warn(message, AccuracyWarning)

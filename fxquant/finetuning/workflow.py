@@ -59,12 +59,14 @@ def finetune(
         model: the float model, which is the teacher. It is not changed.
         student: the quantized model that `quantize` returned. It is not changed.
         data: batches like the example, with labels or without: a list, a `DataLoader` or any iterator.
-            Integer labels follow the inputs, or are a dict's `"labels"`.
+            Integer labels follow the inputs, or are a dict's `"labels"`. They may be per sample, token or pixel, and
+            -100 is ignored. A causal model's labels that equal its `input_ids` are shifted by one.
         steps: how many batches to train on. The data is repeated as often as that takes.
         loss: `loss(outputs, batch)`, in place of the default loss.
         evaluate: `evaluate(student)`, a number that is higher for a better student. It decides whether the result is
             kept. Without it, some of `data` is held out to decide.
         checkpoint: a folder for the state of training. The same call resumes an interrupted run from there.
+            An iterator cannot be compared with the earlier run's, so use a new folder for a new iterator's data.
     """
     _check_arguments(steps, loss, evaluate)
     with isolated(seed=0), torch.enable_grad():

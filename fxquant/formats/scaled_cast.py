@@ -66,7 +66,8 @@ def quant_max(x: Tensor, scale: Tensor, dst_type: Any = 35, round_mode: str = "r
         x: float32, float16 or bfloat16, with 1 to 8 dimensions.
         scale: float32, of shape `[1]`.
         dst_type: 34 or `"hif8"`, 35 or `"fp8_e5m2"`, 36 or `"fp8_e4m3"`.
-        round_mode: `"round"` or `"hybrid"` for HiFloat8, and `"rint"` for the others.
+        round_mode: `"round"` or `"hybrid"` for HiFloat8, and `"rint"` for the others. `"hybrid"` is meant for
+            gradients, and can move even a value that the format holds exactly.
 
     Returns:
         The cast tensor, which is uint8 for HiFloat8, and the largest magnitude, of shape `[1]` and the dtype of `x`.

@@ -85,7 +85,8 @@ class Distill(Pass, tends_shapes=True):
             divided by its held-out value before training, so that their size is alike in every block.
         rounding: how gradients move a layer's codes: `"soft_codes"`, `"progressive"`, `"straight_through"`, or your
             own `Rounding`.
-        augment: a function from the model's inputs to varied ones for training. True varies images, and False nothing.
+        augment: a function from the model's inputs to varied ones for training. True mirrors, shifts and zooms
+            images. Pass False if that would make them unlike your data.
         steps: gradient steps per block. By default 150, and 400 where activations are the coarsest grid, as at W4A4.
         memory: bytes of cached activations to hold in memory. Past it, they go to a temporary file.
         checkpoint: a folder that keeps each finished stage, and from which an interrupted run resumes. To recognize
