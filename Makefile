@@ -1,13 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ZOO ?= $(wildcard ../shared/cases/zoo.py)
-OTHER_TEXT ?= /usr/share/games/fortunes/literature
-LOW := w4a8 w4a8-thorough w4a8-mixed w4a4 w4a4-thorough w4a4-mixed w2a4-thorough w2a4-mixed
 
 # On small CNNs, page faults otherwise take half of torch's time.
 export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
 
-.PHONY: demo test test-slow test-oldest test-arm test-consumers test-beside-gpu lint docs zoo bench bench-8bit bench-speed bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-language bench-folders bench-brevitas
+.PHONY: demo test test-slow test-oldest test-arm test-consumers test-beside-gpu lint docs zoo bench
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py $(if $(IMAGES),--images "$$IMAGES")
@@ -62,53 +60,19 @@ docs: .venv/.dev
 zoo: .venv/.dev
 	$(BIN)/python -m benchmarks.zoo $(if $(ZOO),--zoo "$(ZOO)") $(ARGS)
 
-bench: bench-8bit bench-speed bench-low bench-amct bench-float8 bench-torch bench-devices bench-models bench-language bench-folders bench-brevitas
+# The rivals need older packages than the tests do, so the benchmarks have an environment of their own.
+bench: build/bench-env/.ready build/consumers/.ready build/consumers/litert-torch
+	build/bench-env/bin/python -m benchmarks --images "$$IMAGES" $(ARGS)
 
-bench-8bit: .venv/.bench
-	$(BIN)/python -m benchmarks.accuracy --images "$$IMAGES" $(ARGS)
+build/bench-env/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable ".[bench,brevitas]"
+	touch $@
 
-bench-speed: .venv/.bench
-	$(BIN)/python -m benchmarks.making --images "$$IMAGES"
-	$(BIN)/python -m benchmarks.choosing --images "$$IMAGES"
-	$(BIN)/python -m benchmarks.calls
-
-bench-low: .venv/.bench
-	$(BIN)/python -m benchmarks.accuracy --images "$$IMAGES" --models resnet18.a1_in1k mobilenetv2_100.ra_in1k \
-		--plot build/bench/low.svg --rivals --settings $(LOW) $(ARGS)
-
-bench-amct: .venv/.bench
-	$(BIN)/python -m benchmarks.amct --images "$$IMAGES"
-
-bench-float8: .venv/.bench
-	$(BIN)/python -m benchmarks.kernels
-	$(BIN)/python -m benchmarks.float8 --images "$$IMAGES"
-
-bench-torch: .venv/.bench
-	$(BIN)/python -m benchmarks.torch_files --images "$$IMAGES"
-
-bench-devices: .venv/.bench
-	for runtime in executorch litert qnn tensorrt; do $(BIN)/python -m benchmarks.$$runtime --images "$$IMAGES" || exit; done
-	for name in executorch_text litert_text device_coverage; do $(BIN)/python -m benchmarks.$$name || exit; done
-	$(BIN)/python -m benchmarks.frames --images "$$IMAGES"
-
-bench-models: .venv/.bench
-	$(BIN)/python -m benchmarks.detection --images "$$IMAGES"
-	for name in text speech experts memory; do $(BIN)/python -m benchmarks.$$name || exit; done
-
-# OTHER_TEXT is prose unlike Python's help. LLAMA_CPP is the folder with llama.cpp's programs.
-bench-language: .venv/.bench
-	$(BIN)/python -m benchmarks.language --other "$(OTHER_TEXT)" $(if $(LLAMA_CPP),--llama-cpp "$(LLAMA_CPP)") $(ARGS)
-
-bench-folders: .venv/.bench build/consumers/.ready
-	PYTHONPATH=build/consumers/optimum $(BIN)/python -m benchmarks.folders
-	PYTHONPATH=build/consumers/genai $(BIN)/python -m benchmarks.genai
-	$(BIN)/python -m benchmarks.browser
-
-bench-brevitas: .venv/.brevitas
-	$(BIN)/python -m benchmarks.against_brevitas --images "$$IMAGES" --precision w8a8 --tools fast gptq \
-		--models resnet18.a1_in1k mobilenetv2_100.ra_in1k efficientnet_b0.ra_in1k mobilenetv3_small_100.lamb_in1k $(ARGS)
-	$(BIN)/python -m benchmarks.against_brevitas --images "$$IMAGES" $(ARGS)
-	$(BIN)/python -m benchmarks.qat
+# With its own bounds, litert-torch would replace packages that ONNX needs.
+build/consumers/litert-torch: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --target $@ litert-torch==0.10.0 litert-converter==0.5.0 jax==0.10.2 jaxlib==0.10.2 \
+		xdsl==0.28.0 jaxtyping lark multipledispatch opt_einsum ordered-set wadler_lindig
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

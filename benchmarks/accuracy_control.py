@@ -172,7 +172,7 @@ def main() -> None:
     for subject in (Subject(name, options.images) for name in options.models):
         source = options.folder / f"{subject.name}-float.onnx"
         if not source.exists():
-            write_float(subject, source, source)
+            write_float(subject.model(), next(subject.batches("calib")), source)
         paths = {tool: path for tool in options.tools if (path := file_of(tool, subject, options, source))}
         print(f"\n### {subject.name} in {options.runtime}: {options.metric} may drop by {options.max_drop}\n")
         print(table(Task.of(subject, options.metric, source), {"float": source, **paths}, options.runtime), flush=True)

@@ -1,6 +1,6 @@
 """Each precision in ONNX Runtime's WebAssembly build, which is what a browser runs on its CPU.
 
-`make bench-folders` installs that build with transformers.js, and Node runs it.
+`make test-consumers` installs that build with transformers.js, and Node runs it.
 """
 
 import argparse

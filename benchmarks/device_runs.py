@@ -1,4 +1,4 @@
-"""What the benchmarks of ExecuTorch, QNN and TensorRT share: photos, cached files and scores."""
+"""What the benchmarks of QNN and TensorRT share: photos, cached files and scores."""
 
 import argparse
 from collections.abc import Callable
@@ -10,14 +10,12 @@ from torch import Tensor, nn
 
 import fxquant as fq
 from benchmarks.options import parser_with_images
-from benchmarks.subjects import BATCH, MOBILENET_V2, RESNET18, Subject, open_file
+from benchmarks.subjects import BATCH, CNNS, Subject, open_file
 from fxquant.algorithms.metrics import divergences
-
-MODELS = [RESNET18, MOBILENET_V2, "efficientnet_b0.ra_in1k", "mobilenetv3_small_100.lamb_in1k"]
 
 
 def parser_of(description: str | None, scored: int) -> argparse.ArgumentParser:
-    parser = parser_with_images(description, MODELS)
+    parser = parser_with_images(description, CNNS)
     parser.add_argument("--calibrated", type=int, default=64, help="how many photos to calibrate on")
     parser.add_argument("--scored", type=int, default=scored, help="how many photos to score")
     parser.add_argument("--files", type=Path, default=Path("build/bench/devices"), help="files found here are reused")
@@ -32,17 +30,12 @@ class Trial(Subject):
     """One model, on photos that are spread evenly over each folder."""
 
     def __init__(self, name: str, options: argparse.Namespace) -> None:
-        super().__init__(name, options.images)
+        super().__init__(name, options.images, options.calibrated, options.scored)
         torch.set_num_threads(1)
-        self.counts = {"calib": options.calibrated, "val": options.scored}
         self.folder = options.files / f"{name}-{options.calibrated}"
         self.folder.mkdir(parents=True, exist_ok=True)
         self.data, self.photos = list(self.batches("calib")), torch.cat(list(self.batches("val")))
         self.example = self.photos[:1]
-
-    def paths(self, part: str) -> list[Path]:
-        found = super().paths(part)
-        return found[:: max(1, len(found) // self.counts[part])][: self.counts[part]]
 
     @cached_property
     def teacher(self) -> nn.Module:

@@ -13,9 +13,8 @@ from tabulate import tabulate
 from torch import Tensor, fx, nn
 
 import fxquant as fq
-from benchmarks.choosing import Fewer
 from benchmarks.options import parser_with_images
-from benchmarks.subjects import RESNET18
+from benchmarks.subjects import RESNET18, Subject
 from fxquant.export.checking import outputs_of
 from fxquant.graph.calls import Call
 from fxquant.integrations.descriptions import own_preprocessing
@@ -56,7 +55,7 @@ def main() -> None:
     torch.set_num_threads(1)
     rows = []
     for name in options.models:
-        subject = Fewer(name, options.images, _CALIBRATION_IMAGES)
+        subject = Subject(name, options.images, _CALIBRATION_IMAGES)
         model, data = subject.model(), list(subject.batches("calib"))
         x = torch.cat([batch for _, batch in zip(range(_SCORED_BATCHES), subject.batches("val"), strict=False)])
         for target in options.targets:

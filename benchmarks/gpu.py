@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from torch.ao.quantization import get_default_qat_qconfig_mapping, quantize_fx
 
 import fxquant as fq
-from benchmarks.kernels import eager
 from benchmarks.measures import in_turns
+from benchmarks.tables.calls import eager
 
 DEVICE = "cuda"
 MODELS = ["resnet18", "resnet50", "mobilenetv3_large_100", "deit_small_patch16_224"]

@@ -1,15 +1,15 @@
 """A model of the Llama family through llama.cpp's own quantizer, scored by its own `llama-perplexity`."""
 
 import re
-import resource
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
 import gguf
-import huggingface_hub
 import torch
 import transformers
+
+from benchmarks.measures import cpu_seconds
 
 
 def _interleaved(weight: torch.Tensor, heads: int) -> torch.Tensor:
@@ -17,11 +17,11 @@ def _interleaved(weight: torch.Tensor, heads: int) -> torch.Tensor:
     return weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
 
 
-def _write_float(name: str, pre_tokenizer: str, path: Path) -> None:
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+def _write_float(source: Path, pre_tokenizer: str, path: Path) -> None:
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     config = model.config
     if config.model_type != "llama":
-        raise SystemExit(f"only a Llama is written for llama.cpp here, and {name} is a {config.model_type}")
+        raise SystemExit(f"only a Llama is written for llama.cpp here, and {source} is a {config.model_type}")
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -32,12 +32,11 @@ def _write_float(name: str, pre_tokenizer: str, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
 
-    folder = Path(huggingface_hub.hf_hub_download(name, "tokenizer.json")).parent
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(pre_tokenizer)
     writer.add_token_list(tokenizer.convert_ids_to_tokens(range(config.vocab_size)))
-    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
+    gguf.SpecialVocab(source, load_merges=True).add_to_gguf(writer)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
@@ -49,11 +48,6 @@ def _write_float(name: str, pre_tokenizer: str, path: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-
-
-def _seconds_of_children() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
 
 
 class LlamaCpp:
@@ -74,19 +68,19 @@ class LlamaCpp:
         path.write_text(text, "utf-8")
         return path
 
-    def write(self, name: str, pre_tokenizer: str, text: str, types: Sequence[str]) -> dict[Path, float]:
+    def write(self, source: Path, pre_tokenizer: str, text: str, types: Sequence[str]) -> dict[Path, float]:
         """Each type's file, and its CPU seconds with those of the importance matrix, which comes from `text`."""
-        _write_float(name, pre_tokenizer, self._float)
+        _write_float(source, pre_tokenizer, self._float)
         matrix = self._folder / "importance.gguf"
-        started = _seconds_of_children()
+        started = cpu_seconds()
         reading = ["--model", self._float, "--file", self._saved("calibration", text), *self._reading]
         self._run("llama-imatrix", *reading, "--no-ppl", "--output", matrix)
-        for_matrix = _seconds_of_children() - started
+        for_matrix = cpu_seconds() - started
         seconds = {}
         for kind in types:
-            path, started = self._folder / f"{kind}.gguf", _seconds_of_children()
+            path, started = self._folder / f"{kind}.gguf", cpu_seconds()
             self._run("llama-quantize", "--imatrix", matrix, self._float, path, kind, 1)
-            seconds[path] = for_matrix + _seconds_of_children() - started
+            seconds[path] = for_matrix + cpu_seconds() - started
         return seconds
 
     def divergences(self, paths: Sequence[Path], text: str, rows: int) -> list[float]:

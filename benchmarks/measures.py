@@ -1,12 +1,28 @@
 """How the benchmarks time things and compare logits."""
 
+import contextlib
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnxruntime
+import psutil
 import torch
 from torch import Tensor
+
+
+def on_one_thread(may_saturate: bool = True) -> onnxruntime.SessionOptions:
+    """On an x86 CPU without VNNI, products of weights at their full range saturate, unless slower kernels run them.
+
+    The rivals' files have such weights. They are scored with `may_saturate=False`, which shows them at their best.
+    """
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    if not may_saturate:
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    return options
 
 
 def in_turns(
@@ -31,3 +47,21 @@ def with_interval(values: Tensor) -> str:
 
 def agreement(exact: Tensor, other: Tensor) -> str:
     return f"{(exact.argmax(1) == other.argmax(1)).double().mean():.1%}"
+
+
+def cpu_seconds() -> float:
+    """Of this process and all its descendants, running or ended. fxquant checks each file in a worker process."""
+    total, own = 0.0, psutil.Process()
+    for process in (own, *own.children(recursive=True)):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            used = process.cpu_times()
+            total += used.user + used.system + used.children_user + used.children_system
+    return total
+
+
+def costs_of(job: Callable[[], Any]) -> dict[str, float]:
+    """The job's CPU seconds, and this process's peak of memory. `getrusage` would count its parent's peak too."""
+    started = cpu_seconds()
+    job()
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return {"seconds": cpu_seconds() - started, "GB": int(status["VmHWM"].split()[0]) * 1024 / 1e9}

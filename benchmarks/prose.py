@@ -2,6 +2,7 @@
 
 import random
 import re
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
@@ -13,6 +14,12 @@ def paragraphs() -> list[str]:
     parts = (" ".join(part.split()) for text in topics.values() for part in text.split("\n\n"))
     found = list(dict.fromkeys(part for part in parts if re.fullmatch(r"[A-Z][^=|>]{80,}\.", part)))
     return random.Random(0).sample(found, len(found))
+
+
+def other_paragraphs(path: Path) -> list[str]:
+    """Those of a text file, or the entries of a fortune file."""
+    parts = (" ".join(part.split()) for part in re.split(r"\n%?\n", path.read_text("utf-8")))
+    return [part for part in parts if len(part) > 80]
 
 
 def token_rows(name: str, count: int, length: int, text: str | None = None) -> torch.Tensor:

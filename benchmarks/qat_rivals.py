@@ -1,8 +1,8 @@
 """Brevitas's and torchao's QAT, with the layers and widths that fxquant quantizes, and a plain loop to train them."""
 
 import copy
+import itertools
 import math
-from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 import fxquant as fq
-from examples.train_with_labels import BATCH, Labelled
-
-_WARM_UP_STEPS = 3  # A step must have run a few times before CUDA can record it.
+from examples.train_with_labels import BATCH, Labelled, batches
 
 
 def _widths(model: nn.Module, precision: str) -> dict[nn.Module, tuple[int, int]]:
@@ -102,79 +100,34 @@ def with_torchao(model: nn.Module, images: Tensor, precision: str) -> tuple[nn.M
     return student.train(), groups
 
 
-RIVALS = {"Brevitas": with_brevitas, "torchao": with_torchao}
+RIVALS = {"torchao": with_torchao, "Brevitas": with_brevitas}
 
 
-class Loop:
+def train(
+    model: nn.Module,
+    groups: list[dict],
+    data: Labelled,
+    steps: int,
+    rate: float,
+    teacher: nn.Module | None = None,
+    weight_decay: float = 0.0,
+) -> None:
     """Adam, with a rate that rises for a twentieth of the steps and then falls to zero along a cosine.
 
-    With a `teacher`, the loss is that of `finetune`. All state lies in tensors, so that a GPU can
-    replay a recorded step.
+    Each group of parameters takes its "share" of the rate. With a `teacher`, the loss is that of `finetune`.
     """
-
-    def __init__(
-        self,
-        model: nn.Module,
-        groups: list[dict],
-        data: Labelled,
-        steps: int,
-        rate: float,
-        teacher: nn.Module | None = None,
-        weight_decay: float = 0.0,
-    ) -> None:
-        self.model, self.data, self.steps, self.teacher = model.train(), data, steps, teacher
-        device, count = data[1].device, len(data[1])
-        epochs = [torch.randperm(count) for _ in range(math.ceil(steps * BATCH / count))]
-        self.indices = torch.cat(epochs)[: steps * BATCH].view(steps, BATCH).to(device)
-        done = torch.arange(1, steps + 1, device=device) / steps
-        self.rates = rate * (20 * done).clamp(max=1) * (1 + (math.pi * done).cos()) / 2
-        self.step_number = torch.zeros(1, dtype=torch.long, device=device)
-        by_share: dict[float, list[Tensor]] = {}
-        for group in groups:
-            by_share.setdefault(group["share"], []).extend(group["params"])
-        self.optimizer = torch.optim.AdamW(
-            [{"params": x, "share": share, "lr": torch.zeros((), device=device)} for share, x in by_share.items()],
-            weight_decay=weight_decay,
-            fused=True,
-            capturable=device.type == "cuda",
-        )
-
-    def step(self) -> None:
-        chosen = self.indices[self.step_number][0]
-        images, labels = (x[chosen] for x in self.data)
-        logits = self.model(images)
+    optimizer = torch.optim.AdamW(groups, weight_decay=weight_decay, fused=True)
+    model.train()
+    for number, (images, labels) in enumerate(itertools.islice(batches(*data), steps), 1):
+        logits = model(images)
         loss = F.cross_entropy(logits, labels)
-        if self.teacher is not None:
+        if teacher is not None:
             with torch.no_grad():
-                answers = (self.teacher(images) / 2).softmax(1)
+                answers = (teacher(images) / 2).softmax(1)
             loss = 0.4 * loss + 0.6 * 4 * F.cross_entropy(logits / 2, answers)
-        self.optimizer.zero_grad()
+        optimizer.zero_grad()
         loss.backward()
-        rate = self.rates[self.step_number][0]
-        for group in self.optimizer.param_groups:
-            group["lr"].copy_(rate * group["share"])
-        self.optimizer.step()
-        self.step_number += 1
-
-
-def run_loops(loops: Sequence[Loop]) -> None:
-    """On a GPU, launching kernels takes most of the time. So the steps are recorded, and replayed side by side."""
-    if not loops[0].data[1].is_cuda:
-        for loop in loops:
-            for _ in range(loop.steps):
-                loop.step()
-        return
-    torch.cuda.synchronize()
-    recorded = [(loop, torch.cuda.Stream(), torch.cuda.CUDAGraph()) for loop in loops]
-    for loop, stream, graph in recorded:
-        with torch.cuda.stream(stream):
-            for _ in range(_WARM_UP_STEPS):
-                loop.step()
-        with torch.cuda.graph(graph, stream=stream):
-            loop.step()
-    for number in range(_WARM_UP_STEPS, max(loop.steps for loop in loops)):
-        for loop, stream, graph in recorded:
-            if number < loop.steps:
-                with torch.cuda.stream(stream):
-                    graph.replay()
-    torch.cuda.synchronize()
+        done = number / steps
+        for group in optimizer.param_groups:
+            group["lr"] = rate * group["share"] * min(20 * done, 1) * (1 + math.cos(math.pi * done)) / 2
+        optimizer.step()

@@ -1,65 +1,44 @@
-"""The float file, and each rival through its documented API. Each writes a file and returns the seconds it took."""
+"""The float ONNX file, and the rivals that start from it, each through its documented API."""
 
-import time
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnx
 import torch
 from onnxruntime import quantization
+from torch import Tensor, nn
 
-from benchmarks.subjects import Subject
 
-
-def write_float(subject: Subject, _: Path, path: Path) -> float:
-    """Returns the seconds of one PyTorch pass over the data, the unit of quantization time."""
-    model, data, shapes = subject.model(), list(subject.batches("calib")), ({0: torch.export.Dim("batch")},)
+def write_float(model: nn.Module, example: Tensor, path: Path) -> None:
+    shapes = ({0: torch.export.Dim("batch")},)
     torch.onnx.export(
-        model, (data[0],), path, input_names=["x"], dynamic_shapes=shapes, external_data=False, verbose=False
+        model, (example,), path, input_names=["x"], dynamic_shapes=shapes, external_data=False, verbose=False
     )
-    started = time.perf_counter()
-    with torch.no_grad():
-        for batch in data:
-            model(batch)
-    return time.perf_counter() - started
 
 
 class Reader(quantization.CalibrationDataReader):
-    def __init__(self, subject: Subject) -> None:
-        self.feeds = iter([{"x": batch.numpy()} for batch in subject.batches("calib")])
+    def __init__(self, data: list[Tensor]) -> None:
+        self.feeds = ({"x": batch.numpy()} for batch in data)
 
     def get_next(self) -> Any:
         return next(self.feeds, None)
 
 
-def with_onnxruntime(subject: Subject, source: Path, path: Path, reduce_range: bool) -> float:
-    reader, started = Reader(subject), time.perf_counter()
+def with_quantize_static(source: Path, data: list[Tensor], path: Path) -> None:
     quantization.quant_pre_process(source, path, skip_symbolic_shape=True)
-    options = {"per_channel": True, "reduce_range": reduce_range, "activation_type": quantization.QuantType.QUInt8}
-    quantization.quantize_static(onnx.load(path), path, reader, **options)
-    return time.perf_counter() - started
+    activations = quantization.QuantType.QUInt8
+    quantization.quantize_static(onnx.load(path), path, Reader(data), per_channel=True, activation_type=activations)
 
 
-def with_nncf(subject: Subject, source: Path, path: Path) -> float:
-    """On the ONNX graph, or on OpenVINO's own if that is what `path` names."""
+def with_nncf(source: Path, data: list[Tensor], path: Path, is_transformer: bool) -> None:
+    """On the ONNX graph, or on OpenVINO's own graph if `path` ends in .xml."""
     import nncf
     import openvino
 
-    samples = [{"x": image[None].numpy()} for batch in subject.batches("calib") for image in batch]
-    kind = nncf.ModelType.TRANSFORMER if subject.is_transformer else None
-    started, is_onnx = time.perf_counter(), path.suffix == ".onnx"
-    model = onnx.load(source) if is_onnx else openvino.convert_model(source)
-    result = nncf.quantize(model, nncf.Dataset(samples), subset_size=len(samples), model_type=kind)
-    onnx.save(result, path) if is_onnx else openvino.save_model(result, path, compress_to_fp16=False)
-    return time.perf_counter() - started
-
-
-RIVALS: dict[str, Callable[[Subject, Path, Path], float]] = {
-    "float": write_float,
-    "quantize_static": partial(with_onnxruntime, reduce_range=False),
-    "quantize_static-reduce_range": partial(with_onnxruntime, reduce_range=True),
-    "nncf": with_nncf,
-    "nncf-openvino": with_nncf,
-}
+    samples = [{"x": image[None].numpy()} for batch in data for image in batch]
+    options = {"subset_size": len(samples), "model_type": nncf.ModelType.TRANSFORMER if is_transformer else None}
+    if path.suffix == ".onnx":
+        onnx.save(nncf.quantize(onnx.load(source), nncf.Dataset(samples), **options), path)
+    else:
+        result = nncf.quantize(openvino.convert_model(source), nncf.Dataset(samples), **options)
+        openvino.save_model(result, path, compress_to_fp16=False)

@@ -54,10 +54,8 @@ def _word_errors(transcribe: Callable[[Run], list[str]]) -> Callable[[Run, Run],
 
 
 def wav2vec2(name: str) -> Subject:
-    model, processor = (
-        transformers.AutoModelForCTC.from_pretrained(name),
-        transformers.AutoProcessor.from_pretrained(name),
-    )
+    model = transformers.AutoModelForCTC.from_pretrained(name)
+    processor = transformers.AutoProcessor.from_pretrained(name)
     rows = [{"input_values": x[None]} for x in processor(clips(), sampling_rate=RATE, return_tensors="pt").input_values]
     errors = _word_errors(lambda run: [processor.decode(run(row)[0][0].argmax(1)) for row in rows[CLIPS:]])
     return Subject(model, rows[:CLIPS], rows[CLIPS:], kl, {"input_values": {1: "length"}}, errors)

@@ -1,6 +1,9 @@
 """The pretrained models, their images, and the runtimes that run their files."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import resources
 from pathlib import Path
 
 import numpy as np
@@ -11,22 +14,34 @@ from PIL import Image
 from torch import Tensor, nn
 from torchvision import transforms
 
+from benchmarks.measures import on_one_thread
+
 BATCH = 8
-RESNET18, MOBILENET_V2, VIT = "resnet18.a1_in1k", "mobilenetv2_100.ra_in1k", "google/vit-base-patch16-224"
-CNNS = [RESNET18, "resnet50.a1_in1k", MOBILENET_V2, "efficientnet_b0.ra_in1k", "mobilenetv3_small_100.lamb_in1k"]
-
+RESNET18 = "resnet18.a1_in1k"
+MOBILENET_V2 = "mobilenetv2_100.ra_in1k"
+EFFICIENTNET = "efficientnet_b0.ra_in1k"
+MOBILENET_V3 = "mobilenetv3_small_100.lamb_in1k"
 DEIT = "deit_tiny_patch16_224.fb_in1k"
-MORE_FAMILIES = [
-    "mobilenetv4_conv_small.e2400_r224_in1k",
-    "regnety_002.pycls_in1k",
-    "efficientnet_lite0.ra_in1k",
-    "convnext_atto.d2_in1k",
-    "densenet121.ra_in1k",
-    "swin_tiny_patch4_window7_224.ms_in1k",
-]
-"""The defaults were not tuned on RegNetY, ConvNeXt or DenseNet."""
+CONVNEXT = "convnext_atto.d2_in1k"
+TINY = "test_resnet.r160_in1k"
+CNNS = [RESNET18, MOBILENET_V2, EFFICIENTNET, MOBILENET_V3]
+TITLES = {
+    RESNET18: "ResNet-18",
+    MOBILENET_V2: "MobileNetV2",
+    EFFICIENTNET: "EfficientNet-B0",
+    MOBILENET_V3: "MobileNetV3-Small",
+    DEIT: "DeiT-Tiny",
+    CONVNEXT: "ConvNeXt-Atto",
+    TINY: "timm's smallest ResNet",
+}
 
-# A transformer is slower to run, so it gets only every fourth image for calibration and every second for scoring.
+# These come with scikit-image. They are textures, scans, and pictures from microscopes and telescopes.
+_UNLIKE_PHOTOS = (
+    *("brick.png", "grass.png", "gravel.png", "page.png", "text.png", "coins.png"),
+    *("cell.png", "ihc.png", "microaneurysms.png", "retina.jpg", "moon.png", "hubble_deep_field.jpg"),
+)
+
+# A transformer is slower to run, so by default it gets every fourth image for calibration and every second for scoring.
 _TRANSFORMER_STRIDES = {"calib": 4, "val": 2}
 
 
@@ -39,14 +54,28 @@ class _Logits(nn.Module):
         return self.classifier(x).logits
 
 
+@dataclass
 class Subject:
-    """A timm model, or a Hugging Face image classifier if its name has a slash. A transformer gets fewer images."""
+    """A timm model, or a Hugging Face image classifier if its name has a slash."""
 
-    def __init__(self, name: str, images: Path) -> None:
-        self.name = name
-        self.images = images
-        self.is_timm = "/" not in name
-        self.is_transformer = any("Attention" in type(module).__name__ for module in self._skeleton().modules())
+    name: str
+    images: Path
+    calibrated: int | None = None
+    """How many images of calib/ to take, spread evenly."""
+    scored: int | None = None
+    """How many images of val/ to take."""
+
+    @property
+    def title(self) -> str:
+        return TITLES.get(self.name, self.name)
+
+    @property
+    def is_timm(self) -> bool:
+        return "/" not in self.name
+
+    @cached_property
+    def is_transformer(self) -> bool:
+        return any("Attention" in type(module).__name__ for module in self._skeleton().modules())
 
     def _skeleton(self) -> nn.Module:
         """The model's modules, with no weights loaded or initialized."""
@@ -61,6 +90,8 @@ class Subject:
 
     def paths(self, part: str) -> list[Path]:
         found = sorted(p for p in (self.images / part).iterdir() if p.suffix.lower() in (".jpg", ".jpeg", ".png"))
+        if count := {"calib": self.calibrated, "val": self.scored}[part]:
+            return found[:: max(1, len(found) // count)][:count]
         return found[:: _TRANSFORMER_STRIDES[part]] if self.is_transformer else found
 
     def model(self) -> nn.Module:
@@ -70,24 +101,40 @@ class Subject:
 
         return _Logits(transformers.AutoModelForImageClassification.from_pretrained(self.name)).eval()
 
-    def batches(self, part: str) -> Iterator[Tensor]:
-        if not self.is_timm:
+    def _as_tensor(self) -> Callable[[Image.Image], Tensor]:
+        if self.is_timm:
+            config = timm.get_pretrained_cfg(self.name)
+            mean, std = config.mean, config.std
+        else:
             import transformers
 
             processor = transformers.AutoImageProcessor.from_pretrained(self.name)
-            normalize = transforms.Normalize(processor.image_mean, processor.image_std)
-        else:
-            config = timm.get_pretrained_cfg(self.name)
-            normalize = transforms.Normalize(config.mean, config.std)
-        steps = transforms.Compose(
-            [transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor(), normalize]
-        )
+            mean, std = processor.image_mean, processor.image_std
+        return transforms.Compose([transforms.ToTensor(), transforms.Normalize(mean, std)])
+
+    def batches(self, part: str) -> Iterator[Tensor]:
+        steps = transforms.Compose([transforms.Resize(256), transforms.CenterCrop(224), self._as_tensor()])
         paths = self.paths(part)
         for start in range(0, len(paths), BATCH):
             yield torch.stack([steps(Image.open(path).convert("RGB")) for path in paths[start : start + BATCH]])
 
+    def unlike_photos(self) -> Tensor:
+        """Five crops of each of twelve images that look nothing like ImageNet's photos."""
+        crops, as_tensor = transforms.Compose([transforms.Resize(448), transforms.FiveCrop(224)]), self._as_tensor()
+        images = (Image.open(resources.files("skimage") / "data" / name).convert("RGB") for name in _UNLIKE_PHOTOS)
+        return torch.stack([as_tensor(crop) for image in images for crop in crops(image)][: self.scored])
 
-def open_file(path: Path, runtime: str) -> Callable[[np.ndarray], np.ndarray]:
+    @torch.no_grad()
+    def save_logits(self, run: Callable[[Tensor], Tensor | np.ndarray], folder: Path, batch: int = BATCH) -> None:
+        """Keeps the logits of `run` on both kinds of image, for `image_files.kl_between`."""
+        kinds = {"like": torch.cat(list(self.batches("val"))), "unlike": self.unlike_photos()}
+        logits = {
+            kind: torch.cat([torch.as_tensor(run(x)) for x in images.split(batch)]) for kind, images in kinds.items()
+        }
+        torch.save(logits, folder / "logits.pt")
+
+
+def open_file(path: Path, runtime: str, may_saturate: bool = True) -> Callable[[np.ndarray], np.ndarray]:
     """The file as a function, on one thread."""
     if runtime == "openvino":
         import openvino
@@ -97,7 +144,5 @@ def open_file(path: Path, runtime: str) -> Callable[[np.ndarray], np.ndarray]:
         model.reshape([1, 3, 224, 224])
         compiled = openvino.compile_model(model, "CPU", options)
         return lambda x: np.concatenate([compiled(image[None])[0] for image in x])
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(path, on_one_thread(may_saturate), providers=["CPUExecutionProvider"])
     return lambda x: session.run(None, {"x": x})[0]

@@ -17,11 +17,11 @@ from fxquant.runtimes.tensorrt.trials import load_with_float16_rounding
 
 def _with_quantize_static(trial: Trial, kinds: list[str] | None, path: Path) -> None:
     """With `kinds`, in the form that TensorRT prefers: only the inputs of those ops are quantized."""
-    source = trial.file("float.onnx", partial(write_float, trial, path))
+    source = trial.file("float.onnx", partial(write_float, trial.teacher, trial.data[0]))
     quantization.quant_pre_process(source, path, skip_symbolic_shape=True)
     extras = {"ActivationSymmetric": True, "QuantizeBias": False, "OpTypesToExcludeOutputQuantization": kinds or []}
     options = {"per_channel": True, "activation_type": quantization.QuantType.QInt8, "op_types_to_quantize": kinds}
-    quantization.quantize_static(onnx.load(path), path, Reader(trial), extra_options=extras, **options)
+    quantization.quantize_static(onnx.load(path), path, Reader(trial.data), extra_options=extras, **options)
 
 
 def _in_float16(trial: Trial, path: Path) -> None:

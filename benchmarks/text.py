@@ -10,17 +10,20 @@ from benchmarks.versus_dynamic import Subject, kl, main, noise
 LENGTH, BATCH, BATCHES = 64, 8, 16
 
 
+def _batches(**inputs: Tensor) -> list[dict[str, Tensor]]:
+    rows = zip(*(x.split(BATCH) for x in inputs.values()), strict=True)
+    return [dict(zip(inputs, row, strict=True)) for row in rows]
+
+
 def _split(**inputs: Tensor) -> tuple[list[dict[str, Tensor]], list[dict[str, Tensor]]]:
-    batches = [
-        dict(zip(inputs, row, strict=True)) for row in zip(*(x.split(BATCH) for x in inputs.values()), strict=True)
-    ]
+    batches = _batches(**inputs)
     return batches[:BATCHES], batches[BATCHES:]
 
 
 class _Pooled(nn.Module):
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, **config: int) -> None:
         super().__init__()
-        self.model = transformers.AutoModel.from_pretrained(name)
+        self.model = transformers.AutoModel.from_pretrained(name, **config)
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         states = self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
@@ -31,14 +34,21 @@ def cosine_distance(exact: Tensor, found: Tensor) -> Tensor:
     return 1 - torch.cosine_similarity(exact, found).mean()
 
 
-def encoder(name: str) -> Subject:
+def encoded(name: str, texts: list[str]) -> list[dict[str, Tensor]]:
     options = {"padding": "max_length", "truncation": True, "max_length": LENGTH, "return_tensors": "pt"}
-    encoded = transformers.AutoTokenizer.from_pretrained(name)(paragraphs()[: 2 * BATCH * BATCHES], **options)
-    batches = _split(input_ids=encoded.input_ids, attention_mask=encoded.attention_mask)
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(texts[: 2 * BATCH * BATCHES], **options)
+    return _batches(input_ids=tokens.input_ids, attention_mask=tokens.attention_mask)
+
+
+def encoder(name: str, **config: int) -> Subject:
+    both = encoded(name, paragraphs())
+    batches = both[:BATCHES], both[BATCHES:]
     free = {key: {1: "length"} for key in batches[0][0]}
     if "sst-2" in name:
-        return Subject(transformers.AutoModelForSequenceClassification.from_pretrained(name), *batches, kl, free)
-    return Subject(_Pooled(name).eval(), *batches, cosine_distance, free)
+        return Subject(
+            transformers.AutoModelForSequenceClassification.from_pretrained(name, **config), *batches, kl, free
+        )
+    return Subject(_Pooled(name, **config).eval(), *batches, cosine_distance, free)
 
 
 def causal(name: str) -> Subject:

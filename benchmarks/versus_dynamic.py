@@ -17,11 +17,12 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 import fxquant as fq
-from benchmarks.measures import in_turns
+from benchmarks.measures import in_turns, on_one_thread
 from fxquant.algorithms.metrics import divergences
 from fxquant.graph.trees import tensors_in
 
 Run = Callable[[Any], list[Tensor]]
+RIVALS = ("quantize_dynamic", "quantize_dynamic, reduce_range")
 
 
 @dataclass
@@ -44,9 +45,8 @@ def noise(exact: Tensor, found: Tensor) -> Tensor:
     return (found - exact).square().sum() / exact.square().sum()
 
 
-def opened(path: Path) -> Run:
-    (one_thread := onnxruntime.SessionOptions()).intra_op_num_threads = 1
-    session = onnxruntime.InferenceSession(path, one_thread)
+def opened(path: Path, may_saturate: bool = True) -> Run:
+    session = onnxruntime.InferenceSession(path, on_one_thread(may_saturate))
     names = [port.name for port in session.get_inputs()]
 
     def run(inputs: Any) -> list[Tensor]:
@@ -66,9 +66,9 @@ def folded(path: Path, scratch: Path) -> onnx.ModelProto:
     return model
 
 
-def _write(tool: str, subject: Subject, path: Path) -> None:
+def write(tool: str, subject: Subject, path: Path) -> None:
     example = first_of(subject.data[0], 2)
-    if tool.startswith("quantize_dynamic"):
+    if tool in RIVALS:
         source = folded(path.with_name("float.onnx"), path)
         kinds = ["MatMul", "Gather", "LSTM"]  # with its integer convs, a file is slower than float
         quantization.quantize_dynamic(source, path, kinds, per_channel=True, reduce_range="reduce" in tool)
@@ -87,24 +87,30 @@ def first_of(batch: dict[str, Any], count: int) -> dict[str, Any]:
     return {name: x[:count] if isinstance(x, Tensor) else x for name, x in batch.items()}
 
 
+def mean_errors(subject: Subject, runs: Mapping[str, Run], batches: list[dict[str, Any]]) -> dict[str, float]:
+    """Of each file, against the file named "float"."""
+    errors = dict.fromkeys(runs, 0.0)
+    for batch in batches:
+        outputs = {tool: run(batch)[0] for tool, run in runs.items()}
+        for tool, output in outputs.items():
+            errors[tool] += float(subject.error(outputs["float"], output)) / len(batches)
+    return errors
+
+
 def compare(name: str, subject: Subject, settings: list[str], folder: Path) -> None:
     """Files that are in the folder already are not made again."""
-    tools, seconds = ["float", "quantize_dynamic", "quantize_dynamic, reduce_range", *settings], {}
+    tools, seconds = ["float", *RIVALS, *settings], {}
     paths = {tool: folder / f"{tool}.onnx" for tool in tools}
     for tool in (tool for tool in tools if not paths[tool].exists()):
         started = time.process_time()
-        _write(tool, subject, paths[tool])
+        write(tool, subject, paths[tool])
         seconds[tool] = f"{time.process_time() - started:.0f}"
     runs, one = {tool: opened(path) for tool, path in paths.items()}, first_of(subject.held_out[0], 1)
     started = time.perf_counter()
     runs["float"](one)
     rounds = max(12, min(300, int(4 / (time.perf_counter() - started))))
     times = in_turns({tool: partial(run, one) for tool, run in runs.items()}, rounds)
-    errors = dict.fromkeys(tools, 0.0)
-    for batch in subject.held_out:
-        exact = runs["float"](batch)[0]
-        for tool in tools[1:]:
-            errors[tool] += float(subject.error(exact, runs[tool](batch)[0])) / len(subject.held_out)
+    errors = mean_errors(subject, runs, subject.held_out)
     rows = []
     for tool in tools:
         size, share = paths[tool].stat().st_size / 1e6, times[tool] / times["float"]

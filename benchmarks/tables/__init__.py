@@ -1,0 +1,1 @@
+"""The benchmarks whose tables stand in docs/benchmarks.md. Each is a function from a `Bench` to a `Table`."""
