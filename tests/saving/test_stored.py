@@ -98,7 +98,7 @@ def test_format_1_names_what_it_needs_and_notices_damage_and_other_code(tmp_path
     with pytest.raises(fq.CheckpointError, match="checksum"):
         fq.load(model, images(2, 0), damaged)
     model[2] = torch.nn.MaxPool2d(4)
-    with pytest.raises(fq.CheckpointError, match="it gives an error"):
+    with pytest.raises(fq.CheckpointError, match="the student gives an error"):
         fq.load(model, images(2, 0), path)
 
 
