@@ -6,7 +6,7 @@ import secrets
 import shutil
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -110,6 +110,11 @@ def _move(draft: Path, destination: Path, main_file: Path) -> None:
     elif main_file.exists():
         copy_permissions(main_file, draft)
     draft.replace(destination)
+
+
+def total_bytes(paths: Iterable[Path]) -> int:
+    """The size of those paths that are files."""
+    return sum(path.stat().st_size for path in paths if path.is_file())
 
 
 def copy_permissions(old: Path, new: Path) -> None:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fxquant.errors import ExportError
-from fxquant.files import keep, keeping, staged
+from fxquant.files import keep, keeping, staged, total_bytes
 
 
 @contextmanager
@@ -62,7 +62,7 @@ def without_duplicate(new: Path, name: str, suffix: str) -> Path:
 
 
 def bytes_of(path: Path) -> int:
-    return sum(file.stat().st_size for file in _files_of(path))
+    return total_bytes(_files_of(path))
 
 
 def remove(path: Path) -> None:

@@ -19,10 +19,11 @@ from fxquant.accuracy.judge import Judgement
 from fxquant.accuracy.result import least_db
 from fxquant.accuracy.verdict import lost_answers
 from fxquant.cli.files import kind_of
-from fxquant.cli.folders import bytes_of
+from fxquant.cli.folders import model_files
 from fxquant.cli.options import is_folder
 from fxquant.cli.subjects import require_suitable_files, shortened_text, subject_of
 from fxquant.export.deployed import as_files_take, in_pixels
+from fxquant.files import total_bytes
 from fxquant.graph.calls import Call
 from fxquant.graph.info import info_of
 from fxquant.graph.trees import map_tensors, named_tensors, tensors_in, without_caches
@@ -51,7 +52,7 @@ def compare(options: argparse.Namespace) -> None:
     time_share = comparison.file.seconds / comparison.model.seconds
     rows = [
         *_accuracy_rows(judgement, are_images=bool(options.images)),
-        ("size, as a share of the float weights", f"{bytes_of(options.file) / float_bytes:.2f}"),
+        ("size, as a share of the float weights", f"{total_bytes(model_files(options.file)) / float_bytes:.2f}"),
         ("time, as a share of the float model's in torch", f"{time_share:.2f}"),
     ]
     print(tabulate(rows, tablefmt="plain", disable_numparse=True))

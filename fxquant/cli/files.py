@@ -29,6 +29,8 @@ class Kind:
     best_target: str | None = None
     """The target with which such a file is fastest. It is None for a saved student."""
     holds_text = True
+    holds_kv_cache = True
+    needs_bounds = False
 
     def require_package(self) -> None:
         pass
@@ -61,6 +63,8 @@ class _RuntimeFile(Kind):
 
     def __post_init__(self) -> None:
         self.holds_text = self.runtime.holds_text_models
+        self.holds_kv_cache = self.runtime.holds_kv_cache
+        self.needs_bounds = self.runtime.needs_bounds
 
     def require_package(self) -> None:
         if not self.runtime.is_installed:

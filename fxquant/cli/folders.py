@@ -20,6 +20,7 @@ class FolderRuntime(Runtime):
     """An encoder-decoder takes the encoder's inputs and the decoder's tokens, and gives what the model does."""
 
     holds_text_models = True
+    holds_kv_cache = True
 
     def __init__(self, reader: Runtime) -> None:
         self._reader = reader
@@ -60,9 +61,8 @@ class FolderRuntime(Runtime):
         return run
 
 
-def bytes_of(path: Path) -> int:
-    """Of the model's own files. A large ONNX file has its weights beside it."""
-    files = [path, path.with_name(f"{path.name}.data")]
+def model_files(path: Path) -> list[Path]:
+    """The files that may hold the model itself. A large ONNX file has its weights beside it."""
     if is_folder(path):
-        files = [path / f"{name}{data}" for name in (MODEL, ENCODER, DECODER) for data in ("", "_data")]
-    return sum(file.stat().st_size for file in files if file.is_file())
+        return [path / f"{name}{data}" for name in (MODEL, ENCODER, DECODER) for data in ("", "_data")]
+    return [path, path.with_name(f"{path.name}.data")]

@@ -155,12 +155,16 @@ def _student(
 
 def _write(student: Captured, example: Any, subject: Subject, options: argparse.Namespace) -> None:
     """A saved student goes first. It cannot be refused, so the work is kept even if an export fails."""
-    by_suffix = {".onnx": subject.onnx_options | {"float16": options.float16}, ".pte": subject.bounded_options()}
     for path in sorted(options.output, key=lambda path: path.suffix.lower() != ".safetensors"):
-        export_options = by_suffix.get(path.suffix.lower(), {})
-        if is_folder(path):
-            export_options = {"tokenizer": subject.tokenizer, "last_logits": "last_logits" in subject.onnx_options}
-        kind_of(path).write(student, example, path, **export_options)
+        kind_of(path).write(student, example, path, **_export_options(path, subject, options))
+
+
+def _export_options(path: Path, subject: Subject, options: argparse.Namespace) -> dict[str, Any]:
+    if is_folder(path):
+        return {"tokenizer": subject.tokenizer, "last_logits": "last_logits" in subject.onnx_options}
+    if path.suffix.lower() == ".onnx":
+        return subject.onnx_options | {"float16": options.float16}
+    return subject.bounded_options() if kind_of(path).needs_bounds else {}
 
 
 def _remarks(paths: Sequence[Path]) -> list[str]:

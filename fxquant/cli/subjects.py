@@ -31,7 +31,7 @@ from fxquant.integrations.transformers.axes import dynamic_axes
 _LONGEST_EXAMPLE = 128  # Capture and export run the example many times, so it is cut to this many tokens.
 _FOR_PICTURES = ("size", "mean", "std")
 _ANY_TEXT = "A few plain words stand in for a text, so that the model can be traced."
-_USUAL_BOUND = 512  # A `.pte` takes so many tokens if the model sets no limit. Most encoders set this one.
+_USUAL_BOUND = 512  # A file with bounds takes so many tokens if the model sets no limit. Most encoders set this one.
 
 
 class Subject(NamedTuple):
@@ -122,9 +122,9 @@ def require_suitable_files(subject: Subject, paths: Sequence[Path]) -> None:
         if (subject.takes_text or subject.takes_sound) and not kind_of(path).holds_text:
             suffixes = ", ".join(suffix for suffix, kind in kinds().items() if kind.holds_text)
             raise ConfigError(f"`{path}`: for a {subject.noun} model the command takes only {suffixes} files")
-        if subject.onnx_options.get("kv_cache") and path.suffix.lower() == ".pte":
+        if subject.onnx_options.get("kv_cache") and not kind_of(path).holds_kv_cache:
             raise ConfigError(f"`{path}`: a causal language model needs a KV cache, which only an .onnx file gets")
-        if subject.takes_sound and path.suffix.lower() == ".pte":
+        if subject.takes_sound and kind_of(path).needs_bounds:
             raise ConfigError(f"`{path}` would take sounds of one length only; write an .onnx file")
 
 

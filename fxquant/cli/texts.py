@@ -21,7 +21,7 @@ Tokens = dict[str, Tensor]
 
 def read_text(path: Path) -> str:
     """All of the file, with every line end as "\\n"."""
-    content = _bytes_of(path)
+    content = _read_bytes(path)
     try:
         text = content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -35,7 +35,7 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _bytes_of(path: Path) -> bytes:
+def _read_bytes(path: Path) -> bytes:
     too_large = f"`{path}` is larger than {_MOST_BYTES >> 30} GiB; a few hundred lines are enough"
     try:
         with path.open("rb") as file:

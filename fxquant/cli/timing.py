@@ -11,11 +11,12 @@ from fxquant.accuracy.result import FileRow, Time
 from fxquant.choosing.baselines import TORCH, times_beside_float
 from fxquant.choosing.candidates import why_not_timed
 from fxquant.cli.files import kind_of, on_tokens
-from fxquant.cli.folders import bytes_of
+from fxquant.cli.folders import model_files
 from fxquant.cli.subjects import Subject
 from fxquant.errors import summary
 from fxquant.export import Runtime
 from fxquant.export.deployed import as_files_take
+from fxquant.files import total_bytes
 from fxquant.graph.calls import Call
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured
@@ -31,7 +32,8 @@ _ROUNDS = 3  # The summary is a guide, and must add little to the command's time
 
 def file_rows(paths: Sequence[Path], target: str, subject: Subject, student: Captured, example: Any) -> list[FileRow]:
     """The files are written already, so nothing that goes wrong here is an error."""
-    rows = {path: FileRow(f"{path.name}/" if path.is_dir() else path.name, bytes_of(path)) for path in paths}
+    names = {path: f"{path.name}/" if path.is_dir() else path.name for path in paths}
+    rows = {path: FileRow(name, total_bytes(model_files(path))) for path, name in names.items()}
     timed = {}
     for path in paths:
         runtime = _runtime_of(path, target)

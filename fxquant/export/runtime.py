@@ -44,6 +44,8 @@ class Runtime(ABC):
     """Whether a file holds every branch of an opaque module, so that such a module forces no check."""
     holds_text_models = False
     """Whether the command writes and runs text models in this kind of file."""
+    holds_kv_cache = False
+    """Whether the command writes a causal language model, with its KV cache, in this kind of file."""
     runs_at_real_speed = False
     """Whether `load` runs a file as it will be deployed, and not in an emulator, so that its time can be measured."""
     runs_natively = True

@@ -4,6 +4,7 @@ import json
 import re
 import string
 
+import onnx
 import onnxruntime
 import pytest
 import safetensors.torch
@@ -20,6 +21,7 @@ from fxquant.cli.pairs import as_pairs
 from fxquant.cli.subjects import subject_of
 from fxquant.cli.texts import read_text
 from fxquant.errors import DataError
+from fxquant.runtimes import catalog
 
 pytestmark = pytest.mark.slow
 
@@ -63,6 +65,33 @@ def test_some_precisions_need_no_text(home, capsys):
     assert main(command) == 1 and "give --images or --text" in capsys.readouterr().err
     assert main([*command, "--precision", "w8a8-dynamic"]) == 0 and "without data" in capsys.readouterr().out
     assert main([*command, "-o", "m.pt"]) == 1 and "only .onnx" in capsys.readouterr().err
+
+
+@pytest.mark.runtime
+def test_an_encoder_is_written_for_executorch_and_takes_any_length_up_to_its_longest(home, capsys):
+    pytest.importorskip("executorch")
+    model = bert()
+    name, text = stored(model, home / "model"), ["--text", "text.txt", "--length", "8", "--count", "16"]
+    assert main(["quantize", name, *text, "-o", "m.pte"]) == 0
+
+    run = catalog.built_in("executorch").load(home / "m.pte")
+    for length in (3, model.config.max_position_embeddings):
+        ids = torch.arange(length)[None] % 20 + 1
+        expected = model(ids, torch.ones_like(ids))[0].detach()
+        assert (run([ids, torch.ones_like(ids)])[0] - expected).norm() < 0.1 * expected.norm()
+    assert main(["compare", name, "m.pte", *text[:3], "11"]) == 0 and decibels(capsys) > 20
+    assert main(["quantize", stored(llama(), home / "causal"), *text, "-o", "m.pte"]) == 1
+    assert "needs a KV cache" in capsys.readouterr().err
+
+
+def test_float16_is_for_a_target_on_a_gpu(home, capsys):
+    command = ["quantize", stored(bert(), home / "model"), "--text", "text.txt", "--count", "16", "-o", "m.onnx"]
+    assert main([*command, "--float16"]) == 1 and "is for a GPU's target" in capsys.readouterr().err
+    assert not (home / "m.onnx").exists()
+    for options in ([], ["--float16"]):
+        assert main([*command, "--target", "tensorrt", *options]) == 0
+        types = {tensor.data_type for tensor in onnx.load("m.onnx").graph.initializer}
+        assert (onnx.TensorProto.FLOAT16 in types) == bool(options)
 
 
 def test_an_image_model_brings_its_processor(home, capsys):

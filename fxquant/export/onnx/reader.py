@@ -49,6 +49,7 @@ class OnnxReader(Runtime):
     suffix = ".onnx"
     takes_dynamic_shapes = True
     holds_text_models = True
+    holds_kv_cache = True
     dialect = Dialect()
 
     def in_float16(self) -> "OnnxReader":
