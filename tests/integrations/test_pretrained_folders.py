@@ -89,6 +89,9 @@ def test_last_logits_are_those_of_each_rows_last_token(tmp_path):
         logits = session(folder / file)(inputs | cache)["logits"]
         assert logits.shape == (2, 1, 300) and decibels(model(**inputs).logits[[0, 1], [4, 2]], logits[:, 0]) > 25
         assert [node.op_type for node in onnx.load(folder / file).graph.node].count("RotaryEmbedding") == 2
+    nodes = onnx.load(folder / decoder["filename"]).graph.node
+    (attention,) = (node for node in nodes if node.op_type == "GroupQueryAttention")
+    assert not {node.op_type for node in nodes if attention.output[0] in node.input} & {"Reshape", "Mul"}
     assert (decoder["num_key_value_heads"], decoder["head_size"], decoder["num_hidden_layers"]) == (2, 8, 1)
 
 

@@ -4,13 +4,14 @@ That needs `GroupQueryAttention`. It is faster only for a caller that binds past
 onnxruntime-genai does, and slower for any other. It also refuses a batch that adds several tokens to a cache.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
 
 from fxquant.export.onnx.constants import integers
-from fxquant.runtimes.onnxruntime.tuning.rotary import joined_heads, source_of, split_heads
+from fxquant.runtimes.onnxruntime.tuning.rotary import SWAP_HEADS, joined_heads, source_of, split_heads
 
 _WIDTH_STEP = 8  # The kernel takes only heads whose width is a multiple of this.
 _LENGTH_AXIS = 2
@@ -67,6 +68,26 @@ def _only_reader(value: ir.Value, kind: str) -> Any:
     return _required(len(readers) == 1 and readers[0].op_type == kind and readers[0])
 
 
+def _zeroed_and_joined(result: ir.Value, channels: int) -> ir.Value:
+    """The result with its heads joined again, after attention.py has zeroed each query that sees no key.
+
+    In a causal model such a query is padding, which no token reads. So the kernel's own result can stand for this.
+    """
+
+    def swapped(value: ir.Value) -> ir.Value:
+        swap = _only_reader(value, "Transpose")
+        _required(list(swap.attributes.get_ints("perm", ())) == SWAP_HEADS)
+        return swap.outputs[0]
+
+    zeroing = _only_reader(swapped(result), "Mul")
+    factor = _required(source_of(zeroing.inputs[1], "Transpose"))
+    _required(source_of(factor.inputs[0], "ReduceMax"))
+    joined = _only_reader(swapped(swapped(zeroing.outputs[0])), "Reshape").outputs[0]
+    shape = _required(zeroing.outputs[0].shape)
+    _required(not shape.has_unknown_dim() and joined.shape == ir.Shape([*shape[:2], channels]))
+    return joined
+
+
 def _fuse_attention(graph: ir.Graph, keys: Any, values: Any, lengths: list[ir.Value]) -> None:
     """Match what attention.py writes for a mask. Where heads share their keys, Reshapes lie around both products."""
     joins = [keys.producer(), values.producer()]
@@ -93,12 +114,14 @@ def _fuse_attention(graph: ir.Graph, keys: Any, values: Any, lengths: list[ir.Va
     inputs = [*(joined_heads(graph, tape, x) for x in new), *pasts, *lengths, None, None, None, bias]
     heads = query.shape[1]
     attributes = {"num_heads": heads, "kv_num_heads": key_heads, "scale": first.attributes.get_float("alpha")}
-    result, *presents = tape.op_multi_out("GroupQueryAttention", inputs, attributes, num_outputs=3, domain=first.domain)
-    result = split_heads(graph, tape, result, heads, width)
+    joined, *presents = tape.op_multi_out("GroupQueryAttention", inputs, attributes, num_outputs=3, domain=first.domain)
+    result = split_heads(graph, tape, joined, heads, width)
     for present in (keys, values):
         _required(all(node.op_type != "Shape" or not node.outputs[0].uses() for node in present.consumers()))
         present.shape = ir.Shape([*present.shape[:_LENGTH_AXIS], "present_sequence_length", width])
     graph.insert_after(last, tape.nodes)
+    with suppress(_Unsuitable):  # This saves three nodes in each layer, and the graph is right without it.
+        _zeroed_and_joined(last.outputs[0], heads * width).replace_all_uses_with(joined)
     last.outputs[0].replace_all_uses_with(result)
     for old, present in zip((keys, values), presents, strict=True):
         present.type, present.shape, present.name, old.name = old.type, old.shape, old.name, f"{old.name}.unused"

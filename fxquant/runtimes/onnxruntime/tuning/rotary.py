@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from fxquant.export.onnx.constants import integers
 
-_SWAP_HEADS = [0, 2, 1, 3]
+SWAP_HEADS = [0, 2, 1, 3]
 
 
 def fuse_rotary_embeddings(graph: ir.Graph) -> None:
@@ -45,18 +45,16 @@ def joined_heads(graph: ir.Graph, tape: ir.tape.Tape, x: Any) -> ir.Value:
     """`[batch, heads, length, width]` as `[batch, length, heads * width]`. Often that is where `x` came from."""
     batch, heads, length, width = x.shape
     swap = source_of(x, "Transpose")
-    if swap and list(swap.attributes.get_ints("perm", ())) == _SWAP_HEADS:
+    if swap and list(swap.attributes.get_ints("perm", ())) == SWAP_HEADS:
         split = source_of(swap.inputs[0], "Reshape")
         if split and split.inputs[0].shape == ir.Shape([batch, length, heads * width]):
             return split.inputs[0]
-    return tape.op(
-        "Reshape", [tape.op("Transpose", [x], {"perm": _SWAP_HEADS}), integers(graph, [0, 0, heads * width])]
-    )
+    return tape.op("Reshape", [tape.op("Transpose", [x], {"perm": SWAP_HEADS}), integers(graph, [0, 0, heads * width])])
 
 
 def split_heads(graph: ir.Graph, tape: ir.tape.Tape, x: ir.Value, heads: int, width: int) -> ir.Value:
     """The inverse of `joined_heads`."""
-    return tape.op("Transpose", [tape.op("Reshape", [x, integers(graph, [0, 0, heads, width])])], {"perm": _SWAP_HEADS})
+    return tape.op("Transpose", [tape.op("Reshape", [x, integers(graph, [0, 0, heads, width])])], {"perm": SWAP_HEADS})
 
 
 def source_of(value: Any, kind: str) -> Any:
