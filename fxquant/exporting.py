@@ -1,5 +1,6 @@
 """The public functions that write files. Each imports its runtime when it is called."""
 
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -135,18 +136,15 @@ def export_pretrained(
         last_logits: for a causal model, compute only the logits of each row's last token.
         verify: run each file against the student before the folder is moved into place.
     """
-    from fxquant.integrations.transformers.folder import finish_folder, write_folder
-    from fxquant.integrations.transformers.kv_cache import KvCacheJob
+    from fxquant.integrations.transformers.folder import write_folder
     from fxquant.runtimes.onnxruntime.genai import add_genai_files
 
     student = require_captured(student)
     reader = catalog.onnx_reader_for(_target_of(student))
     reader.require_package()
     with staged_folder(folder) as draft, isolated(seed=0):
-        job = write_folder(student, Call.of(example_inputs), draft, tokenizer, reader, last_logits, verify)
-        if isinstance(job, KvCacheJob):
-            add_genai_files(draft, job, reader, student)
-        finish_folder(draft)
+        for_genai = functools.partial(add_genai_files, draft, reader=reader, student=student)
+        write_folder(student, Call.of(example_inputs), draft, tokenizer, reader, last_logits, verify, for_genai)
     return Path(folder)
 
 

@@ -559,7 +559,7 @@ def _onnx_registry(build: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def promoting_types_by_known_values() -> AbstractContextManager[Any]:
-    """Inside, the exporter's type promotion takes the `val` of a node without a rule, and does not run it."""
+    """Inside, the exporter's type promotion takes the `val` of a node that it leaves alone, and does not run it."""
     from torch.onnx._internal.fx.passes import type_promotion
 
     interpreter = type_promotion._TypePromotionInterpreter
@@ -567,9 +567,13 @@ def promoting_types_by_known_values() -> AbstractContextManager[Any]:
 
     def run_node(self: Any, node: fx.Node) -> Any:
         is_known = node.op == "call_function" and node.meta.get("val") is not None
-        if is_known and not type_promotion.get_type_promotion_rule(node, self.type_promotion_table):
-            return node.meta["val"]
-        return usual(self, node)
+        if not is_known:
+            return usual(self, node)
+        arguments = node.args, node.kwargs
+        if rule := type_promotion.get_type_promotion_rule(node, self.type_promotion_table):
+            with self._set_current_node(node):
+                self._maybe_promote_node(node, rule)
+        return node.meta["val"] if (node.args, node.kwargs) == arguments else fx.Interpreter.run_node(self, node)
 
     return patched(interpreter, "run_node", run_node)
 
@@ -595,6 +599,44 @@ def on_values_of(program: "torch.export.ExportedProgram") -> Iterator[None]:
     fake_mode: Any = _detect_fake_mode_from_gm(program.graph_module)
     with fake_mode, enable_python_dispatcher(), _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         yield
+
+
+@contextmanager
+def intercepting_fake_calls(dispatch: Callable[..., Any]) -> Iterator[None]:
+    """Inside, `dispatch(compute, operator, args, kwargs)` gives the fake result of each operator that is traced.
+
+    `compute()` gives torch's own result. The calls that torch makes on the way are not intercepted.
+    """
+    from torch._guards import detect_fake_mode
+
+    mode: Any = detect_fake_mode()
+    usual = mode.dispatch
+
+    def intercepted(operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with patched(mode, "dispatch", usual):
+            return dispatch(lambda: usual(operator, types, args, kwargs or {}), operator, args, kwargs or {})
+
+    with patched(mode, "dispatch", intercepted):
+        yield
+
+
+def depends_on_layout_alone(value: Any) -> bool:
+    """False for a tensor whose values the tracer knows, and for a tensor or a size that depends on such values."""
+    from torch._subclasses.fake_tensor import FakeTensor
+    from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+    if isinstance(value, Tensor):
+        is_plain = type(value) is FakeTensor and value.constant is None and value.layout == torch.strided
+        if not is_plain or value.is_complex():  # A conjugate is a view that its sizes and strides do not show.
+            return False
+    return not has_free_unbacked_symbols(value)
+
+
+def fake_like(x: Any) -> Tensor:
+    """Another fake tensor with the layout and the storage of `x`. No symbolic size is worked out again."""
+    from torch._subclasses.fake_impls import fast_detach
+
+    return fast_detach(x.fake_mode, x)
 
 
 def compute_sizes_from_inputs(program: "torch.export.ExportedProgram") -> None:

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fxquant.export.decompositions import ONNX_DECOMPOSITIONS, Decompositions
 from fxquant.export.onnx.branches import CHOICE
+from fxquant.export.onnx.layouts import reusing_layouts
 from fxquant.export.onnx.nodes import symbolic_multi_out
 from fxquant.export.onnx.recurrent import CELLS, recurrent_layers, with_codes
 from fxquant.graph.editing import swap_modules
@@ -62,7 +63,7 @@ class OnnxDecompositions(Decompositions):
     @classmethod
     @contextmanager
     def applied(cls, model: nn.Module) -> Iterator[Any]:
-        with super().applied(model) as mode, ExitStack() as stack:
+        with super().applied(model) as mode, reusing_layouts(), ExitStack() as stack:
             token = _APPLIED.set(mode)
             stack.callback(_APPLIED.reset, token)
             for module in model.modules():

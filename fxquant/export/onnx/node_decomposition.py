@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
+from fxquant.export.onnx.layouts import layout_of
 from fxquant.internals.patching import patched
 from fxquant.internals.torch import (
     compute_sizes_from_inputs,
-    expression_of,
     is_always_decomposed,
     is_higher_order,
     is_operator,
@@ -25,7 +25,6 @@ from fxquant.internals.torch import (
     writes_to_argument,
 )
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _DETACH_IN_PLACE = torch.ops.aten.detach_.default
 """It follows each constant that the model makes with `torch.tensor`, and changes no value."""
 
@@ -86,20 +85,11 @@ def _stands_alone(node: fx.Node) -> bool:
     return not is_operator(node.target) or node.target is _DETACH_IN_PLACE or not writes_to_argument(node.target)
 
 
-def _layout(value: Any) -> Any:
-    """All that a decomposition can know of a value."""
-    if isinstance(value, Tensor):
-        return value.dtype, _layout(value.shape), _layout(value.stride()), _layout(value.storage_offset())
-    if isinstance(value, (tuple, list)):
-        return tuple(map(_layout, value))
-    return expression_of(value) if isinstance(value, _SYMBOLIC) else value
-
-
 def _call_key(node: fx.Node) -> Any:
     """Equal for calls that have the same decomposition. `repr` tells 1 from 1.0 and from True."""
     inputs = node.all_input_nodes
     arguments = fx.node.map_arg((node.args, node.kwargs), lambda source: f"input {inputs.index(source)}")
-    return node.target, repr(arguments), _layout([source.meta["val"] for source in inputs])
+    return node.target, repr(arguments), layout_of([source.meta["val"] for source in inputs])
 
 
 def _traced(node: fx.Node, table: Mapping[Any, Any]) -> fx.Graph:

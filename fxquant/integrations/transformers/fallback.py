@@ -110,8 +110,9 @@ class PythonFallback:
         try:
             self.graph.eval()
             assembled = self._assembled()
-            expected = without_caches(example.dry_run(self.graph))
-            return difference(expected, without_caches(example.dry_run(assembled)))
+            with rounding_once(self.graph):
+                expected = without_caches(example.dry_run(self.graph))
+                return difference(expected, without_caches(example.dry_run(assembled)))
         except Exception as error:
             return summary(error)
 

@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from fxquant.export.onnx.saving import save
 from fxquant.graph.calls import Call
 from fxquant.graph.devices import copy_on_cpu
 from fxquant.graph.module import Captured
+from fxquant.graph.state import rounding_once
 from fxquant.graph.trees import map_tensors, tensors_in
 from fxquant.integrations.transformers import side_files
 from fxquant.integrations.transformers.axes import MASK, dynamic_axes
@@ -39,11 +40,18 @@ _NO_SUFFIX = "fp32"
 
 
 def write_folder(
-    student: Captured, example: Call, folder: Path, tokenizer: Any, reader: OnnxReader, last_logits: bool, verify: bool
-) -> ExportJob:
-    """Fill the empty `folder`, for `finish_folder`. Returns the job of the first ONNX file.
+    student: Captured,
+    example: Call,
+    folder: Path,
+    tokenizer: Any,
+    reader: OnnxReader,
+    last_logits: bool,
+    verify: bool,
+    add_causal_files: Callable[[KvCacheJob], None],
+) -> None:
+    """Fill the empty `folder`. For a causal model, `add_causal_files` gets the job that has written the ONNX file.
 
-    All that can be refused cheaply is refused before that file is written.
+    All that can be refused cheaply is refused before an ONNX file is written.
     """
     config = _config_of(student)
     generates = is_causal_student(student) or is_encoder_decoder(student)
@@ -61,14 +69,15 @@ def write_folder(
     side_files.save_configs(folder, config, getattr(student, "generation_config", None) if generates else None)
 
     (folder / MODEL).parent.mkdir()
-    job: ExportJob
     if is_causal_student(student):
-        job = KvCacheJob(student, example, last_logits)
-        _produce(reader, job, folder / MODEL, verify)
+        causal = KvCacheJob(student, example, last_logits)
+        with rounding_once(causal.reference):  # The further files are verified against the same weights.
+            _produce(reader, causal, folder / MODEL, verify)
+            _rename_external_data(folder / MODEL)
+            add_causal_files(causal)
     elif is_encoder_decoder(student):
         jobs = EncoderDecoder(student, example, preprocessors.sizes_vary())
-        job = jobs.encoder()
-        _produce(reader, job, folder / ENCODER, verify)
+        _produce(reader, jobs.encoder(), folder / ENCODER, verify)
         _write_decoder(jobs, config, folder / DECODER, reader, verify)
     else:
         _require_all_inputs(names, config, preprocessors.tokenizer)
@@ -78,10 +87,10 @@ def write_folder(
         _produce(reader, job, folder / MODEL, verify)
     for file in folder.glob("onnx/*.onnx"):
         _rename_external_data(file)
-    return job
+    _finish_folder(folder)
 
 
-def finish_folder(folder: Path) -> None:
+def _finish_folder(folder: Path) -> None:
     """Tell transformers.js how the files are named, and remove what is the user's own."""
     settings: dict[str, Any] = {"dtype": _NO_SUFFIX}
     if external := [file.name for file in sorted(folder.glob("onnx/*.onnx")) if external_data_of(file).exists()]:
