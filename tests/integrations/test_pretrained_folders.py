@@ -6,6 +6,7 @@ import onnx
 import onnxruntime
 import pretrained_models as models
 import pytest
+import tokenizers
 import torch
 import transformers
 from helpers import Net, needs_blocks
@@ -54,6 +55,15 @@ def test_an_embedder_comes_with_its_modules_and_with_no_path(tmp_path, monkeypat
     assert config["transformers.js_config"] == {"dtype": "fp32", "use_external_data_format": {"model.onnx": 1}}
     tokens = models.tokenizer()(models.TEXTS, padding=True, return_tensors="pt")
     assert decibels(model(**tokens)[0], session(folder / "onnx/model.onnx")(tokens)["last_hidden_state"]) > 25
+
+
+def test_the_folders_tokenizer_does_not_keep_the_lengths_of_calibration(tmp_path):
+    model, tokenizer, text = bert(), models.tokenizer(), " ".join(models.TEXTS)
+    whole = tokenizer(text)["input_ids"]
+    tokenizer(models.TEXTS, truncation=True, padding="max_length", max_length=4)
+    with pytest.warns(UserWarning, match="not for pairs"):
+        folder = fq.export_pretrained(student_of(model), models.example_for(model), tmp_path / "out", tokenizer)
+    assert len(whole) > 4 and tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids == whole
 
 
 def test_what_the_tools_could_not_use_is_refused(tmp_path):

@@ -143,7 +143,10 @@ class Preprocessors:
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(folder, save_jinja_files=False)  # transformers.js reads no such file.
             _make_portable(folder / "tokenizer_config.json")
-            if not (folder / "tokenizer.json").exists():
+            if (folder / "tokenizer.json").exists():
+                # A tokenizer remembers the lengths of its last call, which other tools would apply to every text.
+                update_json(folder / "tokenizer.json", {"truncation": None, "padding": None})
+            else:
                 warn(
                     f"a {type(self.tokenizer).__name__} writes no tokenizer.json, so transformers.js and "
                     "onnxruntime-genai cannot load the folder's tokenizer. Optimum and sentence-transformers can"
