@@ -118,6 +118,25 @@ def test_a_dataset_needs_a_loader(x):
     assert fq.quantize(Net(), x, DataLoader(TensorDataset(x), 8))(x).shape == x.shape
 
 
+def test_the_side_that_lacks_a_batch_axis_is_named():
+    model, rows = nn.Sequential(nn.Linear(4, 4)), torch.randn(16, 4)
+    with pytest.raises(fq.DataError, match="If the example is one sample"):
+        fq.quantize(model, rows[0], [rows])
+    with pytest.raises(fq.DataError, match="wrap it in a DataLoader"):
+        fq.quantize(model, rows, TensorDataset(rows))
+
+
+def test_a_rule_that_takes_a_function_for_a_module_is_told_so():
+    class Pooled(nn.Module):
+        def forward(self, x):
+            return nn.functional.max_pool2d(x, 2)
+
+    graph, pool = fq.capture(Pooled(), torch.randn(2, 3, 4, 4)), fq.patterns.op(nn.MaxPool2d)("pool")
+    for function in (lambda pool: nn.Sequential(pool.module), lambda pool: pool.module.stride):
+        with pytest.raises(fq.PassError, match=r"rule .*max_pool2d.* is a function call, so its `module` is None"):
+            fq.passes.Rewrite(fq.patterns.rule(pool)(function))(graph)
+
+
 def test_dynamic_scales_need_no_data(x):
     with raises_as_quoted(fq.DataError, "there is no data to fix the activations' ranges"):
         fq.quantize(Net(), x, None)

@@ -18,6 +18,7 @@ from fxquant.accuracy.file_judge import FLATTERED, Verdict, verdict_of
 from fxquant.accuracy.judge import Judgement
 from fxquant.accuracy.result import least_db
 from fxquant.accuracy.scoring import check_bound
+from fxquant.accuracy.tables import ENOUGH_SAMPLES
 from fxquant.choosing.baselines import times_beside_float
 from fxquant.choosing.candidates import Targets, takes_channels_last, targets_to_compare, why_not_timed
 from fxquant.choosing.folder import (
@@ -252,6 +253,8 @@ class _Job:
         samples = "1 sample" if self.scorer.samples == 1 else f"{self.scorer.samples} samples"
         relation = "not quantized on" if self.scorer.is_held_out else "quantized on"
         text = f"Timed with {threads}; scored on {samples} that the files were {relation}"
+        if self.scorer.samples < ENOUGH_SAMPLES:
+            text += ", so the scores are rough"
         if not self.export_options["free_batch"] and not self.export_options["free_dims"]:
             text += ". Each file takes only the shape shown"
         return text

@@ -11,6 +11,8 @@ from tabulate import tabulate
 from fxquant.accuracy.file_judge import Grade
 from fxquant.accuracy.tables import in_three_digits
 
+_TIMING_NOISE = 0.03  # Two timings of one file differ by about this share.
+
 
 @dataclass(frozen=True)
 class TargetRow:
@@ -97,7 +99,7 @@ class TargetComparison(list[TargetRow]):
         else:
             text = f"No file is good. The most accurate is {best.path}"
         runtime, milliseconds = min(self.float_milliseconds.items(), key=lambda item: item[1])
-        if best.milliseconds >= milliseconds:
+        if best.milliseconds >= (1 - _TIMING_NOISE) * milliseconds:
             text += f". It is no faster than the float model in {runtime}"
         return text
 

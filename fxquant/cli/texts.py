@@ -13,7 +13,7 @@ _MOST_BYTES = 1 << 30  # The file is read whole.
 # Tokenizing all of a long text would be slow, so stretches from all over it stand for it.
 _STRETCHES = 512
 _STRETCH_CHARACTERS = 4096
-_OTHER_ENCODING = "is not UTF-8 text; save it with that encoding"
+_OTHER_ENCODING = "is not UTF-8 text; save it with that encoding, which a spreadsheet calls CSV UTF-8"
 _MOST_CHARACTERS_IN_A_TOKEN = 16  # A passage is cut by this bound, so that the tokenizer reads little in vain.
 
 Tokens = dict[str, Tensor]

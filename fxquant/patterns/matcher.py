@@ -130,7 +130,8 @@ class Matcher:
             snapshot.restore()
             if isinstance(error, Error):
                 raise
-            raise PassError(f"rule `{rule}` failed on {own}: {summary(error)}") from error
+            problem = f"rule `{rule}` failed on {own}: {summary(error)}"
+            raise PassError(problem + about_functions(own, error)) from error
         if isinstance(outcome, Skip) or not self.keeps_edits:
             snapshot.restore()
         elif not tied and (edited := {x for x in snapshot.edited_tensors() if self._holders[x] > 1}):
@@ -260,3 +261,11 @@ def find_matches(graph: fx.GraphModule, rules: Any) -> list[Match]:
         in_region = [match for rule in as_rules(rules) for match in matcher.find(rule)]
         matches += sorted(in_region, key=lambda match: match.ops[0].node)
     return matches
+
+
+def about_functions(matched: list[Op], error: Exception) -> str:
+    """A pattern that names a module's type also matches its function, which surprises a rule that reads `module`."""
+    calls = [op for op in matched if op.module is None]
+    if calls and "NoneType" in str(error):
+        return f". {calls[0]} is a function call, so its `module` is None. Read its settings with `option(name)`"
+    return ""

@@ -19,7 +19,7 @@ from fxquant.graph.ops import Op, all_ops, may_hold_tensors
 from fxquant.internals.torch import ConvTransposeNd, child_dict
 from fxquant.patterns.building import Builder
 from fxquant.patterns.inner_sizes import inner_sizes, length_checks
-from fxquant.patterns.matcher import Match, Matcher
+from fxquant.patterns.matcher import Match, Matcher, about_functions
 from fxquant.patterns.ordering import inputs_of, insertion_point, late_sources, why_not_movable
 from fxquant.patterns.rules import Replace, Rule, as_rules
 from fxquant.patterns.settling import History, Patience
@@ -90,7 +90,7 @@ def _apply_once(graph: Captured, rule: Rule, prefix: str, history: History) -> b
         for index, replacement in enumerate(match.replacements):
             replaced = sorted(filter(None, replacement.ops or match.ops), key=lambda op: op.node)
             module = replacement.module
-            inner = _traced(module) if replacement.inline or type(module) is nn.Sequential else None
+            inner = _traced(module, match) if replacement.inline or type(module) is nn.Sequential else None
             if (identity, index) not in targets:  # Calls of one module stay calls of one module.
                 named = next((op for op in replaced if op.module is not None), replaced[0])
                 targets[identity, index] = editor.add(_without_code(module) if inner else module, named.path)
@@ -317,11 +317,13 @@ class Inliner(fx.Tracer):
         return isinstance(module, Leaf) or super().is_leaf_module(module, path)
 
 
-def _traced(module: nn.Module) -> fx.Graph:
+def _traced(module: nn.Module, match: Match) -> fx.Graph:
     try:
         return Inliner().trace(module)
     except Exception as error:
-        raise PassError(f"{type(module).__name__} cannot be inlined: {summary(error)}") from error
+        name = type(module).__name__
+        problem = f"the {name} that rule `{match.rule}` gives for {match.ops} cannot be inlined: {summary(error)}"
+        raise PassError(problem + about_functions(match.ops, error)) from error
 
 
 def _without_code(module: nn.Module) -> nn.Module:

@@ -61,8 +61,18 @@ def _made_like(value: Any, like: Any, name: str) -> Any:
         return [_made_like(item, like[0], name) for item in value]  # This batch is a list of samples.
     wanted, given = parts_of(like), parts_of(value)
     if wanted is None or given is None or not wanted.keys() <= given.keys():
-        raise DataError(f"{name} does not fit the example: it is {describe(value)}, not {describe(like)}")
+        problem = f"{name} does not fit the example: it is {describe(value)}, not {describe(like)}"
+        raise DataError(problem + _about_batch_axis(value, like))
     return with_parts(like, {key: _made_like(given[key], part, name) for key, part in wanted.items()})
+
+
+def _about_batch_axis(value: Any, like: Any) -> str:
+    if isinstance(value, Tensor) and isinstance(like, Tensor):
+        if value.shape[1:] == like.shape:
+            return ". If the example is one sample, give it a batch axis with `x[None]`"
+        if value.shape == like.shape[1:]:
+            return ". If the data gives single samples, wrap it in a DataLoader"
+    return ""
 
 
 def _setting(value: Any, like: Any, name: str) -> Any:

@@ -53,10 +53,10 @@ def assert_equivalent(expected: nn.Module, actual: nn.Module, inputs: Any, *, to
     actual_values = _values(actual_graph, call)
     in_expected = _first_unshared_node(expected_graph, expected_values, actual_values, tolerance)
     in_actual = _first_unshared_node(actual_graph, actual_values, expected_values, tolerance)
-    raise AssertionError(
-        f"the output has {problem}.\nThe graphs first differ at {_described(actual_graph, in_actual)}, "
-        f"where the expected graph has {_described(expected_graph, in_expected)}."
-    )
+    place, expected_place = _described(actual_graph, in_actual), _described(expected_graph, in_expected)
+    if place != expected_place:
+        place += f", where the expected graph has {expected_place}"
+    raise AssertionError(f"the output has {problem}.\nThe graphs first differ at {place}.")
 
 
 def _described(graph: fx.GraphModule, node: fx.Node) -> str:

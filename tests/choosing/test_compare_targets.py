@@ -90,6 +90,7 @@ def test_each_student_is_the_one_that_quantize_makes_and_is_scored_on_held_out_s
     rows = fq.compare_targets(net(), X[:3], iter(X.split(8)), tmp_path, targets=[first, second], precision="w6a8")
     scored = torch.cat(second.runtime.seen[:3]).unique(dim=0)
     assert len(scored) == 8 and "scored on 8 samples that the files were not quantized on" in rows.method
+    assert "the scores are rough" in rows.method
     data = Batches(X.split(8))
     alone = fq.quantize(net(), X[:3], data, "w6a8", second)
     assert torch.equal(alone(X), second.runtime.student(X))
