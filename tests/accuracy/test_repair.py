@@ -11,8 +11,12 @@ from torch import nn
 import fxquant as fq
 from fxquant import Kernel, Scheme
 from fxquant.accuracy import OutputRow
+from fxquant.accuracy.judge import Judgement
 from fxquant.accuracy.repair import repairer
-from fxquant.accuracy.verdict import is_good
+from fxquant.accuracy.repair.automatic import AutomaticPolicy
+from fxquant.accuracy.repair.policy import Verdict
+from fxquant.accuracy.repair.widening import Plan
+from fxquant.accuracy.verdict import Reading, is_good
 from fxquant.distillation.problem import LayerProblem
 from fxquant.formats import IntFormat
 from fxquant.passes import Distill, Repair
@@ -145,6 +149,27 @@ def test_damage_that_is_spread_thin_is_told_once_and_left():
     with pytest.warns(fq.AccuracyWarning, match=r"is 1\d.\d dB .* held-out samples\nPass min_snr_db") as told:
         student = fq.quantize(model, x := rows(width=16), x)
     assert len(told) == 1 and {row.precision for row in fq.report(model, student, x).layers} == {"w8a8"}
+
+
+@pytest.mark.parametrize(("dynamic_db", "final_db"), [(17.5, 22.0), (19.5, 19.5)])
+def test_a_badly_hurt_student_is_slowed_if_dynamic_scales_gain_too_little_to_be_kept(dynamic_db, final_db):
+    student = quantized(unit())
+
+    def verdict(figure):
+        return Verdict(student, None, Judgement([], []), [Reading("output", figure, 0, "", 8)])
+
+    class Remedies:
+        """Dynamic scales reach `dynamic_db`, and slower layers would then halve the noise."""
+
+        def free_stored_layers(self, first):
+            return first
+
+        def widen(self, best, first_stage, *later_stages):
+            if later_stages:
+                return verdict(dynamic_db)
+            return verdict(22.0) if first_stage.is_worthwhile(Plan({}, {}, 0.5, True)) else best
+
+    assert AutomaticPolicy().repair(verdict(13.0), Remedies()).figure == final_db
 
 
 def test_a_choice_is_undone_only_with_a_number():

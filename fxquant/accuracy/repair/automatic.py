@@ -71,8 +71,9 @@ def _widened(before: Verdict, remedies: Remedies) -> Verdict:
     count = len({layer.name for layer in model_layers(before.student)})
     few = max(FEW_LAYERS, int(_FEW_SHARE * count))
 
-    def stage(goal_db: float, most_layers: int) -> Stage:
-        first_gain_db = _PASSING_GAIN_DB if _widens_cheaply(before) else _LARGE_GAIN_DB
+    usual_gain_db = _PASSING_GAIN_DB if _widens_cheaply(before) else _LARGE_GAIN_DB
+
+    def stage(goal_db: float, most_layers: int, first_gain_db: float = usual_gain_db) -> Stage:
         is_worthwhile = partial(_promises_enough, first_gain_db)
         return Stage(goal_db, most_layers, is_worthwhile, _SMALL_GAIN_DB, is_enough=_is_widened_and_good)
 
@@ -80,7 +81,10 @@ def _widened(before: Verdict, remedies: Remedies) -> Verdict:
     best = remedies.widen(before, only_dynamic, stage(GOOD_DB if _is_judged_on_tokens(before) else _REPAIRED_DB, few))
     passing_db, aim_db = (_SAFELY_GOOD_DB, _SAFELY_GOOD_DB) if _widens_cheaply(before) else (GOOD_DB, _JUST_GOOD_DB)
     if before.figure < BADLY_HURT_DB and best.figure < passing_db:
-        best = remedies.widen(best, stage(aim_db, count // 2))
+        # If the rounds so far gained too little to be kept, a slower file earns their gain too.
+        unkept_gain_db = 0.0 if _is_worth_keeping(before, best) else best.figure - before.figure
+        first_gain_db = max(_SMALL_GAIN_DB, usual_gain_db - unkept_gain_db)
+        best = remedies.widen(best, stage(aim_db, count // 2, first_gain_db))
     if _is_unusable(best):
         best = remedies.widen(best, Stage(_JUST_GOOD_DB, count, least_gain_db=_SMALL_GAIN_DB))
     return best
