@@ -81,9 +81,13 @@ class _Observation:
     def see_all(self, model: Captured, data: Batches) -> None:
         """One batch usually reaches everything. The others then run only as far as some range needs values."""
         batches = range(len(data.calls(model)))
-        self.see(model, data.part(model, batches[:1]))
-        if self.watchers():
-            self.see(model, data.part(model, batches[1:]))
+        parts = [data.part(model, batches[:1]), data.part(model, batches[1:])]
+        if not any(map(needs_range, self.quantizers)):  # One sample then usually does all that is needed.
+            parts.insert(0, data.part(model, batches[:1], most_values=1))
+        for part in parts:
+            self.see(model, part)
+            if not self.watchers():
+                return
 
     def see(self, model: Captured, data: Batches) -> None:
         observe(model, data, self.watchers(), "calibrating")

@@ -35,7 +35,7 @@ FRUGAL = Budget(
     depthwise_patches=2_000,
     widest=1600,
     samples=32,
-    most=Portion(positions=3_000, samples=56, sequences=8, batches=_FEWEST_BATCHES, share=0.25),
+    most=Portion(positions=3_000, samples=56, sequences=8, batches=_FEWEST_BATCHES, share=0.25, text_positions=4_000),
 )
 """This is enough at 8 bits, where the rounding of weights is the smaller error."""
 

@@ -22,6 +22,7 @@ from fxquant.running.extremes import Extremes, SeenExtremes, first_parts, needs_
 from fxquant.running.integer_kernels import RoughEvaluator, gains_by_integers, has_exact_kernels
 from fxquant.running.overwriting import OverwritingEvaluator, is_idle_gain
 from fxquant.running.progress import progress
+from fxquant.running.work import multiply_adds
 
 _MOST_PARTS = 128  # Each part keeps two numbers for each channel, so further batches are pooled.
 # Integer kernels are tried where they would take this share of the products, and so many of them on the example.
@@ -132,13 +133,9 @@ class PeakPass:
 
 def _is_mostly_large_layers(found: list[Op]) -> bool:
     layers = [op for op in found if isinstance(op.module, QuantLayer) and op.shape and op.module.layer.weight.is_cpu]
-    products = {op: math.prod(op.shape or ()) * _inputs_per_output(op.module) for op in layers}
+    products = {op: multiply_adds(op) for op in layers}
     large = sum(count for op, count in products.items() if gains_by_integers(op.module))
     return large > max(_LEAST_PRODUCTS, _LEAST_SHARE_OF_PRODUCTS * sum(products.values())) and has_exact_kernels()
-
-
-def _inputs_per_output(layer: QuantLayer) -> int:
-    return layer.layer.weight.numel() // layer.geometry.out_channels
 
 
 def _is_near(rough: Tensor, exact: Tensor) -> bool:

@@ -24,6 +24,8 @@ class Portion(NamedTuple):
     """It takes the place of `samples` in a graph that runs over tokens, which differ more than an image's pixels."""
     batches: int = 1
     share: float = 0.0
+    text_positions: int = 0
+    """If given, it takes the place of `positions` for token ids, of which many are padding."""
 
 
 class Sizes:
@@ -33,8 +35,10 @@ class Sizes:
         self._calls = calls
         layers = [op for op in ops(graph) if isinstance(op.module, QuantLayer) and op.module.is_from_model and op.shape]
         self.runs_over_tokens = sum(map(_is_over_tokens, layers)) > _MOSTLY_TOKENS * len(layers)
+        inputs = tensors_in(graph.example)
+        self._reads_text = self.runs_over_tokens and bool(inputs) and not inputs[0].is_floating_point()
         self._positions_per_value = None
-        if layers and (inputs := tensors_in(graph.example)):
+        if layers and inputs:
             # Shapes were recorded on the example, and positions grow with the input.
             positions = sorted(math.prod(op.shape or ()) / op.module.geometry.out_channels for op in layers)
             self._positions_per_value = positions[(len(positions) - 1) // 2] / max(1, inputs[0].numel())
@@ -52,10 +56,11 @@ class Sizes:
         """The fewest of `batches` that make up the portion if each is cut to `most_samples`, spread over them all."""
         wanted_samples = portion.sequences if self.runs_over_tokens else portion.samples
         wanted_batches = max(portion.batches, portion.share * len(batches))
+        wanted_positions = portion.text_positions if self._reads_text and portion.text_positions else portion.positions
         chosen: list[int] = []
         samples = positions = 0.0
         for batch in share_of(batches):
-            if len(chosen) >= wanted_batches and samples >= wanted_samples and positions >= portion.positions:
+            if len(chosen) >= wanted_batches and samples >= wanted_samples and positions >= wanted_positions:
                 break
             chosen.append(batch)
             taken = min(self.samples(batch), most_samples)

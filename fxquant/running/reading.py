@@ -11,8 +11,9 @@ from fxquant.graph.arguments import settings_of
 from fxquant.graph.batch_axes import are_independent
 from fxquant.graph.calls import BatchAxes, Call
 from fxquant.graph.module import Captured
+from fxquant.graph.ops import all_ops
 from fxquant.graph.trees import fingerprint, tensors_in
-from fxquant.nn import quantizers_off
+from fxquant.nn import QuantLayer, quantizers_off
 from fxquant.nn.quantizers import mixes_samples
 from fxquant.running.cache import SpillList
 from fxquant.running.holding_out import choose_held_out, extents, with_rare_features
@@ -20,6 +21,7 @@ from fxquant.running.long_rows import LongRows
 from fxquant.running.ranks import Ranks
 from fxquant.running.regrouping import FastestLayout, recut, set_aside
 from fxquant.running.source import Source
+from fxquant.running.work import multiply_adds
 
 FEWEST_BATCHES = 8  # The extremes of several batches tell a range estimator how far unseen values may reach.
 _VALUES_PER_BATCH = 3_300_000  # A larger activation would fall out of the CPU's cache, and be slower.
@@ -28,6 +30,11 @@ _VALUES_PER_BATCH = 3_300_000  # A larger activation would fall out of the CPU's
 _ENOUGH_SAMPLES = 8
 _GPU_FACTOR = 8  # A GPU needs larger batches to be kept busy.
 _LARGEST_BATCH = 256  # Larger batches of small samples would save little time, and leave fewer batches.
+# Most steps run a few batches, and run all the data only if it has few batches. So data that is slow to run is cut into
+# more batches, provided that it has enough samples to hold several out.
+_SLOW_MULTIPLY_ADDS = 5e10  # A core takes a second or two for these.
+_FEWEST_SLOW_BATCHES = 16
+_FEWEST_SLOW_SAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -213,14 +220,17 @@ def _batch_size(model: Captured, example: Call, axes: BatchAxes, longest: int, s
     """`longest` is the most input values that one of this rank's samples has, and `samples` counts those of all."""
     activations = [math.prod(node.meta.get("shape") or ()) for node in model.graph.nodes if node.op != "get_attr"]
     inputs = [x.numel() for x in tensors_in(example)]
-    values_per_sample = max(1, *activations, *inputs) / example.batch_size(axes)
+    layers = [op for op in all_ops(model) if isinstance(op.module, QuantLayer)]
 
     # Shapes were recorded on the example, and the data's samples may be larger.
     example_values, _ = extents(example, axes)[0]
-    values_per_sample *= max(1, *ranks.gather(longest / max(1, example_values)))
+    examples_per_sample = max(1, *ranks.gather(longest / max(1, example_values))) / example.batch_size(axes)
+    values_per_sample = max(1, *activations, *inputs) * examples_per_sample
+    is_slow = sum(map(multiply_adds, layers)) * examples_per_sample * samples >= _SLOW_MULTIPLY_ADDS
+    fewest_batches = _FEWEST_SLOW_BATCHES if is_slow and samples >= _FEWEST_SLOW_SAMPLES else FEWEST_BATCHES
 
     most_values = _VALUES_PER_BATCH if tensors_in(example)[0].is_cpu else _GPU_FACTOR * _VALUES_PER_BATCH
     size = int(most_values / values_per_sample)
     if size > _ENOUGH_SAMPLES:
         size = max(_ENOUGH_SAMPLES, size // 2)
-    return max(1, min(size, samples // FEWEST_BATCHES, _LARGEST_BATCH))
+    return max(1, min(size, samples // fewest_batches, _LARGEST_BATCH))

@@ -24,6 +24,7 @@ from fxquant.running.batches import share_of
 from fxquant.running.cache import Cache
 from fxquant.running.evaluation import EVERY_NODE, Evaluator
 from fxquant.running.overwriting import OverwritingEvaluator
+from fxquant.running.portions import Portion, Sizes
 from fxquant.testing import groups, networks
 
 
@@ -95,6 +96,34 @@ def test_ranges_from_a_part_of_the_data_cover_the_extremes_of_all(small_batches,
     plain = Calibrate(data, MinMax())(student)  # The extremes serve once.
     assert quick_samples < sum(samples_run) / 4
     torch.testing.assert_close(ranges_of(quick), ranges_of(plain), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(("samples", "is_slow", "size"), [(64, True, 4), (64, False, 8), (56, True, 7)])
+def test_slow_data_is_cut_into_more_batches_if_it_has_enough_samples(samples, is_slow, size, monkeypatch):
+    multiply_adds = samples * 5 * 8 * 4
+    monkeypatch.setattr(reading, "_SLOW_MULTIPLY_ADDS", multiply_adds if is_slow else multiply_adds + 1)
+    x = torch.randn(samples, 5, 8)
+    student = calibrated(nn.Sequential(nn.Linear(8, 4)).eval(), x[:2], data := Batches(x))
+    assert {len(call.args[0]) for call in data.calls(student)} == {size}
+
+
+@pytest.mark.parametrize(("is_text", "batches"), [(True, 3), (False, 2)])
+def test_a_portion_may_ask_for_more_positions_of_text(is_text, batches):
+    ids, table, layer = torch.randint(9, (32, 5)), nn.Embedding(9, 8), nn.Linear(8, 4)
+    model, x = (nn.Sequential(table, layer), ids) if is_text else (nn.Sequential(layer), table(ids).detach())
+    student = calibrated(model.eval(), x[:2], data := Batches(x))
+    portion = Portion(positions=40, samples=1, sequences=1, text_positions=60)
+    assert len(Sizes(student, data.calls(student)).portion(range(7), portion)) == batches
+
+
+def test_one_sample_shows_which_layers_are_reached_if_no_range_needs_more(samples_run):
+    x = torch.randn(64, 32)
+    passes = fq.recipe(data := Batches(x), "w4g32").without(Calibrate, Distill, Repair)
+    student = passes(fq.capture(nn.Sequential(nn.Linear(32, 4)).eval(), x[:2]))
+    data.read_for(student)
+    samples_run.clear()
+    assert Calibrate(data)(student).get_submodule("0").weight_quantizer.enabled
+    assert 1 in samples_run and 8 not in samples_run
 
 
 def test_extremes_are_not_used_for_a_model_that_has_changed(small_batches):

@@ -12,6 +12,7 @@ from fxquant.formats import Precision
 from fxquant.graph.module import Captured, fetch
 from fxquant.graph.ops import Op, all_ops
 from fxquant.nn import QuantLayer, QuantRecurrent
+from fxquant.running.work import multiply_adds
 from fxquant.targets import Target, target_of
 
 _ON_INTEGERS = 0.3  # On a CPU, an 8-bit product is three to four times as fast as a float one.
@@ -27,7 +28,7 @@ def layer_time(layer: Op, precision: Precision, target: Target) -> float:
     weights = layer.module.weight.numel()
     inputs = math.prod(layer.at(layer.operands[0]).shape or ())
     outputs = math.prod(layer.shape or ())
-    products = outputs * weights / layer.module.geometry.out_channels
+    products: float = multiply_adds(layer)
     scheme = precision.input_scheme
     weight_bytes = precision.weights.bits / 8
     activation_bytes = scheme.bits / 8 if scheme else _FLOAT_BYTES
