@@ -69,6 +69,8 @@ class File:
         from ai_edge_litert import schema_py_generated as schema
 
         class AlignedBuffer(schema.BufferT):
+            data: Any  # The schema declares a list, and also packs an array.
+
             def Pack(self, builder: Any) -> int:
                 builder.Prep(_ALIGNMENT, len(self.data))
                 return int(super().Pack(builder))
@@ -77,6 +79,8 @@ class File:
 
         class SharedZeroPoints(schema.QuantizationParametersT):
             """A zero point takes eight bytes for each channel, at each call of a layer."""
+
+            zeroPoint: Any
 
             def Pack(self, builder: Any) -> int:
                 key = (len(self.zeroPoint), int(self.zeroPoint[0]))
@@ -112,7 +116,7 @@ class File:
         for name, content in self.metadata.items():
             metadata.append(schema.MetadataT(name, len(buffers)))
             buffers.append(AlignedBuffer(data=np.frombuffer(content, np.uint8)))
-        sides = [[schema.TensorMapT(name, index) for name, index in side.items()] for side in (inputs, outputs)]
+        taken, given = ([schema.TensorMapT(*port) for port in side.items()] for side in (inputs, outputs))
         model = schema.ModelT(
             version=3,
             operatorCodes=[_operator_code(schema, name, version) for name, version in codes],
@@ -120,7 +124,7 @@ class File:
             description="fxquant",
             buffers=buffers,
             metadata=metadata or None,
-            signatureDefs=[schema.SignatureDefT(*sides, "serving_default")],
+            signatureDefs=[schema.SignatureDefT(taken, given, "serving_default")],
         )
         builder = flatbuffers.Builder()
         builder.Finish(model.Pack(builder), b"TFL3")
