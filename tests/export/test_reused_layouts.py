@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from fxquant.export.onnx.decompositions import OnnxDecompositions
@@ -50,13 +51,13 @@ def with_constants(x):
     return [x[:, : int(torch.tensor(count) + 1)] for count in (1, 2)]
 
 
-def split_twice(x):
-    return [*x.sin().split(2, 1), *x.cos().split(2, 1)]
+def with_lists_and_tuples(x):
+    return [y for each in (x.sin(), x.cos()) for y in (*each.split(2, 1), *each.max(1), F.layer_norm(each, [4]))]
 
 
 @pytest.mark.parametrize(
     "function",
-    [reshaped_in_place, with_other_numbers, with_other_strides, sized_by_values, with_constants, split_twice],
+    [reshaped_in_place, with_other_numbers, with_other_strides, sized_by_values, with_constants, with_lists_and_tuples],
 )
 def test_the_program_is_the_same(function):
     reused, x = program(function), torch.rand(5, 4)

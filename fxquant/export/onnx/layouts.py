@@ -70,4 +70,7 @@ def _is_new(result: Tensor, arguments: list[Any]) -> bool:
 
 
 def _copy_of(result: Any) -> Any:
-    return fake_like(result) if isinstance(result, Tensor) else type(result)([fake_like(y) for y in result])
+    if isinstance(result, Tensor):
+        return fake_like(result)
+    copies = [fake_like(y) for y in result]
+    return copies if isinstance(result, list) else tuple(copies)
