@@ -16,8 +16,6 @@ from fxquant.algorithms.metrics import divergences
 Files = dict[str, tuple[str, Path]]
 """Each file's runtime and path, by a label."""
 
-_ROUNDS = 60
-
 
 class Loaded:
     """A file as a function of one image. `run` takes the file's own layout and type, which `stored` gives."""
@@ -79,11 +77,11 @@ def kl_between(exact: Result, other: Result, kind: str) -> float:
     return float(divergences(logits_of(exact, kind), logits_of(other, kind)).mean())
 
 
-def milliseconds(_: Path, groups: list[Files], side: int = 224) -> dict[str, list[dict[str, float]]]:
+def milliseconds(_: Path, groups: list[Files], side: int = 224, rounds: int = 40) -> dict[str, list[dict[str, float]]]:
     """A step that times the files of each group in turns, on one image of noise."""
     image, found = torch.randn(1, 3, side, side), []
     for files in groups:
         loaded = {label: Loaded(*file) for label, file in files.items()}
-        times = in_turns({label: partial(file.run, file.stored(image)) for label, file in loaded.items()}, _ROUNDS)
+        times = in_turns({label: partial(file.run, file.stored(image)) for label, file in loaded.items()}, rounds)
         found.append({label: 1000 * seconds for label, seconds in times.items()})
     return {"groups": found}

@@ -14,6 +14,7 @@ from benchmarks.tables.images import FILE, STATIC, exact_result, nncf_result, st
 _TARGETS = ["onnxruntime", "openvino", "litert"]
 _NNCF = "NNCF in OpenVINO"
 _IMAGES = 32
+_DETECTOR_ROUNDS = 12
 
 
 def for_each_target(folder: Path, subject: Subject) -> dict[str, str]:
@@ -55,7 +56,7 @@ def runtimes(bench: Bench) -> Table:
     folder = bench.run(detector, bench.subject(RESNET18))["folder"]
     names = {"Float": "float.onnx", STATIC: "rival.onnx", '`"onnxruntime"`': FILE}
     files = {label: ("onnxruntime", folder / name) for label, name in names.items()}
-    (by_model["YOLOv8n"],) = bench.run(milliseconds, [files], yolo.SIDE, alone=True)["groups"]
+    (by_model["YOLOv8n"],) = bench.run(milliseconds, [files], yolo.SIDE, _DETECTOR_ROUNDS, alone=True)["groups"]
 
     table = Table(["Model", *groups[0]])
     for title, times in by_model.items():
