@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -59,7 +60,7 @@ def test_a_table_that_fails_does_not_stop_the_next(tmp_path):
     def run(step, *arguments, **options):
         if step.__name__ == "time_starts":
             raise StepError("no Python")
-        return {"folder": tmp_path, "float": 1.0}
+        return defaultdict(lambda: 1.0)
 
     written = []
     bench = Bench(run, tmp_path, tmp_path, None, is_tiny=True)
