@@ -95,7 +95,7 @@ def test_the_decoder_reads_the_files_target_or_else_the_models_answer(home):
         ("hf:model -o t5.onnx", "name a folder, such as t5/"),
         ("hf:model -o out/ --report out/report.json", "lies in the other"),
         ("hf:model -o out/ --last-logits", "is for a causal language model"),
-        ("torchvision:resnet18 -o out/", "is for a model named hf:NAME"),
+        ("torchvision:resnet18 -o out/", "only a model named hf:NAME"),
     ],
 )
 def test_a_mistake_is_refused_before_the_long_work(words, message, home, capsys):
