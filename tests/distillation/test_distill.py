@@ -157,8 +157,8 @@ def test_a_lack_of_memory_is_not_taken_for_a_lack_of_gradients(monkeypatch):
 def test_training_varies_the_data_as_the_caller_says():
     model, data = small_resnet(), batches()
     student = calibrated(model, images(), data, "w2a8")
-    varied = Distill(data, "thorough", steps=12, augment=lambda x: x.flip(3))(student)
-    plain = Distill(data, "thorough", steps=12, augment=False)(student)
+    varied = Distill(data, "thorough", steps=30, augment=lambda x: x.flip(3))(student)
+    plain = Distill(data, "thorough", steps=30, augment=False)(student)
     assert not torch.equal(varied(data[0]), plain(data[0]))
 
 
