@@ -47,6 +47,18 @@ class OnnxRuntime(RunInOnnxRuntime):
     dialect = Dialect(CpuKernels, CpuDecompositions, CPU_TUNINGS, _rounds_float_input)
 
 
+class ForAnAccelerator(RunInOnnxRuntime):
+    """ONNX Runtime only stands in for the device. Its integer kernels are left out, since they can saturate."""
+
+    runs_natively = False
+
+    def load(self, path: Path) -> Run:
+        return check.load_as_written(path)
+
+    def load_with_threads(self, path: Path, threads: int) -> Run:
+        return self.load(path)
+
+
 class WithoutTarget(RunInOnnxRuntime):
     """For a graph whose quantizers were never placed. A float graph then has only standard operators."""
 

@@ -15,7 +15,7 @@ from fxquant.export.onnx.saving import save
 from fxquant.export.onnx.writing import Dialect
 from fxquant.export.own_noise import beyond_own_noise
 from fxquant.runtimes.onnxruntime.check import NAME, load_as_written
-from fxquant.runtimes.onnxruntime.write import RunInOnnxRuntime
+from fxquant.runtimes.onnxruntime.write import ForAnAccelerator
 from fxquant.runtimes.tensorrt.check import violations
 from fxquant.runtimes.tensorrt.decompositions import TensorRtDecompositions
 from fxquant.runtimes.tensorrt.float16 import to_float16
@@ -42,9 +42,8 @@ class TensorRtPrimitives(DirectWeights):
         return layer.geometry.apply(x, layer.weight, layer.bias)
 
 
-class TensorRT(RunInOnnxRuntime):
+class TensorRT(ForAnAccelerator):
     name = "TensorRT"
-    runs_natively = False
     dialect = Dialect(TensorRtPrimitives, TensorRtDecompositions, (suit_older_releases,))
 
     def in_float16(self) -> OnnxReader:
