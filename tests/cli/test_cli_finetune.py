@@ -43,7 +43,7 @@ def test_names_are_read_in_the_way_that_the_model_confirms():
     ("answers", "classes", "reason"),
     [
         ({"cat": 1, "dog": 0}, 2, "only 0%"),
-        ({"cat": 0, "dog": 2}, 3, "2 for the model's 3 classes"),
+        ({"cat": 0, "dog": 2}, 3, "2 subfolders for the model's 3 classes"),
         ({"a": 0, "b": 1, "c": 2, "d": 4, "e": 3}, 5, "`d` is class 3"),
         ({"1": 0, "2": 1}, 3, "only 0%"),
     ],

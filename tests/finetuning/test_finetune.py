@@ -363,7 +363,7 @@ def test_labels_in_another_numbering_are_named_and_not_trained_on():
     model, student, x, y = task()
     trained = []
     for labels in ((y + 1) % 4, y ^ 2):
-        with pytest.warns(fq.AccuracyWarning, match="number the classes otherwise"):
+        with pytest.warns(fq.AccuracyWarning, match="number the classes differently"):
             trained.append(fq.finetune(model, student, in_batches(x, labels), 20))
     assert is_same(*trained) and error(trained[0], model, x) < error(student, model, x)
 
