@@ -63,7 +63,7 @@ def test_outputs_may_be_arrays_and_must_all_be_there(tmp_path):
 
 
 def test_an_error_in_load_keeps_its_traceback_and_blames_no_op(tmp_path):
-    with pytest.raises(fq.ExportError, match=r"(?s)cannot load.*typo.*no single op") as caught:
+    with pytest.raises(fq.ExportError, match=r"(?s)cannot load.*typo.*the whole file may be at fault") as caught:
         export(tmp_path, load=lambda *_: {}["typo"])
     assert isinstance(caught.value.__cause__, KeyError)
 
