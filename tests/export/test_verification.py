@@ -82,7 +82,7 @@ FROZEN = {
     r"% 3.*'width': 6": lambda x: x if x.shape[3] % 3 else -x,
     r"at \{'width': 1\}": lambda x: x if x.shape[3] > 1 else -x,
     # From here on it is torch that decides.
-    r"short of \{'width': 1000000\}": lambda x: x[..., :1000000].mean(3),
+    r"only below \{'width': 1000000\}": lambda x: x[..., :1000000].mean(3),
 }
 
 
