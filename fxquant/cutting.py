@@ -16,7 +16,7 @@ from fxquant.graph.examples import annotate_with_own_example, give_example
 from fxquant.graph.info import info_of
 from fxquant.graph.module import Captured, CapturedGraph
 from fxquant.graph.ops import Op, ops
-from fxquant.graph.state import ORIGIN, isolated, unwrap
+from fxquant.graph.state import LIFTED_FROM, ORIGIN, isolated, unwrap
 from fxquant.nn import ADDED_AFTER_AN_OP, ActivationQuantizer, BlockRotation, QuantLayer
 from fxquant.nn.channels import ChannelScale, ChannelShift
 from fxquant.tracing.capture import capture
@@ -123,6 +123,12 @@ def _outputs_of(editor: Editor, name: str) -> Any:
     return found[0] if len(found) == 1 else found
 
 
+def _path_in_model(norm: nn.Module) -> str:
+    """It is empty where that is unknown."""
+    origin = vars(norm).get(ORIGIN)
+    return origin.path if origin else vars(norm).get(LIFTED_FROM, "")
+
+
 def _as_the_model_has_it(editor: Editor, op: Op, name: str) -> fx.Node:
     """Equalization scales the channels between layers, and so a student's tensors are not all the model's."""
     layer = op.module
@@ -135,7 +141,7 @@ def _as_the_model_has_it(editor: Editor, op: Op, name: str) -> fx.Node:
         _require_unscaled(op, name)
         return node
     has_offsets = isinstance(layer.output_shift, Tensor)
-    has_outside_norm = layer.norm is not None and not vars(layer.norm)[ORIGIN].path.startswith(f"{name}.")
+    has_outside_norm = layer.norm is not None and not _path_in_model(layer.norm).startswith(f"{name}.")
     if has_outside_norm or (layer.is_shifted and not has_offsets):
         raise ConfigError(f"in the student, `{name}` is fused with what follows it; name a module that contains both")
     undoing: dict[str, nn.Module] = {}

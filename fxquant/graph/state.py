@@ -30,6 +30,9 @@ from fxquant.internals.torch import (
 )
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
+LIFTED_FROM = "_fxquant_lifted_from"
+"""On a BatchNorm that stands for function calls: the path of the module that made those calls."""
+
 ORIGIN = "_fxquant_origin"
 """The attribute of a module that came from the model, which holds its `Origin`."""
 ONE_AT_A_TIME = threading.RLock()

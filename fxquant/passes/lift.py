@@ -15,6 +15,7 @@ from fxquant.graph.module import fetch, join, shallow_copy
 from fxquant.graph.op_table import Trait
 from fxquant.graph.ops import Op, ops
 from fxquant.graph.routers import routers_among
+from fxquant.graph.state import LIFTED_FROM
 from fxquant.internals.torch import buffer_dict, is_erased, parameter_dict, set_member_dicts
 
 _EXACT_EPS = 2.0**-10
@@ -69,9 +70,14 @@ class Lifter:
                 paths.append(str(source.node.target))
         return [path for path in paths if fetch(self.graph, path).numel()]
 
-    def _swap(self, op: Op, x: fx.Node, key: Any, path: str, build: Callable[[], nn.Module]) -> fx.Node:
+    def _swap(
+        self, op: Op, x: fx.Node, key: Any, path: str, build: Callable[[], nn.Module], may_be_fused: bool = False
+    ) -> fx.Node:
         if key not in self._targets:
-            self._targets[key] = self.editor.add(build(), path)
+            module = build()
+            if may_be_fused:
+                vars(module)[LIFTED_FROM] = path
+            self._targets[key] = self.editor.add(module, path)
         call = self.editor.call(self._targets[key], (x,), like=op.node, before=op.node)
         op.node.replace_all_uses_with(call)
         self.graph.graph.erase_node(op.node)
@@ -172,7 +178,7 @@ class Lifter:
             self._batch_counters.add(join(path, "num_batches_tracked"))
             return norm
 
-        self._swap(op, x, (repr(arguments), len(op.shape or ())), path or op.path, build)
+        self._swap(op, x, (repr(arguments), len(op.shape or ())), path or op.path, build, may_be_fused=True)
 
     def _per_channel_operand(self, op: Op, x: fx.Node) -> Tensor | None:
         """The per-channel constant that `op` combines with `x`, if that is all it does."""
@@ -217,7 +223,7 @@ class Lifter:
             return
         mean, variance = torch.zeros_like(scale), torch.full_like(scale, 1 - _EXACT_EPS)
         norm = nodes.FrozenBatchNorm(mean, variance, scale, shift, _EXACT_EPS)
-        self._swap(chain[-1], x, chain[0].node, owner, lambda: norm)
+        self._swap(chain[-1], x, chain[0].node, owner, lambda: norm, may_be_fused=True)
         for earlier in reversed(chain[:-1]):
             earlier.node.replace_all_uses_with(x)  # Only readers of its size are left.
             self.graph.graph.erase_node(earlier.node)

@@ -10,7 +10,7 @@ from torch import nn
 from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
-from torchvision.ops import MultiScaleRoIAlign
+from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 
 import fxquant as fq
 from fxquant.export import intermediates
@@ -123,6 +123,15 @@ def test_a_part_gives_the_models_values_although_the_student_scales_them():
             torch.testing.assert_close(part(x), wanted)
     part, example = fq.cut(model, x, first="scores", last="scores")
     assert snr(part, fq.quantize(part, example, [example]), example) > 25
+
+
+def test_a_norm_that_the_model_calls_as_a_function_counts_where_it_is_called(tmp_path):
+    model = nn.Sequential(nn.Sequential(nn.Sequential(conv(3)), norm(4, FrozenBatchNorm2d)), nn.Tanh()).eval()
+    student, x = quantized(model), images()
+    for whole in (student, fq.load(model, x, fq.save(student, tmp_path / "student"))):
+        assert snr(model[0], Net(lambda _, x, whole=whole: fq.cut(whole, x, last="0").graph(x)["0"]), x) > 25
+        with pytest.raises(fq.ConfigError, match="fused with what follows"):
+            fq.cut(whole, x, last="0.0")
 
 
 def test_an_activation_that_modules_share_counts_where_it_is_called():
