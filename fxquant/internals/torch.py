@@ -671,8 +671,11 @@ def convolution_without_tf32(
 def aoti_compile(program: "torch.export.ExportedProgram", package: io.BytesIO, options: dict[str, Any]) -> None:
     """Write the compiled program to `package`. `options` are Inductor's settings."""
     from torch import _inductor
+    from torch._inductor.fx_passes.freezing_patterns import binary_folding_pass
 
-    _inductor.aoti_compile_and_package(program, package_path=package, inductor_configs=options)
+    # This pass folds a factor into the conv before it, and gives every conv the number that it met last.
+    with patched(binary_folding_pass, "apply", lambda graph: 0):
+        _inductor.aoti_compile_and_package(program, package_path=package, inductor_configs=options)
 
 
 def inductor_cache_folder() -> str:

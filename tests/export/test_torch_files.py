@@ -171,9 +171,16 @@ def resnet_student():
     return (model := small_resnet()), quantized(model), images(5)
 
 
+def float_convs_with_factors():
+    """Two convs that have no integer kernel, and that are each multiplied by another number."""
+    convs = {"first": conv(3), "second": conv(4), "third": conv(4)}
+    model = Net(lambda self, x: self.third((self.second((self.first(x) * 0.5).sin()) * 3.0).sin()), **convs)
+    return model, quantized(model, overrides={"first": "float", "second": "float"}), images(5)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-@pytest.mark.parametrize("build", [resnet_student, bright_depthwise, gated_student])
+@pytest.mark.parametrize("build", [resnet_student, bright_depthwise, gated_student, float_convs_with_factors])
 def test_a_package_is_compiled_onto_integer_kernels(build, tmp_path):
     model, student, x = build()
     loaded = torch._inductor.aoti_load_package(str(fq.export_package(student, x[:2], tmp_path / "model.pt2")))
