@@ -13,7 +13,6 @@ from benchmarks.tables.images import FILE, STATIC, exact_result, nncf_result, st
 
 _TARGETS = ["onnxruntime", "openvino", "litert"]
 _NNCF = "NNCF in OpenVINO"
-_IMAGES = 32
 _DETECTOR_ROUNDS = 12
 
 
@@ -37,18 +36,17 @@ def detector(folder: Path, subject: Subject) -> None:
 
 def _files(bench: Bench, subject: Subject) -> Files:
     """The rivals' files are those of the other tables."""
-    whole = bench.subject(subject.name)
-    nncf, ours = nncf_result(bench, whole, "openvino"), bench.run(for_each_target, subject)
+    nncf, ours = nncf_result(bench, subject, "openvino"), bench.run(for_each_target, subject)
     return {
         "Float": ("onnxruntime", exact_result(bench, subject.name)["folder"] / FILE),
-        STATIC: ("onnxruntime", static_result(bench, whole)["folder"] / FILE),
+        STATIC: ("onnxruntime", static_result(bench, subject)["folder"] / FILE),
         _NNCF: ("openvino", nncf["folder"] / nncf["file"]),
         **{f'`"{target}"`': (target, Path(ours[target])) for target in _TARGETS},
     }
 
 
 def runtimes(bench: Bench) -> Table:
-    subjects = bench.subjects([EFFICIENTNET, MOBILENET_V3], _IMAGES)
+    subjects = bench.subjects([EFFICIENTNET, MOBILENET_V3])
     groups = [_files(bench, subject) for subject in subjects]
     timed = bench.run(milliseconds, groups, alone=True)["groups"]
     by_model = {subject.title: times for subject, times in zip(subjects, timed, strict=True)}

@@ -10,7 +10,7 @@ from benchmarks.bench import Bench, Table
 from benchmarks.measures import in_turns
 from benchmarks.subjects import EFFICIENTNET, MOBILENET_V3, RESNET18, Subject
 
-_IMAGES = 16
+_IMAGES = 64
 _ROUNDS = 15
 _COLUMNS = ["Student", "TorchScript", "Float TorchScript", "`.pt2`", '`.pt2`, `target="pytorch"`', "Package"]
 _STUDENT, _SCRIPT, _FLOAT_SCRIPT, _PROGRAM, _OWN_TARGET, _PACKAGE = _COLUMNS
