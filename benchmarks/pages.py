@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.steps import version_of
 
 _PACKAGES = (
-    *("fxquant", "torch", "onnxruntime", "openvino", "ai-edge-litert", "executorch", "onnxruntime-genai", "optimum"),
+    *("torch", "onnxruntime", "openvino", "ai-edge-litert", "executorch", "onnxruntime-genai", "optimum"),
     *("nncf", "brevitas", "torchao", "ai-edge-quantizer"),
 )
 
