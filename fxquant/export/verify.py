@@ -34,6 +34,8 @@ _TIMES_QUANTIZATION_NOISE = 0.5
 # In an output of fewer values than this, a single flip is no longer small beside the whole, and the limit is looser.
 _FEW_VALUES = 64
 _TIMES_QUANTIZATION_NOISE_OF_FEW = 8
+# By chance, one draw of flips may hardly move so few values, and a right file would be refused.
+_DRAWS_FOR_FEW = 8
 
 # Kernels that round a float input may add this share of the output's energy, which is -30 dB.
 _ADDED_NOISE = 1e-3
@@ -59,7 +61,7 @@ def mismatch(
     """
     # Each of these runs the student once more, so it runs only if an output fails the checks before it.
     nudge = _CLOSE_NUDGE if closely else _ROUGH_NUDGE
-    with_flips = functools.cache(lambda: meaningful(_outputs_with_flips(student, call, nudge)))
+    with_flips = functools.cache(lambda seed: meaningful(_outputs_with_flips(student, call, nudge, seed)))
     with_rounded_inputs = functools.cache(lambda: meaningful(_outputs_with_rounded_inputs(student, call)))
     in_float = functools.cache(lambda: meaningful(_float_outputs(student, call)))
 
@@ -77,7 +79,8 @@ def mismatch(
             explained = _TIMES_FLIP_NOISE * _squared_error(want, with_rounded_inputs()[index])
             if error <= explained:
                 continue
-        if error <= _TIMES_FLIP_NOISE * _squared_error(want, with_flips()[index]):
+        seeds = range(1, 1 + (_DRAWS_FOR_FEW if want.numel() < _FEW_VALUES else 1))
+        if any(error <= _TIMES_FLIP_NOISE * _squared_error(want, with_flips(seed)[index]) for seed in seeds):
             continue
         if not closely and error <= _rough_limit(want, in_float()[index]):
             continue
@@ -127,7 +130,7 @@ def _adds_slight_noise(want: Tensor, got: Tensor, in_float: Tensor, share: float
     return not may_be_logits or is_slight(*(without_offset(x, -1, 1) for x in (want, got, in_float)))
 
 
-def _outputs_with_flips(student: nn.Module, call: Call, share: float) -> list[Tensor]:
+def _outputs_with_flips(student: nn.Module, call: Call, share: float, seed: int) -> list[Tensor]:
     """The student's outputs when values near a tie round the other way, as they may in any runtime."""
     factors = torch.ones(0)
 
@@ -140,7 +143,7 @@ def _outputs_with_flips(student: nn.Module, call: Call, share: float) -> list[Te
         return x * factors[: x.numel()].view(x.shape).to(x.dtype)
 
     quantizers = [module for module in student.modules() if isinstance(module, ActivationQuantizer)]
-    with isolated(seed=1), preserved(student.modules()), torch.no_grad():
+    with isolated(seed=seed), preserved(student.modules()), torch.no_grad():
         for quantizer in quantizers:
             quantizer.register_forward_pre_hook(nudge)
         return tensors_in(call.on(student))
