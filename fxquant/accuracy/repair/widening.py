@@ -100,16 +100,19 @@ def plan_widenings(
         if not widenings:
             continue
         chosen = planner.chosen | widenings
-        after = precisions | {layer: each.precision for layer, each in chosen.items()}
-        if keeps_a_layer_quantized and not any(map(is_quantized, after.values())):
+        if keeps_a_layer_quantized and not any(map(is_quantized, _with_widenings(precisions, chosen).values())):
             continue
         slowed = slowed_before | {layer for layer, each in chosen.items() if planner.is_slowed(layer, each.precision)}
         if len(slowed) <= max(most_layers, len(slowed_before)):
             planner.chosen = chosen
             noise_left -= share
-    precisions |= {name: widening.precision for name, widening in planner.chosen.items()}
+    precisions = _with_widenings(precisions, planner.chosen)
     may_be_first_to_slow = most_layers > 0 and not slowed_before
     return Plan(planner.chosen, precisions, max(noise_left, 0.0), may_be_first_to_slow, stretches=planner.stretches)
+
+
+def _with_widenings(precisions: dict[str, Precision], widenings: dict[str, Widening]) -> dict[str, Precision]:
+    return precisions | {name: widening.precision for name, widening in widenings.items()}
 
 
 class _Planner:
